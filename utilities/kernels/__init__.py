@@ -1,0 +1,1 @@
+"""One set of operations (`interface`) and the back ends that implement it."""

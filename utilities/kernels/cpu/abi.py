@@ -1,0 +1,81 @@
+"""The structures of csrc/abi.h, which says what each field means."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+
+Index = ctypes.c_int64
+Pointer = ctypes.c_void_p
+Float = ctypes.c_float
+
+PANEL_WIDTH = 32
+ELEMENTS = (torch.float32, torch.float16, torch.bfloat16)
+ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        *_fields(Index, "tokens sequences sampled page_table_width"),
+        *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows"),
+    )
+
+
+class Rows(ctypes.Structure):
+    _fields_ = (("data", Pointer), *_fields(Index, "width stride only_sampled"))
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (*_fields(Pointer, "data bias"), *_fields(Index, "panels depth element gated"))
+
+
+class Embed(ctypes.Structure):
+    _fields_ = (*_fields(Matrix, "tokens positions"), ("out", Rows))
+
+
+class Norm(ctypes.Structure):
+    _fields_ = (
+        *_fields(Rows, "input out"),
+        *_fields(Pointer, "weight bias"),
+        *_fields(Index, "size subtract_mean"),
+        ("eps", Float),
+    )
+
+
+class Linear(ctypes.Structure):
+    _fields_ = (
+        *_fields(Rows, "input out residual"),
+        ("matrix", Matrix),
+        ("activation", Index),
+        *_fields(Float, "scale clip"),
+    )
+
+
+class Rotation(ctypes.Structure):
+    _fields_ = (("out", Rows), ("frequencies", Pointer), ("scale", Float))
+
+
+class Attention(ctypes.Structure):
+    _fields_ = (
+        *_fields(Rows, "queries keys values rotation out"),
+        *_fields(Pointer, "cache slopes"),
+        *_fields(Index, "page_stride element heads kv_heads head_dim window"),
+        ("scale", Float),
+    )
+
+
+class KeepSampled(ctypes.Structure):
+    _fields_ = (*_fields(Rows, "input out"),)
+
+
+class Instruction(ctypes.Structure):
+    _fields_ = (("kind", Index), ("arguments", Pointer))
+
+
+KINDS = (Embed, Norm, Linear, Rotation, Attention, KeepSampled)

@@ -1,0 +1,68 @@
+"""The C++ back end: record the forward pass once, then replay it with one native call per step."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+
+from utilities.kernels.cpu import abi
+from utilities.kernels.cpu.library import Library
+from utilities.kernels.cpu.memory import Arena
+from utilities.kernels.cpu.packing import PackedMatrix, pack
+from utilities.kernels.cpu.recorder import Buffer, Recorder
+from utilities.kernels.interface import PAGE_TOKENS, Attention, Batch, Logits, Operations, Projection
+
+
+class CpuBackend:
+    def __init__(self, library: Library, dtype: torch.dtype, threads: int) -> None:
+        self.description = f"C++ back end ({library.instruction_set}, {threads} thread{'s' * (threads > 1)})"
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self._library = library
+        self._threads = threads
+        self._arena = Arena()
+        # fp16 even beside bf16 weights: keys and values need its precision more than bf16's range.
+        self._cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+
+    def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
+        return pack(projection, gate, self.dtype, self._arena)
+
+    def page_bytes(self, layers: int, attention: Attention) -> int:
+        return layers * _page_elements(attention) * self._cache_dtype.itemsize
+
+    def new_cache(self, layers: int, attention: Attention, pages: int) -> Sequence[torch.Tensor]:
+        # Pages outermost, so that only the pages in use become resident.
+        return self._arena.zeros((pages, layers, _page_elements(attention)), self._cache_dtype).unbind(1)
+
+    def compile(
+        self, forward: Callable[[Operations], Buffer], max_tokens: int, max_sequences: int
+    ) -> Callable[[Batch], Logits]:
+        recorder = Recorder(max_tokens, max_sequences)
+        logits = forward(recorder)
+        return Replay(recorder, logits, self._library, self._threads)
+
+
+class Replay:
+    def __init__(self, recorder: Recorder, logits: Buffer, library: Library, threads: int) -> None:
+        self._recorder = recorder  # owns all that the program points at
+        steps = [abi.Instruction(abi.KINDS.index(type(op)), ctypes.addressof(op)) for op in recorder.instructions]
+        self._program = (abi.Instruction * len(steps))(*steps)
+        self._logits: Logits = logits.tensor.numpy()
+        self._run_step = library.run_step
+        self._threads = threads
+
+    def __call__(self, batch: Batch) -> Logits:
+        sequences, page_table_width = batch.page_table.shape
+        arrays = (batch.token_ids, batch.positions, batch.first_rows, batch.page_table, batch.sampled_rows)
+        sizes = (len(batch.token_ids), sequences, len(batch.sampled_rows), page_table_width)
+        native_batch = abi.Batch(*sizes, *(array.ctypes.data for array in arrays))
+        self._run_step(self._program, len(self._program), native_batch, self._threads)
+        return self._logits[: len(batch.sampled_rows)]
+
+
+def _page_elements(attention: Attention) -> int:
+    """Keys, and values padded to whole panels, as csrc/attention.h lays them out."""
+    padded_dim = attention.head_dim + -attention.head_dim % abi.PANEL_WIDTH
+    return attention.kv_heads * (attention.head_dim + padded_dim) * PAGE_TOKENS

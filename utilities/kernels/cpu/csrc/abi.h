@@ -1,0 +1,92 @@
+// What Python hands to the kernels. abi.py mirrors these structures field by field.
+#pragma once
+
+#include <cstdint>
+
+using Index = int64_t;
+
+// A panel is a [depth, 32] slice of a matrix: in 16 bits, one cache line per step of depth.
+constexpr Index kPanelWidth = 32;
+// A page is as long as a panel is wide, so its transposed keys are a panel.
+constexpr Index kPageTokens = kPanelWidth;
+
+enum class Element : Index { fp32, fp16, bf16 };
+enum class Activation : Index { none, relu, silu, gelu, gelu_tanh };
+
+// The only input that changes from step to step.
+struct Batch {
+  Index tokens, sequences, sampled, page_table_width;
+  const int32_t* token_ids;     // [tokens]
+  const int32_t* positions;     // [tokens]
+  const int32_t* first_rows;    // [sequences + 1]
+  const int32_t* page_table;    // [sequences, page_table_width]
+  const int32_t* sampled_rows;  // [sampled]
+};
+
+// Activations. Rows are padded, so that a whole panel can be stored at the end of one.
+struct Rows {
+  float* data;
+  Index width, stride;
+  Index only_sampled;
+
+  float* operator[](Index row) const { return data + row * stride; }
+  Index count(const Batch& batch) const { return only_sampled ? batch.sampled : batch.tokens; }
+  explicit operator bool() const { return data != nullptr; }
+};
+
+struct Matrix {
+  const void* data;   // [panels, depth, kPanelWidth]
+  const float* bias;  // [panels, kPanelWidth], or null
+  Index panels, depth;
+  Element element;
+  Index gated;  // each panel holds 16 gate outputs, then the 16 outputs that they gate
+};
+
+struct Embed {
+  Matrix tokens, positions;  // positions.data may be null
+  Rows out;
+};
+
+struct Norm {
+  Rows in, out;
+  const float* weight;  // [size]
+  const float* bias;    // [size], or null
+  Index size;           // each run of `size` columns is normalised by itself
+  Index subtract_mean;
+  float eps;
+};
+
+struct Linear {
+  Rows in, out, residual;
+  Matrix matrix;
+  Activation activation;
+  float scale, clip;
+};
+
+struct Rotation {
+  Rows out;                  // [tokens, cosines then sines]
+  const float* frequencies;  // [out.width / 2]
+  float scale;
+};
+
+struct Attention {
+  Rows queries, keys, values, rotation, out;
+  void* cache;          // [pages, kv_heads, keys then values]
+  const float* slopes;  // [heads], or null
+  Index page_stride;    // in elements
+  Element element;
+  Index heads, kv_heads, head_dim;
+  Index window;  // how many keys a query sees, its own included
+  float scale;
+};
+
+struct KeepSampled {
+  Rows in, out;
+};
+
+enum class Kind : Index { embed, norm, linear, rotation, attention, keep_sampled };
+
+struct Instruction {
+  Kind kind;
+  const void* arguments;
+};

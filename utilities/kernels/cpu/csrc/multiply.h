@@ -1,0 +1,81 @@
+// The one matrix kernel: rows times a panel. Linear layers, attention scores and attention outputs all use it.
+//
+// Each sum is a single chain of fused multiply-adds in order of depth, whatever the tile or thread. That is why a
+// row's result does not depend on the rows beside it.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "simd.h"
+
+// sums[rows, kPanelWidth] (+)= left[rows, depth] @ panel[depth, kPanelWidth]
+template <class Weight>
+struct Product {
+  const float* left;
+  Index left_stride;
+  const Weight* panel;
+  Index depth;
+  float* sums;
+  Index sums_stride;
+  bool resume;           // add to the sums instead of starting at zero
+  const void* upcoming;  // what the caller reads next: as many bytes as the panel are prefetched from here
+};
+
+constexpr Index kPanelVecs = kPanelWidth / kLanes;
+constexpr Index kAccumulators = kRegisters * 3 / 4;
+constexpr Index kTileRows = kAccumulators / 2;
+
+// A tile spans the whole panel if that leaves registers for the weights. Otherwise it is two vectors wide.
+constexpr Index tile_vecs(Index rows) { return (rows + 1) * kPanelVecs < kRegisters ? kPanelVecs : 2; }
+
+template <class Weight, Index kRows>
+void multiply_tile(const Product<Weight>& product, Index first_row, const char* prefetch, Index prefetch_step) {
+  constexpr Index kVecs = tile_vecs(kRows);
+  const Index left_stride = product.left_stride, sums_stride = product.sums_stride, depth = product.depth;
+  for (Index column = 0; column < kPanelWidth; column += kVecs * kLanes) {
+    const float* left = product.left + first_row * left_stride;
+    const Weight* panel = product.panel + column;
+    float* out = product.sums + first_row * sums_stride + column;
+
+    Vec sums[kRows * kVecs] = {};
+    if (product.resume) {
+#pragma GCC unroll 32
+      for (Index i = 0; i < kRows * kVecs; ++i) sums[i] = load(out + i / kVecs * sums_stride + i % kVecs * kLanes);
+    }
+    for (Index k = 0; k < depth; ++k, panel += kPanelWidth, prefetch += prefetch_step * kVecs / kPanelVecs) {
+      __builtin_prefetch(prefetch);
+      Vec weights[kVecs];
+#pragma GCC unroll 4
+      for (Index v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
+#pragma GCC unroll 16
+      for (Index row = 0; row < kRows; ++row) {
+        const Vec value = splat(left[row * left_stride + k]);
+#pragma GCC unroll 4
+        for (Index v = 0; v < kVecs; ++v) sums[row * kVecs + v] = fma(value, weights[v], sums[row * kVecs + v]);
+      }
+    }
+#pragma GCC unroll 32
+    for (Index i = 0; i < kRows * kVecs; ++i) store(out + i / kVecs * sums_stride + i % kVecs * kLanes, sums[i]);
+  }
+}
+
+template <class Weight, Index... kRowsLessOne>
+constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
+  return std::array{multiply_tile<Weight, kRowsLessOne + 1>...};
+}
+
+// Cuts the rows into tiles of even height. Each prefetches its share, so memory stays busy during all of them.
+template <class Weight>
+void multiply(const Product<Weight>& product, Index rows) {
+  static constexpr auto kTiles = tiles_by_height<Weight>(std::make_integer_sequence<Index, kTileRows>{});
+  const Index tiles = ceil_div(rows, kTileRows);
+  const Index height = rows / tiles, taller = rows % tiles;
+  const Index prefetch_step = ceil_div(kPanelWidth * sizeof(Weight), tiles);
+  const char* prefetch = static_cast<const char*>(product.upcoming);
+  for (Index tile = 0, row = 0; tile < tiles; ++tile, prefetch += prefetch_step * product.depth) {
+    const Index tile_rows = height + (tile < taller);
+    kTiles[tile_rows - 1](product, row, prefetch, prefetch_step);
+    row += tile_rows;
+  }
+}

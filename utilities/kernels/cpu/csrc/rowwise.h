@@ -1,0 +1,77 @@
+// The operations that treat each row by itself.
+#pragma once
+
+#include <cmath>
+
+#include "team.h"
+
+namespace rowwise {
+
+template <class Body>
+void for_each_row(const Rows& rows, const Batch& batch, Team& team, Body body) {
+  constexpr Index kRowsPerTask = 4;
+  const Index count = rows.count(batch);
+  team.share(ceil_div(count, kRowsPerTask), [&](Index task) {
+    for (Index row = task * kRowsPerTask; row < std::min(count, (task + 1) * kRowsPerTask); ++row) body(row);
+  });
+}
+
+// Tables are packed like any matrix, so a tied output head shares the embedding's memory.
+inline void add_entry(const Matrix& table, Index entry, float* out) {
+  with_element(table.element, [&](auto element) {
+    const auto* panel = static_cast<const decltype(element)*>(table.data) + entry / kPanelWidth * table.depth * kPanelWidth;
+    for (Index k = 0; k < table.depth; ++k) out[k] += widen(panel[k * kPanelWidth + entry % kPanelWidth]);
+  });
+}
+
+inline void run(const Embed& op, const Batch& batch, Team& team) {
+  for_each_row(op.out, batch, team, [&](Index row) {
+    std::fill_n(op.out[row], op.out.width, 0.f);
+    add_entry(op.tokens, batch.token_ids[row], op.out[row]);
+    if (op.positions.data) add_entry(op.positions, batch.positions[row], op.out[row]);
+  });
+}
+
+// The mean of `term(x)`, which takes a vector or a float.
+template <class Term>
+float mean_of(const float* values, Index size, Term term) {
+  Vec lanes{};
+  Index i = 0;
+  for (; i + kLanes <= size; i += kLanes) lanes += term(load(values + i));
+  float sum = sum_of(lanes);
+  for (; i < size; ++i) sum += term(values[i]);
+  return sum / size;
+}
+
+inline void normalise(const Norm& op, const float* __restrict in, float* __restrict out) {
+  const float mean = op.subtract_mean ? mean_of(in, op.size, [](auto x) { return x; }) : 0;
+  const float variance = mean_of(in, op.size, [mean](auto x) { return (x - mean) * (x - mean); });
+  const float scale = 1 / std::sqrt(variance + op.eps);
+  for (Index i = 0; i < op.size; ++i) out[i] = (in[i] - mean) * scale * op.weight[i];
+  if (op.bias) {
+    for (Index i = 0; i < op.size; ++i) out[i] += op.bias[i];
+  }
+}
+
+inline void run(const Norm& op, const Batch& batch, Team& team) {
+  for_each_row(op.in, batch, team, [&](Index row) {
+    for (Index column = 0; column < op.in.width; column += op.size) normalise(op, op.in[row] + column, op.out[row] + column);
+  });
+}
+
+inline void run(const Rotation& op, const Batch& batch, Team& team) {
+  const Index pairs = op.out.width / 2;
+  for_each_row(op.out, batch, team, [&](Index row) {
+    for (Index pair = 0; pair < pairs; ++pair) {
+      const float angle = batch.positions[row] * op.frequencies[pair];
+      op.out[row][pair] = std::cos(angle) * op.scale;
+      op.out[row][pairs + pair] = std::sin(angle) * op.scale;
+    }
+  });
+}
+
+inline void run(const KeepSampled& op, const Batch& batch, Team& team) {
+  for_each_row(op.out, batch, team, [&](Index row) { std::copy_n(op.in[batch.sampled_rows[row]], op.in.width, op.out[row]); });
+}
+
+}  // namespace rowwise

@@ -1,0 +1,39 @@
+// The library's one entry point: replay a recorded forward pass on a batch.
+#include <omp.h>
+
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+namespace {
+
+constexpr Index kMostLoopsPerInstruction = 2;
+
+template <class Op>
+const Op& as(const Instruction& instruction) {
+  return *static_cast<const Op*>(instruction.arguments);
+}
+
+void execute(const Instruction& instruction, const Batch& batch, const std::vector<attention::Span>& spans, Team& team) {
+  switch (instruction.kind) {
+    case Kind::embed: return rowwise::run(as<Embed>(instruction), batch, team);
+    case Kind::norm: return rowwise::run(as<Norm>(instruction), batch, team);
+    case Kind::linear: return linear::run(as<Linear>(instruction), batch, team);
+    case Kind::rotation: return rowwise::run(as<Rotation>(instruction), batch, team);
+    case Kind::attention: return attention::run(as<Attention>(instruction), spans, team);
+    case Kind::keep_sampled: return rowwise::run(as<KeepSampled>(instruction), batch, team);
+  }
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default")))
+void run_step(const Instruction* program, Index length, const Batch* batch, Index threads) {
+  const auto spans = attention::cut_into_spans(*batch);
+  auto counters = Team::counters_for(length * kMostLoopsPerInstruction, threads);
+#pragma omp parallel num_threads(threads)
+  {
+    Team team(counters.data(), omp_get_thread_num(), omp_get_num_threads());
+    for (Index i = 0; i < length; ++i) execute(program[i], *batch, spans, team);
+  }
+}

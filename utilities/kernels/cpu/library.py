@@ -1,0 +1,58 @@
+"""Find the kernels that suit this processor, building them once if the installation has none."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from utilities.kernels.cpu import abi
+from utilities.kernels.cpu.build import INSTRUCTION_SETS, BuildError, build_library, library_name
+from utilities.machine import cache_directory
+
+logger = logging.getLogger(__name__)
+
+PREBUILT = Path(__file__).parent
+
+
+class KernelsUnavailableError(RuntimeError):
+    """The message gives the reason and the remedy."""
+
+
+@dataclass(frozen=True)
+class Library:
+    instruction_set: str
+    run_step: Callable[..., None]
+
+
+def load_library(instruction_set: str | None = None) -> Library:
+    instruction_set = instruction_set or torch.backends.cpu.get_cpu_capability()
+    if instruction_set not in INSTRUCTION_SETS:
+        raise KernelsUnavailableError("the C++ kernels need an x86-64 processor with AVX2. Use one, or a GPU")
+    prebuilt = PREBUILT / library_name(instruction_set)
+    try:
+        run_step = ctypes.CDLL(str(prebuilt if prebuilt.exists() else _cached(instruction_set))).run_step
+    except BuildError as error:
+        raise KernelsUnavailableError(f"the C++ kernels are not built, and {error}") from error
+    except OSError as error:
+        raise KernelsUnavailableError(
+            f"the C++ kernels cannot be loaded ({error}). Reinstall on this machine, or set DJL_LLM_CACHE to a "
+            "folder that can be written and executed"
+        ) from error
+    run_step.argtypes = [ctypes.POINTER(abi.Instruction), abi.Index, ctypes.POINTER(abi.Batch), abi.Index]
+    run_step.restype = None
+    return Library(instruction_set, run_step)
+
+
+def _cached(instruction_set: str) -> Path:
+    library = cache_directory() / library_name(instruction_set)
+    with FileLock(library.with_suffix(".lock")):  # workers start together
+        if not library.exists():
+            logger.info("Building the C++ kernels, once, into %s", library.parent)
+            build_library(instruction_set, library.parent)
+    return library

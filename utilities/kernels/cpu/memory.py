@@ -1,0 +1,35 @@
+"""Zeroed memory on huge pages, which costs nothing until it is written."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+
+import torch
+
+CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
+REGION_BYTES = 256 << 20
+
+
+class Arena:
+    """Hands out tensors back to back. Streaming weights through 4 KiB pages would miss the TLB all the way."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = _map_region(max(size, REGION_BYTES))
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        return taken.view(dtype).view(shape)
+
+
+def _map_region(size: int) -> torch.Tensor:
+    mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only a hint, and not every kernel takes it
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    region = torch.frombuffer(mapping, dtype=torch.uint8)
+    return region[-region.data_ptr() % HUGE_PAGE :]

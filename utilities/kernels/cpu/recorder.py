@@ -1,0 +1,153 @@
+"""The operations, written down as instructions for the kernels instead of being run."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from utilities.kernels.cpu import abi
+from utilities.kernels.cpu.memory import Arena
+from utilities.kernels.cpu.packing import PackedMatrix
+from utilities.kernels.interface import Activation, Attention, Norm, Rope
+
+UNLIMITED_WINDOW = 1 << 30
+ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Where some activations will be on every replay."""
+
+    tensor: Tensor  # fp32 [most rows, width]
+    only_sampled: bool
+    view_of: Buffer | None = None  # keeps that buffer from being reused
+
+
+class Recorder:
+    def __init__(self, max_tokens: int, max_sequences: int) -> None:
+        self.instructions: list[ctypes.Structure] = []
+        self._max_tokens = max_tokens
+        self._max_sequences = max_sequences
+        self._arena = Arena()
+        self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._pointed_at: list[Tensor] = []
+
+    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Buffer:
+        out = self._new_buffer(tokens.panels.shape[1], only_sampled=False)
+        position_table = self._matrix(positions) if positions else abi.Matrix()
+        self.instructions.append(abi.Embed(self._matrix(tokens), position_table, self._rows(out)))
+        return out
+
+    def norm(self, x: Buffer, norm: Norm) -> Buffer:
+        out = self._new_buffer(x.tensor.shape[1], x.only_sampled)
+        self.instructions.append(
+            abi.Norm(
+                input=self._rows(x),
+                out=self._rows(out),
+                weight=self._address(norm.weight),
+                bias=self._address(norm.bias),
+                size=len(norm.weight),
+                subtract_mean=norm.subtract_mean,
+                eps=norm.eps,
+            )
+        )
+        return out
+
+    def linear(
+        self,
+        x: Buffer,
+        matrix: PackedMatrix,
+        *,
+        scale: float = 1.0,
+        clip: float = math.inf,
+        activation: Activation = "none",
+        residual: Buffer | None = None,
+    ) -> Buffer:
+        out = self._new_buffer(matrix.outputs, x.only_sampled)
+        self.instructions.append(
+            abi.Linear(
+                input=self._rows(x),
+                out=self._rows(out),
+                residual=self._rows(residual),
+                matrix=self._matrix(matrix),
+                activation=abi.ACTIVATIONS.index(activation),
+                scale=scale,
+                clip=clip,
+            )
+        )
+        return out
+
+    def split(self, x: Buffer, widths: Sequence[int]) -> Sequence[Buffer]:
+        return [Buffer(part, x.only_sampled, view_of=x) for part in x.tensor.split_with_sizes(widths, dim=1)]
+
+    def rotation(self, rope: Rope) -> Buffer:
+        out = self._new_buffer(2 * len(rope.frequencies), only_sampled=False)
+        self.instructions.append(abi.Rotation(self._rows(out), self._address(rope.frequencies), rope.scale))
+        return out
+
+    def attend(
+        self,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        rotation: Buffer | None,
+        cache: Tensor,
+        attention: Attention,
+    ) -> Buffer:
+        out = self._new_buffer(queries.tensor.shape[1], only_sampled=False)
+        self.instructions.append(
+            abi.Attention(
+                *map(self._rows, (queries, keys, values, rotation, out)),
+                cache=self._address(cache),
+                slopes=self._address(attention.slopes),
+                page_stride=cache.stride(0),
+                element=abi.ELEMENTS.index(cache.dtype),
+                heads=attention.heads,
+                kv_heads=attention.kv_heads,
+                head_dim=attention.head_dim,
+                window=attention.window or UNLIMITED_WINDOW,
+                scale=attention.scale,
+            )
+        )
+        return out
+
+    def keep_sampled(self, x: Buffer) -> Buffer:
+        out = self._new_buffer(x.tensor.shape[1], only_sampled=True)
+        self.instructions.append(abi.KeepSampled(self._rows(x), self._rows(out)))
+        return out
+
+    def _new_buffer(self, width: int, only_sampled: bool) -> Buffer:
+        """Once the decoder drops a buffer, no later instruction can read it, so the next layer reuses its memory."""
+        shape = (self._max_sequences if only_sampled else self._max_tokens, width + -width % abi.PANEL_WIDTH + ROW_SKEW)
+        spare = self._spare[shape]
+        storage = spare.pop() if spare else self._arena.zeros(shape, torch.float32)
+        buffer = Buffer(storage[:, :width], only_sampled)
+        weakref.finalize(buffer, spare.append, storage)
+        return buffer
+
+    def _rows(self, buffer: Buffer | None) -> abi.Rows:
+        if buffer is None:
+            return abi.Rows()
+        tensor = buffer.tensor
+        return abi.Rows(self._address(tensor), tensor.shape[1], tensor.stride(0), buffer.only_sampled)
+
+    def _matrix(self, matrix: PackedMatrix) -> abi.Matrix:
+        panels, depth, _ = matrix.panels.shape
+        element = abi.ELEMENTS.index(matrix.panels.dtype)
+        return abi.Matrix(
+            self._address(matrix.panels), self._address(matrix.bias), panels, depth, element, matrix.gated
+        )
+
+    def _address(self, tensor: Tensor | None) -> int | None:
+        """Every tensor that an instruction points at lives as long as the recording."""
+        if tensor is None:
+            return None
+        self._pointed_at.append(tensor)
+        return tensor.data_ptr()

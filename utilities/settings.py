@@ -1,0 +1,102 @@
+"""The `option.` keys of serving.properties, validated once."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+
+from utilities.errors import LoadError
+from utilities.machine import default_threads
+from utilities.validation import describe
+
+logger = logging.getLogger(__name__)
+
+DTYPE_SPELLINGS = {
+    "auto": ("auto",),
+    "float32": ("fp32", "float32", "float"),
+    "float16": ("fp16", "float16", "half"),
+    "bfloat16": ("bf16", "bfloat16"),
+}
+
+# DJL acts on these itself, or adds them, and passes them on with ours.
+DJL_KEYS = frozenset(
+    """
+    async_mode batch_size cluster_size enable_venv engine entrypoint env handler job_queue_size load_on_devices
+    log_level log_request_metric max_batch_delay max_idle_time maxworkers metric_dimension metrics_aggregation
+    minworkers model_loading_timeout modelname parallel_loading predict_timeout pythonexecutable retry_threshold
+    rolling_batch
+    """.split()
+)
+# What these keys are when they ask for nothing.
+NEUTRAL_VALUES = {
+    "enable_lora": "false",
+    "mpi_mode": "false",
+    "pipeline_parallel_degree": "1",
+    "tensor_parallel_degree": "1",
+    "task": "text-generation",
+    "trust_remote_code": "false",
+}
+
+
+class Settings(BaseModel):
+    """docs/options.md describes each field."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    model_id: str | None = None
+    revision: str | None = None
+    dtype: str = "auto"
+    attention_backend: Literal["auto", "torch", "cpu"] = "auto"
+    num_threads: PositiveInt = Field(default_factory=default_threads, le=1024)
+    max_model_len: int | None = Field(None, ge=2)
+    max_rolling_batch_size: PositiveInt = 32
+    max_rolling_batch_prefill_tokens: PositiveInt = 512
+    kv_cache_tokens: int | None = Field(None, ge=2)
+    max_queued_requests: int = Field(1024, ge=0)
+    request_timeout: PositiveFloat = 600
+    jumpstart_reply: Literal["nested", "generated_texts"] = "nested"
+
+    # DJL supplies these.
+    model_dir: str | None = None
+    device_id: int | None = Field(None, ge=-1)
+
+    @field_validator("dtype")
+    @classmethod
+    def _as_torch_spells_it(cls, value: str) -> str:
+        for name, spellings in DTYPE_SPELLINGS.items():
+            if value.lower().removeprefix("torch.") in spellings:
+                return name
+        raise ValueError("should be auto, fp32, fp16 or bf16")
+
+    @classmethod
+    def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
+        given = {key: str(value).strip() for key, value in properties.items() if value is not None}
+        try:
+            return cls.model_validate({key: value for key, value in given.items() if value})
+        except ValidationError as error:
+            raise LoadError(describe(error, prefix="option.")) from None
+
+    @property
+    def model(self) -> str:
+        """A Hub id or a folder."""
+        model = self.model_id or self.model_dir
+        if model is None:
+            raise LoadError("No model to load: set option.model_id to a Hub id or a folder")
+        return model
+
+
+def report_unused_options(properties: Mapping[str, Any]) -> None:
+    for key, value in properties.items():
+        known = key in Settings.model_fields or key.lower().removeprefix("gpu.").removeprefix("cpu.") in DJL_KEYS
+        if not known and value is not None and NEUTRAL_VALUES.get(key) != str(value).lower():
+            # The value stays out of the log: it may be a secret.
+            logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
+        variable = f"OPTION_{key.upper()}"
+        asked = os.environ.get(variable)
+        # DJL replaces an s3:// model_id with the folder that it downloaded.
+        if asked and asked != str(value) and not asked.startswith("s3://"):
+            logger.warning("%s has no effect: option.%s is also set, and serving.properties wins.", variable, key)

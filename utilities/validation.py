@@ -1,0 +1,22 @@
+"""Turn pydantic's complaints into one line that names the field, the limit and the value."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+MOST_COMPLAINTS = 5
+LONGEST_NAME = 64
+
+
+def describe(error: ValidationError, prefix: str = "", spellings: Mapping[str, str] | None = None) -> str:
+    """`spellings` gives the name that the sender used for a field, where it has several."""
+    complaints = []
+    for complaint in error.errors(include_url=False)[:MOST_COMPLAINTS]:
+        name, *inner = (str(part)[:LONGEST_NAME] for part in complaint["loc"])
+        field = prefix + ".".join([(spellings or {}).get(name, name), *inner])
+        message = complaint["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
+        complaints.append(f"{field}: {message}, got {reprlib.repr(complaint['input'])}")
+    return "; ".join(complaints)
