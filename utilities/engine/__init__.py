@@ -1,0 +1,1 @@
+"""Continuous batching: `Request`s in, `Event`s out, one `Engine.step` at a time."""

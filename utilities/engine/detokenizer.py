@@ -1,0 +1,48 @@
+"""Token ids to text, piece by piece, in whole characters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+MOST_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._stream = DecodeStream(self._left_context(prompt), skip_special_tokens)
+        self._held: list[int] = []
+
+    def feed(self, token_id: int) -> str:
+        """Empty while a character is incomplete."""
+        self._held.append(token_id)
+        try:
+            text: str | None = self._stream.step(self._tokenizer, token_id)
+        except Exception:  # a bare one: invalid bytes changed how the text before them decodes
+            self._stream = DecodeStream(self._left_context(self._held), self._skip_special_tokens)
+            text = self._decode(self._held)
+        if text is None:
+            return ""
+        self._held.clear()
+        return text
+
+    def flush(self) -> str:
+        """The whole characters that share a token with one that was never completed."""
+        return self._decode(self._held).rstrip(BROKEN_CHARACTER)
+
+    def _left_context(self, tokens: Sequence[int]) -> list[int]:
+        """The shortest ending that is whole text. Without one, SentencePiece drops the next word's space."""
+        for length in range(1, min(len(tokens), MOST_CONTEXT_TOKENS) + 1):
+            text = self._decode(tokens[-length:])
+            if text and BROKEN_CHARACTER not in text:
+                return list(tokens[-length:])
+        return []
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(list(tokens), self._skip_special_tokens)
+        return text

@@ -1,0 +1,83 @@
+"""Run the engine on a thread of its own, fed from any other."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeAlias
+
+from utilities.engine.engine import Engine
+from utilities.errors import RequestError, as_request_error
+from utilities.generation import Event, Failed, Request
+
+logger = logging.getLogger(__name__)
+
+Listener: TypeAlias = Callable[[Event], None]
+
+
+class EngineThread:
+    """Listeners are called on the engine's thread, between steps, so they must not block."""
+
+    def __init__(self, engine: Engine, max_queued: int) -> None:
+        self._engine = engine
+        self._max_queued = max_queued
+        self._listeners: dict[Request, Listener] = {}
+        self._admission = threading.Lock()
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+        """All of them are admitted, or none."""
+        limit = self._engine.capacity.sequences + self._max_queued
+        options = "option.max_rolling_batch_size plus option.max_queued_requests"
+        if len(requests) > limit:
+            raise RequestError(f"The request needs {len(requests)} sequences, and the limit is {limit} ({options})")
+        with self._admission:
+            if len(self._listeners) + len(requests) > limit:
+                raise RequestError(f"The server is at its limit of {limit} sequences ({options}). Retry later", 429)
+            self._listeners.update(dict.fromkeys(requests, listener))
+        self._inbox.put(partial(self._add, requests))
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        self._inbox.put(partial(self._remove, requests))
+
+    def stop(self) -> None:
+        """Wait for the current step. Python must not unmap the weights under it when the process ends."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            while self._engine.idle or not self._inbox.empty():
+                command = self._inbox.get()
+                if command is None:
+                    return
+                command()
+            for event in self._engine.step():
+                self._deliver(event)
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            try:
+                self._engine.add(request)
+            except Exception as error:
+                self._deliver(Failed(request, as_request_error(error)))
+
+    def _remove(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._engine.remove(request)
+            self._listeners.pop(request, None)
+
+    def _deliver(self, event: Event) -> None:
+        listener = self._listeners[event.request]
+        if isinstance(event, Failed) or event.finish_reason:
+            del self._listeners[event.request]
+        try:
+            listener(event)
+        except Exception:
+            logger.exception("Dropping a request whose reply cannot be delivered")
+            self._remove([event.request])

@@ -1,0 +1,33 @@
+"""What passes between a host and a service: a `Call` in, and `Chunk`s out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from utilities.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Call:
+    body: bytes
+    headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A whole reply, or one record of a stream. Only a reply's first chunk has headers or an error."""
+
+    data: str
+    last: bool = True
+    headers: Mapping[str, str] = field(default_factory=dict)
+    error: RequestError | None = None
+
+    @property
+    def status(self) -> int:
+        return self.error.status if self.error else 200
+
+
+Send: TypeAlias = Callable[[Chunk], None]
+Cancel: TypeAlias = Callable[[], None]

@@ -1,0 +1,132 @@
+"""The generation parameters that the formats share, under every name that clients use for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from utilities.errors import RequestError
+from utilities.generation import Sampling
+from utilities.validation import describe
+
+GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
+Number = Annotated[float, BeforeValidator(_not_a_boolean)]
+Self = TypeVar("Self", bound="Parameters")
+
+
+class Parameters(BaseModel):
+    """docs/requests.md describes each field."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
+
+    SYNONYMS: ClassVar[dict[str, str]] = {
+        "max_tokens": "max_new_tokens",
+        "min_tokens": "min_new_tokens",
+        "n": "num_return_sequences",
+        "stop": "stop_sequences",
+        "stopping_criteria": "stop_sequences",
+        "ignore_eos": "ignore_eos_token",
+    }
+
+    max_new_tokens: Integer | None = Field(None, ge=1)
+    max_length: Integer | None = Field(None, ge=1)
+    min_new_tokens: Integer = Field(0, ge=0)
+    min_length: Integer = Field(0, ge=0)
+    max_time: Number | None = Field(None, gt=0)
+    stop_sequences: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=256)
+    stop_token_ids: list[Integer] = []
+    ignore_eos_token: bool = False
+
+    do_sample: bool | None = None
+    temperature: Number | None = Field(None, ge=0, le=1e6)
+    top_k: Integer = Field(0, ge=-1)
+    top_p: Number = Field(1, ge=0, le=1)
+    min_p: Number = Field(0, ge=0, le=1)
+    typical_p: Number = Field(1, gt=0, le=1)
+    repetition_penalty: Number = Field(1, ge=1e-6, le=1e6)
+    presence_penalty: Number = Field(0, ge=-2, le=2)
+    frequency_penalty: Number = Field(0, ge=-2, le=2)
+    no_repeat_ngram_size: Integer = Field(0, ge=0, le=128)
+    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = {}
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+    num_return_sequences: Integer = Field(1, ge=1, le=128)
+
+    num_beams: Integer = Field(1, ge=1)
+    length_penalty: Number = 1
+    early_stopping: bool = False
+
+    return_full_text: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool | None = None
+
+    @field_validator("stop_sequences", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        stops = [value] if isinstance(value, str) else value
+        return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+    @classmethod
+    def parse(cls: type[Self], body: Mapping[str, Any], prefix: str = "") -> Self:
+        """Null counts as absent. Errors name each key as the client spelled it."""
+        values: dict[str, Any] = {}
+        spellings: dict[str, str] = {}
+        for key, value in body.items():
+            name = cls.SYNONYMS.get(key, key)
+            if value is None or value == []:
+                continue
+            if values.setdefault(name, value) != value:
+                raise RequestError(f"{prefix}{spellings[name]} and {prefix}{key} are the same setting, and they differ")
+            spellings[name] = key
+        try:
+            parameters = cls.model_validate(values)
+        except ValidationError as error:
+            raise RequestError(describe(error, prefix, spellings)) from None
+        if parameters.num_beams > 1 and not parameters.do_sample:
+            raise RequestError(f"{prefix}num_beams: beam search is not supported. Send 1, or set do_sample to true")
+        return parameters
+
+    @property
+    def unknown(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @property
+    def beam_settings(self) -> list[str]:
+        """Those that were given. They are accepted, since JumpStart's own examples send them, and reported."""
+        names = ("num_beams", "length_penalty", "early_stopping")
+        return [name for name in names if getattr(self, name) != Parameters.model_fields[name].default]
+
+    def sampling(self, sequence_number: int) -> Sampling:
+        """Any setting that only makes sense when sampling turns it on, unless `do_sample` says otherwise."""
+        implied = (
+            self.temperature is not None
+            or self.top_k > 0
+            or self.min_p > 0
+            or min(self.top_p, self.typical_p) < 1
+            or self.num_return_sequences > 1
+        )
+        temperature = 1.0 if self.temperature is None else self.temperature
+        samples = (implied if self.do_sample is None else self.do_sample) and temperature >= GREEDY_BELOW
+        return Sampling(
+            temperature=temperature if samples else 0.0,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            typical_p=self.typical_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            no_repeat_ngram_size=self.no_repeat_ngram_size,
+            logit_bias=self.logit_bias,
+            seed=None if self.seed is None else (self.seed % 2**64, sequence_number),
+        )

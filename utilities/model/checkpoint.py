@@ -1,0 +1,69 @@
+"""A checkpoint's config and tensors."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator, KeysView
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from utilities.errors import LoadError
+from utilities.model.files import read_json, weight_files
+
+
+class Checkpoint:
+    """Each read maps its file anew, so a tensor's pages leave the process as soon as the tensor is dropped."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config: dict[str, Any] = read_json(folder / "config.json")
+        self._unmappable: dict[Path, dict[str, torch.Tensor]] = {}
+
+    @property
+    def tensor_names(self) -> KeysView[str]:
+        return self._file_of.keys()
+
+    def read(self, name: str) -> torch.Tensor:
+        file = self._file_of.get(name)
+        if file is None:
+            raise LoadError(f"{self.folder} has no tensor {name}, which its config.json calls for")
+        with _reading(file):
+            if file.suffix != ".safetensors":
+                return self._unpickle(file)[name].detach()
+            with safe_open(file, framework="pt") as tensors:
+                tensor: torch.Tensor = tensors.get_tensor(name)
+                return tensor
+
+    @cached_property
+    def _file_of(self) -> dict[str, Path]:
+        return {name: file for file in weight_files(self.folder) for name in self._names_in(file)}
+
+    def _names_in(self, file: Path) -> list[str]:
+        with _reading(file):
+            if file.suffix != ".safetensors":
+                return list(self._unpickle(file))
+            with safe_open(file, framework="pt") as tensors:
+                return list(tensors.keys())
+
+    def _unpickle(self, file: Path) -> dict[str, torch.Tensor]:
+        if file in self._unmappable:
+            return self._unmappable[file]
+        mappable = zipfile.is_zipfile(file)
+        tensors: dict[str, torch.Tensor] = torch.load(file, map_location="cpu", weights_only=True, mmap=mappable)
+        if not mappable:  # torch's old format is read whole, so keep one shard at a time
+            self._unmappable = {file: tensors}
+        return tensors
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # pickle, zip and safetensors each raise kinds of their own
+        reason = str(error).partition("\n")[0]
+        raise LoadError(f"{file} is damaged or holds more than tensors: {reason}") from error

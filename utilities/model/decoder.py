@@ -1,0 +1,48 @@
+"""The decoder of every family, written once against the kernel operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from utilities.kernels.interface import LayerCache, Matrix, Norm, Operations, Rows
+from utilities.model.spec import DecoderSpec
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Matrix
+    qk_norms: tuple[Norm, Norm] | None
+    attention_output: Matrix
+    mlp_norm: Norm
+    mlp_up: Matrix  # with its gate, if it has one
+    mlp_down: Matrix
+
+
+@dataclass(frozen=True)
+class Decoder:
+    spec: DecoderSpec
+    embedding: Matrix
+    positions: Matrix | None
+    layers: Sequence[Layer]
+    final_norm: Norm
+    head: Matrix
+    parameter_count: int
+
+    def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
+        spec = self.spec
+        x = ops.embed(self.embedding, self.positions)  # [tokens, hidden]
+        rotation = ops.rotation(spec.rope) if spec.rope else None
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            qkv = ops.linear(ops.norm(x, layer.attention_norm), layer.qkv, clip=spec.clip_qkv)
+            queries, keys, values = ops.split(qkv, spec.qkv_widths)
+            if layer.qk_norms:
+                queries, keys = ops.norm(queries, layer.qk_norms[0]), ops.norm(keys, layer.qk_norms[1])
+            attended = ops.attend(queries, keys, values, rotation, layer_cache, spec.attention)  # like queries
+            if layer is self.layers[-1]:  # every key and value is stored: the other rows have done their job
+                x, attended = ops.keep_sampled(x), ops.keep_sampled(attended)
+            x = ops.linear(attended, layer.attention_output, residual=x)
+            hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.mlp_up, activation=spec.activation)  # [tokens, mlp]
+            x = ops.linear(hidden, layer.mlp_down, residual=x)
+        return ops.linear(ops.norm(x, self.final_norm), self.head, scale=spec.logit_scale)  # [sampled, vocabulary]

@@ -1,0 +1,70 @@
+"""Find a checkpoint's files, on disk or on the Hub."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from utilities.errors import LoadError
+
+# No Python files: nothing that a checkpoint ships is ever run.
+SMALL_FILES = ["*.json", "*.model", "merges.txt", "*.jinja"]
+WEIGHT_FORMATS = (
+    ("model.safetensors", ["model.safetensors", "model-*.safetensors"]),
+    ("pytorch_model.bin", ["pytorch_model.bin", "pytorch_model-*.bin"]),
+)
+
+
+def locate(model: str, revision: str | None = None, *, with_weights: bool = True) -> Path:
+    """The folder that holds `model`, downloaded first if it is a Hub id."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise LoadError(f"{folder} has no config.json. Set option.model_id to a Hub id or a checkpoint's folder")
+        return folder
+    if model.startswith(("/", ".", "~")):
+        raise LoadError(f"{model} is not a folder")
+    folder = _download(model, revision, SMALL_FILES)
+    for name, patterns in WEIGHT_FORMATS if with_weights else ():
+        _download(model, revision, patterns)
+        if _files_of(folder, name):
+            break
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name, _ in WEIGHT_FORMATS:
+        if files := _files_of(folder, name):
+            if missing := [file.name for file in files if not file.is_file()]:
+                raise LoadError(f"{folder} lacks {', '.join(missing)}, which {name}.index.json lists")
+            return files
+    raise LoadError(f"{folder} has no weights: expected model.safetensors or pytorch_model.bin, whole or sharded")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadError(f"{file} cannot be read as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{file} should hold a JSON object")
+    return content
+
+
+def _files_of(folder: Path, name: str) -> list[Path]:
+    if (folder / name).is_file():
+        return [folder / name]
+    index = folder / f"{name}.index.json"
+    shards = read_json(index).get("weight_map", {}).values() if index.is_file() else ()
+    return sorted({folder / shard for shard in shards})
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the Hub client's errors share no base class across its versions
+        reason = " ".join(str(error).split())
+        raise LoadError(f"{model} is not a folder, and the Hub did not supply it: {reason}") from error

@@ -1,0 +1,65 @@
+"""Text to token ids, and which of those ids are special."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoTokenizer
+
+from utilities.errors import LoadError
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.files import read_json
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint, size: int, family_end_tokens: Iterable[str] = ()) -> None:
+        self.size = size  # the model's, which may differ from the tokenizer's
+        self.tokenizer = _load_tokenizer(checkpoint)
+        # Unlike its transformers wrapper, the Rust tokenizer is safe to share between threads.
+        self.backend: Tokenizer = self.tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        end_ids = [self.tokenizer.eos_token_id, *map(self.backend.token_to_id, family_end_tokens)]
+        end_ids += _configured_end_ids(checkpoint)
+        self.end_ids = frozenset(token_id for token_id in end_ids if token_id is not None and 0 <= token_id < size)
+        self._doubled_bos = [self.tokenizer.bos_token_id] * 2
+
+    def encode(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
+        """A prompt that a client has templated may bring its own BOS. It does not get a second one."""
+        prompts = []
+        for encoding in self.backend.encode_batch_fast(list(texts)):
+            ids = encoding.ids
+            doubled = ids[:2] == self._doubled_bos and encoding.special_tokens_mask[0]
+            prompts.append(tuple(ids[1:] if doubled else ids))
+        return prompts
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+    # The family's default config, because transformers would validate the real one against its own model class.
+    model_type = checkpoint.config.get("model_type", "")
+    remedy = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not run"
+    if not any(checkpoint.folder.glob("tokenizer*")):
+        raise LoadError(f"{checkpoint.folder} has no tokenizer. {remedy}")
+    try:
+        config = AutoConfig.for_model(model_type)
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises bare Exceptions
+        reason = " ".join(str(error).split())
+        raise LoadError(f"The tokenizer in {checkpoint.folder} cannot be loaded ({reason}). {remedy}") from error
+    # With no vocabulary file, transformers 5 builds a tokenizer of special tokens alone.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LoadError(f"{checkpoint.folder} has no vocabulary that the tokenizers library reads. {remedy}")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def _configured_end_ids(checkpoint: Checkpoint) -> list[int | None]:
+    generation_config = checkpoint.folder / "generation_config.json"
+    configs = [checkpoint.config, read_json(generation_config) if generation_config.is_file() else {}]
+    values = [config.get("eos_token_id") for config in configs]
+    return [token_id for value in values for token_id in (value if isinstance(value, list) else [value])]
