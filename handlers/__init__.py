@@ -1,0 +1,21 @@
+"""Text-generation handlers for DJL Serving. docs/python.md lists the public names."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from handlers.hosts.djl import create_handle
+    from handlers.service import TextGenerationService
+
+__all__ = ["TextGenerationService", "create_handle"]
+
+_MODULES = {"TextGenerationService": "handlers.service", "create_handle": "handlers.hosts.djl"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `djl-llm --help` and the DJL launcher do not wait for torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'handlers' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,1 @@
+"""What `djl-llm bench` measures, and how."""

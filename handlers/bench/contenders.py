@@ -1,0 +1,92 @@
+"""Our engine and transformers' `generate`, behind one interface."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from handlers.bench.workloads import Job, Timing
+from handlers.families import service_for
+from utilities.errors import LoadError
+from utilities.generation import Failed, Request, Stopping
+from utilities.settings import Settings
+
+
+class Ours:
+    def __init__(self, properties: Mapping[str, str]) -> None:
+        self._service = service = service_for(properties)
+        service.initialize(properties)
+        backend = service.backend
+        self.description = f"{backend.description}, {str(backend.dtype).removeprefix('torch.')} weights"
+        self.weight_bytes = service.parameter_count * backend.dtype.itemsize
+        self.context = service.engine.capacity.context
+        self.vocab_size = service.vocabulary.size
+        self.device = str(backend.device)
+
+    def run(self, jobs: Sequence[Job], in_flight: int) -> Timing:
+        """A closed loop: as one job ends, the next starts."""
+        engine, waiting, running = self._service.engine, deque(jobs), 0
+        started, first_token = time.perf_counter(), 0.0
+        while waiting or running:
+            while waiting and running < in_flight:
+                job = waiting.popleft()
+                engine.add(Request(job.prompt, Stopping(job.new_tokens)))
+                running += 1
+            for event in engine.step():
+                if isinstance(event, Failed):
+                    raise LoadError(f"A benchmark request failed: {event.error}")
+                first_token = first_token or time.perf_counter() - started
+                running -= event.finish_reason is not None
+        return Timing(first_token, time.perf_counter() - started)
+
+
+class Transformers:
+    def __init__(self, properties: Mapping[str, str], device: str) -> None:
+        settings = Settings.from_properties(properties)
+        torch.set_num_threads(settings.num_threads)
+        dtype = torch.float32 if device == "cpu" else torch.float16  # its fastest type on most processors
+        try:
+            model: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype, trust_remote_code=False)
+        except Exception as error:
+            raise LoadError(f"transformers cannot load this checkpoint: {' '.join(str(error).split())}") from None
+        model.generation_config = GenerationConfig(do_sample=False, use_cache=True, pad_token_id=0)  # and no EOS
+        self._model = model.to(device)
+        self.description = f"generate on {device}, {str(dtype).removeprefix('torch.')} weights, padded batches"
+        self.weight_bytes = model.num_parameters() * dtype.itemsize
+        self.context = getattr(model.config, "max_position_embeddings", None) or model.config.max_seq_len
+        self.vocab_size = model.config.vocab_size
+        self.device = device
+
+    def run(self, jobs: Sequence[Job], in_flight: int) -> Timing:
+        clock = _Clock()
+        for first in range(0, len(jobs), in_flight):
+            batch = jobs[first : first + in_flight]
+            width = max(len(job.prompt) for job in batch)
+            ids = [[0] * (width - len(job.prompt)) + list(job.prompt) for job in batch]
+            mask = [[0] * (width - len(job.prompt)) + [1] * len(job.prompt) for job in batch]
+            self._model.generate(
+                torch.tensor(ids, device=self.device),
+                attention_mask=torch.tensor(mask, device=self.device),
+                max_new_tokens=max(job.new_tokens for job in batch),
+                streamer=clock,
+            )
+        return Timing(first_token=clock.marks[1], end=clock.marks[-1])
+
+
+class _Clock:
+    """A transformers streamer. It is given the prompt, then each step's tokens."""
+
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+        self._started = time.perf_counter()
+
+    def put(self, _: torch.Tensor) -> None:
+        self.marks.append(time.perf_counter() - self._started)
+
+    def end(self) -> None:
+        pass

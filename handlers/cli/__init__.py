@@ -1,0 +1,29 @@
+"""The `djl-llm` command: one file per subcommand."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from handlers.cli import bench, serve
+from handlers.cli.common import configure_logging, console
+from utilities.errors import LoadError
+
+app = typer.Typer(
+    help="Serve and measure LLMs on DJL Serving.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve.serve)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    configure_logging()
+    try:
+        app(prog_name="djl-llm")
+    except LoadError as error:
+        console.print(f"Error: {error}", style="red")
+        sys.exit(1)

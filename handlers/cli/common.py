@@ -1,0 +1,47 @@
+"""The arguments and the output that the subcommands share."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from utilities.model.files import locate
+from utilities.settings import Settings
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a checkpoint's folder.", show_default=False)]
+Options = Annotated[
+    list[str] | None,
+    typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option. key of serving.properties. Repeatable."),
+]
+
+console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def configure_logging() -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    for package in ("handlers", "utilities"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def gather_properties(model: str, options: list[str] | None) -> dict[str, str]:
+    """`OPTION_*` variables, then `-o`, with the model fetched and named by its folder."""
+    properties = {
+        name.removeprefix("OPTION_").lower(): value
+        for name, value in os.environ.items()
+        if name.startswith("OPTION_") and value
+    }
+    for option in options or ():
+        key, equals, value = option.partition("=")
+        key = key.strip().removeprefix("option.")
+        if not (key and equals):
+            raise typer.BadParameter(f"expected KEY=VALUE, got {option!r}", param_hint="-o")
+        if key == "model_id":
+            raise typer.BadParameter("give the model as MODEL, not as model_id", param_hint="-o")
+        properties[key] = value
+    settings = Settings.from_properties(properties)  # a bad option should not wait for a download
+    console.print(f"Loading {model} ...")
+    return properties | {"model_id": str(locate(model, settings.revision).resolve())}

@@ -1,0 +1,37 @@
+"""Pick the service for a checkpoint. A family's file in this package is found without being registered."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from handlers.service import TextGenerationService
+from utilities.errors import LoadError
+from utilities.model.files import locate, read_json
+from utilities.settings import Settings
+
+
+def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
+    """A new service, not yet initialized."""
+    settings = Settings.from_properties(properties)
+    config = read_json(locate(settings.model, settings.revision, with_weights=False) / "config.json")
+    families = _families()
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in families:
+        raise LoadError(f"{settings.model} has model_type {model_type!r}. Supported: {', '.join(sorted(families))}")
+    return families[model_type]()
+
+
+def _families() -> dict[str, type[TextGenerationService]]:
+    files = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if not found.ispkg]
+    return {
+        model_type: member
+        for file in files
+        for _, member in inspect.getmembers(import_module(f"handlers.{file}"), inspect.isclass)
+        if issubclass(member, TextGenerationService)
+        for model_type in vars(member).get("model_types", ())
+    }

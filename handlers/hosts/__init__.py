@@ -1,0 +1,1 @@
+"""The ways a service is put on the network."""

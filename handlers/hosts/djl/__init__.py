@@ -1,0 +1,5 @@
+"""DJL's async, rolling-batch and plain modes, behind one `handle`."""
+
+from handlers.hosts.djl.dispatch import create_handle, handle
+
+__all__ = ["create_handle", "handle"]

@@ -1,0 +1,83 @@
+"""Load the service on DJL's first call, and route the later ones by mode."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from handlers.djl_messages import add_frame, new_output
+from handlers.families import service_for
+from handlers.hosts.djl.rolling import RollingBatch
+from handlers.hosts.djl.starting import Service, starter_for
+from handlers.hosts.streaming import stream_chunks
+from utilities.errors import LoadError
+
+if TYPE_CHECKING:
+    from djl_python import Input, Output
+
+
+def create_handle(service: Service) -> Callable[[Input], Any]:
+    """A DJL entry point for anything with `initialized`, `initialize(properties)` and `inference(inputs)`."""
+    return _handle_for(lambda _: service)
+
+
+def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Callable[[Input], Any]:
+    modes: _Modes | None = None
+
+    def loaded(inputs: Input, asynchronous: bool) -> _Modes:
+        nonlocal modes
+        if modes is None:  # settings come with the first call alone: later properties are a client's headers
+            properties = inputs.get_properties()
+            modes = _Modes(choose_service(properties), properties, asynchronous)
+        return modes
+
+    async def handle_async(inputs: Input) -> AsyncIterator[Output] | None:
+        ready = loaded(inputs, asynchronous=True)
+        return None if _is_warm_up(inputs) else ready.frames(inputs)
+
+    def handle(inputs: Input) -> Any:
+        """A coroutine under DJL's async engine, which awaits it, and an `Output` otherwise."""
+        if _in_async_engine(inputs, modes):
+            return handle_async(inputs)
+        ready = loaded(inputs, asynchronous=False)
+        return None if _is_warm_up(inputs) else ready.call(inputs)
+
+    return handle
+
+
+class _Modes:
+    def __init__(self, service: Service, properties: Mapping[str, Any], asynchronous: bool) -> None:
+        rolling = properties.get("rolling_batch", "disable") != "disable"
+        if asynchronous + rolling + (int(properties.get("batch_size", 1)) > 1) > 1:
+            raise LoadError(
+                "DJL can run only one of option.async_mode=true, option.rolling_batch (any value but disable) "
+                "and a batch_size above 1"
+            )
+        if not service.initialized:
+            service.initialize(properties)
+        self.asynchronous = asynchronous
+        self._start = starter_for(service)
+        self.call: Callable[[Input], Output] = RollingBatch(self._start).step if rolling else service.inference
+
+    async def frames(self, inputs: Input) -> AsyncIterator[Output]:
+        async for chunk in stream_chunks(partial(self._start, inputs)):
+            yield add_frame(new_output(), chunk)
+
+
+def _in_async_engine(inputs: Input, modes: _Modes | None) -> bool:
+    """A running loop is not enough: a notebook has one too, and its caller expects an `Output`."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return modes.asynchronous if modes else str(inputs.get_property("async_mode")).lower() == "true"
+
+
+def _is_warm_up(inputs: Input) -> bool:
+    """An empty form from a client has no content either, but it has a content type."""
+    return bool(inputs.is_empty()) and inputs.get_property("content-type") is None
+
+
+handle = _handle_for(service_for)

@@ -1,0 +1,96 @@
+"""The embedded server: DJL's two routes over the same services, with no Java."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import partial
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from handlers.hosts.streaming import stream_chunks
+from handlers.service import TextGenerationService
+from utilities.errors import RequestError
+from utilities.exchange import Call
+from utilities.output_formatting import JSON, error_chunk
+
+LARGEST_BODY = 64 << 20  # DJL's default
+SHUTDOWN_SECONDS = 3
+
+
+def run(service: TextGenerationService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Serve until SIGINT or SIGTERM."""
+    config = uvicorn.Config(
+        create_app(service), log_config=None, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+    )
+    listener.listen(config.backlog)
+    on_ready()
+    uvicorn.Server(config).run([listener])
+
+
+def create_app(service: TextGenerationService) -> Starlette:
+    async def invocations(request: Request) -> Response:
+        return _Generation(service, Call(await _read_body(request), dict(request.headers)))
+
+    async def ping(_: Request) -> Response:
+        return Response('{"status": "Healthy"}\n', media_type=JSON)
+
+    return Starlette(
+        routes=[Route("/invocations", invocations, methods=["POST"]), Route("/ping", ping)],
+        exception_handlers={HTTPException: _refuse, RequestError: _refuse, ClientDisconnect: _refuse},
+    )
+
+
+class _Generation(Response):
+    """A reply whose status comes with its first chunk. A client that hangs up, streaming or not, cancels it."""
+
+    def __init__(self, service: TextGenerationService, call: Call) -> None:
+        super().__init__()
+        self._start = partial(service.submit, call)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replying = asyncio.ensure_future(self._reply(send))
+        hung_up = asyncio.ensure_future(receive())  # the body is read, so the next message is the disconnect
+        try:
+            await asyncio.wait([replying, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            if replying.done():
+                replying.result()
+        finally:
+            replying.cancel()
+            hung_up.cancel()
+
+    async def _reply(self, send: Send) -> None:
+        started = False
+        async with aclosing(stream_chunks(self._start)) as chunks:
+            async for chunk in chunks:
+                body = chunk.data.encode()
+                if not started:
+                    headers = {**chunk.headers, "Content-Length": str(len(body))} if chunk.last else chunk.headers
+                    raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+                    await send({"type": "http.response.start", "status": chunk.status, "headers": raw_headers})
+                    started = True
+                await send({"type": "http.response.body", "body": body, "more_body": not chunk.last})
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > LARGEST_BODY:
+            raise RequestError(f"The body is over the limit of {LARGEST_BODY} bytes", 413)
+    return bytes(body)
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RequestError(f"{error.detail}. The routes are POST /invocations and GET /ping", error.status_code)
+    chunk = error_chunk(error if isinstance(error, RequestError) else RequestError("The body was cut short"))
+    return Response(chunk.data, chunk.status, chunk.headers)

@@ -1,0 +1,59 @@
+"""Llama 2 and 3, SmolLM2 and Mistral."""
+
+from __future__ import annotations
+
+from transformers import AutoConfig
+
+from handlers.service import TextGenerationService
+from utilities.kernels.interface import Attention
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.positions import rope_of
+from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
+
+LAYER = "model.layers.{}."
+NAMES = WeightNames(
+    embedding="model.embed_tokens",
+    attention_norm=LAYER + "input_layernorm",
+    qkv=(LAYER + "self_attn.q_proj", LAYER + "self_attn.k_proj", LAYER + "self_attn.v_proj"),
+    attention_output=LAYER + "self_attn.o_proj",
+    mlp_norm=LAYER + "post_attention_layernorm",
+    mlp_gate=LAYER + "mlp.gate_proj",
+    mlp_up=LAYER + "mlp.up_proj",
+    mlp_down=LAYER + "mlp.down_proj",
+    final_norm="model.norm",
+    head="lm_head",
+)
+
+
+class LlamaService(TextGenerationService):
+    model_types = ("llama", "mistral")
+    end_tokens = ("<|eot_id|>",)  # the first Llama 3 instruct checkpoints left it out of their configs
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = AutoConfig.for_model(**checkpoint.config)
+        if len(set(getattr(config, "layer_types", None) or ())) > 1:
+            raise unsupported("layer_types", "a mix of kinds")
+        heads = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return DecoderSpec(
+            names=NAMES,
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            mlp_size=config.intermediate_size,
+            layers=config.num_hidden_layers,
+            max_positions=config.max_position_embeddings,
+            attention=Attention(
+                heads=heads,
+                kv_heads=config.num_key_value_heads,
+                head_dim=head_dim,
+                scale=head_dim**-0.5,
+                window=getattr(config, "sliding_window", None),
+            ),
+            rope=rope_of(config, head_dim),
+            activation=activation_named(config.hidden_act, "hidden_act"),
+            norm_eps=config.rms_norm_eps,
+            rms_norm=True,
+            attention_bias=getattr(config, "attention_bias", False),
+            mlp_bias=getattr(config, "mlp_bias", False),
+            tied_head=config.tie_word_embeddings,
+        )
