@@ -59,8 +59,8 @@ class TextGenerationService(ABC):
         capacity = plan_capacity(settings, spec, self.backend)
         runner = DecoderRunner(decoder, self.backend, capacity)
         self.engine = Engine(runner, self.vocabulary, capacity, settings.request_timeout)
-        self._thread = EngineThread(self.engine, settings.max_queued_requests)
-        weakref.finalize(self, self._thread.stop)
+        self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
+        weakref.finalize(self, self.engine_thread.stop)
         self.initialized = True
         logger.info(
             "%s loaded %s in %.1f s: %s, %s weights, %d tokens per request, %d in the KV cache",
@@ -89,8 +89,8 @@ class TextGenerationService(ABC):
         try:
             order = parse_call(call, self.settings)
             requests = build_requests(order, self.vocabulary, self.engine.capacity.context)
-            cancel = partial(self._thread.cancel, requests)
-            self._thread.submit(requests, Reply(order, requests, send, cancel))
+            cancel = partial(self.engine_thread.cancel, requests)
+            self.engine_thread.submit(requests, Reply(order, requests, send, cancel))
         except Exception as error:
             send(error_chunk(as_request_error(error)))
             return lambda: None

@@ -25,10 +25,10 @@ DTYPE_SPELLINGS = {
 # DJL acts on these itself, or adds them, and passes them on with ours.
 DJL_KEYS = frozenset(
     """
-    async_mode batch_size cluster_size enable_venv engine entrypoint env handler job_queue_size load_on_devices
-    log_level log_request_metric max_batch_delay max_idle_time maxworkers metric_dimension metrics_aggregation
-    minworkers model_loading_timeout modelname parallel_loading predict_timeout pythonexecutable retry_threshold
-    rolling_batch
+    async_mode batch_size batchifier cluster_size enable_venv engine entrypoint env handler job_queue_size
+    load_on_devices log_level log_request_metric max_batch_delay max_idle_time maxworkers metric_dimension
+    metrics_aggregation minworkers model_loading_timeout modelname parallel_loading predict_timeout pythonexecutable
+    retry_threshold rolling_batch
     """.split()
 )
 # What these keys are when they ask for nothing.

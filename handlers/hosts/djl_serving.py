@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+import psutil
+
 from handlers.hosts.model_directory import PACKAGED, SOURCE_ROOT, write_model_directory
 from utilities.errors import LoadError
 from utilities.settings import Settings
@@ -43,10 +45,8 @@ def run(options: Mapping[str, str], host: str, port: int, on_ready: Callable[[],
             preexec_fn=_end_with_parent,
         )
         try:
-            while server.poll() is None and not _is_healthy(host, port):
-                time.sleep(0.2)
-            if server.returncode is None:
-                on_ready()
+            _wait_until_healthy(server, host, port)
+            on_ready()
             raise LoadError(f"DJL Serving ended with status {server.wait()}. Its log, above, says why")
         finally:
             # DJL has no shutdown hook to wait for, and a busy worker would outlive a JVM that was asked nicely.
@@ -83,6 +83,26 @@ def _end_with_parent() -> None:
     """Covers SIGKILL, which leaves us no chance to clean up."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _wait_until_healthy(server: subprocess.Popen[bytes], host: str, port: int) -> None:
+    """When a load fails in async mode, DJL ends the worker and then deadlocks, so watch the worker too."""
+    had_worker = False
+    while not _is_healthy(host, port):
+        has_worker = _has_worker(server)
+        if server.poll() is not None or (had_worker and not has_worker):
+            time.sleep(1)  # for DJL to pass on the worker's last words
+            raise LoadError("DJL Serving did not load the model. Its log, above, says why")
+        had_worker = has_worker
+        time.sleep(0.2)
+
+
+def _has_worker(server: subprocess.Popen[bytes]) -> bool:
+    for child in psutil.Process(server.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if any(argument.endswith("djl_python_engine.py") for argument in child.cmdline()):
+                return True
+    return False
 
 
 def _is_healthy(host: str, port: int) -> bool:

@@ -23,17 +23,30 @@ from utilities.exchange import Call
 from utilities.output_formatting import JSON, error_chunk
 
 LARGEST_BODY = 64 << 20  # DJL's default
-SHUTDOWN_SECONDS = 3
+DRAIN_SECONDS = 3
 
 
 def run(service: TextGenerationService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT or SIGTERM."""
-    config = uvicorn.Config(
-        create_app(service), log_config=None, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS
-    )
-    listener.listen(config.backlog)
+    server = _Server(service)
+    listener.listen(server.config.backlog)
     on_ready()
-    uvicorn.Server(config).run([listener])
+    server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: TextGenerationService) -> None:
+        app = create_app(service)
+        super().__init__(
+            uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=3 * DRAIN_SECONDS)
+        )
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Open replies get a moment to finish, and then an error instead of a cut connection."""
+        closing = RequestError("The server is shutting down", 503)
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._service.engine_thread.fail_all, closing)
+        await super().shutdown(sockets)
 
 
 def create_app(service: TextGenerationService) -> Starlette:

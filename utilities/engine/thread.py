@@ -45,6 +45,9 @@ class EngineThread:
     def cancel(self, requests: Sequence[Request]) -> None:
         self._inbox.put(partial(self._remove, requests))
 
+    def fail_all(self, error: RequestError) -> None:
+        self._inbox.put(partial(self._fail_all, error))
+
     def stop(self) -> None:
         """Wait for the current step. Python must not unmap the weights under it when the process ends."""
         self._inbox.put(None)
@@ -72,8 +75,15 @@ class EngineThread:
             self._engine.remove(request)
             self._listeners.pop(request, None)
 
+    def _fail_all(self, error: RequestError) -> None:
+        for request in list(self._listeners):
+            self._engine.remove(request)
+            self._deliver(Failed(request, error))
+
     def _deliver(self, event: Event) -> None:
-        listener = self._listeners[event.request]
+        listener = self._listeners.get(event.request)
+        if listener is None:
+            return
         if isinstance(event, Failed) or event.finish_reason:
             del self._listeners[event.request]
         try:

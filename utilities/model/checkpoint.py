@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator, KeysView
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,7 +21,6 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: dict[str, Any] = read_json(folder / "config.json")
-        self._unmappable: dict[Path, dict[str, torch.Tensor]] = {}
 
     @property
     def tensor_names(self) -> KeysView[str]:
@@ -34,7 +32,7 @@ class Checkpoint:
             raise LoadError(f"{self.folder} has no tensor {name}, which its config.json calls for")
         with _reading(file):
             if file.suffix != ".safetensors":
-                return self._unpickle(file)[name].detach()
+                return _unpickle(file)[name].detach()
             with safe_open(file, framework="pt") as tensors:
                 tensor: torch.Tensor = tensors.get_tensor(name)
                 return tensor
@@ -46,18 +44,14 @@ class Checkpoint:
     def _names_in(self, file: Path) -> list[str]:
         with _reading(file):
             if file.suffix != ".safetensors":
-                return list(self._unpickle(file))
+                return list(_unpickle(file))
             with safe_open(file, framework="pt") as tensors:
                 return list(tensors.keys())
 
-    def _unpickle(self, file: Path) -> dict[str, torch.Tensor]:
-        if file in self._unmappable:
-            return self._unmappable[file]
-        mappable = zipfile.is_zipfile(file)
-        tensors: dict[str, torch.Tensor] = torch.load(file, map_location="cpu", weights_only=True, mmap=mappable)
-        if not mappable:  # torch's old format is read whole, so keep one shard at a time
-            self._unmappable = {file: tensors}
-        return tensors
+
+def _unpickle(file: Path) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    return tensors
 
 
 @contextmanager

@@ -1,0 +1,62 @@
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import checkpoints, driving
+from tests.support.tools import djl_engine, require
+from utilities.model.files import locate
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-hosts", action="store_true", help="run the contract with SmolLM2 on every host and mode")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return locate(checkpoints.SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def tiny_mpt(tmp_path_factory):
+    return checkpoints.write_mpt(tmp_path_factory.mktemp("mpt"), torch.bfloat16)
+
+
+@pytest.fixture(scope="session")
+def mpt_service(tiny_mpt):
+    return driving.load(tiny_mpt)
+
+
+@pytest.fixture(scope="session")
+def smollm_service(smollm):
+    return driving.load(smollm)
+
+
+@pytest.fixture(scope="session")
+def cpp():
+    """The C++ back end can be had here."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs a processor with AVX2")
+    require("g++")
+
+
+@pytest.fixture(params=["cpu", "torch"])
+def backend(request):
+    if request.param == "cpu":
+        request.getfixturevalue("cpp")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def djl_python():
+    sys.path.append(str(djl_engine() / "python"))
+    import djl_python
+
+    return djl_python

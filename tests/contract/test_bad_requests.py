@@ -1,0 +1,106 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.hosts import joined
+
+DAYS = "Monday, Tuesday,"
+DIALOG = [{"role": "user", "content": "Hi"}]
+
+
+def lmi(**parameters):
+    return {"inputs": DAYS, "parameters": parameters}
+
+
+BAD = [
+    (b"", ["empty"]),
+    (b'{"inputs": "a",', ["not valid JSON"]),
+    (b'{"inputs": "\\ud800"}', ["not valid JSON"]),
+    (b'{"inputs": "\xff"}', ["UTF-8"]),
+    (b"[" * 5000, ["not valid JSON"]),
+    (["a"], ["not an object"]),
+    ({"prompt": DAYS}, ["inputs", "text_inputs"]),
+    ({"inputs": ""}, ["inputs", "at least 1"]),
+    ({"inputs": []}, ["inputs", "1 to 1024"]),
+    ({"inputs": 5}, ["inputs", "string"]),
+    ({"inputs": DIALOG}, ["inputs", "string"]),
+    ({"inputs": [DIALOG]}, ["inputs", "string"]),
+    ({"inputs": DAYS, "parameters": "fast"}, ["parameters"]),
+    ({"inputs": [DAYS, DAYS], "stream": True}, ["stream", "1 sequence"]),
+    ({"inputs": DAYS, "stream": True, "parameters": {"top_p": 7}}, ["parameters.top_p", "1", "7"]),
+    ({"inputs": DAYS, "adapters": "nope"}, ["adapters", "nope"]),
+    (lmi(adapter_id="nope"), ["adapter_id", "nope"]),
+    (lmi(temperature=-1), ["parameters.temperature", "0"]),
+    (lmi(temperature="hot\r\n🦊"), ["parameters.temperature", "number"]),
+    (lmi(max_tokens=0), ["parameters.max_tokens", "1"]),
+    (lmi(max_new_tokens=True), ["parameters.max_new_tokens", "number"]),
+    (lmi(min_new_tokens=9, max_new_tokens=5), ["min_new_tokens", "9", "5"]),
+    (lmi(logit_bias={"999999": 1}), ["logit_bias", "999999"]),
+    (lmi(stop=[5]), ["parameters.stop", "string"]),
+    (lmi(num_beams=4), ["num_beams"]),
+    ({"text_inputs": DAYS, "max_lenght": 9}, ["max_lenght", "max_length"]),
+    ({"text_inputs": DAYS, "max_length": 1}, ["max_length", "counts the prompt"]),
+    ({"text_inputs": [DAYS, None]}, ["text_inputs", "null"]),
+]
+
+
+def refusal(response):
+    assert response.status_code == response.json()["code"] == 400, response.text
+    return response.json()["error"]
+
+
+def test_bad_requests_get_a_400_that_names_the_field_and_the_limit(server):
+    for body, words in BAD:
+        message = refusal(server.post(body))
+        assert all(word in message for word in words), (body, message)
+
+
+def test_an_over_long_prompt_is_refused_with_its_count_and_the_limit(server, reference):
+    def prompt(tokens):
+        text = "<|endoftext|>" * tokens
+        assert len(reference.tokenizer.encode(text)) == tokens
+        return text
+
+    for tokens, parameters in [(1100, {}), (1020, {"max_new_tokens": 50})]:
+        message = refusal(server.post({"inputs": prompt(tokens), "parameters": parameters}))
+        assert f"{tokens} tokens" in message
+        assert "limit is 1024" in message
+    assert server.generate(prompt(1020), ignore_eos_token=True, details=True)["details"]["generated_tokens"] == 4
+
+
+def test_error_bodies_that_we_write_end_with_a_newline(server):
+    ours = server.host == "embedded" or server.mode in ("plain", "dynamic")
+    assert server.post({"inputs": ""}).text.endswith("\n") == ours
+
+
+def test_a_form_body_is_served_or_told_which_header_to_send(server):
+    response = server.post(lmi(max_new_tokens=2), content_type="application/x-www-form-urlencoded")
+    if server.host == "embedded":
+        assert response.json() == server.generate(DAYS, max_new_tokens=2)
+    else:
+        assert "Content-Type: application/json" in refusal(response)
+
+
+def test_a_bad_request_leaves_a_running_stream_intact(server):
+    parameters = {"max_new_tokens": 100, "ignore_eos_token": True}
+    with server.open_stream(DAYS, **parameters) as response:
+        lines = response.iter_lines()
+        first = next(lines)
+        refusal(server.post({"inputs": ""}))
+        records = [json.loads(line) for line in (first, *lines)]
+    assert joined(records) == server.generate(DAYS, **parameters)["generated_text"]
+
+
+@pytest.mark.parametrize("bad_one", [0, 2])
+def test_of_four_callers_only_the_bad_one_fails(server, bad_one):
+    bodies = [lmi(max_new_tokens=number + 2) for number in range(4)]
+    expected = [server.ask(body) for body in bodies]
+    bodies[bad_one] = b"{broken"
+    with ThreadPoolExecutor(4) as pool:
+        responses = list(pool.map(server.post, bodies))
+    failed = responses.pop(bad_one)
+    del expected[bad_one]
+    assert [response.json() for response in responses] == expected
+    assert failed.json()["code"] == 400
+    assert failed.status_code == 400 or server.mode == "dynamic"  # a dynamic batch shares one status

@@ -1,0 +1,110 @@
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from handlers.hosts.model_directory import write_model_directory
+from tests.support import hosts
+from tests.support.checkpoints import write_mpt
+from tests.support.tools import ROOT, require
+
+
+def run(*arguments, **environment):
+    command = [*hosts.DJL_LLM, "serve", *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=90, env={**os.environ, **environment}
+    )
+
+
+def path_without_djl():
+    folders = os.environ["PATH"].split(os.pathsep)
+    return os.pathsep.join(folder for folder in folders if not shutil.which("djl-serving", path=folder))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_readmes_curl_lines_work_and_the_default_server_is_named(smollm):
+    require("curl")
+    port = hosts.free_port()
+    with hosts.running([*hosts.DJL_LLM, "serve", smollm, "--port", port], port, {"PATH": path_without_djl()}) as server:
+        readme = (ROOT / "README.md").read_text().replace("\\\n", "").replace(":8080", f":{port}")
+        plain, streamed, printed = (
+            subprocess.check_output(line, shell=True, text=True)
+            for line in re.findall(r"^ *(curl .*)$", readme + server.log, re.MULTILINE)
+        )
+        assert "Using the embedded server" in server.log
+        assert f"Ready at {server.url}" in server.log
+    assert plain.strip() in readme
+    assert hosts.joined(map(json.loads, streamed.splitlines())) == json.loads(plain)["generated_text"]
+    assert "Paris" in printed
+
+
+@pytest.mark.parametrize("host", ["embedded", "serving"])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, stop):
+    with (
+        hosts.start(host, smollm) as server,
+        server.open_stream("Monday", max_new_tokens=8000, ignore_eos_token=True) as stream,
+    ):
+        launcher = psutil.Process(server.process.pid)
+        family = [launcher, *launcher.children(recursive=True)]
+        listening = {each.laddr.ip for member in family for each in member.net_connections() if each.status == "LISTEN"}
+        assert listening in ({"127.0.0.1"}, {"::ffff:127.0.0.1"})
+        server.process.send_signal(stop)
+        if host == "embedded":
+            assert json.loads(stream.read().splitlines()[-1])["code"] == 503
+        assert server.process.wait(30) == 0
+        hosts.wait_until(lambda: not any(map(is_alive, family)), seconds=10)
+        assert "Traceback" not in server.log
+
+
+def test_a_port_in_use_is_one_line(tiny_mpt):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = run(tiny_mpt, "--port", taken.getsockname()[1], "--server", "embedded")
+    assert result.returncode == 1
+    assert re.fullmatch(r"Error: Port \d+ cannot be used: .*--port\n", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["./nowhere"], "./nowhere is not a folder"),
+        (["./nowhere", "-o", "dtype=int3"], "option.dtype"),
+        (["./nowhere", "-o", "dtype"], "KEY=VALUE"),
+        (["./nowhere", "--server", "djl"], "djl-serving on PATH"),
+    ],
+)
+def test_mistakes_are_explained_without_a_traceback(arguments, complaint):
+    result = run(*arguments, "--port", 0, PATH=path_without_djl())
+    assert result.returncode != 0
+    assert complaint in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("server", ["embedded", "djl"])
+def test_a_model_that_cannot_load_ends_the_command(tmp_path, server):
+    if server == "djl":
+        hosts.require_djl_serving()
+    result = run(write_mpt(tmp_path, attn_config={"prefix_lm": True}), "--port", 0, "--server", server)
+    assert result.returncode == 1
+    assert "prefix_lm" in result.stdout + result.stderr
+    assert "Ready" not in result.stdout
+
+
+def test_djl_reads_the_model_directory_that_we_write(tmp_path):
+    model = write_mpt(tmp_path / "modèle 🦊 \\n=1")
+    write_model_directory(tmp_path / "written", {"model_id": str(model), "rolling_batch": "ours", "max_model_len": "9"})
+    with hosts.start("engine", None, model_directory=tmp_path / "written") as server:
+        assert "rolling batch mode" in server.log
+        assert "limit is 9" in server.post({"inputs": "z" * 20}).text

@@ -1,0 +1,163 @@
+import asyncio
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from handlers import create_handle
+from handlers.mpt import MptService
+from tests.support import driving, hosts
+from tests.support.custom_model import FAILING_PROMPT_TOKENS
+from tests.support.tools import ROOT, SUPPORT, require_djl_serving
+from utilities.errors import LoadError
+
+LONG_ENOUGH = "z" * 20
+
+
+@pytest.fixture
+def make_input(djl_python):
+    def make(*bodies, **properties):
+        inputs = djl_python.Input()
+        inputs.properties.update(properties)
+        for index, body in enumerate(bodies):
+            inputs.content.add(f"batch_{index:03}.data" if "batch_size" in properties else "data", body.encode())
+        return inputs
+
+    return make
+
+
+def bodies(output):
+    return [json.loads(value) for value in output.content.get_values()]
+
+
+def test_a_bare_handle_initialises_once_and_answers_plainly(make_input, tiny_mpt, mpt_service):
+    service = MptService()
+    handle = create_handle(service)
+    assert handle(make_input(model_dir=str(tiny_mpt))) is None
+    engine = service.engine
+    assert handle(make_input()) is None
+    output = handle(make_input('{"text_inputs": "Monday"}', model_dir="/nowhere"))
+    assert bodies(output) == [[[{"generated_text": driving.generate(mpt_service, "Monday")["generated_text"]}]]]
+    assert service.engine is engine
+
+
+def test_a_notebooks_event_loop_does_not_make_a_handle_async(make_input, mpt_service):
+    async def cell():
+        return create_handle(mpt_service)(make_input('{"inputs": "Monday"}'))
+
+    assert asyncio.run(cell()).code == 200
+
+
+def test_a_dynamic_batch_gets_one_indexed_result_each(make_input, mpt_service):
+    good, streamed = '{"inputs": "a"}', '{"inputs": "a", "stream": true, "parameters": {"max_new_tokens": 1}}'
+    output = mpt_service.inference(make_input(good, "{", good, streamed, batch_size="4"))
+    assert (output.code, output.content.get_keys()) == (200, [f"batch_{index}.data" for index in range(4)])
+    assert [next(iter(body)) for body in bodies(output)] == ["generated_text", "code", "generated_text", "token"]
+
+
+def test_a_rolling_reset_drops_what_java_has_forgotten(make_input, smollm_service):
+    handle = create_handle(smollm_service)
+    handle(make_input(rolling_batch="djl-llm"))
+    endless = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 8000, "ignore_eos_token": True}})
+    handle(make_input(endless, endless, batch_size="2"))
+    output = handle(make_input("{", batch_size="1", reset_rollingbatch="true"))
+    (frame,) = output.content.get_values()
+    assert b"not valid JSON" in frame
+    hosts.wait_until(lambda: smollm_service.engine.idle, seconds=20)
+
+
+def test_two_modes_at_once_are_refused(make_input, mpt_service):
+    with pytest.raises(LoadError, match="only one of"):
+        create_handle(mpt_service)(make_input(rolling_batch="djl-llm", batch_size="4"))
+
+
+def test_any_object_with_the_three_names_is_a_service(djl_python, make_input):
+    class Shouter:
+        initialized = False
+
+        def initialize(self, properties):
+            self.initialized, self.ending = True, properties["ending"]
+
+        def inference(self, inputs):
+            return djl_python.Output().add(inputs.get_as_string().upper() + self.ending)
+
+    async def converse():
+        handle = create_handle(Shouter())
+        assert await handle(make_input(async_mode="true", ending="!")) is None
+        return [output.content.value_at(0) async for output in await handle(make_input("hi"))]
+
+    assert asyncio.run(converse()) == [djl_python.Output.binary_encode({"data": "HI!", "last": True})]
+
+
+@pytest.mark.parametrize("mode", ["async", "rolling", "plain"])
+def test_a_subclass_and_its_faults_under_the_real_engine(tiny_mpt, mode):
+    with hosts.start("engine", tiny_mpt, mode, entryPoint=SUPPORT / "custom_model.py") as server:
+        assert server.post({"inputs": LONG_ENOUGH}).headers["x-custom"] == "yes"
+        assert hosts.joined(server.stream(LONG_ENOUGH)) == server.generate(LONG_ENOUGH)["generated_text"]
+        assert server.post({"inputs": ""}).status_code == 400
+
+        failing = "z" * FAILING_PROMPT_TOKENS
+        response = server.post({"inputs": failing, "parameters": {"ignore_eos_token": True}})
+        assert (response.status_code, response.json()["code"]) == (500, 500)
+        assert "injected" in response.json()["error"]
+        assert [next(iter(record)) for record in server.stream(failing, ignore_eos_token=True)] == [
+            "token",
+            "token",
+            "code",
+        ]
+
+        assert server.post({"inputs": LONG_ENOUGH}, headers={"x-crash": "1"}).status_code == (
+            424 if mode == "plain" else 500
+        )
+        assert server.post({"inputs": LONG_ENOUGH}).status_code == 200
+
+
+@pytest.mark.parametrize("host", ["embedded", "engine", "serving"])
+def test_past_the_limit_requests_get_a_429_and_admitted_work_completes(smollm, host):
+    with hosts.start(host, smollm, max_rolling_batch_size=2, max_queued_requests=2) as server:
+        body = {"inputs": "Monday,", "parameters": {"max_new_tokens": 100, "ignore_eos_token": True}}
+        with ThreadPoolExecutor(40) as pool:
+            responses = list(pool.map(server.post, [body] * 40))
+        assert {response.status_code for response in responses} == {200, 429}
+        admitted = [response.json() for response in responses if response.status_code == 200]
+        assert len(admitted) >= 4
+        assert admitted == [server.ask(body)] * len(admitted)
+
+
+def test_a_bare_model_directory_holds_the_weights_and_builds_the_kernels(cpp, tmp_path, tiny_mpt, monkeypatch):
+    folder = shutil.copytree(tiny_mpt, tmp_path / "model")
+    for package in ("handlers", "utilities"):
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("model.py", "serving.properties"):
+        shutil.copy(ROOT / name, folder)
+    starting = hosts.start("engine", None, model_directory=folder)
+    monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
+    with starting as server:
+        assert server.post({"inputs": "Monday"}).status_code == 200
+        assert "Building the C++ kernels" in server.log
+        assert "C++ back end" in server.log
+
+
+def test_djl_serving_loads_the_repository_root_and_survives_its_worker(tiny_mpt):
+    require_djl_serving()
+    port = hosts.free_port()
+    environment = {
+        "OPTION_MODEL_ID": str(tiny_mpt),
+        "OPTION_ASYNC_MODE": "false",
+        "PYTHON_EXECUTABLE": sys.executable,
+        "JAVA_OPTS": "-Djava.io.tmpdir={scratch}",
+        "MODEL_SERVER_HOME": "{scratch}",
+        "DJL_OFFLINE": "true",
+        **{f"SERVING_{name}_ADDRESS": f"http://127.0.0.1:{port}" for name in ("INFERENCE", "MANAGEMENT")},
+    }
+    with hosts.running(["djl-serving", "-m", ROOT], port, environment) as server:
+        expected = server.generate("Monday")
+        assert "OPTION_ASYNC_MODE has no effect" in server.log
+        (worker,) = psutil.Process(server.process.pid).children()
+        worker.kill()
+        hosts.wait_until(lambda: server.log.count("MptService loaded") == 2)
+        hosts.wait_until(lambda: server.post({"inputs": "Monday"}).status_code == 200)
+        assert server.generate("Monday") == expected

@@ -1,0 +1,43 @@
+import httpx
+import pytest
+
+from tests.support import hosts
+
+ENDLESS = {"max_new_tokens": 8000, "ignore_eos_token": True}
+
+
+@pytest.fixture(scope="module")
+def one_slot(smollm):
+    with hosts.start("embedded", smollm, max_rolling_batch_size=1, max_queued_requests=0) as server:
+        yield server
+
+
+def is_free(server):
+    return server.post({"inputs": "Monday", "parameters": {"max_new_tokens": 1}}).status_code == 200
+
+
+def test_hanging_up_on_a_stream_frees_its_slot(one_slot):
+    with one_slot.open_stream("Monday", **ENDLESS) as response:
+        lines = response.iter_lines()
+        next(lines)
+        assert not is_free(one_slot)
+    hosts.wait_until(lambda: is_free(one_slot), seconds=10)
+
+
+def test_hanging_up_on_a_plain_request_frees_its_slot(one_slot):
+    with pytest.raises(httpx.ReadTimeout):
+        one_slot.client.post("/invocations", json={"inputs": "Monday", "parameters": ENDLESS}, timeout=1)
+    hosts.wait_until(lambda: is_free(one_slot), seconds=10)
+    assert "Traceback" not in one_slot.log
+
+
+def test_other_routes_say_which_exist(one_slot):
+    for response, status in [(one_slot.client.post("/v1/models"), 404), (one_slot.client.get("/invocations"), 405)]:
+        assert response.status_code == response.json()["code"] == status
+        assert "POST /invocations" in response.json()["error"]
+
+
+def test_a_huge_body_is_refused_with_the_limit(one_slot):
+    response = one_slot.post(b" " * (2**26 + 1))
+    assert response.status_code == 413
+    assert str(2**26) in response.text

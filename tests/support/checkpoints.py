@@ -1,0 +1,139 @@
+"""Tiny random checkpoints. Every tensor is random, at a scale where each option visibly matters."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support import tokenizers
+
+VOCAB_SIZE = 307  # more rows than the tokenizer has tokens, as in MPT, and not a whole number of panels
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def randomised(shapes):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(name, shape):
+        noise = torch.randn(shape, generator=generator)
+        if len(shape) == 2:
+            return noise * 1.5 * shape[1] ** -0.5
+        return noise * 0.3 + name.endswith(".weight")
+
+    return {name: draw(name, tuple(shape)) for name, shape in shapes.items()}
+
+
+def mpt_config(attn_config=None, **changes):
+    """mpt-7b's config.json, shrunk."""
+    return {
+        "architectures": ["MPTForCausalLM"],
+        "auto_map": {
+            "AutoConfig": "configuration_mpt.MPTConfig",
+            "AutoModelForCausalLM": "modeling_mpt.MPTForCausalLM",
+        },
+        "model_type": "mpt",
+        "d_model": 64,
+        "n_heads": 4,
+        "n_layers": 2,
+        "expansion_ratio": 4,
+        "max_seq_len": 2048,
+        "vocab_size": VOCAB_SIZE,
+        "learned_pos_emb": True,
+        "logit_scale": None,
+        "no_bias": True,
+        "norm_type": "low_precision_layernorm",
+        "use_cache": False,
+        "attn_config": {
+            "alibi": True,
+            "alibi_bias_max": 8,
+            "attn_impl": "torch",
+            "attn_type": "multihead_attention",
+            "clip_qkv": None,
+            "prefix_lm": False,
+            "qk_ln": False,
+            "softmax_scale": None,
+            **(attn_config or {}),
+        },
+        **changes,
+    }
+
+
+def mpt_weights(config):
+    attention, hidden, heads = config["attn_config"], config["d_model"], config["n_heads"]
+    head_dim = hidden // heads
+    kv_heads = {"multihead_attention": heads, "multiquery_attention": 1}.get(attention["attn_type"])
+    kv_width = (kv_heads or attention["kv_n_heads"]) * head_dim
+    mlp = int(hidden * config["expansion_ratio"])
+    block = {
+        "norm_1": [hidden],
+        "attn.out_proj": [hidden, hidden],
+        "norm_2": [hidden],
+        "ffn.up_proj": [mlp, hidden],
+        "ffn.down_proj": [hidden, mlp],
+    }
+    if attention.get("fused_qkv", True):
+        block["attn.Wqkv"] = [hidden + 2 * kv_width, hidden]
+    else:
+        block |= {"attn.Wq": [hidden, hidden], "attn.Wk": [kv_width, hidden], "attn.Wv": [kv_width, hidden]}
+    if attention["qk_ln"]:
+        block |= {"attn.q_ln": [hidden], "attn.k_ln": [kv_width]}
+    if attention.get("qk_gn"):
+        block |= {"attn.q_ln": [head_dim], "attn.k_ln": [head_dim]}
+    if config.get("ffn_config", {}).get("ffn_type") == "mptglu":
+        block["ffn.gate_proj"] = [mlp, hidden]
+    modules = {
+        f"transformer.blocks.{n}.{name}": shape for n in range(config["n_layers"]) for name, shape in block.items()
+    }
+    modules["transformer.norm_f"] = [hidden]
+
+    shapes = {"transformer.wte.weight": [config["vocab_size"], hidden]}
+    shapes |= {f"{name}.weight": shape for name, shape in modules.items()}
+    if not config["no_bias"]:
+        shapes |= {f"{name}.bias": shape[:1] for name, shape in modules.items()}
+    if not attention["alibi"]:
+        shapes["transformer.wpe.weight"] = [config["max_seq_len"], hidden]
+    if not config.get("tie_word_embeddings", True):
+        shapes["lm_head.weight"] = [config["vocab_size"], hidden]
+    return randomised(shapes)
+
+
+def write(folder, config, weights, tokenizer=tokenizers.byte_level):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    tokenizers.save(tokenizer, folder)
+    return folder
+
+
+def write_mpt(folder, dtype=torch.float32, **changes):
+    config = mpt_config(**changes)
+    return write(folder, config, {name: tensor.to(dtype) for name, tensor in mpt_weights(config).items()})
+
+
+def llama_config(**changes):
+    """As a published config.json has it, which is in transformers 4's spelling."""
+    return {
+        "model_type": "llama",
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "vocab_size": VOCAB_SIZE,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        **changes,
+    }
+
+
+def write_llama(folder, dtype=torch.float32, **changes):
+    config = llama_config(**changes)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
+    weights = randomised({name: tensor.shape for name, tensor in model.named_parameters()})
+    return write(folder, config, {name: tensor.to(dtype) for name, tensor in weights.items()}, tokenizers.sentencepiece)

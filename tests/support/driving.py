@@ -1,0 +1,88 @@
+"""Drive a service in this process."""
+
+import json
+import random
+from collections import defaultdict
+from queue import SimpleQueue
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from handlers.families import service_for
+from tests.support.checkpoints import VOCAB_SIZE
+from utilities.exchange import Call
+from utilities.generation import Request, Stopping
+
+
+def load(folder, **options):
+    properties = {"model_id": str(folder), "device_id": -1, **options}
+    service = service_for(properties)
+    service.initialize(properties)
+    return service
+
+
+def random_prompt(length, seed=0):
+    return tuple(random.Random(seed).choices(range(VOCAB_SIZE), k=length))
+
+
+def trace(service, prompts, new_tokens):
+    """Generate greedily from all prompts together. Per prompt: its tokens, and the logits behind each new one."""
+    engine, runner = service.engine, service.engine.runner
+    rows, sequences = defaultdict(list), {}
+
+    def recording(step):
+        logits = runner(step)
+        for work, row in zip([work for work in step if work.is_sampled], logits, strict=True):
+            rows[work.sequence].append(row.copy())
+        return logits
+
+    for prompt in prompts:
+        engine.add(Request(tuple(prompt), Stopping(new_tokens)))
+        sequences[prompt] = engine.scheduler.waiting[-1]
+    engine.runner = recording
+    try:
+        while not engine.idle:
+            engine.step()
+    finally:
+        engine.runner = runner
+    assert all(len(rows[sequence]) == new_tokens for sequence in sequences.values())
+    return [(sequences[prompt].tokens, torch.from_numpy(np.stack(rows[sequences[prompt]]))) for prompt in prompts]
+
+
+def in_transformers(folder):
+    """tokens -> [len(tokens), vocabulary], in fp32"""
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+    )
+    return torch.no_grad()(lambda tokens: model(torch.tensor([tokens])).logits[0])
+
+
+def divergence(expected, actual):
+    """The largest KL divergence of any row."""
+    expected, actual = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
+    return float((expected.exp() * (expected - actual)).sum(-1).max())
+
+
+def divergence_from(oracle, service, prompts, new_tokens=8):
+    traces = trace(service, prompts, new_tokens)
+    return max(divergence(oracle(tokens[:-1])[-new_tokens:], logits) for tokens, logits in traces)
+
+
+def chunks_for(service, body, headers=None):
+    queue = SimpleQueue()
+    service.submit(Call(body if isinstance(body, bytes) else json.dumps(body).encode(), headers or {}), queue.put)
+    chunks = [queue.get(timeout=120)]
+    while not chunks[-1].last:
+        chunks.append(queue.get(timeout=120))
+    return chunks
+
+
+def generate(service, prompt, **parameters):
+    (chunk,) = chunks_for(service, {"inputs": prompt, "parameters": {"details": True, **parameters}})
+    assert chunk.status == 200, chunk.data
+    return json.loads(chunk.data)
+
+
+def token_ids(reply):
+    return [token["id"] for token in reply["details"]["tokens"]]

@@ -1,0 +1,147 @@
+"""Start the real hosts on loopback, and talk to them."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.tools import ROOT, SUPPORT, djl_engine, require_djl_serving
+
+DJL_LLM = [sys.executable, "-m", "handlers.cli"]
+MODES = {
+    "async": {},
+    "rolling": {"async_mode": "false", "rolling_batch": "djl-llm"},
+    "plain": {"async_mode": "false"},
+    "dynamic": {"async_mode": "false", "batch_size": "4"},
+}
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log_file: Path
+    client: httpx.Client
+    host: str = "embedded"
+    mode: str = "async"
+
+    @property
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def post(self, body, content_type="application/json", headers=None):
+        content = body if isinstance(body, bytes | str) else json.dumps(body)
+        return self.client.post(
+            "/invocations", content=content, headers={"Content-Type": content_type, **(headers or {})}
+        )
+
+    def ask(self, body):
+        response = self.post(body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def generate(self, prompt, **parameters):
+        return self.ask({"inputs": prompt, "parameters": parameters})
+
+    def stream(self, prompt, **parameters):
+        response = self.post({"inputs": prompt, "parameters": parameters, "stream": True})
+        assert response.status_code == 200, response.text
+        return [json.loads(line) for line in response.text.splitlines()]
+
+    def open_stream(self, prompt, **parameters):
+        return self.client.stream(
+            "POST", "/invocations", json={"inputs": prompt, "parameters": parameters, "stream": True}
+        )
+
+
+def joined(records):
+    return "".join(record["token"]["text"] for record in records)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+@contextmanager
+def running(command, port, environment=None, cwd=ROOT, **labels):
+    """Run a server until the block ends. `{scratch}` in the command or environment is a folder of its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        log_file, url = Path(scratch, "log"), f"http://127.0.0.1:{port}"
+        added = {name: value.replace("{scratch}", scratch) for name, value in (environment or {}).items()}
+        with log_file.open("wb") as log:
+            process = subprocess.Popen(
+                [str(part).replace("{scratch}", scratch) for part in command],
+                env={**os.environ, "OPT_OUT_TRACKING": "true", **added},
+                cwd=cwd,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        client = httpx.Client(
+            base_url=url, timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+        )
+        server = Server(url, process, log_file, client, **labels)
+        try:
+            wait_until(lambda: _is_up(server))
+            yield server
+        finally:
+            client.close()
+            _end(process)
+
+
+def _is_up(server):
+    assert server.process.poll() is None, server.log
+    with suppress(httpx.TransportError):
+        return server.client.get("/ping").status_code == 200
+    return False
+
+
+def _end(process):
+    family = []
+    with suppress(psutil.NoSuchProcess):
+        family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(15)
+    for member in [process, *family]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
+
+
+def start(host, model, mode="async", model_directory=ROOT, **options):
+    """`host` is embedded, engine (DJL's Python engine alone) or serving (DJL Serving)."""
+    port, options = free_port(), {**MODES[mode], **options}
+    pairs = [f"{key}={value}" for key, value in options.items()]
+    if host == "engine":
+        jvm = ["java", "-cp", f"{djl_engine()}/*", "-Djava.io.tmpdir={scratch}", "-Dsun.net.httpserver.nodelay=true"]
+        command = [*jvm, SUPPORT / "EngineHost.java", model_directory, port, *pairs]
+        command += [f"model_id={model}"] if model else []
+        environment = {
+            "PYTHON_EXECUTABLE": sys.executable,
+            "PYTHONPATH": "",  # the package is installed, or in the model directory
+            "DJL_CACHE_DIR": "{scratch}",
+            "DJL_OFFLINE": "true",
+            "OMP_NUM_THREADS": "1",  # as DJL's start script sets it
+        }
+        return running(command, port, environment, host=host, mode=mode)
+    if host == "serving":
+        require_djl_serving()
+    command = [*DJL_LLM, "serve", model, "--port", port, "--server", "djl" if host == "serving" else "embedded"]
+    return running([*command, *(f"--option={pair}" for pair in pairs)], port, host=host, mode=mode)

@@ -1,0 +1,45 @@
+"""The programs that some tests need, and DJL's Python engine from Maven."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from utilities.machine import cache_directory
+
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]
+
+
+def require(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)} on PATH")
+
+
+def require_djl_serving():
+    if not shutil.which("djl-serving"):
+        pytest.skip("needs djl-serving on PATH")
+
+
+@cache
+def djl_engine():
+    """A folder with the engine's jars, and with `djl_python` unpacked under `python`."""
+    require("javac", "mvn")
+    pom = SUPPORT / "pom.xml"
+    folder = cache_directory() / f"djl-engine-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "engine")
+            shutil.copy(pom, scratch)  # Maven writes beside its pom
+            command = ["mvn", "--batch-mode", "--quiet", "dependency:copy-dependencies", f"-DoutputDirectory={draft}"]
+            subprocess.run(command, cwd=scratch, check=True)
+            with zipfile.ZipFile(next(draft.glob("python-*.jar"))) as jar:
+                jar.extractall(draft / "python", [name for name in jar.namelist() if name.startswith("djl_python/")])
+            draft.rename(folder)
+    return folder

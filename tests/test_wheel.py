@@ -1,0 +1,25 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from tests.support import hosts
+from tests.support.tools import ROOT
+
+
+def test_the_wheel_serves_on_the_cpp_back_end_with_no_compiler(cpp, tmp_path, tiny_mpt):
+    ignored = shutil.ignore_patterns(".*", "*.so", "__pycache__", "*.egg-info", "build")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*-py3-none-linux_x86_64.whl")
+    installed = tmp_path / "installed"
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(installed)
+    assert len(list(installed.glob("utilities/kernels/cpu/*.so"))) == 2
+    assert (installed / "handlers/hosts/shipped/serving.properties").is_file()
+
+    port = hosts.free_port()
+    environment = {"CXX": "no-such-compiler", "DJL_LLM_CACHE": "{scratch}", "PYTHONPATH": str(installed)}
+    with hosts.running([*hosts.DJL_LLM, "serve", tiny_mpt, "--port", port], port, environment, cwd=installed) as server:
+        assert server.post({"inputs": "Monday"}).status_code == 200
+        assert "C++ back end" in server.log

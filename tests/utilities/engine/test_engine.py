@@ -1,0 +1,79 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.support.checkpoints import write_llama
+from tests.support.driving import chunks_for, generate, load, token_ids
+from utilities.errors import RequestError
+from utilities.generation import Failed, Request, Stopping
+
+
+def fail_at_step(service, number):
+    runner, steps = service.engine.runner, iter(range(1, 10**6))
+
+    def faulty(step):
+        if next(steps) == number:
+            raise RuntimeError("injected\nfault")
+        return runner(step)
+
+    service.engine.runner = faulty
+
+
+def test_every_eos_id_is_honoured(tmp_path):
+    folder = write_llama(tmp_path, eos_token_id=[270, 271])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 272}))
+    service = load(folder)
+    for end in (2, 270, 271, 272):
+        reply = generate(service, "hi", logit_bias={end: 100}, max_new_tokens=5)
+        assert (token_ids(reply), reply["details"]["finish_reason"], reply["generated_text"]) == (
+            [end],
+            "eos_token",
+            "",
+        )
+        assert len(token_ids(generate(service, "hi", logit_bias={end: 100}, min_new_tokens=3))) == 4
+        assert token_ids(generate(service, "hi", logit_bias={end: 100}, max_new_tokens=5, ignore_eos=True)) == [end] * 5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_fault_at_step_three_is_reported_and_the_engine_goes_on(smollm, stream):
+    service = load(smollm)
+    fail_at_step(service, 3)
+    chunks = chunks_for(service, {"inputs": "Monday, Tuesday,", "stream": stream})
+    assert [chunk.status for chunk in chunks] == ([200, 200, 200] if stream else [500])
+    assert json.loads(chunks[-1].data) == {"code": 500, "error": "Internal error: RuntimeError: injected\nfault"}
+    assert generate(service, "Monday, Tuesday,", max_new_tokens=1)["generated_text"] == " Wednesday"
+    assert service.engine.scheduler.pool.free == service.engine.capacity.pages
+
+
+def test_broken_logits_fail_their_request_alone(tiny_mpt):
+    engine = load(tiny_mpt).engine
+    runner = engine.runner
+
+    def poisoned(step):
+        logits = runner(step)
+        logits[0] = np.nan
+        return logits
+
+    engine.runner = poisoned
+    for _ in range(2):
+        engine.add(Request((5, 6), Stopping(1)))
+    assert [isinstance(event, Failed) for event in engine.step()] == [True, False]
+    assert engine.idle
+
+
+def test_the_deadline_frees_running_and_waiting_requests(smollm):
+    service = load(smollm, request_timeout=0.3, max_rolling_batch_size=1)
+    body = {"inputs": "Monday", "parameters": {"max_new_tokens": 8000, "ignore_eos_token": True}}
+    with ThreadPoolExecutor(2) as pool:
+        for (chunk,) in pool.map(lambda _: chunks_for(service, body), range(2)):
+            assert chunk.status == 504
+            assert "request_timeout, 0.3 s" in chunk.data
+    assert service.engine.idle
+
+
+@pytest.mark.parametrize("prompt", [(), (307,), (-1,), (1,) * 2048])
+def test_nothing_that_would_read_out_of_bounds_reaches_the_kernels(mpt_service, prompt):
+    with pytest.raises(RequestError):
+        mpt_service.engine.add(Request(prompt, Stopping(1)))

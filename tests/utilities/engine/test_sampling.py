@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from utilities.engine.sampling import Sampler, filtered, log_probabilities
+from utilities.errors import RequestError
+from utilities.generation import Request, Sampling, Stopping
+
+
+def random_logits(seed, size=500):
+    return np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
+
+
+def sampler_for(prompt=(0,), stopping=None, **sampling):
+    return Sampler(Request(tuple(prompt), stopping or Stopping(1000), Sampling(**sampling)))
+
+
+def through(processors, tokens, logits):
+    return transformers.LogitsProcessorList(processors)(torch.tensor([tokens]), torch.tensor(logits)[None].double())[0]
+
+
+@given(
+    seed=st.integers(0, 10_000),
+    temperature=st.floats(0.2, 3),
+    top_k=st.sampled_from([0, 1, 5, 50, 499, 5000]),
+    top_p=st.sampled_from([1, 0.99, 0.9, 0.5, 0.01, 0]),
+    min_p=st.sampled_from([0, 0.02, 0.3, 1]),
+    typical_p=st.sampled_from([1, 0.9, 0.3]),
+)
+def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p, typical_p):
+    logits = random_logits(seed)
+    processors = [transformers.TemperatureLogitsWarper(temperature)]
+    processors += [transformers.TopKLogitsWarper(top_k)] if top_k else []
+    processors += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
+    processors += [transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
+    candidates, weights = filtered(logits, Sampling(temperature, top_k, top_p, min_p, typical_p))
+    actual = np.zeros(len(logits))
+    actual[candidates] = weights / weights.sum()
+    np.testing.assert_allclose(actual, through(processors, [0], logits).softmax(-1), atol=1e-5)
+
+
+@given(
+    prompt=st.lists(st.integers(0, 9), min_size=1, max_size=6),
+    penalty=st.sampled_from([0.7, 1.0, 1.5]),
+    ngram=st.integers(1, 4),
+    minimum=st.integers(0, 8),
+)
+def test_penalties_match_transformers_step_after_step(prompt, penalty, ngram, minimum):
+    stopping = Stopping(100, min_new_tokens=minimum, end_tokens=frozenset({3, 4}))
+    bias = {1: 9.0, 2: 8.0, 7: -2.5}
+    sampler = sampler_for(prompt, stopping, repetition_penalty=penalty, no_repeat_ngram_size=ngram, logit_bias=bias)
+    processors = [
+        transformers.SequenceBiasLogitsProcessor([[[token], value] for token, value in bias.items()]),
+        transformers.RepetitionPenaltyLogitsProcessor(penalty),
+        transformers.NoRepeatNGramLogitsProcessor(ngram),
+        transformers.MinNewTokensLengthLogitsProcessor(len(prompt), minimum, [3, 4]),
+    ]
+    tokens = list(prompt)
+    for step in range(15):
+        logits = random_logits(step, size=30)
+        np.testing.assert_allclose(sampler.penalised(logits, tokens), through(processors, tokens, logits), atol=1e-5)
+        tokens.append(sampler.sample(logits, tokens))
+
+
+def test_presence_and_frequency_count_generated_tokens_only():
+    sampler, tokens = sampler_for([3, 3], presence_penalty=0.5, frequency_penalty=0.25), [3, 3]
+    for forced in (0, 0, 1):
+        tokens.append(sampler.sample(np.eye(4, dtype=np.float32)[forced] * 10, tokens))
+    assert sampler.penalised(np.zeros(4, np.float32), tokens).tolist() == [-1.0, -0.75, 0, 0]
+
+
+def test_draws_follow_the_distribution():
+    probabilities = np.array([0.5, 0.0, 0.3, 0.15, 0.05], np.float32)
+    with np.errstate(divide="ignore"):
+        logits = np.log(probabilities)
+    sampler = sampler_for(temperature=1, seed=(0,))
+    draws = np.bincount([sampler.sample(logits, [0]) for _ in range(10_000)], minlength=5)
+    np.testing.assert_allclose(draws / 10_000, probabilities, atol=0.015)
+    assert draws[1] == 0
+
+
+def test_log_probabilities_match_torch():
+    logits = random_logits(0)
+    expected = torch.tensor(logits).log_softmax(-1)
+    chosen, likeliest = log_probabilities(logits, 17, likeliest=3)
+    assert chosen == pytest.approx(float(expected[17]), abs=1e-5)
+    assert [token for token, _ in likeliest] == expected.topk(3).indices.tolist()
+    assert [value for _, value in likeliest] == pytest.approx(expected.topk(3).values.tolist(), abs=1e-5)
+
+
+def test_no_token_left_is_the_clients_error_and_nan_is_ours():
+    with pytest.raises(RequestError, match="no token") as exhausted:
+        sampler_for([0, 1], no_repeat_ngram_size=1).sample(np.zeros(2, np.float32), [0, 1])
+    with pytest.raises(RequestError, match="not finite") as broken:
+        sampler_for().sample(np.array([0, np.nan], np.float32), [0])
+    assert (exhausted.value.status, broken.value.status) == (400, 500)

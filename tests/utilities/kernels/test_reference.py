@@ -1,0 +1,42 @@
+"""What the torch back end does on a GPU, as far as that can be run without one."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import write_llama, write_mpt
+from tests.support.driving import divergence, load, random_prompt
+from utilities.engine.runner import flatten
+from utilities.engine.sequence import Sequence, Work
+from utilities.kernels.reference import TorchBackend, TorchOperations
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.weights import load_decoder
+
+MODELS = [
+    lambda folder: write_mpt(folder, no_bias=False, attn_config={"qk_ln": True, "clip_qkv": 3}),
+    lambda folder: write_mpt(folder, attn_config={"alibi": False}),
+    lambda folder: write_llama(folder, model_type="mistral", sliding_window=9),
+]
+
+
+def forward(folder, device, dtype):
+    backend, checkpoint = TorchBackend(torch.device(device), dtype), Checkpoint(folder)
+    backend.compute_dtype = dtype
+    decoder = load_decoder(checkpoint, load(folder).decoder_spec(checkpoint), backend)
+    cache = backend.new_cache(decoder.spec.layers, decoder.spec.attention, pages=3)
+    batch = flatten(
+        [Work(Sequence(list(random_prompt(40)), pages=[2, 0]), 0, 40), Work(Sequence([5], pages=[1]), 0, 1)]
+    )
+    return decoder.forward(TorchOperations(batch, backend.device, dtype), cache)
+
+
+@pytest.mark.parametrize("write", MODELS)
+def test_no_tensor_is_left_on_the_cpu(tmp_path, write):
+    logits = forward(write(tmp_path), "meta", torch.bfloat16)
+    assert (logits.device.type, logits.dtype, len(logits)) == ("meta", torch.bfloat16, 2)
+
+
+@pytest.mark.parametrize("write", MODELS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-4), (torch.bfloat16, 5e-3)])
+def test_sixteen_bit_arithmetic_stays_close(tmp_path, write, dtype, tolerance):
+    folder = write(tmp_path)
+    assert divergence(forward(folder, "cpu", torch.float32), forward(folder, "cpu", dtype)) < tolerance

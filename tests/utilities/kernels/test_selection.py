@@ -1,0 +1,73 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.checkpoints import write_llama, write_mpt
+from tests.support.driving import generate, load, token_ids
+from tests.support.tools import ROOT
+from utilities.errors import LoadError
+from utilities.kernels.cpu import library
+
+
+@pytest.fixture
+def unbuilt(tmp_path, monkeypatch):
+    """As in a bare model directory on a new machine."""
+    monkeypatch.setattr(library, "PREBUILT", tmp_path / "nothing")
+    monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+def test_workers_that_start_together_build_once(cpp, unbuilt):
+    script = (
+        "import logging, pathlib; logging.basicConfig(level='INFO'); from utilities.kernels.cpu import library;"
+        "library.PREBUILT = pathlib.Path('nothing'); library.load_library()"
+    )
+    workers = [subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stderr=subprocess.PIPE) for _ in range(3)]
+    logs = [worker.communicate()[1] for worker in workers]
+    assert [worker.returncode for worker in workers] == [0, 0, 0]
+    assert sum(log.count(b"Building the C++ kernels") for log in logs) == 1
+    assert len(list(unbuilt.glob("*.so"))) == 1
+
+
+@pytest.mark.parametrize(("compiler", "remedy"), [("no-such-compiler", "Install g++"), ("false", "Set CXX")])
+def test_without_a_compiler_torch_takes_over_and_says_so(cpp, unbuilt, tiny_mpt, monkeypatch, caplog, compiler, remedy):
+    monkeypatch.setenv("CXX", compiler)
+    service = load(tiny_mpt)
+    assert service.backend.description.startswith("torch")
+    (warning,) = warnings(caplog)
+    assert "slower" in warning
+    assert remedy in warning
+    assert len(token_ids(generate(service, "Monday", max_new_tokens=3, ignore_eos_token=True))) == 3
+    assert not list(unbuilt.glob("*.so"))
+
+
+def test_without_avx2_torch_takes_over_unless_cpu_is_forced(tiny_mpt, monkeypatch, caplog):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert load(tiny_mpt).backend.description.startswith("torch")
+    assert "AVX2" in warnings(caplog)[0]
+    with pytest.raises(LoadError, match=r"attention_backend=cpu.*AVX2"):
+        load(tiny_mpt, attention_backend="cpu")
+
+
+def test_auto_keeps_sixteen_bits_and_says_when_it_packs_fp32(cpp, tmp_path, tiny_mpt, caplog):
+    caplog.set_level(logging.INFO)
+    assert load(tiny_mpt).backend.dtype == torch.bfloat16
+    assert "Packing" not in caplog.text
+    assert load(write_mpt(tmp_path)).backend.dtype == torch.float16
+    assert "option.dtype=fp32" in caplog.text
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("write", [write_mpt, write_llama])
+def test_cuda_generates_what_the_cpu_does(tmp_path, write):
+    folder = write(tmp_path)
+    on_cpu, on_gpu = (load(folder, dtype="fp32", device_id=device) for device in (-1, 0))
+    assert on_gpu.backend.device.type == "cuda"
+    assert token_ids(generate(on_gpu, "my garden is")) == token_ids(generate(on_cpu, "my garden is"))

@@ -1,0 +1,112 @@
+import codecs
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.driving import chunks_for, load
+from utilities.exchange import Call
+from utilities.formats.lmi import LmiParameters
+from utilities.input_processing import parse_call
+from utilities.settings import Settings
+
+BODY = '{"inputs": "café"}'
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.integers(-2, 40)
+    | st.floats()
+    | st.floats(0, 2)
+    | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["0", "5", "999", "x"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+PARAMETERS = st.dictionaries(
+    st.sampled_from([*LmiParameters.model_fields, *LmiParameters.SYNONYMS, "é\n"]), VALUES, max_size=3
+)
+PROMPTS = st.just("Monday") | st.just(["a", "b"]) | VALUES
+BODIES = (
+    st.fixed_dictionaries({"inputs": PROMPTS, "parameters": PARAMETERS | VALUES}, optional={"stream": VALUES})
+    | st.builds(lambda prompt, parameters: {"text_inputs": prompt, **parameters}, PROMPTS, PARAMETERS)
+    | st.binary(max_size=20)
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type"),
+    [
+        (BODY.encode(), None),
+        (BODY.encode(), "Application/JSON; charset=UTF-8"),
+        (BODY.encode(), "application/x-www-form-urlencoded"),
+        (BODY.encode(), "text/plain;charset=ISO-8859-1"),
+        (BODY.encode("latin-1"), "application/json; charset=iso-8859-1"),
+        (codecs.BOM_UTF8 + BODY.encode() + b"\r\n", "application/json"),
+        (BODY.encode("utf-16"), "application/json"),
+        (BODY.encode("utf-16-le"), "application/json; charset=utf-16le"),
+        ("café".encode(), "application/x-text"),
+        ("café".encode("utf-8-sig"), "text/plain"),
+    ],
+)
+def test_ordinary_bodies_read_the_same(body, content_type):
+    call = Call(body, {"content-type": content_type} if content_type else {})
+    assert parse_call(call, Settings()).prompts == ["café"]
+
+
+@settings(max_examples=600)
+@given(body=BODIES)
+def test_no_body_gets_a_5xx_or_a_broken_reply(mpt_service, body):
+    for chunk in chunks_for(mpt_service, body):
+        assert chunk.status in (200, 400), chunk.data
+        assert chunk.data.endswith("\n")
+        assert "Internal error" not in chunk.data
+        json.loads(chunk.data.encode())
+
+
+@pytest.mark.parametrize(
+    ("parameters", "temperature"),
+    [
+        ({}, 0),
+        ({"top_p": 1, "top_k": 0, "seed": 3, "typical_p": None}, 0),
+        ({"temperature": 0, "do_sample": True}, 0),
+        ({"temperature": 1e-30}, 0),
+        ({"temperature": 1.4, "top_k": 5, "do_sample": False}, 0),
+        ({"temperature": 1.4}, 1.4),
+        *(
+            ({key: value}, 1)
+            for key, value in [("top_k", 5), ("top_p", 0.9), ("min_p", 0.1), ("typical_p", 0.5), ("n", 2)]
+        ),
+        ({"do_sample": True}, 1),
+    ],
+)
+def test_when_sampling_is_on(parameters, temperature):
+    assert LmiParameters.parse(parameters).sampling(0).temperature == temperature
+
+
+def test_every_parameter_reaches_the_sampler():
+    given_values = {
+        "temperature": 0.7,
+        "top_k": 4,
+        "top_p": 0.8,
+        "min_p": 0.1,
+        "typical_p": 0.9,
+        "logit_bias": {5: 1.0},
+    }
+    given_values |= {
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.2,
+        "frequency_penalty": 0.3,
+        "no_repeat_ngram_size": 2,
+    }
+    assert vars(LmiParameters.parse({**given_values, "seed": 7}).sampling(3)) == {**given_values, "seed": (7, 3)}
+
+
+def test_jumpstarts_other_reply_shape(tiny_mpt, mpt_service):
+    service, body = load(tiny_mpt, jumpstart_reply="generated_texts"), {"text_inputs": ["a", "b"], "n": 2, "seed": 1}
+    nested, flat = (json.loads(chunks_for(each, body)[0].data) for each in (mpt_service, service))
+    assert flat == {"generated_texts": [sequence["generated_text"] for prompt in nested for sequence in prompt]}
+    (bare,) = chunks_for(service, b"a", {"content-type": "application/x-text"})
+    assert list(json.loads(bare.data)) == ["generated_text"]

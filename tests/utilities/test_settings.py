@@ -1,0 +1,87 @@
+import re
+
+import pytest
+
+from tests.support.driving import load
+from tests.support.tools import ROOT
+from utilities import machine
+from utilities.errors import LoadError
+from utilities.formats.lmi import LmiParameters
+from utilities.settings import Settings, report_unused_options
+
+
+@pytest.mark.parametrize(
+    ("spellings", "meaning"),
+    [
+        ("fp32 float32 torch.float FP32", "float32"),
+        ("fp16 torch.float16 half", "float16"),
+        ("bf16 torch.bfloat16", "bfloat16"),
+    ],
+)
+def test_dtype_takes_djl_and_torch_spellings(spellings, meaning):
+    assert {Settings.from_properties({"dtype": spelling}).dtype for spelling in spellings.split()} == {meaning}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "limit"),
+    [
+        ("dtype", "int8", "bf16"),
+        ("max_rolling_batch_size", "0", "greater than 0"),
+        ("attention_backend", "x", "'torch'"),
+    ],
+)
+def test_a_bad_option_is_named_with_its_limit(key, value, limit):
+    with pytest.raises(LoadError, match=rf"option\.{key}: .*{limit}.*got '{value}'"):
+        Settings.from_properties({key: value})
+
+
+def test_options_without_effect_are_reported(caplog, monkeypatch):
+    monkeypatch.setenv("OPTION_ROLLING_BATCH", "vllm")
+    monkeypatch.setenv("OPTION_DTYPE", "bf16")
+    report_unused_options(
+        {"quantize": "awq", "tensor_parallel_degree": 4, "pipeline_parallel_degree": 1, "gpu.maxWorkers": "1"}
+        | {"rolling_batch": "disable", "dtype": "bf16", "entryPoint": "model.py"}
+    )
+    reported = [record.getMessage().split()[0] for record in caplog.records]
+    assert reported == ["option.quantize", "option.tensor_parallel_degree", "OPTION_ROLLING_BATCH"]
+
+
+def test_the_kv_cache_must_hold_one_request(tiny_mpt, caplog):
+    assert load(tiny_mpt, kv_cache_tokens=64).engine.capacity.context == 64
+    assert "option.kv_cache_tokens" in caplog.text
+    with pytest.raises(LoadError, match=r"holds 64 tokens.*of 100"):
+        load(tiny_mpt, kv_cache_tokens=64, max_model_len=100)
+    with pytest.raises(LoadError, match="fit in memory"):
+        load(tiny_mpt, kv_cache_tokens=10**15)
+
+
+@pytest.mark.parametrize(
+    ("omp", "files", "threads"),
+    [
+        ("1", {}, 8),
+        ("3", {}, 3),
+        ("1", {"cpu.max": "max 100000"}, 8),
+        ("1", {"cpu.max": "250000 100000"}, 3),
+        ("", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ("", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_threads_follow_the_cores_that_we_may_use(tmp_path, monkeypatch, omp, files, threads):
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    assert Settings().num_threads == threads
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("options.md", list(Settings.model_fields)),
+        ("requests.md", [*LmiParameters.model_fields, *LmiParameters.SYNONYMS]),
+    ],
+)
+def test_every_name_is_documented(page, names):
+    assert set(names) <= set(re.findall(r"`(?:option\.)?(\w+)`", (ROOT / "docs" / page).read_text()))

@@ -1,0 +1,35 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from utilities.stopping_criteria import StopStrings
+
+PIECES = st.lists(st.text("abc", max_size=4), max_size=10)
+STOPS = st.lists(st.text("abc", min_size=1, max_size=5), max_size=3)
+
+
+def read_a_character_at_a_time(text, stops, keep):
+    for end in range(len(text) + 1):
+        if found := [stop for stop in stops if text[:end].endswith(stop)]:
+            return text[: end if keep else end - max(map(len, found))], True
+    return text, False
+
+
+@given(pieces=PIECES, stops=STOPS, keep=st.booleans())
+def test_the_result_does_not_depend_on_the_cuts(pieces, stops, keep):
+    matcher, shown, stopped = StopStrings(tuple(stops), keep), "", False
+    for piece in pieces:
+        text, stopped = matcher.feed(piece)
+        shown += text
+        if stopped:
+            break
+    assert (shown + matcher.flush(), stopped) == read_a_character_at_a_time("".join(pieces), stops, keep)
+
+
+def test_only_a_possible_match_is_held_back():
+    matcher = StopStrings((", Thu",), keep=False)
+    assert [matcher.feed(piece)[0] for piece in ("Mon,", " T", "ue", ",", " Thursday")] == ["Mon", "", ", Tue", "", ""]
+
+
+def test_a_stop_before_the_minimum_length_is_ordinary_text():
+    matcher = StopStrings(("ab",), keep=False)
+    assert [matcher.feed("aba", armed=False), matcher.feed("b")] == [("ab", False), ("", True)]
