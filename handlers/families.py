@@ -19,14 +19,14 @@ def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
     """A new service, not yet initialized."""
     settings = Settings.from_properties(properties)
     config = read_json(locate(settings.model, settings.revision, with_weights=False) / "config.json")
-    families = _families()
+    families = find_families()
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in families:
         raise LoadError(f"{settings.model} has model_type {model_type!r}. Supported: {', '.join(sorted(families))}")
     return families[model_type]()
 
 
-def _families() -> dict[str, type[TextGenerationService]]:
+def find_families() -> dict[str, type[TextGenerationService]]:
     files = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if not found.ispkg]
     return {
         model_type: member

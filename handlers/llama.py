@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from transformers import AutoConfig
+from transformers import LlamaConfig, MistralConfig
 
 from handlers.service import TextGenerationService
 from utilities.kernels.interface import Attention
@@ -10,6 +10,7 @@ from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import rope_of
 from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
 
+CONFIGS = {"llama": LlamaConfig, "mistral": MistralConfig}
 LAYER = "model.layers.{}."
 NAMES = WeightNames(
     embedding="model.embed_tokens",
@@ -26,11 +27,11 @@ NAMES = WeightNames(
 
 
 class LlamaService(TextGenerationService):
-    model_types = ("llama", "mistral")
+    model_types = tuple(CONFIGS)
     end_tokens = ("<|eot_id|>",)  # the first Llama 3 instruct checkpoints left it out of their configs
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = AutoConfig.for_model(**checkpoint.config)
+        config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
         if len(set(getattr(config, "layer_types", None) or ())) > 1:
             raise unsupported("layer_types", "a mix of kinds")
         heads = config.num_attention_heads

@@ -32,8 +32,11 @@ class Loaded:
 def load(properties: Mapping[str, str], peer_device: str | None = None) -> Loaded:
     """Our engine, or transformers on `peer_device`."""
     global _contender
-    from handlers.bench.contenders import Ours, Transformers  # the parent process never imports torch
+    # Here, so that the parent process never imports torch.
+    from handlers.bench.contenders import Ours, Transformers
+    from handlers.families import find_families
 
+    find_families()  # imports them
     imports_bytes = psutil.Process().memory_info().rss
     _contender = loaded = Transformers(properties, peer_device) if peer_device else Ours(properties)
     return Loaded(

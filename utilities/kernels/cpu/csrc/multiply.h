@@ -43,6 +43,7 @@ void multiply_tile(const Product<Weight>& product, Index first_row, const char* 
 #pragma GCC unroll 32
       for (Index i = 0; i < kRows * kVecs; ++i) sums[i] = load(out + i / kVecs * sums_stride + i % kVecs * kLanes);
     }
+#pragma GCC unroll 2
     for (Index k = 0; k < depth; ++k, panel += kPanelWidth, prefetch += prefetch_step * kVecs / kPanelVecs) {
       __builtin_prefetch(prefetch);
       Vec weights[kVecs];
