@@ -33,6 +33,8 @@ BAD = [
     (lmi(adapter_id="nope"), ["adapter_id", "nope"]),
     (lmi(temperature=-1), ["parameters.temperature", "0"]),
     (lmi(temperature="hot\r\n🦊"), ["parameters.temperature", "number"]),
+    (lmi(temperature=float("nan")), ["parameters.temperature", "finite"]),
+    (lmi(max_tokens=3, max_new_tokens=4), ["max_tokens", "max_new_tokens", "differ"]),
     (lmi(max_tokens=0), ["parameters.max_tokens", "1"]),
     (lmi(max_new_tokens=True), ["parameters.max_new_tokens", "number"]),
     (lmi(min_new_tokens=9, max_new_tokens=5), ["min_new_tokens", "9", "5"]),

@@ -85,9 +85,9 @@ class Parameters(BaseModel):
             name = cls.SYNONYMS.get(key, key)
             if value is None or value == []:
                 continue
-            if values.setdefault(name, value) != value:
+            if name in values and values[name] != value:
                 raise RequestError(f"{prefix}{spellings[name]} and {prefix}{key} are the same setting, and they differ")
-            spellings[name] = key
+            values[name], spellings[name] = value, key
         try:
             parameters = cls.model_validate(values)
         except ValidationError as error:
