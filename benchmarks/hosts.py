@@ -38,7 +38,7 @@ def over_http(server: hosts.Server, jobs: list[Job], in_flight: int) -> Timing:
 
 
 def main(model: str) -> None:
-    ours = Ours({"model_id": model})
+    ours = Ours.load({"model_id": model})
     deployments = [("embedded", "async")]
     deployments += [("serving", "async"), ("serving", "rolling")] if shutil.which("djl-serving") else []
     with ExitStack() as stack:

@@ -11,20 +11,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers import djl_messages
-from utilities.engine.capacity import plan_capacity
-from utilities.engine.engine import Engine
-from utilities.engine.runner import DecoderRunner
+from utilities.engine.loading import load_engine
 from utilities.engine.thread import EngineThread
 from utilities.errors import LoadError, as_request_error
 from utilities.exchange import Call, Cancel, Send
 from utilities.input_processing import build_requests, parse_call
-from utilities.kernels.interface import PAGE_TOKENS
-from utilities.kernels.selection import select_backend
+from utilities.kernels.interface import PAGE_TOKENS, dtype_name
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.files import locate
 from utilities.model.spec import DecoderSpec
 from utilities.model.vocabulary import Vocabulary
-from utilities.model.weights import load_decoder, stored_dtype
+from utilities.model.weights import StoredWeights, Weights
 from utilities.output_formatting import Reply, error_chunk
 from utilities.settings import Settings, report_unused_options
 
@@ -51,14 +48,9 @@ class TextGenerationService(ABC):
         self.settings = settings = Settings.from_properties(properties)
         report_unused_options(properties)
         checkpoint = Checkpoint(locate(settings.model, settings.revision))
-        spec = self._checked_spec(checkpoint)
+        self.spec = spec = self.checked_spec(checkpoint)
         self.vocabulary = Vocabulary(checkpoint, spec.vocab_size, self.end_tokens)
-        self.backend = select_backend(settings, stored_dtype(checkpoint, spec))
-        decoder = load_decoder(checkpoint, spec, self.backend)
-        self.parameter_count = decoder.parameter_count
-        capacity = plan_capacity(settings, spec, self.backend)
-        runner = DecoderRunner(decoder, self.backend, capacity)
-        self.engine = Engine(runner, self.vocabulary, capacity, settings.request_timeout)
+        self.engine, self.backend = load_engine(settings, spec, self.weights(checkpoint, spec), self.vocabulary)
         self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
         weakref.finalize(self, self.engine_thread.stop)
         self.initialized = True
@@ -68,9 +60,9 @@ class TextGenerationService(ABC):
             settings.model,
             time.monotonic() - started,
             self.backend.description,
-            str(self.backend.dtype).removeprefix("torch."),
-            capacity.context,
-            capacity.pages * PAGE_TOKENS,
+            dtype_name(self.backend.dtype),
+            self.engine.capacity.context,
+            self.engine.capacity.pages * PAGE_TOKENS,
         )
 
     @property
@@ -96,7 +88,10 @@ class TextGenerationService(ABC):
             return lambda: None
         return cancel
 
-    def _checked_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+    def weights(self, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
+        return StoredWeights(checkpoint, spec)
+
+    def checked_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         model_type = checkpoint.config.get("model_type")
         if model_type not in self.model_types:
             expected = " or ".join(self.model_types)

@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
 from tests.support import checkpoints, driving
 from tests.support.tools import djl_engine, require
 from utilities.model.files import locate

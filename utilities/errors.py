@@ -9,6 +9,10 @@ class LoadError(ValueError):
     """The model cannot be served with this checkpoint, these options or this machine."""
 
 
+class UnavailableError(RuntimeError):
+    """A back end cannot be used here. The message gives the reason and the remedy."""
+
+
 class RequestError(Exception):
     """One request failed. `status` is the HTTP status that says how."""
 

@@ -50,12 +50,15 @@ class Settings(BaseModel):
     model_id: str | None = None
     revision: str | None = None
     dtype: str = "auto"
-    attention_backend: Literal["auto", "torch", "cpu"] = "auto"
+    attention_backend: Literal["auto", "torch", "cpu", "triton", "flash_attn"] = "auto"
     num_threads: PositiveInt = Field(default_factory=default_threads, le=1024)
     max_model_len: int | None = Field(None, ge=2)
     max_rolling_batch_size: PositiveInt = 32
-    max_rolling_batch_prefill_tokens: PositiveInt = 512
+    max_rolling_batch_prefill_tokens: PositiveInt | None = None
     kv_cache_tokens: int | None = Field(None, ge=2)
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    enforce_eager: bool = False
+    flash_attn_wheel_dir: str | None = None
     max_queued_requests: int = Field(1024, ge=0)
     request_timeout: PositiveFloat = 600
     jumpstart_reply: Literal["nested", "generated_texts"] = "nested"

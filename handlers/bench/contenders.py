@@ -12,18 +12,26 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from handlers.bench.workloads import Job, Timing
 from handlers.families import service_for
+from handlers.service import TextGenerationService
 from utilities.errors import LoadError
 from utilities.generation import Failed, Request, Stopping
+from utilities.kernels.interface import dtype_name
+from utilities.model.weights import weight_bytes
 from utilities.settings import Settings
 
 
 class Ours:
-    def __init__(self, properties: Mapping[str, str]) -> None:
-        self._service = service = service_for(properties)
+    @classmethod
+    def load(cls, properties: Mapping[str, str]) -> Ours:
+        service = service_for(properties)
         service.initialize(properties)
+        return cls(service)
+
+    def __init__(self, service: TextGenerationService) -> None:
+        self._service = service
         backend = service.backend
-        self.description = f"{backend.description}, {str(backend.dtype).removeprefix('torch.')} weights"
-        self.weight_bytes = service.parameter_count * backend.dtype.itemsize
+        self.description = f"{backend.description}, {dtype_name(backend.dtype)} weights"
+        self.weight_bytes = weight_bytes(service.spec, backend.dtype)
         self.context = service.engine.capacity.context
         self.vocab_size = service.vocabulary.size
         self.device = str(backend.device)
@@ -46,7 +54,8 @@ class Ours:
 
 
 class Transformers:
-    def __init__(self, properties: Mapping[str, str], device: str) -> None:
+    @classmethod
+    def load(cls, properties: Mapping[str, str], device: str) -> Transformers:
         settings = Settings.from_properties(properties)
         torch.set_num_threads(settings.num_threads)
         dtype = torch.float32 if device == "cpu" else torch.float16  # its fastest type on most processors
@@ -54,13 +63,16 @@ class Transformers:
             model: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype, trust_remote_code=False)
         except Exception as error:
             raise LoadError(f"transformers cannot load this checkpoint: {' '.join(str(error).split())}") from None
+        return cls(model.to(device))
+
+    def __init__(self, model: Any) -> None:
         model.generation_config = GenerationConfig(do_sample=False, use_cache=True, pad_token_id=0)  # and no EOS
-        self._model = model.to(device)
-        self.description = f"generate on {device}, {str(dtype).removeprefix('torch.')} weights, padded batches"
-        self.weight_bytes = model.num_parameters() * dtype.itemsize
+        self._model = model
+        self.description = f"generate on {model.device}, {dtype_name(model.dtype)} weights, padded batches"
+        self.weight_bytes = model.num_parameters() * model.dtype.itemsize
         self.context = getattr(model.config, "max_position_embeddings", None) or model.config.max_seq_len
         self.vocab_size = model.config.vocab_size
-        self.device = device
+        self.device = str(model.device)
 
     def run(self, jobs: Sequence[Job], in_flight: int) -> Timing:
         clock = _Clock()

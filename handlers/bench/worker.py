@@ -38,7 +38,7 @@ def load(properties: Mapping[str, str], peer_device: str | None = None) -> Loade
 
     find_families()  # imports them
     imports_bytes = psutil.Process().memory_info().rss
-    _contender = loaded = Transformers(properties, peer_device) if peer_device else Ours(properties)
+    _contender = loaded = Transformers.load(properties, peer_device) if peer_device else Ours.load(properties)
     return Loaded(
         loaded.description,
         loaded.device,

@@ -11,10 +11,10 @@ class CustomService(MptService):
         super().initialize(properties)
         runner = self.engine.runner
 
-        def fails_at_the_third_step(step):
+        def fails_at_the_third_step(step, questions):
             if any(work.start == FAILING_PROMPT_TOKENS + 1 for work in step):
                 raise RuntimeError("injected\nfault")
-            return runner(step)
+            return runner(step, questions)
 
         self.engine.runner = fails_at_the_third_step
 

@@ -5,7 +5,6 @@ import random
 from collections import defaultdict
 from queue import SimpleQueue
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -28,26 +27,30 @@ def random_prompt(length, seed=0):
 
 def trace(service, prompts, new_tokens):
     """Generate greedily from all prompts together. Per prompt: its tokens, and the logits behind each new one."""
-    engine, runner = service.engine, service.engine.runner
-    rows, sequences = defaultdict(list), {}
+    engine, runner, forward = service.engine, service.engine.runner, service.engine.runner.forward
+    rows, sequences, sampled = defaultdict(list), {}, []
 
-    def recording(step):
-        logits = runner(step)
-        for work, row in zip([work for work in step if work.is_sampled], logits, strict=True):
-            rows[work.sequence].append(row.copy())
-        return logits
+    def note_the_sequences(step, questions):
+        sampled[:] = [work.sequence for work in step if work.is_sampled]
+        return runner(step, questions)
+
+    def record_the_logits(batch):
+        output = forward(batch)
+        for sequence, row in zip(sampled, output.logits, strict=True):
+            rows[sequence].append(row.to("cpu", torch.float32, copy=True))
+        return output
 
     for prompt in prompts:
         engine.add(Request(tuple(prompt), Stopping(new_tokens)))
         sequences[prompt] = engine.scheduler.waiting[-1]
-    engine.runner = recording
+    engine.runner, runner.forward = note_the_sequences, record_the_logits
     try:
         while not engine.idle:
             engine.step()
     finally:
-        engine.runner = runner
+        engine.runner, runner.forward = runner, forward
     assert all(len(rows[sequence]) == new_tokens for sequence in sequences.values())
-    return [(sequences[prompt].tokens, torch.from_numpy(np.stack(rows[sequences[prompt]]))) for prompt in prompts]
+    return [(sequences[prompt].tokens, torch.stack(rows[sequences[prompt]])) for prompt in prompts]
 
 
 def in_transformers(folder):

@@ -9,14 +9,17 @@ import torch
 
 from utilities.engine.pages import pages_for
 from utilities.errors import LoadError
-from utilities.kernels.interface import PAGE_TOKENS, Backend
+from utilities.kernels.interface import PAGE_TOKENS, Backend, StepLimits
 from utilities.machine import available_memory
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-KV_SHARE_OF_FREE_MEMORY = 0.5
+KV_SHARE_OF_FREE_RAM = 0.5
+PREFILL_TOKENS = {"cpu": 512, "cuda": 2048}  # enough to be bound by arithmetic, few enough not to stall streams
+GRAPHS_AND_LIBRARIES_BYTES = 512 << 20
+SAMPLING_BYTES_PER_LOGIT = 64  # sorted and cumulative copies, some of them float64
 
 
 @dataclass(frozen=True)
@@ -27,33 +30,58 @@ class Capacity:
     pages: int
 
     @property
-    def step_tokens(self) -> int:
-        return self.prefill_tokens + self.sequences
+    def step_limits(self) -> StepLimits:
+        return StepLimits(self.prefill_tokens + self.sequences, self.sequences, self.pages)
 
 
-def plan_capacity(settings: Settings, spec: DecoderSpec, backend: Backend) -> Capacity:
-    """Call this once the weights are loaded: the cache is sized from the memory that they leave."""
+@dataclass(frozen=True)
+class Memory:
+    free: int
+    total: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> Memory:
+        if device.type != "cuda":
+            return cls(available_memory(), total=0)
+        torch.cuda.empty_cache()
+        return cls(*torch.cuda.mem_get_info(device))
+
+
+def plan_capacity(settings: Settings, spec: DecoderSpec, backend: Backend, memory: Memory) -> Capacity:
+    """`memory` is what the weights leave."""
     context = settings.max_model_len or spec.max_positions
     if context > spec.max_positions and not spec.extrapolates:
         raise LoadError(f"option.max_model_len is {context}, but the model has only {spec.max_positions} positions")
+    sequences = settings.max_rolling_batch_size
+    prefill_tokens = settings.max_rolling_batch_prefill_tokens or PREFILL_TOKENS[backend.device.type]
 
     page_bytes = backend.page_bytes(spec.layers, spec.attention)
-    free = torch.cuda.mem_get_info(backend.device)[0] if backend.device.type == "cuda" else available_memory()
+    if backend.device.type == "cuda":
+        usable = memory.free - _working_bytes(spec, backend.dtype, prefill_tokens + sequences, sequences)
+        budget = usable - round(memory.total * (1 - settings.gpu_memory_utilization))
+        remedy = "Raise option.gpu_memory_utilization or lower option.max_rolling_batch_size"
+    else:
+        usable, budget = memory.free, int(memory.free * KV_SHARE_OF_FREE_RAM)
+        remedy = "Raise option.kv_cache_tokens"
     if settings.kv_cache_tokens:
-        pages = pages_for(settings.kv_cache_tokens)
-        if pages * page_bytes > free:
-            fits = free // page_bytes * PAGE_TOKENS
+        pages, remedy = pages_for(settings.kv_cache_tokens), "Raise option.kv_cache_tokens"
+        if pages * page_bytes > usable:
+            fits = max(usable, 0) // page_bytes * PAGE_TOKENS
             raise LoadError(f"option.kv_cache_tokens is {settings.kv_cache_tokens}, but only {fits} fit in memory")
     else:
-        affordable = int(free * KV_SHARE_OF_FREE_MEMORY) // page_bytes
-        pages = min(settings.max_rolling_batch_size * pages_for(context), affordable)
+        pages = min(sequences * pages_for(context), max(budget, 0) // page_bytes)
 
     held = pages * PAGE_TOKENS
     if held < context:
-        shortage = f"The KV cache holds {max(held, 0)} tokens, fewer than one sequence of {context}"
-        if settings.max_model_len or held <= 0:
-            raise LoadError(f"{shortage}. Lower option.max_model_len, raise option.kv_cache_tokens or free some memory")
-        logger.warning("%s, so that is the limit per request. Raise option.kv_cache_tokens for more.", shortage)
-    return Capacity(
-        min(context, held), settings.max_rolling_batch_size, settings.max_rolling_batch_prefill_tokens, pages
-    )
+        shortage = f"The KV cache holds {held} tokens, fewer than one sequence of {context}"
+        if settings.max_model_len or not held:
+            raise LoadError(f"{shortage}. {remedy}{', or lower option.max_model_len' if held else ''}")
+        logger.warning("%s, so that is the limit per request. %s for more.", shortage, remedy)
+    return Capacity(min(context, held), sequences, prefill_tokens, pages)
+
+
+def _working_bytes(spec: DecoderSpec, dtype: torch.dtype, tokens: int, sequences: int) -> int:
+    """What a step needs beside the weights and the cache. Only one layer's activations are alive at a time."""
+    widths = 6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size
+    activations = 2 * tokens * widths * dtype.itemsize  # doubled for fragmentation
+    return activations + sequences * spec.vocab_size * SAMPLING_BYTES_PER_LOGIT + GRAPHS_AND_LIBRARIES_BYTES

@@ -1,14 +1,13 @@
-"""What happens to one request's logits: sample, detokenize, check the stops."""
+"""One request's progress: ask for a token, detokenize it, check the stops."""
 
 from __future__ import annotations
 
 import time
 
 from utilities.engine.detokenizer import Detokenizer
-from utilities.engine.sampling import Sampler, log_probabilities
+from utilities.engine.sampling import Pick, Question, Sampler
 from utilities.engine.sequence import Sequence
 from utilities.generation import Generated, Request, Token
-from utilities.kernels.interface import Logits
 from utilities.model.vocabulary import Vocabulary
 from utilities.stopping_criteria import StopStrings, finish_by_token
 
@@ -23,9 +22,11 @@ class Continuation:
         self._detokenizer = Detokenizer(vocabulary.backend, request.prompt, request.skip_special_tokens)
         self._stop_strings = StopStrings(request.stopping.stop_strings, request.stopping.keep_stop_string)
 
-    def advance(self, logits: Logits) -> Generated:
-        request, tokens = self.request, self.sequence.tokens
-        token_id = self._sampler.sample(logits, tokens)
+    def question(self) -> Question:
+        return self._sampler.question(self.sequence.tokens)
+
+    def advance(self, pick: Pick) -> Generated:
+        request, tokens, token_id = self.request, self.sequence.tokens, pick.token
         tokens.append(token_id)
         generated = len(tokens) - len(request.prompt)
         reason = finish_by_token(request.stopping, token_id, generated, time.monotonic() - self.arrival)
@@ -39,16 +40,12 @@ class Continuation:
             reason = "stop_sequence"
         elif reason:
             text += self._stop_strings.flush()
-        return Generated(request, self._describe(token_id, text, logits), reason)
+        return Generated(request, self._describe(pick, text), reason)
 
-    def _describe(self, token_id: int, text: str, logits: Logits) -> Token:
-        special = self._vocabulary.special_ids
-        if self.request.logprobs is None:
-            return Token(token_id, text, token_id in special)
-        logprob, ranked = log_probabilities(logits, token_id, self.request.logprobs)
-        decode = self._vocabulary.backend.decode
+    def _describe(self, pick: Pick, text: str) -> Token:
+        special, decode = self._vocabulary.special_ids, self._vocabulary.backend.decode
         likeliest = tuple(
-            Token(other, decode([other], skip_special_tokens=False), other in special, other_logprob)
-            for other, other_logprob in ranked
+            Token(other, decode([other], skip_special_tokens=False), other in special, logprob)
+            for other, logprob in pick.likeliest
         )
-        return Token(token_id, text, token_id in special, logprob, likeliest)
+        return Token(pick.token, text, pick.token in special, pick.logprob, likeliest)

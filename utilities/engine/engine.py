@@ -1,28 +1,29 @@
-"""One step: schedule, run the model, advance each sequence that got logits."""
+"""One step: schedule, run the model, advance each sequence that got a token."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
 from itertools import takewhile
+from typing import TypeAlias
 
 from utilities.engine.capacity import Capacity
 from utilities.engine.continuation import Continuation
 from utilities.engine.pages import PagePool
+from utilities.engine.sampling import Outcome, Question
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence, Work
 from utilities.errors import RequestError, as_request_error
 from utilities.generation import Event, Failed, Request
-from utilities.kernels.interface import Logits
 from utilities.model.vocabulary import Vocabulary
+
+Runner: TypeAlias = Callable[[list[Work], list[Question]], list[Outcome]]
 
 
 class Engine:
     """For one thread at a time. Each request ends with exactly one final event, unless it is cancelled."""
 
-    def __init__(
-        self, runner: Callable[[list[Work]], Logits], vocabulary: Vocabulary, capacity: Capacity, timeout: float
-    ) -> None:
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, capacity: Capacity, timeout: float) -> None:
         self.runner = runner
         self.capacity = capacity
         self.scheduler = Scheduler(PagePool(capacity.pages), capacity.sequences, capacity.prefill_tokens)
@@ -68,17 +69,19 @@ class Engine:
         step = self.scheduler.schedule()
         if not step:
             return []
+        sampled = [self._by_sequence[work.sequence] for work in step if work.is_sampled]
         try:
-            logits = self.runner(step)
+            outcomes = self.runner(step, [continuation.question() for continuation in sampled])
         except Exception as error:
             failure = as_request_error(error)
             return [Failed(self._by_sequence[work.sequence].request, failure) for work in step]
-        sampled = [self._by_sequence[work.sequence] for work in step if work.is_sampled]
-        return [_advance(continuation, row) for continuation, row in zip(sampled, logits, strict=True)]
+        return [_advance(continuation, outcome) for continuation, outcome in zip(sampled, outcomes, strict=True)]
 
 
-def _advance(continuation: Continuation, logits: Logits) -> Event:
+def _advance(continuation: Continuation, outcome: Outcome) -> Event:
+    if isinstance(outcome, RequestError):
+        return Failed(continuation.request, outcome)
     try:
-        return continuation.advance(logits)
+        return continuation.advance(outcome)
     except Exception as error:
         return Failed(continuation.request, as_request_error(error))

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 PAGE_TOKENS = 32
+UNLIMITED_WINDOW = 1 << 30
+NO_CARGO: NDArray[np.int32] = np.empty(0, np.int32)
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
-Logits: TypeAlias = NDArray[np.float32]
 
 # Each back end has its own forms of these. The decoder only passes them along.
 Rows: TypeAlias = Any  # activations, [tokens, width]
 Matrix: TypeAlias = Any
 LayerCache: TypeAlias = Any
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    token_ids: Sequence[int]
+    start: int  # the position of the first
+    pages: Sequence[int]
+    sampled: bool
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,40 @@ class Batch:
     first_rows: NDArray[np.int32]  # [sequences + 1]
     page_table: NDArray[np.int32]  # [sequences, pages of the longest]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
+    cargo: NDArray[np.int32] = field(
+        default_factory=NO_CARGO.copy
+    )  # the caller's own, sent to the device in the same copy
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], cargo: NDArray[np.int32] = NO_CARGO) -> Batch:
+        first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
+        page_table = np.zeros((len(pieces), max(len(piece.pages) for piece in pieces)), np.int32)
+        for row, piece in zip(page_table, pieces, strict=True):
+            row[: len(piece.pages)] = piece.pages
+        token_ids = [token for piece in pieces for token in piece.token_ids]
+        positions = [piece.start + offset for piece in pieces for offset in range(len(piece.token_ids))]
+        sampled_rows = [end - 1 for piece, end in zip(pieces, first_rows[1:], strict=True) if piece.sampled]
+        return cls(_int32(token_ids), _int32(positions), _int32(first_rows), page_table, _int32(sampled_rows), cargo)
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The most that any batch will hold."""
+
+    tokens: int
+    sequences: int
+    pages: int
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """On the back end's device, and valid until the next step."""
+
+    logits: torch.Tensor  # [sampled, vocabulary]
+    cargo: torch.Tensor
+
+
+Step: TypeAlias = Callable[[Batch], StepOutput]
 
 
 @dataclass(frozen=True)
@@ -39,6 +84,13 @@ class Projection:
 
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None = None
+
+    @classmethod
+    def stack(cls, parts: Sequence[Projection]) -> Projection:
+        if len(parts) == 1:
+            return parts[0]
+        biases = [part.bias for part in parts if part.bias is not None]
+        return cls(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
 
 
 @dataclass(frozen=True)
@@ -105,6 +157,7 @@ class Backend(Protocol):
     description: str
     device: torch.device
     dtype: torch.dtype
+    samples_on_device: bool
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
         """Copy a layer, in `dtype`, into the back end's own memory."""
@@ -113,7 +166,13 @@ class Backend(Protocol):
 
     def new_cache(self, layers: int, attention: Attention, pages: int) -> Sequence[LayerCache]: ...
 
-    def compile(
-        self, forward: Callable[[Operations], Rows], max_tokens: int, max_sequences: int
-    ) -> Callable[[Batch], Logits]:
-        """Make `forward` a function of a batch. Its result, [sampled, vocabulary], lasts until the next call."""
+    def compile(self, forward: Callable[[Operations], Rows], limits: StepLimits) -> Step:
+        """Make `forward` a function of a batch. It may write to the cache, so call this before any step."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _int32(values: Sequence[int]) -> NDArray[np.int32]:
+    return np.array(values, np.int32)

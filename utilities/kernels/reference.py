@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -17,12 +17,14 @@ from utilities.kernels.interface import (
     Activation,
     Attention,
     Batch,
-    Logits,
     Norm,
     Operations,
     Projection,
-    Rope,
+    Step,
+    StepLimits,
+    StepOutput,
 )
+from utilities.kernels.tensors import TensorOperations, TensorStorage
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -41,53 +43,36 @@ class TorchMatrix:
     gate: Projection | None
 
 
-class TorchBackend:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.description = f"torch back end on {device}"
-        self.device = device
-        self.dtype = dtype
+class TorchBackend(TensorStorage):
+    def __init__(self, device: torch.device, dtype: torch.dtype, compute_dtype: torch.dtype | None = None) -> None:
         # On most CPUs, torch's 16-bit arithmetic is both slower and less exact than widening the weights.
-        self.compute_dtype = torch.float32 if device.type == "cpu" else dtype
+        super().__init__(device, dtype, compute_dtype or (torch.float32 if device.type == "cpu" else dtype))
+        self.description = f"torch back end on {device}"
+        self.samples_on_device = device.type != "cpu"
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> TorchMatrix:
-        return TorchMatrix(self._copy(projection), gate and self._copy(gate))
+        return TorchMatrix(self.copy(projection), gate and self.copy(gate))
 
-    def page_bytes(self, layers: int, attention: Attention) -> int:
-        return layers * 2 * PAGE_TOKENS * attention.kv_heads * attention.head_dim * self.compute_dtype.itemsize
-
-    def new_cache(self, layers: int, attention: Attention, pages: int) -> Sequence[Tensor]:
-        shape = (layers, 2, pages * PAGE_TOKENS, attention.kv_heads, attention.head_dim)
-        return torch.empty(shape, dtype=self.compute_dtype, device=self.device).unbind()
-
-    def compile(
-        self, forward: Callable[[Operations], Tensor], max_tokens: int, max_sequences: int
-    ) -> Callable[[Batch], Logits]:
-        @torch.inference_mode()
-        def run(batch: Batch) -> Logits:
-            return forward(TorchOperations(batch, self.device, self.compute_dtype)).float().cpu().numpy()
+    def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
+        @torch.no_grad()
+        def run(batch: Batch) -> StepOutput:
+            logits = forward(TorchOperations(batch, self.device, self.compute_dtype))
+            return StepOutput(logits, torch.from_numpy(batch.cargo).to(self.device))
 
         return run
 
-    def _copy(self, projection: Projection) -> Projection:
-        bias = None if projection.bias is None else projection.bias.to(self.device, self.compute_dtype, copy=True)
-        return Projection(projection.weight.to(self.device, self.dtype, copy=True), bias)
 
-
-class TorchOperations:
+class TorchOperations(TensorOperations):
     def __init__(self, batch: Batch, device: torch.device, dtype: torch.dtype) -> None:
-        self._batch = batch
-        self._dtype = dtype
-        self._token_ids, self._positions, page_table, self._sampled_rows = (
+        token_ids, positions, page_table, sampled_rows = (
             torch.from_numpy(array).to(device, torch.long)
             for array in (batch.token_ids, batch.positions, batch.page_table, batch.sampled_rows)
         )
+        super().__init__(token_ids, positions, sampled_rows, dtype)
+        self._batch = batch
         # [sequences, positions]: where in the cache each position of each sequence lives
         self._slots = (page_table[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS, device=device)).flatten(1)
-        self._new_slots = torch.cat([self._slots[sequence, self._positions[rows]] for sequence, rows in self._spans()])
-
-    def embed(self, tokens: TorchMatrix, positions: TorchMatrix | None) -> Tensor:
-        x = tokens.projection.weight[self._token_ids].to(self._dtype)
-        return x if positions is None else x + positions.projection.weight[self._positions]
+        self._new_slots = torch.cat([self._slots[sequence, positions[rows]] for sequence, rows in self._spans()])
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         runs: Tensor = x.float().unflatten(-1, (-1, len(norm.weight)))
@@ -115,13 +100,6 @@ class TorchOperations:
         y = activate(y) if matrix.gate is None else activate(project(matrix.gate)) * y
         return y if residual is None else y + residual
 
-    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-        return x.split_with_sizes(widths, dim=-1)
-
-    def rotation(self, rope: Rope) -> Tensor:
-        angles = self._positions[:, None] * rope.frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
-
     def attend(
         self,
         queries: Tensor,
@@ -141,9 +119,6 @@ class TorchOperations:
             self._attend_span(queries[rows], sequence, rows, cache, attention) for sequence, rows in self._spans()
         ]
         return torch.cat(outputs).flatten(1)
-
-    def keep_sampled(self, x: Tensor) -> Tensor:
-        return x[self._sampled_rows]
 
     def _spans(self) -> Iterator[tuple[int, slice]]:
         for sequence, (first, end) in enumerate(pairwise(self._batch.first_rows.tolist())):

@@ -28,7 +28,6 @@ class Decoder:
     layers: Sequence[Layer]
     final_norm: Norm
     head: Matrix
-    parameter_count: int
 
     def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
         spec = self.spec

@@ -1,7 +1,7 @@
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from tests.support.checkpoints import write_llama
@@ -13,10 +13,10 @@ from utilities.generation import Failed, Request, Stopping
 def fail_at_step(service, number):
     runner, steps = service.engine.runner, iter(range(1, 10**6))
 
-    def faulty(step):
+    def faulty(step, questions):
         if next(steps) == number:
             raise RuntimeError("injected\nfault")
-        return runner(step)
+        return runner(step, questions)
 
     service.engine.runner = faulty
 
@@ -49,14 +49,14 @@ def test_a_fault_at_step_three_is_reported_and_the_engine_goes_on(smollm, stream
 
 def test_broken_logits_fail_their_request_alone(tiny_mpt):
     engine = load(tiny_mpt).engine
-    runner = engine.runner
+    forward = engine.runner.forward
 
-    def poisoned(step):
-        logits = runner(step)
-        logits[0] = np.nan
-        return logits
+    def poisoned(batch):
+        output = forward(batch)
+        output.logits[0] = math.nan
+        return output
 
-    engine.runner = poisoned
+    engine.runner.forward = poisoned
     for _ in range(2):
         engine.add(Request((5, 6), Stopping(1)))
     assert [isinstance(event, Failed) for event in engine.step()] == [True, False]

@@ -5,9 +5,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.sampling import Sampler, filtered, log_probabilities
-from utilities.errors import RequestError
+from utilities.engine.host_picking import HostPicker, edited, filtered
+from utilities.engine.sampling import Question, Sampler
 from utilities.generation import Request, Sampling, Stopping
+from utilities.kernels.interface import StepOutput
 
 
 def random_logits(seed, size=500):
@@ -16,6 +17,11 @@ def random_logits(seed, size=500):
 
 def sampler_for(prompt=(0,), stopping=None, **sampling):
     return Sampler(Request(tuple(prompt), stopping or Stopping(1000), Sampling(**sampling)))
+
+
+def pick(question, logits):
+    (outcome,) = HostPicker([question]).pick(StepOutput(torch.from_numpy(logits)[None], cargo=None))
+    return outcome
 
 
 def through(processors, tokens, logits):
@@ -61,15 +67,14 @@ def test_penalties_match_transformers_step_after_step(prompt, penalty, ngram, mi
     tokens = list(prompt)
     for step in range(15):
         logits = random_logits(step, size=30)
-        np.testing.assert_allclose(sampler.penalised(logits, tokens), through(processors, tokens, logits), atol=1e-5)
-        tokens.append(sampler.sample(logits, tokens))
+        question = sampler.question(tokens)
+        np.testing.assert_allclose(edited(logits, question.edits), through(processors, tokens, logits), atol=1e-5)
+        tokens.append(pick(question, logits).token)
 
 
 def test_presence_and_frequency_count_generated_tokens_only():
-    sampler, tokens = sampler_for([3, 3], presence_penalty=0.5, frequency_penalty=0.25), [3, 3]
-    for forced in (0, 0, 1):
-        tokens.append(sampler.sample(np.eye(4, dtype=np.float32)[forced] * 10, tokens))
-    assert sampler.penalised(np.zeros(4, np.float32), tokens).tolist() == [-1.0, -0.75, 0, 0]
+    edits = sampler_for([3, 3], presence_penalty=0.5, frequency_penalty=0.25).question([3, 3, 0, 0, 1]).edits
+    assert edited(np.zeros(4, np.float32), edits).tolist() == [-1.0, -0.75, 0, 0]
 
 
 def test_draws_follow_the_distribution():
@@ -77,7 +82,7 @@ def test_draws_follow_the_distribution():
     with np.errstate(divide="ignore"):
         logits = np.log(probabilities)
     sampler = sampler_for(temperature=1, seed=(0,))
-    draws = np.bincount([sampler.sample(logits, [0]) for _ in range(10_000)], minlength=5)
+    draws = np.bincount([pick(sampler.question([0]), logits).token for _ in range(10_000)], minlength=5)
     np.testing.assert_allclose(draws / 10_000, probabilities, atol=0.015)
     assert draws[1] == 0
 
@@ -85,15 +90,16 @@ def test_draws_follow_the_distribution():
 def test_log_probabilities_match_torch():
     logits = random_logits(0)
     expected = torch.tensor(logits).log_softmax(-1)
-    chosen, likeliest = log_probabilities(logits, 17, likeliest=3)
-    assert chosen == pytest.approx(float(expected[17]), abs=1e-5)
+    picked = pick(Question(Sampling(temperature=5), edits=None, draw=0.5, logprobs=3), logits)
+    likeliest = picked.likeliest
+    assert picked.logprob == pytest.approx(float(expected[picked.token]), abs=1e-5)
     assert [token for token, _ in likeliest] == expected.topk(3).indices.tolist()
     assert [value for _, value in likeliest] == pytest.approx(expected.topk(3).values.tolist(), abs=1e-5)
 
 
 def test_no_token_left_is_the_clients_error_and_nan_is_ours():
-    with pytest.raises(RequestError, match="no token") as exhausted:
-        sampler_for([0, 1], no_repeat_ngram_size=1).sample(np.zeros(2, np.float32), [0, 1])
-    with pytest.raises(RequestError, match="not finite") as broken:
-        sampler_for().sample(np.array([0, np.nan], np.float32), [0])
-    assert (exhausted.value.status, broken.value.status) == (400, 500)
+    exhausted = pick(sampler_for([0, 1], no_repeat_ngram_size=1).question([0, 1]), np.zeros(2, np.float32))
+    broken = pick(sampler_for().question([0]), np.array([0, np.nan], np.float32))
+    assert (exhausted.status, broken.status) == (400, 500)
+    assert "no token" in str(exhausted)
+    assert "not finite" in str(broken)

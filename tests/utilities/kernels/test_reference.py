@@ -5,11 +5,11 @@ import torch
 
 from tests.support.checkpoints import write_llama, write_mpt
 from tests.support.driving import divergence, load, random_prompt
-from utilities.engine.runner import flatten
-from utilities.engine.sequence import Sequence, Work
+from utilities.kernels.interface import Batch, Piece
 from utilities.kernels.reference import TorchBackend, TorchOperations
+from utilities.model.assembly import assemble_decoder
 from utilities.model.checkpoint import Checkpoint
-from utilities.model.weights import load_decoder
+from utilities.model.weights import StoredWeights
 
 MODELS = [
     lambda folder: write_mpt(folder, no_bias=False, attn_config={"qk_ln": True, "clip_qkv": 3}),
@@ -19,13 +19,10 @@ MODELS = [
 
 
 def forward(folder, device, dtype):
-    backend, checkpoint = TorchBackend(torch.device(device), dtype), Checkpoint(folder)
-    backend.compute_dtype = dtype
-    decoder = load_decoder(checkpoint, load(folder).decoder_spec(checkpoint), backend)
-    cache = backend.new_cache(decoder.spec.layers, decoder.spec.attention, pages=3)
-    batch = flatten(
-        [Work(Sequence(list(random_prompt(40)), pages=[2, 0]), 0, 40), Work(Sequence([5], pages=[1]), 0, 1)]
-    )
+    backend, spec = TorchBackend(torch.device(device), dtype, compute_dtype=dtype), load(folder).spec
+    decoder = assemble_decoder(StoredWeights(Checkpoint(folder), spec), spec, backend)
+    cache = backend.new_cache(spec.layers, spec.attention, pages=3)
+    batch = Batch.of([Piece(random_prompt(40), 0, [2, 0], sampled=True), Piece([5], 0, [1], sampled=True)])
     return decoder.forward(TorchOperations(batch, backend.device, dtype), cache)
 
 

@@ -12,10 +12,21 @@ from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder
-from utilities.kernels.interface import PAGE_TOKENS, Attention, Batch, Logits, Operations, Projection
+from utilities.kernels.interface import (
+    PAGE_TOKENS,
+    Attention,
+    Batch,
+    Operations,
+    Projection,
+    Step,
+    StepLimits,
+    StepOutput,
+)
 
 
 class CpuBackend:
+    samples_on_device = False
+
     def __init__(self, library: Library, dtype: torch.dtype, threads: int) -> None:
         self.description = f"C++ back end ({library.instruction_set}, {threads} thread{'s' * (threads > 1)})"
         self.device = torch.device("cpu")
@@ -36,10 +47,8 @@ class CpuBackend:
         # Pages outermost, so that only the pages in use become resident.
         return self._arena.zeros((pages, layers, _page_elements(attention)), self._cache_dtype).unbind(1)
 
-    def compile(
-        self, forward: Callable[[Operations], Buffer], max_tokens: int, max_sequences: int
-    ) -> Callable[[Batch], Logits]:
-        recorder = Recorder(max_tokens, max_sequences)
+    def compile(self, forward: Callable[[Operations], Buffer], limits: StepLimits) -> Step:
+        recorder = Recorder(limits.tokens, limits.sequences)
         logits = forward(recorder)
         return Replay(recorder, logits, self._library, self._threads)
 
@@ -49,17 +58,17 @@ class Replay:
         self._recorder = recorder  # owns all that the program points at
         steps = [abi.Instruction(abi.KINDS.index(type(op)), ctypes.addressof(op)) for op in recorder.instructions]
         self._program = (abi.Instruction * len(steps))(*steps)
-        self._logits: Logits = logits.tensor.numpy()
+        self._logits = logits.tensor
         self._run_step = library.run_step
         self._threads = threads
 
-    def __call__(self, batch: Batch) -> Logits:
+    def __call__(self, batch: Batch) -> StepOutput:
         sequences, page_table_width = batch.page_table.shape
         arrays = (batch.token_ids, batch.positions, batch.first_rows, batch.page_table, batch.sampled_rows)
         sizes = (len(batch.token_ids), sequences, len(batch.sampled_rows), page_table_width)
         native_batch = abi.Batch(*sizes, *(array.ctypes.data for array in arrays))
         self._run_step(self._program, len(self._program), native_batch, self._threads)
-        return self._logits[: len(batch.sampled_rows)]
+        return StepOutput(self._logits[: len(batch.sampled_rows)], torch.from_numpy(batch.cargo))
 
 
 def _page_elements(attention: Attention) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from utilities.errors import UnavailableError
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.build import INSTRUCTION_SETS, BuildError, build_library, library_name
 from utilities.machine import cache_directory
@@ -18,10 +19,6 @@ from utilities.machine import cache_directory
 logger = logging.getLogger(__name__)
 
 PREBUILT = Path(__file__).parent
-
-
-class KernelsUnavailableError(RuntimeError):
-    """The message gives the reason and the remedy."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +30,14 @@ class Library:
 def load_library(instruction_set: str | None = None) -> Library:
     instruction_set = instruction_set or torch.backends.cpu.get_cpu_capability()
     if instruction_set not in INSTRUCTION_SETS:
-        raise KernelsUnavailableError("the C++ kernels need an x86-64 processor with AVX2. Use one, or a GPU")
+        raise UnavailableError("the C++ kernels need an x86-64 processor with AVX2. Use one, or a GPU")
     prebuilt = PREBUILT / library_name(instruction_set)
     try:
         run_step = ctypes.CDLL(str(prebuilt if prebuilt.exists() else _cached(instruction_set))).run_step
     except BuildError as error:
-        raise KernelsUnavailableError(f"the C++ kernels are not built, and {error}") from error
+        raise UnavailableError(f"the C++ kernels are not built, and {error}") from error
     except OSError as error:
-        raise KernelsUnavailableError(
+        raise UnavailableError(
             f"the C++ kernels cannot be loaded ({error}). Reinstall on this machine, or set DJL_LLM_CACHE to a "
             "folder that can be written and executed"
         ) from error

@@ -15,9 +15,8 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.interface import Activation, Attention, Norm, Rope
+from utilities.kernels.interface import UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
 
-UNLIMITED_WINDOW = 1 << 30
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
 
 

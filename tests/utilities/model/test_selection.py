@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.support.checkpoints import write_llama, write_mpt
+from tests.support.checkpoints import write_mpt
 from tests.support.driving import generate, load, token_ids
 from tests.support.tools import ROOT
 from utilities.errors import LoadError
@@ -62,12 +62,3 @@ def test_auto_keeps_sixteen_bits_and_says_when_it_packs_fp32(cpp, tmp_path, tiny
     assert "Packing" not in caplog.text
     assert load(write_mpt(tmp_path)).backend.dtype == torch.float16
     assert "option.dtype=fp32" in caplog.text
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("write", [write_mpt, write_llama])
-def test_cuda_generates_what_the_cpu_does(tmp_path, write):
-    folder = write(tmp_path)
-    on_cpu, on_gpu = (load(folder, dtype="fp32", device_id=device) for device in (-1, 0))
-    assert on_gpu.backend.device.type == "cuda"
-    assert token_ids(generate(on_gpu, "my garden is")) == token_ids(generate(on_cpu, "my garden is"))

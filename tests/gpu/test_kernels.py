@@ -1,0 +1,72 @@
+"""The Triton kernels against the torch back end."""
+
+from dataclasses import replace
+
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.support import operations
+from utilities.kernels.gpu.backend import TritonBackend
+from utilities.kernels.interface import Attention, Batch, Piece, Projection, StepLimits
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+# The interpreter cannot multiply bf16.
+HAS_BF16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+DTYPES = st.sampled_from([dtype for dtype in TOLERANCES if dtype != torch.bfloat16 or HAS_BF16])
+UNUSED = Attention(1, 1, 16, 1.0)
+NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
+
+
+@settings(max_examples=25)
+@given(
+    rows=st.integers(1, 5), outputs=st.integers(1, 100) | st.just(1100), dtype=DTYPES, options=operations.LINEAR_OPTIONS
+)
+def test_linear_with_its_activation(card, rows, outputs, dtype, options):
+    backend = TritonBackend(card, dtype, UNUSED, use_graphs=False)
+    operations.check_linear(backend, rows, 40, outputs, options, 3 * TOLERANCES[dtype])
+
+
+@settings(max_examples=15)
+@given(size=st.integers(8, 100), runs=st.integers(1, 3), subtract_mean=st.booleans(), bias=st.booleans(), dtype=DTYPES)
+def test_norm(card, size, runs, subtract_mean, bias, dtype):
+    backend = TritonBackend(card, dtype, UNUSED, use_graphs=False)
+    operations.check_norm(backend, size, runs, subtract_mean, bias, 2 * TOLERANCES[dtype])
+
+
+@settings(max_examples=20)
+@given(
+    heads=st.sampled_from([(1, 1), (2, 1), (2, 3), (1, 4), (1, 7)]),
+    head_dim=st.sampled_from([12, 64, 80, 112, 128, 256]),
+    window=st.none() | st.integers(1, 70),
+    positions=st.sampled_from(["alibi", "rope", "none"]),
+    dtype=DTYPES,
+    chunks=st.lists(st.tuples(NEAR_A_PAGE_BOUNDARY | st.integers(1, 100), st.integers(1, 35)), min_size=1, max_size=3),
+)
+@example(heads=(1, 71), head_dim=64, window=None, positions="rope", dtype=torch.float16, chunks=[(3, 2), (1, 1)])
+@example(heads=(1, 2), head_dim=80, window=None, positions="alibi", dtype=torch.float16, chunks=[(300, 1), (31, 33)])
+@example(heads=(2, 1), head_dim=112, window=150, positions="alibi", dtype=torch.float32, chunks=[(200, 20)])
+@example(heads=(1, 2), head_dim=256, window=40, positions="rope", dtype=torch.float16, chunks=[(63, 1), (32, 32)])
+def test_attention_over_ragged_batches_and_page_boundaries(card, heads, head_dim, window, positions, dtype, chunks):
+    attention, rope = operations.attention_of(*heads, head_dim, window, positions, card.device)
+    operations.check_attention(TritonBackend(card, dtype, attention), attention, rope, chunks, TOLERANCES[dtype])
+
+
+def test_a_context_of_65536_positions(card):
+    """As StoryWriter has, decoded in as many splits as an H100 would use."""
+    attention = Attention(2, 1, 64, 0.125, slopes=torch.tensor([2.0**-16, 2.0**-8], device=card.device))
+    torch.manual_seed(0)
+    pages, table = torch.randperm(2048).tolist(), Projection(torch.randn(1, 256) * 3)
+    stored = torch.randn(2, 65536, 1, 64).half()
+
+    def run(backend):
+        entries, (cache,) = backend.load_matrix(table), backend.new_cache(1, attention, 2048)
+
+        def forward(ops):
+            return ops.attend(*ops.split(ops.embed(entries, None), [128, 64, 64]), None, cache, attention)
+
+        step = backend.compile(forward, StepLimits(1, 1, 2048))
+        cache.copy_(stored)
+        return step(Batch.of([Piece([0], 65535, pages, sampled=True)])).logits
+
+    operations.compare(run, TritonBackend(replace(card, multiprocessors=132), torch.float16, attention), 2e-3)

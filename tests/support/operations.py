@@ -1,0 +1,124 @@
+"""Compare a back end's operations with the torch back end's, on random inputs."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from utilities.engine.pages import pages_for
+from utilities.kernels.interface import Attention, Batch, Norm, Piece, Projection, Rope, StepLimits
+from utilities.kernels.reference import ACTIVATIONS, TorchBackend
+from utilities.model.positions import alibi_slopes
+
+LINEAR_OPTIONS = st.fixed_dictionaries(
+    {
+        "activation": st.sampled_from(list(ACTIVATIONS)),
+        **dict.fromkeys(["bias", "gate", "residual", "clip"], st.booleans()),
+    }
+)
+
+
+def compare(run, backend, tolerance):
+    """The reference has the same rounded weights, and computes in fp32."""
+    reference = TorchBackend(backend.device, backend.dtype, compute_dtype=torch.float32)
+    torch.testing.assert_close(run(backend).float().cpu(), run(reference).cpu(), atol=tolerance, rtol=tolerance)
+
+
+def apply(backend, rows, operation):
+    """`operation(ops, x)`, where x holds `rows`: each enters as the embedding of a one-token sequence."""
+    table = backend.load_matrix(Projection(rows))
+
+    def forward(ops):
+        return ops.keep_sampled(operation(ops, ops.embed(table, None)))
+
+    step = backend.compile(forward, StepLimits(len(rows), len(rows), len(rows)))
+    return step(Batch.of([Piece([token], 0, [token], sampled=True) for token in range(len(rows))])).logits
+
+
+def check_linear(backend, rows, inputs, outputs, options, tolerance):
+    torch.manual_seed(0)
+    x = torch.randn(rows, inputs)
+    main, gate, skip = (
+        Projection(torch.randn(outputs, inputs) * 2 / inputs**0.5, torch.randn(outputs) if options["bias"] else None)
+        for _ in range(3)
+    )
+
+    def run(backend):
+        matrix, skip_matrix = backend.load_matrix(main, gate if options["gate"] else None), backend.load_matrix(skip)
+
+        def linear(ops, x):
+            residual = ops.linear(x, skip_matrix) if options["residual"] else None
+            clip = 2.0 if options["clip"] else math.inf
+            return ops.linear(x, matrix, scale=1.25, clip=clip, activation=options["activation"], residual=residual)
+
+        return apply(backend, x, linear)
+
+    compare(run, backend, tolerance)
+
+
+def check_norm(backend, size, runs, subtract_mean, bias, tolerance):
+    """Of a residual sum, which is then used again, and of a view into wider rows."""
+    torch.manual_seed(0)
+    width = size * runs
+    x, mixer = torch.randn(5, width) * 3 + 1, Projection(torch.randn(width, width) / width**0.5)
+    wide = Projection(torch.randn(width + 3, width) / width**0.5)
+    weight, offset = torch.randn(2, size).to(backend.device)
+    norm = Norm(weight, offset if bias else None, 0.5, subtract_mean)
+
+    def of_a_sum(matrix, ops, x):
+        total = ops.linear(x, matrix, residual=x)
+        return ops.linear(ops.norm(total, norm), matrix, residual=total)
+
+    def of_a_view(matrix, ops, x):
+        return ops.norm(ops.split(ops.linear(x, matrix), [3, width])[1], norm)
+
+    compare(lambda each: apply(each, x, partial(of_a_sum, each.load_matrix(mixer))), backend, tolerance)
+    compare(lambda each: apply(each, x, partial(of_a_view, each.load_matrix(wide))), backend, tolerance)
+
+
+def attention_of(kv_heads, group, head_dim, window, positions, device):
+    heads = kv_heads * group
+    slopes = alibi_slopes(heads, 8).to(device) if positions == "alibi" else None
+    rope = Rope(torch.linspace(1, 0.01, head_dim // 2, device=device), scale=1.1) if positions == "rope" else None
+    return Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, slopes), rope
+
+
+def check_attention(backend, attention, rope, chunks, tolerance):
+    """Two ragged steps and a decode step, on scattered pages that earlier owners left full of NaN."""
+    torch.manual_seed(0)
+    widths = [count * attention.head_dim for count in (attention.heads, attention.kv_heads, attention.kv_heads)]
+    entries = torch.randn(50, sum(widths))
+    bounds = [(0, first, first + second, first + second + 1) for first, second in chunks]
+    page_count = sum(pages_for(each[-1]) for each in bounds)
+    free = iter(torch.randperm(page_count).tolist())
+    sequences = [
+        (torch.randint(50, [each[-1]]).tolist(), [next(free) for _ in range(pages_for(each[-1]))]) for each in bounds
+    ]
+    limits = StepLimits(sum(each[-1] for each in bounds), 3 * len(chunks) + 1, page_count)
+
+    def run(backend):
+        table, (cache,) = backend.load_matrix(Projection(entries)), backend.new_cache(1, attention, page_count)
+        outputs = []
+
+        def forward(ops):
+            qkv = ops.split(ops.embed(table, None), widths)
+            return ops.keep_sampled(ops.attend(*qkv, rope and ops.rotation(rope), cache, attention))
+
+        step = backend.compile(forward, limits)
+        cache.fill_(math.nan)
+        for number in range(3):
+            pieces = [
+                Piece(tokens[each[number] : each[number + 1]], each[number], pages, sampled=True)
+                for (tokens, pages), each in zip(sequences, bounds, strict=True)
+            ]
+            batch = Batch.of(pieces)
+            # Each piece's first and middle rows are checked too.
+            first, last = batch.first_rows[:-1], batch.sampled_rows
+            rows = np.unique([first, (first + last) // 2, last])
+            outputs.append(step(replace(batch, sampled_rows=rows)).logits.clone())
+        return torch.cat(outputs)
+
+    compare(run, backend, tolerance)

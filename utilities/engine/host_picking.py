@@ -1,0 +1,96 @@
+"""Answer a step's questions on the CPU. Each row is handled by itself, so its neighbours cannot affect it."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from utilities.engine.sampling import Edits, Outcome, Pick, Question, no_pick
+from utilities.generation import Sampling
+from utilities.kernels.interface import NO_CARGO, StepOutput
+
+Logits: TypeAlias = NDArray[np.float32]
+TokenIds: TypeAlias = NDArray[np.intp]
+Weights: TypeAlias = NDArray[np.floating]  # probabilities that need not add up to one
+
+
+class HostPicker:
+    cargo = NO_CARGO
+
+    def __init__(self, questions: list[Question]) -> None:
+        self._questions = questions
+
+    def pick(self, output: StepOutput) -> list[Outcome]:
+        return [_pick(question, row) for question, row in zip(self._questions, output.logits.numpy(), strict=True)]
+
+
+def _pick(question: Question, logits: Logits) -> Outcome:
+    scores = edited(logits, question.edits)
+    token = int(scores.argmax())
+    if not np.isfinite(scores[token]):
+        return no_pick(bool(np.isfinite(logits).all()))
+    if question.sampling.temperature:
+        candidates, weights = filtered(scores, question.sampling)
+        cumulative = weights.cumsum(dtype=np.float64)
+        token = int(candidates[cumulative.searchsorted(question.draw * cumulative[-1], side="right")])
+    return Pick(token) if question.logprobs is None else _with_log_probabilities(token, logits, question.logprobs)
+
+
+def edited(logits: Logits, edits: Edits | None) -> Logits:
+    if edits is None:
+        return logits
+    scores, touched = logits.copy(), logits[edits.tokens] + edits.bias
+    scores[edits.tokens] = np.where(touched < 0, touched * edits.penalty, touched / edits.penalty) + edits.offset
+    return scores
+
+
+def filtered(scores: Logits, sampling: Sampling) -> tuple[TokenIds, Weights]:
+    """The tokens that survive top-k, top-p, min-p and typical-p, and their weights."""
+    if 0 < sampling.top_k < len(scores):
+        candidates = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
+        scores = scores[candidates]
+    else:
+        candidates = np.arange(len(scores))
+    weights: Weights = np.exp((scores - scores.max()) / np.float32(sampling.temperature))
+
+    if sampling.top_p < 1:
+        keep = _nucleus(weights, sampling.top_p)
+        candidates, weights = candidates[keep], weights[keep]
+    if sampling.min_p > 0:
+        keep = np.flatnonzero(weights >= sampling.min_p)  # the likeliest token weighs exactly 1
+        candidates, weights = candidates[keep], weights[keep]
+    if sampling.typical_p < 1:
+        keep = _typical(weights, sampling.typical_p)
+        candidates, weights = candidates[keep], weights[keep]
+    return candidates, weights
+
+
+def _nucleus(weights: Weights, mass: float) -> TokenIds:
+    total = float(weights.sum())
+    # Tokens below this weight cannot add up to the discarded mass, so they need not be sorted.
+    plausible = np.flatnonzero(weights >= min(1, (1 - mass) * total / len(weights)))
+    descending = np.sort(weights[plausible])[::-1]
+    last = min(int(descending.cumsum(dtype=np.float64).searchsorted(mass * total)), len(descending) - 1)
+    return plausible.compress(weights[plausible] >= descending[last])
+
+
+def _typical(weights: Weights, mass: float) -> TokenIds:
+    """The tokens whose surprise is nearest to the entropy."""
+    possible = np.flatnonzero(weights)
+    probabilities = weights[possible].astype(np.float64) / weights.sum()
+    surprise = -np.log(probabilities)
+    oddness = np.abs(surprise - (probabilities * surprise).sum())
+    order = oddness.argsort()
+    last = min(int(probabilities[order].cumsum().searchsorted(mass)), len(order) - 1)
+    return possible.compress(oddness <= oddness[order[last]])
+
+
+def _with_log_probabilities(token: int, logits: Logits, likeliest: int) -> Pick:
+    peak = logits.max()
+    normaliser = float(peak) + float(np.log(np.exp(logits - peak).sum()))
+    count = min(likeliest, len(logits))
+    best = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    ranked = sorted(((best_id, float(logits[best_id]) - normaliser) for best_id in best), key=lambda pair: -pair[1])
+    return Pick(token, float(logits[token]) - normaliser, ranked)

@@ -1,0 +1,140 @@
+"""Triton kernels for causal attention over the paged KV cache. The scores never exist beyond one tile."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from utilities.kernels.gpu.tiling import DECODE_ROWS, MOST_SPLITS, PREFILL_ROWS, Tiling, decode_splits
+from utilities.kernels.interface import PAGE_TOKENS, UNLIMITED_WINDOW, Attention
+
+LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
+
+
+def prefill(queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor) -> None:
+    """`spans` is [spans, 4]: first row, tokens, first position, and where in `pages` its sequence's pages begin."""
+    _attend(queries, cache, spans, pages, attention, Tiling.of(attention, PREFILL_ROWS, cache.itemsize), out, None)
+
+
+def decode(
+    queries: Tensor,
+    cache: Tensor,
+    spans: Tensor,
+    pages: Tensor,
+    attention: Attention,
+    out: Tensor,
+    multiprocessors: int,
+) -> None:
+    """For spans of one token. Each context is split between programs, and their results are merged."""
+    tiling = Tiling.of(attention, DECODE_ROWS, cache.itemsize)
+    splits = decode_splits(len(spans) * tiling.head_blocks, multiprocessors)
+    parts = queries.new_empty(len(spans), attention.heads, splits, attention.head_dim, dtype=torch.float32)
+    log_totals = parts.new_empty(parts.shape[:-1])
+    _attend(queries, cache, spans, pages, attention, tiling, parts, log_totals)
+    merge_kernel[len(spans), attention.heads](
+        parts, log_totals, spans, out, splits, HEAD_DIM=attention.head_dim, BLOCK_DIM=tiling.dim, BLOCK=MOST_SPLITS
+    )
+
+
+def _attend(
+    queries: Tensor,
+    cache: Tensor,
+    spans: Tensor,
+    pages: Tensor,
+    attention: Attention,
+    tiling: Tiling,
+    out: Tensor,
+    log_totals: Tensor | None,
+) -> None:
+    splits = 1 if log_totals is None else log_totals.shape[-1]
+    attention_kernel[len(spans), tiling.head_blocks, splits](
+        queries, cache[0], cache[1], spans, pages, attention.slopes, out, log_totals,
+        queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW,
+        HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim, PAGE=PAGE_TOKENS,
+        BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
+        num_warps=4 if tiling.rows * tiling.dim <= 64 * 128 else 8, num_stages=2,
+    )  # fmt: skip
+
+
+@triton.jit
+def attention_kernel(
+    queries, key_cache, value_cache, spans, pages, slopes, out, log_totals, query_stride, scale, window,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    """One program per span, block of query heads and split of the context."""
+    span, head_block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row = tl.load(spans + span * 4)
+    tokens = tl.load(spans + span * 4 + 1)
+    first_position = tl.load(spans + span * 4 + 2)
+    pages += tl.load(spans + span * 4 + 3)
+
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    BLOCKS_PER_GROUP: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
+    kv_head = head_block // BLOCKS_PER_GROUP
+    lane = tl.arange(0, BLOCK_ROWS)
+    token = lane // BLOCK_HEADS
+    member = head_block % BLOCKS_PER_GROUP * BLOCK_HEADS + lane % BLOCK_HEADS
+    live = (token < tokens) & (member < GROUP)
+    row, head, position = (first_row + token).to(tl.int64), kv_head * GROUP + member, first_position + token
+    dim = tl.arange(0, BLOCK_DIM)[None, :]
+    live_dims = live[:, None] & (dim < HEAD_DIM)
+    query = tl.load(queries + (row * query_stride + head * HEAD_DIM)[:, None] + dim, live_dims, 0.0)  # [rows, dim]
+    if slopes is not None:
+        slope = tl.load(slopes + head, live, 0.0)
+
+    # This split's share of the keys that any of the span's tokens can see.
+    begin, end = tl.maximum(first_position + 1 - window, 0), first_position + tokens
+    share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), BLOCK_KEYS) * BLOCK_KEYS
+    begin += split * share
+    end = tl.minimum(end, begin + share)
+
+    peak = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
+    total = tl.zeros([BLOCK_ROWS], tl.float32)
+    mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    for first_key in range(begin, end, BLOCK_KEYS):
+        key_position = first_key + tl.arange(0, BLOCK_KEYS)
+        written = key_position < end  # the rest of a page holds whatever its last owner left
+        slot = tl.load(pages + key_position // PAGE, written, 0).to(tl.int64) * PAGE + key_position % PAGE
+        stored = ((slot * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dim  # [keys, dim]
+        readable = written[:, None] & (dim < HEAD_DIM)
+
+        keys = tl.load(key_cache + stored, readable, 0.0)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale  # [rows, keys]
+        distance = position[:, None] - key_position[None, :]
+        if slopes is not None:
+            scores -= slope[:, None] * distance
+        scores = tl.where(written[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        rescale, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+        values = tl.load(value_cache + stored, readable, 0.0)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
+        total = total * rescale + tl.sum(weights, 1)
+        peak = new_peak
+
+    total = tl.maximum(total, 1.0)  # it is at least 1 unless the split had no keys
+    mixed /= total[:, None]
+    if log_totals is None:
+        tl.store(out + ((row * HEADS + head) * HEAD_DIM)[:, None] + dim, mixed, live_dims)
+    else:
+        part = (span * HEADS + head) * tl.num_programs(2) + split
+        tl.store(out + (part * HEAD_DIM)[:, None] + dim, mixed, live_dims)
+        tl.store(log_totals + part, peak + tl.log(total), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    parts, log_totals, spans, out, splits, HEAD_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK: tl.constexpr
+):
+    """One program per token and head: the mean of its splits, weighted by their softmax totals."""
+    span, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    split, dim = tl.arange(0, BLOCK), tl.arange(0, BLOCK_DIM)
+    part = (span * heads + head) * splits + split
+    log_total = tl.load(log_totals + part, split < splits, LOWEST)
+    weights = tl.exp(log_total - tl.max(log_total))
+    inside = (split < splits)[:, None] & (dim < HEAD_DIM)[None, :]
+    values = tl.load(parts + part[:, None] * HEAD_DIM + dim[None, :], inside, 0.0)  # [splits, dim]
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    row = tl.load(spans + span * 4).to(tl.int64)
+    tl.store(out + (row * heads + head) * HEAD_DIM + dim, merged, dim < HEAD_DIM)

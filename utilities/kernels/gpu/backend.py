@@ -1,0 +1,50 @@
+"""The GPU back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from utilities.kernels.gpu.card import Card
+from utilities.kernels.gpu.flash import FlashAttention
+from utilities.kernels.gpu.graphs import GraphedSteps, bucket_sizes
+from utilities.kernels.gpu.operations import FusedMatrix, TritonOperations
+from utilities.kernels.gpu.staging import DeviceBatch, Stager
+from utilities.kernels.gpu.tiling import PREFILL_ROWS, Tiling
+from utilities.kernels.interface import Attention, Operations, Projection, Step, StepLimits
+from utilities.kernels.tensors import TensorStorage
+
+
+class TritonBackend(TensorStorage):
+    samples_on_device = True
+
+    def __init__(
+        self,
+        card: Card,
+        dtype: torch.dtype,
+        attention: Attention,
+        flash: FlashAttention | None = None,
+        use_graphs: bool = True,
+    ) -> None:
+        super().__init__(card.device, dtype, compute_dtype=dtype)
+        self.description = f"Triton back end on {card.name}" + (
+            f", with flash-attn from {flash.source}" if flash else ""
+        )
+        self._card = card
+        self._span_tokens = Tiling.of(attention, PREFILL_ROWS, dtype.itemsize).tokens
+        self._flash_varlen = flash.varlen if flash else None
+        self._use_graphs = use_graphs
+
+    def load_matrix(self, projection: Projection, gate: Projection | None = None) -> FusedMatrix:
+        if gate is None:
+            return FusedMatrix(self.copy(projection), gated=False)
+        return FusedMatrix(Projection.stack([self.copy(gate), self.copy(projection)]), gated=True)
+
+    def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
+        def run(batch: DeviceBatch) -> Tensor:
+            return forward(TritonOperations(batch, self._card, self.dtype, self._flash_varlen))
+
+        stager = Stager(self.device, limits, self._span_tokens, separate_fresh=self._flash_varlen is not None)
+        return GraphedSteps(run, stager, self.device, bucket_sizes(limits.sequences) if self._use_graphs else [])

@@ -1,0 +1,35 @@
+"""What the kernels run on: a GPU, or Triton's interpreter standing in for one."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+AMPERE = (8, 0)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    device: torch.device
+    capability: tuple[int, int]
+    multiprocessors: int
+    has_bf16: bool
+
+
+# Its tl.dot returns garbage for bf16, with no error.
+INTERPRETER = Card("Triton's interpreter", torch.device("cpu"), AMPERE, multiprocessors=1, has_bf16=False)
+
+
+def interpreter_is_on() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def find_card(index: int) -> Card | None:
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        return None
+    found = torch.cuda.get_device_properties(index)
+    capability = (found.major, found.minor)
+    return Card(found.name, torch.device("cuda", index), capability, found.multi_processor_count, capability >= AMPERE)

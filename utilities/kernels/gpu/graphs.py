@@ -1,0 +1,75 @@
+"""Run a step: a decode step by replaying a CUDA graph of the next size up, any other step eagerly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from utilities.kernels.gpu.staging import DeviceBatch, Stager
+from utilities.kernels.interface import Batch, Piece, StepOutput
+
+# What graphs are captured on. It writes to the first slot of the cache, which is still unused then.
+ONE_TOKEN = Batch.of([Piece([0], start=0, pages=[0], sampled=True)])
+
+
+def bucket_sizes(sequences: int) -> list[int]:
+    """Close together, since padding rows cost time, but few enough to capture in seconds."""
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 64)]
+    return [*(size for size in sizes if size < sequences), sequences]
+
+
+class GraphedSteps:
+    def __init__(
+        self, forward: Callable[[DeviceBatch], Tensor], stager: Stager, device: torch.device, buckets: list[int]
+    ) -> None:
+        self._forward = forward
+        self._stager = stager
+        self._device = device
+        with self._on_device():
+            # Off a GPU, a "graph" is the same call again on the same static, padded views.
+            capture = CudaGraphs().capture if device.type == "cuda" else lambda call: call
+            # Largest first, so that the others fit in the memory that it leaves in their shared pool.
+            self._replays = {
+                size: capture(partial(forward, stager.upload(ONE_TOKEN, size)[0]))
+                for size in sorted(buckets, reverse=True)
+            }
+
+    def __call__(self, batch: Batch) -> StepOutput:
+        rows = len(batch.token_ids)
+        decoding = rows == len(batch.first_rows) - 1
+        bucket = min((size for size in self._replays if size >= rows), default=None) if decoding else None
+        with self._on_device():
+            staged, cargo = self._stager.upload(batch, bucket)
+            logits = self._replays[bucket]() if bucket else self._forward(staged)
+        return StepOutput(logits[: len(batch.sampled_rows)], cargo)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Triton launches on the current device, which each thread has its own of."""
+        with torch.no_grad(), torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            yield
+
+
+class CudaGraphs:
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def capture(self, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            call()  # compiling kernels and setting up cuBLAS are not allowed during a capture
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            result = call()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay

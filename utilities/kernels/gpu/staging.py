@@ -1,0 +1,142 @@
+"""Carry a batch to the device in one copy, to addresses that never change, as CUDA graphs need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from utilities.kernels.interface import PAGE_TOKENS, Batch, StepLimits
+
+SPAN_FIELDS = 4
+ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer that is not on 16 bytes
+CARGO_WORDS = 1 << 20
+NO_SLOT = -1
+
+Span: TypeAlias = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class FreshPrompts:
+    """The batch's last sequences, when they start at position 0 and so need nothing from the cache."""
+
+    first_row: int
+    starts: Tensor  # [sequences + 1], counted from first_row
+    longest: int
+
+
+@dataclass(frozen=True)
+class DeviceBatch:
+    """Views into the static buffer."""
+
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    sampled_rows: Tensor
+    decode_spans: Tensor  # [spans, SPAN_FIELDS], as gpu/attention.py describes them
+    prefill_spans: Tensor
+    pages: Tensor  # every sequence's, one after another
+    fresh: FreshPrompts | None
+
+
+class Stager:
+    """The buffer has a fixed place for each field, then the pages, then the cargo. Only its used part is copied."""
+
+    def __init__(self, device: torch.device, limits: StepLimits, span_tokens: int, separate_fresh: bool) -> None:
+        self._span_tokens = span_tokens
+        self._separate_fresh = separate_fresh
+        sizes = {
+            "token_ids": limits.tokens,
+            "positions": limits.tokens,
+            "slots": limits.tokens,
+            "sampled_rows": limits.sequences,
+            "fresh_starts": limits.sequences + 1,
+            "decode_spans": limits.sequences * SPAN_FIELDS,
+            "prefill_spans": (limits.tokens // span_tokens + limits.sequences) * SPAN_FIELDS,
+            "pages": limits.pages + CARGO_WORDS,
+        }
+        self._offsets: dict[str, int] = {}
+        words = 0
+        for field, size in sizes.items():
+            self._offsets[field] = words
+            words += _aligned(size)
+        self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._words: NDArray[np.int32] = self._host.numpy()
+        self._device = torch.zeros(words, dtype=torch.int32, device=device)
+        self._copied = torch.cuda.Event() if device.type == "cuda" else None
+
+    def upload(self, batch: Batch, padded_rows: int | None = None) -> tuple[DeviceBatch, Tensor]:
+        """The batch and its cargo. `padded_rows` pads a batch of one-token sequences to a graph's size."""
+        if self._copied:
+            self._copied.synchronize()  # long past, unless the last step sampled nothing and so never waited
+        lengths = np.diff(batch.first_rows)
+        page_counts = batch.positions[batch.first_rows[1:] - 1] // PAGE_TOKENS + 1
+        pages = batch.page_table[np.arange(batch.page_table.shape[1]) < page_counts[:, None]]
+        first_pages = page_counts.cumsum() - page_counts
+        slots = pages[first_pages.repeat(lengths) + batch.positions // PAGE_TOKENS] * PAGE_TOKENS
+        slots += batch.positions % PAGE_TOKENS
+
+        paged = self._paged_sequences(batch)
+        decode, prefill = self._spans(batch, first_pages, paged)
+        rows = padded_rows or len(batch.token_ids)
+        # A padding row stores nothing, and attends to the first key of the first sequence.
+        decode += [(row, 1, 0, 0) for row in range(len(batch.token_ids), rows)]
+        fresh = None
+        if paged < len(lengths):
+            first_row = int(batch.first_rows[paged])
+            starts = self._put("fresh_starts", batch.first_rows[paged:] - first_row)
+            fresh = FreshPrompts(first_row, starts, int(lengths[paged:].max()))
+        self._put("pages", pages)
+        staged = DeviceBatch(
+            token_ids=self._put("token_ids", batch.token_ids, rows),
+            positions=self._put("positions", batch.positions, rows),
+            slots=self._put("slots", slots, rows, NO_SLOT),
+            sampled_rows=self._put("sampled_rows", batch.sampled_rows, padded_rows or max(len(batch.sampled_rows), 1)),
+            decode_spans=self._put("decode_spans", decode).view(-1, SPAN_FIELDS),
+            prefill_spans=self._put("prefill_spans", prefill).view(-1, SPAN_FIELDS),
+            pages=self._device[self._offsets["pages"] :],
+            fresh=fresh,
+        )
+        return staged, self._send(self._offsets["pages"] + _aligned(len(pages)), batch.cargo)
+
+    def _paged_sequences(self, batch: Batch) -> int:
+        """How many sequences come before the fresh prompts."""
+        sequences = len(batch.first_rows) - 1
+        cached = np.flatnonzero(batch.positions[batch.first_rows[:-1]])
+        paged = int(cached[-1]) + 1 if len(cached) else 0
+        fresh_tokens = len(batch.token_ids) - batch.first_rows[paged]
+        return paged if self._separate_fresh and fresh_tokens > sequences - paged else sequences
+
+    def _spans(self, batch: Batch, first_pages: NDArray[np.int64], sequences: int) -> tuple[list[Span], list[Span]]:
+        decode: list[Span] = []
+        prefill: list[Span] = []
+        bounds = pairwise(batch.first_rows[: sequences + 1].tolist())
+        for (first, end), first_page in zip(bounds, first_pages.tolist(), strict=False):
+            for row in range(first, end, self._span_tokens):
+                span = (row, min(self._span_tokens, end - row), int(batch.positions[row]), first_page)
+                (decode if end - first == 1 else prefill).append(span)
+        return decode, prefill
+
+    def _put(self, field: str, values: ArrayLike, length: int = 0, padding: int = 0) -> Tensor:
+        words, start = np.ravel(values), self._offsets[field]
+        self._words[start : start + len(words)] = words
+        self._words[start + len(words) : start + length] = padding
+        return self._device[start : start + max(length, len(words))]
+
+    def _send(self, start: int, cargo: NDArray[np.int32]) -> Tensor:
+        fits = start + len(cargo) <= len(self._words)
+        end = start + len(cargo) if fits else start
+        self._words[start:end] = cargo[: end - start]
+        self._device[:end].copy_(self._host[:end], non_blocking=True)
+        if self._copied:
+            self._copied.record()
+        return self._device[start:end] if fits else torch.from_numpy(cargo).to(self._device.device)
+
+
+def _aligned(words: int) -> int:
+    return words + -words % ALIGNMENT

@@ -1,0 +1,84 @@
+"""Move weights into a back end, one matrix at a time, and put the decoder together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from utilities.errors import LoadError
+from utilities.kernels.interface import Backend, Matrix, Norm, Projection
+from utilities.model.decoder import Decoder, Layer
+from utilities.model.spec import DecoderSpec
+from utilities.model.weights import Weights
+
+
+def assemble_decoder(weights: Weights, spec: DecoderSpec, backend: Backend) -> Decoder:
+    parts, names = _Parts(weights, spec, backend), spec.names
+    # The largest tensors come first, while their second copy is the only other thing in memory.
+    embedding = parts.table(names.embedding)
+    return Decoder(
+        spec=_on_device(spec, backend.device),
+        embedding=embedding,
+        head=embedding if spec.tied_head else parts.table(names.head),
+        positions=parts.table(names.positions) if names.positions else None,
+        layers=[parts.layer(number) for number in range(spec.layers)],
+        final_norm=parts.norm(names.final_norm),
+    )
+
+
+def _on_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
+    slopes, rope = spec.attention.slopes, spec.rope
+    return replace(
+        spec,
+        attention=replace(spec.attention, slopes=None if slopes is None else slopes.to(device, torch.float32)),
+        rope=rope and replace(rope, frequencies=rope.frequencies.to(device, torch.float32)),
+    )
+
+
+class _Parts:
+    def __init__(self, weights: Weights, spec: DecoderSpec, backend: Backend) -> None:
+        self._weights = weights
+        self._spec = spec
+        self._backend = backend
+
+    def layer(self, number: int) -> Layer:
+        spec, names, load = self._spec, self._spec.names, self._backend.load_matrix
+
+        def projection(name: str, biased: bool) -> Projection:
+            name = name.format(number)
+            return Projection(self._read(f"{name}.weight"), self._read(f"{name}.bias") if biased else None)
+
+        def norm(name: str) -> Norm:
+            return self.norm(name.format(number))
+
+        return Layer(
+            attention_norm=norm(names.attention_norm),
+            qkv=load(Projection.stack([projection(name, spec.attention_bias) for name in names.qkv])),
+            qk_norms=names.qk_norms and (norm(names.qk_norms[0]), norm(names.qk_norms[1])),
+            attention_output=load(projection(names.attention_output, spec.attention_bias)),
+            mlp_norm=norm(names.mlp_norm),
+            mlp_up=load(
+                projection(names.mlp_up, spec.mlp_bias),
+                gate=projection(names.mlp_gate, spec.mlp_bias) if names.mlp_gate else None,
+            ),
+            mlp_down=load(projection(names.mlp_down, spec.mlp_bias)),
+        )
+
+    def table(self, name: str) -> Matrix:
+        return self._backend.load_matrix(Projection(self._read(f"{name}.weight")))
+
+    def norm(self, name: str) -> Norm:
+        def vector(part: str) -> torch.Tensor:
+            return self._weights.read(f"{name}.{part}").to(self._backend.device, torch.float32, copy=True)
+
+        spec = self._spec
+        return Norm(vector("weight"), vector("bias") if spec.norm_bias else None, spec.norm_eps, not spec.rms_norm)
+
+    def _read(self, name: str) -> torch.Tensor:
+        tensor = self._weights.read(name)
+        if self._backend.dtype == torch.float16 != tensor.dtype:
+            lowest, highest = tensor.aminmax()
+            if max(-float(lowest), float(highest)) > torch.finfo(torch.float16).max:
+                raise LoadError(f"{name} has values too large for fp16. Set option.dtype to bf16 or fp32")
+        return tensor
