@@ -22,6 +22,8 @@ Submit: TypeAlias = Callable[[Call, Send], Cancel]
 
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 LONGEST_REASON = 1000
+# DJL kills a worker that sends it more than 20 MiB in one piece, and a character takes up to 4 bytes.
+LONGEST_PIECE = 4 << 20
 
 
 def new_output() -> Output:
@@ -37,17 +39,28 @@ def start(inputs: Input, send: Send, submit: Submit) -> Cancel:
         message = "DJL splits a form body apart before we see it. Send the header Content-Type: application/json"
         send(error_chunk(RequestError(message)))
         return lambda: None
-    return submit(Call(bytes(inputs.get_as_bytes() or b""), headers), send)
+    return submit(Call(bytes(inputs.get_as_bytes() or b""), headers), in_pieces(send))
+
+
+def in_pieces(send: Send) -> Send:
+    def send_in_pieces(chunk: Chunk) -> None:
+        while len(chunk.data) > LONGEST_PIECE and not chunk.error:
+            send(Chunk(chunk.data[:LONGEST_PIECE], last=False, headers=chunk.headers))
+            chunk = Chunk(chunk.data[LONGEST_PIECE:], chunk.last)
+        send(chunk)
+
+    return send_in_pieces
 
 
 def answer(inputs: Input, submit: Submit) -> Output:
     """Plain mode: wait for the reply, or for the start of its stream."""
-    if inputs.is_batch():
+    # A client can set a batch_size property, but DJL puts its body under "data".
+    if inputs.is_batch() and not inputs.contains_key("data"):
         # Everyone is submitted before anyone is awaited. The batch shares one status, so errors are only bodies.
         replies = [_chunks(item, submit) for item in inputs.get_batches()]
         output = new_output().add_property("Content-Type", JSON)
         for index, chunks in enumerate(replies):
-            output.add("".join(chunk.data for chunk in chunks), key="data", batch_index=index)
+            output.add(_whole(chunks), key="data", batch_index=index)
         return output
 
     chunks = _chunks(inputs, submit)
@@ -103,6 +116,14 @@ def _chunks(inputs: Input, submit: Submit) -> Iterator[Chunk]:
             cancel()
 
     return read()
+
+
+def _whole(chunks: Iterator[Chunk]) -> str:
+    data = "".join(chunk.data for chunk in chunks)
+    if len(data) <= LONGEST_PIECE:
+        return data
+    message = f"The reply has {len(data)} characters, and the limit in a dynamic batch is {LONGEST_PIECE}. Ask for less"
+    return error_chunk(RequestError(message)).data
 
 
 def _with_headers(output: Output, headers: Mapping[str, str], prefix: str = "") -> Output:

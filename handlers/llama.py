@@ -48,7 +48,7 @@ class LlamaService(TextGenerationService):
                 kv_heads=config.num_key_value_heads,
                 head_dim=head_dim,
                 scale=head_dim**-0.5,
-                window=getattr(config, "sliding_window", None),
+                window=config.sliding_window if config.model_type == "mistral" else None,
             ),
             rope=rope_of(config, head_dim),
             activation=activation_named(config.hidden_act, "hidden_act"),

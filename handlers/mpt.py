@@ -16,7 +16,15 @@ from utilities.model.spec import DecoderSpec, WeightNames, activation_named, uns
 LENGTH_VARIABLE = "MAXIMUM_INPUT_SEQUENCE_LENGTH"
 BLOCK = "transformer.blocks.{}."
 NORM_TYPES = ("layernorm", "low_precision_layernorm", "rmsnorm", "low_precision_rmsnorm", "triton_rmsnorm")
-UNSUPPORTED = ("prefix_lm", "rope", "attn_logit_softcapping", "final_logit_softcapping", "block_overrides", "kv_dim")
+UNSUPPORTED = (
+    "prefix_lm",
+    "rope",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "block_overrides",
+    "kv_dim",
+    "nope",
+)
 
 
 class MptService(TextGenerationService):

@@ -21,7 +21,7 @@ from utilities.model.checkpoint import Checkpoint
 from utilities.model.files import locate
 from utilities.model.spec import DecoderSpec
 from utilities.model.vocabulary import Vocabulary
-from utilities.model.weights import StoredWeights, Weights
+from utilities.model.weights import StoredWeights, Weights, with_stored_head
 from utilities.output_formatting import Reply, error_chunk
 from utilities.settings import Settings, report_unused_options
 
@@ -47,7 +47,7 @@ class TextGenerationService(ABC):
         started = time.monotonic()
         self.settings = settings = Settings.from_properties(properties)
         report_unused_options(properties)
-        checkpoint = Checkpoint(locate(settings.model, settings.revision))
+        checkpoint = self.checkpoint(settings)
         self.spec = spec = self.checked_spec(checkpoint)
         self.vocabulary = Vocabulary(checkpoint, spec.vocab_size, self.end_tokens)
         self.engine, self.backend = load_engine(settings, spec, self.weights(checkpoint, spec), self.vocabulary)
@@ -80,6 +80,7 @@ class TextGenerationService(ABC):
         """Start answering. `send` gets the reply's chunks, errors included, perhaps from another thread."""
         try:
             order = parse_call(call, self.settings)
+            self.engine_thread.check_size(len(order.prompts) * order.parameters.num_return_sequences)
             requests = build_requests(order, self.vocabulary, self.engine.capacity.context)
             cancel = partial(self.engine_thread.cancel, requests)
             self.engine_thread.submit(requests, Reply(order, requests, send, cancel))
@@ -87,6 +88,9 @@ class TextGenerationService(ABC):
             send(error_chunk(as_request_error(error)))
             return lambda: None
         return cancel
+
+    def checkpoint(self, settings: Settings) -> Checkpoint:
+        return Checkpoint(locate(settings.model, settings.revision))
 
     def weights(self, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
         return StoredWeights(checkpoint, spec)
@@ -97,7 +101,7 @@ class TextGenerationService(ABC):
             expected = " or ".join(self.model_types)
             raise LoadError(f"{type(self).__name__} loads model_type {expected}, but config.json has {model_type!r}")
         try:
-            return self.decoder_spec(checkpoint)
+            return with_stored_head(self.decoder_spec(checkpoint), checkpoint)
         except LoadError:
             raise
         except Exception as error:  # a missing key, a wrong type, or transformers' own validation

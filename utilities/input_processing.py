@@ -42,8 +42,11 @@ def build_requests(order: Order, vocabulary: Vocabulary, context: int) -> list[R
     _check_token_ids("stop_token_ids", parameters.stop_token_ids, vocabulary)
     model_ends = frozenset() if parameters.ignore_eos_token else vocabulary.end_ids
     requests = []
-    for index, prompt in enumerate(vocabulary.encode(order.prompts)):
+    for index, text in enumerate(order.prompts):
         field = order.prompt_field if len(order.prompts) == 1 else f"{order.prompt_field}[{index}]"
+        if vocabulary.far_exceeds(text, context):
+            raise RequestError(f"{field}: the prompt has over {2 * context} tokens, and the limit is {context}")
+        prompt = vocabulary.encode(text)
         if not prompt:
             raise RequestError(f"{field}: the prompt should have at least 1 token")
         _check_token_ids(field, [max(prompt)], vocabulary)

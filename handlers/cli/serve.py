@@ -37,8 +37,7 @@ def serve(
     options: Options = None,
 ) -> None:
     """Serve MODEL at /invocations until Ctrl-C."""
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, lambda *_: sys.exit(0))
+    _exit_on_signals()
     server = _choose(server)
     with _bind(port) as listener:  # before the model loads, so that a port in use is reported at once
         port = listener.getsockname()[1]
@@ -58,6 +57,14 @@ def serve(
         service = service_for(properties)
         service.initialize(properties)
         embedded.run(service, listener, announce)
+
+
+def _exit_on_signals() -> None:
+    """By an exception, so that what we started is cleaned up."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: sys.exit(0))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def _choose(asked: Server | None) -> Server:

@@ -35,6 +35,8 @@ BAD = [
     (lmi(temperature="hot\r\n🦊"), ["parameters.temperature", "number"]),
     (lmi(temperature=float("nan")), ["parameters.temperature", "finite"]),
     (lmi(max_tokens=3, max_new_tokens=4), ["max_tokens", "max_new_tokens", "differ"]),
+    ({"inputs": " cat" * 1_000_000}, ["inputs", "over 2048 tokens", "1024"]),
+    ({"inputs": [DAYS] * 1024, "parameters": {"n": 128}}, ["131072 sequences", "1056"]),
     (lmi(max_tokens=0), ["parameters.max_tokens", "1"]),
     (lmi(max_new_tokens=True), ["parameters.max_new_tokens", "number"]),
     (lmi(min_new_tokens=9, max_new_tokens=5), ["min_new_tokens", "9", "5"]),

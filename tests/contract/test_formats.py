@@ -107,5 +107,9 @@ def test_what_has_no_effect_is_reported(server):
 
 
 def test_headers_are_not_settings(server):
-    response = server.post({"text_inputs": DAYS, "max_new_tokens": 1}, headers={"jumpstart_reply": "generated_texts"})
+    headers = {
+        "jumpstart_reply": "generated_texts",
+        "X-Amzn-SageMaker-Custom-Attributes": "accept_eula=true;batch_size=4",
+    }
+    response = server.post({"text_inputs": DAYS, "max_new_tokens": 1}, headers=headers)
     assert isinstance(response.json(), list)

@@ -51,3 +51,8 @@ def test_streams_carry_whole_characters(server, tokens):
     text = joined(server.stream(prompt, max_new_tokens=tokens))
     assert set(text) == {" ", "🦊"}
     assert text == server.generate(prompt, max_new_tokens=tokens)["generated_text"]
+
+
+def test_a_special_token_can_be_a_stop_string(server):
+    reply = server.generate("<|im_start|>user\nSay hi.<|im_end|>\n", stop=["<|im_start|>"], details=True)
+    assert (reply["generated_text"], reply["details"]["finish_reason"]) == ("", "stop_sequence")

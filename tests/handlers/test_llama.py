@@ -24,6 +24,7 @@ SHAPES = {
     "plain": {},
     "dynamic rope": {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
     "no window": {"model_type": "mistral", "sliding_window": None},
+    "a window that Llama does not have": {"sliding_window": 5},
     "llama 2": {"num_key_value_heads": 6},
     "one kv head": {"num_key_value_heads": 1},
     "tied": {"tie_word_embeddings": True},
@@ -54,7 +55,9 @@ def test_dropping_an_option_would_be_caught(tmp_path, variation):
 
 def test_smollm_matches_transformers_fp32(smollm, backend):
     service = load(smollm, attention_backend=backend)
-    worst = divergence_from(in_transformers(smollm), service, service.vocabulary.encode(ENGLISH), new_tokens=24)
+    worst = divergence_from(
+        in_transformers(smollm), service, list(map(service.vocabulary.encode, ENGLISH)), new_tokens=24
+    )
     print(f"KL divergence on the {service.backend.description}: {worst:.1e}")
     assert worst < 1e-4
 
@@ -79,3 +82,10 @@ def test_rope_that_changes_with_length_is_refused(tmp_path):
 def test_max_model_len_cannot_pass_the_trained_positions(tmp_path):
     with pytest.raises(LoadError, match=r"max_model_len is 2000.*1024"):
         load(write_llama(tmp_path), max_model_len=2000)
+
+
+def test_linear_rope_reaches_its_scaled_length(tmp_path):
+    folder = write_llama(tmp_path, max_position_embeddings=128, **BEHAVIOURS["linear rope"])
+    assert divergence_from(in_transformers(folder), load(folder, dtype="fp32", max_model_len=512), PROMPTS) < 1e-8
+    with pytest.raises(LoadError, match="only 512"):
+        load(folder, max_model_len=513)

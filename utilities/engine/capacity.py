@@ -50,8 +50,10 @@ class Memory:
 def plan_capacity(settings: Settings, spec: DecoderSpec, backend: Backend, memory: Memory) -> Capacity:
     """`memory` is what the weights leave."""
     context = settings.max_model_len or spec.max_positions
-    if context > spec.max_positions and not spec.extrapolates:
-        raise LoadError(f"option.max_model_len is {context}, but the model has only {spec.max_positions} positions")
+    if context > spec.reachable_positions:
+        raise LoadError(
+            f"option.max_model_len is {context}, but the model has only {spec.reachable_positions} positions"
+        )
     sequences = settings.max_rolling_batch_size
     prefill_tokens = settings.max_rolling_batch_prefill_tokens or PREFILL_TOKENS[backend.device.type]
 

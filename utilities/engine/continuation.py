@@ -32,7 +32,7 @@ class Continuation:
         reason = finish_by_token(request.stopping, token_id, generated, time.monotonic() - self.arrival)
 
         hidden = reason == "eos_token" and request.skip_special_tokens
-        piece = "" if hidden else self._detokenizer.feed(token_id)
+        piece = "" if hidden else self._detokenizer.feed(token_id) + self._skipped_but_awaited(token_id)
         if reason:
             piece += self._detokenizer.flush()
         text, stopped = self._stop_strings.feed(piece, armed=generated >= request.stopping.min_new_tokens)
@@ -42,8 +42,13 @@ class Continuation:
             text += self._stop_strings.flush()
         return Generated(request, self._describe(pick, text), reason)
 
+    def _skipped_but_awaited(self, token_id: int) -> str:
+        """A special token that a stop string names is text for this request. Otherwise the stop could never match."""
+        text = self._vocabulary.special_texts.get(token_id, "") if self.request.skip_special_tokens else ""
+        return text if any(text in stop for stop in self.request.stopping.stop_strings) else ""
+
     def _describe(self, pick: Pick, text: str) -> Token:
-        special, decode = self._vocabulary.special_ids, self._vocabulary.backend.decode
+        special, decode = self._vocabulary.special_texts, self._vocabulary.backend.decode
         likeliest = tuple(
             Token(other, decode([other], skip_special_tokens=False), other in special, logprob)
             for other, logprob in pick.likeliest

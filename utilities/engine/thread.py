@@ -15,6 +15,8 @@ from utilities.generation import Event, Failed, Request
 
 logger = logging.getLogger(__name__)
 
+LIMIT_OPTIONS = "option.max_rolling_batch_size plus option.max_queued_requests"
+
 Listener: TypeAlias = Callable[[Event], None]
 
 
@@ -23,22 +25,25 @@ class EngineThread:
 
     def __init__(self, engine: Engine, max_queued: int) -> None:
         self._engine = engine
-        self._max_queued = max_queued
+        self._limit = engine.capacity.sequences + max_queued
         self._listeners: dict[Request, Listener] = {}
         self._admission = threading.Lock()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
+    def check_size(self, sequences: int) -> None:
+        """Refuse what could never be admitted, before any work is spent on it."""
+        if sequences > self._limit:
+            raise RequestError(
+                f"The request needs {sequences} sequences, and the limit is {self._limit} ({LIMIT_OPTIONS})"
+            )
+
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """All of them are admitted, or none."""
-        limit = self._engine.capacity.sequences + self._max_queued
-        options = "option.max_rolling_batch_size plus option.max_queued_requests"
-        if len(requests) > limit:
-            raise RequestError(f"The request needs {len(requests)} sequences, and the limit is {limit} ({options})")
         with self._admission:
-            if len(self._listeners) + len(requests) > limit:
-                raise RequestError(f"The server is at its limit of {limit} sequences ({options}). Retry later", 429)
+            if len(self._listeners) + len(requests) > self._limit:
+                raise RequestError(f"The server is at its limit of {self._limit} sequences ({LIMIT_OPTIONS})", 429)
             self._listeners.update(dict.fromkeys(requests, listener))
         self._inbox.put(partial(self._add, requests))
 

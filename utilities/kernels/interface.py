@@ -109,6 +109,7 @@ class Rope:
 
     frequencies: torch.Tensor  # fp32
     scale: float = 1.0
+    stretch: float = 1.0  # how many times its config's positions the model may reach
 
 
 @dataclass(frozen=True)

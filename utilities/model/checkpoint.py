@@ -18,8 +18,9 @@ from utilities.model.files import read_json, weight_files
 class Checkpoint:
     """Each read maps its file anew, so a tensor's pages leave the process as soon as the tensor is dropped."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, with_weights: bool = True) -> None:
         self.folder = folder
+        self._with_weights = with_weights
         self.config: dict[str, Any] = read_json(folder / "config.json")
 
     @property
@@ -39,7 +40,8 @@ class Checkpoint:
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:
-        return {name: file for file in weight_files(self.folder) for name in self._names_in(file)}
+        files = weight_files(self.folder) if self._with_weights else []
+        return {name: file for file in files for name in self._names_in(file)}
 
     def _names_in(self, file: Path) -> list[str]:
         with _reading(file):

@@ -12,10 +12,7 @@ from utilities.errors import LoadError
 
 # No Python files: nothing that a checkpoint ships is ever run.
 SMALL_FILES = ["*.json", "*.model", "merges.txt", "*.jinja"]
-WEIGHT_FORMATS = (
-    ("model.safetensors", ["model.safetensors", "model-*.safetensors"]),
-    ("pytorch_model.bin", ["pytorch_model.bin", "pytorch_model-*.bin"]),
-)
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
 
 
 def locate(model: str, revision: str | None = None, *, with_weights: bool = True) -> Path:
@@ -28,19 +25,21 @@ def locate(model: str, revision: str | None = None, *, with_weights: bool = True
     if model.startswith(("/", ".", "~")):
         raise LoadError(f"{model} is not a folder")
     folder = _download(model, revision, SMALL_FILES)
-    for name, patterns in WEIGHT_FORMATS if with_weights else ():
-        _download(model, revision, patterns)
-        if _files_of(folder, name):
+    for name in WEIGHT_FILES if with_weights else ():
+        _download(model, revision, [file.name for file in _files_of(folder, name)])
+        if all(file.is_file() for file in _files_of(folder, name)):
             break
     return folder
 
 
 def weight_files(folder: Path) -> list[Path]:
-    for name, _ in WEIGHT_FORMATS:
-        if files := _files_of(folder, name):
-            if missing := [file.name for file in files if not file.is_file()]:
-                raise LoadError(f"{folder} lacks {', '.join(missing)}, which {name}.index.json lists")
-            return files
+    for name in WEIGHT_FILES:
+        if all(file.is_file() for file in _files_of(folder, name)):
+            return _files_of(folder, name)
+    for name in WEIGHT_FILES:
+        if (folder / f"{name}.index.json").is_file():
+            missing = ", ".join(file.name for file in _files_of(folder, name) if not file.is_file())
+            raise LoadError(f"{folder} lacks {missing}, which {name}.index.json lists")
     raise LoadError(f"{folder} has no weights: expected model.safetensors or pytorch_model.bin, whole or sharded")
 
 
@@ -55,11 +54,11 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def _files_of(folder: Path, name: str) -> list[Path]:
-    if (folder / name).is_file():
-        return [folder / name]
+    """Where the weights would be in this format, whether or not they are there."""
     index = folder / f"{name}.index.json"
-    shards = read_json(index).get("weight_map", {}).values() if index.is_file() else ()
-    return sorted({folder / shard for shard in shards})
+    sharded = index.is_file() and not (folder / name).is_file()
+    shards = read_json(index).get("weight_map", {}).values() if sharded else ()
+    return sorted({folder / shard for shard in shards}) or [folder / name]
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:

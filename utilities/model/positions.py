@@ -29,6 +29,7 @@ def rope_of(config: Any, head_dim: int) -> Rope:
         raise unsupported("rope_type", rope_type, f"use one of {', '.join(FIXED_ROPE_TYPES)}")
     if rope_type != "default":
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, None)
-        return Rope(frequencies, float(scale))
+        # Linearly scaled checkpoints differ on whether max_position_embeddings is before or after the scaling.
+        return Rope(frequencies, float(scale), stretch=parameters["factor"] if rope_type == "linear" else 1)
     theta = parameters.get("rope_theta") or config.rope_theta
     return Rope(1 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim))

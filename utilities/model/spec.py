@@ -73,9 +73,11 @@ class DecoderSpec:
         return self.attention.heads * self.attention.head_dim, kv_width, kv_width
 
     @property
-    def extrapolates(self) -> bool:
-        """Whether the model can run past `max_positions`, as one with ALiBi alone can."""
-        return self.rope is None and self.names.positions is None
+    def reachable_positions(self) -> float:
+        """How far an option may raise `max_positions`. With ALiBi alone there is no end."""
+        if self.rope:
+            return int(self.max_positions * self.rope.stretch)
+        return self.max_positions if self.names.positions else math.inf
 
 
 def activation_named(name: str, key: str) -> Activation:

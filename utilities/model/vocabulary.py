@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from utilities.errors import LoadError
 from utilities.model.checkpoint import Checkpoint
@@ -22,31 +22,34 @@ class Vocabulary:
         self.backend.no_truncation()
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.special_texts = {token_id: token.content for token_id, token in added.items() if token.special}
         end_ids = [self.tokenizer.eos_token_id, *map(self.backend.token_to_id, family_end_tokens)]
         end_ids += _configured_end_ids(checkpoint)
         self.end_ids = frozenset(token_id for token_id in end_ids if token_id is not None and 0 <= token_id < size)
         self._doubled_bos = [self.tokenizer.bos_token_id] * 2
 
-    def encode(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
+    def encode(self, text: str) -> tuple[int, ...]:
         """A prompt that a client has templated may bring its own BOS. It does not get a second one."""
-        prompts = []
-        for encoding in self.backend.encode_batch_fast(list(texts)):
-            ids = encoding.ids
-            doubled = ids[:2] == self._doubled_bos and encoding.special_tokens_mask[0]
-            prompts.append(tuple(ids[1:] if doubled else ids))
-        return prompts
+        (encoding,) = self.backend.encode_batch_fast([text])  # unlike `encode`, it releases the GIL
+        ids = encoding.ids
+        return tuple(ids[1:] if ids[:2] == self._doubled_bos and encoding.special_tokens_mask[0] else ids)
+
+    def far_exceeds(self, text: str, tokens: int) -> bool:
+        """Judged from the text's beginning, since tokenizing takes over 100 bytes of memory per character."""
+        length = 16 * tokens
+        while length < len(text):
+            if len(self.encode(text[:length])) > 2 * tokens:
+                return True
+            length *= 2
+        return False
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:
-    # The family's default config, because transformers would validate the real one against its own model class.
-    model_type = checkpoint.config.get("model_type", "")
     remedy = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not run"
     if not any(checkpoint.folder.glob("tokenizer*")):
         raise LoadError(f"{checkpoint.folder} has no tokenizer. {remedy}")
     try:
-        config = AutoConfig.for_model(model_type)
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
+        tokenizer = _open_tokenizer(checkpoint)
     except Exception as error:  # tokenizers raises bare Exceptions
         reason = " ".join(str(error).split())
         raise LoadError(f"The tokenizer in {checkpoint.folder} cannot be loaded ({reason}). {remedy}") from error
@@ -56,6 +59,17 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def _open_tokenizer(checkpoint: Checkpoint) -> Any:
+    # The family's default config, because transformers would validate the real one against its own model class.
+    config = AutoConfig.for_model(checkpoint.config["model_type"])
+    try:
+        return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
+    except ValueError:  # transformers 4, when the config names a tokenizer class that it lacks
+        if not (checkpoint.folder / "tokenizer.json").is_file():
+            raise
+        return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
 
 
 def _configured_end_ids(checkpoint: Checkpoint) -> list[int | None]:

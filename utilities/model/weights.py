@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import zlib
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -11,6 +13,8 @@ import torch
 from utilities.errors import LoadError
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.spec import DecoderSpec
+
+logger = logging.getLogger(__name__)
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -50,6 +54,19 @@ def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
 
 def weight_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
     return sum(math.prod(shape) for shape in tensor_shapes(spec).values()) * dtype.itemsize
+
+
+def with_stored_head(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
+    """A tied table may be stored under either name. As in transformers 5, two that differ are not tied after all."""
+    embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
+    if not spec.tied_head or head not in checkpoint.tensor_names:
+        return spec
+    if embedding not in checkpoint.tensor_names:
+        return replace(spec, names=replace(spec.names, embedding=spec.names.head))
+    if torch.equal(checkpoint.read(embedding), checkpoint.read(head)):
+        return spec
+    logger.warning("config.json ties %s to %s, but they differ, so both are used.", head, embedding)
+    return replace(spec, tied_head=False)
 
 
 class StoredWeights:

@@ -40,7 +40,7 @@ def starter_for(service: Service) -> Start:
 
 
 def _start_inference(service: Service, pool: ThreadPoolExecutor, inputs: Input, send: Send) -> Cancel:
-    cancelled = threading.Event()
+    cancelled, send = threading.Event(), djl_messages.in_pieces(send)
 
     def relay() -> None:
         started = False

@@ -108,3 +108,14 @@ def test_djl_reads_the_model_directory_that_we_write(tmp_path):
     with hosts.start("engine", None, model_directory=tmp_path / "written") as server:
         assert "rolling batch mode" in server.log
         assert "limit is 9" in server.post({"inputs": "z" * 20}).text
+
+
+def test_it_survives_a_hang_up_under_nohup(tiny_mpt):
+    port = hosts.free_port()
+    with hosts.running(
+        ["nohup", *hosts.DJL_LLM, "serve", tiny_mpt, "--port", port, "--server", "embedded"], port
+    ) as server:
+        server.process.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2)
+        assert server.post({"inputs": "Monday"}).status_code == 200

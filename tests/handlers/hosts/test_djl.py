@@ -161,3 +161,20 @@ def test_djl_serving_loads_the_repository_root_and_survives_its_worker(tiny_mpt)
         hosts.wait_until(lambda: server.log.count("MptService loaded") == 2)
         hosts.wait_until(lambda: server.post({"inputs": "Monday"}).status_code == 200)
         assert server.generate("Monday") == expected
+
+
+@pytest.mark.parametrize("mode", ["async", "rolling", "plain"])
+def test_a_reply_beyond_djls_limit_for_one_piece_arrives_whole(tiny_mpt, mode):
+    with hosts.start("engine", tiny_mpt, mode) as server:
+        parameters = {"n": 32, "top_n_tokens": 20, "max_new_tokens": 450, "ignore_eos_token": True}
+        response = server.post({"inputs": "Monday", "parameters": parameters})
+    assert len(response.content) > 20 << 20
+    assert len(response.json()["details"]["best_of_sequences"]) == 31
+
+
+def test_in_a_dynamic_batch_such_a_reply_fails_alone(make_input, mpt_service, monkeypatch):
+    monkeypatch.setattr("handlers.djl_messages.LONGEST_PIECE", 500)
+    small, large = '{"inputs": "a"}', '{"inputs": "a", "parameters": {"top_n_tokens": 20}}'
+    served, refused = bodies(mpt_service.inference(make_input(small, large, batch_size="2")))
+    assert "generated_text" in served
+    assert "limit in a dynamic batch is 500" in refused["error"]

@@ -95,4 +95,24 @@ def test_a_service_refuses_another_family(tiny_mpt):
 
 def test_a_templated_prompt_gets_one_bos(tmp_path):
     vocabulary = load(write_llama(tmp_path)).vocabulary
-    assert [prompt.count(1) for prompt in vocabulary.encode(["hi", "<s>hi", "<s><s>hi"])] == [1, 1, 2]
+    assert [prompt.count(1) for prompt in map(vocabulary.encode, ["hi", "<s>hi", "<s><s>hi"])] == [1, 1, 2]
+
+
+def test_a_tied_table_loads_under_either_name_and_is_untied_if_they_differ(tmp_path, caplog):
+    tied, untied = mpt_config(), mpt_config(tie_word_embeddings=False)
+    weights = mpt_weights(tied)
+    expected = logits_of(write(tmp_path, tied, weights))
+    weights["lm_head.weight"] = weights["transformer.wte.weight"].clone()
+    assert load(write(tmp_path, tied, weights)).spec.tied_head
+    del weights["transformer.wte.weight"]
+    assert torch.equal(logits_of(write(tmp_path, tied, weights)), expected)
+
+    expected = logits_of(write(tmp_path, untied, mpt_weights(untied)))
+    assert torch.equal(logits_of(write(tmp_path, tied, mpt_weights(untied))), expected)
+    assert "both are used" in caplog.text
+
+
+def test_tokenizer_json_serves_where_the_config_names_a_class_of_its_own(tmp_path):
+    file = write_mpt(tmp_path) / "tokenizer_config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "tokenizer_class": "ReplitLMTokenizer"}))
+    assert load(tmp_path).tokenizer.eos_token_id == 0
