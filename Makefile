@@ -3,13 +3,16 @@ PORT ?= 8080
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve bench test test-all lint
+.PHONY: serve bench gpu test test-all lint
 
 serve: .venv/installed
 	@exec $(BIN)/djl-llm serve "$(MODEL)" --port $(PORT)
 
 bench: .venv/installed
 	@exec $(BIN)/djl-llm bench "$(MODEL)"
+
+gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu
 
 test: .venv/installed
 	$(BIN)/pytest

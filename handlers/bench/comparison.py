@@ -10,13 +10,12 @@ from multiprocessing import get_context
 from statistics import median
 
 from handlers.bench import worker
-from handlers.bench.workloads import Job, Workload, workloads
+from handlers.bench.workloads import WARM_UP, Workload, workloads
 from utilities.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
 OURS, PEER = "djl-llm", "transformers"
-WARM_UP = [Job(prompt=(0,) * 8, new_tokens=4)]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class Ours:
         backend = service.backend
         self.description = f"{backend.description}, {dtype_name(backend.dtype)} weights"
         self.weight_bytes = weight_bytes(service.spec, backend.dtype)
+        # An embedding that is not also the head is only looked up, so a decode step does not read it.
+        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.dtype)
         self.context = service.engine.capacity.context
         self.vocab_size = service.vocabulary.size
         self.device = str(backend.device)

@@ -34,16 +34,29 @@ class Workload:
         return max(len(job.prompt) for job in self.jobs) + max(job.new_tokens for job in self.jobs)
 
 
-def workloads(vocab_size: int) -> list[Workload]:
+@dataclass(frozen=True)
+class WorkloadSizes:
+    requests: int = 32
+    in_flight: int = 16
+    divisor: int = 1  # of every length, for a run that only checks the benchmark itself
+
+
+WARM_UP = [Job(prompt=(0,) * 8, new_tokens=4)]
+STANDARD_SIZES = WorkloadSizes()
+
+
+def workloads(vocab_size: int, sizes: WorkloadSizes = STANDARD_SIZES) -> list[Workload]:
     tokens, lengths = random.Random(1), random.Random(0)
 
     def job(prompt_tokens: int, new_tokens: int) -> Job:
-        return Job(tuple(tokens.choices(range(vocab_size), k=prompt_tokens)), new_tokens)
+        prompt = tokens.choices(range(vocab_size), k=prompt_tokens // sizes.divisor)
+        return Job(tuple(prompt), max(new_tokens // sizes.divisor, 1))
 
     single, prefill = job(32, 128), job(512, 1)
-    mixed = [job(lengths.randint(32, 256), lengths.randint(16, 128)) for _ in range(32)]
+    mixed = [job(lengths.randint(32, 256), lengths.randint(16, 128)) for _ in range(sizes.requests)]
+    wanted = sum(each.new_tokens for each in mixed)
     return [
         Workload("single", [single], 1, lambda timing: (single.new_tokens - 1) / (timing.end - timing.first_token)),
-        Workload("concurrent", mixed, 16, lambda timing: sum(each.new_tokens for each in mixed) / timing.end),
+        Workload("concurrent", mixed, sizes.in_flight, lambda timing: wanted / timing.end),
         Workload("prefill", [prefill], 1, lambda timing: len(prefill.prompt) / timing.first_token),
     ]

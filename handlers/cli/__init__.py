@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from handlers.cli import bench, serve
+from handlers.cli import bench, doctor, serve
 from handlers.cli.common import configure_logging, console
 from utilities.errors import LoadError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(bench.bench)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

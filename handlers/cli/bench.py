@@ -11,13 +11,13 @@ from rich.console import Console
 from rich.table import Table
 
 from handlers.bench.comparison import OURS, PEER, Report, compare
-from handlers.cli.common import Model, Options, configure_logging, console, gather_properties
+from handlers.cli.common import AsJson, Model, Options, configure_logging, console, gather_properties
 
 
 def bench(
     model: Model,
     rounds: Annotated[int, typer.Option(min=1, help="How many times to run each workload.")] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: AsJson = False,
     options: Options = None,
 ) -> None:
     """Measure MODEL on three workloads, interleaved with transformers' generate."""

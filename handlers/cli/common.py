@@ -13,6 +13,7 @@ from utilities.model.files import locate
 from utilities.settings import Settings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a checkpoint's folder.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Options = Annotated[
     list[str] | None,
     typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option. key of serving.properties. Repeatable."),
@@ -27,8 +28,8 @@ def configure_logging() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-def gather_properties(model: str, options: list[str] | None) -> dict[str, str]:
-    """`OPTION_*` variables, then `-o`, with the model fetched and named by its folder."""
+def gather_options(options: list[str] | None) -> dict[str, str]:
+    """`OPTION_*` variables, then `-o`."""
     properties = {
         name.removeprefix("OPTION_").lower(): value
         for name, value in os.environ.items()
@@ -42,6 +43,12 @@ def gather_properties(model: str, options: list[str] | None) -> dict[str, str]:
         if key == "model_id":
             raise typer.BadParameter("give the model as MODEL, not as model_id", param_hint="-o")
         properties[key] = value
+    return properties
+
+
+def gather_properties(model: str, options: list[str] | None) -> dict[str, str]:
+    """The options, with the model fetched and named by its folder."""
+    properties = gather_options(options)
     settings = Settings.from_properties(properties)  # a bad option should not wait for a download
     console.print(f"Loading {model} ...")
     return properties | {"model_id": str(locate(model, settings.revision).resolve())}

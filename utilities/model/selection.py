@@ -32,6 +32,7 @@ LONGEST_REASON = 300
 class Selection:
     name: str
     backend: Backend
+    why: str
     passed_over: dict[str, str]  # the faster back ends, each with its reason
 
 
@@ -52,7 +53,7 @@ def select_backend(settings: Settings, spec: DecoderSpec, stored_dtype: torch.dt
         for faster, reason in passed_over.items():
             logger.warning("Using the %s back end, which is slower than %s: %s", name, faster, reason)
         _report_dtype(settings, stored_dtype, backend.dtype, card)
-        return Selection(name, backend, passed_over)
+        return Selection(name, backend, _why(settings, card), passed_over)
     raise LoadError(f"option.attention_backend={names[-1]} cannot be had: {passed_over[names[-1]]}")
 
 
@@ -112,6 +113,12 @@ def _report_dtype(settings: Settings, stored: torch.dtype, chosen: torch.dtype, 
         logger.info("Packing the fp32 checkpoint to fp16 for speed. Set option.dtype=fp32 to keep every bit.")
     elif card and wanted != dtype_name(chosen):
         logger.warning("Using fp16, because %s has no bf16. If the model overflows, set option.dtype=fp32.", card.name)
+
+
+def _why(settings: Settings, card: Card | None) -> str:
+    if settings.attention_backend != "auto":
+        return "option.attention_backend asks for it"
+    return f"the fastest that works on {card.name}" if card else "the fastest that works without a GPU"
 
 
 def _reason(error: Exception) -> str:

@@ -1,0 +1,156 @@
+"""Run the GPU tests, then measure random-weight models of real shapes beside transformers' generate.
+
+Run from the repository's root: python -m benchmarks.gpu. It needs no network, no Java and no downloads.
+With --tiny it runs at toy shapes, and in Triton's interpreter if there is no GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from handlers.bench.contenders import Ours, Transformers
+from handlers.bench.workloads import WARM_UP, Workload, WorkloadSizes, workloads
+from handlers.families import find_families
+from tests.support import tokenizers
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.weights import RandomWeights
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+BANDWIDTH_TARGET, CONCURRENT_TARGET = 0.75, 10
+PEER_WORKING_BYTES = 16e9  # its KV cache and score matrices at 64 sequences
+
+MPT = {"model_type": "mpt", "max_seq_len": 2048, "attn_config": {"alibi": True}, "no_bias": True}
+LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0, "tie_word_embeddings": False}
+
+
+def llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
+    return LLAMA | {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+    }
+
+
+REAL_SHAPES = {
+    "MPT-7B": MPT | {"d_model": 4096, "n_heads": 32, "n_layers": 32, "vocab_size": 50432},
+    "Llama-3-8B": llama(4096, 14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
+}
+TINY_SHAPES = {
+    "tiny MPT": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
+    "tiny Llama": llama(32, 64, layers=1, heads=2, kv_heads=1, vocabulary=320),
+}
+REAL_SIZES = WorkloadSizes(requests=128, in_flight=64)
+TINY_SIZES = WorkloadSizes(requests=4, in_flight=2, divisor=32)
+
+
+def load_ours(config: dict, chosen: list[Workload]) -> Ours:
+    class RandomService(find_families()[config["model_type"]]):
+        def checkpoint(self, settings):
+            return Checkpoint(Path(settings.model), with_weights=False)
+
+        def weights(self, checkpoint, spec):
+            return RandomWeights(spec, DTYPE, DEVICE)
+
+    options = {
+        "max_rolling_batch_size": max(workload.in_flight for workload in chosen),
+        "max_model_len": max(workload.context for workload in chosen),
+        "attention_backend": "auto" if DEVICE.type == "cuda" else "triton",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        tokenizers.save(tokenizers.byte_level, Path(folder))
+        service = RandomService()
+        service.initialize({"model_id": folder, **options})
+    return Ours(service)
+
+
+def load_peer(config: dict, weight_bytes: int) -> Transformers | None:
+    if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] < weight_bytes + PEER_WORKING_BYTES:
+        print("  transformers is left out: the card has no room for a second model")
+        return None
+    with DEVICE:
+        return Transformers(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=DTYPE).eval())
+
+
+def read_bandwidth() -> float:
+    """Bytes per second, from summing a buffer far larger than the caches. The best of several passes."""
+    buffer = torch.zeros(1 << 29 if DEVICE.type == "cuda" else 1 << 25, device=DEVICE)
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        sum(buffer.sum() for _ in range(10)).item()
+        return (time.perf_counter() - started) / 10
+
+    return buffer.nbytes / min(seconds() for _ in range(5))
+
+
+def measure(name: str, config: dict, sizes: WorkloadSizes, rounds: int, bandwidth: float) -> None:
+    print(name)
+    chosen = workloads(config["vocab_size"], sizes)
+    ours = load_ours(config, chosen)
+    contenders = [ours, *filter(None, [load_peer(config, ours.weight_bytes)])]
+    print(f"  {ours.description}")
+    for contender in contenders:
+        contender.run(WARM_UP, 1)
+    for workload in chosen:
+        rates = [
+            [workload.rate(each.run(workload.jobs, workload.in_flight)) for each in contenders] for _ in range(rounds)
+        ]
+        rate = median(each[0] for each in rates)
+        line = f"  {workload.name:11}{rate:10.1f} tokens/s"
+        if len(contenders) > 1:
+            ratio = median(our_rate / peer_rate for our_rate, peer_rate in rates)
+            line += f", transformers {median(each[1] for each in rates):.1f}: {ratio:.2f}x"
+            line += f" at {workload.in_flight} in flight (target {CONCURRENT_TARGET}x)" * (
+                workload.name == "concurrent"
+            )
+        if workload.name == "single":
+            line += f"; {rate * ours.bytes_per_token / bandwidth:.0%} of the bandwidth (target {BANDWIDTH_TARGET:.0%})"
+        print(line, flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="toy shapes, to check the command itself")
+    parser.add_argument("--tests", default="tests/gpu", help="what pytest runs first. Empty to skip")
+    arguments = parser.parse_args()
+    if DEVICE.type != "cuda" and not arguments.tiny:
+        parser.error("there is no GPU. --tiny runs without one")
+    logging.basicConfig(format="  %(levelname)s %(message)s")
+
+    started = time.monotonic()
+    status = subprocess.call([sys.executable, "-m", "pytest", "-q", arguments.tests]) if arguments.tests else 0
+    bandwidth = read_bandwidth()
+    print(f"Measured read bandwidth: {bandwidth / 1e9:.0f} GB/s")
+    shapes, sizes, rounds = (TINY_SHAPES, TINY_SIZES, 1) if arguments.tiny else (REAL_SHAPES, REAL_SIZES, 3)
+    for name, config in shapes.items():
+        measure(name, config, sizes, rounds, bandwidth)
+        gc.collect()
+        torch.cuda.empty_cache()
+    print(f"Finished in {time.monotonic() - started:.0f} s{'. The tests FAILED' if status else ''}")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""Compile, for one architecture, every kernel launch that real models make. Prints one JSON line per kernel.
+
+A script, because Triton decides on import whether it interprets or compiles.
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from utilities.kernels.gpu.backend import TritonBackend
+from utilities.kernels.gpu.card import Card
+from utilities.kernels.interface import Attention, Batch, Piece, Rope, StepLimits
+from utilities.model.assembly import assemble_decoder
+from utilities.model.spec import DecoderSpec, WeightNames
+from utilities.model.weights import tensor_shapes
+
+POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
+NAMES = WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head")
+
+
+def mpt(heads, head_dim, **changes):
+    attention = Attention(heads, heads, head_dim, head_dim**-0.5, slopes=torch.ones(heads))
+    hidden = heads * head_dim
+    return replace(
+        DecoderSpec(NAMES, 50432, hidden, 4 * hidden, 2, 2048, attention, "gelu", 1e-5, False, True), **changes
+    )
+
+
+def llama(heads, kv_heads, head_dim, mlp_size, window=None, activation="silu"):
+    attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window)
+    names, rope = replace(NAMES, mlp_gate="{}.gate"), Rope(torch.ones(head_dim // 2))
+    return mpt(
+        heads,
+        head_dim,
+        names=names,
+        attention=attention,
+        rope=rope,
+        mlp_size=mlp_size,
+        rms_norm=True,
+        activation=activation,
+    )
+
+
+MODELS = [
+    (mpt(32, 128), torch.bfloat16),  # MPT-7B
+    (mpt(64, 112, activation="relu"), torch.float16),  # MPT-30B
+    (mpt(32, 80, norm_bias=True, names=replace(NAMES, qk_norms=("{}.q", "{}.k"))), torch.float16),  # replit's heads
+    (llama(32, 8, 128, 14336), torch.bfloat16),  # Llama-3-8B
+    (llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
+    (llama(9, 3, 64, 1536), torch.float32),  # SmolLM2-135M
+    (llama(16, 8, 256, 14336, activation="gelu_tanh"), torch.bfloat16),  # the largest head
+]
+
+
+class ShapesOnly:
+    def __init__(self, spec, dtype):
+        self.dtype, self.shapes = dtype, tensor_shapes(spec)
+
+    def read(self, name):
+        return torch.empty(self.shapes[name], dtype=self.dtype, device="meta")
+
+
+def launches():
+    """The back end's own launches, on tensors that have only shapes."""
+    recorded = {}
+
+    def record(kernel, *arguments, grid, warmup, **keywords):
+        options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
+        source = specialised(kernel, dict(zip(kernel.arg_names, arguments, strict=False)), keywords)
+        recorded[source.hash(), str(options)] = source, options
+
+    triton.JITFunction.run = record
+    for spec, dtype in MODELS:
+        backend = TritonBackend(Card("shapes only", torch.device("meta"), (8, 0), 108, True), dtype, spec.attention)
+        decoder = assemble_decoder(ShapesOnly(spec, dtype), spec, backend)
+        cache = backend.new_cache(spec.layers, spec.attention, 8)
+        step = backend.compile(lambda ops: decoder.forward(ops, cache), StepLimits(128, 2, 8))  # noqa: B023
+        step(Batch.of([Piece([0], 40, [0, 1], True), Piece([0] * 100, 0, [2, 3, 4, 5], True)]))
+    return recorded.values()
+
+
+def specialised(kernel, arguments, constants):
+    """As Triton does at a launch: it folds None into the code, and notes what is a multiple of 16."""
+    constants |= {name: None for name, value in arguments.items() if value is None}
+    signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
+    for index, (name, value) in enumerate(arguments.items()):
+        if isinstance(value, torch.Tensor):
+            signature[name], divisible = POINTERS[value.dtype], value.storage_offset() * value.itemsize % 16 == 0
+        elif value is None:
+            continue
+        else:
+            signature[name] = "fp32" if isinstance(value, float) else "i32"
+            divisible = isinstance(value, int) and value % 16 == 0 and not kernel.params[index].do_not_specialize
+        if divisible:
+            aligned[index,] = [["tt.divisibility", 16]]
+    return ASTSource(kernel, signature, constants, aligned)
+
+
+if __name__ == "__main__":
+    for source, options in launches():
+        compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
+        tensor_cores = "mma" in compiled.asm["ptx"]
+        print(json.dumps({"kernel": source.name, "shared": compiled.metadata.shared, "tensor_cores": tensor_cores}))

@@ -1,0 +1,32 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tools import ROOT
+
+SHARED_KIB_PER_BLOCK = {80: 163, 86: 99, 89: 99, 90: 227}
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB_PER_BLOCK)
+def test_every_kernel_compiles_within_the_cards_shared_memory(architecture):
+    triton = pytest.importorskip("triton", minversion="3.3", reason="describing a launch needs Triton 3.3")
+    from utilities.kernels.gpu import attention, rowwise
+
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(architecture)]
+    lines = subprocess.check_output(command, cwd=ROOT, env=environment, text=True).splitlines()
+    compiled = [json.loads(line) for line in lines]
+
+    defined = {
+        name
+        for module in (attention, rowwise)
+        for name, member in vars(module).items()
+        if isinstance(member, triton.runtime.KernelInterface)
+    }
+    assert {each["kernel"] for each in compiled} == defined
+    assert max(each["shared"] for each in compiled) <= SHARED_KIB_PER_BLOCK[architecture] * 1024
+    # All but the fp32 model's prefill and decode.
+    assert sum(not each["tensor_cores"] for each in compiled if each["kernel"] == "attention_kernel") == 2
