@@ -122,9 +122,8 @@ def measure(name: str, config: dict, sizes: WorkloadSizes, rounds: int, bandwidt
         if len(contenders) > 1:
             ratio = median(our_rate / peer_rate for our_rate, peer_rate in rates)
             line += f", transformers {median(each[1] for each in rates):.1f}: {ratio:.2f}x"
-            line += f" at {workload.in_flight} in flight (target {CONCURRENT_TARGET}x)" * (
-                workload.name == "concurrent"
-            )
+            if workload.name == "concurrent":
+                line += f" at {workload.in_flight} in flight (target {CONCURRENT_TARGET}x)"
         if workload.name == "single":
             line += f"; {rate * ours.bytes_per_token / bandwidth:.0%} of the bandwidth (target {BANDWIDTH_TARGET:.0%})"
         print(line, flush=True)

@@ -63,3 +63,14 @@ def djl_python():
     import djl_python
 
     return djl_python
+
+
+@pytest.fixture
+def no_flash_attn(tmp_path, monkeypatch):
+    """An empty cache, and a process that forgets the flash-attn that a test gives it."""
+    monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("utilities.kernels.gpu.flash._is_installed", lambda: False)
+    monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
+    yield tmp_path / "cache" / "flash-attn"
+    sys.modules.pop("flash_attn", None)

@@ -16,7 +16,7 @@ def build(folder, source=SIGNATURE_ONLY, name=None):
     info = f"flash_attn-{version}.dist-info"
     files = {
         "flash_attn/__init__.py": source,
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: flash_attn\nVersion: {version}\nRequires-Dist: never-fetched\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: flash_attn\nVersion: {version}\nRequires-Dist: absent\n",
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: false\nTag: {'-'.join(tag)}\n",
     }
     files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])

@@ -42,9 +42,7 @@ class Batch:
     first_rows: NDArray[np.int32]  # [sequences + 1]
     page_table: NDArray[np.int32]  # [sequences, pages of the longest]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
-    cargo: NDArray[np.int32] = field(
-        default_factory=NO_CARGO.copy
-    )  # the caller's own, sent to the device in the same copy
+    cargo: NDArray[np.int32] = field(default_factory=NO_CARGO.copy)  # the caller's own, sent in the same copy
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], cargo: NDArray[np.int32] = NO_CARGO) -> Batch:

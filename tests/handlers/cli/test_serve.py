@@ -11,7 +11,8 @@ import pytest
 
 from handlers.hosts.model_directory import write_model_directory
 from tests.support import hosts
-from tests.support.checkpoints import write_mpt
+from tests.support.checkpoints import write_llama, write_mpt
+from tests.support.driving import generate, load, token_ids
 from tests.support.tools import ROOT, require
 
 
@@ -119,3 +120,12 @@ def test_it_survives_a_hang_up_under_nohup(tiny_mpt):
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(2)
         assert server.post({"inputs": "Monday"}).status_code == 200
+
+
+@pytest.mark.parametrize("write", [write_mpt, write_llama])
+def test_it_generates_on_the_triton_back_end(tmp_path, write):
+    pytest.importorskip("triton")
+    expected = generate(load(write(tmp_path), attention_backend="torch"), "my garden", max_new_tokens=4)
+    with hosts.start("embedded", tmp_path, attention_backend="triton", dtype="fp32") as server:
+        assert "Triton back end" in server.log
+        assert token_ids(server.generate("my garden", max_new_tokens=4, details=True)) == token_ids(expected)

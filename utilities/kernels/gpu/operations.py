@@ -108,8 +108,6 @@ def _flash(varlen: Callable[..., Tensor], qkv: tuple[Tensor, ...], fresh: FreshP
         max_seqlen_k=fresh.longest,
         softmax_scale=attention.scale,
         causal=True,
-        window_size=(attention.window - 1, 0)
-        if attention.window
-        else (-1, -1),  # it does not count the query's own key
+        window_size=(attention.window - 1, 0) if attention.window else (-1, -1),  # without the query's own key
         alibi_slopes=attention.slopes,
     ).flatten(1)

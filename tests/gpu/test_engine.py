@@ -1,0 +1,119 @@
+"""The whole engine on the Triton back end."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import driving, mpt_reference
+from tests.support.checkpoints import mpt_config, mpt_weights, write, write_llama
+from tests.support.driving import divergence_from, generate, in_transformers, random_prompt, token_ids
+from utilities.errors import LoadError
+from utilities.generation import Request, Stopping
+from utilities.kernels.gpu import rowwise
+from utilities.kernels.gpu.card import INTERPRETER
+from utilities.model import selection
+
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CROWDED = {"max_rolling_batch_prefill_tokens": 40, "kv_cache_tokens": 128, "max_model_len": 128}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Each family's folder, and its logits from something that is not our engine."""
+    config = mpt_config(d_model=48, n_heads=3, no_bias=False, attn_config={"clip_qkv": 2, "qk_ln": True})
+    mpt = write(tmp_path_factory.mktemp("mpt"), config, mpt_weights(config))
+    llama = write_llama(tmp_path_factory.mktemp("llama"), model_type="mistral", sliding_window=40)
+    return {
+        "mpt": (mpt, partial(mpt_reference.logits, config, mpt_weights(config))),
+        "llama": (llama, in_transformers(llama)),
+    }
+
+
+@pytest.fixture(scope="module", params=["mpt", "llama"])
+def crowded(request, models, load_on_card):
+    """In fp32, with so little room that prompts are chunked and sequences are preempted."""
+    folder, oracle = models[request.param]
+    return oracle, load_on_card(folder, attention_backend="triton", dtype="fp32", **CROWDED)
+
+
+@settings(max_examples=4)
+@given(lengths=st.lists(st.sampled_from([1, 2, 30, 31, 32, 33, 63, 64]), min_size=2, max_size=3, unique=True))
+def test_ragged_batches_around_page_boundaries_match_the_reference(crowded, lengths):
+    assert divergence_from(*crowded, [random_prompt(length, seed=length) for length in lengths], new_tokens=3) < 1e-7
+
+
+def test_a_preempted_sequence_matches_the_reference(crowded):
+    scheduler = crowded[1].engine.scheduler
+    before = scheduler.preemptions
+    assert divergence_from(*crowded, [random_prompt(63), random_prompt(31), random_prompt(30)], new_tokens=4) < 1e-7
+    assert scheduler.preemptions > before
+
+
+@pytest.mark.parametrize("family", ["mpt", "llama"])
+def test_fp16_stays_close(models, load_on_card, family):
+    folder, oracle = models[family]
+    service = load_on_card(folder, attention_backend="triton", enforce_eager=family == "mpt")
+    assert service.backend.dtype == torch.float16
+    assert divergence_from(oracle, service, [random_prompt(35), random_prompt(3)], new_tokens=3) < 1e-3
+
+
+def test_sampling_on_the_device_gives_the_hosts_tokens(crowded):
+    parameters = {"temperature": 1.2, "top_p": 0.9, "repetition_penalty": 1.4, "seed": 3, "max_new_tokens": 5}
+    on_the_host = driving.load(crowded[1].settings.model, attention_backend="torch")
+    actual, expected = (token_ids(generate(each, "my garden", **parameters)) for each in (crowded[1], on_the_host))
+    assert actual == expected
+
+
+def test_a_wrong_kernel_fails_the_self_check(models, load_on_card, card, no_flash_attn, monkeypatch, caplog):
+    activate = rowwise.activate
+    monkeypatch.setattr(rowwise, "activate", lambda x, _, gated: activate(x, "relu", gated))
+    with pytest.raises(LoadError, match=r"attention_backend=triton cannot be had.*self-check"):
+        load_on_card(models["llama"][0], attention_backend="triton")
+    monkeypatch.setattr(selection, "find_card", lambda _: card)
+    assert load_on_card(models["llama"][0], device_id=0).backend.description.startswith("torch")
+    assert "slower than triton: it failed the self-check" in caplog.text
+
+
+def test_a_kernel_that_raises_steps_down(tiny_mpt, load_on_card, card, no_flash_attn, monkeypatch, caplog):
+    def no_image(*_):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(rowwise, "normalise", no_image)
+    monkeypatch.setattr(selection, "find_card", lambda _: replace(card, has_bf16=False))
+    service = load_on_card(tiny_mpt, device_id=0)
+    assert "slower than triton: it raised RuntimeError: no kernel image" in caplog.text
+    assert len(token_ids(generate(service, "Monday", max_new_tokens=2, ignore_eos_token=True))) == 2
+
+
+def test_bf16_becomes_fp16_on_a_card_without_it(tiny_mpt, load_on_card, card, monkeypatch, caplog):
+    asked = []
+    monkeypatch.setattr(selection, "find_card", lambda index: asked.append(index) or replace(card, has_bf16=False))
+    assert load_on_card(tiny_mpt, device_id=3, attention_backend="torch").backend.dtype == torch.float16
+    assert "has no bf16" in caplog.text
+    assert asked == [3]
+
+
+@needs_a_gpu
+def test_the_torch_back_end_on_the_gpu(models, load_on_card):
+    folder, oracle = models["llama"]
+    service = load_on_card(folder, attention_backend="torch", dtype="fp32")
+    assert service.backend.device != INTERPRETER.device
+    assert divergence_from(oracle, service, [random_prompt(70), random_prompt(3)]) < 1e-7
+
+
+@needs_a_gpu
+def test_a_decode_step_waits_for_the_gpu_once(crowded):
+    engine = crowded[1].engine
+    engine.add(Request(random_prompt(5), Stopping(2)))
+    engine.step()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as waits:
+            engine.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1

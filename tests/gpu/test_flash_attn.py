@@ -1,0 +1,75 @@
+"""A wheel with flash-attn's signature, from its installation to the model's logits."""
+
+import logging
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from tests.support import mpt_reference, wheels
+from tests.support.checkpoints import mpt_config, mpt_weights, write_llama, write_mpt
+from tests.support.driving import divergence_from, in_transformers, random_prompt
+from utilities.errors import LoadError
+from utilities.kernels.gpu.wheels import fitting_name
+from utilities.model import selection
+
+pytestmark = pytest.mark.usefixtures("no_flash_attn")
+PROMPTS = [random_prompt(35), random_prompt(7)]
+
+
+@pytest.fixture
+def load_automatically(load_on_card, card, monkeypatch):
+    """As on an Ampere card, with nothing forced."""
+    monkeypatch.setattr(selection, "find_card", lambda _: replace(card, capability=(8, 0)))
+    return partial(load_on_card, device_id=0, enforce_eager=True)
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+def test_a_bundled_wheel_is_installed_selected_and_called(tmp_path, load_automatically, caplog):
+    folder = write_mpt(tmp_path / "model")
+    wheel = wheels.build(folder / "lib/extra_dependencies", wheels.WORKING)
+    before = sorted(folder.rglob("*"))
+    service = load_automatically(folder)
+    assert wheel.name in service.backend.description
+    assert not warnings(caplog)
+    assert sorted(folder.rglob("*")) == before  # the model directory may be read-only
+
+    calls = sys.modules["flash_attn"].CALLS
+    calls.clear()
+    oracle = partial(mpt_reference.logits, mpt_config(), mpt_weights(mpt_config()))
+    assert divergence_from(oracle, service, PROMPTS, new_tokens=2) < 1e-3
+    assert calls == [[35, 7]] * 2  # once per layer, and never to decode
+
+
+def test_it_takes_a_window_and_leaves_cached_prompts_to_triton(tmp_path, load_automatically):
+    folder = write_llama(tmp_path / "model", model_type="mistral", sliding_window=9)
+    wheels.build(tmp_path / "wheels", wheels.WORKING)
+    service = load_automatically(folder, flash_attn_wheel_dir=tmp_path / "wheels", max_rolling_batch_prefill_tokens=30)
+    calls = sys.modules["flash_attn"].CALLS
+    calls.clear()
+    assert divergence_from(in_transformers(folder), service, PROMPTS, new_tokens=2) < 1e-3
+    assert calls == [[30], [30], [7], [7]]
+
+
+def test_wrong_numbers_make_the_self_check_step_down(tmp_path, tiny_mpt, load_automatically, caplog):
+    wheels.build(tmp_path, wheels.WORKING.replace("SLOPE_FACTOR = 1", "SLOPE_FACTOR = 0.8"))
+    service = load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, dtype="fp16")
+    assert service.backend.description.startswith("Triton")
+    assert "flash-attn" not in service.backend.description
+    (warning,) = warnings(caplog)
+    assert "slower than flash_attn: it failed the self-check" in warning
+
+
+def test_no_wheel_is_one_line_with_the_name_that_would_fit(tmp_path, tiny_mpt, load_automatically, caplog):
+    assert load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, dtype="fp16").backend.description[:6] == "Triton"
+    (warning,) = warnings(caplog)
+    assert f"Put {fitting_name()} in {tmp_path}" in warning
+
+
+def test_forcing_it_fails_when_it_cannot_be_had(tmp_path, tiny_mpt, load_automatically):
+    with pytest.raises(LoadError, match=r"attention_backend=flash_attn cannot be had.*no wheel"):
+        load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, attention_backend="flash_attn")

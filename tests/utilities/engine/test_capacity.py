@@ -1,0 +1,68 @@
+"""How a GPU's memory is shared out, and what is said when it runs short. None of it touches a device."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from handlers.diagnosis import ORDINARY_MODEL
+from tests.support.driving import load
+from utilities.engine import loading
+from utilities.engine.capacity import Memory, plan_capacity
+from utilities.errors import LoadError
+from utilities.kernels.interface import Attention
+from utilities.kernels.reference import TorchBackend
+from utilities.settings import Settings
+
+GB = 10**9
+MPT_7B = replace(
+    ORDINARY_MODEL,
+    layers=32,
+    hidden_size=4096,
+    mlp_size=16384,
+    vocab_size=50432,
+    max_positions=65536,
+    attention=Attention(32, 32, 128, 1.0),
+)
+CUDA = TorchBackend(torch.device("cuda", 0), torch.float16)
+A10_WITH_THE_WEIGHTS = Memory(free=10 * GB, total=24 * GB)
+
+
+def cache_bytes(**options):
+    pages = plan_capacity(Settings(**options), MPT_7B, CUDA, A10_WITH_THE_WEIGHTS).pages
+    return pages * CUDA.page_bytes(MPT_7B.layers, MPT_7B.attention)
+
+
+def test_the_cache_takes_what_the_utilization_leaves(caplog):
+    assert 5 * GB < cache_bytes() < 10 * GB - 2.4 * GB
+    assert cache_bytes() - cache_bytes(gpu_memory_utilization=0.8) == pytest.approx(2.4 * GB, rel=0.01)
+    assert "fewer than one sequence of 65536" in caplog.text
+
+
+def test_it_takes_no_more_than_a_full_batch_can_use():
+    assert cache_bytes(max_model_len=1024, max_rolling_batch_size=2) == 2048 * 2 * 32 * 4096 * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"max_model_len": 65536}, "lower option.max_model_len"),
+        ({"gpu_memory_utilization": 0.5}, "Raise option.gpu_memory_utilization"),
+        ({"kv_cache_tokens": 50000}, r"only \d+ fit"),
+    ],
+)
+def test_too_little_memory_names_the_option(options, advice):
+    with pytest.raises(LoadError, match=advice):
+        cache_bytes(**options)
+
+
+@pytest.mark.parametrize(
+    ("stage", "advice"), [("assemble_decoder", "Lower option.dtype"), ("DecoderRunner", "Lower option.gpu_memory_util")]
+)
+def test_running_out_of_memory_at_load_says_what_to_lower(tiny_mpt, monkeypatch, stage, advice):
+    def allocate(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(loading, stage, allocate)
+    with pytest.raises(LoadError, match=advice):
+        load(tiny_mpt, dtype="fp32")

@@ -1,0 +1,76 @@
+"""The static buffers and the padding that a CUDA graph's replay relies on."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from utilities.kernels.gpu.graphs import ONE_TOKEN, GraphedSteps, bucket_sizes
+from utilities.kernels.gpu.staging import CARGO_WORDS, NO_SLOT, Stager
+from utilities.kernels.interface import PAGE_TOKENS, Batch, Piece, StepLimits
+
+CPU = torch.device("cpu")
+LIMITS = StepLimits(tokens=100, sequences=12, pages=48)
+
+
+def stager(separate_fresh=False):
+    return Stager(CPU, LIMITS, span_tokens=16, separate_fresh=separate_fresh)
+
+
+def decoding(positions):
+    pages = np.arange(LIMITS.pages)[::-1].reshape(-1, 4).tolist()
+    return Batch.of([Piece([7 + at], at, own, sampled=True) for at, own in zip(positions, pages, strict=False)])
+
+
+@given(st.integers(1, 2000))
+def test_buckets_cover_every_batch_with_little_padding(sequences):
+    sizes = bucket_sizes(sequences)
+    assert sizes == sorted(set(sizes))
+    assert (sizes[0], sizes[-1]) == (1, sequences)
+    assert all(larger <= 2 * smaller for smaller, larger in pairwise(sizes))
+
+
+@given(st.lists(st.lists(st.integers(0, 127), min_size=1, max_size=8), min_size=1, max_size=4), st.booleans())
+def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh):
+    buffers = stager(separate_fresh)
+    captured, _ = buffers.upload(ONE_TOKEN, 8)
+    for positions in steps:
+        batch, rows = decoding(positions), len(positions)
+        assert buffers.upload(batch, 8)[0].fresh is None
+        pages = [batch.page_table[row, at // PAGE_TOKENS] for row, at in enumerate(positions)]
+        slots = [page * PAGE_TOKENS + at % PAGE_TOKENS for page, at in zip(pages, positions, strict=True)]
+        assert captured.token_ids[:rows].tolist() == batch.token_ids.tolist()
+        assert captured.slots.tolist() == slots + [NO_SLOT] * (8 - rows)
+        assert captured.positions.tolist() == positions + [0] * (8 - rows)
+        assert captured.decode_spans[:, 0].tolist() == list(range(8))  # every padding row is written too
+        for (_, _, at, first_page), page in zip(captured.decode_spans.tolist(), pages, strict=False):
+            assert captured.pages[first_page + at // PAGE_TOKENS] == page
+
+
+def test_decode_steps_replay_the_next_bucket_and_others_run_eagerly():
+    seen = []
+
+    def forward(batch):
+        seen.append(batch)
+        return batch.token_ids[batch.sampled_rows.long(), None]
+
+    step = GraphedSteps(forward, stager(), CPU, [1, 4, 8])
+    assert step(decoding([3, 40, 5])).logits.flatten().tolist() == [10, 47, 12]
+    assert step(decoding([1, 2])).logits.flatten().tolist() == [8, 9]
+    step(Batch.of([Piece([1, 2, 3], 0, [0], sampled=True)]))
+    assert seen[0] is seen[1]
+    assert [len(batch.token_ids) for batch in seen] == [4, 4, 3]
+
+
+@pytest.mark.parametrize("words", [10, 2 * CARGO_WORDS])
+def test_a_batch_and_its_cargo_travel_in_one_copy_unless_the_cargo_is_huge(words, monkeypatch):
+    buffers, cargo, made = stager(), np.arange(words, dtype=np.int32), []
+    copy = torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *tensors, **options: made.append(copy(*tensors, **options)))
+    staged, arrived = buffers.upload(Batch.of([Piece([1], 0, [0], sampled=True)], cargo))
+    assert np.array_equal(arrived, cargo)
+    assert len(made) == 1
+    assert (arrived.untyped_storage().data_ptr() == staged.pages.untyped_storage().data_ptr()) == (words < CARGO_WORDS)
