@@ -60,7 +60,7 @@ TINY_SHAPES = {
     "tiny MPT": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
     "tiny Llama": llama(32, 64, layers=1, heads=2, kv_heads=1, vocabulary=320),
 }
-REAL_SIZES = WorkloadSizes(requests=128, in_flight=64)
+REAL_SIZES = WorkloadSizes(requests=512, in_flight=64)  # enough that the last, emptying batch counts for little
 TINY_SIZES = WorkloadSizes(requests=4, in_flight=2, divisor=32)
 
 
@@ -142,7 +142,7 @@ def main() -> int:
     status = subprocess.call([sys.executable, "-m", "pytest", "-q", arguments.tests]) if arguments.tests else 0
     bandwidth = read_bandwidth()
     print(f"Measured read bandwidth: {bandwidth / 1e9:.0f} GB/s")
-    shapes, sizes, rounds = (TINY_SHAPES, TINY_SIZES, 1) if arguments.tiny else (REAL_SHAPES, REAL_SIZES, 3)
+    shapes, sizes, rounds = (TINY_SHAPES, TINY_SIZES, 1) if arguments.tiny else (REAL_SHAPES, REAL_SIZES, 2)
     for name, config in shapes.items():
         measure(name, config, sizes, rounds, bandwidth)
         gc.collect()

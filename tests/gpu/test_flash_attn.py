@@ -46,7 +46,7 @@ def test_a_bundled_wheel_is_installed_selected_and_called(tmp_path, load_automat
 
 
 def test_it_takes_a_window_and_leaves_cached_prompts_to_triton(tmp_path, load_automatically):
-    folder = write_llama(tmp_path / "model", model_type="mistral", sliding_window=9)
+    folder = write_llama(tmp_path / "model", model_type="mistral", sliding_window=9, head_dim=16)
     wheels.build(tmp_path / "wheels", wheels.WORKING)
     service = load_automatically(folder, flash_attn_wheel_dir=tmp_path / "wheels", max_rolling_batch_prefill_tokens=30)
     calls = sys.modules["flash_attn"].CALLS

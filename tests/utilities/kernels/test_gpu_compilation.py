@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.tools import ROOT
 
-SHARED_KIB_PER_BLOCK = {80: 163, 86: 99, 89: 99, 90: 227}
+SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB_PER_BLOCK)
@@ -28,5 +28,5 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(architecture):
     }
     assert {each["kernel"] for each in compiled} == defined
     assert max(each["shared"] for each in compiled) <= SHARED_KIB_PER_BLOCK[architecture] * 1024
-    # All but the fp32 model's prefill and decode.
-    assert sum(not each["tensor_cores"] for each in compiled if each["kernel"] == "attention_kernel") == 2
+    if architecture >= 80:  # all but the fp32 model's prefill and decode
+        assert sum(not each["tensor_cores"] for each in compiled if each["kernel"] == "attention_kernel") == 2

@@ -5,29 +5,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from utilities.kernels.gpu.tiling import DECODE_ROWS, MOST_SPLITS, PREFILL_ROWS, Tiling, decode_splits
+from utilities.kernels.gpu.card import Card
+from utilities.kernels.gpu.tiling import MOST_SPLITS, Tiling, decode_splits
 from utilities.kernels.interface import PAGE_TOKENS, UNLIMITED_WINDOW, Attention
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
 
 
-def prefill(queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor) -> None:
+def prefill(
+    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, card: Card
+) -> None:
     """`spans` is [spans, 4]: first row, tokens, first position, and where in `pages` its sequence's pages begin."""
-    _attend(queries, cache, spans, pages, attention, Tiling.of(attention, PREFILL_ROWS, cache.itemsize), out, None)
+    tiling = Tiling.of(attention, card, cache.itemsize, decoding=False)
+    _attend(queries, cache, spans, pages, attention, tiling, out, None)
 
 
 def decode(
-    queries: Tensor,
-    cache: Tensor,
-    spans: Tensor,
-    pages: Tensor,
-    attention: Attention,
-    out: Tensor,
-    multiprocessors: int,
+    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, card: Card
 ) -> None:
     """For spans of one token. Each context is split between programs, and their results are merged."""
-    tiling = Tiling.of(attention, DECODE_ROWS, cache.itemsize)
-    splits = decode_splits(len(spans) * tiling.head_blocks, multiprocessors)
+    tiling = Tiling.of(attention, card, cache.itemsize, decoding=True)
+    splits = decode_splits(len(spans) * tiling.head_blocks, card.multiprocessors)
     parts = queries.new_empty(len(spans), attention.heads, splits, attention.head_dim, dtype=torch.float32)
     log_totals = parts.new_empty(parts.shape[:-1])
     _attend(queries, cache, spans, pages, attention, tiling, parts, log_totals)

@@ -12,7 +12,7 @@ from utilities.kernels.gpu.flash import FlashAttention
 from utilities.kernels.gpu.graphs import GraphedSteps, bucket_sizes
 from utilities.kernels.gpu.operations import FusedMatrix, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
-from utilities.kernels.gpu.tiling import PREFILL_ROWS, Tiling
+from utilities.kernels.gpu.tiling import Tiling
 from utilities.kernels.interface import Attention, Operations, Projection, Step, StepLimits
 from utilities.kernels.tensors import TensorStorage
 
@@ -32,8 +32,11 @@ class TritonBackend(TensorStorage):
         self.description = f"Triton back end on {card.name}" + (
             f", with flash-attn from {flash.source}" if flash else ""
         )
+        # Otherwise cuBLAS may add up the parts of a split product in 16 bits.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         self._card = card
-        self._span_tokens = Tiling.of(attention, PREFILL_ROWS, dtype.itemsize).tokens
+        self._span_tokens = Tiling.of(attention, card, dtype.itemsize, decoding=False).tokens
         self._flash_varlen = flash.varlen if flash else None
         self._use_graphs = use_graphs
 

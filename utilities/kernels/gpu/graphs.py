@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -65,7 +66,8 @@ class CudaGraphs:
             call()  # compiling kernels and setting up cuBLAS are not allowed during a capture
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+        with _without_collection(), capturing:
             result = call()
 
         def replay() -> Tensor:
@@ -73,3 +75,15 @@ class CudaGraphs:
             return result
 
         return replay
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing an old graph or kernel in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -79,9 +79,9 @@ class TritonOperations(TensorOperations):
         queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache, batch.slots, attention)
         out = queries.new_empty(queries.shape)
         if len(batch.decode_spans):
-            paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._card.multiprocessors)
+            paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._card)
         if len(batch.prefill_spans):
-            paged.prefill(queries, cache, batch.prefill_spans, batch.pages, attention, out)
+            paged.prefill(queries, cache, batch.prefill_spans, batch.pages, attention, out, self._card)
         if batch.fresh and self._flash_varlen:
             out[batch.fresh.first_row :] = _flash(self._flash_varlen, (queries, keys, values), batch.fresh, attention)
         return out

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from utilities.kernels.gpu.card import AMPERE, Card
 from utilities.kernels.interface import Attention
 
-DECODE_ROWS = 16  # the least that tensor cores multiply
-PREFILL_ROWS = 64
+FEWEST_ROWS = 16  # that tensor cores multiply
+MOST_ROWS = 64
 MOST_SPLITS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4
-TILE_BYTES = 16 << 10  # of keys, and of values. Two stages of both fit the 99 KiB of sm_86 with room for the queries
+# Of keys, and of values. Two stages of both, and twice this of queries, fit the 99 KiB of sm_86.
+TILE_BYTES = 16 << 10
+TILE_BYTES_BEFORE_AMPERE = 4 << 10  # Triton uses no tensor cores there, and more would spill from the registers
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,14 @@ class Tiling:
         return self.rows // self.heads
 
     @classmethod
-    def of(cls, attention: Attention, rows: int, element_bytes: int) -> Tiling:
+    def of(cls, attention: Attention, card: Card, element_bytes: int, decoding: bool) -> Tiling:
+        dim = max(16, 1 << (attention.head_dim - 1).bit_length())
+        modern = card.capability >= AMPERE
+        per_tile = (TILE_BYTES if modern else TILE_BYTES_BEFORE_AMPERE) // (dim * element_bytes)
+        rows = min(max(2 * per_tile, FEWEST_ROWS), MOST_ROWS) if modern and not decoding else FEWEST_ROWS
         group = attention.heads // attention.kv_heads
         heads = min(group, rows)
-        dim = max(16, 1 << (attention.head_dim - 1).bit_length())
-        keys = min(max(TILE_BYTES // (dim * element_bytes), 16), 64)
-        return cls(rows, heads, attention.kv_heads * -(-group // heads), keys, dim)
+        return cls(rows, heads, attention.kv_heads * -(-group // heads), min(max(per_tile, 16), 64), dim)
 
 
 def decode_splits(programs: int, multiprocessors: int) -> int:
