@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8080
 PYTHON ?= python3
 BIN := .venv/bin
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: serve bench gpu test test-all lint
 
@@ -14,11 +15,12 @@ bench: .venv/installed
 gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu
 
-test: .venv/installed
+test: .venv-lmi/installed
 	$(BIN)/pytest
 
-test-all: .venv/installed
-	$(BIN)/pytest --all-hosts
+test-all: .venv-lmi/installed
+	$(BIN)/pytest --all-hosts --all-backends
+	.venv-lmi/bin/python -m pytest --all-hosts --all-backends
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -29,4 +31,11 @@ lint: .venv/installed
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+# transformers as the LMI images have it, and TGI's client, which needs the same old Hub client. The rest is .venv's.
+.venv-lmi/installed: .venv/installed
+	$(PYTHON) -m venv .venv-lmi
+	.venv-lmi/bin/python -m pip install "transformers==4.57.*" text-generation
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv-lmi/bin/python $(SITE))/main.pth"
 	touch $@

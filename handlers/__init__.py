@@ -7,11 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from handlers.hosts.djl import create_handle
+    from handlers.hosts.in_process import LLM
     from handlers.service import TextGenerationService
+    from utilities.formatters import input_formatter, output_formatter
 
-__all__ = ["TextGenerationService", "create_handle"]
+__all__ = ["LLM", "TextGenerationService", "create_handle", "input_formatter", "output_formatter"]
 
-_MODULES = {"TextGenerationService": "handlers.service", "create_handle": "handlers.hosts.djl"}
+_MODULES = {
+    "LLM": "handlers.hosts.in_process",
+    "TextGenerationService": "handlers.service",
+    "create_handle": "handlers.hosts.djl",
+    "input_formatter": "utilities.formatters",
+    "output_formatter": "utilities.formatters",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from handlers.families import service_for
-from utilities.engine.capacity import Memory, plan_capacity
+from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.engine.loading import weights_remedy
-from utilities.errors import LoadError
+from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.gpu import wheels
 from utilities.kernels.interface import PAGE_TOKENS, Attention, Backend, dtype_name
 from utilities.machine import available_memory, usable_cores
@@ -51,6 +51,8 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
     }
     try:
         spec, stored_dtype = _describe(properties, settings) if settings.model_id else (ORDINARY_MODEL, torch.float16)
+        if isinstance(spec, UnsupportedError):  # only a load shows what transformers makes of it
+            return report | {"backend": {"name": "transformers", "why": str(spec)}}
         selection = select_backend(settings, spec, stored_dtype)
         report["backend"] = {
             "name": selection.name,
@@ -66,11 +68,11 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
     return report
 
 
-def _describe(properties: Mapping[str, str], settings: Settings) -> tuple[DecoderSpec, torch.dtype]:
-    checkpoint = Checkpoint(locate(settings.model, settings.revision, with_weights=False), with_weights=False)
+def _describe(properties: Mapping[str, str], settings: Settings) -> tuple[DecoderSpec | UnsupportedError, torch.dtype]:
+    checkpoint = Checkpoint(locate(settings, with_weights=False), with_weights=False)
     stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     dtype = next((each for each in FLOAT_TYPES if dtype_name(each) == stated), torch.float16)
-    return service_for(properties).checked_spec(checkpoint), dtype
+    return service_for(properties).choose_decoder(checkpoint, settings), dtype
 
 
 def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[str, Any]) -> None:
@@ -85,7 +87,7 @@ def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[s
     }
     if weights > memory.free:
         raise LoadError(f"The weights do not fit. {weights_remedy(spec, backend.dtype)}")
-    capacity = plan_capacity(settings, spec, backend, Memory(memory.free - weights, memory.total))
+    capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory(memory.free - weights, memory.total))
     report |= {"fits": True, "kv_cache_tokens": capacity.pages * PAGE_TOKENS, "tokens_per_request": capacity.context}
 
 

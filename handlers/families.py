@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from handlers.generic import GenericService
 from handlers.service import TextGenerationService
 from utilities.errors import LoadError
 from utilities.model.files import locate, read_json
@@ -18,12 +19,10 @@ from utilities.settings import Settings
 def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
     """A new service, not yet initialized."""
     settings = Settings.from_properties(properties)
-    config = read_json(locate(settings.model, settings.revision, with_weights=False) / "config.json")
-    families = find_families()
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in families:
-        raise LoadError(f"{settings.model} has model_type {model_type!r}. Supported: {', '.join(sorted(families))}")
-    return families[model_type]()
+    model_type = read_json(locate(settings, with_weights=False) / "config.json").get("model_type")
+    if not isinstance(model_type, str):
+        raise LoadError(f"{settings.model}: config.json should name a model_type, got {model_type!r}")
+    return find_families().get(model_type, GenericService)()
 
 
 def find_families() -> dict[str, type[TextGenerationService]]:

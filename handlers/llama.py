@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from transformers import LlamaConfig, MistralConfig
 
 from handlers.service import TextGenerationService
 from utilities.kernels.interface import Attention
+from utilities.model.chat import LLAMA_2
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import rope_of
 from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
@@ -29,32 +32,32 @@ NAMES = WeightNames(
 class LlamaService(TextGenerationService):
     model_types = tuple(CONFIGS)
     end_tokens = ("<|eot_id|>",)  # the first Llama 3 instruct checkpoints left it out of their configs
+    chat_format = LLAMA_2
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
-        if len(set(getattr(config, "layer_types", None) or ())) > 1:
-            raise unsupported("layer_types", "a mix of kinds")
-        heads = config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return DecoderSpec(
-            names=NAMES,
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            mlp_size=config.intermediate_size,
-            layers=config.num_hidden_layers,
-            max_positions=config.max_position_embeddings,
-            attention=Attention(
-                heads=heads,
-                kv_heads=config.num_key_value_heads,
-                head_dim=head_dim,
-                scale=head_dim**-0.5,
-                window=config.sliding_window if config.model_type == "mistral" else None,
-            ),
-            rope=rope_of(config, head_dim),
-            activation=activation_named(config.hidden_act, "hidden_act"),
-            norm_eps=config.rms_norm_eps,
-            rms_norm=True,
-            attention_bias=getattr(config, "attention_bias", False),
-            mlp_bias=getattr(config, "mlp_bias", False),
-            tied_head=config.tie_word_embeddings,
-        )
+        return llama_spec(config, window=config.sliding_window if config.model_type == "mistral" else None)
+
+
+def llama_spec(config: Any, window: int | None) -> DecoderSpec:
+    if len(set(getattr(config, "layer_types", None) or ())) > 1:
+        raise unsupported("layer_types", "a mix of kinds")
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return DecoderSpec(
+        names=NAMES,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        layers=config.num_hidden_layers,
+        max_positions=config.max_position_embeddings,
+        attention=Attention(heads, config.num_key_value_heads, head_dim, scale=head_dim**-0.5, window=window),
+        rope=rope_of(config, head_dim),
+        activation=activation_named(config.hidden_act, "hidden_act"),
+        norm_eps=config.rms_norm_eps,
+        rms_norm=True,
+        qkv_bias=getattr(config, "attention_bias", False),
+        attention_output_bias=getattr(config, "attention_bias", False),
+        mlp_bias=getattr(config, "mlp_bias", False),
+        tied_head=config.tie_word_embeddings,
+    )

@@ -9,6 +9,7 @@ from typing import Any
 from handlers.service import TextGenerationService
 from utilities.errors import LoadError
 from utilities.kernels.interface import Attention
+from utilities.model.chat import CHATML
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import alibi_slopes
 from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
@@ -25,11 +26,24 @@ UNSUPPORTED = (
     "kv_dim",
     "nope",
 )
+DEFAULTS = {
+    "alibi_bias_max": 8,
+    "attn_type": "multihead_attention",
+    "expansion_ratio": 4,
+    "ffn_act_fn": {"name": "gelu"},
+    "ffn_type": "mptmlp",
+    "fused_qkv": True,
+    "learned_pos_emb": True,
+    "norm_type": "low_precision_layernorm",
+    "sliding_window_size": -1,
+    "tie_word_embeddings": True,
+}
 
 
 class MptService(TextGenerationService):
     model_types = ("mpt",)
     end_tokens = ("<|im_end|>",)  # ends a turn of the chat models
+    chat_format = CHATML
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = _flat_config(checkpoint)
@@ -60,13 +74,22 @@ class MptService(TextGenerationService):
             norm_eps=config.get("norm_eps", config.get("layer_norm_epsilon", 1e-5)),
             rms_norm=rms_norm,
             norm_bias=biased and not rms_norm,
-            attention_bias=config.get("attention_bias", biased),
+            qkv_bias=config.get("attention_bias", biased),
+            attention_output_bias=config.get("attention_bias", biased),
             mlp_bias=biased,
             qk_norm_per_head=config.get("qk_gn", False),
             clip_qkv=config.get("clip_qkv") or math.inf,
             logit_scale=hidden**-0.5 if logit_scale == "inv_sqrt_d_model" else float(logit_scale),
             tied_head=config["tie_word_embeddings"],
         )
+
+    def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
+        """Its MPT class is right for mpt-7b's options, and silently ignores most others."""
+        config = _flat_config(checkpoint)
+        plain = DEFAULTS | {"alibi": True, "no_bias": True, "learned_pos_emb": False, "norm_type": config["norm_type"]}
+        extras = (*UNSUPPORTED, "qk_ln", "qk_gn", "logit_scale", "norm_eps", "head_dim", "attention_bias")
+        as_plain = all(config[key] == value for key, value in plain.items()) and "layernorm" in config["norm_type"]
+        return as_plain and not any(config.get(key) for key in (*extras, "attn_temperature_tuning", "ffn_hidden_size"))
 
 
 def _flat_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -75,16 +98,7 @@ def _flat_config(checkpoint: Checkpoint) -> dict[str, Any]:
         # llm-foundry and transformers disagree on these two defaults, so the tensors decide.
         "alibi": "transformer.wpe.weight" not in checkpoint.tensor_names,
         "no_bias": BLOCK.format(0) + "ffn.up_proj.bias" not in checkpoint.tensor_names,
-        "alibi_bias_max": 8,
-        "attn_type": "multihead_attention",
-        "expansion_ratio": 4,
-        "ffn_act_fn": {"name": "gelu"},
-        "ffn_type": "mptmlp",
-        "fused_qkv": True,
-        "learned_pos_emb": True,
-        "norm_type": "low_precision_layernorm",
-        "sliding_window_size": -1,
-        "tie_word_embeddings": True,
+        **DEFAULTS,
     }
     sections = (
         checkpoint.config,

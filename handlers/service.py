@@ -11,18 +11,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers import djl_messages
-from utilities.engine.loading import load_engine
+from utilities.engine.engine import Engine
+from utilities.engine.loading import Loaded, load_decoder, load_with_transformers
 from utilities.engine.thread import EngineThread
-from utilities.errors import LoadError, as_request_error
+from utilities.errors import LoadError, UnsupportedError, as_request_error
 from utilities.exchange import Call, Cancel, Send
-from utilities.input_processing import build_requests, parse_call
+from utilities.formats.order import Order, Served
+from utilities.formatters import Formatters
+from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
 from utilities.kernels.interface import PAGE_TOKENS, dtype_name
+from utilities.model.chat import PLAIN, Chat, ChatFormat
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.files import locate
-from utilities.model.spec import DecoderSpec
-from utilities.model.vocabulary import Vocabulary
-from utilities.model.weights import StoredWeights, Weights, with_stored_head
+from utilities.model.spec import DecoderSpec, unsupported
+from utilities.model.vocabulary import Vocabulary, load_tokenizer
+from utilities.model.weights import StoredWeights, Weights, as_stored
 from utilities.output_formatting import Reply, error_chunk
+from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
 
 if TYPE_CHECKING:
@@ -34,23 +39,29 @@ logger = logging.getLogger(__name__)
 class TextGenerationService(ABC):
     """Loads one checkpoint and answers calls in any supported format, from any number of threads."""
 
-    model_types: ClassVar[tuple[str, ...]]  # the values of config.json's `model_type` that the family loads
+    model_types: ClassVar[tuple[str, ...]] = ()  # the values of config.json's `model_type` that it loads, or any
     end_tokens: ClassVar[tuple[str, ...]] = ()  # also end generation, where the tokenizer has them
+    chat_format: ClassVar[ChatFormat] = PLAIN  # for a checkpoint with no template of its own
     initialized = False
+    spec: DecoderSpec | None = None  # None on transformers' own model
 
     @abstractmethod
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        """Translate the checkpoint's config, refusing by name whatever the decoder does not implement."""
+        """Translate the checkpoint's config, raising `unsupported` for whatever the decoder does not implement."""
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         """`properties` are the keys of serving.properties, without `option.`."""
         started = time.monotonic()
         self.settings = settings = Settings.from_properties(properties)
         report_unused_options(properties)
+        self._formatters = Formatters.load(settings)
         checkpoint = self.checkpoint(settings)
-        self.spec = spec = self.checked_spec(checkpoint)
-        self.vocabulary = Vocabulary(checkpoint, spec.vocab_size, self.end_tokens)
-        self.engine, self.backend = load_engine(settings, spec, self.weights(checkpoint, spec), self.vocabulary)
+        tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
+        loaded = self._load(checkpoint)
+        self.backend, self._decoder_start = loaded.backend, loaded.decoder_start
+        self.vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, self.end_tokens)
+        self.served = Served(settings, self.vocabulary, Chat(tokenizer, self.chat_format))
+        self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, settings.request_timeout)
         self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
         weakref.finalize(self, self.engine_thread.stop)
         self.initialized = True
@@ -78,30 +89,65 @@ class TextGenerationService(ABC):
 
     def submit(self, call: Call, send: Send) -> Cancel:
         """Start answering. `send` gets the reply's chunks, errors included, perhaps from another thread."""
+        format_class = ROUTE_FORMATS[call.route]
         try:
-            order = parse_call(call, self.settings)
-            self.engine_thread.check_size(len(order.prompts) * order.parameters.num_return_sequences)
-            requests = build_requests(order, self.vocabulary, self.engine.capacity.context)
-            cancel = partial(self.engine_thread.cancel, requests)
-            self.engine_thread.submit(requests, Reply(order, requests, send, cancel))
+            body = self._formatters.format_input(read_body(call), self.tokenizer)
+            format_class = choose_format(body, call.route, self.settings)
+            return self.start(format_class.parse(body, self.served, call.route), send)
         except Exception as error:
-            send(error_chunk(as_request_error(error)))
+            send(error_chunk(as_request_error(error), format_class))
             return lambda: None
+
+    def start(self, order: Order, send: Send) -> Cancel:
+        """Like `submit`, but for a body that is already parsed. It raises what it refuses."""
+        self.engine_thread.check_size(len(order.prompts) * order.parameters.sequences_per_prompt)
+        requests = build_requests(order, self.vocabulary, self.engine.capacity.context, self._decoder_start)
+        cancel = partial(self.engine_thread.cancel, requests)
+        self.engine_thread.submit(requests, Reply(order, requests, send, cancel, self._formatters.format_output))
         return cancel
 
     def checkpoint(self, settings: Settings) -> Checkpoint:
-        return Checkpoint(locate(settings.model, settings.revision))
+        return Checkpoint(locate(settings))
+
+    def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
+        """Whether transformers' class for the family implements this whole config."""
+        return True
 
     def weights(self, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
         return StoredWeights(checkpoint, spec)
 
-    def checked_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+    def choose_decoder(self, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | UnsupportedError:
+        """The spec for our decoder, or the reason that transformers must run the model instead."""
+        try:
+            return self._checked_spec(checkpoint)
+        except UnsupportedError as reason:
+            brings_code = settings.trust_remote_code and "auto_map" in checkpoint.config
+            if not (brings_code or self.transformers_is_faithful(checkpoint)):
+                raise LoadError(f"{reason}, and transformers would get this config wrong") from None
+            if settings.attention_backend not in ("auto", "torch"):
+                raise LoadError(
+                    f"option.attention_backend={settings.attention_backend} cannot be had: {reason}"
+                ) from None
+            return reason
+
+    def _load(self, checkpoint: Checkpoint) -> Loaded:
+        choice = self.choose_decoder(checkpoint, self.settings)
+        if isinstance(choice, UnsupportedError):
+            logger.warning("Using transformers, which is slower: %s. docs/models.md lists what is tuned.", choice)
+            return load_with_transformers(self.settings, checkpoint)
+        self.spec = choice
+        return load_decoder(self.settings, choice, self.weights(checkpoint, choice))
+
+    def _checked_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         model_type = checkpoint.config.get("model_type")
-        if model_type not in self.model_types:
+        if self.model_types and model_type not in self.model_types:
             expected = " or ".join(self.model_types)
             raise LoadError(f"{type(self).__name__} loads model_type {expected}, but config.json has {model_type!r}")
         try:
-            return with_stored_head(self.decoder_spec(checkpoint), checkpoint)
+            spec = self.decoder_spec(checkpoint)
+            if (quantization := checkpoint.config.get("quantization_config")) is not None:
+                raise unsupported("quantization_config", quantization.get("quant_method"))
+            return as_stored(spec, checkpoint)
         except LoadError:
             raise
         except Exception as error:  # a missing key, a wrong type, or transformers' own validation

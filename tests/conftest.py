@@ -11,8 +11,9 @@ if not torch.cuda.is_available():
 from tests.support import checkpoints, driving
 from tests.support.tools import djl_engine, require
 from utilities.model.files import locate
+from utilities.settings import Settings
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -20,11 +21,22 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all-hosts", action="store_true", help="run the contract with SmolLM2 on every host and mode")
+    parser.addoption("--all-backends", action="store_true", help="check every family on the Triton back end too")
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    return locate(checkpoints.SMOLLM)
+    return locate(Settings(model_id=checkpoints.SMOLLM))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return locate(Settings(model_id=checkpoints.GPT2))
+
+
+@pytest.fixture(scope="session")
+def flan_t5():
+    return locate(Settings(model_id=checkpoints.FLAN_T5))
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,10 @@ class LoadError(ValueError):
     """The model cannot be served with this checkpoint, these options or this machine."""
 
 
+class UnsupportedError(LoadError):
+    """Our decoder does not implement this checkpoint. transformers may."""
+
+
 class UnavailableError(RuntimeError):
     """A back end cannot be used here. The message gives the reason and the remedy."""
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from utilities.errors import RequestError
+
+Route: TypeAlias = Literal["invocations", "openai", "tgi", "generate", "generate_stream"]
 
 
 @dataclass(frozen=True)
 class Call:
     body: bytes
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
+    route: Route = "invocations"  # all that DJL ever shows
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from utilities.errors import RequestError
+
+if TYPE_CHECKING:
+    from utilities.model.grammar import Grammar
 
 FinishReason: TypeAlias = Literal["length", "eos_token", "stop_sequence"]
 
@@ -39,6 +42,15 @@ class Stopping:
 
 
 @dataclass(frozen=True, eq=False)
+class Beams:
+    """One beam search. The requests that share this object get its best results, in the order that they came."""
+
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+
+@dataclass(frozen=True, eq=False)
 class Request:
     """One sequence to generate. A call with several prompts or return sequences makes several."""
 
@@ -47,6 +59,10 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one's log-probability
     skip_special_tokens: bool = True
+    scores_prompt: bool = False
+    grammar: Grammar | None = None
+    beams: Beams | None = None
+    source: tuple[int, ...] = ()  # for an encoder-decoder model, whose `prompt` is only the decoder's start
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,7 @@ class Generated:
     request: Request
     token: Token
     finish_reason: FinishReason | None = None
+    prompt_tokens: tuple[Token, ...] = ()  # with the first token, if the request scores its prompt
 
 
 @dataclass(frozen=True)

@@ -4,74 +4,103 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote
 
 from utilities.errors import RequestError, as_request_error
 from utilities.exchange import Cancel, Chunk, Send
-from utilities.formats.order import Answer, Order
+from utilities.formats.order import Answer, Framing, Order
 from utilities.generation import Event, Failed, Generated, Request
 
 logger = logging.getLogger(__name__)
 
 JSON = "application/json"
-JSON_LINES = "application/jsonlines"
+CONTENT_TYPES: dict[Framing, str] = {"json": JSON, "jsonlines": "application/jsonlines", "sse": "text/event-stream"}
 IGNORED_HEADER = "X-Ignored-Parameters"
 MOST_REPORTED = 20
 LONGEST_NAME = 64
 
 
 class Reply:
-    """Listens to a call's requests. It sends exactly one last chunk, whatever happens."""
+    """Listens to a call's requests. It sends exactly one last chunk, whatever happens, and one record per chunk."""
 
-    def __init__(self, order: Order, requests: Sequence[Request], send: Send, cancel: Cancel) -> None:
-        self._order = order
-        self._send = send
-        self._cancel = cancel
-        per_prompt = order.parameters.num_return_sequences
-        self._groups = [[Answer(prompt) for _ in range(per_prompt)] for prompt in order.prompts]
-        self._open = dict(zip(requests, (answer for group in self._groups for answer in group), strict=True))
-        self._headers = {"Content-Type": JSON_LINES if order.stream else JSON, **_report_ignored(order.ignored)}
+    def __init__(
+        self, order: Order, requests: Sequence[Request], send: Send, cancel: Cancel, format_output: Callable[[Any], Any]
+    ) -> None:
+        self._order, self._send, self._cancel, self._format_output = order, send, cancel, format_output
+        per_prompt = order.parameters.sequences_per_prompt
+        answers = [
+            Answer(order.prompts[index // per_prompt].text, len(request.source or request.prompt))
+            for index, request in enumerate(requests)
+        ]
+        self._groups = [answers[first : first + per_prompt] for first in range(0, len(answers), per_prompt)]
+        self._open = dict(zip(requests, enumerate(answers), strict=True))
+        self._headers = {"Content-Type": CONTENT_TYPES[order.framing], **_report_ignored(order.ignored)}
         self._started = False
 
     def __call__(self, event: Event) -> None:
         if event.request not in self._open:
             return
         try:
-            chunk = self._fail(event.error) if isinstance(event, Failed) else self._render(event)
+            if isinstance(event, Failed):
+                raise event.error
+            records = self._records(event)
+            # A string is a marker, such as [DONE], and no business of a formatter's.
+            records = [each if isinstance(each, str) else self._format_output(each) for each in records]
+            framed = [_frame(record, self._order.framing) for record in records]
         except Exception as error:
-            chunk = self._fail(as_request_error(error))
-        if chunk:
+            self._fail(as_request_error(error))
+            return
+        for count, data in enumerate(framed, start=1):
+            self._send(Chunk(data, count == len(framed) and not self._open, {} if self._started else self._headers))
             self._started = True
-            self._send(chunk)
 
-    def _render(self, event: Generated) -> Chunk | None:
-        answer = self._open[event.request]
+    def _records(self, event: Generated) -> list[Any]:
+        order, (index, answer) = self._order, self._open[event.request]
         answer.tokens.append(event.token)
+        answer.text += event.token.text
+        answer.prompt_tokens = answer.prompt_tokens or event.prompt_tokens
         answer.finish_reason = event.finish_reason
         if event.finish_reason:
             del self._open[event.request]
-        if self._order.stream:
-            # In ASCII, because SageMaker cuts a stream anywhere, even inside a character.
-            data = json.dumps(self._order.stream_record(answer), allow_nan=False)
-        elif not self._open:
-            data = json.dumps(self._order.whole_reply(self._groups), allow_nan=False, ensure_ascii=False)
-        else:
-            return None
-        return Chunk(data + "\n", last=not self._open, headers={} if self._started else self._headers)
+        if order.framing != "json":
+            return order.stream_records(index, answer) + ([] if self._open else order.closing_records(self._groups))
+        if self._open:
+            return []
+        for group in self._groups if order.parameters.ranks else ():
+            group.sort(key=self._likelihood, reverse=True)
+        return [order.whole_reply(self._groups)]
 
-    def _fail(self, error: RequestError) -> Chunk:
+    def _likelihood(self, answer: Answer) -> float:
+        total = sum(token.logprob or 0 for token in answer.tokens)
+        return float(total / len(answer.tokens) ** self._order.parameters.length_penalty)
+
+    def _fail(self, error: RequestError) -> None:
         self._open.clear()
         self._cancel()
-        chunk = error_chunk(error)
-        return Chunk(chunk.data) if self._started else chunk  # a stream's status has already gone out
+        if self._started:  # a stream's status has already gone out
+            self._send(Chunk(_frame(self._order.refusal(error)[1], self._order.framing)))
+        else:
+            self._send(error_chunk(error, type(self._order)))
 
 
-def error_chunk(error: RequestError) -> Chunk:
-    """The same body that DJL writes for us where it insists on writing it."""
-    body = json.dumps({"code": error.status, "error": str(error)})
-    return Chunk(body + "\n", headers={"Content-Type": JSON}, error=error)
+def error_chunk(error: RequestError, format_class: type[Order] = Order) -> Chunk:
+    status, body = format_class.refusal(error)
+    return Chunk(json.dumps(body) + "\n", headers={"Content-Type": JSON}, error=RequestError(str(error), status))
+
+
+def _frame(record: Any, framing: Framing) -> str:
+    # A stream is in ASCII, because SageMaker cuts it anywhere, even inside a character.
+    text = (
+        record.rstrip("\n")
+        if isinstance(record, str)
+        else json.dumps(record, allow_nan=False, ensure_ascii=framing != "json")
+    )
+    if framing != "sse":
+        return text + "\n"
+    return "".join(f"data: {line}\n" for line in text.removeprefix("data: ").split("\n")) + "\n"
 
 
 def _report_ignored(keys: Sequence[str]) -> dict[str, str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
@@ -38,7 +40,6 @@ NEUTRAL_VALUES = {
     "pipeline_parallel_degree": "1",
     "tensor_parallel_degree": "1",
     "task": "text-generation",
-    "trust_remote_code": "false",
 }
 
 
@@ -49,6 +50,7 @@ class Settings(BaseModel):
 
     model_id: str | None = None
     revision: str | None = None
+    trust_remote_code: bool = False
     dtype: str = "auto"
     attention_backend: Literal["auto", "torch", "cpu", "triton", "flash_attn"] = "auto"
     num_threads: PositiveInt = Field(default_factory=default_threads, le=1024)
@@ -61,7 +63,14 @@ class Settings(BaseModel):
     flash_attn_wheel_dir: str | None = None
     max_queued_requests: int = Field(1024, ge=0)
     request_timeout: PositiveFloat = 600
+
     jumpstart_reply: Literal["nested", "generated_texts"] = "nested"
+    tgi_compat: bool = False
+    reply_shape: Literal["list", "object"] | None = None
+    output_formatter: Literal["json", "jsonlines", "sse"] | None = None
+    return_full_text: bool = False
+    served_model_name: str | None = None
+    formatters: str | None = None
 
     # DJL supplies these.
     model_dir: str | None = None
@@ -90,6 +99,12 @@ class Settings(BaseModel):
         if model is None:
             raise LoadError("No model to load: set option.model_id to a Hub id or a folder")
         return model
+
+    @cached_property
+    def model_name(self) -> str:
+        """What clients see. A folder's path is not theirs to know."""
+        folder = Path(self.model).expanduser()
+        return self.served_model_name or (folder.resolve().name if folder.is_dir() else self.model)
 
 
 def report_unused_options(properties: Mapping[str, Any]) -> None:

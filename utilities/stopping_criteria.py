@@ -26,7 +26,7 @@ class StopStrings:
             end, start = min(matches)
             self._open = ""
             return text[shown : end if self._keep else start], True
-        settled = min((_start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
+        settled = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._open = text[settled:]
         return piece if self._keep else text[:settled], False
 
@@ -35,7 +35,7 @@ class StopStrings:
         return "" if self._keep else self._open
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     start = max(0, len(text) + 1 - len(stop))
     while (start := text.find(stop[0], start)) >= 0:
         if stop.startswith(text[start:]):

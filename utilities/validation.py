@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+
+from utilities.errors import RequestError
 
 MOST_COMPLAINTS = 5
 LONGEST_NAME = 64
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], values: Any, prefix: str = "", spellings: Mapping[str, str] | None = None) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise RequestError(describe(error, prefix, spellings)) from None
 
 
 def describe(error: ValidationError, prefix: str = "", spellings: Mapping[str, str] | None = None) -> str:

@@ -31,6 +31,8 @@ class Ours:
     def __init__(self, service: TextGenerationService) -> None:
         self._service = service
         backend = service.backend
+        if service.spec is None:
+            raise LoadError("This model runs on transformers itself, so there is nothing to compare")
         self.description = f"{backend.description}, {dtype_name(backend.dtype)} weights"
         self.weight_bytes = weight_bytes(service.spec, backend.dtype)
         # An embedding that is not also the head is only looked up, so a decode step does not read it.

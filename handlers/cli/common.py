@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,6 +12,8 @@ from rich.console import Console
 
 from utilities.model.files import locate
 from utilities.settings import Settings
+
+PATH_OPTIONS = ("flash_attn_wheel_dir", "formatters")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a checkpoint's folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -49,6 +52,9 @@ def gather_options(options: list[str] | None) -> dict[str, str]:
 def gather_properties(model: str, options: list[str] | None) -> dict[str, str]:
     """The options, with the model fetched and named by its folder."""
     properties = gather_options(options)
-    settings = Settings.from_properties(properties)  # a bad option should not wait for a download
+    # A bad option should not wait for a download.
+    settings = Settings.from_properties(properties | {"model_id": model})
     console.print(f"Loading {model} ...")
-    return properties | {"model_id": str(locate(model, settings.revision).resolve())}
+    # DJL's worker runs elsewhere, and sees the folder and not the name that it was fetched by.
+    paths = {key: str(Path(properties[key]).expanduser().resolve()) for key in PATH_OPTIONS if properties.get(key)}
+    return properties | paths | {"model_id": str(locate(settings).resolve()), "served_model_name": settings.model_name}

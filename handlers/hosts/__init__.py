@@ -1,1 +1,1 @@
-"""The ways a service is put on the network."""
+"""The ways a service is reached: through DJL, the embedded server, or in process."""

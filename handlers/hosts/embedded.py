@@ -1,29 +1,41 @@
-"""The embedded server: DJL's two routes over the same services, with no Java."""
+"""The embedded server: DJL's routes and those that it lacks, over the same services, with no Java."""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import socket
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
+from typing import Any
 
 import uvicorn
+from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from handlers.hosts import descriptions
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
 from utilities.errors import RequestError
-from utilities.exchange import Call
+from utilities.exchange import Call, Route
+from utilities.input_processing import ROUTE_FORMATS
 from utilities.output_formatting import JSON, error_chunk
 
 LARGEST_BODY = 64 << 20  # DJL's default
 DRAIN_SECONDS = 3
+GENERATING: dict[str, Route] = {
+    "/invocations": "invocations",
+    "/v1/chat/completions": "openai",
+    "/v1/completions": "openai",
+    "/": "tgi",
+    "/generate": "generate",
+    "/generate_stream": "generate_stream",
+}
 
 
 def run(service: TextGenerationService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -50,15 +62,32 @@ class _Server(uvicorn.Server):
 
 
 def create_app(service: TextGenerationService) -> Starlette:
-    async def invocations(request: Request) -> Response:
-        return _Generation(service, Call(await _read_body(request), dict(request.headers)))
+    async def generate(route: Route, request: Request) -> Response:
+        return _Generation(service, Call(await _read_body(request), dict(request.headers), route))
 
-    async def ping(_: Request) -> Response:
-        return Response('{"status": "Healthy"}\n', media_type=JSON)
+    async def describe(description: Any, _: Request) -> Response:
+        return Response(json.dumps(description) + "\n", media_type=JSON)
 
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            routes = f"POST {', '.join(GENERATING)}; GET {', '.join(described)}"
+            error = RequestError(f"{error.detail}. The routes are {routes}", error.status_code)
+        refusal = error if isinstance(error, RequestError) else RequestError("The body was cut short")
+        chunk = error_chunk(refusal, ROUTE_FORMATS[GENERATING.get(request.url.path, "invocations")])
+        return Response(chunk.data, chunk.status, chunk.headers)
+
+    described = {
+        "/ping": descriptions.HEALTHY,
+        "/health": descriptions.HEALTHY,
+        "/info": descriptions.tgi_info(service),
+        "/v1/models": descriptions.openai_models(service),
+    }
     return Starlette(
-        routes=[Route("/invocations", invocations, methods=["POST"]), Route("/ping", ping)],
-        exception_handlers={HTTPException: _refuse, RequestError: _refuse, ClientDisconnect: _refuse},
+        routes=[
+            *(routing.Route(path, partial(generate, route), methods=["POST"]) for path, route in GENERATING.items()),
+            *(routing.Route(path, partial(describe, description)) for path, description in described.items()),
+        ],
+        exception_handlers=dict.fromkeys([HTTPException, RequestError, ClientDisconnect], refuse),
     )
 
 
@@ -100,10 +129,3 @@ async def _read_body(request: Request) -> bytes:
         if len(body) > LARGEST_BODY:
             raise RequestError(f"The body is over the limit of {LARGEST_BODY} bytes", 413)
     return bytes(body)
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = RequestError(f"{error.detail}. The routes are POST /invocations and GET /ping", error.status_code)
-    chunk = error_chunk(error if isinstance(error, RequestError) else RequestError("The body was cut short"))
-    return Response(chunk.data, chunk.status, chunk.headers)

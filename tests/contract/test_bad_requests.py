@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,12 +21,20 @@ BAD = [
     (b'{"inputs": "\xff"}', ["UTF-8"]),
     (b"[" * 5000, ["not valid JSON"]),
     (["a"], ["not an object"]),
-    ({"prompt": DAYS}, ["inputs", "text_inputs"]),
+    ({"question": DAYS}, ["messages", "prompt", "inputs", "text_inputs"]),
     ({"inputs": ""}, ["inputs", "at least 1"]),
     ({"inputs": []}, ["inputs", "1 to 1024"]),
     ({"inputs": 5}, ["inputs", "string"]),
-    ({"inputs": DIALOG}, ["inputs", "string"]),
-    ({"inputs": [DIALOG]}, ["inputs", "string"]),
+    ({"inputs": [[DAYS]]}, ["inputs", "string"]),
+    ({"inputs": [DIALOG, DAYS]}, ["inputs.1", "list"]),
+    ({"inputs": [{"role": "robot", "content": "Hi"}]}, ["inputs.0.role", "'user'"]),
+    ({"messages": []}, ["messages", "required"]),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["messages.0.content", "text"]),
+    ({"messages": DIALOG, "tool_choice": "required"}, ["tool_choice", "tools"]),
+    ({"messages": DIALOG, "tools": [{"function": {"name": "a b"}}]}, ["tools.0.function.name"]),
+    ({"messages": DIALOG, "best_of": 2, "stream": True}, ["best_of"]),
+    ({"prompt": [5, 999999]}, ["prompt", "token ids"]),
+    ({"prompt": DAYS, "suffix": "Friday"}, ["suffix"]),
     ({"inputs": DAYS, "parameters": "fast"}, ["parameters"]),
     ({"inputs": [DAYS, DAYS], "stream": True}, ["stream", "1 sequence"]),
     ({"inputs": DAYS, "stream": True, "parameters": {"top_p": 7}}, ["parameters.top_p", "1", "7"]),
@@ -42,7 +51,7 @@ BAD = [
     (lmi(min_new_tokens=9, max_new_tokens=5), ["min_new_tokens", "9", "5"]),
     (lmi(logit_bias={"999999": 1}), ["logit_bias", "999999"]),
     (lmi(stop=[5]), ["parameters.stop", "string"]),
-    (lmi(num_beams=4), ["num_beams"]),
+    (lmi(num_beams=2, n=3), ["num_beams", "3"]),
     ({"text_inputs": DAYS, "max_lenght": 9}, ["max_lenght", "max_length"]),
     ({"text_inputs": DAYS, "max_length": 1}, ["max_length", "counts the prompt"]),
     ({"text_inputs": [DAYS, None]}, ["text_inputs", "null"]),
@@ -50,8 +59,11 @@ BAD = [
 
 
 def refusal(response):
-    assert response.status_code == response.json()["code"] == 400, response.text
-    return response.json()["error"]
+    """The message, from DJL's form of an error or from OpenAI's."""
+    body = response.json()
+    error = body["error"] if isinstance(body["error"], dict) else {"code": body["code"], "message": body["error"]}
+    assert response.status_code == error["code"] == 400, response.text
+    return error["message"]
 
 
 def test_bad_requests_get_a_400_that_names_the_field_and_the_limit(server):
@@ -74,8 +86,7 @@ def test_an_over_long_prompt_is_refused_with_its_count_and_the_limit(server, ref
 
 
 def test_error_bodies_that_we_write_end_with_a_newline(server):
-    ours = server.host == "embedded" or server.mode in ("plain", "dynamic")
-    assert server.post({"inputs": ""}).text.endswith("\n") == ours
+    assert server.post({"inputs": ""}).text.endswith("\n") != server.djl_writes_errors
 
 
 def test_a_form_body_is_served_or_told_which_header_to_send(server):
@@ -108,3 +119,23 @@ def test_of_four_callers_only_the_bad_one_fails(server, bad_one):
     assert [response.json() for response in responses] == expected
     assert failed.json()["code"] == 400
     assert failed.status_code == 400 or server.mode == "dynamic"  # a dynamic batch shares one status
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"inputs": "café"}, {"text_inputs": "café"}, {"inputs": [DIALOG]}, {"prompt": "café"}, {"messages": DIALOG}],
+    ids=str,
+)
+def test_an_ordinary_body_reads_the_same_in_every_format(server, body):
+    def reply(content, headers):
+        response = server.client.post("/invocations", content=content, headers=headers)
+        assert response.status_code == 200, response.text
+        return re.sub(r'"(id|created)": [^,]*', "", response.text)
+
+    parameters = {"max_new_tokens": 2, "seed": 1}
+    text = json.dumps(body | ({"parameters": parameters} if "inputs" in body else parameters), ensure_ascii=False)
+    expected = reply(text, {"Content-Type": "application/json"})
+    assert reply(text.encode("utf-8-sig"), {"Content-Type": "application/json"}) == expected
+    assert reply(text, {"CONTENT-TYPE": "Application/JSON; Charset=UTF-8"}) == expected
+    assert reply(text, {"content-type": "text/plain"}) == expected
+    assert reply(text, {}) == expected

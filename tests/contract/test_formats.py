@@ -102,8 +102,8 @@ def test_the_tgi_clients_null_and_neutral_values_count_as_absent(server):
 def test_what_has_no_effect_is_reported(server):
     response = server.post({"inputs": DAYS, "model": "prod-ep-7", "parameters": {"model_id": "x", "max_new_tokens": 1}})
     assert (response.status_code, response.headers["x-ignored-parameters"]) == (200, "model, model_id")
-    response = server.post({"text_inputs": DAYS, "do_sample": True, "num_beams": 3, "max_new_tokens": 1})
-    assert (response.status_code, response.headers["x-ignored-parameters"]) == (200, "num_beams")
+    response = server.post({"text_inputs": DAYS, "early_stopping": True, "max_new_tokens": 1})
+    assert (response.status_code, response.headers["x-ignored-parameters"]) == (200, "early_stopping")
 
 
 def test_headers_are_not_settings(server):

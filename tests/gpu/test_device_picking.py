@@ -1,5 +1,7 @@
 """Batched sampling on the device against the host's, which other tests compare with transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -26,11 +28,15 @@ SAMPLINGS = st.builds(
     logit_bias=st.sampled_from([{}, {5: 6.0, 199: -3.0}]),
     seed=st.tuples(st.integers(0, 1000)),
 )
-ROWS = st.lists(st.tuples(SAMPLINGS, st.sampled_from([None, 0, 1, 4])), min_size=1, max_size=5)
+ROWS = st.lists(
+    st.tuples(SAMPLINGS, st.sampled_from([None, 0, 1, 4]), st.none() | st.integers(0, 9)), min_size=1, max_size=5
+)
 
 
-def question(sampling, logprobs=None):
-    return Sampler(Request((1, 2), Stopping(9), sampling, logprobs)).question([1, 2, 5, 7, 5])
+def question(sampling, logprobs=None, mask_seed=None):
+    asked = Sampler(Request((1, 2), Stopping(9), sampling, logprobs)).question([1, 2, 5, 7, 5])
+    allowed = np.random.default_rng(mask_seed).integers(0, 256, 32, np.uint8)  # more bits than tokens
+    return asked if mask_seed is None else replace(asked, allowed=allowed)
 
 
 def output_on(device, picker, logits):

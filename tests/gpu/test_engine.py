@@ -117,3 +117,17 @@ def test_a_decode_step_waits_for_the_gpu_once(crowded):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 1
+
+
+def test_beams_grammars_and_prompt_scores_are_the_hosts(crowded):
+    on_the_host = driving.load(crowded[1].settings.model, attention_backend="torch")
+    for parameters in (
+        {"num_beams": 2},
+        {"grammar": {"type": "regex", "value": "[a-f]+"}, "decoder_input_details": True},
+    ):
+        actual, expected = (
+            generate(each, "my garden", max_new_tokens=3, **parameters) for each in (crowded[1], on_the_host)
+        )
+        assert token_ids(actual) == token_ids(expected)
+    scores = [[token["log_prob"] for token in each["details"]["prefill"][1:]] for each in (actual, expected)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)

@@ -39,7 +39,7 @@ def test_norm(card, size, runs, subtract_mean, bias, dtype):
     heads=st.sampled_from([(1, 1), (2, 1), (2, 3), (1, 4), (1, 7)]),
     head_dim=st.sampled_from([12, 64, 80, 112, 128, 256]),
     window=st.none() | st.integers(1, 70),
-    positions=st.sampled_from(["alibi", "rope", "none"]),
+    positions=st.sampled_from(["alibi", "rope", "partial rope", "none"]),
     dtype=DTYPES,
     chunks=st.lists(st.tuples(NEAR_A_PAGE_BOUNDARY | st.integers(1, 100), st.integers(1, 35)), min_size=1, max_size=3),
 )

@@ -4,12 +4,14 @@ import json
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from tests.support import tokenizers
 
 VOCAB_SIZE = 307  # more rows than the tokenizer has tokens, as in MPT, and not a whole number of panels
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+FLAN_T5 = "google/flan-t5-small"
 
 
 def randomised(shapes):
@@ -132,8 +134,17 @@ def llama_config(**changes):
 
 
 def write_llama(folder, dtype=torch.float32, **changes):
-    config = llama_config(**changes)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
-    weights = randomised({name: tensor.shape for name, tensor in model.named_parameters()})
-    return write(folder, config, {name: tensor.to(dtype) for name, tensor in weights.items()}, tokenizers.sentencepiece)
+    return write_model(folder, llama_config(**changes), dtype, tokenizers.sentencepiece)
+
+
+def write_model(folder, config, dtype=torch.float32, tokenizer=tokenizers.byte_level):
+    """Any model that transformers knows, with `config` as its config.json."""
+    config = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 0, **config}
+    parsed = AutoConfig.for_model(**json.loads(json.dumps(config)))
+    model = (AutoModelForSeq2SeqLM if parsed.is_encoder_decoder else AutoModelForCausalLM).from_config(parsed)
+    model.load_state_dict(randomised({name: each.shape for name, each in model.named_parameters()}), strict=False)
+    model.to(dtype).save_pretrained(folder)  # under the names that published checkpoints have
+    (folder / "generation_config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizers.save(tokenizer, folder)
+    return folder

@@ -52,7 +52,8 @@ MODELS = [
     (mpt(32, 80, norm_bias=True, names=replace(NAMES, qk_norms=("{}.q", "{}.k"))), torch.float16),  # replit's heads
     (llama(32, 8, 128, 14336), torch.bfloat16),  # Llama-3-8B
     (llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
-    (llama(9, 3, 64, 1536), torch.float32),  # SmolLM2-135M
+    (llama(9, 3, 64, 1536), torch.float16),  # SmolLM2-135M
+    (mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
     (llama(16, 8, 256, 14336, activation="gelu_tanh"), torch.bfloat16),  # the largest head
 ]
 
@@ -65,7 +66,7 @@ class ShapesOnly:
         return torch.empty(self.shapes[name], dtype=self.dtype, device="meta")
 
 
-def launches():
+def launches(capability):
     """The back end's own launches, on tensors that have only shapes."""
     recorded = {}
 
@@ -76,8 +77,9 @@ def launches():
 
     triton.JITFunction.run = record
     for spec, dtype in MODELS:
-        backend = TritonBackend(Card("shapes only", torch.device("meta"), (8, 0), 108, True), dtype, spec.attention)
-        decoder = assemble_decoder(ShapesOnly(spec, dtype), spec, backend)
+        card = Card("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
+        backend = TritonBackend(card, dtype if card.has_bf16 else torch.float16, spec.attention)
+        decoder = assemble_decoder(ShapesOnly(spec, backend.dtype), spec, backend)
         cache = backend.new_cache(spec.layers, spec.attention, 8)
         step = backend.compile(lambda ops: decoder.forward(ops, cache), StepLimits(128, 2, 8))  # noqa: B023
         step(Batch.of([Piece([0], 40, [0, 1], True), Piece([0] * 100, 0, [2, 3, 4, 5], True)]))
@@ -102,7 +104,7 @@ def specialised(kernel, arguments, constants):
 
 
 if __name__ == "__main__":
-    for source, options in launches():
+    for source, options in launches(divmod(int(sys.argv[1]), 10)):
         compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
         tensor_cores = "mma" in compiled.asm["ptx"]
         print(json.dumps({"kernel": source.name, "shared": compiled.metadata.shared, "tensor_cores": tensor_cores}))

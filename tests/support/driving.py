@@ -6,7 +6,7 @@ from collections import defaultdict
 from queue import SimpleQueue
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from handlers.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
@@ -31,7 +31,7 @@ def trace(service, prompts, new_tokens):
     rows, sequences, sampled = defaultdict(list), {}, []
 
     def note_the_sequences(step, questions):
-        sampled[:] = [work.sequence for work in step if work.is_sampled]
+        sampled[:] = [work.sequence for work in step if work.sampled]
         return runner(step, questions)
 
     def record_the_logits(batch):
@@ -82,10 +82,27 @@ def chunks_for(service, body, headers=None):
 
 
 def generate(service, prompt, **parameters):
-    (chunk,) = chunks_for(service, {"inputs": prompt, "parameters": {"details": True, **parameters}})
-    assert chunk.status == 200, chunk.data
-    return json.loads(chunk.data)
+    return ask(service, {"inputs": prompt, "parameters": {"details": True, **parameters}})
 
 
 def token_ids(reply):
     return [token["id"] for token in reply["details"]["tokens"]]
+
+
+def ask(service, body):
+    (chunk,) = chunks_for(service, body)
+    assert chunk.status == 200, chunk.data
+    return json.loads(chunk.data)
+
+
+def generated_by_transformers(folder, prompt, **parameters):
+    """The new token ids of each sequence that `generate` returns, in fp32, up to its EOS."""
+    config = AutoConfig.from_pretrained(folder)
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model, ids = auto.from_pretrained(folder, dtype=torch.float32), torch.tensor([prompt])
+    rows = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **parameters)
+    end, new = (
+        parameters.get("eos_token_id", config.eos_token_id),
+        rows[:, 1 if config.is_encoder_decoder else len(prompt) :].tolist(),
+    )
+    return [row[: row.index(end) + 1] if end in row else row for row in new]

@@ -38,6 +38,10 @@ class Server:
     def log(self):
         return self.log_file.read_text(errors="replace")
 
+    @property
+    def djl_writes_errors(self):
+        return self.host != "embedded" and self.mode in ("async", "rolling")
+
     def post(self, body, content_type="application/json", headers=None):
         content = body if isinstance(body, bytes | str) else json.dumps(body)
         return self.client.post(

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from tests.support.driving import chunks_for, load
 from utilities.exchange import Call
+from utilities.formats.chat import ChatParameters
+from utilities.formats.completions import CompletionParameters
 from utilities.formats.lmi import LmiParameters
-from utilities.input_processing import parse_call
-from utilities.settings import Settings
+from utilities.input_processing import read_body
 
 BODY = '{"inputs": "café"}'
 VALUES = st.recursive(
@@ -25,13 +26,22 @@ VALUES = st.recursive(
     ),
     max_leaves=4,
 )
-PARAMETERS = st.dictionaries(
-    st.sampled_from([*LmiParameters.model_fields, *LmiParameters.SYNONYMS, "é\n"]), VALUES, max_size=3
+NAMES = {*LmiParameters.model_fields, *ChatParameters.model_fields, *CompletionParameters.model_fields}
+PARAMETERS = st.dictionaries(st.sampled_from([*sorted(NAMES), *ChatParameters.SYNONYMS, "é\n"]), VALUES, max_size=3)
+MESSAGES = st.lists(
+    st.fixed_dictionaries(
+        {"role": st.sampled_from(["user", "assistant", "tool"])},
+        optional={"content": st.just("Hi") | VALUES, "tool_calls": VALUES, "name": VALUES},
+    ),
+    max_size=2,
 )
 PROMPTS = st.just("Monday") | st.just(["a", "b"]) | VALUES
 BODIES = (
     st.fixed_dictionaries({"inputs": PROMPTS, "parameters": PARAMETERS | VALUES}, optional={"stream": VALUES})
     | st.builds(lambda prompt, parameters: {"text_inputs": prompt, **parameters}, PROMPTS, PARAMETERS)
+    | st.builds(lambda prompt, parameters: {"prompt": prompt, **parameters}, PROMPTS, PARAMETERS)
+    | st.builds(lambda turns, parameters: {"messages": turns, "max_tokens": 5, **parameters}, MESSAGES, PARAMETERS)
+    | st.fixed_dictionaries({"inputs": MESSAGES | st.lists(MESSAGES, max_size=2), "parameters": PARAMETERS})
     | st.binary(max_size=20)
 )
 
@@ -53,17 +63,17 @@ BODIES = (
 )
 def test_ordinary_bodies_read_the_same(body, content_type):
     call = Call(body, {"content-type": content_type} if content_type else {})
-    assert parse_call(call, Settings()).prompts == ["café"]
+    assert read_body(call) in ("café", {"inputs": "café"})
 
 
-@settings(max_examples=600)
+@settings(max_examples=1000)
 @given(body=BODIES)
 def test_no_body_gets_a_5xx_or_a_broken_reply(mpt_service, body):
     for chunk in chunks_for(mpt_service, body):
         assert chunk.status in (200, 400), chunk.data
         assert chunk.data.endswith("\n")
         assert "Internal error" not in chunk.data
-        json.loads(chunk.data.encode())
+        json.loads(chunk.data.removeprefix("data: ").replace("[DONE]", "[]").encode())
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ from tests.support.driving import load
 from tests.support.tools import ROOT
 from utilities import machine
 from utilities.errors import LoadError
+from utilities.formats.chat import ChatParameters
 from utilities.formats.lmi import LmiParameters
+from utilities.formats.parameters import Parameters
 from utilities.settings import Settings, report_unused_options
 
 
@@ -80,7 +82,8 @@ def test_threads_follow_the_cores_that_we_may_use(tmp_path, monkeypatch, omp, fi
     ("page", "names"),
     [
         ("options.md", list(Settings.model_fields)),
-        ("requests.md", [*LmiParameters.model_fields, *LmiParameters.SYNONYMS]),
+        ("requests.md", [*LmiParameters.model_fields, *ChatParameters.SYNONYMS]),
+        ("openai.md", [*ChatParameters.model_fields.keys() - Parameters.model_fields.keys(), "echo"]),
     ],
 )
 def test_every_name_is_documented(page, names):

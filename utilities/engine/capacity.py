@@ -9,6 +9,7 @@ import torch
 
 from utilities.engine.pages import pages_for
 from utilities.errors import LoadError
+from utilities.kernels.gpu.graphs import bucket_sizes
 from utilities.kernels.interface import PAGE_TOKENS, Backend, StepLimits
 from utilities.machine import available_memory
 from utilities.model.spec import DecoderSpec
@@ -47,19 +48,39 @@ class Memory:
         return cls(*torch.cuda.mem_get_info(device))
 
 
-def plan_capacity(settings: Settings, spec: DecoderSpec, backend: Backend, memory: Memory) -> Capacity:
+@dataclass(frozen=True)
+class Footprint:
+    """What a loaded model asks of its device."""
+
+    device: torch.device
+    positions: int
+    reachable_positions: float
+    page_bytes: int
+    activation_bytes: int  # per token of a step. Only one layer's are alive at a time
+    vocab_size: int
+
+    @classmethod
+    def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
+        activations = (6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size) * backend.dtype.itemsize
+        page_bytes = backend.page_bytes(spec.layers, spec.attention)
+        return cls(
+            backend.device, spec.max_positions, spec.reachable_positions, page_bytes, activations, spec.vocab_size
+        )
+
+
+def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
     """`memory` is what the weights leave."""
-    context = settings.max_model_len or spec.max_positions
-    if context > spec.reachable_positions:
+    context = settings.max_model_len or model.positions
+    if context > model.reachable_positions:
         raise LoadError(
-            f"option.max_model_len is {context}, but the model has only {spec.reachable_positions} positions"
+            f"option.max_model_len is {context}, but the model has only {model.reachable_positions} positions"
         )
     sequences = settings.max_rolling_batch_size
-    prefill_tokens = settings.max_rolling_batch_prefill_tokens or PREFILL_TOKENS[backend.device.type]
+    prefill_tokens = settings.max_rolling_batch_prefill_tokens or PREFILL_TOKENS[model.device.type]
 
-    page_bytes = backend.page_bytes(spec.layers, spec.attention)
-    if backend.device.type == "cuda":
-        usable = memory.free - _working_bytes(spec, backend.dtype, prefill_tokens + sequences, sequences)
+    page_bytes = model.page_bytes
+    if model.device.type == "cuda":
+        usable = memory.free - _working_bytes(model, StepLimits(prefill_tokens + sequences, sequences, pages=0))
         budget = usable - round(memory.total * (1 - settings.gpu_memory_utilization))
         remedy = "Raise option.gpu_memory_utilization or lower option.max_rolling_batch_size"
     else:
@@ -82,8 +103,10 @@ def plan_capacity(settings: Settings, spec: DecoderSpec, backend: Backend, memor
     return Capacity(min(context, held), sequences, prefill_tokens, pages)
 
 
-def _working_bytes(spec: DecoderSpec, dtype: torch.dtype, tokens: int, sequences: int) -> int:
-    """What a step needs beside the weights and the cache. Only one layer's activations are alive at a time."""
-    widths = 6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size
-    activations = 2 * tokens * widths * dtype.itemsize  # doubled for fragmentation
-    return activations + sequences * spec.vocab_size * SAMPLING_BYTES_PER_LOGIT + GRAPHS_AND_LIBRARIES_BYTES
+def _working_bytes(model: Footprint, limits: StepLimits) -> int:
+    """What a step needs beside the weights and the cache."""
+    activations = 2 * limits.tokens * model.activation_bytes  # doubled for fragmentation
+    logit_bytes = limits.sampled * SAMPLING_BYTES_PER_LOGIT + 4 * sum(
+        bucket_sizes(limits.sequences)
+    )  # graphs keep theirs
+    return activations + logit_bytes * model.vocab_size + GRAPHS_AND_LIBRARIES_BYTES

@@ -25,7 +25,7 @@ class DevicePicker:
         drawn = {row: each for row, each in enumerate(questions) if each.sampling.temperature}
         edits = {row: each.edits for row, each in enumerate(questions) if each.edits}
         self._settings = [each.sampling for each in drawn.values()]
-        # The cargo is two tables of float64, which holds every integer and draw exactly.
+        # The cargo is two tables of float64, which holds every integer and draw exactly, then the grammars' masks.
         draw_table = np.array([(row, each.draw, *_filters(each.sampling)) for row, each in drawn.items()], np.float64)
         edit_tables = [
             np.stack(
@@ -34,7 +34,14 @@ class DevicePicker:
             for row, each in edits.items()
         ]
         self._draw_values = draw_table.size
-        self.cargo = np.concatenate([table.ravel() for table in (draw_table, *edit_tables)]).view(np.int32)
+        tables = np.concatenate([table.ravel() for table in (draw_table, *edit_tables)]).view(np.int32)
+        masks = [
+            np.append(np.int32(row), each.allowed.view(np.int32))
+            for row, each in enumerate(questions)
+            if each.allowed is not None
+        ]
+        self._table_words, self._masks = len(tables), len(masks)
+        self.cargo = np.concatenate([tables, *masks])
 
     def pick(self, output: StepOutput) -> list[Outcome]:
         if not self._questions:
@@ -45,10 +52,12 @@ class DevicePicker:
     def answers(self, output: StepOutput) -> Tensor:
         """[rows, ...]: the token, its best score, the model's best logit, then any log-probabilities."""
         logits = scores = output.logits.float()
-        cargo = output.cargo.view(torch.float64) if len(self.cargo) else logits.new_empty(0)
-        draw_table, edit_table = cargo[: self._draw_values], cargo[self._draw_values :]
+        tables = output.cargo[: self._table_words].view(torch.float64) if self._table_words else logits.new_empty(0)
+        draw_table, edit_table = tables[: self._draw_values], tables[self._draw_values :]
         if len(edit_table):
             scores = _edited(logits, *edit_table.view(-1, 5).T)
+        if self._masks:
+            scores = _masked(scores, output.cargo[self._table_words :].view(self._masks, -1))
         best, tokens = scores.max(dim=1)
         if self._settings:
             rows, *columns = draw_table.view(len(self._settings), -1).T
@@ -99,6 +108,13 @@ def _edited(logits: Tensor, rows: Tensor, tokens: Tensor, bias: Tensor, penalty:
     where, penalty = (rows.long(), tokens.long()), penalty.float()
     touched = logits[where] + bias.float()
     return logits.index_put(where, torch.where(touched < 0, touched * penalty, touched / penalty) + offset.float())
+
+
+def _masked(scores: Tensor, masks: Tensor) -> Tensor:
+    """`masks` is [masked rows, the row then its words]."""
+    rows, bits = masks[:, 0].long(), masks[:, 1:, None] >> torch.arange(32, device=masks.device, dtype=torch.int32)
+    allowed = (bits & 1).flatten(1)[:, : scores.shape[1]].bool()
+    return scores.index_put((rows,), torch.where(allowed, scores[rows], -math.inf))
 
 
 def _reach(weights: Tensor, mass: Tensor) -> Tensor:

@@ -1,23 +1,38 @@
-"""One step: schedule, run the model, advance each sequence that got a token."""
+"""One step: schedule, run the model, advance each task that got logits."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from itertools import takewhile
-from typing import TypeAlias
+from itertools import islice, takewhile
+from typing import Protocol, TypeAlias
 
+from utilities.engine.beam_search import BeamSearch
 from utilities.engine.capacity import Capacity
 from utilities.engine.continuation import Continuation
 from utilities.engine.pages import PagePool
-from utilities.engine.sampling import Outcome, Question
+from utilities.engine.sampling import GREEDY, Outcome, Pick, Question
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence, Work
 from utilities.errors import RequestError, as_request_error
-from utilities.generation import Event, Failed, Request
+from utilities.generation import Beams, Event, Failed, Generated, Request
 from utilities.model.vocabulary import Vocabulary
 
 Runner: TypeAlias = Callable[[list[Work], list[Question]], list[Outcome]]
+
+
+class Task(Protocol):
+    """What answers some requests, by keeping sequences in the scheduler."""
+
+    requests: list[Request]
+
+    @property
+    def sequences(self) -> list[Sequence]: ...
+
+    def questions(self, work: Work) -> list[Question]:
+        """One for each sampled row."""
+
+    def advance(self, work: Work, picks: list[Pick]) -> list[Generated]: ...
 
 
 class Engine:
@@ -29,26 +44,30 @@ class Engine:
         self.scheduler = Scheduler(PagePool(capacity.pages), capacity.sequences, capacity.prefill_tokens)
         self._vocabulary = vocabulary
         self._timeout = timeout
-        self._by_request: dict[Request, Continuation] = {}  # in order of arrival
-        self._by_sequence: dict[Sequence, Continuation] = {}
+        self._tasks: dict[Request, Task] = {}
+        self._arrivals: dict[Request, float] = {}  # oldest first
+        self._searches: dict[Beams, BeamSearch] = {}
 
     @property
     def idle(self) -> bool:
-        return not self._by_request
+        return not self._tasks
 
     def add(self, request: Request) -> None:
         # The kernels index memory with these, so nothing upstream is trusted to have checked.
         fits = len(request.prompt) + request.stopping.max_new_tokens <= self.capacity.context
         if not (fits and request.prompt and min(request.prompt) >= 0 and max(request.prompt) < self._vocabulary.size):
             raise RequestError("The prompt is empty, too long, or has tokens that the model lacks")
-        continuation = Continuation(request, self._vocabulary)
-        self._by_request[request] = self._by_sequence[continuation.sequence] = continuation
-        self.scheduler.add(continuation.sequence)
+        self._tasks[request], self._arrivals[request] = self._task_for(request), time.monotonic()
 
     def remove(self, request: Request) -> None:
-        if continuation := self._by_request.pop(request, None):
-            del self._by_sequence[continuation.sequence]
-            self.scheduler.remove(continuation.sequence)
+        if task := self._tasks.pop(request, None):
+            del self._arrivals[request]
+            task.requests.remove(request)
+            if not task.requests:
+                for sequence in task.sequences:
+                    self.scheduler.remove(sequence)
+                if request.beams:
+                    del self._searches[request.beams]
 
     def step(self) -> list[Event]:
         events = self._expired() or self._compute()
@@ -57,31 +76,58 @@ class Engine:
                 self.remove(event.request)
         return events
 
+    def _task_for(self, request: Request) -> Task:
+        if request.beams is None:
+            return Continuation(request, self._vocabulary, self.scheduler)
+        if request.beams in self._searches:
+            self._searches[request.beams].requests.append(request)
+        else:
+            self._searches[request.beams] = BeamSearch(request, request.beams, self._vocabulary, self.scheduler)
+        return self._searches[request.beams]
+
     def _expired(self) -> list[Event]:
         """DJL never says that a client has left, so the deadline is what frees an abandoned slot."""
         oldest_allowed = time.monotonic() - self._timeout
         return [
-            Failed(late.request, RequestError(f"Not finished within option.request_timeout, {self._timeout:g} s", 504))
-            for late in takewhile(lambda each: each.arrival < oldest_allowed, self._by_request.values())
+            Failed(late, RequestError(f"Not finished within option.request_timeout, {self._timeout:g} s", 504))
+            for late in takewhile(lambda request: self._arrivals[request] < oldest_allowed, self._arrivals)
         ]
 
     def _compute(self) -> list[Event]:
         step = self.scheduler.schedule()
         if not step:
             return []
-        sampled = [self._by_sequence[work.sequence] for work in step if work.is_sampled]
+        failures: dict[Task, RequestError] = {}
+        sampled = [work for work in step if work.sampled]
+        questions = [question for work in sampled for question in _questions(work, failures)]
         try:
-            outcomes = self.runner(step, [continuation.question() for continuation in sampled])
+            outcomes = iter(self.runner(step, questions))
         except Exception as error:
-            failure = as_request_error(error)
-            return [Failed(self._by_sequence[work.sequence].request, failure) for work in step]
-        return [_advance(continuation, outcome) for continuation, outcome in zip(sampled, outcomes, strict=True)]
+            failures, sampled = dict.fromkeys((work.sequence.task for work in step), as_request_error(error)), []
+        events: list[Event] = []
+        for work in sampled:
+            own, task = list(islice(outcomes, work.sampled)), work.sequence.task
+            try:
+                events += () if task in failures else task.advance(work, _picks(own))
+            except Exception as error:
+                failures[task] = as_request_error(error)
+        return events + [Failed(request, error) for task, error in failures.items() for request in task.requests]
 
 
-def _advance(continuation: Continuation, outcome: Outcome) -> Event:
-    if isinstance(outcome, RequestError):
-        return Failed(continuation.request, outcome)
+def _questions(work: Work, failures: dict[Task, RequestError]) -> list[Question]:
+    """A task that cannot ask, as when its grammar gives up, fails alone. Its rows are in the batch all the same."""
+    task: Task = work.sequence.task
     try:
-        return continuation.advance(outcome)
+        return task.questions(work)
     except Exception as error:
-        return Failed(continuation.request, as_request_error(error))
+        failures[task] = as_request_error(error)
+        return [GREEDY] * work.sampled
+
+
+def _picks(outcomes: list[Outcome]) -> list[Pick]:
+    picks = []
+    for outcome in outcomes:
+        if isinstance(outcome, RequestError):
+            raise outcome
+        picks.append(outcome)
+    return picks

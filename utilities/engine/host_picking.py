@@ -28,6 +28,9 @@ class HostPicker:
 
 def _pick(question: Question, logits: Logits) -> Outcome:
     scores = edited(logits, question.edits)
+    if question.allowed is not None:
+        allowed = np.unpackbits(question.allowed, count=len(scores), bitorder="little").view(bool)
+        scores = np.where(allowed, scores, np.float32(-np.inf))
     token = int(scores.argmax())
     if not np.isfinite(scores[token]):
         return no_pick(bool(np.isfinite(logits).all()))
@@ -90,7 +93,12 @@ def _typical(weights: Weights, mass: float) -> TokenIds:
 def _with_log_probabilities(token: int, logits: Logits, likeliest: int) -> Pick:
     peak = logits.max()
     normaliser = float(peak) + float(np.log(np.exp(logits - peak).sum()))
-    count = min(likeliest, len(logits))
-    best = np.argpartition(logits, -count)[-count:].tolist() if count else []
-    ranked = sorted(((best_id, float(logits[best_id]) - normaliser) for best_id in best), key=lambda pair: -pair[1])
+    ranked = [(other, logit - normaliser) for other, logit in likeliest_of(logits, likeliest)]
     return Pick(token, float(logits[token]) - normaliser, ranked)
+
+
+def likeliest_of(scores: Logits, count: int) -> list[tuple[int, float]]:
+    """Token ids with their scores, best first."""
+    count = min(count, len(scores))
+    best = np.argpartition(scores, -count)[-count:].tolist() if count else []
+    return sorted(((token, float(scores[token])) for token in best), key=lambda pair: -pair[1])

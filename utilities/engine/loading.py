@@ -1,39 +1,65 @@
-"""From a spec and its weights to a running engine."""
+"""From a checkpoint to a runner that is ready for steps: on our decoder, or on transformers' own model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
-from utilities.engine.capacity import Memory, plan_capacity
-from utilities.engine.engine import Engine
+from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
+from utilities.engine.engine import Runner
 from utilities.engine.runner import DecoderRunner
+from utilities.engine.transformers_runner import TransformersRunner
 from utilities.errors import LoadError
-from utilities.kernels.interface import Backend, dtype_name
+from utilities.kernels.interface import PAGE_TOKENS, Backend, dtype_name
 from utilities.model.assembly import assemble_decoder
-from utilities.model.selection import select_backend
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.selection import select_backend, select_device
 from utilities.model.spec import DecoderSpec
-from utilities.model.vocabulary import Vocabulary
+from utilities.model.transformers_model import TransformersModel
 from utilities.model.weights import Weights, weight_bytes
 from utilities.settings import Settings
 
+ACTIVATIONS_PER_HIDDEN = 24  # as a gated MLP four times as wide has
 
-def load_engine(
-    settings: Settings, spec: DecoderSpec, weights: Weights, vocabulary: Vocabulary
-) -> tuple[Engine, Backend]:
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    capacity: Capacity
+    backend: Backend | TransformersModel
+    vocab_size: int
+    decoder_start: tuple[int, ...] = ()
+
+
+def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loaded:
     with _out_of_memory("checking the back end. Stop what else is using the card, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
     with _out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
         decoder = assemble_decoder(weights, spec, backend)
-    capacity = plan_capacity(settings, spec, backend, Memory.of(backend.device))
+    capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
     with _out_of_memory(
         "setting up the KV cache and the graphs. Lower option.gpu_memory_utilization, option.kv_cache_tokens or "
         "option.max_rolling_batch_size"
     ):
-        runner = DecoderRunner(decoder, backend, capacity)
-    return Engine(runner, vocabulary, capacity, settings.request_timeout), backend
+        return Loaded(DecoderRunner(decoder, backend, capacity), capacity, backend, spec.vocab_size)
+
+
+def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded:
+    with _out_of_memory("loading the weights. Lower option.dtype, or use a device with more"):
+        model = TransformersModel(checkpoint, settings, select_device(settings))
+    footprint = Footprint(
+        model.device,
+        model.positions,
+        model.reachable_positions,
+        page_bytes=model.token_bytes * PAGE_TOKENS,
+        activation_bytes=ACTIVATIONS_PER_HIDDEN * model.hidden_size * model.dtype.itemsize,
+        vocab_size=model.vocab_size,
+    )
+    capacity = plan_capacity(settings, footprint, Memory.of(model.device))
+    return Loaded(TransformersRunner(model), capacity, model, model.vocab_size, model.decoder_start)
 
 
 def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:

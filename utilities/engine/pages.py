@@ -14,6 +14,7 @@ class PagePool:
         self.size = size
         # A stack, so that recently used pages are used again and the rest never become resident.
         self._free = list(reversed(range(size)))
+        self._holders = [0] * size
 
     @property
     def free(self) -> int:
@@ -24,9 +25,19 @@ class PagePool:
         missing = pages_for(tokens) - len(pages)
         if missing > len(self._free):
             return False
-        pages.extend(self._free.pop() for _ in range(missing))
+        if missing > 0:
+            pages += self.share([self._free.pop() for _ in range(missing)])
         return True
 
+    def share(self, pages: list[int]) -> list[int]:
+        """The same pages, for one more holder."""
+        for page in pages:
+            self._holders[page] += 1
+        return list(pages)
+
     def release(self, pages: list[int]) -> None:
-        self._free.extend(reversed(pages))
-        pages.clear()
+        while pages:
+            page = pages.pop()
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._free.append(page)

@@ -1,15 +1,20 @@
-"""Run the decoder on a step's work, and pick the next tokens where its logits are."""
+"""Run our decoder on a step's work, and pick the next tokens where its logits are."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from utilities.engine.capacity import Capacity
 from utilities.engine.device_picking import DevicePicker
 from utilities.engine.host_picking import HostPicker
-from utilities.engine.sampling import Outcome, Question
+from utilities.engine.sampling import Outcome, Pick, Question
 from utilities.engine.sequence import Work
-from utilities.kernels.interface import Backend, Batch, Piece
+from utilities.kernels.interface import Backend, Batch, Piece, StepOutput
 from utilities.model.decoder import Decoder
 
 
@@ -17,13 +22,24 @@ class DecoderRunner:
     def __init__(self, decoder: Decoder, backend: Backend, capacity: Capacity) -> None:
         cache = backend.new_cache(decoder.spec.layers, decoder.spec.attention, capacity.pages)
         self.forward = backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
-        self._picker = DevicePicker if backend.samples_on_device else HostPicker
+        self._on_device = backend.samples_on_device
 
     def __call__(self, step: list[Work], questions: list[Question]) -> list[Outcome]:
-        """There is one question, and one outcome, for each piece of work that is sampled."""
-        picker = self._picker(questions)
         pieces = [
-            Piece(work.sequence.tokens[work.start : work.end], work.start, work.sequence.pages, work.is_sampled)
+            Piece(work.sequence.tokens[work.start : work.end], work.start, work.sequence.pages, work.sampled)
             for work in step
         ]
-        return picker.pick(self.forward(Batch.of(pieces, picker.cargo)))
+        return answer(questions, lambda cargo: self.forward(Batch.of(pieces, cargo)), self._on_device)
+
+
+def answer(
+    questions: list[Question], forward: Callable[[NDArray[np.int32]], StepOutput], on_device: bool
+) -> list[Outcome]:
+    """`forward` takes the picker's cargo, and gives one row of logits per question."""
+    picker = DevicePicker(questions) if on_device else HostPicker(questions)
+    output = forward(picker.cargo)
+    outcomes = picker.pick(output)
+    for row, (question, outcome) in enumerate(zip(questions, outcomes, strict=True)):
+        if question.wants_distribution and isinstance(outcome, Pick):
+            outcomes[row] = replace(outcome, distribution=output.logits[row].float().log_softmax(0).cpu().numpy())
+    return outcomes

@@ -6,7 +6,7 @@ Penalties and filters follow transformers, in transformers' order. A picker answ
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 
 from utilities.errors import RequestError
 from utilities.generation import Request, Sampling
+from utilities.model.grammar import Guide
+
+OVERWHELMING = 1e30
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Question:
     edits: Edits | None
     draw: float  # uniform in [0, 1): where the token lies on the cumulative distribution, in vocabulary order
     logprobs: int | None
+    allowed: NDArray[np.uint8] | None = None  # one bit per token, lowest first, in whole words
+    wants_distribution: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,15 +46,24 @@ class Pick:
     token: int
     logprob: float | None = None
     likeliest: list[tuple[int, float]] = field(default_factory=list)
+    distribution: NDArray[np.float32] | None = None  # every token's log-probability
 
 
 Outcome: TypeAlias = Pick | RequestError
 
+GREEDY = Question(Sampling(), edits=None, draw=0.0, logprobs=None)
+
 
 def no_pick(logits_are_finite: bool) -> RequestError:
     if logits_are_finite:
-        return RequestError("no_repeat_ngram_size and the minimum length leave no token to choose from")
+        return RequestError("no_repeat_ngram_size, the minimum length and any grammar leave no token to choose from")
     return RequestError("The model's logits are not finite. If it runs in fp16, try option.dtype=bf16", 500)
+
+
+def scoring_question(token: int, logprobs: int) -> Question:
+    """One that can only be answered with this token, and so yields its log-probability."""
+    bias, penalty, offset = np.array([[0], [1], [OVERWHELMING]], np.float32)
+    return replace(GREEDY, edits=Edits(np.array([token], np.int32), bias, penalty, offset), logprobs=logprobs)
 
 
 class Sampler:
@@ -60,21 +74,24 @@ class Sampler:
         self._seen: set[int] = set()
         self._generated: Counter[int] = Counter()
         self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._guide = Guide(request.grammar) if request.grammar else None
         self._indexed = 0
 
     def question(self, tokens: list[int]) -> Question:
         """`tokens` is the sequence so far, prompt included. Ask once per token: each question takes a draw."""
-        self._index(tokens)
+        new_tokens = tokens[max(self._indexed, len(self._request.prompt)) :]
+        allowed = self._guide.allowed_after(new_tokens) if self._guide else None
+        self._index(tokens, new_tokens)
         draw = self._random.random() if self._random else 0.0
-        return Question(self._sampling, self._edits(tokens), draw, self._request.logprobs)
+        return Question(self._sampling, self._edits(tokens), draw, self._request.logprobs, allowed)
 
-    def _index(self, tokens: list[int]) -> None:
+    def _index(self, tokens: list[int], new_tokens: list[int]) -> None:
         """Only what this request's penalties need."""
         sampling, context = self._sampling, self._sampling.no_repeat_ngram_size - 1
         if sampling.repetition_penalty != 1:
             self._seen.update(tokens[self._indexed :])
         if sampling.presence_penalty or sampling.frequency_penalty:
-            self._generated.update(tokens[max(self._indexed, len(self._request.prompt)) :])
+            self._generated.update(new_tokens)
         if sampling.no_repeat_ngram_size:
             for end in range(max(self._indexed, context), len(tokens)):
                 self._followers[tuple(tokens[end - context : end])].add(tokens[end])

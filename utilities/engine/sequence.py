@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(eq=False)
@@ -10,7 +11,12 @@ class Sequence:
     """Prefill, decode and recovery from preemption are one thing: some tokens are not yet computed."""
 
     tokens: list[int]  # the prompt, then what was generated
-    computed: int = 0  # how many of them have their keys and values in `pages`
+    task: Any = None  # whose it is
+    source: tuple[int, ...] = ()  # what an encoder reads
+    unscored: int = 0  # how many of the last tokens still want their own log-probability
+    origin: Sequence | None = None  # a resting sequence that this one extends by a token
+    heirs: int = 0  # how many that extend this one have yet to start
+    computed: int = 0  # how many tokens have their keys and values in `pages`
     pages: list[int] = field(default_factory=list)
 
     @property
@@ -25,7 +31,4 @@ class Work:
     sequence: Sequence
     start: int
     end: int
-
-    @property
-    def is_sampled(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+    sampled: int  # how many of the last of them need logits

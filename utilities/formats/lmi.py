@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from utilities.errors import RequestError
-from utilities.formats.order import Answer, Order, prompts_in
-from utilities.formats.parameters import Integer, Parameters
+from utilities.exchange import Route
+from utilities.formats.order import Answer, Answers, Framing, Order, Prompt, Served, prompts_in
+from utilities.formats.parameters import Integer, Parameters, refuse_if_set
+from utilities.formats.structure import grammar_of
 from utilities.generation import Token
-from utilities.validation import describe
+from utilities.validation import validated
 
-# Answering without these would pass for having honoured them, so they are refused rather than reported.
 REFUSED = ("adapters", "adapter_id", "grammar", "response_format", "watermark")
 
 
@@ -23,91 +23,113 @@ class Envelope(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     parameters: dict[str, Any] = {}
-    stream: bool = False
+    stream: bool | None = None
 
 
 class LmiParameters(Parameters):
     details: bool = False
+    decoder_input_details: bool = False
     top_n_tokens: Integer = Field(0, ge=0, le=20)
-    best_of: Integer = Field(1, ge=1)
-    stream: bool = False  # older LMI clients put it here
+    grammar: dict[str, Any] | None = None
+    stream: bool | None = None  # older LMI clients put it here
 
 
 @dataclass(frozen=True, kw_only=True)
 class LmiOrder(Order):
-    details: bool
-    listed: bool  # `inputs` was a list, so the reply is one
+    STREAM_FRAMING: ClassVar[Framing] = "jsonlines"
+    LISTED: ClassVar[bool] = False
+    KEEPS_STOP_STRING: ClassVar[bool] = False
 
-    def whole_reply(self, answers: Sequence[Sequence[Answer]]) -> Any:
+    details: bool
+    listed: bool
+
+    @classmethod
+    def parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> LmiOrder:
+        settings = served.settings
+        envelope = validated(Envelope, {key: body[key] for key in body if key != "inputs" and body[key] is not None})
+        parameters = cls._parameters(envelope.parameters, served)
+        prompts = cls._prompts(body["inputs"], served)
+        unknown = {**(envelope.model_extra or {}), **parameters.unknown}
+        refuse_if_set(unknown, REFUSED)
+
+        asked = {"generate": False, "generate_stream": True}.get(route, envelope.stream or parameters.stream)
+        sequences = len(prompts) * parameters.sequences_per_prompt
+        if asked and sequences > 1:
+            raise RequestError(f"stream: a stream carries 1 sequence, and this request makes {sequences}")
+        # As in LMI, the option also decides for a body that does not say, which is what LangChain streams with.
+        unsaid = asked is None and envelope.stream is None and sequences == 1
+        framing = settings.output_formatter or (cls.STREAM_FRAMING if asked else "json")
+        if not (asked or unsaid):
+            framing = "json"
+
+        details = parameters.details or parameters.decoder_input_details or parameters.top_n_tokens > 0
+        details |= parameters.num_return_sequences > 1  # the others have nowhere else to go
+        keep = parameters.include_stop_str_in_output
+        listed = cls.LISTED if settings.reply_shape is None else settings.reply_shape == "list"
+        order = cls(
+            prompts=prompts,
+            prompt_field="inputs",
+            parameters=parameters,
+            keep_stop_string=cls.KEEPS_STOP_STRING if keep is None else keep,
+            ignored=[key for key, value in unknown.items() if value is not False] + parameters.without_effect,
+            framing=framing,
+            logprobs=parameters.top_n_tokens if details or framing != "json" else None,
+            scores_prompts=parameters.decoder_input_details,
+            grammar=grammar_of(parameters.grammar, "parameters.grammar", served.vocabulary),
+            details=details,
+            listed=isinstance(body["inputs"], list) or (listed and route != "generate"),
+        )
+        return replace(order, ignored=[*order.ignored, "stream"]) if asked and framing == "json" else order
+
+    @classmethod
+    def _parameters(cls, given: Mapping[str, Any], served: Served) -> LmiParameters:
+        return LmiParameters.parse(given, prefix="parameters.", return_full_text=served.settings.return_full_text)
+
+    @classmethod
+    def _prompts(cls, inputs: Any, served: Served) -> list[Prompt]:
+        return prompts_in(inputs, "inputs")
+
+    def whole_reply(self, answers: Answers) -> Any:
         replies = [self._reply(first, others) for first, *others in answers]
         return replies if self.listed else replies[0]
 
-    def stream_record(self, answer: Answer) -> Any:
+    def stream_records(self, index: int, answer: Answer) -> list[Any]:
         token = answer.tokens[-1]
-        record: dict[str, Any] = {"token": _token(token)}
+        record: dict[str, Any] = {"token": self._token(token)}
         if token.likeliest:
-            record["top_tokens"] = [_token(other) for other in token.likeliest]
+            record["top_tokens"] = self._tokens(token.likeliest)
         if answer.finish_reason:
-            record["generated_text"] = answer.text(self.parameters.return_full_text)
+            record["generated_text"] = answer.shown(self.parameters.return_full_text)
             if self.details:
-                record["details"] = {**_summary(answer), "inputs": answer.prompt}
-        return record
+                record["details"] = self._summary(answer) | self._about_the_prompt(answer)
+        return [record]
 
     def _reply(self, answer: Answer, others: Sequence[Answer]) -> dict[str, Any]:
         with_prompt = self.parameters.return_full_text
-        reply: dict[str, Any] = {"generated_text": answer.text(with_prompt)}
+        reply: dict[str, Any] = {"generated_text": answer.shown(with_prompt)}
         if self.details:
-            reply["details"] = {**self._details(answer), "inputs": answer.prompt}
-        if others:
+            reply["details"] = self._details(answer) | self._about_the_prompt(answer)
+        if self.details and others:
             reply["details"]["best_of_sequences"] = [
-                {"generated_text": other.text(with_prompt), **self._details(other)} for other in others
+                {"generated_text": other.shown(with_prompt), **self._details(other)} for other in others
             ]
         return reply
 
     def _details(self, answer: Answer) -> dict[str, Any]:
-        details = {**_summary(answer), "tokens": [_token(token) for token in answer.tokens]}
+        details = {**self._summary(answer), "tokens": self._tokens(answer.tokens)}
         if self.logprobs:
-            details["top_tokens"] = [[_token(other) for other in token.likeliest] for token in answer.tokens]
+            details["top_tokens"] = [self._tokens(token.likeliest) for token in answer.tokens]
         return details
 
+    def _summary(self, answer: Answer) -> dict[str, Any]:
+        summary: dict[str, Any] = {"finish_reason": answer.finish_reason, "generated_tokens": len(answer.tokens)}
+        return summary | {"prefill": self._tokens(answer.prompt_tokens)} if self.scores_prompts else summary
 
-def parse(body: Mapping[str, Any]) -> LmiOrder:
-    prompts = prompts_in(body["inputs"], "inputs")
-    try:
-        envelope = Envelope.model_validate(
-            {key: body[key] for key in body if key != "inputs" and body[key] is not None}
-        )
-    except ValidationError as error:
-        raise RequestError(describe(error)) from None
-    parameters = LmiParameters.parse(envelope.parameters, prefix="parameters.")
-    unknown = {**(envelope.model_extra or {}), **parameters.unknown}
-    for key in REFUSED:
-        if unknown.get(key):
-            raise RequestError(f"{key}: not supported, got {reprlib.repr(unknown[key])}")
+    def _about_the_prompt(self, answer: Answer) -> dict[str, Any]:
+        return {"inputs": answer.prompt}
 
-    if parameters.best_of > parameters.num_return_sequences:
-        raise RequestError("parameters.best_of: should not exceed num_return_sequences. Ranking is not supported")
-    stream = envelope.stream or parameters.stream
-    if stream and (sequences := len(prompts) * parameters.num_return_sequences) > 1:
-        raise RequestError(f"stream: a stream carries 1 sequence, and this request makes {sequences}")
+    def _tokens(self, tokens: Sequence[Token]) -> list[dict[str, Any]]:
+        return [self._token(token) for token in tokens]
 
-    details = parameters.details or parameters.top_n_tokens > 0 or parameters.num_return_sequences > 1
-    return LmiOrder(
-        prompts=prompts,
-        prompt_field="inputs",
-        parameters=parameters,
-        keep_stop_string=bool(parameters.include_stop_str_in_output),
-        ignored=[key for key, value in unknown.items() if value is not False] + parameters.beam_settings,
-        logprobs=parameters.top_n_tokens if details or stream else None,
-        stream=stream,
-        details=details,
-        listed=isinstance(body["inputs"], list),
-    )
-
-
-def _summary(answer: Answer) -> dict[str, Any]:
-    return {"finish_reason": answer.finish_reason, "generated_tokens": len(answer.tokens)}
-
-
-def _token(token: Token) -> dict[str, Any]:
-    return {"id": token.id, "text": token.text, "log_prob": token.logprob, "special_token": token.special}
+    def _token(self, token: Token) -> dict[str, Any]:
+        return {"id": token.id, "text": token.text, "log_prob": token.logprob, "special_token": token.special}

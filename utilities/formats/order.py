@@ -6,14 +6,37 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from utilities.errors import RequestError
+from utilities.exchange import Route
 from utilities.formats.parameters import Parameters
 from utilities.generation import FinishReason, Token
+from utilities.model.chat import Chat
+from utilities.model.grammar import Grammar
+from utilities.model.vocabulary import Vocabulary
+from utilities.settings import Settings
 
 MOST_PROMPTS = 1024
 CONTAINER_NAMES: dict[type, str] = {dict: "an object", list: "a nested list"}
+
+Framing: TypeAlias = Literal["json", "jsonlines", "sse"]  # the first is one whole reply, and the others are streams
+
+
+@dataclass(frozen=True)
+class Served:
+    """What a format may know about the model."""
+
+    settings: Settings
+    vocabulary: Vocabulary
+    chat: Chat
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    templated: bool = False  # its special tokens are already written out
+    token_ids: tuple[int, ...] | None = None  # if that is how it came
 
 
 @dataclass
@@ -21,40 +44,66 @@ class Answer:
     """One sequence's result, so far."""
 
     prompt: str
+    prompt_length: int
+    prompt_tokens: Sequence[Token] = ()  # if the order scores its prompts
     tokens: list[Token] = field(default_factory=list)
+    text: str = ""
     finish_reason: FinishReason | None = None
 
-    def text(self, with_prompt: bool) -> str:
-        return (self.prompt if with_prompt else "") + "".join(token.text for token in self.tokens)
+    def shown(self, with_prompt: bool) -> str:
+        return self.prompt + self.text if with_prompt else self.text
+
+
+Answers: TypeAlias = Sequence[Sequence[Answer]]  # one list per prompt, best first if they were ranked
 
 
 @dataclass(frozen=True, kw_only=True)
 class Order(ABC):
-    prompts: Sequence[str]
+    """Each format is a subclass. Replies and records are anything that `json.dumps` takes."""
+
+    prompts: Sequence[Prompt]
     prompt_field: str  # for error messages
     parameters: Parameters
     keep_stop_string: bool
     ignored: Sequence[str]  # keys that had no effect, to be reported
+    default_new_tokens: int | None = 30  # None for all that fit
+    framing: Framing = "json"
     logprobs: int | None = None
-    stream: bool = False
+    scores_prompts: bool = False
+    grammar: Grammar | None = None
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, body: Any, served: Served, route: Route) -> Order: ...
+
+    @classmethod
+    def refusal(cls, error: RequestError) -> tuple[int, Any]:
+        """The status and the body. This is the body that DJL writes for us where it insists on writing it."""
+        return error.status, {"code": error.status, "error": str(error)}
 
     @abstractmethod
-    def whole_reply(self, answers: Sequence[Sequence[Answer]]) -> Any:
-        """The JSON reply, from one list of answers per prompt."""
+    def whole_reply(self, answers: Answers) -> Any: ...
 
-    def stream_record(self, answer: Answer) -> Any:
-        """The JSON record for an answer's newest token. Only formats that set `stream` need it."""
+    def stream_records(self, index: int, answer: Answer) -> list[Any]:
+        """For the newest token of the answer with this index. Only formats that stream need it."""
         raise NotImplementedError
 
+    def closing_records(self, answers: Answers) -> list[Any]:
+        return []
 
-def prompts_in(value: Any, field_name: str) -> list[str]:
-    prompts = value if isinstance(value, list) else [value]
-    if not 1 <= len(prompts) <= MOST_PROMPTS:
-        raise RequestError(f"{field_name}: should hold 1 to {MOST_PROMPTS} prompts, got {len(prompts)}")
+
+def prompts_in(value: Any, field_name: str) -> list[Prompt]:
+    prompts = listed_prompts(value if isinstance(value, list) else [value], field_name)
     for prompt in prompts:
         if not isinstance(prompt, str):
             found = CONTAINER_NAMES.get(type(prompt)) or json.dumps(prompt)
             raise RequestError(f"{field_name}: should be a string or a list of strings, got {found}")
         if not prompt:
             raise RequestError(f"{field_name}: a prompt should have at least 1 character")
+    return [Prompt(text) for text in prompts]
+
+
+def listed_prompts(prompts: list[Any], field_name: str) -> list[Any]:
+    if not 1 <= len(prompts) <= MOST_PROMPTS:
+        raise RequestError(f"{field_name}: should hold 1 to {MOST_PROMPTS} prompts, got {len(prompts)}")
     return prompts

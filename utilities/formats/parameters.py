@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from utilities.errors import RequestError
-from utilities.generation import Sampling
-from utilities.validation import describe
+from utilities.generation import Beams, Sampling
+from utilities.validation import validated
 
+MOST_SEQUENCES = 128
+MOST_STOPS = 256
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
 
 
@@ -32,6 +35,7 @@ class Parameters(BaseModel):
 
     SYNONYMS: ClassVar[dict[str, str]] = {
         "max_tokens": "max_new_tokens",
+        "max_completion_tokens": "max_new_tokens",
         "min_tokens": "min_new_tokens",
         "n": "num_return_sequences",
         "stop": "stop_sequences",
@@ -43,8 +47,9 @@ class Parameters(BaseModel):
     max_length: Integer | None = Field(None, ge=1)
     min_new_tokens: Integer = Field(0, ge=0)
     min_length: Integer = Field(0, ge=0)
+    truncate: Integer | None = Field(None, ge=1)
     max_time: Number | None = Field(None, gt=0)
-    stop_sequences: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=256)
+    stop_sequences: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=MOST_STOPS)
     stop_token_ids: list[Integer] = []
     ignore_eos_token: bool = False
 
@@ -60,11 +65,12 @@ class Parameters(BaseModel):
     no_repeat_ngram_size: Integer = Field(0, ge=0, le=128)
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = {}
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
-    num_return_sequences: Integer = Field(1, ge=1, le=128)
+    num_return_sequences: Integer = Field(1, ge=1, le=MOST_SEQUENCES)
+    best_of: Integer = Field(1, ge=1, le=MOST_SEQUENCES)
 
-    num_beams: Integer = Field(1, ge=1)
-    length_penalty: Number = 1
-    early_stopping: bool = False
+    num_beams: Integer = Field(1, ge=1, le=32)
+    length_penalty: Number = Field(1, ge=-10, le=10)
+    early_stopping: Literal[True, False, "never"] = False
 
     return_full_text: bool = False
     skip_special_tokens: bool = True
@@ -77,7 +83,7 @@ class Parameters(BaseModel):
         return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
     @classmethod
-    def parse(cls: type[Self], body: Mapping[str, Any], prefix: str = "") -> Self:
+    def parse(cls: type[Self], body: Mapping[str, Any], prefix: str = "", **defaults: Any) -> Self:
         """Null counts as absent. Errors name each key as the client spelled it."""
         values: dict[str, Any] = {}
         spellings: dict[str, str] = {}
@@ -88,37 +94,58 @@ class Parameters(BaseModel):
             if name in values and values[name] != value:
                 raise RequestError(f"{prefix}{spellings[name]} and {prefix}{key} are the same setting, and they differ")
             values[name], spellings[name] = value, key
-        try:
-            parameters = cls.model_validate(values)
-        except ValidationError as error:
-            raise RequestError(describe(error, prefix, spellings)) from None
-        if parameters.num_beams > 1 and not parameters.do_sample:
-            raise RequestError(f"{prefix}num_beams: beam search is not supported. Send 1, or set do_sample to true")
+        parameters = validated(cls, defaults | values, prefix, spellings)
+        if 1 < parameters.num_beams < parameters.sequences_per_prompt:
+            raise RequestError(
+                f"{prefix}num_beams: should be at least the {parameters.sequences_per_prompt} sequences asked for, "
+                f"got {parameters.num_beams}"
+            )
         return parameters
+
+    def but(self: Self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def sampling_by_default(self: Self) -> Self:
+        return self.but(do_sample=True) if self.do_sample is None and self.num_beams == 1 else self
 
     @property
     def unknown(self) -> dict[str, Any]:
         return self.model_extra or {}
 
     @property
-    def beam_settings(self) -> list[str]:
-        """Those that were given. They are accepted, since JumpStart's own examples send them, and reported."""
-        names = ("num_beams", "length_penalty", "early_stopping")
-        return [name for name in names if getattr(self, name) != Parameters.model_fields[name].default]
+    def without_effect(self) -> list[str]:
+        """Those that need a beam search, or ranking, which was not asked for."""
+        idle = {"length_penalty": self.length_penalty != 1 and not self.ranks, "early_stopping": self.early_stopping}
+        return [name for name, given in idle.items() if given and self.num_beams == 1]
 
-    def sampling(self, sequence_number: int) -> Sampling:
+    @property
+    def sequences_per_prompt(self) -> int:
+        return max(self.num_return_sequences, self.best_of)
+
+    @property
+    def ranks(self) -> bool:
+        """Whether more samples are drawn than are wanted. A beam search ranks its own."""
+        return self.best_of > self.num_return_sequences and self.num_beams == 1
+
+    @property
+    def samples(self) -> bool:
         """Any setting that only makes sense when sampling turns it on, unless `do_sample` says otherwise."""
         implied = (
             self.temperature is not None
             or self.top_k > 0
             or self.min_p > 0
             or min(self.top_p, self.typical_p) < 1
-            or self.num_return_sequences > 1
+            or self.sequences_per_prompt > self.num_beams
         )
-        temperature = 1.0 if self.temperature is None else self.temperature
-        samples = (implied if self.do_sample is None else self.do_sample) and temperature >= GREEDY_BELOW
+        warm = self.temperature is None or self.temperature >= GREEDY_BELOW
+        return warm and (implied if self.do_sample is None else self.do_sample)
+
+    def beams(self) -> Beams | None:
+        return Beams(self.num_beams, self.length_penalty, self.early_stopping) if self.num_beams > 1 else None
+
+    def sampling(self, sequence_number: int) -> Sampling:
         return Sampling(
-            temperature=temperature if samples else 0.0,
+            temperature=(self.temperature or 1.0) if self.samples else 0.0,
             top_k=max(self.top_k, 0),
             top_p=self.top_p,
             min_p=self.min_p,
@@ -130,3 +157,10 @@ class Parameters(BaseModel):
             logit_bias=self.logit_bias,
             seed=None if self.seed is None else (self.seed % 2**64, sequence_number),
         )
+
+
+def refuse_if_set(given: Mapping[str, Any], keys: Iterable[str]) -> None:
+    """For keys that cannot merely be reported: an answer without them would pass for one that honoured them."""
+    for key in keys:
+        if given.get(key):
+            raise RequestError(f"{key}: not supported here, got {reprlib.repr(given[key])}")

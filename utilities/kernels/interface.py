@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 PAGE_TOKENS = 32
+SCORED_ROWS = 64  # of a prompt whose own log-probabilities are wanted, in one step
 UNLIMITED_WINDOW = 1 << 30
 NO_CARGO: NDArray[np.int32] = np.empty(0, np.int32)
 
@@ -30,7 +31,7 @@ class Piece(NamedTuple):
     token_ids: Sequence[int]
     start: int  # the position of the first
     pages: Sequence[int]
-    sampled: bool
+    sampled: int  # how many of the last of them need logits
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Batch:
             row[: len(piece.pages)] = piece.pages
         token_ids = [token for piece in pieces for token in piece.token_ids]
         positions = [piece.start + offset for piece in pieces for offset in range(len(piece.token_ids))]
-        sampled_rows = [end - 1 for piece, end in zip(pieces, first_rows[1:], strict=True) if piece.sampled]
+        sampled_rows = [
+            row for piece, end in zip(pieces, first_rows[1:], strict=True) for row in range(end - piece.sampled, end)
+        ]
         return cls(_int32(token_ids), _int32(positions), _int32(first_rows), page_table, _int32(sampled_rows), cargo)
 
 
@@ -63,6 +66,10 @@ class StepLimits:
     tokens: int
     sequences: int
     pages: int
+
+    @property
+    def sampled(self) -> int:
+        return self.sequences + SCORED_ROWS
 
 
 @dataclass(frozen=True)
@@ -103,7 +110,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions. Column i of a head is paired with column i + len(frequencies)."""
+    """Rotary positions. Column i of a head is paired with column i + len(frequencies). Later columns do not turn."""
 
     frequencies: torch.Tensor  # fp32
     scale: float = 1.0

@@ -152,5 +152,6 @@ def _multiply(x: Tensor, projection: Projection) -> Tensor:
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     cosines, sines = rotation[:, None].chunk(2, dim=-1)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], dim=-1).to(x.dtype)
+    pairs = cosines.shape[-1]
+    first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], dim=-1).to(x.dtype)

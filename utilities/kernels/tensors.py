@@ -27,7 +27,8 @@ class TensorStorage:
 
     def copy(self, projection: Projection) -> Projection:
         bias = None if projection.bias is None else projection.bias.to(self.device, self.compute_dtype, copy=True)
-        return Projection(projection.weight.to(self.device, self.dtype, copy=True), bias)
+        weight = projection.weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return Projection(weight, bias)
 
 
 class TensorOperations:

@@ -9,6 +9,7 @@ import torch
 from utilities.errors import LoadError
 from utilities.kernels.interface import Backend, Matrix, Norm, Projection
 from utilities.model.decoder import Decoder, Layer
+from utilities.model.layout import qkv_in_decoder_order
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
 
@@ -20,8 +21,9 @@ def assemble_decoder(weights: Weights, spec: DecoderSpec, backend: Backend) -> D
     return Decoder(
         spec=_on_device(spec, backend.device),
         embedding=embedding,
-        head=embedding if spec.tied_head else parts.table(names.head),
+        head=embedding if spec.tied_head and not spec.head_bias else parts.head(),
         positions=parts.table(names.positions) if names.positions else None,
+        embedding_norm=parts.norm(names.embedding_norm) if names.embedding_norm else None,
         layers=[parts.layer(number) for number in range(spec.layers)],
         final_norm=parts.norm(names.final_norm),
     )
@@ -47,17 +49,19 @@ class _Parts:
 
         def projection(name: str, biased: bool) -> Projection:
             name = name.format(number)
-            return Projection(self._read(f"{name}.weight"), self._read(f"{name}.bias") if biased else None)
+            weight, bias = self._read(f"{name}.weight"), self._read(f"{name}.bias") if biased else None
+            return Projection(weight.T if spec.layout.transposed else weight, bias)
 
         def norm(name: str) -> Norm:
             return self.norm(name.format(number))
 
+        qkv = Projection.stack([projection(name, spec.qkv_bias) for name in names.qkv])
         return Layer(
             attention_norm=norm(names.attention_norm),
-            qkv=load(Projection.stack([projection(name, spec.attention_bias) for name in names.qkv])),
+            qkv=load(qkv_in_decoder_order(qkv, spec)),
             qk_norms=names.qk_norms and (norm(names.qk_norms[0]), norm(names.qk_norms[1])),
-            attention_output=load(projection(names.attention_output, spec.attention_bias)),
-            mlp_norm=norm(names.mlp_norm),
+            attention_output=load(projection(names.attention_output, spec.attention_output_bias)),
+            mlp_norm=norm(names.mlp_norm) if names.mlp_norm else None,
             mlp_up=load(
                 projection(names.mlp_up, spec.mlp_bias),
                 gate=projection(names.mlp_gate, spec.mlp_bias) if names.mlp_gate else None,
@@ -67,6 +71,13 @@ class _Parts:
 
     def table(self, name: str) -> Matrix:
         return self._backend.load_matrix(Projection(self._read(f"{name}.weight")))
+
+    def head(self) -> Matrix:
+        spec, names = self._spec, self._spec.names
+        weight = self._read(f"{names.embedding if spec.tied_head else names.head}.weight")
+        return self._backend.load_matrix(
+            Projection(weight, self._read(f"{names.head}.bias") if spec.head_bias else None)
+        )
 
     def norm(self, name: str) -> Norm:
         def vector(part: str) -> torch.Tensor:

@@ -15,7 +15,7 @@ class Layer:
     qkv: Matrix
     qk_norms: tuple[Norm, Norm] | None
     attention_output: Matrix
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     mlp_up: Matrix  # with its gate, if it has one
     mlp_down: Matrix
 
@@ -25,6 +25,7 @@ class Decoder:
     spec: DecoderSpec
     embedding: Matrix
     positions: Matrix | None
+    embedding_norm: Norm | None
     layers: Sequence[Layer]
     final_norm: Norm
     head: Matrix
@@ -32,16 +33,20 @@ class Decoder:
     def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
         spec = self.spec
         x = ops.embed(self.embedding, self.positions)  # [tokens, hidden]
+        if self.embedding_norm:
+            x = ops.norm(x, self.embedding_norm)
         rotation = ops.rotation(spec.rope) if spec.rope else None
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            qkv = ops.linear(ops.norm(x, layer.attention_norm), layer.qkv, clip=spec.clip_qkv)
-            queries, keys, values = ops.split(qkv, spec.qkv_widths)
+            normed = ops.norm(x, layer.attention_norm)
+            queries, keys, values = ops.split(ops.linear(normed, layer.qkv, clip=spec.clip_qkv), spec.qkv_widths)
             if layer.qk_norms:
                 queries, keys = ops.norm(queries, layer.qk_norms[0]), ops.norm(keys, layer.qk_norms[1])
             attended = ops.attend(queries, keys, values, rotation, layer_cache, spec.attention)  # like queries
             if layer is self.layers[-1]:  # every key and value is stored: the other rows have done their job
-                x, attended = ops.keep_sampled(x), ops.keep_sampled(attended)
-            x = ops.linear(attended, layer.attention_output, residual=x)
-            hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.mlp_up, activation=spec.activation)  # [tokens, mlp]
-            x = ops.linear(hidden, layer.mlp_down, residual=x)
+                x, normed, attended = map(ops.keep_sampled, (x, normed, attended))
+            mixed = ops.linear(attended, layer.attention_output, residual=x)
+            if layer.mlp_norm:
+                normed = ops.norm(x if spec.parallel_residual else mixed, layer.mlp_norm)
+            hidden = ops.linear(normed, layer.mlp_up, activation=spec.activation)  # [tokens, mlp]
+            x = ops.linear(hidden, layer.mlp_down, residual=mixed)
         return ops.linear(ops.norm(x, self.final_norm), self.head, scale=spec.logit_scale)  # [sampled, vocabulary]

@@ -9,14 +9,15 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from utilities.errors import LoadError
+from utilities.settings import Settings
 
-# No Python files: nothing that a checkpoint ships is ever run.
-SMALL_FILES = ["*.json", "*.model", "merges.txt", "*.jinja"]
+SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
 
 
-def locate(model: str, revision: str | None = None, *, with_weights: bool = True) -> Path:
-    """The folder that holds `model`, downloaded first if it is a Hub id."""
+def locate(settings: Settings, *, with_weights: bool = True) -> Path:
+    """The folder that holds the model, downloaded first if it is a Hub id. Its code comes only if it is trusted."""
+    model, revision = settings.model, settings.revision
     folder = Path(model).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -24,7 +25,7 @@ def locate(model: str, revision: str | None = None, *, with_weights: bool = True
         return folder
     if model.startswith(("/", ".", "~")):
         raise LoadError(f"{model} is not a folder")
-    folder = _download(model, revision, SMALL_FILES)
+    folder = _download(model, revision, [*SMALL_FILES, "*.py"] if settings.trust_remote_code else SMALL_FILES)
     for name in WEIGHT_FILES if with_weights else ():
         _download(model, revision, [file.name for file in _files_of(folder, name)])
         if all(file.is_file() for file in _files_of(folder, name)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library
 from utilities.kernels.gpu.card import INTERPRETER, Card, find_card, interpreter_is_on
 from utilities.kernels.gpu.flash import load_flash_attention
+from utilities.kernels.gpu.toolchain import prepare_toolchain
 from utilities.kernels.interface import Backend, dtype_name
 from utilities.kernels.reference import TorchBackend
 from utilities.model.self_check import check_backend
@@ -57,6 +57,13 @@ def select_backend(settings: Settings, spec: DecoderSpec, stored_dtype: torch.dt
     raise LoadError(f"option.attention_backend={names[-1]} cannot be had: {passed_over[names[-1]]}")
 
 
+def select_device(settings: Settings) -> torch.device:
+    """For a model that brings its own kernels."""
+    torch.set_num_threads(settings.num_threads)
+    card = _card(settings)
+    return card.device if card else torch.device("cpu")
+
+
 def wheel_folders(settings: Settings) -> list[Path]:
     """The option's folder, or else the one in the model directory, in the checkpoint or beside our code."""
     if settings.flash_attn_wheel_dir:
@@ -72,8 +79,7 @@ def _create(name: str, settings: Settings, spec: DecoderSpec, card: Card | None,
         return CpuBackend(load_library(), dtype, settings.num_threads)
     if card is None:
         raise UnavailableError("there is no GPU. To run its kernels slowly on the CPU, set TRITON_INTERPRET=1")
-    if not importlib.util.find_spec("triton"):
-        raise UnavailableError("Triton is not installed. Run: pip install triton")
+    prepare_toolchain(compiles=card.device.type == "cuda")
     from utilities.kernels.gpu.backend import TritonBackend  # imports Triton
 
     flash = load_flash_attention(card, dtype, spec.attention, wheel_folders(settings)) if name == "flash_attn" else None

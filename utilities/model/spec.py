@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from utilities.errors import LoadError
+from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.interface import Activation, Attention, Rope
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -13,6 +13,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
@@ -27,16 +28,26 @@ class WeightNames:
 
     embedding: str
     attention_norm: str
-    qkv: tuple[str] | tuple[str, str, str]  # one module whose rows are [queries | keys | values], or three
+    qkv: tuple[str] | tuple[str, str, str]  # one fused module, or three
     attention_output: str
-    mlp_norm: str
+    mlp_norm: str | None  # None where the MLP reads the attention's norm
     mlp_up: str
     mlp_down: str
     final_norm: str
     head: str
     mlp_gate: str | None = None
     positions: str | None = None
+    embedding_norm: str | None = None
     qk_norms: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a checkpoint's matrices differ from the decoder's. It is undone as they are loaded."""
+
+    transposed: bool = False  # a layer's weights are [inputs, outputs]
+    qkv_by_group: bool = False  # each KV head's queries, key and value stand together, not [queries | keys | values]
+    adjacent_pairs: bool = False  # RoPE turns column 2i of a head with 2i + 1
 
 
 @dataclass(frozen=True)
@@ -54,18 +65,22 @@ class DecoderSpec:
     tied_head: bool
     rope: Rope | None = None
     norm_bias: bool = False
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    attention_output_bias: bool = False
     mlp_bias: bool = False
+    head_bias: bool = False
+    parallel_residual: bool = False  # the MLP reads the layer's input, not the attention's result
     qk_norm_per_head: bool = False
     clip_qkv: float = math.inf
     logit_scale: float = 1.0
+    layout: Layout = Layout()
 
     def __post_init__(self) -> None:
         heads, kv_heads = self.attention.heads, self.attention.kv_heads
         if kv_heads < 1 or heads % kv_heads:
             raise LoadError(f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly")
-        if self.rope and 2 * len(self.rope.frequencies) != self.attention.head_dim:
-            raise LoadError("config.json: RoPE must turn whole heads, so no partial_rotary_factor or odd head_dim")
+        if self.rope and not 0 < 2 * len(self.rope.frequencies) <= self.attention.head_dim:
+            raise LoadError(f"config.json: RoPE must turn 2 to {self.attention.head_dim} columns of a head")
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -82,9 +97,16 @@ class DecoderSpec:
 
 def activation_named(name: str, key: str) -> Activation:
     if name not in ACTIVATIONS:
-        raise unsupported(key, name, f"use one of {', '.join(ACTIVATIONS)}")
+        raise unsupported(key, name, f"it has {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
 
 
-def unsupported(key: str, value: object, hint: str = "") -> LoadError:
-    return LoadError(f"config.json sets {key} to {value!r}, which is not implemented{hint and ': ' + hint}")
+def unsupported(key: str, value: object, hint: str = "") -> UnsupportedError:
+    suffix = f" ({hint})" if hint else ""
+    return UnsupportedError(f"config.json sets {key} to {value!r}, which our decoder does not implement{suffix}")
+
+
+def require_defaults(config: object, **defaults: object) -> None:
+    for key, default in defaults.items():
+        if getattr(config, key, default) != default:
+            raise unsupported(key, getattr(config, key))

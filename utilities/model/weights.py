@@ -6,13 +6,13 @@ import logging
 import math
 import zlib
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from utilities.errors import LoadError
 from utilities.model.checkpoint import Checkpoint
-from utilities.model.spec import DecoderSpec
+from utilities.model.spec import DecoderSpec, WeightNames
 
 logger = logging.getLogger(__name__)
 
@@ -31,32 +31,58 @@ def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
     query_width, key_width, _ = spec.qkv_widths
     qkv_widths = spec.qkv_widths if len(names.qkv) == 3 else [sum(spec.qkv_widths)]
     qk_norm_sizes = [spec.attention.head_dim] * 2 if spec.qk_norm_per_head else [query_width, key_width]
-    # Name, shape of the weight, whether it has a bias.
-    modules: list[tuple[str | None, tuple[int, ...], bool]] = [
-        (names.embedding, (spec.vocab_size, hidden), False),
-        (names.positions, (spec.max_positions, hidden), False),
-        (None if spec.tied_head else names.head, (spec.vocab_size, hidden), False),
-        *((name, (hidden,), spec.norm_bias) for name in (names.attention_norm, names.mlp_norm, names.final_norm)),
-        *((name, (width, hidden), spec.attention_bias) for name, width in zip(names.qkv, qkv_widths, strict=True)),
-        *((name, (size,), spec.norm_bias) for name, size in zip(names.qk_norms or (), qk_norm_sizes, strict=False)),
-        (names.attention_output, (hidden, query_width), spec.attention_bias),
-        *((name, (mlp, hidden), spec.mlp_bias) for name in (names.mlp_gate, names.mlp_up)),
-        (names.mlp_down, (hidden, mlp), spec.mlp_bias),
+    norms = (names.embedding_norm, names.attention_norm, names.mlp_norm, names.final_norm)
+
+    def linear(outputs: int, inputs: int, biased: bool) -> dict[str, tuple[int, ...]]:
+        weight = (inputs, outputs) if spec.layout.transposed else (outputs, inputs)
+        return {"weight": weight, "bias": (outputs,)} if biased else {"weight": weight}
+
+    def norm(size: int) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(["weight", "bias"] if spec.norm_bias else ["weight"], (size,))
+
+    modules: list[tuple[str | None, dict[str, tuple[int, ...]]]] = [
+        (names.embedding, {"weight": (spec.vocab_size, hidden)}),
+        (names.positions, {"weight": (spec.max_positions, hidden)}),
+        (None if spec.tied_head else names.head, {"weight": (spec.vocab_size, hidden)}),
+        (names.head if spec.head_bias else None, {"bias": (spec.vocab_size,)}),
+        *((name, norm(hidden)) for name in norms),
+        *((name, linear(width, hidden, spec.qkv_bias)) for name, width in zip(names.qkv, qkv_widths, strict=True)),
+        *((name, norm(size)) for name, size in zip(names.qk_norms or (), qk_norm_sizes, strict=False)),
+        (names.attention_output, linear(hidden, query_width, spec.attention_output_bias)),
+        *((name, linear(mlp, hidden, spec.mlp_bias)) for name in (names.mlp_gate, names.mlp_up)),
+        (names.mlp_down, linear(hidden, mlp, spec.mlp_bias)),
     ]
-    shapes = {}
-    for pattern, shape, biased in modules:
-        for name in dict.fromkeys(pattern.format(number) for number in range(spec.layers)) if pattern else ():
-            shapes[f"{name}.weight"] = shape
-            if biased:
-                shapes[f"{name}.bias"] = shape[:1]
-    return shapes
+    return {
+        f"{pattern.format(number)}.{part}": shape
+        for pattern, parts in modules
+        if pattern
+        for number in range(spec.layers)
+        for part, shape in parts.items()
+    }
 
 
 def weight_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
     return sum(math.prod(shape) for shape in tensor_shapes(spec).values()) * dtype.itemsize
 
 
-def with_stored_head(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
+def as_stored(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
+    """The spec with the names that this checkpoint uses. One saved from the model without its head lacks a prefix."""
+    prefix, _, bare = spec.names.embedding.partition(".")
+    if f"{bare}.weight" in checkpoint.tensor_names:
+        names = {field: _without(f"{prefix}.", name) for field, name in vars(spec.names).items()}
+        spec = replace(spec, names=WeightNames(**names))
+    return _with_stored_head(spec, checkpoint)
+
+
+def _without(prefix: str, name: Any) -> Any:
+    return (
+        tuple(each.removeprefix(prefix) for each in name)
+        if isinstance(name, tuple)
+        else name and name.removeprefix(prefix)
+    )
+
+
+def _with_stored_head(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
     """A tied table may be stored under either name. As in transformers 5, two that differ are not tied after all."""
     embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
     if not spec.tied_head or head not in checkpoint.tensor_names:
@@ -71,14 +97,15 @@ def with_stored_head(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
 
 class StoredWeights:
     def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec) -> None:
-        if "quantization_config" in checkpoint.config:
-            raise LoadError("config.json has a quantization_config. Quantized checkpoints are not supported")
         self._checkpoint = checkpoint
         self._shapes = tensor_shapes(spec)
         self._position_table = f"{spec.names.positions}.weight"
         # A weight that the config does not account for means that the two describe different models.
-        unexplained = checkpoint.tensor_names - self._shapes.keys() - {f"{spec.names.head}.weight"}
-        if unused := sorted(name for name in unexplained if name.endswith((".weight", ".bias"))):
+        # A `.bias` with no weight beside it is a causal mask, which older checkpoints store.
+        stored = checkpoint.tensor_names
+        unexplained = stored - self._shapes.keys() - {f"{spec.names.head}.weight"}
+        learned = (name for name in unexplained if name.endswith((".weight", ".bias")))
+        if unused := sorted(name for name in learned if name.rpartition(".")[0] + ".weight" in stored):
             raise LoadError(f"config.json does not account for {len(unused)} tensors, such as {unused[0]}")
         self.dtype = self.read(f"{spec.names.embedding}.weight").dtype
 

@@ -1,7 +1,8 @@
 import httpx
+import huggingface_hub.errors
 import pytest
 
-from tests.support import hosts
+from tests.support import clients, driving, hosts
 
 ENDLESS = {"max_new_tokens": 8000, "ignore_eos_token": True}
 
@@ -32,7 +33,7 @@ def test_hanging_up_on_a_plain_request_frees_its_slot(one_slot):
 
 
 def test_other_routes_say_which_exist(one_slot):
-    for response, status in [(one_slot.client.post("/v1/models"), 404), (one_slot.client.get("/invocations"), 405)]:
+    for response, status in [(one_slot.client.post("/nowhere"), 404), (one_slot.client.get("/invocations"), 405)]:
         assert response.status_code == response.json()["code"] == status
         assert "POST /invocations" in response.json()["error"]
 
@@ -41,3 +42,24 @@ def test_a_huge_body_is_refused_with_the_limit(one_slot):
     response = one_slot.post(b" " * (2**26 + 1))
     assert response.status_code == 413
     assert str(2**26) in response.text
+
+
+def test_the_routes_that_djl_lacks(tiny_mpt, mpt_service):
+    text = driving.generate(mpt_service, "Monday", max_new_tokens=4)["generated_text"]
+    body = {"inputs": "Monday", "parameters": {"max_new_tokens": 4}}
+    with hosts.start("embedded", tiny_mpt) as server:
+        assert [model.id for model in clients.openai_client(server).models.list()] == [tiny_mpt.name]
+        assert server.client.post("/", json=body).json() == [{"generated_text": text}]
+        assert server.client.post("/generate", json=body).json() == {"generated_text": text}
+        for path in ("", "/generate_stream"):
+            client = clients.inference_client(server, path)
+            assert "".join(client.text_generation("Monday", max_new_tokens=4, stream=True)) == text
+        assert server.client.post("/generate_stream", json=body).text.count("data: ") == 4
+
+        client = clients.inference_client(server, "", provider="hf-inference")
+        assert client.health_check()
+        assert client.get_endpoint_info()["max_total_tokens"] == 2048
+        with pytest.raises(huggingface_hub.errors.ValidationError, match="top_p"):
+            client.text_generation("Monday", top_p=7)
+        assert server.client.post("/generate", content="{").json()["error_type"] == "validation"
+        assert "not valid JSON" in server.client.post("/v1/completions", content="{").json()["error"]["message"]

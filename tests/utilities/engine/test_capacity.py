@@ -8,7 +8,7 @@ import torch
 from handlers.diagnosis import ORDINARY_MODEL
 from tests.support.driving import load
 from utilities.engine import loading
-from utilities.engine.capacity import Memory, plan_capacity
+from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.errors import LoadError
 from utilities.kernels.interface import Attention
 from utilities.kernels.reference import TorchBackend
@@ -29,7 +29,7 @@ A10_WITH_THE_WEIGHTS = Memory(free=10 * GB, total=24 * GB)
 
 
 def cache_bytes(**options):
-    pages = plan_capacity(Settings(**options), MPT_7B, CUDA, A10_WITH_THE_WEIGHTS).pages
+    pages = plan_capacity(Settings(**options), Footprint.of(MPT_7B, CUDA), A10_WITH_THE_WEIGHTS).pages
     return pages * CUDA.page_bytes(MPT_7B.layers, MPT_7B.attention)
 
 

@@ -40,7 +40,7 @@ def test_everything_finishes_within_the_limits(jobs, pages, max_sequences, budge
             slots = [(work.sequence.pages[position // 32], position % 32) for position in range(work.end)]
             stored |= {slots[position]: (work.sequence, position) for position in range(work.start, work.end)}
             assert [stored[slot] for slot in slots] == [(work.sequence, position) for position in range(work.end)]
-            if work.is_sampled:
+            if work.sampled:
                 work.sequence.tokens.append(0)
 
         for sequence, job in list(live.items()):

@@ -55,7 +55,7 @@ def test_norm(library, size, runs, subtract_mean, bias):
     group=st.sampled_from([1, 2, 3, 7, 15]),
     head_dim=st.sampled_from([2, 10, 32, 64, 80, 112, 256]),
     window=st.none() | st.integers(1, 300),
-    positions=st.sampled_from(["alibi", "rope", "none"]),
+    positions=st.sampled_from(["alibi", "rope", "partial rope", "none"]),
     dtype=DTYPES,
     chunks=st.lists(st.tuples(st.integers(1, 290), st.integers(1, 40)), min_size=1, max_size=4),
 )

@@ -48,7 +48,7 @@ class CpuBackend:
         return self._arena.zeros((pages, layers, _page_elements(attention)), self._cache_dtype).unbind(1)
 
     def compile(self, forward: Callable[[Operations], Buffer], limits: StepLimits) -> Step:
-        recorder = Recorder(limits.tokens, limits.sequences)
+        recorder = Recorder(limits.tokens, limits.sampled)
         logits = forward(recorder)
         return Replay(recorder, logits, self._library, self._threads)
 

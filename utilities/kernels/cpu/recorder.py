@@ -30,10 +30,10 @@ class Buffer:
 
 
 class Recorder:
-    def __init__(self, max_tokens: int, max_sequences: int) -> None:
+    def __init__(self, max_tokens: int, max_sampled: int) -> None:
         self.instructions: list[ctypes.Structure] = []
         self._max_tokens = max_tokens
-        self._max_sequences = max_sequences
+        self._max_sampled = max_sampled
         self._arena = Arena()
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
         self._pointed_at: list[Tensor] = []
@@ -124,7 +124,7 @@ class Recorder:
 
     def _new_buffer(self, width: int, only_sampled: bool) -> Buffer:
         """Once the decoder drops a buffer, no later instruction can read it, so the next layer reuses its memory."""
-        shape = (self._max_sequences if only_sampled else self._max_tokens, width + -width % abi.PANEL_WIDTH + ROW_SKEW)
+        shape = (self._max_sampled if only_sampled else self._max_tokens, width + -width % abi.PANEL_WIDTH + ROW_SKEW)
         spare = self._spare[shape]
         storage = spare.pop() if spare else self._arena.zeros(shape, torch.float32)
         buffer = Buffer(storage[:, :width], only_sampled)

@@ -90,6 +90,7 @@ def rotate_and_store(
         queries, keys, values, rotation, *turned, cache[0], cache[1], slots,
         queries.stride(0), keys.stride(0), values.stride(0),
         KV_HEADS=attention.kv_heads, GROUP=group, HEAD_DIM=attention.head_dim,
+        PAIRS=0 if rotation is None else rotation.shape[1] // 2,
         BLOCK_GROUP=triton.next_power_of_2(group), BLOCK_DIM=triton.next_power_of_2(attention.head_dim),
     )  # fmt: skip
     return turned
@@ -99,7 +100,7 @@ def rotate_and_store(
 def store_kernel(
     queries, keys, values, rotation, turned_queries, turned_keys, key_cache, value_cache, slots,
     query_stride, key_stride, value_stride,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     """One program per token and KV head, with the query heads that share it."""
@@ -110,10 +111,10 @@ def store_kernel(
     key = tl.load(key_head + dim, inside, 0.0).to(tl.float32)
 
     if rotation is not None:
-        HALF: tl.constexpr = HEAD_DIM // 2
-        partner = (dim + HALF) % HEAD_DIM
-        cosine = tl.load(rotation + row * HEAD_DIM + dim % HALF)
-        sine = tl.load(rotation + row * HEAD_DIM + HALF + dim % HALF) * tl.where(dim < HALF, -1.0, 1.0)
+        turns, partner = dim < 2 * PAIRS, (dim + PAIRS) % (2 * PAIRS)
+        angle = rotation + row * 2 * PAIRS + dim % PAIRS
+        cosine = tl.load(angle, turns, 1.0)
+        sine = tl.load(angle + PAIRS, turns, 0.0) * tl.where(dim < PAIRS, -1.0, 1.0)
         key = key * cosine + tl.load(key_head + partner).to(tl.float32) * sine
         tl.store(turned_keys + (row * KV_HEADS + kv_head) * HEAD_DIM + dim, key, inside)
 

@@ -54,7 +54,7 @@ class Stager:
             "token_ids": limits.tokens,
             "positions": limits.tokens,
             "slots": limits.tokens,
-            "sampled_rows": limits.sequences,
+            "sampled_rows": limits.sampled,
             "fresh_starts": limits.sequences + 1,
             "decode_spans": limits.sequences * SPAN_FIELDS,
             "prefill_spans": (limits.tokens // span_tokens + limits.sequences) * SPAN_FIELDS,

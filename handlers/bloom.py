@@ -1,0 +1,55 @@
+"""BLOOM and BLOOMZ."""
+
+from __future__ import annotations
+
+from transformers import BloomConfig
+
+from handlers.service import TextGenerationService
+from utilities.kernels.interface import Attention
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.positions import alibi_slopes
+from utilities.model.spec import DecoderSpec, Layout, WeightNames, require_defaults
+
+TRAINED_POSITIONS = 2048  # most of its configs do not say
+BLOCK = "transformer.h.{}."
+NAMES = WeightNames(
+    embedding="transformer.word_embeddings",
+    embedding_norm="transformer.word_embeddings_layernorm",
+    attention_norm=BLOCK + "input_layernorm",
+    qkv=(BLOCK + "self_attention.query_key_value",),
+    attention_output=BLOCK + "self_attention.dense",
+    mlp_norm=BLOCK + "post_attention_layernorm",
+    mlp_up=BLOCK + "mlp.dense_h_to_4h",
+    mlp_down=BLOCK + "mlp.dense_4h_to_h",
+    final_norm="transformer.ln_f",
+    head="lm_head",
+)
+
+
+class BloomService(TextGenerationService):
+    model_types = ("bloom",)
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = BloomConfig(**checkpoint.config)
+        require_defaults(config, apply_residual_connection_post_layernorm=False)
+        if config.pretraining_tp > 1:  # transformers then drops two biases
+            require_defaults(config, slow_but_exact=False)
+        heads, head_dim = config.n_head, config.hidden_size // config.n_head
+        return DecoderSpec(
+            names=NAMES,
+            layout=Layout(qkv_by_group=True),
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            mlp_size=4 * config.hidden_size,
+            layers=config.n_layer,
+            max_positions=checkpoint.config.get("seq_length") or TRAINED_POSITIONS,
+            attention=Attention(heads, heads, head_dim, scale=head_dim**-0.5, slopes=alibi_slopes(heads, bias_max=8)),
+            activation="gelu_tanh",
+            norm_eps=config.layer_norm_epsilon,
+            rms_norm=False,
+            norm_bias=True,
+            qkv_bias=True,
+            attention_output_bias=True,
+            mlp_bias=True,
+            tied_head=config.tie_word_embeddings,
+        )

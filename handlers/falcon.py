@@ -1,0 +1,65 @@
+"""Falcon 7B, 11B, 40B and 180B."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import FalconConfig
+
+from handlers.service import TextGenerationService
+from utilities.kernels.interface import Attention
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.positions import rope_of
+from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named, require_defaults
+
+BLOCK = "transformer.h.{}."
+
+
+class FalconService(TextGenerationService):
+    model_types = ("falcon",)
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = FalconConfig(**checkpoint.config)
+        require_defaults(config, alibi=False)  # Falcon-RW was trained with each key's bias rounded to bf16
+        heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+        kv_heads = 1 if config.multi_query else heads
+        if config.new_decoder_architecture:
+            require_defaults(config, parallel_attn=True)
+            kv_heads = config.num_kv_heads
+        return DecoderSpec(
+            names=_weight_names(config),
+            layout=Layout(qkv_by_group=True),
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            mlp_size=config.ffn_hidden_size,
+            layers=config.num_hidden_layers,
+            max_positions=config.max_position_embeddings,
+            attention=Attention(heads, kv_heads, head_dim, scale=head_dim**-0.5),
+            rope=rope_of(config, head_dim),
+            activation=activation_named(config.activation, "activation"),
+            norm_eps=config.layer_norm_epsilon,
+            rms_norm=False,
+            norm_bias=True,
+            qkv_bias=config.bias,
+            attention_output_bias=config.bias,
+            mlp_bias=config.bias,
+            parallel_residual=config.parallel_attn,
+            tied_head=config.tie_word_embeddings,
+        )
+
+
+def _weight_names(config: Any) -> WeightNames:
+    attention_norm, mlp_norm = "input_layernorm", None if config.parallel_attn else "post_attention_layernorm"
+    if config.new_decoder_architecture and config.num_ln_in_parallel_attn != 1:
+        attention_norm, mlp_norm = "ln_attn", "ln_mlp"
+    return WeightNames(
+        embedding="transformer.word_embeddings",
+        attention_norm=BLOCK + attention_norm,
+        qkv=(BLOCK + "self_attention.query_key_value",),
+        attention_output=BLOCK + "self_attention.dense",
+        mlp_norm=mlp_norm and BLOCK + mlp_norm,
+        mlp_up=BLOCK + "mlp.dense_h_to_4h",
+        mlp_down=BLOCK + "mlp.dense_4h_to_h",
+        final_norm="transformer.ln_f",
+        head="lm_head",
+    )

@@ -1,0 +1,51 @@
+"""GPT-2."""
+
+from __future__ import annotations
+
+from transformers import GPT2Config
+
+from handlers.service import TextGenerationService
+from utilities.kernels.interface import Attention
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named, require_defaults
+
+BLOCK = "transformer.h.{}."
+NAMES = WeightNames(
+    embedding="transformer.wte",
+    positions="transformer.wpe",
+    attention_norm=BLOCK + "ln_1",
+    qkv=(BLOCK + "attn.c_attn",),
+    attention_output=BLOCK + "attn.c_proj",
+    mlp_norm=BLOCK + "ln_2",
+    mlp_up=BLOCK + "mlp.c_fc",
+    mlp_down=BLOCK + "mlp.c_proj",
+    final_norm="transformer.ln_f",
+    head="lm_head",
+)
+
+
+class Gpt2Service(TextGenerationService):
+    model_types = ("gpt2",)
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = GPT2Config(**checkpoint.config)
+        require_defaults(config, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+        heads, head_dim = config.n_head, config.n_embd // config.n_head
+        return DecoderSpec(
+            names=NAMES,
+            layout=Layout(transposed=True),
+            vocab_size=config.vocab_size,
+            hidden_size=config.n_embd,
+            mlp_size=config.n_inner or 4 * config.n_embd,
+            layers=config.n_layer,
+            max_positions=config.n_positions,
+            attention=Attention(heads, heads, head_dim, scale=head_dim**-0.5 if config.scale_attn_weights else 1.0),
+            activation=activation_named(config.activation_function, "activation_function"),
+            norm_eps=config.layer_norm_epsilon,
+            rms_norm=False,
+            norm_bias=True,
+            qkv_bias=True,
+            attention_output_bias=True,
+            mlp_bias=True,
+            tied_head=config.tie_word_embeddings,
+        )

@@ -1,0 +1,58 @@
+"""GPT-NeoX: Pythia, Dolly and RedPajama."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from transformers import GPTNeoXConfig
+
+from handlers.service import TextGenerationService
+from utilities.kernels.interface import Attention
+from utilities.model.chat import transcript
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.positions import rope_of
+from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named
+
+LAYER = "gpt_neox.layers.{}."
+NAMES = WeightNames(
+    embedding="gpt_neox.embed_in",
+    attention_norm=LAYER + "input_layernorm",
+    qkv=(LAYER + "attention.query_key_value",),
+    attention_output=LAYER + "attention.dense",
+    mlp_norm=LAYER + "post_attention_layernorm",
+    mlp_up=LAYER + "mlp.dense_h_to_4h",
+    mlp_down=LAYER + "mlp.dense_4h_to_h",
+    final_norm="gpt_neox.final_layer_norm",
+    head="embed_out",
+)
+
+
+class GptNeoxService(TextGenerationService):
+    model_types = ("gpt_neox",)
+    end_tokens = ("### End",)  # Dolly's
+    chat_format = transcript(user="<human>", assistant="<bot>")  # NeoXT's and RedPajama's
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = GPTNeoXConfig(**checkpoint.config)
+        heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+        return DecoderSpec(
+            # transformers 5 has renamed the head.
+            names=replace(NAMES, head="lm_head") if "lm_head.weight" in checkpoint.tensor_names else NAMES,
+            layout=Layout(qkv_by_group=True),
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            mlp_size=config.intermediate_size,
+            layers=config.num_hidden_layers,
+            max_positions=config.max_position_embeddings,
+            attention=Attention(heads, heads, head_dim, scale=head_dim**-0.5),
+            rope=rope_of(config, head_dim, partial=True),
+            activation=activation_named(config.hidden_act, "hidden_act"),
+            norm_eps=config.layer_norm_eps,
+            rms_norm=False,
+            norm_bias=True,
+            qkv_bias=config.attention_bias,
+            attention_output_bias=config.attention_bias,
+            mlp_bias=True,
+            parallel_residual=config.use_parallel_residual,
+            tied_head=config.tie_word_embeddings,
+        )

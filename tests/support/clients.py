@@ -1,0 +1,49 @@
+"""The real client libraries, pointed at a server on loopback. Where it lacks a route, they are sent to /invocations."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import boto3
+import botocore.config
+import openai
+from huggingface_hub import InferenceClient
+
+from tests.support.tools import ROOT, require
+
+DJL_SERVING_ROUTES = ("/v1/chat/completions",)
+
+
+def openai_client(server):
+    def reroute(request):
+        if server.host == "engine" or (server.host == "serving" and request.url.path not in DJL_SERVING_ROUTES):
+            request.url = request.url.copy_with(path="/invocations")
+
+    http = openai.DefaultHttpxClient(event_hooks={"request": [reroute]}, headers={"Connection": "close"})
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=http)
+
+
+def inference_client(server, path="/invocations", **options):
+    return InferenceClient(server.url + path, token="unused", headers={"Connection": "close"}, **options)
+
+
+def invoke_endpoint(server, body, content_type="application/json", **arguments):
+    def reroute(request, **_):
+        request.url = f"{server.url}/invocations"
+
+    keys = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused", "region_name": "us-east-1"}
+    config = botocore.config.Config(retries={"total_max_attempts": 1})
+    client = boto3.client("sagemaker-runtime", endpoint_url=server.url, config=config, **keys)
+    client.meta.events.register("before-send", reroute)
+    content = body if isinstance(body, str) else json.dumps(body)
+    return json.load(
+        client.invoke_endpoint(EndpointName="ours", ContentType=content_type, Body=content, **arguments)["Body"]
+    )
+
+
+def through_tgi_client(url, prompt):
+    """It pins an old Hub client, so it runs in the environment that `make test` builds for it."""
+    python = sys.executable if importlib.util.find_spec("text_generation") else str(ROOT / ".venv-lmi/bin/python")
+    require(python)
+    return json.loads(subprocess.check_output([python, "-m", "tests.support.tgi_client", url, prompt], cwd=ROOT))

@@ -1,0 +1,16 @@
+"""A user's model.py with LMI's two formatters."""
+
+from handlers import input_formatter, output_formatter
+from handlers.hosts.djl import handle  # noqa: F401
+
+
+@input_formatter
+def read_question(payload, tokenizer=None, **kwargs):
+    if "question" not in payload:
+        return payload
+    return {"inputs": payload["question"].strip(), "parameters": {"max_new_tokens": len(tokenizer.eos_token)}}
+
+
+@output_formatter
+def sign(reply):
+    return [each | {"signed": True} for each in reply] if isinstance(reply, list) else reply | {"signed": True}

@@ -1,0 +1,85 @@
+"""What a conversation becomes before the model sees it."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.checkpoints import write_llama, write_model
+from tests.support.driving import ask, chunks_for, load
+from utilities.formats.chat import ChatOrder
+from utilities.request_building import build_requests
+
+DIALOG = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Why?"},
+]
+NEOX = {
+    "model_type": "gpt_neox",
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+    "intermediate_size": 8,
+}
+
+
+def order_for(service, messages=DIALOG, **body):
+    return ChatOrder.parse({"messages": messages, **body}, service.served, "invocations")
+
+
+def prompt_ids(service, **body):
+    return list(build_requests(order_for(service, **body), service.vocabulary, 1024, ())[0].prompt)
+
+
+def with_template(folder, template):
+    (write_llama(folder) / "chat_template.jinja").write_text(template)
+    return load(folder)
+
+
+def test_the_checkpoints_template_gives_transformers_tokens(smollm, smollm_service):
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    expected = tokenizer.apply_chat_template(DIALOG, add_generation_prompt=True, return_dict=True)["input_ids"]
+    assert prompt_ids(smollm_service) == expected
+
+
+def test_each_family_has_a_default(tmp_path, mpt_service):
+    llama, neox = load(write_llama(tmp_path / "llama")), load(write_model(tmp_path / "neox", NEOX))
+    assert order_for(mpt_service, DIALOG[:2]).prompts[0].text == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert order_for(llama).prompts[0].text == (
+        "<s>[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nHi [/INST] Hello </s><s>[INST] Why? [/INST]"
+    )
+    assert prompt_ids(llama, messages=DIALOG[1:2]).count(1) == 1  # one BOS
+    assert order_for(neox).prompts[0].text == "Be brief.\n<human>: Hi\n<bot>: Hello\n<human>: Why?\n<bot>:"
+    assert "\n<human>:" in order_for(neox).parameters.stop_sequences
+
+
+def test_content_parts_and_the_developer_role(mpt_service):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert prompt_ids(mpt_service, messages=[{"role": "developer", "content": parts}]) == prompt_ids(
+        mpt_service, messages=[{"role": "system", "content": "a\nb"}]
+    )
+
+
+def test_a_template_gets_its_variables_and_may_refuse(tmp_path):
+    service = with_template(tmp_path, "{{ raise_exception('no system') if messages[0].role == 'system' else mood }}")
+    assert order_for(service, DIALOG[1:], chat_template_kwargs={"mood": "calm"}).prompts[0].text == "calm"
+    for body, complaint in [({}, "no system"), ({"chat_template_kwargs": {"chat_template": "x"}}, "not a variable")]:
+        (chunk,) = chunks_for(service, {"messages": DIALOG, **body})
+        assert (chunk.status, complaint in chunk.data) == (400, True)
+
+
+def test_logprobs_spell_each_token_and_keep_its_bytes(tmp_path, smollm_service):
+    foxes = {"messages": DIALOG, "logprobs": True, "response_format": {"type": "regex", "value": "🦊 a 🦊"}}
+    for service in (smollm_service, load(write_llama(tmp_path))):
+        (choice,) = ask(service, foxes)["choices"]
+        spelled = b"".join(bytes(token["bytes"]) for token in choice["logprobs"]["content"][:-1])
+        assert spelled.decode() == choice["message"]["content"] == "🦊 a 🦊"
+
+
+@pytest.mark.parametrize("echo", [{"return_full_text": True}, {"echo": True}])
+def test_the_reply_never_holds_the_prompt(tiny_mpt, echo):
+    (chunk,) = chunks_for(load(tiny_mpt, return_full_text=True), {"messages": DIALOG, "max_tokens": 2, **echo})
+    assert "Be brief" not in chunk.data
+    assert chunk.headers["X-Ignored-Parameters"] == next(iter(echo))

@@ -1,0 +1,166 @@
+"""Beam search, by transformers' rules, among the engine's other work.
+
+Each round's beams are new sequences that inherit their origin's pages. The text is known only at the end.
+"""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+import numpy as np
+
+from utilities.engine.host_picking import Logits, edited, filtered, likeliest_of
+from utilities.engine.sampling import GREEDY, Pick, Question, Sampler, no_pick
+from utilities.engine.scheduler import Scheduler
+from utilities.engine.sequence import Sequence, Work
+from utilities.engine.transcriber import Transcriber
+from utilities.generation import Beams, FinishReason, Generated, Request
+from utilities.model.vocabulary import Vocabulary
+from utilities.stopping_criteria import finish_by_token
+
+WHOLE_DISTRIBUTION = replace(GREEDY, wants_distribution=True)
+
+
+@dataclass(frozen=True)
+class Beam:
+    picks: tuple[Pick, ...]
+    score: float
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    origin: Sequence
+    pick: Pick
+    score: float
+    priority: float  # the score, with Gumbel noise when sampling: its top k are k draws without replacement
+
+
+class BeamSearch:
+    """`requests` are alike. The first gets the best result, the second the next best, and so on."""
+
+    def __init__(self, request: Request, beams: Beams, vocabulary: Vocabulary, scheduler: Scheduler) -> None:
+        self.requests = [request]
+        self._request, self._settings, self._vocabulary, self._scheduler = request, beams, vocabulary, scheduler
+        self._arrival = time.monotonic()
+        self._random = np.random.default_rng(request.sampling.seed)
+        # Enough that a full set of beams is left even if every beam also picks every end token.
+        self._considered = beams.width * max(2, 1 + len(request.stopping.end_tokens))
+        self._live = {Sequence(list(request.prompt), self, request.source): Beam((), 0.0)}
+        self._unanswered = 1
+        self._candidates: list[Candidate] = []
+        self._finished: list[Beam] = []  # best first
+        scheduler.add(*self._live)
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self._live, *filter(None, (sequence.origin for sequence in self._live))]
+
+    def questions(self, work: Work) -> list[Question]:
+        return [WHOLE_DISTRIBUTION]
+
+    def advance(self, work: Work, picks: list[Pick]) -> list[Generated]:
+        assert picks[0].distribution is not None
+        self._scheduler.rest(work.sequence)
+        self._candidates += self._extensions(work.sequence, picks[0].distribution)
+        self._unanswered -= 1
+        if self._unanswered:
+            return []
+        survivors = self._choose()
+        if not survivors or self._cannot_improve(survivors[0]):
+            return self._results()
+        self._branch(survivors)
+        return []
+
+    def _extensions(self, origin: Sequence, distribution: Logits) -> list[Candidate]:
+        """Unlike in sampling, penalties act on log-probabilities."""
+        sampling = self._request.sampling
+        scores = priorities = edited(distribution, Sampler(self._request).question(origin.tokens).edits)
+        if sampling.temperature and np.isfinite(scores.max()):
+            kept, _ = filtered(scores, sampling)
+            scores = scores / np.float32(sampling.temperature)
+            priorities = np.full_like(scores, -np.inf)
+            priorities[kept] = scores[kept] + self._random.gumbel(size=len(kept))
+        so_far, likeliest = self._live[origin].score, likeliest_of(distribution, self._request.logprobs or 0)
+        return [
+            Candidate(
+                origin,
+                Pick(token, float(distribution[token]), likeliest),
+                so_far + float(scores[token]),
+                so_far + priority,
+            )
+            for token, priority in likeliest_of(priorities, self._considered)
+            if priority > -np.inf
+        ]
+
+    def _choose(self) -> list[Candidate]:
+        """Put aside the candidates that end here, if they are among the best, and return those that go on."""
+        width, survivors = self._settings.width, []
+        drawn = sorted(self._candidates, key=attrgetter("priority"), reverse=True)[: self._considered]
+        for rank, candidate in enumerate(sorted(drawn, key=attrgetter("score"), reverse=True)):
+            picks = (*self._live[candidate.origin].picks, candidate.pick)
+            reason = self._finish_reason(picks)
+            if reason is None:
+                survivors.append(candidate)
+            elif rank < width:
+                self._finished.append(Beam(picks, self._per_length(candidate.score, len(picks)), reason))
+        self._candidates = []
+        self._finished = sorted(self._finished, key=attrgetter("score"), reverse=True)[:width]
+        return survivors[:width]
+
+    def _finish_reason(self, picks: tuple[Pick, ...]) -> FinishReason | None:
+        stopping = self._request.stopping
+        reason = finish_by_token(stopping, picks[-1].token, len(picks), time.monotonic() - self._arrival)
+        if reason or not stopping.stop_strings or len(picks) < stopping.min_new_tokens:
+            return reason
+        # A stop that ends in the last token cannot span more tokens than it has bytes.
+        reach = max(len(stop.encode()) for stop in stopping.stop_strings) + 1
+        tail = [self._request.prompt[-1], *(pick.token for pick in picks)][-reach - 1 :]
+        decode = self._vocabulary.backend.decode
+        context, before, after = (decode(part, skip_special_tokens=False) for part in (tail[:1], tail[:-1], tail))
+        ended = any(
+            after.count(stop, len(context)) > before.count(stop, len(context)) for stop in stopping.stop_strings
+        )
+        return "stop_sequence" if ended else None
+
+    def _cannot_improve(self, best: Candidate) -> bool:
+        settings = self._settings
+        if len(self._finished) < settings.width:
+            return False
+        length = len(self._live[best.origin].picks) + 1
+        if settings.early_stopping == "never" and settings.length_penalty > 0:
+            length = self._request.stopping.max_new_tokens
+        return settings.early_stopping is True or self._per_length(best.score, length) <= self._finished[-1].score
+
+    def _per_length(self, score: float, length: int) -> float:
+        return float(score / length**self._settings.length_penalty)
+
+    def _branch(self, survivors: list[Candidate]) -> None:
+        live = {}
+        for each in survivors:
+            heir = Sequence([*each.origin.tokens, each.pick.token], self, each.origin.source, origin=each.origin)
+            live[heir] = Beam((*self._live[each.origin].picks, each.pick), each.score)
+            each.origin.heirs += 1
+            self._scheduler.add(heir)
+        for sequence in self._live:
+            if sequence.origin:
+                self._scheduler.remove(sequence.origin)
+            if not sequence.heirs:
+                self._scheduler.remove(sequence)
+            sequence.origin = None
+        self._live, self._unanswered = live, len(live)
+
+    def _results(self) -> list[Generated]:
+        if not self._finished:
+            raise no_pick(logits_are_finite=True)
+        events = []
+        for rank, request in enumerate(self.requests):
+            beam = self._finished[min(rank, len(self._finished) - 1)]  # filters may leave fewer than were asked for
+            transcriber = Transcriber(request, self._vocabulary)
+            for count, pick in enumerate(beam.picks, start=1):
+                events.append(transcriber.write_as(pick, beam.finish_reason if count == len(beam.picks) else None))
+                if events[-1].finish_reason:
+                    break
+        return events

@@ -1,0 +1,94 @@
+"""OpenAI's completions: `prompt`, as text or as token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from pydantic import Field
+
+from utilities.errors import RequestError
+from utilities.exchange import Route
+from utilities.formats.openai import FINISH_REASONS, OpenAiOrder, OpenAiParameters
+from utilities.formats.order import Answer, Prompt, Served, listed_prompts, prompts_in
+from utilities.formats.parameters import Integer
+from utilities.formats.structure import grammar_of
+from utilities.generation import Token
+from utilities.model.vocabulary import Vocabulary
+
+
+class CompletionParameters(OpenAiParameters):
+    logprobs: Integer | None = Field(None, ge=0, le=20)
+    echo: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionOrder(OpenAiOrder):
+    ID_PREFIX = "cmpl-"
+    REPLY_OBJECT = CHUNK_OBJECT = "text_completion"
+
+    default_new_tokens: int | None = 16
+    echo: bool
+
+    @classmethod
+    def parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> CompletionOrder:
+        parameters = CompletionParameters.parse({key: body[key] for key in body if key != "prompt"})
+        return cls(
+            **cls._common_fields(parameters, served),
+            prompts=_prompts(body.get("prompt"), served.vocabulary),
+            prompt_field="prompt",
+            logprobs=parameters.logprobs,
+            scores_prompts=parameters.echo and parameters.logprobs is not None,
+            grammar=grammar_of(parameters.response_format, "response_format", served.vocabulary),
+            echo=parameters.echo,
+        )
+
+    def _choice(self, answer: Answer) -> dict[str, Any]:
+        return self._part(answer, answer.shown(self.echo), [*answer.prompt_tokens, *answer.tokens])
+
+    def _streamed_choices(self, index: int, answer: Answer) -> list[dict[str, Any]]:
+        if len(answer.tokens) == 1:
+            return [self._choice(answer)]
+        token = answer.tokens[-1]
+        return (
+            [self._part(answer, token.text, [token])]
+            if token.text or answer.finish_reason or self.logprobs is not None
+            else []
+        )
+
+    def _part(self, answer: Answer, text: str, tokens: Sequence[Token]) -> dict[str, Any]:
+        """`tokens` are the answer's last."""
+        part = {"text": text, "logprobs": None, "finish_reason": FINISH_REASONS[answer.finish_reason]}
+        if self.logprobs is None:
+            return part
+        spellings, lengths = (
+            [self.served.vocabulary.spell(token.id) for token in tokens],
+            [len(token.text) for token in tokens],
+        )
+        first_offset = len(answer.prompt) * self.echo + len(answer.text) - sum(lengths)
+        logprobs = {
+            "tokens": spellings,
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [_ranked(token, spelling) for token, spelling in zip(tokens, spellings, strict=True)],
+            "text_offset": list(accumulate(lengths[:-1], initial=max(first_offset, 0))),
+        }
+        return {**part, "logprobs": logprobs}
+
+
+def _ranked(token: Token, spelling: str) -> dict[str, float | None] | None:
+    """As at OpenAI, the chosen token is always among them. A prompt's first token has no probability."""
+    if token.logprob is None:
+        return None
+    return {other.text: other.logprob for other in token.likeliest} | {spelling: token.logprob}
+
+
+def _prompts(value: Any, vocabulary: Vocabulary) -> list[Prompt]:
+    if not (isinstance(value, list) and value and isinstance(value[0], int | list)):
+        return prompts_in(value, "prompt")
+    prompts = listed_prompts(value if isinstance(value[0], list) else [value], "prompt")
+    for ids in prompts:
+        if not (isinstance(ids, list) and all(type(each) is int and 0 <= each < vocabulary.size for each in ids)):
+            raise RequestError(f"prompt: should be text, or lists of token ids from 0 to {vocabulary.size - 1}")
+    return [Prompt(vocabulary.backend.decode(ids, skip_special_tokens=False), token_ids=tuple(ids)) for ids in prompts]

@@ -1,0 +1,100 @@
+"""What OpenAI's chat and completions share: the envelope, usage, the end of a stream, and errors."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+
+from utilities.errors import RequestError
+from utilities.formats.order import Answer, Answers, Framing, Order, Served
+from utilities.formats.parameters import Parameters, refuse_if_set
+
+FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
+ERROR_TYPES = {400: "invalid_request_error", 413: "invalid_request_error", 429: "rate_limit_error"}
+REFUSED = ("adapters", "adapter_id", "audio", "functions", "grammar", "suffix")
+DONE = "[DONE]"
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class OpenAiParameters(Parameters):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenAiOrder(Order):
+    ID_PREFIX: ClassVar[str]
+    REPLY_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    parameters: OpenAiParameters
+    served: Served
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    def _common_fields(cls, parameters: OpenAiParameters, served: Served) -> dict[str, Any]:
+        refuse_if_set(parameters.unknown, REFUSED)
+        if parameters.stream and parameters.ranks:
+            raise RequestError("best_of: sequences cannot be streamed before they are ranked. Send n instead")
+        framing: Framing = "jsonlines" if served.settings.output_formatter == "jsonlines" else "sse"
+        ignored = [key for key, value in parameters.unknown.items() if value is not False] + parameters.without_effect
+        return {
+            "parameters": parameters.sampling_by_default(),
+            "served": served,
+            "keep_stop_string": bool(parameters.include_stop_str_in_output),
+            "ignored": ignored + ["return_full_text"] * parameters.return_full_text,
+            "framing": framing if parameters.stream else "json",
+        }
+
+    @classmethod
+    def refusal(cls, error: RequestError) -> tuple[int, Any]:
+        kind = ERROR_TYPES.get(error.status, "server_error")
+        return error.status, {"error": {"message": str(error), "type": kind, "param": None, "code": error.status}}
+
+    def whole_reply(self, answers: Answers) -> Any:
+        wanted = [answer for group in answers for answer in group[: self.parameters.num_return_sequences]]
+        choices = [{"index": index, **self._choice(answer)} for index, answer in enumerate(wanted)]
+        return {**self._envelope(self.REPLY_OBJECT, choices), "usage": _usage(answers)}
+
+    def stream_records(self, index: int, answer: Answer) -> list[Any]:
+        usage = {"usage": None} if self.parameters.stream_options.include_usage else {}
+        choices = self._streamed_choices(index, answer)
+        return [self._envelope(self.CHUNK_OBJECT, [{"index": index, **choice}]) | usage for choice in choices]
+
+    def closing_records(self, answers: Answers) -> list[Any]:
+        usage = {**self._envelope(self.CHUNK_OBJECT, []), "usage": _usage(answers)}
+        records: list[Any] = [usage] if self.parameters.stream_options.include_usage else []
+        return [*records, DONE] if self.framing == "sse" else records
+
+    @abstractmethod
+    def _choice(self, answer: Answer) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _streamed_choices(self, index: int, answer: Answer) -> list[dict[str, Any]]: ...
+
+    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        model = self.parameters.model or self.served.settings.model_name
+        return {
+            "id": self.ID_PREFIX + self.id,
+            "object": kind,
+            "created": self.created,
+            "model": model,
+            "choices": choices,
+        }
+
+
+def _usage(answers: Answers) -> dict[str, int]:
+    prompt = sum(group[0].prompt_length for group in answers)
+    completion = sum(len(answer.tokens) for group in answers for answer in group)
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
