@@ -27,10 +27,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from handlers.bench.contenders import Ours, Transformers
 from handlers.bench.workloads import WARM_UP, Workload, WorkloadSizes, workloads
-from handlers.families import find_families
 from tests.support import tokenizers
-from utilities.model.checkpoint import Checkpoint
-from utilities.model.weights import RandomWeights
+from utilities.kernels.interface import dtype_name
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0) else torch.float16
@@ -65,24 +63,15 @@ TINY_SIZES = WorkloadSizes(requests=4, in_flight=2, divisor=32)
 
 
 def load_ours(config: dict, chosen: list[Workload]) -> Ours:
-    class RandomService(find_families()[config["model_type"]]):
-        def checkpoint(self, settings):
-            return Checkpoint(Path(settings.model), with_weights=False)
-
-        def weights(self, checkpoint, spec):
-            return RandomWeights(spec, DTYPE, DEVICE)
-
     options = {
         "max_rolling_batch_size": max(workload.in_flight for workload in chosen),
         "max_model_len": max(workload.context for workload in chosen),
         "attention_backend": "auto" if DEVICE.type == "cuda" else "triton",
     }
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(config | {"torch_dtype": dtype_name(DTYPE)}))
         tokenizers.save(tokenizers.byte_level, Path(folder))
-        service = RandomService()
-        service.initialize({"model_id": folder, **options})
-    return Ours(service)
+        return Ours.load({"model_id": folder, "load_format": "dummy", **options})
 
 
 def load_peer(config: dict, weight_bytes: int) -> Transformers | None:

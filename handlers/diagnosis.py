@@ -18,10 +18,10 @@ from utilities.kernels.gpu import wheels
 from utilities.kernels.interface import PAGE_TOKENS, Attention, Backend, dtype_name
 from utilities.machine import available_memory, usable_cores
 from utilities.model.checkpoint import Checkpoint
-from utilities.model.files import locate
 from utilities.model.selection import select_backend, wheel_folders
+from utilities.model.sources import checkpoint_folder
 from utilities.model.spec import DecoderSpec, WeightNames
-from utilities.model.weights import FLOAT_TYPES, weight_bytes
+from utilities.model.weights import weight_bytes
 from utilities.settings import Settings
 
 PACKAGES = ("djl-llm-handlers", "torch", "transformers", "triton", "flash-attn")
@@ -69,10 +69,8 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _describe(properties: Mapping[str, str], settings: Settings) -> tuple[DecoderSpec | UnsupportedError, torch.dtype]:
-    checkpoint = Checkpoint(locate(settings, with_weights=False), with_weights=False)
-    stated = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    dtype = next((each for each in FLOAT_TYPES if dtype_name(each) == stated), torch.float16)
-    return service_for(properties).choose_decoder(checkpoint, settings), dtype
+    checkpoint = Checkpoint(checkpoint_folder(settings, with_weights=False), with_weights=False)
+    return service_for(properties).choose_decoder(checkpoint, settings), checkpoint.stated_dtype
 
 
 def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from utilities.errors import RequestError
-from utilities.exchange import Call, Cancel, Chunk, Send
+from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Chunk, Send
 from utilities.output_formatting import JSON, error_chunk
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ def start(inputs: Input, send: Send, submit: Submit) -> Cancel:
         message = "DJL splits a form body apart before we see it. Send the header Content-Type: application/json"
         send(error_chunk(RequestError(message)))
         return lambda: None
+    if inputs.contains_key("adapter"):  # a query parameter, or a workflow's choice
+        headers.setdefault(ADAPTER_HEADER, inputs.get_as_string("adapter"))
     return submit(Call(bytes(inputs.get_as_bytes() or b""), headers), in_pieces(send))
 
 
@@ -65,14 +67,19 @@ def answer(inputs: Input, submit: Submit) -> Output:
 
     chunks = _chunks(inputs, submit)
     first = next(chunks)
-    output = _with_headers(new_output(), first.headers)
-    if first.error:
-        output.set_code(first.status).set_message(_reason_phrase(first.error))
     if first.last:
-        return output.add(first.data, key="data")
+        return whole_output(first)
+    output = _with_headers(new_output(), first.headers)
     return output.add_stream_content(
         (chunk.data for part in ([first], chunks) for chunk in part), output_formatter=None
     )
+
+
+def whole_output(chunk: Chunk) -> Output:
+    output = _with_headers(new_output(), chunk.headers)
+    if chunk.error:
+        output.set_code(chunk.status).set_message(_reason_phrase(chunk.error))
+    return output.add(chunk.data, key="data")
 
 
 def add_frame(output: Output, chunk: Chunk, batch_index: int | None = None) -> Output:

@@ -12,14 +12,15 @@ from typing import Any
 from handlers.generic import GenericService
 from handlers.service import TextGenerationService
 from utilities.errors import LoadError
-from utilities.model.files import locate, read_json
+from utilities.model.files import read_config
+from utilities.model.sources import checkpoint_folder
 from utilities.settings import Settings
 
 
 def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
     """A new service, not yet initialized."""
     settings = Settings.from_properties(properties)
-    model_type = read_json(locate(settings, with_weights=False) / "config.json").get("model_type")
+    model_type = read_config(checkpoint_folder(settings, with_weights=False)).get("model_type")
     if not isinstance(model_type, str):
         raise LoadError(f"{settings.model}: config.json should name a model_type, got {model_type!r}")
     return find_families().get(model_type, GenericService)()

@@ -8,6 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers import djl_messages
@@ -15,17 +16,19 @@ from utilities.engine.engine import Engine
 from utilities.engine.loading import Loaded, load_decoder, load_with_transformers
 from utilities.engine.thread import EngineThread
 from utilities.errors import LoadError, UnsupportedError, as_request_error
-from utilities.exchange import Call, Cancel, Send
+from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Send
 from utilities.formats.order import Order, Served
 from utilities.formatters import Formatters
 from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
 from utilities.kernels.interface import PAGE_TOKENS, dtype_name
+from utilities.model.adapters import Adapters
 from utilities.model.chat import PLAIN, Chat, ChatFormat
 from utilities.model.checkpoint import Checkpoint
-from utilities.model.files import locate
+from utilities.model.selection import select_device
+from utilities.model.sources import checkpoint_folder
 from utilities.model.spec import DecoderSpec, unsupported
 from utilities.model.vocabulary import Vocabulary, load_tokenizer
-from utilities.model.weights import StoredWeights, Weights, as_stored
+from utilities.model.weights import RandomWeights, StoredWeights, as_stored
 from utilities.output_formatting import Reply, error_chunk
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
@@ -55,12 +58,16 @@ class TextGenerationService(ABC):
         self.settings = settings = Settings.from_properties(properties)
         report_unused_options(properties)
         self._formatters = Formatters.load(settings)
-        checkpoint = self.checkpoint(settings)
+        checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
         loaded = self._load(checkpoint)
         self.backend, self._decoder_start = loaded.backend, loaded.decoder_start
         self.vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, self.end_tokens)
-        self.served = Served(settings, self.vocabulary, Chat(tokenizer, self.chat_format))
+        self.adapters = Adapters(loaded.load_adapter)
+        self.adapters.register_all_in([checkpoint.folder, *([Path(settings.model_dir)] if settings.model_dir else [])])
+        for name, folder in settings.adapters.items():
+            self.adapters.register(name, settings.path(folder))
+        self.served = Served(settings, self.vocabulary, Chat(tokenizer, self.chat_format), self.adapters)
         self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, settings.request_timeout)
         self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
         weakref.finalize(self, self.engine_thread.stop)
@@ -93,7 +100,8 @@ class TextGenerationService(ABC):
         try:
             body = self._formatters.format_input(read_body(call), self.tokenizer)
             format_class = choose_format(body, call.route, self.settings)
-            return self.start(format_class.parse(body, self.served, call.route), send)
+            order = format_class.parse(body, self.served, call.route)
+            return self.start(order.with_adapter(call.headers.get(ADAPTER_HEADER)), send)
         except Exception as error:
             send(error_chunk(as_request_error(error), format_class))
             return lambda: None
@@ -101,20 +109,14 @@ class TextGenerationService(ABC):
     def start(self, order: Order, send: Send) -> Cancel:
         """Like `submit`, but for a body that is already parsed. It raises what it refuses."""
         self.engine_thread.check_size(len(order.prompts) * order.parameters.sequences_per_prompt)
-        requests = build_requests(order, self.vocabulary, self.engine.capacity.context, self._decoder_start)
+        requests = build_requests(order, self.served, self.engine.capacity.context, self._decoder_start)
         cancel = partial(self.engine_thread.cancel, requests)
         self.engine_thread.submit(requests, Reply(order, requests, send, cancel, self._formatters.format_output))
         return cancel
 
-    def checkpoint(self, settings: Settings) -> Checkpoint:
-        return Checkpoint(locate(settings))
-
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
         """Whether transformers' class for the family implements this whole config."""
         return True
-
-    def weights(self, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
-        return StoredWeights(checkpoint, spec)
 
     def choose_decoder(self, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | UnsupportedError:
         """The spec for our decoder, or the reason that transformers must run the model instead."""
@@ -123,7 +125,7 @@ class TextGenerationService(ABC):
         except UnsupportedError as reason:
             brings_code = settings.trust_remote_code and "auto_map" in checkpoint.config
             if not (brings_code or self.transformers_is_faithful(checkpoint)):
-                raise LoadError(f"{reason}, and transformers would get this config wrong") from None
+                raise LoadError(f"{reason}, and transformers cannot be trusted with this checkpoint") from None
             if settings.attention_backend not in ("auto", "torch"):
                 raise LoadError(
                     f"option.attention_backend={settings.attention_backend} cannot be had: {reason}"
@@ -131,12 +133,17 @@ class TextGenerationService(ABC):
             return reason
 
     def _load(self, checkpoint: Checkpoint) -> Loaded:
+        if self.settings.load_format == "dummy":
+            logger.warning("The weights are random, so the text means nothing.")
         choice = self.choose_decoder(checkpoint, self.settings)
         if isinstance(choice, UnsupportedError):
             logger.warning("Using transformers, which is slower: %s. docs/models.md lists what is tuned.", choice)
             return load_with_transformers(self.settings, checkpoint)
         self.spec = choice
-        return load_decoder(self.settings, choice, self.weights(checkpoint, choice))
+        if self.settings.load_format == "dummy":
+            weights = RandomWeights(choice, checkpoint.stated_dtype, select_device(self.settings))
+            return load_decoder(self.settings, choice, weights)
+        return load_decoder(self.settings, choice, StoredWeights(checkpoint, choice))
 
     def _checked_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         model_type = checkpoint.config.get("model_type")

@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 
 from utilities.errors import RequestError
 
+ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
+
 Route: TypeAlias = Literal["invocations", "openai", "tgi", "generate", "generate_stream"]
 
 

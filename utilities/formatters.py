@@ -7,7 +7,6 @@ import logging
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from utilities.errors import LoadError, RequestError
@@ -39,7 +38,7 @@ class Formatters:
     @classmethod
     def load(cls, settings: Settings) -> Formatters:
         """From the option's file, or else from the model.py that DJL runs. Never from the checkpoint's folder."""
-        file = Path(settings.model_dir or "", Path(settings.formatters or "model.py").expanduser())
+        file = settings.path(settings.formatters or "model.py")
         if not (
             settings.formatters or (settings.model_dir and file.is_file() and b"put_formatter" in file.read_bytes())
         ):

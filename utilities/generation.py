@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from utilities.errors import RequestError
 
@@ -62,6 +62,7 @@ class Request:
     scores_prompt: bool = False
     grammar: Grammar | None = None
     beams: Beams | None = None
+    adapter: Any = None  # the back end's own form of it
     source: tuple[int, ...] = ()  # for an encoder-decoder model, whose `prompt` is only the decoder's start
 
 

@@ -21,7 +21,6 @@ from utilities.formats.order import Order
 from utilities.formats.tgi import TgiOrder, is_from_its_client
 from utilities.settings import Settings
 
-ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
 EXPECTED = (
     'Send a JSON object with "messages" or "prompt" (OpenAI), "inputs" (LMI, TGI) or "text_inputs" (JumpStart), or a '
     "prompt as application/x-text"
@@ -54,8 +53,6 @@ def choose_format(body: str | dict[str, Any], route: Route, settings: Settings) 
 
 def read_body(call: Call) -> str | dict[str, Any]:
     """A bare prompt, or a JSON object. Clients label JSON as all sorts of things, so that is the default."""
-    if adapter := call.headers.get(ADAPTER_HEADER):
-        raise RequestError(f"{ADAPTER_HEADER}: adapters are not supported, got {adapter!r}")
     content_type = Message()
     content_type["content-type"] = call.headers.get("content-type") or "application/json"
     text = _decode(call.body, content_type.get_content_charset())

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from utilities.errors import RequestError
-from utilities.formats.order import Order, Prompt
+from utilities.formats.order import Order, Prompt, Served
 from utilities.generation import Request, Stopping
 from utilities.model.vocabulary import Vocabulary
 
 
-def build_requests(order: Order, vocabulary: Vocabulary, context: int, decoder_start: tuple[int, ...]) -> list[Request]:
+def build_requests(order: Order, served: Served, context: int, decoder_start: tuple[int, ...]) -> list[Request]:
     """The sequences of the first prompt, then those of the second, and so on.
 
     With a `decoder_start`, the prompt goes to an encoder, and the lengths count only what the decoder writes.
     """
-    parameters = order.parameters
+    parameters, vocabulary = order.parameters, served.vocabulary
+    adapters = {name: served.adapters.find(name) for name in set(order.adapters) if name}
     _check_token_ids("logit_bias", list(parameters.logit_bias), vocabulary)
     _check_token_ids("stop_token_ids", parameters.stop_token_ids, vocabulary)
     if order.grammar and (parameters.num_beams > 1 or parameters.ignore_eos_token):
@@ -48,6 +49,7 @@ def build_requests(order: Order, vocabulary: Vocabulary, context: int, decoder_s
                 scores_prompt=order.scores_prompts,
                 grammar=order.grammar,
                 beams=beams,
+                adapter=adapters.get(order.adapters[index]) if order.adapters else None,
             )
             for number in range(parameters.sequences_per_prompt)
         ]

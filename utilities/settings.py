@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, PositiveFloat, PositiveInt, ValidationError, field_validator
 
 from utilities.errors import LoadError
 from utilities.machine import default_threads
@@ -27,7 +28,7 @@ DTYPE_SPELLINGS = {
 # DJL acts on these itself, or adds them, and passes them on with ours.
 DJL_KEYS = frozenset(
     """
-    async_mode batch_size batchifier cluster_size enable_venv engine entrypoint env handler job_queue_size
+    async_mode batch_size batchifier cluster_size enable_lora enable_venv engine entrypoint env handler job_queue_size
     load_on_devices log_level log_request_metric max_batch_delay max_idle_time maxworkers metric_dimension
     metrics_aggregation minworkers model_loading_timeout modelname parallel_loading predict_timeout pythonexecutable
     retry_threshold rolling_batch
@@ -35,7 +36,6 @@ DJL_KEYS = frozenset(
 )
 # What these keys are when they ask for nothing.
 NEUTRAL_VALUES = {
-    "enable_lora": "false",
     "mpi_mode": "false",
     "pipeline_parallel_degree": "1",
     "tensor_parallel_degree": "1",
@@ -49,7 +49,11 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     model_id: str | None = None
+    checkpoint: str | None = None
     revision: str | None = None
+    base_model: str | None = None
+    adapters: Json[dict[str, str]] = {}
+    load_format: Literal["auto", "dummy"] = "auto"
     trust_remote_code: bool = False
     dtype: str = "auto"
     attention_backend: Literal["auto", "torch", "cpu", "triton", "flash_attn"] = "auto"
@@ -86,7 +90,7 @@ class Settings(BaseModel):
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
-        given = {key: str(value).strip() for key, value in properties.items() if value is not None}
+        given = {key: as_text(value) for key, value in properties.items() if value is not None}
         try:
             return cls.model_validate({key: value for key, value in given.items() if value})
         except ValidationError as error:
@@ -95,16 +99,25 @@ class Settings(BaseModel):
     @property
     def model(self) -> str:
         """A Hub id or a folder."""
-        model = self.model_id or self.model_dir
+        model = self.model_id or (str(self.path(self.checkpoint)) if self.checkpoint else self.model_dir)
         if model is None:
             raise LoadError("No model to load: set option.model_id to a Hub id or a folder")
         return model
+
+    def path(self, given: str) -> Path:
+        """A relative path starts at the model directory."""
+        return Path(self.model_dir or "", Path(given).expanduser())
 
     @cached_property
     def model_name(self) -> str:
         """What clients see. A folder's path is not theirs to know."""
         folder = Path(self.model).expanduser()
         return self.served_model_name or (folder.resolve().name if folder.is_dir() else self.model)
+
+
+def as_text(value: Any) -> str:
+    """As serving.properties would have it."""
+    return json.dumps(value, default=str) if isinstance(value, Mapping) else str(value).strip()
 
 
 def report_unused_options(properties: Mapping[str, Any]) -> None:

@@ -16,7 +16,9 @@ OWNER = "djl-llm"
 
 def openai_models(service: TextGenerationService) -> dict[str, Any]:
     model = {"id": service.settings.model_name, "object": "model", "created": int(time.time()), "owned_by": OWNER}
-    return {"object": "list", "data": [model | {"max_model_len": service.engine.capacity.context}]}
+    model |= {"max_model_len": service.engine.capacity.context}
+    adapters = [model | {"id": name, "parent": model["id"]} for name in service.adapters.names]
+    return {"object": "list", "data": [model, *adapters]}
 
 
 def tgi_info(service: TextGenerationService) -> dict[str, Any]:

@@ -93,7 +93,6 @@ class LLM:
             raise _for_a_caller(error) from None
         if order.ignored:
             raise ValueError(f"These parameters would have no effect: {', '.join(order.ignored)}")
-        assert isinstance(order, OpenAiOrder)
         return replace(
             order, default_new_tokens=DEFAULT_NEW_TOKENS, framing="jsonlines" if body.get("stream") else "json"
         )

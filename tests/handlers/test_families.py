@@ -99,7 +99,7 @@ def test_what_the_decoder_lacks_falls_back_and_says_why(tmp_path, caplog, family
     folder = write_model(tmp_path, FAMILIES[family] | changes)
     reply = driving.ask(load(folder), {"prompt": PROMPTS[-1], "temperature": 0, "max_tokens": 6})
     (expected,) = driving.generated_by_transformers(folder, PROMPTS[-1], max_new_tokens=6)
-    assert f"Using transformers, which is slower: config.json sets {key}" in caplog.text
+    assert f"Using transformers, which is slower: the config sets {key}" in caplog.text
     assert reply["choices"][0]["text"] == load(folder).tokenizer.decode(expected, skip_special_tokens=True).rstrip(
         "\ufffd"
     )

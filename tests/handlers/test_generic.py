@@ -120,7 +120,7 @@ def test_mpt_goes_to_transformers_only_if_its_class_has_the_whole_config(tmp_pat
     quantized = {"quantization_config": {"quant_method": "awq", "bits": 4}}
     with pytest.raises(LoadError, match="transformers cannot load"):  # it was tried, and AWQ's library is not here
         load(write_mpt(tmp_path, **quantized))
-    with pytest.raises(LoadError, match="transformers would get this config wrong"):
+    with pytest.raises(LoadError, match="transformers cannot be trusted"):
         load(write_mpt(tmp_path, attn_config={"alibi_bias_max": 16}, **quantized))
 
 

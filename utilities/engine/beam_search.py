@@ -48,7 +48,7 @@ class BeamSearch:
         self._random = np.random.default_rng(request.sampling.seed)
         # Enough that a full set of beams is left even if every beam also picks every end token.
         self._considered = beams.width * max(2, 1 + len(request.stopping.end_tokens))
-        self._live = {Sequence(list(request.prompt), self, request.source): Beam((), 0.0)}
+        self._live = {self._sequence(list(request.prompt)): Beam((), 0.0)}
         self._unanswered = 1
         self._candidates: list[Candidate] = []
         self._finished: list[Beam] = []  # best first
@@ -73,6 +73,9 @@ class BeamSearch:
             return self._results()
         self._branch(survivors)
         return []
+
+    def _sequence(self, tokens: list[int], origin: Sequence | None = None) -> Sequence:
+        return Sequence(tokens, self, self._request.source, self._request.adapter, origin=origin)
 
     def _extensions(self, origin: Sequence, distribution: Logits) -> list[Candidate]:
         """Unlike in sampling, penalties act on log-probabilities."""
@@ -140,7 +143,7 @@ class BeamSearch:
     def _branch(self, survivors: list[Candidate]) -> None:
         live = {}
         for each in survivors:
-            heir = Sequence([*each.origin.tokens, each.pick.token], self, each.origin.source, origin=each.origin)
+            heir = self._sequence([*each.origin.tokens, each.pick.token], each.origin)
             live[heir] = Beam((*self._live[each.origin].picks, each.pick), each.score)
             each.origin.heirs += 1
             self._scheduler.add(heir)

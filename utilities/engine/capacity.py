@@ -106,7 +106,6 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
 def _working_bytes(model: Footprint, limits: StepLimits) -> int:
     """What a step needs beside the weights and the cache."""
     activations = 2 * limits.tokens * model.activation_bytes  # doubled for fragmentation
-    logit_bytes = limits.sampled * SAMPLING_BYTES_PER_LOGIT + 4 * sum(
-        bucket_sizes(limits.sequences)
-    )  # graphs keep theirs
+    kept_by_graphs = 2 * 4 * sum(bucket_sizes(limits.sequences))  # with adapters and without
+    logit_bytes = limits.sampled * SAMPLING_BYTES_PER_LOGIT + kept_by_graphs
     return activations + logit_bytes * model.vocab_size + GRAPHS_AND_LIBRARIES_BYTES

@@ -14,7 +14,7 @@ class Continuation:
     def __init__(self, request: Request, vocabulary: Vocabulary, scheduler: Scheduler) -> None:
         self.requests = [request]
         unscored = len(request.prompt) - 1 if request.scores_prompt else 0
-        self.sequences = [Sequence(list(request.prompt), self, request.source, unscored)]
+        self.sequences = [Sequence(list(request.prompt), self, request.source, request.adapter, unscored)]
         self._sampler = Sampler(request)
         self._transcriber = Transcriber(request, vocabulary)
         scheduler.add(self.sequences[0])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -13,9 +15,11 @@ from utilities.engine.engine import Runner
 from utilities.engine.runner import DecoderRunner
 from utilities.engine.transformers_runner import TransformersRunner
 from utilities.errors import LoadError
-from utilities.kernels.interface import PAGE_TOKENS, Backend, dtype_name
+from utilities.kernels.interface import PAGE_TOKENS, Adapter, Backend, dtype_name
 from utilities.model.assembly import assemble_decoder
 from utilities.model.checkpoint import Checkpoint
+from utilities.model.low_rank import MERGE_IT, sites_of
+from utilities.model.peft import PeftAdapter
 from utilities.model.selection import select_backend, select_device
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
@@ -31,6 +35,7 @@ class Loaded:
     capacity: Capacity
     backend: Backend | TransformersModel
     vocab_size: int
+    load_adapter: Callable[[Path], Adapter]
     decoder_start: tuple[int, ...] = ()
 
 
@@ -44,7 +49,8 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
         "setting up the KV cache and the graphs. Lower option.gpu_memory_utilization, option.kv_cache_tokens or "
         "option.max_rolling_batch_size"
     ):
-        return Loaded(DecoderRunner(decoder, backend, capacity), capacity, backend, spec.vocab_size)
+        runner = DecoderRunner(decoder, backend, capacity)
+    return Loaded(runner, capacity, backend, spec.vocab_size, partial(_load_adapter, spec, backend))
 
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded:
@@ -59,7 +65,16 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
         vocab_size=model.vocab_size,
     )
     capacity = plan_capacity(settings, footprint, Memory.of(model.device))
-    return Loaded(TransformersRunner(model), capacity, model, model.vocab_size, model.decoder_start)
+    return Loaded(TransformersRunner(model), capacity, model, model.vocab_size, _refuse_adapter, model.decoder_start)
+
+
+def _load_adapter(spec: DecoderSpec, backend: Backend, folder: Path) -> Adapter:
+    with _out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
+        return backend.load_adapter(sites_of(PeftAdapter(folder), spec))
+
+
+def _refuse_adapter(_: Path) -> Adapter:
+    raise LoadError(f"This model runs on transformers, {MERGE_IT}")
 
 
 def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:

@@ -26,8 +26,8 @@ class DecoderRunner:
 
     def __call__(self, step: list[Work], questions: list[Question]) -> list[Outcome]:
         pieces = [
-            Piece(work.sequence.tokens[work.start : work.end], work.start, work.sequence.pages, work.sampled)
-            for work in step
+            Piece(sequence.tokens[start:end], start, sequence.pages, sampled, sequence.adapter)
+            for sequence, start, end, sampled in step
         ]
         return answer(questions, lambda cargo: self.forward(Batch.of(pieces, cargo)), self._on_device)
 

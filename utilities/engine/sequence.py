@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(eq=False)
@@ -13,6 +13,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then what was generated
     task: Any = None  # whose it is
     source: tuple[int, ...] = ()  # what an encoder reads
+    adapter: Any = None
     unscored: int = 0  # how many of the last tokens still want their own log-probability
     origin: Sequence | None = None  # a resting sequence that this one extends by a token
     heirs: int = 0  # how many that extend this one have yet to start
@@ -24,8 +25,7 @@ class Sequence:
         return len(self.tokens) - self.computed
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """The positions of one sequence that a step computes."""
 
     sequence: Sequence

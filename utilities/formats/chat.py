@@ -42,7 +42,7 @@ class ChatOrder(OpenAiOrder):
     streamed: dict[int, tuple[str, list[Call]]] = field(default_factory=dict)  # what each choice has sent so far
 
     @classmethod
-    def parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> ChatOrder:
+    def _parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> ChatOrder:
         chat, vocabulary = served.chat, served.vocabulary
         parameters = with_turn_stops(ChatParameters.parse(body), chat)
         native = dialect_of(chat.template(with_tools=bool(parameters.tools)))

@@ -33,7 +33,7 @@ class CompletionOrder(OpenAiOrder):
     echo: bool
 
     @classmethod
-    def parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> CompletionOrder:
+    def _parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> CompletionOrder:
         parameters = CompletionParameters.parse({key: body[key] for key in body if key != "prompt"})
         return cls(
             **cls._common_fields(parameters, served),

@@ -19,7 +19,7 @@ class JumpStartOrder(Order):
     nested: bool
 
     @classmethod
-    def parse(cls, body: str | Mapping[str, Any], served: Served, route: Route) -> Order:
+    def _parse(cls, body: str | Mapping[str, Any], served: Served, route: Route) -> JumpStartOrder:
         bare_prompt = isinstance(body, str)
         fields = {"text_inputs": body} if isinstance(body, str) else dict(body)
         prompt_field = "the body" if bare_prompt else "text_inputs"

@@ -16,7 +16,7 @@ from utilities.formats.structure import grammar_of
 from utilities.generation import Token
 from utilities.validation import validated
 
-REFUSED = ("adapters", "adapter_id", "grammar", "response_format", "watermark")
+REFUSED = ("adapter_id", "grammar", "response_format", "watermark")
 
 
 class Envelope(BaseModel):
@@ -24,6 +24,7 @@ class Envelope(BaseModel):
 
     parameters: dict[str, Any] = {}
     stream: bool | None = None
+    adapters: str | list[str] | None = None
 
 
 class LmiParameters(Parameters):
@@ -44,7 +45,7 @@ class LmiOrder(Order):
     listed: bool
 
     @classmethod
-    def parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> LmiOrder:
+    def _parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> LmiOrder:
         settings = served.settings
         envelope = validated(Envelope, {key: body[key] for key in body if key != "inputs" and body[key] is not None})
         parameters = cls._parameters(envelope.parameters, served)
@@ -78,7 +79,7 @@ class LmiOrder(Order):
             grammar=grammar_of(parameters.grammar, "parameters.grammar", served.vocabulary),
             details=details,
             listed=isinstance(body["inputs"], list) or (listed and route != "generate"),
-        )
+        ).with_adapter(envelope.adapters)
         return replace(order, ignored=[*order.ignored, "stream"]) if asked and framing == "json" else order
 
     @classmethod

@@ -16,7 +16,7 @@ from utilities.formats.parameters import Parameters, refuse_if_set
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 ERROR_TYPES = {400: "invalid_request_error", 413: "invalid_request_error", 429: "rate_limit_error"}
-REFUSED = ("adapters", "adapter_id", "audio", "functions", "grammar", "suffix")
+REFUSED = ("audio", "functions", "grammar", "suffix")
 DONE = "[DONE]"
 
 

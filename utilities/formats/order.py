@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from utilities.errors import RequestError
 from utilities.exchange import Route
 from utilities.formats.parameters import Parameters
 from utilities.generation import FinishReason, Token
+from utilities.model.adapters import Adapters
 from utilities.model.chat import Chat
 from utilities.model.grammar import Grammar
 from utilities.model.vocabulary import Vocabulary
@@ -20,6 +22,7 @@ from utilities.settings import Settings
 MOST_PROMPTS = 1024
 CONTAINER_NAMES: dict[type, str] = {dict: "an object", list: "a nested list"}
 
+SomeOrder = TypeVar("SomeOrder", bound="Order")
 Framing: TypeAlias = Literal["json", "jsonlines", "sse"]  # the first is one whole reply, and the others are streams
 
 
@@ -30,6 +33,7 @@ class Served:
     settings: Settings
     vocabulary: Vocabulary
     chat: Chat
+    adapters: Adapters
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,34 @@ class Order(ABC):
     logprobs: int | None = None
     scores_prompts: bool = False
     grammar: Grammar | None = None
+    adapters: Sequence[str] = ()  # none, or a name for each prompt, where "" is the base model
+
+    def with_adapter(self: SomeOrder, named: str | Sequence[str] | None) -> SomeOrder:
+        """There are several places to name one, and they must agree."""
+        if not named:
+            return self
+        names, prompts = [named] if isinstance(named, str) else list(named), len(self.prompts)
+        if len(names) not in (1, prompts):
+            raise RequestError(f"adapters: should name 1, or 1 for each of the {prompts} prompts, got {len(names)}")
+        names *= prompts // len(names)
+        if self.adapters and self.adapters != names:
+            raise RequestError(
+                f"adapters: the request names both {reprlib.repr(self.adapters)} and {reprlib.repr(names)}"
+            )
+        return replace(self, adapters=names)
+
+    @classmethod
+    def parse(cls: type[SomeOrder], body: Any, served: Served, route: Route) -> SomeOrder:
+        order = cls._parse(body, served, route)
+        model = body.get("model") if isinstance(body, dict) else None
+        # `model` often holds an endpoint's name, so it means the base unless it is an adapter's.
+        if isinstance(model, str) and model in served.adapters:
+            order = replace(order, ignored=[key for key in order.ignored if key != "model"]).with_adapter(model)
+        return order.with_adapter(order.parameters.adapters)
 
     @classmethod
     @abstractmethod
-    def parse(cls, body: Any, served: Served, route: Route) -> Order: ...
+    def _parse(cls: type[SomeOrder], body: Any, served: Served, route: Route) -> SomeOrder: ...
 
     @classmethod
     def refusal(cls, error: RequestError) -> tuple[int, Any]:

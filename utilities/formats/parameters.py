@@ -34,6 +34,7 @@ class Parameters(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
 
     SYNONYMS: ClassVar[dict[str, str]] = {
+        "adapter_id": "adapters",
         "max_tokens": "max_new_tokens",
         "max_completion_tokens": "max_new_tokens",
         "min_tokens": "min_new_tokens",
@@ -72,6 +73,7 @@ class Parameters(BaseModel):
     length_penalty: Number = Field(1, ge=-10, le=10)
     early_stopping: Literal[True, False, "never"] = False
 
+    adapters: str | list[str] | None = None
     return_full_text: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool | None = None

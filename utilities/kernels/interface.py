@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS = 32
 SCORED_ROWS = 64  # of a prompt whose own log-probabilities are wanted, in one step
+MOST_SITE_RANK = 768  # of the adapters of one fused matrix, together
 UNLIMITED_WINDOW = 1 << 30
 NO_CARGO: NDArray[np.int32] = np.empty(0, np.int32)
 
@@ -23,6 +24,7 @@ Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 Rows: TypeAlias = Any  # activations, [tokens, width]
 Matrix: TypeAlias = Any
 LayerCache: TypeAlias = Any
+Adapter: TypeAlias = Any
 
 
 class Piece(NamedTuple):
@@ -32,6 +34,15 @@ class Piece(NamedTuple):
     start: int  # the position of the first
     pages: Sequence[int]
     sampled: int  # how many of the last of them need logits
+    adapter: Adapter | None = None
+
+
+class AdapterRun(NamedTuple):
+    """Neighbouring sequences with the same adapter."""
+
+    adapter: Adapter
+    rows: slice
+    sampled_rows: slice  # counted among the sampled rows alone
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Batch:
     page_table: NDArray[np.int32]  # [sequences, pages of the longest]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
     cargo: NDArray[np.int32] = field(default_factory=NO_CARGO.copy)  # the caller's own, sent in the same copy
+    adapter_runs: Sequence[AdapterRun] = ()
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], cargo: NDArray[np.int32] = NO_CARGO) -> Batch:
@@ -56,7 +68,8 @@ class Batch:
         sampled_rows = [
             row for piece, end in zip(pieces, first_rows[1:], strict=True) for row in range(end - piece.sampled, end)
         ]
-        return cls(_int32(token_ids), _int32(positions), _int32(first_rows), page_table, _int32(sampled_rows), cargo)
+        arrays = (_int32(token_ids), _int32(positions), _int32(first_rows), page_table, _int32(sampled_rows))
+        return cls(*arrays, cargo, _adapter_runs(pieces))
 
 
 @dataclass(frozen=True)
@@ -96,6 +109,15 @@ class Projection:
             return parts[0]
         biases = [part.bias for part in parts if part.bias is not None]
         return cls(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What an adapter adds to one matrix: `up @ down`, and to its gate `gate @ down`."""
+
+    down: Projection
+    up: Projection
+    gate: Projection | None = None
 
 
 @dataclass(frozen=True)
@@ -139,12 +161,16 @@ class Operations(Protocol):
         x: Rows,
         matrix: Matrix,
         *,
+        site: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
         residual: Rows | None = None,
     ) -> Rows:
-        """Multiply, add the bias, then apply the keywords in order. A gated matrix activates its gate."""
+        """Multiply, add the bias, then apply the keywords in order. A gated matrix activates its gate.
+
+        `site` is where in a row's adapter, if it has one, the change to this matrix is.
+        """
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]: ...
 
@@ -168,6 +194,9 @@ class Backend(Protocol):
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
         """Copy a layer, in `dtype`, into the back end's own memory."""
 
+    def load_adapter(self, sites: Sequence[LowRank | None]) -> Adapter:
+        """Likewise. It may be called while a step runs, and the memory is freed with the result."""
+
     def page_bytes(self, layers: int, attention: Attention) -> int: ...
 
     def new_cache(self, layers: int, attention: Attention, pages: int) -> Sequence[LayerCache]: ...
@@ -178,6 +207,17 @@ class Backend(Protocol):
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _adapter_runs(pieces: Sequence[Piece]) -> list[AdapterRun]:
+    runs, rows, sampled = [], slice(0, 0), slice(0, 0)
+    for _, group in groupby(pieces, key=lambda piece: id(piece.adapter)):
+        alike = list(group)
+        rows = slice(rows.stop, rows.stop + sum(len(piece.token_ids) for piece in alike))
+        sampled = slice(sampled.stop, sampled.stop + sum(piece.sampled for piece in alike))
+        if alike[0].adapter is not None:
+            runs.append(AdapterRun(alike[0].adapter, rows, sampled))
+    return runs
 
 
 def _int32(values: Sequence[int]) -> NDArray[np.int32]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -17,6 +17,7 @@ from utilities.kernels.interface import (
     Activation,
     Attention,
     Batch,
+    LowRank,
     Norm,
     Operations,
     Projection,
@@ -53,6 +54,12 @@ class TorchBackend(TensorStorage):
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> TorchMatrix:
         return TorchMatrix(self.copy(projection), gate and self.copy(gate))
 
+    def load_adapter(self, sites: Sequence[LowRank | None]) -> list[LowRank | None]:
+        return [
+            site and LowRank(self.copy(site.down), self.copy(site.up), site.gate and self.copy(site.gate))
+            for site in sites
+        ]
+
     def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
         @torch.no_grad()
         def run(batch: Batch) -> StepOutput:
@@ -86,18 +93,23 @@ class TorchOperations(TensorOperations):
         x: Tensor,
         matrix: TorchMatrix,
         *,
+        site: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
-        def project(projection: Projection) -> Tensor:
+        def project(projection: Projection, part: str) -> Tensor:
             y = _multiply(x, projection)
+            for run in self._batch.adapter_runs if site is not None else ():
+                if low_rank := run.adapter[site]:
+                    rows = run.sampled_rows if self._only_sampled else run.rows
+                    y[rows] += _multiply(_multiply(x[rows], low_rank.down), getattr(low_rank, part))
             return y if scale == 1 and clip == math.inf else (y * scale).clamp(-clip, clip)
 
         activate = ACTIVATIONS[activation]
-        y = project(matrix.projection)
-        y = activate(y) if matrix.gate is None else activate(project(matrix.gate)) * y
+        y = project(matrix.projection, "up")
+        y = activate(y) if matrix.gate is None else activate(project(matrix.gate, "gate")) * y
         return y if residual is None else y + residual
 
     def attend(

@@ -37,6 +37,7 @@ class TensorOperations:
         self._positions = positions
         self._sampled_rows = sampled_rows
         self._dtype = dtype
+        self._only_sampled = False  # the decoder drops the other rows once, for good
 
     def embed(self, tokens: Any, positions: Any | None) -> Tensor:
         x: Tensor = tokens.projection.weight.index_select(0, self._token_ids).to(self._dtype)
@@ -50,4 +51,5 @@ class TensorOperations:
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
 
     def keep_sampled(self, x: Tensor) -> Tensor:
+        self._only_sampled = True
         return x.index_select(0, self._sampled_rows)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from utilities.errors import LoadError
-from utilities.model.files import read_json, weight_files
+from utilities.model.files import read_config, weight_files
 
 
 class Checkpoint:
@@ -21,11 +22,17 @@ class Checkpoint:
     def __init__(self, folder: Path, *, with_weights: bool = True) -> None:
         self.folder = folder
         self._with_weights = with_weights
-        self.config: dict[str, Any] = read_json(folder / "config.json")
+        self.config: dict[str, Any] = read_config(folder)
 
     @property
     def tensor_names(self) -> KeysView[str]:
         return self._file_of.keys()
+
+    @property
+    def stated_dtype(self) -> torch.dtype:
+        """For when there are no weights to look at."""
+        stated = self.config.get("dtype") or self.config.get("torch_dtype")
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(str(stated), torch.float16)
 
     def read(self, name: str) -> torch.Tensor:
         file = self._file_of.get(name)
@@ -51,8 +58,15 @@ class Checkpoint:
                 return list(tensors.keys())
 
 
+def read_tensors(file: Path) -> dict[str, torch.Tensor]:
+    with _reading(file):
+        tensors = load_file(file) if file.suffix == ".safetensors" else _unpickle(file)
+        return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
 def _unpickle(file: Path) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    tensors: dict[str, torch.Tensor] = stored.get("model", stored)  # a trainer's checkpoint has them one level down
     return tensors
 
 

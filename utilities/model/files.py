@@ -6,13 +6,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+import yaml
 from huggingface_hub import snapshot_download
 
 from utilities.errors import LoadError
 from utilities.settings import Settings
 
-SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
+SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja", "model_config.yaml"]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
+ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
 
 
 def locate(settings: Settings, *, with_weights: bool = True) -> Path:
@@ -20,20 +23,53 @@ def locate(settings: Settings, *, with_weights: bool = True) -> Path:
     model, revision = settings.model, settings.revision
     folder = Path(model).expanduser()
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
+        if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, LITGPT_CONFIG)):
             raise LoadError(f"{folder} has no config.json. Set option.model_id to a Hub id or a checkpoint's folder")
         return folder
     if model.startswith(("/", ".", "~")):
         raise LoadError(f"{model} is not a folder")
     folder = _download(model, revision, [*SMALL_FILES, "*.py"] if settings.trust_remote_code else SMALL_FILES)
-    for name in WEIGHT_FILES if with_weights else ():
+    choices = [*WEIGHT_FILES, LITGPT_WEIGHTS, *ADAPTER_FILES]
+    for name in choices if with_weights else ():
         _download(model, revision, [file.name for file in _files_of(folder, name)])
         if all(file.is_file() for file in _files_of(folder, name)):
             break
     return folder
 
 
+def is_adapter(folder: Path) -> bool:
+    """Trainers often leave a config.json beside an adapter, so it takes whole weights to make it anything else."""
+    has_weights = any(any(folder.glob(f"{name}*")) for name in WEIGHT_FILES)
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights
+
+
+def is_litgpt(folder: Path) -> bool:
+    """LitGPT keeps the config.json, and at first the weights, of the checkpoint that it converted."""
+    has_weights = any(folder.glob(f"{LITGPT_WEIGHTS}*"))
+    return (folder / LITGPT_CONFIG).is_file() and (has_weights or not (folder / "config.json").is_file())
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not is_litgpt(folder):
+        return read_json(folder / "config.json")
+    try:
+        return {**yaml.safe_load((folder / LITGPT_CONFIG).read_bytes()), "model_type": "litgpt"}
+    except (OSError, yaml.YAMLError, TypeError) as error:
+        reason = " ".join(str(error).split())
+        raise LoadError(f"{folder / LITGPT_CONFIG} cannot be read as a YAML mapping: {reason}") from error
+
+
+def small_files(folder: Path, with_code: bool) -> list[Path]:
+    """The configs and the tokenizer. The weights' indexes are not among them."""
+    found = {file for pattern in (*SMALL_FILES, *["*.py"] * with_code) for file in folder.glob(pattern)}
+    return sorted(file for file in found if file.is_file() and not file.name.endswith(".index.json"))
+
+
 def weight_files(folder: Path) -> list[Path]:
+    if is_litgpt(folder):
+        if not (folder / LITGPT_WEIGHTS).is_file():
+            raise LoadError(f"{folder} has no {LITGPT_WEIGHTS}. After a LoRA run, litgpt merge_lora writes it")
+        return [folder / LITGPT_WEIGHTS]
     for name in WEIGHT_FILES:
         if all(file.is_file() for file in _files_of(folder, name)):
             return _files_of(folder, name)

@@ -67,8 +67,8 @@ def select_device(settings: Settings) -> torch.device:
 def wheel_folders(settings: Settings) -> list[Path]:
     """The option's folder, or else the one in the model directory, in the checkpoint or beside our code."""
     if settings.flash_attn_wheel_dir:
-        return [Path(settings.model_dir or "", Path(settings.flash_attn_wheel_dir).expanduser())]
-    roots = [settings.model_dir, settings.model_id, Path(__file__).parents[2]]
+        return [settings.path(settings.flash_attn_wheel_dir)]
+    roots = [settings.model_dir, settings.model_id or settings.checkpoint, Path(__file__).parents[2]]
     return [Path(root, WHEEL_FOLDER) for root in roots if root and Path(root).is_dir()]
 
 

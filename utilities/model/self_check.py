@@ -8,15 +8,17 @@ from functools import partial
 import torch
 
 from utilities.errors import UnavailableError
-from utilities.kernels.interface import Backend, Batch, Piece, StepLimits
+from utilities.kernels.interface import Backend, Batch, LowRank, Piece, Projection, StepLimits
 from utilities.kernels.reference import TorchBackend
 from utilities.model.assembly import assemble_decoder
+from utilities.model.decoder import SITES
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import RandomWeights
 
 VOCABULARY = 128
 PAGES = ([4, 1, 3], [0, 5], [2])
 # Each step's (start, end) per sequence: fresh prompts; a decode, a chunk and a prompt together; a padded decode.
+# The last sequence has an adapter.
 STEPS = ([(0, 70), (0, 9)], [(70, 71), (9, 40), (0, 5)], [(71, 72), (40, 41), (5, 6)])
 LIMITS = StepLimits(tokens=80, sequences=4, pages=6)
 ALLOWED_ERROR_RATIO = 4
@@ -41,14 +43,21 @@ def _logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
     decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend)
     cache = backend.new_cache(spec.layers, spec.attention, LIMITS.pages)
     step = backend.compile(partial(decoder.forward, cache=cache), LIMITS)
-    rows = []
+    adapters, rows = [None, None, backend.load_adapter(_random_adapter(spec))], []
     for ranges in STEPS:
         pieces = [
-            Piece([position * 37 % VOCABULARY for position in range(start, end)], start, pages, sampled=True)
-            for (start, end), pages in zip(ranges, PAGES, strict=False)
+            Piece([position * 37 % VOCABULARY for position in range(start, end)], start, pages, 1, adapter)
+            for (start, end), pages, adapter in zip(ranges, PAGES, adapters, strict=False)
         ]
         rows.append(step(Batch.of(pieces)).logits.to("cpu", torch.float32, copy=True))
     return torch.cat(rows)
+
+
+def _random_adapter(spec: DecoderSpec) -> list[LowRank | None]:
+    """On the first layer's QKV alone."""
+    generator, shapes = torch.Generator().manual_seed(0), [(8, spec.hidden_size), (sum(spec.qkv_widths), 8)]
+    down, up = (torch.randn(shape, generator=generator) * shape[1] ** -0.5 for shape in shapes)
+    return [LowRank(Projection(down), Projection(up)), *[None] * (spec.layers * len(SITES) - 1)]
 
 
 def _error(actual: torch.Tensor, exact: torch.Tensor) -> float:

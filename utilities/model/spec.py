@@ -103,7 +103,7 @@ def activation_named(name: str, key: str) -> Activation:
 
 def unsupported(key: str, value: object, hint: str = "") -> UnsupportedError:
     suffix = f" ({hint})" if hint else ""
-    return UnsupportedError(f"config.json sets {key} to {value!r}, which our decoder does not implement{suffix}")
+    return UnsupportedError(f"the config sets {key} to {value!r}, which our decoder does not implement{suffix}")
 
 
 def require_defaults(config: object, **defaults: object) -> None:

@@ -78,6 +78,9 @@ def _load(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> A
     try:
         config = AutoConfig.from_pretrained(checkpoint.folder, **trust)
         auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        if settings.load_format == "dummy":
+            dtype = checkpoint.stated_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+            return auto.from_config(config, dtype=dtype, **trust).to(device).eval()
         quantized = "quantization_config" in checkpoint.config  # such a model cannot be moved once it is loaded
         model, report = auto.from_pretrained(
             checkpoint.folder,

@@ -92,7 +92,7 @@ def _open_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def _configured_end_ids(checkpoint: Checkpoint) -> list[int | None]:
-    generation_config = checkpoint.folder / "generation_config.json"
-    configs = [checkpoint.config, read_json(generation_config) if generation_config.is_file() else {}]
+    files = [checkpoint.folder / name for name in ("config.json", "generation_config.json")]
+    configs = [read_json(file) for file in files if file.is_file()]
     values = [config.get("eos_token_id") for config in configs]
     return [token_id for value in values for token_id in (value if isinstance(value, list) else [value])]

@@ -17,6 +17,14 @@ from utilities.errors import LoadError
 if TYPE_CHECKING:
     from djl_python import Input, Output
 
+_loaded: list[Modes] = []  # in a worker there is one, and DJL's adapter calls do not say which handle they are for
+
+
+def loaded_modes() -> Modes:
+    if not _loaded:
+        raise LoadError("The model is not loaded yet")
+    return _loaded[-1]
+
 
 def create_handle(service: Service) -> Callable[[Input], Any]:
     """A DJL entry point for anything with `initialized`, `initialize(properties)` and `inference(inputs)`."""
@@ -24,13 +32,14 @@ def create_handle(service: Service) -> Callable[[Input], Any]:
 
 
 def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Callable[[Input], Any]:
-    modes: _Modes | None = None
+    modes: Modes | None = None
 
-    def loaded(inputs: Input, asynchronous: bool) -> _Modes:
+    def loaded(inputs: Input, asynchronous: bool) -> Modes:
         nonlocal modes
         if modes is None:  # settings come with the first call alone: later properties are a client's headers
             properties = inputs.get_properties()
-            modes = _Modes(choose_service(properties), properties, asynchronous)
+            modes = Modes(choose_service(properties), properties, asynchronous)
+            _loaded[:] = [modes]
         return modes
 
     async def handle_async(inputs: Input) -> AsyncIterator[Output] | None:
@@ -47,7 +56,7 @@ def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Calla
     return handle
 
 
-class _Modes:
+class Modes:
     def __init__(self, service: Service, properties: Mapping[str, Any], asynchronous: bool) -> None:
         rolling = properties.get("rolling_batch", "disable") != "disable"
         if asynchronous + rolling + (int(properties.get("batch_size", 1)) > 1) > 1:
@@ -57,7 +66,7 @@ class _Modes:
             )
         if not service.initialized:
             service.initialize(properties)
-        self.asynchronous = asynchronous
+        self.service, self.asynchronous = service, asynchronous
         self._start = starter_for(service)
         self.call: Callable[[Input], Output] = RollingBatch(self._start).step if rolling else service.inference
 
@@ -66,7 +75,7 @@ class _Modes:
             yield add_frame(new_output(), chunk)
 
 
-def _in_async_engine(inputs: Input, modes: _Modes | None) -> bool:
+def _in_async_engine(inputs: Input, modes: Modes | None) -> bool:
     """A running loop is not enough: a notebook has one too, and its caller expects an `Output`."""
     try:
         asyncio.get_running_loop()

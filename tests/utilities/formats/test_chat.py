@@ -28,7 +28,7 @@ def order_for(service, messages=DIALOG, **body):
 
 
 def prompt_ids(service, **body):
-    return list(build_requests(order_for(service, **body), service.vocabulary, 1024, ())[0].prompt)
+    return list(build_requests(order_for(service, **body), service.served, 1024, ())[0].prompt)
 
 
 def with_template(folder, template):

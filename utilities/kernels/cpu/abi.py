@@ -20,10 +20,14 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+class AdapterRun(ctypes.Structure):
+    _fields_ = (("sites", Pointer), *_fields(Index, "begin end sampled_begin sampled_end"))
+
+
 class Batch(ctypes.Structure):
     _fields_ = (
-        *_fields(Index, "tokens sequences sampled page_table_width"),
-        *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows"),
+        *_fields(Index, "tokens sequences sampled page_table_width adapter_runs"),
+        *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows runs"),
     )
 
 
@@ -33,6 +37,10 @@ class Rows(ctypes.Structure):
 
 class Matrix(ctypes.Structure):
     _fields_ = (*_fields(Pointer, "data bias"), *_fields(Index, "panels depth element gated"))
+
+
+class LowRank(ctypes.Structure):
+    _fields_ = (*_fields(Matrix, "down up"),)
 
 
 class Embed(ctypes.Structure):
@@ -50,9 +58,9 @@ class Norm(ctypes.Structure):
 
 class Linear(ctypes.Structure):
     _fields_ = (
-        *_fields(Rows, "input out residual"),
+        *_fields(Rows, "input out residual reduced"),
         ("matrix", Matrix),
-        ("activation", Index),
+        *_fields(Index, "site activation"),
         *_fields(Float, "scale clip"),
     )
 

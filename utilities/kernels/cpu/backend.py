@@ -10,12 +10,13 @@ import torch
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena
-from utilities.kernels.cpu.packing import PackedMatrix, pack
+from utilities.kernels.cpu.packing import PackedAdapter, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder
 from utilities.kernels.interface import (
     PAGE_TOKENS,
     Attention,
     Batch,
+    LowRank,
     Operations,
     Projection,
     Step,
@@ -39,6 +40,9 @@ class CpuBackend:
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
         return pack(projection, gate, self.dtype, self._arena)
+
+    def load_adapter(self, sites: Sequence[LowRank | None]) -> PackedAdapter:
+        return PackedAdapter(sites, self.dtype)
 
     def page_bytes(self, layers: int, attention: Attention) -> int:
         return layers * _page_elements(attention) * self._cache_dtype.itemsize
@@ -65,8 +69,14 @@ class Replay:
     def __call__(self, batch: Batch) -> StepOutput:
         sequences, page_table_width = batch.page_table.shape
         arrays = (batch.token_ids, batch.positions, batch.first_rows, batch.page_table, batch.sampled_rows)
-        sizes = (len(batch.token_ids), sequences, len(batch.sampled_rows), page_table_width)
-        native_batch = abi.Batch(*sizes, *(array.ctypes.data for array in arrays))
+        runs = (abi.AdapterRun * len(batch.adapter_runs))(
+            *(
+                abi.AdapterRun(adapter.address, rows.start, rows.stop, sampled.start, sampled.stop)
+                for adapter, rows, sampled in batch.adapter_runs
+            )
+        )
+        sizes = (len(batch.token_ids), sequences, len(batch.sampled_rows), page_table_width, len(runs))
+        native_batch = abi.Batch(*sizes, *(array.ctypes.data for array in arrays), ctypes.addressof(runs))
         self._run_step(self._program, len(self._program), native_batch, self._threads)
         return StepOutput(self._logits[: len(batch.sampled_rows)], torch.from_numpy(batch.cargo))
 

@@ -16,13 +16,14 @@ REGION_BYTES = 256 << 20
 class Arena:
     """Hands out tensors back to back. Streaming weights through 4 KiB pages would miss the TLB all the way."""
 
-    def __init__(self) -> None:
+    def __init__(self, region_bytes: int = REGION_BYTES) -> None:
+        self._region_bytes = region_bytes
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            self._free = _map_region(max(size, REGION_BYTES))
+            self._free = _map_region(max(size, self._region_bytes))
         taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return taken.view(dtype).view(shape)
 

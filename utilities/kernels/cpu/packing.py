@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.abi import PANEL_WIDTH
-from utilities.kernels.cpu.memory import Arena
-from utilities.kernels.interface import Projection
+from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
+from utilities.kernels.interface import LowRank, Projection
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,24 @@ class PackedMatrix:
     bias: Tensor | None  # fp32 [panels, 1, PANEL_WIDTH]
     outputs: int
     gated: bool
+
+    def native(self) -> abi.Matrix:
+        """Valid while this object lives."""
+        count, depth, _ = self.panels.shape
+        bias = None if self.bias is None else self.bias.data_ptr()
+        return abi.Matrix(self.panels.data_ptr(), bias, count, depth, abi.ELEMENTS.index(self.panels.dtype), self.gated)
+
+
+class PackedAdapter:
+    def __init__(self, sites: Sequence[LowRank | None], dtype: torch.dtype) -> None:
+        arena = Arena(region_bytes=HUGE_PAGE)  # its own, so that it is freed with the adapter
+        self._matrices = [
+            site and (pack(site.down, None, dtype, arena), pack(site.up, site.gate, dtype, arena)) for site in sites
+        ]
+        self._table = (abi.LowRank * len(sites))(
+            *(abi.LowRank(*(each.native() for each in pair or ())) for pair in self._matrices)
+        )
+        self.address = ctypes.addressof(self._table)
 
 
 def pack(projection: Projection, gate: Projection | None, dtype: torch.dtype, arena: Arena) -> PackedMatrix:

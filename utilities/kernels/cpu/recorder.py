@@ -15,7 +15,7 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.interface import UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
+from utilities.kernels.interface import MOST_SITE_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
 
@@ -36,7 +36,7 @@ class Recorder:
         self._max_sampled = max_sampled
         self._arena = Arena()
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
-        self._pointed_at: list[Tensor] = []
+        self._pointed_at: list[Tensor | PackedMatrix] = []
 
     def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Buffer:
         out = self._new_buffer(tokens.panels.shape[1], only_sampled=False)
@@ -64,18 +64,22 @@ class Recorder:
         x: Buffer,
         matrix: PackedMatrix,
         *,
+        site: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
         residual: Buffer | None = None,
     ) -> Buffer:
         out = self._new_buffer(matrix.outputs, x.only_sampled)
+        reduced = None if site is None else self._new_buffer(MOST_SITE_RANK, x.only_sampled)
         self.instructions.append(
             abi.Linear(
                 input=self._rows(x),
                 out=self._rows(out),
                 residual=self._rows(residual),
+                reduced=self._rows(reduced),
                 matrix=self._matrix(matrix),
+                site=site or 0,
                 activation=abi.ACTIVATIONS.index(activation),
                 scale=scale,
                 clip=clip,
@@ -138,11 +142,8 @@ class Recorder:
         return abi.Rows(self._address(tensor), tensor.shape[1], tensor.stride(0), buffer.only_sampled)
 
     def _matrix(self, matrix: PackedMatrix) -> abi.Matrix:
-        panels, depth, _ = matrix.panels.shape
-        element = abi.ELEMENTS.index(matrix.panels.dtype)
-        return abi.Matrix(
-            self._address(matrix.panels), self._address(matrix.bias), panels, depth, element, matrix.gated
-        )
+        self._pointed_at.append(matrix)
+        return matrix.native()
 
     def _address(self, tensor: Tensor | None) -> int | None:
         """Every tensor that an instruction points at lives as long as the recording."""

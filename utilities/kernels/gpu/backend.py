@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +13,18 @@ from utilities.kernels.gpu.graphs import GraphedSteps, bucket_sizes
 from utilities.kernels.gpu.operations import FusedMatrix, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
-from utilities.kernels.interface import Attention, Operations, Projection, Step, StepLimits
+from utilities.kernels.interface import Attention, LowRank, Operations, Projection, Step, StepLimits
 from utilities.kernels.tensors import TensorStorage
+
+
+class AddressedAdapter:
+    """`address` is that of a table on the device: per site, the rank and the addresses of `down` and `up`."""
+
+    def __init__(self, sites: Sequence[tuple[Tensor, Tensor] | None], device: torch.device) -> None:
+        self._sites = sites
+        entries = [(len(site[0]), site[0].data_ptr(), site[1].data_ptr()) if site else (0, 0, 0) for site in sites]
+        self._table = torch.tensor(entries, dtype=torch.int64, device=device)
+        self.address = self._table.data_ptr()
 
 
 class TritonBackend(TensorStorage):
@@ -44,6 +54,12 @@ class TritonBackend(TensorStorage):
         if gate is None:
             return FusedMatrix(self.copy(projection), gated=False)
         return FusedMatrix(Projection.stack([self.copy(gate), self.copy(projection)]), gated=True)
+
+    def load_adapter(self, sites: Sequence[LowRank | None]) -> AddressedAdapter:
+        def on_device(site: LowRank) -> tuple[Tensor, Tensor]:
+            return self.copy(site.down).weight, self.load_matrix(site.up, site.gate).projection.weight
+
+        return AddressedAdapter([on_device(site) if site else None for site in sites], self.device)
 
     def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
         def run(batch: DeviceBatch) -> Tensor:

@@ -30,23 +30,32 @@ class GraphedSteps:
         self._forward = forward
         self._stager = stager
         self._device = device
+        self._buckets = buckets
         with self._on_device():
             # Off a GPU, a "graph" is the same call again on the same static, padded views.
-            capture = CudaGraphs().capture if device.type == "cuda" else lambda call: call
-            # Largest first, so that the others fit in the memory that it leaves in their shared pool.
+            self._capture = CudaGraphs().capture if device.type == "cuda" else lambda call: call
+            # By size, and by whether it has adapters. Largest first, so that the others fit in the memory that it
+            # leaves in their shared pool.
             self._replays = {
-                size: capture(partial(forward, stager.upload(ONE_TOKEN, size)[0]))
+                (size, False): self._capture(partial(forward, stager.upload(ONE_TOKEN, size)[0]))
                 for size in sorted(buckets, reverse=True)
             }
 
     def __call__(self, batch: Batch) -> StepOutput:
         rows = len(batch.token_ids)
         decoding = rows == len(batch.first_rows) - 1
-        bucket = min((size for size in self._replays if size >= rows), default=None) if decoding else None
+        bucket = min((size for size in self._buckets if size >= rows), default=None) if decoding else None
         with self._on_device():
             staged, cargo = self._stager.upload(batch, bucket)
-            logits = self._replays[bucket]() if bucket else self._forward(staged)
+            logits = self._graph(bucket, staged)() if bucket else self._forward(staged)
         return StepOutput(logits[: len(batch.sampled_rows)], cargo)
+
+    def _graph(self, bucket: int, staged: DeviceBatch) -> Callable[[], Tensor]:
+        """One with adapters is captured when first needed. Running a live batch twice stores the same keys twice."""
+        key = bucket, staged.adapted is not None
+        if key not in self._replays:
+            self._replays[key] = self._capture(partial(self._forward, staged))
+        return self._replays[key]
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

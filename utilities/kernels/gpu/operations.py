@@ -13,6 +13,7 @@ from torch.nn import functional
 from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.card import Card
+from utilities.kernels.gpu.low_rank import add_low_rank
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
 from utilities.kernels.interface import Activation, Attention, Norm, Projection
 from utilities.kernels.tensors import TensorOperations
@@ -52,12 +53,15 @@ class TritonOperations(TensorOperations):
         x: Tensor,
         matrix: FusedMatrix,
         *,
+        site: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
         residual: Tensor | Sum | None = None,
     ) -> Tensor | Sum:
         y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
+        if site is not None and self._batch.adapted:
+            add_low_rank(x, y, self._batch.adapted[self._only_sampled], site)
         if scale != 1:
             y.mul_(scale)
         if clip != math.inf:

@@ -11,9 +11,11 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from utilities.kernels.gpu.tiling import FEWEST_ROWS
 from utilities.kernels.interface import PAGE_TOKENS, Batch, StepLimits
 
 SPAN_FIELDS = 4
+ADAPTED_WORDS = 6  # three int64
 ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer that is not on 16 bytes
 CARGO_WORDS = 1 << 20
 NO_SLOT = -1
@@ -42,6 +44,7 @@ class DeviceBatch:
     prefill_spans: Tensor
     pages: Tensor  # every sequence's, one after another
     fresh: FreshPrompts | None
+    adapted: tuple[Tensor, Tensor] | None  # spans as gpu/low_rank.py describes them: of all rows, and of the sampled
 
 
 class Stager:
@@ -58,6 +61,8 @@ class Stager:
             "fresh_starts": limits.sequences + 1,
             "decode_spans": limits.sequences * SPAN_FIELDS,
             "prefill_spans": (limits.tokens // span_tokens + limits.sequences) * SPAN_FIELDS,
+            "adapted_rows": (limits.tokens // FEWEST_ROWS + limits.sequences) * ADAPTED_WORDS,
+            "adapted_sampled_rows": (limits.sampled // FEWEST_ROWS + limits.sequences) * ADAPTED_WORDS,
             "pages": limits.pages + CARGO_WORDS,
         }
         self._offsets: dict[str, int] = {}
@@ -101,6 +106,9 @@ class Stager:
             prefill_spans=self._put("prefill_spans", prefill).view(-1, SPAN_FIELDS),
             pages=self._device[self._offsets["pages"] :],
             fresh=fresh,
+            adapted=(self._adapted(batch, "rows", padded_rows), self._adapted(batch, "sampled_rows", padded_rows))
+            if batch.adapter_runs
+            else None,
         )
         return staged, self._send(self._offsets["pages"] + _aligned(len(pages)), batch.cargo)
 
@@ -121,6 +129,16 @@ class Stager:
                 span = (row, min(self._span_tokens, end - row), int(batch.positions[row]), first_page)
                 (decode if end - first == 1 else prefill).append(span)
         return decode, prefill
+
+    def _adapted(self, batch: Batch, which: str, padded_rows: int | None) -> Tensor:
+        runs = [(getattr(run, which), run.adapter.address) for run in batch.adapter_runs]
+        spans = [
+            (row, min(FEWEST_ROWS, rows.stop - row), address)
+            for rows, address in runs
+            for row in range(rows.start, rows.stop, FEWEST_ROWS)
+        ]
+        words = np.array(spans, np.int64).view(np.int32)
+        return self._put(f"adapted_{which}", words, (padded_rows or 1) * ADAPTED_WORDS).view(torch.int64).view(-1, 3)
 
     def _put(self, field: str, values: ArrayLike, length: int = 0, padding: int = 0) -> Tensor:
         words, start = np.ravel(values), self._offsets[field]

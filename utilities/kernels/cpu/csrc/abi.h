@@ -13,14 +13,24 @@ constexpr Index kPageTokens = kPanelWidth;
 enum class Element : Index { fp32, fp16, bf16 };
 enum class Activation : Index { none, relu, silu, gelu, gelu_tanh };
 
+struct LowRank;
+
+// Neighbouring sequences with the same adapter.
+struct AdapterRun {
+  const LowRank* sites;
+  Index begin, end;
+  Index sampled_begin, sampled_end;
+};
+
 // The only input that changes from step to step.
 struct Batch {
-  Index tokens, sequences, sampled, page_table_width;
+  Index tokens, sequences, sampled, page_table_width, adapter_runs;
   const int32_t* token_ids;     // [tokens]
   const int32_t* positions;     // [tokens]
   const int32_t* first_rows;    // [sequences + 1]
   const int32_t* page_table;    // [sequences, page_table_width]
   const int32_t* sampled_rows;  // [sampled]
+  const AdapterRun* runs;       // [adapter_runs]
 };
 
 // Activations. Rows are padded, so that a whole panel can be stored at the end of one.
@@ -42,6 +52,11 @@ struct Matrix {
   Index gated;  // each panel holds 16 gate outputs, then the 16 outputs that they gate
 };
 
+// What an adapter adds to one matrix. `up` has that matrix's panels.
+struct LowRank {
+  Matrix down, up;  // down.data is null where it adds nothing
+};
+
 struct Embed {
   Matrix tokens, positions;  // positions.data may be null
   Rows out;
@@ -58,7 +73,9 @@ struct Norm {
 
 struct Linear {
   Rows in, out, residual;
+  Rows reduced;  // room for `in` times its adapter's `down`, or null if no adapter can change this matrix
   Matrix matrix;
+  Index site;
   Activation activation;
   float scale, clip;
 };

@@ -1,0 +1,129 @@
+"""LitGPT's checkpoints, which have one config and one set of names for all their models."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import LlamaConfig
+
+from handlers.service import TextGenerationService
+from utilities.kernels.interface import Activation, Attention, Rope
+from utilities.model.chat import LLAMA_2
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.positions import rope_of
+from utilities.model.spec import DecoderSpec, Layout, WeightNames, unsupported
+
+BLOCK = "transformer.h.{}."
+DEFAULTS: dict[str, Any] = {
+    "bias": True,
+    "block_size": 4096,
+    "mlp_class_name": "GptNeoxMLP",
+    "norm_class_name": "LayerNorm",
+    "norm_eps": 1e-5,
+    "padding_multiple": 512,
+    "parallel_residual": True,
+    "rope_base": 10000,
+    "rope_condense_ratio": 1,
+    "rotary_percentage": 0.25,
+}
+ALLOWED: dict[str, Any] = {
+    "mlp_class_name": ("GptNeoxMLP", "LLaMAMLP"),
+    "norm_class_name": ("LayerNorm", "RMSNorm"),
+    "norm_1": (True,),
+    "norm_2": (True,),
+}
+UNSUPPORTED = """
+    attention_logit_softcapping final_logit_softcapping latent_attention n_expert post_attention_norm post_mlp_norm
+    rope_local_base_freq scale_embeddings
+    """.split()
+
+
+class LitGptService(TextGenerationService):
+    model_types = ("litgpt",)
+    end_tokens = ("<|eot_id|>",)
+    chat_format = LLAMA_2
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = DEFAULTS | {key: value for key, value in checkpoint.config.items() if value is not None}
+        _refuse_unsupported(config)
+        hidden, heads, biased = config["n_embd"], config["n_head"], config["bias"]
+        head_dim = config.get("head_size") or hidden // heads
+        by_group = BLOCK.format(0) + "attn.attn.weight" in checkpoint.tensor_names  # up to LitGPT 0.5.4
+        names, rms_norm = _weight_names(config, by_group), config["norm_class_name"] == "RMSNorm"
+        gelu: Activation = "gelu_tanh" if config.get("gelu_approximate") == "tanh" else "gelu"
+        tables = [f"{name}.weight" for name in (names.embedding, names.head)]
+        return DecoderSpec(
+            names=names,
+            layout=Layout(qkv_by_group=by_group, adjacent_pairs=config.get("rope_interleave", False)),
+            vocab_size=config.get("padded_vocab_size")
+            or config["vocab_size"] + -config["vocab_size"] % config["padding_multiple"],
+            hidden_size=hidden,
+            mlp_size=config.get("intermediate_size") or 4 * hidden,
+            layers=config["n_layer"],
+            max_positions=config["block_size"],
+            attention=Attention(
+                heads,
+                config.get("n_query_groups", heads),
+                head_dim,
+                scale=config.get("attention_scores_scalar", head_dim) ** -0.5,
+                window=config.get("sliding_window_size"),
+            ),
+            rope=_rope(config, int(config["rotary_percentage"] * head_dim)),
+            activation="silu" if names.mlp_gate else gelu,
+            norm_eps=config["norm_eps"],
+            rms_norm=rms_norm,
+            norm_bias=not rms_norm,
+            qkv_bias=biased or config.get("attn_bias", False),
+            attention_output_bias=biased,
+            mlp_bias=biased,
+            head_bias=config.get("lm_head_bias", False),
+            qk_norm_per_head=config.get("norm_qk_type", "default") == "default",
+            parallel_residual=config["parallel_residual"],
+            # It stores the head even when that is the embedding.
+            tied_head=bool(checkpoint.tensor_names) and torch.equal(*map(checkpoint.read, tables)),
+        )
+
+    def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
+        return False
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
+    hint = "convert it with litgpt convert_from_litgpt"
+    for key, value in config.items():
+        if (key in UNSUPPORTED and value) or value not in ALLOWED.get(key, [value]):
+            raise unsupported(key, value, hint)
+    windowed = config.get("sliding_window_indices", [config.get("sliding_window_layer_placing", 1) in (1, "all")])
+    if config.get("sliding_window_size") and not all(windowed):
+        raise unsupported("sliding_window_indices", "only some layers", hint)
+
+
+def _rope(config: dict[str, Any], columns: int) -> Rope:
+    """Its adjustments are transformers' scalings under other names."""
+    scaling = dict(config.get("rope_adjustments") or {})
+    if "beta_fast" in scaling or "beta_slow" in scaling:
+        raise unsupported("rope_adjustments", "YaRN", "convert it with litgpt convert_from_litgpt")
+    if scaling:
+        scaling["rope_type"] = "llama3" if "low_freq_factor" in scaling else "linear"
+    if "original_max_seq_len" in scaling:
+        scaling["original_max_position_embeddings"] = scaling.pop("original_max_seq_len")
+    positions = {"max_position_embeddings": config["block_size"], "rope_theta": float(config["rope_base"])}
+    rope = rope_of(LlamaConfig(head_dim=columns, rope_scaling=scaling or None, **positions), columns)
+    return Rope(rope.frequencies / config["rope_condense_ratio"])
+
+
+def _weight_names(config: dict[str, Any], by_group: bool) -> WeightNames:
+    gated = config["mlp_class_name"] == "LLaMAMLP"
+    return WeightNames(
+        embedding="transformer.wte",
+        attention_norm=BLOCK + "norm_1",
+        qkv=(BLOCK + ("attn.attn" if by_group else "attn.qkv"),),
+        qk_norms=(BLOCK + "attn.norm_q", BLOCK + "attn.norm_k") if config.get("norm_qk") else None,
+        attention_output=BLOCK + "attn.proj",
+        mlp_norm=None if config.get("shared_attention_norm") else BLOCK + "norm_2",
+        mlp_gate=BLOCK + "mlp.fc_1" if gated else None,
+        mlp_up=BLOCK + ("mlp.fc_2" if gated else "mlp.fc"),
+        mlp_down=BLOCK + "mlp.proj",
+        final_norm="transformer.ln_f",
+        head="lm_head",
+    )

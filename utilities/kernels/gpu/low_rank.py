@@ -1,0 +1,53 @@
+"""The Triton kernel for LoRA. A span of rows finds its weights by an address, so one graph serves any adapters."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from utilities.kernels.gpu.tiling import FEWEST_ROWS
+from utilities.kernels.interface import MOST_SITE_RANK
+
+REDUCING_BLOCK = (32, 64)  # columns and depth
+EXPANDING_BLOCK = (128, 16)
+
+
+def add_low_rank(x: Tensor, y: Tensor, spans: Tensor, site: int) -> None:
+    """`y += x @ down.T @ up.T`. `spans` is int64 [spans, 3]: first row, rows, and the address of an adapter's table."""
+    reduced = x.new_empty(len(x), MOST_SITE_RANK)
+    for source, out, expands in [(x, reduced, False), (reduced, y, True)]:
+        columns, depth = EXPANDING_BLOCK if expands else REDUCING_BLOCK
+        low_rank_kernel[len(spans), triton.cdiv(out.shape[1], columns)](
+            source, out, spans, site, source.stride(0), out.stride(0),
+            FULL=(y if expands else x).shape[1], EXPANDS=expands,
+            BLOCK_ROWS=FEWEST_ROWS, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["site"])
+def low_rank_kernel(
+    x, out, spans, site, x_stride, out_stride, FULL: tl.constexpr, EXPANDS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+):  # fmt: skip
+    """One program per span and block of columns. It reduces FULL columns to the rank, or expands the rank to FULL."""
+    span, first_column = spans + tl.program_id(0) * 3, tl.program_id(1) * BLOCK_COLUMNS
+    rows = tl.load(span + 1)
+    if rows == 0:  # a graph's padding
+        return
+    entry = tl.load(span + 2).to(tl.pointer_type(tl.int64)) + site * 3  # rank, down's address, up's address
+    rank = tl.load(entry).to(tl.int32)
+    depth, width = (rank, FULL) if EXPANDS else (FULL, rank)
+    if (rank == 0) | (first_column >= width):
+        return
+    weights = tl.load(entry + 1 + EXPANDS).to(tl.pointer_type(x.dtype.element_ty))  # [width, depth]
+
+    lane, column = tl.arange(0, BLOCK_ROWS)[:, None], first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    row, live = tl.load(span) + lane, (lane < rows) & (column < width)
+    sums = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
+    if EXPANDS:
+        sums += tl.load(out + row * out_stride + column, live, 0.0)
+    for first in range(0, depth, BLOCK_DEPTH):
+        k = first + tl.arange(0, BLOCK_DEPTH)
+        left = tl.load(x + row * x_stride + k[None, :], (lane < rows) & (k[None, :] < depth), 0.0)
+        right = tl.load(weights + column * depth + k[:, None], (column < width) & (k[:, None] < depth), 0.0)
+        sums = tl.dot(left, right, sums, input_precision="ieee")
+    tl.store(out + row * out_stride + column, sums, live)

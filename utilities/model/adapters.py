@@ -1,0 +1,81 @@
+"""The adapters that requests can name."""
+
+from __future__ import annotations
+
+import logging
+import reprlib
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from utilities.errors import LoadError, RequestError
+from utilities.kernels.interface import Adapter
+
+logger = logging.getLogger(__name__)
+
+FOLDER = "adapters"
+MOST_ADAPTERS = 1024
+
+
+class Adapters:
+    """A request holds on to the weights that it was given, so a change here never reaches one in flight."""
+
+    def __init__(self, load: Callable[[Path], Adapter]) -> None:
+        self._load = load
+        self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapters")
+        self._entries: dict[str, Future[Adapter]] = {}  # refused ones too, with their reasons
+        self._changing = threading.Lock()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, entry in list(self._entries.items()) if entry.done() and not entry.exception()]
+
+    def begin(self, name: str, folder: Path) -> Future[Adapter]:
+        """From now on, requests that name it wait for this load, and get its result or the reason that it failed."""
+        with self._changing:
+            if name not in self._entries and len(self._entries) >= MOST_ADAPTERS:
+                raise LoadError(f"The adapter {name!r} is refused: the limit is {MOST_ADAPTERS} adapters")
+            self._entries[name] = self._loader.submit(self._loaded, name, folder)
+            return self._entries[name]
+
+    def register(self, name: str, folder: Path) -> None:
+        """For a caller that learns of a failure. Then an adapter that had this name stays."""
+        if name in self.names:
+            entry = self._loader.submit(self._loaded, name, folder)
+            entry.result()
+            self._entries[name] = entry
+        else:
+            self.begin(name, folder).result()
+
+    def register_all_in(self, roots: Iterable[Path]) -> None:
+        """Each folder in `adapters/`. One that is refused does not keep the model from serving."""
+        folders = {
+            found.name: found for root in roots for found in sorted(root.glob(f"{FOLDER}/[!.]*")) if found.is_dir()
+        }
+        for name, folder in folders.items():
+            self.begin(name, folder).exception()
+
+    def unregister(self, name: str) -> bool:
+        return self._entries.pop(name, None) is not None
+
+    def find(self, name: str) -> Adapter:
+        entry = self._entries.get(name)
+        if entry is None:
+            raise RequestError(f"There is no adapter {reprlib.repr(name)}. Registered: {reprlib.repr(self.names)}")
+        if error := entry.exception():
+            raise RequestError(str(error))
+        return entry.result()
+
+    def _loaded(self, name: str, folder: Path) -> Adapter:
+        try:
+            adapter = self._load(folder)
+        except Exception as error:  # a file that is not what it claims, or a device with no room
+            refusal = LoadError(f"The adapter {name!r} is refused: {error}")
+            logger.error("%s", refusal)
+            raise refusal from None
+        logger.info("Registered the adapter %r", name)
+        return adapter
