@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8080
 PYTHON ?= python3
 BIN := .venv/bin
+TOOLKIT := sagemaker-huggingface-inference-toolkit sagemaker-inference multi-model-server
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: serve bench gpu test test-all lint
@@ -33,9 +34,11 @@ lint: .venv/installed
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@
 
-# transformers as the LMI images have it, and TGI's client, which needs the same old Hub client. The rest is .venv's.
+# The oldest LMI image's versions, and what needs them: TGI's client, and SageMaker's toolkit without its audio
+# libraries. The rest is .venv's.
 .venv-lmi/installed: .venv/installed
 	$(PYTHON) -m venv .venv-lmi
-	.venv-lmi/bin/python -m pip install "transformers==4.57.*" text-generation
+	.venv-lmi/bin/python -m pip install "transformers==4.57.*" "llguidance==1.3.*" text-generation pillow scipy six
+	.venv-lmi/bin/python -m pip install --no-deps $(TOOLKIT)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv-lmi/bin/python $(SITE))/main.pth"
 	touch $@

@@ -57,7 +57,7 @@ class TextGenerationService(ABC):
         started = time.monotonic()
         self.settings = settings = Settings.from_properties(properties)
         report_unused_options(properties)
-        self._formatters = Formatters.load(settings)
+        self.formatters = Formatters.load(settings)
         checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
         loaded = self._load(checkpoint)
@@ -98,7 +98,7 @@ class TextGenerationService(ABC):
         """Start answering. `send` gets the reply's chunks, errors included, perhaps from another thread."""
         format_class = ROUTE_FORMATS[call.route]
         try:
-            body = self._formatters.format_input(read_body(call), self.tokenizer)
+            body = self.formatters.format_input(read_body(call), self.tokenizer)
             format_class = choose_format(body, call.route, self.settings)
             order = format_class.parse(body, self.served, call.route)
             return self.start(order.with_adapter(call.headers.get(ADAPTER_HEADER)), send)
@@ -111,7 +111,7 @@ class TextGenerationService(ABC):
         self.engine_thread.check_size(len(order.prompts) * order.parameters.sequences_per_prompt)
         requests = build_requests(order, self.served, self.engine.capacity.context, self._decoder_start)
         cancel = partial(self.engine_thread.cancel, requests)
-        self.engine_thread.submit(requests, Reply(order, requests, send, cancel, self._formatters.format_output))
+        self.engine_thread.submit(requests, Reply(order, requests, send, cancel, self.formatters.format_output))
         return cancel
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:

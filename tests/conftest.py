@@ -41,7 +41,10 @@ def flan_t5():
 
 @pytest.fixture(scope="session")
 def tiny_mpt(tmp_path_factory):
-    return checkpoints.write_mpt(tmp_path_factory.mktemp("mpt"), torch.bfloat16)
+    config = checkpoints.mpt_config()
+    weights = {name: tensor.bfloat16() for name, tensor in checkpoints.mpt_weights(config).items()}
+    weights["transformer.wte.weight"][:2] *= 0.01  # its end tokens are never the likeliest, so its replies have text
+    return checkpoints.write(tmp_path_factory.mktemp("mpt"), config, weights)
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +70,21 @@ def backend(request):
     if request.param == "cpu":
         request.getfixturevalue("cpp")
     return request.param
+
+
+def pytest_generate_tests(metafunc):
+    if "any_backend" in metafunc.fixturenames:
+        names = ["cpu", "torch"] + ["triton"] * metafunc.config.getoption("all_backends")
+        metafunc.parametrize("any_backend", names, indirect=True)
+
+
+@pytest.fixture
+def any_backend(request):
+    """The options that select it."""
+    if request.param == "cpu":
+        request.getfixturevalue("cpp")
+    on_a_gpu = request.param == "triton" and torch.cuda.is_available()
+    return {"attention_backend": request.param, "device_id": 0 if on_a_gpu else -1}
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from tests.support import hosts
 from tests.support.tools import ROOT
 
 
-def test_the_wheel_serves_on_the_cpp_back_end_with_no_compiler(cpp, tmp_path, tiny_mpt):
+def test_the_wheel_serves_and_generates_on_the_cpp_back_end_with_no_compiler(cpp, tmp_path, tiny_mpt):
     ignored = shutil.ignore_patterns(".*", "*.so", "__pycache__", "*.egg-info", "build")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
@@ -23,3 +24,7 @@ def test_the_wheel_serves_on_the_cpp_back_end_with_no_compiler(cpp, tmp_path, ti
     with hosts.running([*hosts.DJL_LLM, "serve", tiny_mpt, "--port", port], port, environment, cwd=installed) as server:
         assert server.post({"inputs": "Monday"}).status_code == 200
         assert "C++ back end" in server.log
+    command = [*hosts.DJL_LLM, "generate", tiny_mpt, "--prompt=Monday", "--json"]
+    variables = os.environ | environment | {"DJL_LLM_CACHE": str(tmp_path / "cache")}
+    result = subprocess.run(command, cwd=installed, env=variables, capture_output=True, text=True, check=True)
+    assert ("C++ back end" in result.stderr, "generated_text" in result.stdout) == (True, True)

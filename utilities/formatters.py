@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import runpy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -43,6 +44,7 @@ class Formatters:
             settings.formatters or (settings.model_dir and file.is_file() and b"put_formatter" in file.read_bytes())
         ):
             return cls()
+        sys.path.append(str(file.parent))  # for the files beside it, as under DJL
         try:
             members = list(runpy.run_path(str(file), run_name="djl_llm_formatters").values())
         except Exception as error:

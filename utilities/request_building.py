@@ -19,8 +19,10 @@ def build_requests(order: Order, served: Served, context: int, decoder_start: tu
     _check_token_ids("stop_token_ids", parameters.stop_token_ids, vocabulary)
     if order.grammar and (parameters.num_beams > 1 or parameters.ignore_eos_token):
         raise RequestError(f"{order.grammar.field}: cannot be combined with num_beams or ignore_eos_token")
-    if order.scores_prompts and parameters.num_beams > 1:
-        raise RequestError("num_beams: a beam search cannot report the prompt's log-probabilities")
+    if order.scores_prompts and (parameters.num_beams > 1 or decoder_start):
+        raise RequestError(
+            "The prompt's log-probabilities cannot be had with num_beams, or from an encoder-decoder model"
+        )
     model_ends = frozenset() if parameters.ignore_eos_token else vocabulary.end_ids
     requests = []
     for index, prompt in enumerate(order.prompts):
@@ -64,7 +66,7 @@ def _tokenize(
         text = vocabulary.ending(prompt.text, min(truncate or context, context))
         if len(text) < len(prompt.text) and (truncate is None or truncate > context):
             raise RequestError(f"{field}: the prompt has over {2 * context} tokens, and the limit is {context}")
-        tokens = vocabulary.encode(text, add_special_tokens=not prompt.templated)
+        tokens = vocabulary.encode(text, add_special_tokens=not prompt.has_special_tokens)
     if not tokens:
         raise RequestError(f"{field}: the prompt should have at least 1 token")
     if truncate and len(tokens) > truncate:

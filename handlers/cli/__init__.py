@@ -6,17 +6,20 @@ import sys
 
 import typer
 
-from handlers.cli import bench, doctor, serve
+from handlers.cli import bench, doctor, generate, merge, package, serve
 from handlers.cli.common import configure_logging, console
 from utilities.errors import LoadError
 
 app = typer.Typer(
-    help="Serve and measure LLMs on DJL Serving.",
+    help="Serve, package and measure LLMs on DJL Serving.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 app.command()(serve.serve)
+app.command()(generate.generate)
+app.command()(merge.merge)
+app.command()(package.package)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 

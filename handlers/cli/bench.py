@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from handlers.bench.comparison import OURS, PEER, Report, compare
-from handlers.cli.common import AsJson, Model, Options, configure_logging, console, gather_properties
+from handlers.cli.common import AsJson, Model, Options, configure_logging, console
+from handlers.cli.options import gather_properties
 
 
 def bench(

@@ -9,7 +9,8 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from handlers.cli.common import AsJson, Options, gather_options
+from handlers.cli.common import AsJson, Options
+from handlers.cli.options import gather_options
 
 OptionalModel = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A Hub id or a checkpoint's folder.")]
 

@@ -13,7 +13,8 @@ from typing import Annotated
 
 import typer
 
-from handlers.cli.common import Model, Options, console, gather_properties
+from handlers.cli.common import Adapters, Model, Options, console
+from handlers.cli.options import gather_properties
 from handlers.hosts import djl_serving
 from utilities.errors import LoadError
 from utilities.settings import DJL_KEYS
@@ -34,6 +35,7 @@ def serve(
     model: Model,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on loopback. 0 picks a free one.")] = 8080,
     server: Annotated[Server | None, typer.Option(help="Default: DJL Serving if it is on PATH.")] = None,
+    adapters: Adapters = None,
     options: Options = None,
 ) -> None:
     """Serve MODEL at /invocations until Ctrl-C."""
@@ -42,7 +44,7 @@ def serve(
     with _bind(port) as listener:  # before the model loads, so that a port in use is reported at once
         port = listener.getsockname()[1]
         announce = partial(_announce, f"http://{LOOPBACK}:{port}")
-        properties = gather_properties(model, options)
+        properties = gather_properties(model, options, adapters)
         if server is Server.djl:
             listener.close()
             djl_serving.run(properties, LOOPBACK, port, announce)

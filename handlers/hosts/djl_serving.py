@@ -34,6 +34,9 @@ def run(options: Mapping[str, str], host: str, port: int, on_ready: Callable[[],
     # Our own deadline should fire first, since it comes with a status and a reason.
     patience = str(min(math.ceil(settings.request_timeout) + 30, 2**31 - 1))
     defaults = {"predict_timeout": patience, "model_loading_timeout": str(LOADING_SECONDS)}
+    # Shown a model_id, DJL answers enable_lora by putting the model on GPU 0, even where there is none.
+    defaults |= {"enable_lora": "true", "checkpoint": settings.model}
+    options = {key: value for key, value in options.items() if key != "model_id"}
     scratch_parent = None if len(tempfile.gettempdir()) < LONGEST_SCRATCH_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="djl-llm-", dir=scratch_parent) as scratch:
         write_model_directory(Path(scratch, "model"), {**defaults, **options, "pythonExecutable": sys.executable})
@@ -74,6 +77,7 @@ def _environment(settings: Settings, address: str, scratch: str, patience: str) 
         "OPT_OUT_TRACKING": "true",  # otherwise DJL calls the cloud's metadata address
     }
     environment.pop("HF_MODEL_ID", None)  # DJL would load it as a second model
+    environment.pop("OPTION_MODEL_ID", None)
     if not PACKAGED.is_dir():
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE_ROOT), os.environ.get("PYTHONPATH")]))
     return environment

@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+import javaproperties
+
 SOURCE_ROOT = Path(__file__).parents[2]
 PACKAGED = Path(__file__).parent / "shipped"  # where setup.py puts the two files in a wheel
 
@@ -18,21 +20,21 @@ PLAIN_KEYS = frozenset(
 )
 
 
+def shipped(name: str) -> Path:
+    return (PACKAGED if PACKAGED.is_dir() else SOURCE_ROOT) / name
+
+
 def write_model_directory(folder: Path, options: Mapping[str, str]) -> None:
-    shipped = PACKAGED if PACKAGED.is_dir() else SOURCE_ROOT
+    folder.mkdir(parents=True)
+    shutil.copy(shipped("model.py"), folder)
+    (folder / "serving.properties").write_text(properties_text(options))
+
+
+def properties_text(options: Mapping[str, str], for_djl: bool = True) -> str:
     options = dict(options)
     if options.get("rolling_batch", "disable") != "disable" or options.get("batch_size", "1") != "1":
         options.setdefault("async_mode", "false")  # asking for another mode is enough to leave the default one
-    # In a properties file, the last line for a key wins.
-    lines = [
-        f"{'' if key in PLAIN_KEYS else 'option.'}{_escape(key)}={_escape(value)}\n" for key, value in options.items()
-    ]
-    folder.mkdir(parents=True)
-    shutil.copy(shipped / "model.py", folder)
-    (folder / "serving.properties").write_text((shipped / "serving.properties").read_text() + "".join(lines))
-
-
-def _escape(text: str) -> str:
-    """As Java's properties format wants: Latin-1, with UTF-16 escapes."""
-    units = memoryview(text.encode("utf-16")[2:]).cast("H")
-    return "".join(chr(unit) if 32 < unit < 127 and chr(unit) not in "\\=:" else f"\\u{unit:04x}" for unit in units)
+    entries = {key if key in PLAIN_KEYS else f"option.{key}": value for key, value in sorted(options.items())}
+    file = javaproperties.PropertiesFile.loads(shipped("serving.properties").read_text() if for_djl else "")
+    file.update(entries)
+    return file.dumps()

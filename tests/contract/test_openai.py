@@ -111,7 +111,8 @@ def test_completions(client, reference):
 
 
 def test_a_bad_request_is_the_clients_own_error(client, server):
-    with pytest.raises(openai.BadRequestError, match=r"top_p: should be less than or equal to 1") as raised:
+    with pytest.raises(openai.BadRequestError) as raised:
         client.chat.completions.create(model="m", messages=HELLO, top_p=7, stream=True)
+    assert "top_p: should be less than or equal to 1" in str(raised.value.body)
     if not server.djl_writes_errors:
         assert raised.value.type == "invalid_request_error"

@@ -9,7 +9,7 @@ DAYS = "Monday, Tuesday,"
 
 
 def test_tgis_client_works_with_no_option_set(server, reference):
-    results = clients.through_tgi_client(f"{server.url}/invocations", DAYS)
+    results = clients.through_tgi_client(server, DAYS)
     greedy = driving.generate(reference, DAYS, max_new_tokens=5)
 
     details = results["plain"]["details"]
@@ -33,6 +33,7 @@ def test_tgis_client_works_with_no_option_set(server, reference):
     assert {event["generated_text"] for event in others} == {None}
     assert (last["generated_text"], last["details"]["generated_tokens"]) == (greedy["generated_text"], len(others) + 1)
 
+    assert results["chat"]["usage"]["completion_tokens"] <= 5
     kind, message = results["error"]
     assert "max_new_tokens is 5000" in message
     assert kind == "ValidationError" or server.djl_writes_errors
@@ -42,8 +43,7 @@ def test_the_hubs_client(server, reference):
     text = clients.inference_client(server).text_generation(DAYS, max_new_tokens=5)
     assert text == driving.generate(reference, DAYS, max_new_tokens=5)["generated_text"]
 
-    # It adds /v1/chat/completions to the path. The engine's host takes anything below /invocations.
-    client = clients.inference_client(server, "/invocations" if server.host == "engine" else "")
+    client = clients.inference_client(server, clients.chat_root(server))
     request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "seed": 1}
     pieces = [chunk.choices[0].delta.content or "" for chunk in client.chat_completion(**request, stream=True)]
     expected = driving.ask(reference, request)["choices"][0]["message"]["content"]

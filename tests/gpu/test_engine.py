@@ -1,5 +1,7 @@
 """The whole engine on the Triton back end."""
 
+import json
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 from tests.support import driving, mpt_reference
 from tests.support.checkpoints import mpt_config, mpt_weights, write, write_llama
@@ -16,6 +19,7 @@ from utilities.generation import Request, Stopping
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.card import INTERPRETER
 from utilities.model import selection
+from utilities.model.weights import tensor_shapes
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CROWDED = {"max_rolling_batch_prefill_tokens": 40, "kv_cache_tokens": 128, "max_model_len": 128}
@@ -131,3 +135,30 @@ def test_beams_grammars_and_prompt_scores_are_the_hosts(crowded):
         assert token_ids(actual) == token_ids(expected)
     scores = [[token["log_prob"] for token in each["details"]["prefill"][1:]] for each in (actual, expected)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+
+
+def test_adapters_and_the_base_share_prefill_and_padded_decode_steps(crowded, tmp_path):
+    """Against the torch back end, which other tests compare with peft."""
+    service, generator = crowded[1], torch.Generator().manual_seed(0)
+    on_the_host = driving.load(service.settings.model, attention_backend="torch")
+    layers = {
+        name: shape
+        for name, shape in tensor_shapes(service.spec).items()
+        if re.search(r"\.\d\.", name) and len(shape) == 2
+    }
+    for name, rank in [("narrow", 3), ("wide", 40)]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank}))
+        tensors = {
+            layer.replace(".weight", f".lora_{part}.weight"): torch.randn(shape, generator=generator) * 0.1
+            for layer, (outputs, inputs) in layers.items()
+            for part, shape in [("A", (rank, inputs)), ("B", (outputs, rank))]
+        }
+        save_file(tensors, tmp_path / name / "adapter_model.safetensors")
+        for each in (service, on_the_host):
+            each.adapters.register(name, tmp_path / name)
+    prompts, names = [random_prompt(length) for length in (19, 2, 5)], ["wide", None, "narrow"]
+    for (_, actual), (_, expected) in zip(
+        *(driving.trace(each, prompts, 2, names) for each in (service, on_the_host)), strict=True
+    ):
+        assert driving.divergence(expected, actual) < 1e-7

@@ -7,13 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import driving
-from tests.support.checkpoints import llama_config, write_model
+from tests.support.checkpoints import GPT_SIZES, llama_config, write_model
 from tests.support.driving import divergence, divergence_from, generate, in_transformers, load, random_prompt, token_ids
 from utilities.errors import LoadError
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 70)]
 SIZES = {"hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 2}
-GPT_SIZES = {"n_embd": 96, "n_head": 6, "n_layer": 2, "n_positions": 128}
 FAMILIES = {
     "qwen2": llama_config(model_type="qwen2"),
     "qwen3": llama_config(model_type="qwen3", head_dim=16),
@@ -70,19 +69,11 @@ def named(value):
     return ",".join(value) if isinstance(value, dict) else value
 
 
-def pytest_generate_tests(metafunc):
-    if "any_backend" in metafunc.fixturenames:
-        metafunc.parametrize("any_backend", ["cpu", "torch"] + ["triton"] * metafunc.config.getoption("all_backends"))
-
-
 @pytest.mark.parametrize(("family", "changes"), SHAPES + BEHAVIOURS, ids=named)
-def test_matches_transformers(tmp_path, request, any_backend, family, changes):
-    if any_backend == "cpu":
-        request.getfixturevalue("cpp")
+def test_matches_transformers(tmp_path, any_backend, family, changes):
     folder = write_model(tmp_path, FAMILIES[family] | changes)
     options = {"max_rolling_batch_prefill_tokens": 50, "max_rolling_batch_size": 2, "max_model_len": 128}
-    device_id = 0 if any_backend == "triton" and torch.cuda.is_available() else -1
-    service = load(folder, attention_backend=any_backend, dtype="fp32", device_id=device_id, **options)
+    service = load(folder, dtype="fp32", **any_backend, **options)
     assert service.spec is not None
     assert divergence_from(in_transformers(folder), service, PROMPTS, new_tokens=3) < 1e-8
 

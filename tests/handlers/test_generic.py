@@ -89,6 +89,12 @@ def test_flan_t5_streams_stops_and_counts_lengths_on_the_decoder(flan):
     assert "the limit is" in chunks_for(flan, {"inputs": "cat " * 3000})[0].data
 
 
+def test_flan_t5s_encoder_gets_its_end_token_in_chat_too(flan):
+    messages = [{"role": "user", "content": "Hi"}]
+    rendered = flan.tokenizer.encode(flan.served.chat.render(messages, "messages"))
+    assert ask(flan, {"messages": messages, "max_tokens": 1})["usage"]["prompt_tokens"] == len(rendered)
+
+
 def test_remote_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     folder, mark = write_llama(tmp_path / "model"), tmp_path / "ran"
     expected = token_ids(generate(load(folder, dtype="fp32"), "my garden", max_new_tokens=5))

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from tests.support import tokenizers
 
 VOCAB_SIZE = 307  # more rows than the tokenizer has tokens, as in MPT, and not a whole number of panels
+GPT_SIZES = {"n_embd": 96, "n_head": 6, "n_layer": 2, "n_positions": 128}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 FLAN_T5 = "google/flan-t5-small"

@@ -1,16 +1,14 @@
 """The real client libraries, pointed at a server on loopback. Where it lacks a route, they are sent to /invocations."""
 
-import importlib.util
 import json
 import subprocess
-import sys
 
 import boto3
 import botocore.config
 import openai
 from huggingface_hub import InferenceClient
 
-from tests.support.tools import ROOT, require
+from tests.support.tools import ROOT, lmi_python
 
 DJL_SERVING_ROUTES = ("/v1/chat/completions",)
 
@@ -42,8 +40,12 @@ def invoke_endpoint(server, body, content_type="application/json", **arguments):
     )
 
 
-def through_tgi_client(url, prompt):
-    """It pins an old Hub client, so it runs in the environment that `make test` builds for it."""
-    python = sys.executable if importlib.util.find_spec("text_generation") else str(ROOT / ".venv-lmi/bin/python")
-    require(python)
-    return json.loads(subprocess.check_output([python, "-m", "tests.support.tgi_client", url, prompt], cwd=ROOT))
+def through_tgi_client(server, prompt):
+    """It pins an old Hub client, so it runs in an environment of its own."""
+    arguments = [f"{server.url}/invocations", prompt, server.url + chat_root(server)]
+    return json.loads(subprocess.check_output([lmi_python(), "-m", "tests.support.tgi_client", *arguments], cwd=ROOT))
+
+
+def chat_root(server):
+    """For clients that add /v1/chat/completions themselves. The engine's host takes anything below /invocations."""
+    return "/invocations" if server.host == "engine" else ""

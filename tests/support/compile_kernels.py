@@ -19,7 +19,13 @@ from utilities.model.assembly import assemble_decoder
 from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.model.weights import tensor_shapes
 
-POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
+POINTERS = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
 NAMES = WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head")
 
 
@@ -82,7 +88,11 @@ def launches(capability):
         decoder = assemble_decoder(ShapesOnly(spec, backend.dtype), spec, backend)
         cache = backend.new_cache(spec.layers, spec.attention, 8)
         step = backend.compile(lambda ops: decoder.forward(ops, cache), StepLimits(128, 2, 8))  # noqa: B023
-        step(Batch.of([Piece([0], 40, [0, 1], True), Piece([0] * 100, 0, [2, 3, 4, 5], True)]))
+        step(
+            Batch.of(
+                [Piece([0], 40, [0, 1], True), Piece([0] * 100, 0, [2, 3, 4, 5], True, backend.load_adapter([None]))]
+            )
+        )
     return recorded.values()
 
 

@@ -25,7 +25,7 @@ def random_prompt(length, seed=0):
     return tuple(random.Random(seed).choices(range(VOCAB_SIZE), k=length))
 
 
-def trace(service, prompts, new_tokens):
+def trace(service, prompts, new_tokens, adapters=None):
     """Generate greedily from all prompts together. Per prompt: its tokens, and the logits behind each new one."""
     engine, runner, forward = service.engine, service.engine.runner, service.engine.runner.forward
     rows, sequences, sampled = defaultdict(list), {}, []
@@ -40,8 +40,8 @@ def trace(service, prompts, new_tokens):
             rows[sequence].append(row.to("cpu", torch.float32, copy=True))
         return output
 
-    for prompt in prompts:
-        engine.add(Request(tuple(prompt), Stopping(new_tokens)))
+    for prompt, name in zip(prompts, adapters or [None] * len(prompts), strict=True):
+        engine.add(Request(tuple(prompt), Stopping(new_tokens), adapter=name and service.adapters.find(name)))
         sequences[prompt] = engine.scheduler.waiting[-1]
     engine.runner, runner.forward = note_the_sequences, record_the_logits
     try:

@@ -129,7 +129,7 @@ def _end(process):
     process.wait()
 
 
-def start(host, model, mode="async", model_directory=ROOT, **options):
+def start(host, model, mode="async", model_directory=ROOT, variables=None, **options):
     """`host` is embedded, engine (DJL's Python engine alone) or serving (DJL Serving)."""
     port, options = free_port(), {**MODES[mode], **options}
     pairs = [f"{key}={value}" for key, value in options.items()]
@@ -144,8 +144,24 @@ def start(host, model, mode="async", model_directory=ROOT, **options):
             "DJL_OFFLINE": "true",
             "OMP_NUM_THREADS": "1",  # as DJL's start script sets it
         }
-        return running(command, port, environment, host=host, mode=mode)
+        return running(command, port, environment | (variables or {}), host=host, mode=mode)
     if host == "serving":
         require_djl_serving()
     command = [*DJL_LLM, "serve", model, "--port", port, "--server", "djl" if host == "serving" else "embedded"]
     return running([*command, *(f"--option={pair}" for pair in pairs)], port, host=host, mode=mode)
+
+
+def start_on_directory(host, model_directory, variables):
+    """DJL on a model directory as it stands, with nothing of ours to launch it."""
+    if host == "engine":
+        return start(host, None, model_directory=model_directory, variables=variables)
+    require_djl_serving()
+    port = free_port()
+    environment = {
+        "PYTHON_EXECUTABLE": sys.executable,
+        "JAVA_OPTS": "-Djava.io.tmpdir={scratch}",
+        "MODEL_SERVER_HOME": "{scratch}",
+        "DJL_OFFLINE": "true",
+        **{f"SERVING_{name}_ADDRESS": f"http://127.0.0.1:{port}" for name in ("INFERENCE", "MANAGEMENT")},
+    }
+    return running(["djl-serving", "-m", model_directory], port, environment | variables, host=host)

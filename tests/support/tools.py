@@ -4,13 +4,16 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import zipfile
 from functools import cache
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from handlers.cli import app
 from utilities.machine import cache_directory
 
 SUPPORT = Path(__file__).parent
@@ -25,6 +28,18 @@ def require(*programs):
 def require_djl_serving():
     if not shutil.which("djl-serving"):
         pytest.skip("needs djl-serving on PATH")
+
+
+def djl_llm(*arguments):
+    """Run the command in this process. It raises the `LoadError` that the real one would print."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def lmi_python():
+    """That of the environment which `make test` builds with the oldest LMI image's versions."""
+    python = sys.executable if Path(sys.prefix).name == ".venv-lmi" else str(ROOT / ".venv-lmi/bin/python")
+    require(python)
+    return python
 
 
 @cache

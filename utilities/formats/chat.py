@@ -48,7 +48,7 @@ class ChatOrder(OpenAiOrder):
         native = dialect_of(chat.template(with_tools=bool(parameters.tools)))
         calling = _calling(parameters, native or TAGGED)
         messages = [message.for_template() for message in parameters.messages]
-        tools = [tool.model_dump(exclude_none=True) for tool in parameters.tools] if calling else []
+        tools = [tool.for_template() for tool in parameters.tools] if calling else []
         if native is None:
             messages, tools = in_plain_messages(messages, tools), []
         if calling:
@@ -57,12 +57,20 @@ class ChatOrder(OpenAiOrder):
             grammar = vocabulary.grammars.compile(calling.lark(vocabulary.grammars), fields, markers)
         return cls(
             **cls._common_fields(parameters, served),
-            prompts=[Prompt(chat.render(messages, "messages", tools, parameters.chat_template_kwargs), templated=True)],
+            prompts=[
+                Prompt(
+                    chat.render(messages, "messages", tools, parameters.chat_template_kwargs), chat.has_special_tokens
+                )
+            ],
             prompt_field="messages",
             logprobs=parameters.top_logprobs if parameters.logprobs or parameters.top_logprobs else None,
             grammar=grammar if calling else grammar_of(parameters.response_format, "response_format", vocabulary),
             calling=calling,
         )
+
+    @property
+    def is_wholly_structured(self) -> bool:
+        return self.calling is None or self.calling.required or self.calling.reply_rule is not None
 
     def _choice(self, answer: Answer) -> dict[str, Any]:
         content, calls = self._read(answer)
@@ -73,7 +81,9 @@ class ChatOrder(OpenAiOrder):
 
     def _streamed_choices(self, index: int, answer: Answer) -> list[dict[str, Any]]:
         content, calls = self._read(answer)
-        delta: dict[str, Any] = {} if index in self.streamed else {"role": "assistant", "content": ""}
+        # The role comes alone: OpenAI's client counts the log-probabilities of a choice's first chunk twice.
+        choices = [] if index in self.streamed else [_chunk({"role": "assistant", "content": ""})]
+        delta: dict[str, Any] = {}
         sent_content, sent_calls = self.streamed.get(index, ("", []))
         self.streamed[index] = content, calls
         if content != sent_content:
@@ -85,9 +95,8 @@ class ChatOrder(OpenAiOrder):
                 if call != sent
             ] + [{"index": number, **_new_call(call)} for number, call in enumerate(calls) if number >= len(sent_calls)]
         logprobs = self._logprobs(answer.tokens[-1:])
-        choices = [{"delta": delta, "logprobs": logprobs, "finish_reason": None}] if delta or logprobs else []
-        ending: dict[str, Any] = {"delta": {}, "logprobs": None, "finish_reason": _reason(answer, calls)}
-        return [*choices, ending] if answer.finish_reason else choices
+        choices += [_chunk(delta, logprobs)] if delta or logprobs else []
+        return [*choices, _chunk({}, finish_reason=_reason(answer, calls))] if answer.finish_reason else choices
 
     def _read(self, answer: Answer) -> tuple[str, list[Call]]:
         if self.calling is None:
@@ -122,6 +131,10 @@ def _calling(parameters: ChatParameters, dialect: Dialect) -> Calling | None:
         several=parameters.parallel_tool_calls and not named,
         reply_rule=rule_of(parameters.response_format, "response_format"),
     )
+
+
+def _chunk(delta: dict[str, Any], logprobs: Any = None, finish_reason: str | None = None) -> dict[str, Any]:
+    return {"delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _new_call(call: Call) -> dict[str, Any]:

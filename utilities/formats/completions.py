@@ -52,36 +52,39 @@ class CompletionOrder(OpenAiOrder):
         if len(answer.tokens) == 1:
             return [self._choice(answer)]
         token = answer.tokens[-1]
-        return (
-            [self._part(answer, token.text, [token])]
-            if token.text or answer.finish_reason or self.logprobs is not None
-            else []
-        )
+        offset = len(answer.shown(self.echo)) - len(token.text)
+        has_news = token.text or answer.finish_reason or self.logprobs is not None
+        return [self._part(answer, token.text, [token], offset)] if has_news else []
 
-    def _part(self, answer: Answer, text: str, tokens: Sequence[Token]) -> dict[str, Any]:
-        """`tokens` are the answer's last."""
+    def _part(self, answer: Answer, text: str, tokens: Sequence[Token], offset: int = 0) -> dict[str, Any]:
         part = {"text": text, "logprobs": None, "finish_reason": FINISH_REASONS[answer.finish_reason]}
         if self.logprobs is None:
             return part
-        spellings, lengths = (
-            [self.served.vocabulary.spell(token.id) for token in tokens],
-            [len(token.text) for token in tokens],
-        )
-        first_offset = len(answer.prompt) * self.echo + len(answer.text) - sum(lengths)
+        spellings = [self._spelling(token) for token in tokens]
+        # Counted in the tokens' own texts, which unlike the released text are never held back.
+        lengths = [len(self.served.vocabulary.spell(token.id)) for token in tokens]
         logprobs = {
             "tokens": spellings,
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [_ranked(token, spelling) for token, spelling in zip(tokens, spellings, strict=True)],
-            "text_offset": list(accumulate(lengths[:-1], initial=max(first_offset, 0))),
+            "top_logprobs": [self._ranked(token) for token in tokens],
+            "text_offset": list(accumulate(lengths[:-1], initial=offset)),
         }
         return {**part, "logprobs": logprobs}
 
+    def _ranked(self, token: Token) -> dict[str, float | None] | None:
+        """As at OpenAI, the chosen token is always among them. A prompt's first token has no probability."""
+        return (
+            None
+            if token.logprob is None
+            else {self._spelling(each): each.logprob for each in (*token.likeliest, token)}
+        )
 
-def _ranked(token: Token, spelling: str) -> dict[str, float | None] | None:
-    """As at OpenAI, the chosen token is always among them. A prompt's first token has no probability."""
-    if token.logprob is None:
-        return None
-    return {other.text: other.logprob for other in token.likeliest} | {spelling: token.logprob}
+    def _spelling(self, token: Token) -> str:
+        exact = self.served.vocabulary.token_bytes(token.id)
+        try:
+            return exact.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in exact)
 
 
 def _prompts(value: Any, vocabulary: Vocabulary) -> list[Prompt]:

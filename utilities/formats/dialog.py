@@ -43,7 +43,7 @@ class DialogOrder(LmiOrder):
         else:
             dialogs = validated(Dialogs, {"inputs": listed_prompts(inputs, "inputs")}).inputs
         texts = [served.chat.render([message.for_template() for message in dialog], "inputs") for dialog in dialogs]
-        return [Prompt(text, templated=True) for text in texts]
+        return [Prompt(text, served.chat.has_special_tokens) for text in texts]
 
     def whole_reply(self, answers: Answers) -> Any:
         with_prompt, replies = self.parameters.return_full_text, []

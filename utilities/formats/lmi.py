@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from utilities.errors import RequestError
 from utilities.exchange import Route
 from utilities.formats.order import Answer, Answers, Framing, Order, Prompt, Served, prompts_in
-from utilities.formats.parameters import Integer, Parameters, refuse_if_set
+from utilities.formats.parameters import Integer, Parameters, refuse_if_set, unheeded
 from utilities.formats.structure import grammar_of
 from utilities.generation import Token
 from utilities.validation import validated
+
+Self = TypeVar("Self", bound="LmiOrder")
 
 REFUSED = ("adapter_id", "grammar", "response_format", "watermark")
 
@@ -45,7 +47,7 @@ class LmiOrder(Order):
     listed: bool
 
     @classmethod
-    def _parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> LmiOrder:
+    def _parse(cls: type[Self], body: Mapping[str, Any], served: Served, route: Route) -> Self:
         settings = served.settings
         envelope = validated(Envelope, {key: body[key] for key in body if key != "inputs" and body[key] is not None})
         parameters = cls._parameters(envelope.parameters, served)
@@ -72,7 +74,7 @@ class LmiOrder(Order):
             prompt_field="inputs",
             parameters=parameters,
             keep_stop_string=cls.KEEPS_STOP_STRING if keep is None else keep,
-            ignored=[key for key, value in unknown.items() if value is not False] + parameters.without_effect,
+            ignored=unheeded(unknown) + parameters.without_effect,
             framing=framing,
             logprobs=parameters.top_n_tokens if details or framing != "json" else None,
             scores_prompts=parameters.decoder_input_details,

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from utilities.errors import RequestError
 from utilities.formats.order import Answer, Answers, Framing, Order, Served
-from utilities.formats.parameters import Parameters, refuse_if_set
+from utilities.formats.parameters import Parameters, refuse_if_set, unheeded
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 ERROR_TYPES = {400: "invalid_request_error", 413: "invalid_request_error", 429: "rate_limit_error"}
@@ -48,7 +48,7 @@ class OpenAiOrder(Order):
         if parameters.stream and parameters.ranks:
             raise RequestError("best_of: sequences cannot be streamed before they are ranked. Send n instead")
         framing: Framing = "jsonlines" if served.settings.output_formatter == "jsonlines" else "sse"
-        ignored = [key for key, value in parameters.unknown.items() if value is not False] + parameters.without_effect
+        ignored = unheeded(parameters.unknown) + parameters.without_effect
         return {
             "parameters": parameters.sampling_by_default(),
             "served": served,
@@ -90,6 +90,7 @@ class OpenAiOrder(Order):
             "object": kind,
             "created": self.created,
             "model": model,
+            "system_fingerprint": "djl-llm",  # TGI's client insists on one
             "choices": choices,
         }
 

@@ -39,7 +39,7 @@ class Served:
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    templated: bool = False  # its special tokens are already written out
+    has_special_tokens: bool = False  # written out, so the tokenizer must not add them
     token_ids: tuple[int, ...] | None = None  # if that is how it came
 
 
@@ -98,7 +98,17 @@ class Order(ABC):
         # `model` often holds an endpoint's name, so it means the base unless it is an adapter's.
         if isinstance(model, str) and model in served.adapters:
             order = replace(order, ignored=[key for key in order.ignored if key != "model"]).with_adapter(model)
+        if order.grammar and order.is_wholly_structured and order.parameters.stop_sequences:  # a cut would break it
+            ignored = ["stop"] * bool({*order.parameters.stop_sequences} - {*served.chat.stops})
+            order = replace(
+                order, parameters=order.parameters.but(stop_sequences=[]), ignored=[*order.ignored, *ignored]
+            )
         return order.with_adapter(order.parameters.adapters)
+
+    @property
+    def is_wholly_structured(self) -> bool:
+        """Whether its grammar leaves no free text."""
+        return True
 
     @classmethod
     @abstractmethod

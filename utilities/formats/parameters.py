@@ -14,6 +14,7 @@ from utilities.validation import validated
 
 MOST_SEQUENCES = 128
 MOST_STOPS = 256
+NEUTRAL_WHEN_FALSE = ("watermark", "store", "use_beam_search")
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
 
 
@@ -166,3 +167,7 @@ def refuse_if_set(given: Mapping[str, Any], keys: Iterable[str]) -> None:
     for key in keys:
         if given.get(key):
             raise RequestError(f"{key}: not supported here, got {reprlib.repr(given[key])}")
+
+
+def unheeded(unknown: Mapping[str, Any]) -> list[str]:
+    return [key for key, value in unknown.items() if not (value is False and key in NEUTRAL_WHEN_FALSE)]

@@ -14,6 +14,7 @@ from utilities.model.grammar import Grammar, json_rule
 from utilities.model.vocabulary import Vocabulary
 
 TYPES = ("text", "json_object", "json_schema", "json", "regex")
+WRAPPER_KEYS = {"name", "description", "strict"}  # of what holds a schema at OpenAI
 ANY_OBJECT = {"type": "object"}
 
 
@@ -35,7 +36,7 @@ def rule_of(asked: Mapping[str, Any] | None, field: str) -> str | None:
         if not isinstance(value, str):
             raise RequestError(f"{field}.value: should be a regular expression, got {reprlib.repr(value)}")
         return f"/{regex_to_lark(value, 'dw')}/"  # \d and \w are ASCII, as in JSON Schema's patterns
-    if kind == "json_schema" and isinstance(value, dict) and "type" not in value:  # a name, with the schema inside
+    if kind == "json_schema" and isinstance(value, dict) and ("schema" in value or value.keys() <= WRAPPER_KEYS):
         value = value.get("schema") or ANY_OBJECT
     return json_rule(ANY_OBJECT if kind == "json_object" and value is None else _schema(value, field))
 

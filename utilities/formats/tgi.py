@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from utilities.errors import RequestError
+from utilities.exchange import Route
 from utilities.formats.lmi import LmiOrder, LmiParameters
 from utilities.formats.order import Answer, Served
 from utilities.generation import Token
@@ -30,6 +31,13 @@ class TgiOrder(LmiOrder):
     default_new_tokens: int | None = 100
 
     @classmethod
+    def _parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> TgiOrder:
+        order = super()._parse(body, served, route)
+        if order.parameters.seed is not None or len(order.prompts) > 1:  # prompts with one seed would draw alike
+            return order
+        return replace(order, parameters=order.parameters.but(seed=secrets.randbits(63)))  # for the reply to report
+
+    @classmethod
     def _parameters(cls, given: Mapping[str, Any], served: Served) -> LmiParameters:
         settings, values = served.settings, dict(given)
         if is_from_its_client(given) and not given["do_sample"]:  # its default, which it sends beside a temperature too
@@ -37,8 +45,7 @@ class TgiOrder(LmiOrder):
         if values.get("temperature") == 1 and values["temperature"] is not True:  # neutral, so no sign of sampling
             del values["temperature"]
         defaults = {"return_full_text": settings.return_full_text, "details": settings.tgi_compat}
-        # Drawn here, so that the reply can say what it was.
-        return LmiParameters.parse(values, prefix="parameters.", seed=secrets.randbits(63), **defaults)
+        return LmiParameters.parse(values, prefix="parameters.", **defaults)
 
     @classmethod
     def refusal(cls, error: RequestError) -> tuple[int, Any]:

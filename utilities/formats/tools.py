@@ -43,6 +43,13 @@ class Tool(BaseModel):
     type: Literal["function"] = "function"
     function: Function
 
+    def for_template(self) -> dict[str, Any]:
+        """Hermes' templates need the keys that OpenAI lets a client leave out."""
+        function = self.function.model_dump(exclude_none=True)
+        function.setdefault("description", "")
+        function.setdefault("parameters", {**ANY_OBJECT, "properties": {}})
+        return {"type": self.type, "function": function}
+
 
 class Call(NamedTuple):
     name: str

@@ -8,14 +8,21 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from utilities.errors import LoadError, RequestError
-from utilities.kernels.interface import Adapter
+
+if TYPE_CHECKING:
+    from utilities.kernels.interface import Adapter
 
 logger = logging.getLogger(__name__)
 
 FOLDER = "adapters"
 MOST_ADAPTERS = 1024
+
+
+def adapters_in(roots: Iterable[Path]) -> dict[str, Path]:
+    return {found.name: found for root in roots for found in sorted(root.glob(f"{FOLDER}/[!.]*")) if found.is_dir()}
 
 
 class Adapters:
@@ -52,11 +59,8 @@ class Adapters:
             self.begin(name, folder).result()
 
     def register_all_in(self, roots: Iterable[Path]) -> None:
-        """Each folder in `adapters/`. One that is refused does not keep the model from serving."""
-        folders = {
-            found.name: found for root in roots for found in sorted(root.glob(f"{FOLDER}/[!.]*")) if found.is_dir()
-        }
-        for name, folder in folders.items():
+        """One that is refused does not keep the model from serving."""
+        for name, folder in adapters_in(roots).items():
             self.begin(name, folder).exception()
 
     def unregister(self, name: str) -> bool:

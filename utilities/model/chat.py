@@ -14,14 +14,15 @@ from utilities.errors import RequestError
 class ChatFormat:
     template: str
     stops: tuple[str, ...] = ()  # what ends a turn, for a model that has no token for that
+    has_special_tokens: bool = True  # if not, the tokenizer adds its usual ones
 
 
 def transcript(user: str, assistant: str) -> ChatFormat:
     """One `Name: text` after another, below the system message."""
     names = {"system": "", "user": f"{user}: ", "assistant": f"{assistant}: "}
     turns = "{% for message in messages %}{{ NAMES[message.role] + message.content + '\\n' }}{% endfor %}"
-    template = "{{ bos_token if adds_bos }}" + turns.replace("NAMES", repr(names)) + f"{assistant}:"
-    return ChatFormat(template, stops=(f"\n{user}:", f"\n{assistant}:"))
+    template = turns.replace("NAMES", repr(names)) + f"{assistant}:"
+    return ChatFormat(template, stops=(f"\n{user}:", f"\n{assistant}:"), has_special_tokens=False)
 
 
 PLAIN = transcript(user="User", assistant="Assistant")
@@ -50,8 +51,9 @@ class Chat:
             own if isinstance(own, dict) else {"default": own or family_default.template}
         )
         self.stops = () if own else family_default.stops
-        self._adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "adds_bos"}
+        self.is_the_checkpoints = bool(own)
+        self.has_special_tokens = bool(own) or family_default.has_special_tokens
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
 
     def template(self, with_tools: bool) -> str:
         named = self._templates.get("tool_use") if with_tools else None
@@ -64,7 +66,7 @@ class Chat:
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt, with its special tokens written out, up to where the assistant's next turn begins."""
+        """The prompt, up to where the assistant's next turn begins."""
         if reserved := self._reserved.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
         try:
@@ -74,7 +76,6 @@ class Chat:
                 chat_template=self.template(with_tools=bool(tools)),
                 add_generation_prompt=True,
                 tokenize=False,
-                adds_bos=self._adds_bos,
                 **(variables or {}),
             )
         except Exception as error:  # a template can raise anything

@@ -60,9 +60,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def small_files(folder: Path, with_code: bool) -> list[Path]:
-    """The configs and the tokenizer. The weights' indexes are not among them."""
+    """The configs and the tokenizer. The weights' indexes and a package's manifest are not among them."""
     found = {file for pattern in (*SMALL_FILES, *["*.py"] * with_code) for file in folder.glob(pattern)}
-    return sorted(file for file in found if file.is_file() and not file.name.endswith(".index.json"))
+    others = (".index.json", "manifest.json")
+    return sorted(file for file in found if file.is_file() and not file.name.endswith(others))
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -26,7 +26,20 @@ SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
     """`lenient` skips the keywords that llguidance cannot enforce, instead of refusing them."""
     options = SPACING | {"lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    return "%json " + json.dumps({**_with_implied_types(schema), "x-guidance": options})
+
+
+def _with_implied_types(schema: Any) -> Any:
+    """Strictly, `properties` with no `type` allows any value that is not an object. Nobody means that."""
+    if not isinstance(schema, Mapping):
+        return [_with_implied_types(each) for each in schema] if isinstance(schema, list) else schema
+    typed = {"type": "object", **schema} if "properties" in schema and "$ref" not in schema else dict(schema)
+    for key, value in schema.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
+            typed[key] = {name: _with_implied_types(each) for name, each in value.items()}
+        elif key in ("items", "anyOf", "oneOf"):
+            typed[key] = _with_implied_types(value)
+    return typed
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class PeftAdapter:
         file = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
         if file is None:
             raise LoadError(f"{folder} has no {' and no '.join(ADAPTER_FILES)}")
+        self.file = file
         parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
         self.replacements: dict[str, Tensor] = {}  # whole tensors, by name
         for key, tensor in read_tensors(file).items():

@@ -38,6 +38,8 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
 
 
 def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> Path:
+    if not (adapter / ADAPTER_CONFIG).is_file():
+        raise LoadError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG}")
     config = read_json(adapter / ADAPTER_CONFIG)
     base = settings.base_model or config.get("base_model_name_or_path")
     remedy = "Name it with option.base_model, or to djl-llm merge with --base"

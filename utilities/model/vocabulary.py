@@ -64,7 +64,7 @@ class Vocabulary:
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     remedy = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not run"
-    if not any(checkpoint.folder.glob("tokenizer*")):
+    if not any(any(checkpoint.folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model")):
         raise LoadError(f"{checkpoint.folder} has no tokenizer. {remedy}")
     try:
         tokenizer = _open_tokenizer(checkpoint)

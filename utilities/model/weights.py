@@ -109,6 +109,11 @@ class StoredWeights:
             raise LoadError(f"config.json does not account for {len(unused)} tensors, such as {unused[0]}")
         self.dtype = self.read(f"{spec.names.embedding}.weight").dtype
 
+    def check(self) -> None:
+        """That every tensor is there, in its shape."""
+        for name in self._shapes:
+            self.read(name)
+
     def read(self, name: str) -> torch.Tensor:
         tensor, shape = self._checkpoint.read(name), self._shapes[name]
         if name == self._position_table:  # the limit may have been lowered

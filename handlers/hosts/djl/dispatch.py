@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from handlers.djl_messages import add_frame, new_output
 from handlers.families import service_for
+from handlers.hosts.djl.encoding import as_written
 from handlers.hosts.djl.rolling import RollingBatch
 from handlers.hosts.djl.starting import Service, starter_for
 from handlers.hosts.streaming import stream_chunks
@@ -37,7 +38,7 @@ def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Calla
     def loaded(inputs: Input, asynchronous: bool) -> Modes:
         nonlocal modes
         if modes is None:  # settings come with the first call alone: later properties are a client's headers
-            properties = inputs.get_properties()
+            properties = as_written(inputs.get_properties())
             modes = Modes(choose_service(properties), properties, asynchronous)
             _loaded[:] = [modes]
         return modes

@@ -65,6 +65,17 @@ def test_best_of_returns_the_likeliest_and_bills_them_all(mpt_service):
     assert best["usage"] == every["usage"]
 
 
+def test_unseeded_prompts_of_a_tgi_batch_draw_apart(tiny_mpt):
+    body = {"inputs": ["Monday"] * 3, "parameters": {"do_sample": True, "max_new_tokens": 8, "ignore_eos": True}}
+    assert len({tuple(token_ids(reply)) for reply in ask(load(tiny_mpt, tgi_compat=True), body)}) == 3
+
+
+def test_completions_keep_parts_of_characters_apart(smollm_service):
+    (choice,) = ask(smollm_service, {"prompt": "Hi 🦊", "max_tokens": 1, "echo": True, "logprobs": 2})["choices"]
+    assert min(map(len, choice["logprobs"]["top_logprobs"][1:])) >= 2
+    assert choice["logprobs"]["tokens"][-2] == r"bytes:\x8a"
+
+
 def test_tgi_keeps_the_stop_text_and_lmi_does_not(smollm, smollm_service):
     body = {"inputs": "Monday, Tuesday,", "parameters": {"stop": ["Thursday"]}}
     assert ask(smollm_service, body)["generated_text"] == " Wednesday, "

@@ -43,6 +43,7 @@ def test_fifty_sampled_replies_all_validate(smollm_service):
         {"type": "json", "value": json.dumps(PERSON)},
         {"type": "json_schema", "value": {"name": "person", "schema": PERSON}},
         {"type": "json_object", "schema": PERSON},
+        {"type": "json_schema", "value": {key: PERSON[key] for key in PERSON if key != "type"}},  # as in TGI's guide
     ],
 )
 def test_a_random_sentencepiece_model_follows_each_spelling_of_a_schema(tmp_path, grammar):
@@ -60,6 +61,13 @@ def test_a_regular_expression(mpt_service, pattern):
 def test_any_end_token_may_end_it_but_none_early(mpt_service):
     reply = generate(mpt_service, "Monday", grammar={"type": "regex", "value": "abc"}, logit_bias={1: 100})
     assert (reply["generated_text"], reply["details"]["tokens"][-1]["id"]) == ("abc", 1)
+
+
+def test_a_stop_string_cannot_cut_it_and_is_reported(mpt_service):
+    (chunk,) = chunks_for(
+        mpt_service, {"prompt": "a", "response_format": {"type": "regex", "value": "a,b"}, "stop": ","}
+    )
+    assert (json.loads(chunk.data)["choices"][0]["text"], chunk.headers["X-Ignored-Parameters"]) == ("a,b", "stop")
 
 
 def test_json_object_needs_no_schema(smollm_service):

@@ -14,7 +14,11 @@ from tests.support.driving import ask, chunks_for, load
 from utilities.formats.chat import ChatOrder
 from utilities.formats.tools import BARE, TAGGED, Calling
 
-WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+WEATHER = {
+    "name": "weather",
+    "description": "",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+}
 TOOLS = [{"type": "function", "function": function} for function in (WEATHER, {"name": "time"})]
 ASK = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "temperature": 0, "max_tokens": 250}
 CALLS = [("weather", '{"city": "} \\"</tool_call>\\n é"}'), ("time", "{}")]
@@ -137,7 +141,7 @@ def test_history_reaches_a_template_that_knows_tools_and_one_that_does_not(tmp_p
         ChatOrder.parse(ASK | {"messages": history}, service.served, "invocations").prompts[0].text
         for service in (build(tmp_path, QWEN_LIKE), mpt_service)
     )
-    assert native.startswith(json.dumps(TOOLS))
+    assert json.loads(native[: native.index("user:")])[0]["function"] == WEATHER
     assert '"arguments": {"city": "Rome"}}tool:Sunny' in native
     assert json.dumps(WEATHER) in taught
     assert (

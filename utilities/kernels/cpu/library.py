@@ -31,9 +31,8 @@ def load_library(instruction_set: str | None = None) -> Library:
     instruction_set = instruction_set or torch.backends.cpu.get_cpu_capability()
     if instruction_set not in INSTRUCTION_SETS:
         raise UnavailableError("the C++ kernels need an x86-64 processor with AVX2. Use one, or a GPU")
-    prebuilt = PREBUILT / library_name(instruction_set)
     try:
-        run_step = ctypes.CDLL(str(prebuilt if prebuilt.exists() else _cached(instruction_set))).run_step
+        run_step = ctypes.CDLL(str(library_file(instruction_set))).run_step
     except BuildError as error:
         raise UnavailableError(f"the C++ kernels are not built, and {error}") from error
     except OSError as error:
@@ -46,7 +45,9 @@ def load_library(instruction_set: str | None = None) -> Library:
     return Library(instruction_set, run_step)
 
 
-def _cached(instruction_set: str) -> Path:
+def library_file(instruction_set: str) -> Path:
+    if (prebuilt := PREBUILT / library_name(instruction_set)).exists():
+        return prebuilt
     library = cache_directory() / library_name(instruction_set)
     with FileLock(library.with_suffix(".lock")):  # workers start together
         if not library.exists():

@@ -1,0 +1,26 @@
+"""`djl-llm merge`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from handlers.cli.common import Force, console
+from utilities.model import sources
+from utilities.model.files import locate
+from utilities.settings import Settings
+
+
+def merge(
+    adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="A PEFT LoRA adapter's folder or Hub id.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="Default: the one that the adapter names.")] = None,
+    force: Force = False,
+) -> None:
+    """Write a checkpoint with ADAPTER merged into its base model."""
+    settings = Settings(model_id=adapter, base_model=base)
+    folder = locate(settings)
+    sources.merge(folder, sources.base_of(folder, settings), out, overwrite=force)
+    console.print(f"Wrote {out}")

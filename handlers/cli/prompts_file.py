@@ -1,0 +1,37 @@
+"""A file of prompts: text with one per line, or JSON Lines."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from utilities.errors import LoadError
+from utilities.text_files import read_text
+
+PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def read_prompts(file: Path) -> list[dict[str, Any]]:
+    """Each has `prompt` or `messages`, and whatever other keys its line had."""
+    lines = [(number, line) for number, line in enumerate(read_text(file).split("\n"), start=1) if line.strip()]
+    if not lines:
+        raise LoadError(f"{file} holds no prompts")
+    suffix = file.suffix.lower()
+    if suffix in JSON_SUFFIXES or (suffix != ".txt" and lines[0][1].lstrip().startswith("{")):
+        return [_record(line, f"{file}, line {number}") for number, line in lines]
+    return [{"prompt": line} for _, line in lines]
+
+
+def _record(line: str, where: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{where}: not JSON ({error}). Write one object per line, or name the file .txt") from None
+    if isinstance(record, str):
+        return {"prompt": record}
+    key = next((key for key in PROMPT_KEYS if isinstance(record, dict) and record.get(key) is not None), None)
+    if key is None or not isinstance(record[key], list if key == "messages" else str):
+        raise LoadError(f"{where}: should be a string, or an object with a list of messages or a string as its prompt")
+    return record if key == "messages" else {**record, "prompt": record[key]}

@@ -1,0 +1,1 @@
+"""Model packages that run under network isolation."""

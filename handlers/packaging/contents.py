@@ -1,0 +1,105 @@
+"""List a package's files. Nothing large is read."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from handlers.families import service_for
+from handlers.hosts.model_directory import SOURCE_ROOT, properties_text, shipped
+from handlers.packaging.archive import Contents
+from handlers.packaging.targets import Target
+from utilities.errors import LoadError, UnsupportedError
+from utilities.kernels.cpu.build import INSTRUCTION_SETS, BuildError
+from utilities.kernels.cpu.library import library_file
+from utilities.model.adapters import FOLDER, adapters_in
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.files import ADAPTER_CONFIG, small_files, weight_files
+from utilities.model.low_rank import MERGE_IT, sites_of
+from utilities.model.peft import PeftAdapter
+from utilities.model.selection import WHEEL_FOLDER, wheel_folders
+from utilities.model.spec import DecoderSpec
+from utilities.model.vocabulary import load_tokenizer
+from utilities.model.weights import StoredWeights
+from utilities.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# They say where things are on this machine. In the package those things have places of their own.
+LOCAL_OPTIONS = ("adapters", "base_model", "checkpoint", "flash_attn_wheel_dir", "formatters", "model_id", "revision")
+CODE_SUFFIXES = (".py", ".h", ".cpp")
+
+
+def contents_of(properties: Mapping[str, str], target: Target, flash_wheels: Sequence[Path]) -> Contents:
+    """What would keep the package from loading is refused now, and not on the endpoint."""
+    settings = Settings.from_properties(properties)
+    checkpoint = Checkpoint(Path(settings.model))
+    load_tokenizer(checkpoint)
+    spec = service_for(properties).choose_decoder(checkpoint, settings)
+    if isinstance(spec, DecoderSpec):
+        StoredWeights(checkpoint, spec).check()
+
+    options = {key: value for key, value in properties.items() if key not in LOCAL_OPTIONS} | target.options
+    contents: dict[str, Path | bytes] = {
+        target.checkpoint + file.name: file for file in _files_of(checkpoint, settings)
+    }
+    contents |= {target.code + name: file for name, file in _code().items()}
+    contents |= _adapters(
+        adapters_in([checkpoint.folder]) | {name: Path(path) for name, path in settings.adapters.items()}, spec
+    )
+    bundled = [wheel for folder in wheel_folders(settings) for wheel in folder.glob("flash_attn*.whl")]
+    contents |= {f"{target.code}{WHEEL_FOLDER}/{_wheel_name(wheel)}": wheel for wheel in (*bundled, *flash_wheels)}
+    if settings.formatters:
+        options["formatters"] = f"{target.code}formatters.py"
+        contents[options["formatters"]] = Path(settings.formatters)
+    contents[target.entry_point] = target.entry_source.encode() if target.entry_source else shipped("model.py")
+    properties_file = "serving.properties" if target.runs_djl else f"{target.code}serving.properties"
+    return contents | {properties_file: properties_text(options, for_djl=target.runs_djl).encode()}
+
+
+def _files_of(checkpoint: Checkpoint, settings: Settings) -> list[Path]:
+    weights, folder = weight_files(checkpoint.folder), checkpoint.folder
+    indexes = [index for index in folder.glob("*.index.json") if weights[0].suffix in index.suffixes]
+    licences = [file for pattern in ("LICEN[SC]E*", "NOTICE*") for file in folder.glob(pattern) if file.is_file()]
+    return [*weights, *indexes, *licences, *small_files(folder, with_code=settings.trust_remote_code)]
+
+
+def _code() -> dict[str, Path]:
+    files = (file for package in ("handlers", "utilities") for file in (SOURCE_ROOT / package).rglob("*"))
+    code = {
+        file.relative_to(SOURCE_ROOT).as_posix(): file
+        for file in files
+        if file.suffix in CODE_SUFFIXES and "shipped" not in file.parts[-2:]
+    }
+    try:
+        return code | {f"utilities/kernels/cpu/{file.name}": file for file in map(library_file, INSTRUCTION_SETS)}
+    except BuildError as error:
+        logger.warning("The package has no C++ kernels, so a CPU will be slower, because %s", error)
+        return code
+
+
+def _adapters(folders: Mapping[str, Path], spec: DecoderSpec | UnsupportedError) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for name, folder in folders.items():
+        try:
+            if "/" in name or name.startswith("."):
+                raise LoadError("its name should be fit for a folder")
+            if isinstance(spec, UnsupportedError):
+                raise LoadError(f"This model runs on transformers, {MERGE_IT}")
+            sites_of(adapter := PeftAdapter(folder), spec)
+        except LoadError as error:
+            raise LoadError(f"The adapter {name!r} is refused: {error}") from None
+        files |= {f"{FOLDER}/{name}/{file.name}": file for file in (folder / ADAPTER_CONFIG, adapter.file)}
+    return files
+
+
+def _wheel_name(wheel: Path) -> str:
+    try:
+        if wheel.is_file() and parse_wheel_filename(wheel.name)[0] == "flash-attn":
+            return wheel.name
+    except InvalidWheelFilename:
+        pass
+    raise LoadError(f"{wheel} should be a flash-attn wheel, under the name that it was released with")

@@ -1,0 +1,105 @@
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from handlers.cli.prompts_file import read_prompts
+from tests.support import driving, hosts
+from tests.support.adapters import write_adapter
+from tests.support.tools import ROOT, djl_llm
+from utilities.errors import LoadError
+
+PROMPTS = ["Le café est", "Monday, Tuesday,", "x\u2028y"]
+
+
+def objects(*arguments):
+    result = djl_llm("generate", *arguments, "--json")
+    return [json.loads(line) for line in result.stdout.splitlines()], result
+
+
+def test_one_prompt_goes_through_the_template_unless_raw(smollm, smollm_service):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say hello."}]
+    (expected,) = driving.ask(smollm_service, {"messages": messages, "max_tokens": 6, "seed": 3, "top_k": 5})["choices"]
+    result = djl_llm(
+        "generate", smollm, "--prompt=Say hello.", "--system=Be brief.", "--max-new-tokens=6", "--seed=3", "--top-k=5"
+    )
+    assert result.stdout == expected["message"]["content"] + "\n"
+    assert re.search(r"\d tokens in .* tokens/s", result.stderr)
+    assert djl_llm("generate", smollm, "--raw", "--prompt=Monday, Tuesday,", "--stop=,").stdout == " Wednesday\n"
+
+
+def test_a_file_comes_back_in_order_and_a_bad_prompt_fails_alone(tmp_path, tiny_mpt, mpt_service):
+    lines = [{"id": number, "inputs": "Monday " * (40 - number)} for number in range(40)]
+    lines[7]["inputs"] = "z" * 3000
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    results, run = objects(
+        tiny_mpt, "--prompts", tmp_path / "prompts.jsonl", "--max-new-tokens=5", "-omax_rolling_batch_size=2"
+    )
+    assert [result["id"] for result in results] == list(range(40))
+    assert "limit is 2048" in results.pop(7)["error"]
+    for result in results:
+        assert (
+            result["generated_text"]
+            == driving.generate(mpt_service, result["inputs"], max_new_tokens=5)["generated_text"]
+        )
+    assert (run.exit_code, "1 of 40 prompts failed" in run.stderr) == (1, True)
+
+
+def test_compare_shows_the_base_beside_the_adapter(tmp_path, tiny_mpt):
+    asked = [tiny_mpt, "--prompt=Monday", "--max-new-tokens=9"]
+    adapter = ["--adapter", write_adapter(tmp_path, tiny_mpt)]
+    (base,), (adapted,), (both,) = (objects(*asked, *more)[0] for more in ([], adapter, [*adapter, "--compare"]))
+    assert both["base_generated_text"] == base["generated_text"] != adapted["generated_text"] == both["generated_text"]
+    assert re.search(r"Base .* Adapter", djl_llm("generate", *asked, *adapter, "--compare").stdout)
+
+
+def test_random_init_needs_no_weights(tmp_path, tiny_mpt):
+    folder = shutil.copytree(tiny_mpt, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (result,), _ = objects(folder, "--prompt=Monday", "--random-init", "--max-new-tokens=50")
+    assert result["generated_tokens"] == 50
+
+
+def test_a_terminal_gets_colour_and_no_control_character_of_the_models(tiny_mpt, mpt_service):
+    text = driving.generate(mpt_service, "Monday", max_new_tokens=99, temperature=9, seed=1)["generated_text"]
+    assert re.search("[\x00-\x08\x0e-\x1f]", text)
+    ours, theirs = pty.openpty()
+    command = [
+        *hosts.DJL_LLM,
+        "generate",
+        tiny_mpt,
+        "--prompt=Monday",
+        "--max-new-tokens=99",
+        "--temperature=9",
+        "--seed=1",
+    ]
+    subprocess.run(command, cwd=ROOT, stdout=theirs, check=True, env={**os.environ, "TERM": "xterm", "NO_COLOR": ""})
+    shown = os.read(ours, 1 << 16).decode(errors="ignore")
+    assert "\x1b[36m" in shown
+    assert not re.search("[\x00-\x08\x0e-\x1f]", re.sub(r"\x1b\[(36|0)m", "", shown))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n\r\n", "\r"])
+@pytest.mark.parametrize("line", [str, lambda text: json.dumps({"prompt": text}, ensure_ascii=False)])
+def test_a_prompts_file_reads_the_same_however_it_was_saved(tmp_path, encoding, ending, line):
+    (tmp_path / "prompts").write_bytes((ending + ending.join(map(line, PROMPTS)) + ending).encode(encoding))
+    assert read_prompts(tmp_path / "prompts") == [{"prompt": prompt} for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("a\ncafé".encode("cp1252"), "line 2: not valid UTF-8"),
+        (b'{"prompt": "a"}\n\n{"prompt": "b"', "line 3: not JSON"),
+        (b'{"question": "a"}', "line 1: should be"),
+        (b"\n \n", "no prompts"),
+    ],
+)
+def test_a_bad_prompts_file_is_explained(tmp_path, content, complaint):
+    (tmp_path / "prompts").write_bytes(content)
+    with pytest.raises(LoadError, match=complaint):
+        read_prompts(tmp_path / "prompts")

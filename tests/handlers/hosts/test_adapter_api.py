@@ -1,0 +1,72 @@
+"""An adapter's life through DJL's own calls."""
+
+import pytest
+
+from tests.support import clients, driving, hosts
+from tests.support.adapters import write_adapter
+
+PROMPT = "My garden is"
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_mpt, tmp_path_factory):
+    return {
+        name: write_adapter(tmp_path_factory.mktemp(name), tiny_mpt, seed) for seed, name in enumerate(["one", "two"])
+    }
+
+
+@pytest.fixture(scope="module")
+def texts(tiny_mpt, folders):
+    service = driving.load(tiny_mpt, adapters=folders)
+    texts = {name: driving.generate(service, PROMPT, adapters=name)["generated_text"] for name in ("", *folders)}
+    assert len(set(texts.values())) == 3
+    return texts
+
+
+def manage(server, action, name, src=None):
+    given = {"name": name, **({"src": str(src)} if src else {})}
+    if server.host == "engine":  # its host passes headers as properties, which is how DJL Serving makes these calls
+        return server.post(b"", headers={"handler": f"{action}_adapter", **given})
+    if action == "register":
+        return server.client.post("/adapters", params=given)
+    if action == "update":
+        return server.client.post(f"/adapters/{name}/update", params={"src": str(src)})
+    return server.client.delete(f"/adapters/{name}")
+
+
+@pytest.mark.parametrize("mode", ["async", "rolling", "plain"])
+@pytest.mark.parametrize("host", ["engine", "serving"])
+def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folders, texts, host, mode):
+    with hosts.start(host, tiny_mpt, mode) as server:
+        assert manage(server, "register", "mine", folders["one"]).status_code == 200
+        assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["one"]
+        assert server.ask({"inputs": PROMPT})["generated_text"] == texts[""]
+        assert manage(server, "update", "mine", folders["two"]).status_code == 200
+        header = {"X-Amzn-SageMaker-Adapter-Identifier": "mine"}
+        assert server.post({"inputs": PROMPT}, headers=header).json()["generated_text"] == texts["two"]
+
+        refusal = manage(server, "register", "empty", tmp_path)
+        assert (refusal.status_code, "adapter_config.json" in refusal.text) == (400, True) or (host, mode) == (
+            "serving",
+            "async",
+        )
+        response = server.post({"inputs": PROMPT, "adapters": "empty"})
+        assert (response.status_code, "adapter_config.json" in response.text) == (400, True)
+
+        assert manage(server, "unregister", "mine").status_code == 200
+        response = server.post({"inputs": PROMPT, "adapters": "mine"})
+        assert (response.status_code, "no adapter 'mine'" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("server_name", ["embedded", "djl"])
+def test_the_command_line_registers_them(tiny_mpt, folders, texts, server_name):
+    if server_name == "djl":
+        hosts.require_djl_serving()
+    port, flags = hosts.free_port(), [f"--adapter={name}={folder}" for name, folder in folders.items()]
+    with hosts.running(
+        [*hosts.DJL_LLM, "serve", tiny_mpt, "--port", port, "--server", server_name, *flags], port
+    ) as server:
+        reply = server.ask({"model": "two", "prompt": PROMPT, "temperature": 0, "max_tokens": 30})
+        assert reply["choices"][0]["text"] == texts["two"]
+        if server_name == "embedded":
+            assert [model.id for model in clients.openai_client(server).models.list()][1:] == ["one", "two"]

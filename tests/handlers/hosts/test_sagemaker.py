@@ -1,0 +1,47 @@
+"""The toolkit's hooks by themselves. The package's tests run them under the real toolkit."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from handlers.hosts import direct, sagemaker
+from tests.support.tools import ROOT
+from utilities.errors import RequestError
+
+STUCK_WORKER = """
+import sys, time
+from handlers.hosts import direct, sagemaker
+direct.load = lambda _: print("loading", flush=True) or time.sleep(100)
+sagemaker.model_fn(sys.argv[1])
+"""
+
+
+def test_workers_load_one_at_a_time_and_a_dead_one_leaves_no_lock(tiny_mpt, monkeypatch):
+    load, alone, began = direct.load, threading.Lock(), []
+
+    def load_alone(properties):
+        assert alone.acquire(blocking=False)
+        began.append(time.monotonic())
+        service = load(properties)
+        alone.release()
+        return service
+
+    monkeypatch.setattr(direct, "load", load_alone)
+    with subprocess.Popen([sys.executable, "-c", STUCK_WORKER, tiny_mpt], cwd=ROOT, stdout=subprocess.PIPE) as stuck:
+        assert stuck.stdout.readline() == b"loading\n"
+        with ThreadPoolExecutor(3) as pool:
+            models = pool.map(sagemaker.model_fn, [str(tiny_mpt)] * 3)
+            time.sleep(0.5)
+            killed = time.monotonic()
+            stuck.kill()
+            assert [model.initialized for model in models] == [True] * 3
+    assert min(began) > killed
+
+
+def test_a_reply_is_never_labelled_as_what_it_is_not():
+    with pytest.raises(RequestError, match="Accept"):
+        sagemaker.output_fn({"generated_text": ""}, "text/csv")
