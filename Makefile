@@ -38,7 +38,7 @@ lint: .venv/installed
 # libraries. The rest is .venv's.
 .venv-lmi/installed: .venv/installed
 	$(PYTHON) -m venv .venv-lmi
-	.venv-lmi/bin/python -m pip install "transformers==4.57.*" "llguidance==1.3.*" text-generation pillow scipy six
+	.venv-lmi/bin/python -m pip install "transformers==4.57.*" "llguidance==1.3.*" text-generation scipy six
 	.venv-lmi/bin/python -m pip install --no-deps $(TOOLKIT)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv-lmi/bin/python $(SITE))/main.pth"
 	touch $@

@@ -55,7 +55,7 @@ def contents_of(properties: Mapping[str, str], target: Target, flash_wheels: Seq
     if settings.formatters:
         options["formatters"] = f"{target.code}formatters.py"
         contents[options["formatters"]] = Path(settings.formatters)
-    contents[target.entry_point] = target.entry_source.encode() if target.entry_source else shipped("model.py")
+    contents |= {name: text.encode() if text else shipped("model.py") for name, text in target.entry_points.items()}
     properties_file = "serving.properties" if target.runs_djl else f"{target.code}serving.properties"
     return contents | {properties_file: properties_text(options, for_djl=target.runs_djl).encode()}
 

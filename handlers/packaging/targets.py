@@ -5,16 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 IMAGE_PYTHON = "3.12"
-JUMPSTART_ENTRY = '''"""DJL's entry point. Our code is beside it, but DJL puts only the top folder on the path."""
+JUMPSTART_LOADER = '''"""DJL 0.34 takes an entry point only from the top folder. Ours is code/inference.py."""
 
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parent / "code"))
 
-from handlers.hosts.djl import handle, register_adapter, unregister_adapter, update_adapter
-
-__all__ = ["handle", "register_adapter", "unregister_adapter", "update_adapter"]
+from inference import *
 '''
 TOOLKIT_ENTRY = '''"""The hooks that SageMaker's Hugging Face toolkit looks for."""
 
@@ -30,8 +28,7 @@ class Target:
 
     checkpoint: str
     code: str
-    entry_point: str
-    entry_source: str | None  # None for the shipped model.py
+    entry_points: dict[str, str | None]  # each file's source, or None for that of the shipped model.py
     options: dict[str, str] = field(default_factory=dict)
     runs_djl: bool = True
     lacks: tuple[str, ...] = ()  # LMI's images have all that we import under DJL
@@ -39,13 +36,12 @@ class Target:
 
 TARGETS = {
     # With config.json out of DJL's sight, its adapter API also works on a host that has no GPU.
-    "djl": Target("checkpoint/", "", "model.py", None, {"checkpoint": "checkpoint", "enable_lora": "true"}),
-    "jumpstart": Target("", "code/", "code/inference.py", JUMPSTART_ENTRY, {"entryPoint": "code/inference.py"}),
+    "djl": Target("checkpoint/", "", {"model.py": None}, {"checkpoint": "checkpoint", "enable_lora": "true"}),
+    "jumpstart": Target("", "code/", {"model.py": JUMPSTART_LOADER, "code/inference.py": None}),
     "sagemaker-hf": Target(
         "",
         "code/",
-        "code/inference.py",
-        TOOLKIT_ENTRY,
+        {"code/inference.py": TOOLKIT_ENTRY},
         runs_djl=False,
         lacks=("javaproperties", "llguidance>=1.3", "pydantic>=2.8"),
     ),

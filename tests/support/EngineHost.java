@@ -66,6 +66,9 @@ public class EngineHost {
         try {
             Job job = new Job();
             exchange.getRequestHeaders().forEach((name, values) -> job.input.addProperty(name, values.get(0)));
+            if (exchange.getRequestURI().getQuery() != null) { // the function to call, as for adapters
+                job.input.addProperty("handler", exchange.getRequestURI().getQuery());
+            }
             job.input.add("data", exchange.getRequestBody().readAllBytes());
             JOBS.add(job);
             reply(exchange, job.output.get());

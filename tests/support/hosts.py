@@ -111,6 +111,7 @@ def running(command, port, environment=None, cwd=ROOT, **labels):
 
 def _is_up(server):
     assert server.process.poll() is None, server.log
+    assert "Failed invoke" not in server.log, server.log  # in async mode DJL would then hang
     with suppress(httpx.TransportError):
         return server.client.get("/ping").status_code == 200
     return False

@@ -63,8 +63,8 @@ class Adapters:
         for name, folder in adapters_in(roots).items():
             self.begin(name, folder).exception()
 
-    def unregister(self, name: str) -> bool:
-        return self._entries.pop(name, None) is not None
+    def unregister(self, name: str) -> None:
+        self._entries.pop(name, None)
 
     def find(self, name: str) -> Adapter:
         entry = self._entries.get(name)

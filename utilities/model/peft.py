@@ -31,6 +31,7 @@ UNDERSTOOD = frozenset(
 )
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 KEY = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
+WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 # What transformers puts before the names of the model without its head. Some checkpoints were saved without it.
 BASE_PREFIXES = ("transformer.", "model.", "gpt_neox.")
 HEADS = ("lm_head", "embed_out")
@@ -65,8 +66,8 @@ class PeftAdapter:
                 raise LoadError(f"{name} has values that are not finite")
             if match := KEY.fullmatch(name):
                 parts[match[1]][match[2] + (match[3] or "")] = tensor.to(torch.float32, copy=True)
-            else:
-                self.replacements[name.replace(".base_layer.", ".")] = tensor
+            elif ".original_module." not in name:
+                self.replacements[WRAPPER.sub(".", name)] = tensor
         if not parts:
             raise LoadError(f"{file} holds no LoRA tensors")
         self.deltas = {module: self._delta(module, tensors) for module, tensors in parts.items()}

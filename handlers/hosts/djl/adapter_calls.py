@@ -21,24 +21,23 @@ if TYPE_CHECKING:
 
 def register_adapter(inputs: Input) -> Any:
     """A coroutine under DJL's async engine, and an `Output` otherwise. A name that is taken is replaced."""
-    name, folder = _name(inputs), Path(inputs.get_property("src") or "").expanduser()
-    done = f"Adapter {name} registered"
+    name, folder = str(inputs.get_property("name")), Path(inputs.get_property("src") or "").expanduser()
 
     async def without_a_waiting_caller() -> Output:
         """Java may have answered 200 already, so a refusal must also reach the requests that name the adapter."""
         try:
             await asyncio.wrap_future(_adapters().begin(name, folder))
         except LoadError as error:
-            return add_frame(new_output(), _refusal(error))
-        return await _framed(done)
+            return _refusal(error)
+        return _success(f"Adapter {name} registered")
 
     if loaded_modes().asynchronous:
         return without_a_waiting_caller()
     try:
         _adapters().register(name, folder)
     except LoadError as error:
-        return whole_output(_refusal(error))
-    return new_output().set_message(done)
+        return _refusal(error)
+    return _success(f"Adapter {name} registered")
 
 
 def update_adapter(inputs: Input) -> Any:
@@ -48,10 +47,10 @@ def update_adapter(inputs: Input) -> Any:
 
 def unregister_adapter(inputs: Input) -> Any:
     """Also succeeds for a name that a restarted worker no longer has, so that DJL can forget it too."""
-    name = _name(inputs)
+    name = str(inputs.get_property("name"))
     _adapters().unregister(name)
-    done = f"Adapter {name} unregistered"
-    return _framed(done) if loaded_modes().asynchronous else new_output().set_message(done)
+    done = _success(f"Adapter {name} unregistered")
+    return asyncio.sleep(0, result=done) if loaded_modes().asynchronous else done
 
 
 def _adapters() -> Adapters:
@@ -61,13 +60,13 @@ def _adapters() -> Adapters:
     return service.adapters
 
 
-def _name(inputs: Input) -> str:
-    return str(inputs.get_property("name"))
+def _refusal(error: LoadError) -> Output:
+    return _output(error_chunk(RequestError(str(error))))
 
 
-def _refusal(error: LoadError) -> Chunk:
-    return error_chunk(RequestError(str(error)))
+def _success(message: str) -> Output:
+    return _output(Chunk(json.dumps({"status": message}) + "\n")).set_message(message)
 
 
-async def _framed(message: str) -> Output:
-    return add_frame(new_output().set_message(message), Chunk(json.dumps({"status": message}) + "\n"))
+def _output(chunk: Chunk) -> Output:
+    return add_frame(new_output(), chunk) if loaded_modes().asynchronous else whole_output(chunk)

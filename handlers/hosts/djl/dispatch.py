@@ -38,7 +38,10 @@ def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Calla
     def loaded(inputs: Input, asynchronous: bool) -> Modes:
         nonlocal modes
         if modes is None:  # settings come with the first call alone: later properties are a client's headers
-            properties = as_written(inputs.get_properties())
+            # DJL adds model.py's formatters, one under the name of an option. We find them ourselves.
+            properties = as_written(
+                {key: value for key, value in inputs.get_properties().items() if not callable(value)}
+            )
             modes = Modes(choose_service(properties), properties, asynchronous)
             _loaded[:] = [modes]
         return modes

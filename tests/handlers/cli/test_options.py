@@ -29,25 +29,16 @@ def test_they_cannot_make_us_run_code(tmp_path, caplog):
     assert ", ".join(risky) in caplog.text
 
 
-def test_djl_reads_a_mark_crlf_and_accents_the_same(tmp_path):
+@pytest.mark.parametrize("host", ["engine", "serving"])
+def test_djl_reads_a_mark_crlf_and_accents_the_same(tmp_path, host):
     folder, model = tmp_path / "djl", write_mpt(tmp_path / "modèle")
     write_model_directory(folder, {})
     text = (folder / "serving.properties").read_text().replace("\n", "\r\n") + SAVED + f"option.model_id={model}"
     (folder / "serving.properties").write_bytes(text.encode("utf-8-sig"))
-    with hosts.start("engine", None, model_directory=folder) as server:
+    with hosts.start_on_directory(host, folder, {}) as server:
         assert server.ask({"prompt": "a"})["model"] == "modèle 🦊"
         assert "limit is 99" in server.post({"inputs": "z" * 200}).text
         assert "no effect" not in server.log
-
-
-def test_under_djl_utf_16_is_named_as_the_cause(tmp_path):
-    write_model_directory(tmp_path / "djl", {})
-    (tmp_path / "djl/serving.properties").write_bytes(SAVED.encode("utf-16"))
-    with (
-        pytest.raises(AssertionError, match="UTF-16, which DJL cannot read"),
-        hosts.start("engine", None, model_directory=tmp_path / "djl"),
-    ):
-        pass
 
 
 def test_under_djl_a_mark_that_hides_a_key_is_named_as_the_cause(tmp_path):

@@ -25,8 +25,8 @@ def texts(tiny_mpt, folders):
 
 def manage(server, action, name, src=None):
     given = {"name": name, **({"src": str(src)} if src else {})}
-    if server.host == "engine":  # its host passes headers as properties, which is how DJL Serving makes these calls
-        return server.post(b"", headers={"handler": f"{action}_adapter", **given})
+    if server.host == "engine":  # DJL Serving also passes these as properties
+        return server.client.post(f"/invocations?{action}_adapter", headers=given)
     if action == "register":
         return server.client.post("/adapters", params=given)
     if action == "update":
@@ -55,7 +55,7 @@ def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folder
 
         assert manage(server, "unregister", "mine").status_code == 200
         response = server.post({"inputs": PROMPT, "adapters": "mine"})
-        assert (response.status_code, "no adapter 'mine'" in response.text) == (400, True)
+        assert (response.status_code, "no adapter 'mine'" in response.json()["error"]) == (400, True)
 
 
 @pytest.mark.parametrize("server_name", ["embedded", "djl"])

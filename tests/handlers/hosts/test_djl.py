@@ -1,7 +1,6 @@
 import asyncio
 import json
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -11,7 +10,7 @@ from handlers import create_handle
 from handlers.mpt import MptService
 from tests.support import driving, hosts
 from tests.support.custom_model import FAILING_PROMPT_TOKENS
-from tests.support.tools import ROOT, SUPPORT, require_djl_serving
+from tests.support.tools import ROOT, SUPPORT
 from utilities.errors import LoadError
 
 LONG_ENOUGH = "z" * 20
@@ -142,18 +141,8 @@ def test_a_bare_model_directory_holds_the_weights_and_builds_the_kernels(cpp, tm
 
 
 def test_djl_serving_loads_the_repository_root_and_survives_its_worker(tiny_mpt):
-    require_djl_serving()
-    port = hosts.free_port()
-    environment = {
-        "OPTION_MODEL_ID": str(tiny_mpt),
-        "OPTION_ASYNC_MODE": "false",
-        "PYTHON_EXECUTABLE": sys.executable,
-        "JAVA_OPTS": "-Djava.io.tmpdir={scratch}",
-        "MODEL_SERVER_HOME": "{scratch}",
-        "DJL_OFFLINE": "true",
-        **{f"SERVING_{name}_ADDRESS": f"http://127.0.0.1:{port}" for name in ("INFERENCE", "MANAGEMENT")},
-    }
-    with hosts.running(["djl-serving", "-m", ROOT], port, environment) as server:
+    variables = {"OPTION_MODEL_ID": str(tiny_mpt), "OPTION_ASYNC_MODE": "false"}
+    with hosts.start_on_directory("serving", ROOT, variables) as server:
         expected = server.generate("Monday")
         assert "OPTION_ASYNC_MODE has no effect" in server.log
         (worker,) = psutil.Process(server.process.pid).children()
