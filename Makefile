@@ -1,8 +1,10 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8080
 PYTHON ?= python3
+INSTALL ?= $(@D)/bin/python -m pip install
 BIN := .venv/bin
 TOOLKIT := sagemaker-huggingface-inference-toolkit sagemaker-inference multi-model-server
+IN_PARALLEL ?= --numprocesses 2 --dist loadgroup
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: serve bench gpu test test-all lint
@@ -16,12 +18,15 @@ bench: .venv/installed
 gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu
 
+# Threads that spin would starve the other worker.
+test test-all: export OMP_WAIT_POLICY = passive
+
 test: .venv-lmi/installed
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-all: .venv-lmi/installed
-	$(BIN)/pytest --all-hosts --all-backends
-	.venv-lmi/bin/python -m pytest --all-hosts --all-backends
+	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends
+	.venv-lmi/bin/python -m pytest $(IN_PARALLEL) --all-hosts --all-backends
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -31,14 +36,14 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@
 
 # The oldest LMI image's versions, and what needs them: TGI's client, and SageMaker's toolkit without its audio
 # libraries. The rest is .venv's.
 .venv-lmi/installed: .venv/installed
 	$(PYTHON) -m venv .venv-lmi
-	.venv-lmi/bin/python -m pip install "transformers==4.57.*" "llguidance==1.3.*" text-generation scipy six
-	.venv-lmi/bin/python -m pip install --no-deps $(TOOLKIT)
+	$(INSTALL) "transformers==4.57.*" "llguidance==1.3.*" text-generation scipy six
+	$(INSTALL) --no-deps $(TOOLKIT)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv-lmi/bin/python $(SITE))/main.pth"
 	touch $@

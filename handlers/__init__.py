@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from handlers.hosts.djl import create_handle
     from handlers.hosts.in_process import LLM
+    from handlers.mapping.server import InferenceServer
     from handlers.service import TextGenerationService
     from utilities.formatters import input_formatter, output_formatter
 
-__all__ = ["LLM", "TextGenerationService", "create_handle", "input_formatter", "output_formatter"]
+__all__ = ["LLM", "InferenceServer", "TextGenerationService", "create_handle", "input_formatter", "output_formatter"]
 
 _MODULES = {
+    "InferenceServer": "handlers.mapping.server",
     "LLM": "handlers.hosts.in_process",
     "TextGenerationService": "handlers.service",
     "create_handle": "handlers.hosts.djl",

@@ -19,9 +19,11 @@ from utilities.kernels.interface import PAGE_TOKENS, Attention, Backend, dtype_n
 from utilities.machine import available_memory, usable_cores
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.selection import select_backend, wheel_folders
+from utilities.model.sharding import Shard
 from utilities.model.sources import checkpoint_folder
 from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.model.weights import weight_bytes
+from utilities.parallel.tensor_parallel import degree_of
 from utilities.settings import Settings
 
 PACKAGES = ("djl-llm-handlers", "torch", "transformers", "triton", "flash-attn")
@@ -53,6 +55,11 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
         spec, stored_dtype = _describe(properties, settings) if settings.model_id else (ORDINARY_MODEL, torch.float16)
         if isinstance(spec, UnsupportedError):  # only a load shows what transformers makes of it
             return report | {"backend": {"name": "transformers", "why": str(spec)}}
+        if settings.model_id and (degree := degree_of(settings)) > 1:  # what the rank with the most would hold
+            spec = max(
+                (Shard(spec, rank, degree).spec for rank in range(degree)),
+                key=lambda each: weight_bytes(each, stored_dtype),
+            )
         selection = select_backend(settings, spec, stored_dtype)
         report["backend"] = {
             "name": selection.name,

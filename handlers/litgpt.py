@@ -93,6 +93,10 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
     for key, value in config.items():
         if (key in UNSUPPORTED and value) or value not in ALLOWED.get(key, [value]):
             raise unsupported(key, value, hint)
+    if "Gemma" in config.get("name", ""):  # by that alone LitGPT adds 1 to each norm's weight
+        raise unsupported("name", config["name"], hint)
+    if config.get("rope_interleave") and config.get("norm_qk"):
+        raise unsupported("rope_interleave", "true beside norm_qk", hint)
     windowed = config.get("sliding_window_indices", [config.get("sliding_window_layer_placing", 1) in (1, "all")])
     if config.get("sliding_window_size") and not all(windowed):
         raise unsupported("sliding_window_indices", "only some layers", hint)
@@ -100,6 +104,8 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
 
 def _rope(config: dict[str, Any], columns: int) -> Rope:
     """Its adjustments are transformers' scalings under other names."""
+    if columns < 2 or columns % 2:
+        raise unsupported("rotary_percentage", config["rotary_percentage"], "it must turn an even number of columns")
     scaling = dict(config.get("rope_adjustments") or {})
     if "beta_fast" in scaling or "beta_slow" in scaling:
         raise unsupported("rope_adjustments", "YaRN", "convert it with litgpt convert_from_litgpt")

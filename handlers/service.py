@@ -7,13 +7,14 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers import djl_messages
 from utilities.engine.engine import Engine
-from utilities.engine.loading import Loaded, load_decoder, load_with_transformers
+from utilities.engine.loading import Loaded, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
 from utilities.errors import LoadError, UnsupportedError, as_request_error
 from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Send
@@ -21,15 +22,16 @@ from utilities.formats.order import Order, Served
 from utilities.formatters import Formatters
 from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
 from utilities.kernels.interface import PAGE_TOKENS, dtype_name
+from utilities.launcher import place_to_join
 from utilities.model.adapters import Adapters
 from utilities.model.chat import PLAIN, Chat, ChatFormat
 from utilities.model.checkpoint import Checkpoint
-from utilities.model.selection import select_device
 from utilities.model.sources import checkpoint_folder
 from utilities.model.spec import DecoderSpec, unsupported
 from utilities.model.vocabulary import Vocabulary, load_tokenizer
-from utilities.model.weights import RandomWeights, StoredWeights, as_stored
+from utilities.model.weights import as_stored
 from utilities.output_formatting import Reply, error_chunk
+from utilities.parallel.tensor_parallel import degree_of, load_across_ranks
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
 
@@ -61,7 +63,10 @@ class TextGenerationService(ABC):
         checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
         loaded = self._load(checkpoint)
-        self.backend, self._decoder_start = loaded.backend, loaded.decoder_start
+        closing = ExitStack()
+        closing.callback(loaded.close)
+        self.close = weakref.finalize(self, closing.close)  # also called at exit
+        self.backend, self._decoder_start, self.failure = loaded.backend, loaded.decoder_start, loaded.failure
         self.vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, self.end_tokens)
         self.adapters = Adapters(loaded.load_adapter)
         self.adapters.register_all_in([checkpoint.folder, *([Path(settings.model_dir)] if settings.model_dir else [])])
@@ -70,7 +75,9 @@ class TextGenerationService(ABC):
         self.served = Served(settings, self.vocabulary, Chat(tokenizer, self.chat_format), self.adapters)
         self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, settings.request_timeout)
         self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
-        weakref.finalize(self, self.engine_thread.stop)
+        closing.callback(self.engine_thread.stop)
+        abandon = self.engine_thread.abandon  # not through self, which could then never be collected
+        self.failure.add_done_callback(lambda failure: abandon(failure.result()))
         self.initialized = True
         logger.info(
             "%s loaded %s in %.1f s: %s, %s weights, %d tokens per request, %d in the KV cache",
@@ -121,7 +128,10 @@ class TextGenerationService(ABC):
     def choose_decoder(self, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | UnsupportedError:
         """The spec for our decoder, or the reason that transformers must run the model instead."""
         try:
-            return self._checked_spec(checkpoint)
+            spec = self._checked_spec(checkpoint)
+            if settings.places_layers:
+                raise UnsupportedError("option.device_map, max_memory and offload_folder work only there")
+            return spec
         except UnsupportedError as reason:
             brings_code = settings.trust_remote_code and "auto_map" in checkpoint.config
             if not (brings_code or self.transformers_is_faithful(checkpoint)):
@@ -129,6 +139,11 @@ class TextGenerationService(ABC):
             if settings.attention_backend not in ("auto", "torch"):
                 raise LoadError(
                     f"option.attention_backend={settings.attention_backend} cannot be had: {reason}"
+                ) from None
+            # Under DJL the degree is also how a worker gets the GPUs that device_map spreads the layers over.
+            if degree_of(settings) > 1 and (not settings.places_layers or place_to_join(settings)):
+                raise LoadError(
+                    f"tensor_parallel_degree needs our decoder, but {reason}. Set option.device_map=auto instead"
                 ) from None
             return reason
 
@@ -140,10 +155,9 @@ class TextGenerationService(ABC):
             logger.warning("Using transformers, which is slower: %s. docs/models.md lists what is tuned.", choice)
             return load_with_transformers(self.settings, checkpoint)
         self.spec = choice
-        if self.settings.load_format == "dummy":
-            weights = RandomWeights(choice, checkpoint.stated_dtype, select_device(self.settings))
-            return load_decoder(self.settings, choice, weights)
-        return load_decoder(self.settings, choice, StoredWeights(checkpoint, choice))
+        if degree_of(self.settings) > 1:
+            return load_across_ranks(self.settings, checkpoint, choice)
+        return load_decoder(self.settings, choice, open_weights(self.settings, checkpoint, choice))
 
     def _checked_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         model_type = checkpoint.config.get("model_type")

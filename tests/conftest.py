@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from tests.support import checkpoints, driving
-from tests.support.tools import djl_engine, require
+from tests.support.tools import ROOT, djl_engine, require
 from utilities.model.files import locate
 from utilities.settings import Settings
 
@@ -104,3 +104,12 @@ def no_flash_attn(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
     yield tmp_path / "cache" / "flash-attn"
     sys.modules.pop("flash_attn", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server, or a module's fixtures, run in the same one of xdist's workers."""
+    for item in items:
+        deployment = getattr(item, "callspec", None) and item.callspec.params.get("server")
+        group = "-".join(deployment) if isinstance(deployment, tuple) else item.path.relative_to(ROOT).as_posix()
+        item.add_marker(pytest.mark.xdist_group(group))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -30,15 +31,13 @@ DJL_KEYS = frozenset(
     """
     async_mode batch_size batchifier cluster_size enable_lora enable_venv engine entrypoint env handler job_queue_size
     load_on_devices log_level log_request_metric max_batch_delay max_idle_time maxworkers metric_dimension
-    metrics_aggregation minworkers model_loading_timeout modelname parallel_loading predict_timeout pythonexecutable
-    retry_threshold rolling_batch
+    metrics_aggregation minworkers model_loading_timeout mpi_mode modelname parallel_loading predict_timeout
+    pythonexecutable retry_threshold rolling_batch
     """.split()
 )
 # What these keys are when they ask for nothing.
 NEUTRAL_VALUES = {
-    "mpi_mode": "false",
     "pipeline_parallel_degree": "1",
-    "tensor_parallel_degree": "1",
     "task": "text-generation",
 }
 
@@ -68,6 +67,12 @@ class Settings(BaseModel):
     max_queued_requests: int = Field(1024, ge=0)
     request_timeout: PositiveFloat = 600
 
+    tensor_parallel_degree: PositiveInt | Literal["max"] | None = None
+    tp_dimensions: str | None = None
+    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | Json[dict[str, int | str]] | None = None
+    max_memory: Json[dict[str, int | str]] | None = None
+    offload_folder: str | None = None
+
     jumpstart_reply: Literal["nested", "generated_texts"] = "nested"
     tgi_compat: bool = False
     reply_shape: Literal["list", "object"] | None = None
@@ -91,6 +96,8 @@ class Settings(BaseModel):
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
         given = {key: as_text(value) for key, value in properties.items() if value is not None}
+        if given.get("tp_dimensions"):
+            given["tensor_parallel_degree"] = _degree_in(given["tp_dimensions"], given.get("tensor_parallel_degree"))
         try:
             return cls.model_validate({key: value for key, value in given.items() if value})
         except ValidationError as error:
@@ -104,6 +111,10 @@ class Settings(BaseModel):
             raise LoadError("No model to load: set option.model_id to a Hub id or a folder")
         return model
 
+    @property
+    def places_layers(self) -> bool:
+        return bool(self.device_map or self.max_memory or self.offload_folder)
+
     def path(self, given: str) -> Path:
         """A relative path starts at the model directory."""
         return Path(self.model_dir or "", Path(given).expanduser())
@@ -115,15 +126,29 @@ class Settings(BaseModel):
         return self.served_model_name or (folder.resolve().name if folder.is_dir() else self.model)
 
 
+def _degree_in(dimensions: str, also_given: str | None) -> str:
+    """AxoNN's [x, y, z]. Its third dimension shards the batch and not a layer."""
+    match = re.fullmatch(r"[\[(]?\s*([1-9]\d*)[,\s]+([1-9]\d*)[,\s]+1\s*[])]?", dimensions)
+    if not match:
+        raise LoadError(f"option.tp_dimensions: should be [x, y, 1], got {dimensions!r}")
+    degree = str(int(match[1]) * int(match[2]))
+    if also_given not in (None, "", "1", degree):  # the shipped serving.properties says 1
+        raise LoadError(f"option.tp_dimensions makes {degree} ranks, but option.tensor_parallel_degree is {also_given}")
+    return degree
+
+
 def as_text(value: Any) -> str:
     """As serving.properties would have it."""
     return json.dumps(value, default=str) if isinstance(value, Mapping) else str(value).strip()
 
 
+def is_known(key: str) -> bool:
+    return key in Settings.model_fields or key.lower().removeprefix("gpu.").removeprefix("cpu.") in DJL_KEYS
+
+
 def report_unused_options(properties: Mapping[str, Any]) -> None:
     for key, value in properties.items():
-        known = key in Settings.model_fields or key.lower().removeprefix("gpu.").removeprefix("cpu.") in DJL_KEYS
-        if not known and value is not None and NEUTRAL_VALUES.get(key) != str(value).lower():
+        if not is_known(key) and value is not None and NEUTRAL_VALUES.get(key) != str(value).lower():
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
         variable = f"OPTION_{key.upper()}"

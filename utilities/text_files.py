@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from utilities.errors import LoadError
 
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
-def read_text(file: Path) -> str:
+
+@contextmanager
+def open_text(file: Path) -> Iterator[TextIO]:
     """With every kind of line ending as a line feed."""
     try:
-        data = file.read_bytes()
-        return io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
+        with file.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as text:
+            yield text
     except OSError as error:
         raise LoadError(f"{file} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise LoadError(f"{file}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8") from None
+        before = error.object[max(error.start - 30, 0) : error.start].decode(error.encoding, "ignore")
+        raise LoadError(f"{file} is not valid {error.encoding.upper()} after {before!r}. Save it as UTF-8") from None
+
+
+def read_text(file: Path) -> str:
+    with open_text(file) as text:
+        return text.read()

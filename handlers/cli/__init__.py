@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 
 import typer
 
 from handlers.cli import bench, doctor, generate, merge, package, serve
 from handlers.cli.common import configure_logging, console
+from handlers.cli.map import map_texts
 from utilities.errors import LoadError
 
 app = typer.Typer(
@@ -20,12 +22,14 @@ app.command()(serve.serve)
 app.command()(generate.generate)
 app.command()(merge.merge)
 app.command()(package.package)
+app.command("map")(map_texts)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 
 
 def main() -> None:
     configure_logging()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
     try:
         app(prog_name="djl-llm")
     except LoadError as error:

@@ -10,6 +10,7 @@ from rich.console import Console
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a checkpoint's folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+TensorParallel = Annotated[int | None, typer.Option("--tensor-parallel", min=1, help="Split the model over N ranks.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")]
 Adapters = Annotated[
     list[str] | None, typer.Option("--adapter", metavar="NAME=PATH", help="A LoRA adapter. Repeatable.")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from handlers.cli.common import Model, Options
+from handlers.cli.common import Model, Options, TensorParallel
 from handlers.cli.options import gather_properties
 from handlers.cli.prompts_file import read_prompts
 from utilities.errors import LoadError, RequestError
@@ -38,6 +38,7 @@ def generate(
     compare: Annotated[bool, typer.Option("--compare", help="Show the base model beside the adapter.")] = False,
     random_init: Annotated[bool, typer.Option("--random-init", help="Random weights, to size a machine.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per prompt.")] = False,
+    tensor_parallel: TensorParallel = None,
     options: Options = None,
 ) -> None:
     """Generate from MODEL in this process."""
@@ -56,7 +57,7 @@ def generate(
     items = read_prompts(prompts) if prompts else [{"prompt": prompt}]
     if random_init:  # an EOS would come by chance, and cut the measurement short
         options, parameters["ignore_eos_token"] = [*(options or ()), "load_format=dummy"], True
-    properties = gather_properties(model, options, [f"{ADAPTER_NAME}={adapter}"] if adapter else [])
+    properties = gather_properties(model, options, [f"{ADAPTER_NAME}={adapter}"] if adapter else [], tensor_parallel)
 
     from handlers.cli.generating import Run  # brings torch
 

@@ -16,6 +16,9 @@ from handlers.packaging import dependencies
 from handlers.packaging.archive import write_package
 from handlers.packaging.targets import IMAGE_PYTHON, TARGETS
 from utilities.atomic import written_whole
+from utilities.model.files import is_adapter
+from utilities.model.sources import base_of
+from utilities.settings import Settings
 
 
 class TargetName(str, enum.Enum):
@@ -44,6 +47,8 @@ def package(
 
     contents = contents_of(properties, layout, flash_attn_wheel or [])
     inputs = [source for source in contents.values() if isinstance(source, Path)]
+    if (given := Path(model).expanduser()).is_dir():  # an adapter, whose merged copy is what the contents name
+        inputs += [given, *([base_of(given, Settings.from_properties(properties))] if is_adapter(given) else [])]
     description = {"target": target.value, "model": properties["served_model_name"]}
     with written_whole(out, overwrite=force, inputs=inputs) as draft, tempfile.TemporaryDirectory() as scratch:
         wheels = dependencies.download(layout.lacks, python_version, Path(scratch))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from utilities.errors import LoadError
-from utilities.text_files import read_text
+from utilities.text_files import JSON_SUFFIXES, read_text
 
+SETTING_KEYS = ("parameters", "adapters", "adapter_id")
 PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 def read_prompts(file: Path) -> list[dict[str, Any]]:
@@ -34,4 +34,7 @@ def _record(line: str, where: str) -> dict[str, Any]:
     key = next((key for key in PROMPT_KEYS if isinstance(record, dict) and record.get(key) is not None), None)
     if key is None or not isinstance(record[key], list if key == "messages" else str):
         raise LoadError(f"{where}: should be a string, or an object with a list of messages or a string as its prompt")
+    if settings := [key for key in SETTING_KEYS if record.get(key)]:
+        raise LoadError(f"{where}: {settings[0]} would have no effect. The flags apply to every prompt")
+    record = {name: value for name, value in record.items() if name not in ("error", "base_error")}  # an earlier run's
     return record if key == "messages" else {**record, "prompt": record[key]}

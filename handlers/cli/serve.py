@@ -13,11 +13,12 @@ from typing import Annotated
 
 import typer
 
-from handlers.cli.common import Adapters, Model, Options, console
-from handlers.cli.options import gather_properties
+from handlers.cli.common import Adapters, Model, Options, TensorParallel, console
+from handlers.cli.options import gather_options, gather_properties
 from handlers.hosts import djl_serving
 from utilities.errors import LoadError
-from utilities.settings import DJL_KEYS
+from utilities.launcher import place_to_join
+from utilities.settings import DJL_KEYS, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +37,20 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on loopback. 0 picks a free one.")] = 8080,
     server: Annotated[Server | None, typer.Option(help="Default: DJL Serving if it is on PATH.")] = None,
     adapters: Adapters = None,
+    tensor_parallel: TensorParallel = None,
     options: Options = None,
 ) -> None:
     """Serve MODEL at /invocations until Ctrl-C."""
     _exit_on_signals()
-    server = _choose(server)
-    with _bind(port) as listener:  # before the model loads, so that a port in use is reported at once
+    asked = gather_options(options) | ({"tensor_parallel_degree": str(tensor_parallel)} if tensor_parallel else {})
+    place = place_to_join(Settings.from_properties(asked))
+    if place and server is Server.djl:
+        raise LoadError("Under a launcher, use the embedded server. DJL Serving starts its own ranks")
+    server = Server.embedded if place else _choose(server)
+    with _bind(0 if place and place.rank else port) as listener:  # first, so that a port in use is reported at once
         port = listener.getsockname()[1]
         announce = partial(_announce, f"http://{LOOPBACK}:{port}")
-        properties = gather_properties(model, options, adapters)
+        properties = gather_properties(model, options, adapters, tensor_parallel)
         if server is Server.djl:
             listener.close()
             djl_serving.run(properties, LOOPBACK, port, announce)

@@ -21,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 from handlers.hosts import descriptions
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
-from utilities.errors import RequestError
+from utilities.errors import LoadError, RequestError
 from utilities.exchange import Call, Route
 from utilities.input_processing import ROUTE_FORMATS
 from utilities.output_formatting import JSON, error_chunk
@@ -42,8 +42,11 @@ def run(service: TextGenerationService, listener: socket.socket, on_ready: Calla
     """Serve until SIGINT or SIGTERM."""
     server = _Server(service)
     listener.listen(server.config.backlog)
+    service.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))  # for a supervisor to restart us
     on_ready()
     server.run([listener])
+    if service.failure.done():
+        raise LoadError(str(service.failure.result()))
 
 
 class _Server(uvicorn.Server):

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from utilities.exchange import Cancel, Chunk, Send
+
+# More than asyncio's own, since requests for an adapter that is loading wait in them.
+_STARTERS = ThreadPoolExecutor(256, thread_name_prefix="start")
 
 
 async def stream_chunks(start: Callable[[Send], Cancel]) -> AsyncGenerator[Chunk, None]:
@@ -17,7 +21,7 @@ async def stream_chunks(start: Callable[[Send], Cancel]) -> AsyncGenerator[Chunk
         loop.call_soon_threadsafe(queue.put_nowait, chunk)
 
     # Off the loop, so that tokenizing a long prompt does not stall other streams.
-    starting = loop.run_in_executor(None, start, send)
+    starting = loop.run_in_executor(_STARTERS, start, send)
     try:
         await asyncio.shield(starting)
         while not (chunk := await queue.get()).last:

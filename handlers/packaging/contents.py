@@ -18,13 +18,13 @@ from utilities.kernels.cpu.library import library_file
 from utilities.model.adapters import FOLDER, adapters_in
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.files import ADAPTER_CONFIG, small_files, weight_files
-from utilities.model.low_rank import MERGE_IT, sites_of
+from utilities.model.low_rank import MERGE_IT, servable_deltas
 from utilities.model.peft import PeftAdapter
 from utilities.model.selection import WHEEL_FOLDER, wheel_folders
 from utilities.model.spec import DecoderSpec
 from utilities.model.vocabulary import load_tokenizer
 from utilities.model.weights import StoredWeights
-from utilities.settings import Settings
+from utilities.settings import Settings, is_known, report_unused_options
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,9 @@ def contents_of(properties: Mapping[str, str], target: Target, flash_wheels: Seq
     if isinstance(spec, DecoderSpec):
         StoredWeights(checkpoint, spec).check()
 
-    options = {key: value for key, value in properties.items() if key not in LOCAL_OPTIONS} | target.options
+    report_unused_options(properties)  # they stay out of the package, since they may be secrets
+    options = {key: value for key, value in properties.items() if is_known(key) and key not in LOCAL_OPTIONS}
+    options |= target.options
     contents: dict[str, Path | bytes] = {
         target.checkpoint + file.name: file for file in _files_of(checkpoint, settings)
     }
@@ -89,7 +91,7 @@ def _adapters(folders: Mapping[str, Path], spec: DecoderSpec | UnsupportedError)
                 raise LoadError("its name should be fit for a folder")
             if isinstance(spec, UnsupportedError):
                 raise LoadError(f"This model runs on transformers, {MERGE_IT}")
-            sites_of(adapter := PeftAdapter(folder), spec)
+            servable_deltas(adapter := PeftAdapter(folder), spec)
         except LoadError as error:
             raise LoadError(f"The adapter {name!r} is refused: {error}") from None
         files |= {f"{FOLDER}/{name}/{file.name}": file for file in (folder / ADAPTER_CONFIG, adapter.file)}

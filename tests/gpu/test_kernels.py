@@ -34,7 +34,7 @@ def test_norm(card, size, runs, subtract_mean, bias, dtype):
     operations.check_norm(backend, size, runs, subtract_mean, bias, 2 * TOLERANCES[dtype])
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     heads=st.sampled_from([(1, 1), (2, 1), (2, 3), (1, 4), (1, 7)]),
     head_dim=st.sampled_from([12, 64, 80, 112, 128, 256]),

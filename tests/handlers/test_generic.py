@@ -1,6 +1,8 @@
 """Models that transformers runs for us, with our sampling, stops and streams."""
 
 import json
+import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,6 +130,14 @@ def test_mpt_goes_to_transformers_only_if_its_class_has_the_whole_config(tmp_pat
         load(write_mpt(tmp_path, **quantized))
     with pytest.raises(LoadError, match="transformers cannot be trusted"):
         load(write_mpt(tmp_path, attn_config={"alibi_bias_max": 16}, **quantized))
+
+
+def test_a_model_is_offloaded_to_disk_and_gives_the_same_tokens(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    folder = write_llama(tmp_path / "model", num_hidden_layers=6)
+    offloaded = load(folder, max_memory={"cpu": "400KB"}, offload_folder=tmp_path / "offload")
+    assert re.search(r"Modules per device: .*\d on disk", caplog.text)
+    assert token_ids(generate(offloaded, "my garden")) == token_ids(generate(load(folder, dtype="fp32"), "my garden"))
 
 
 def test_missing_tensors_are_not_filled_with_noise(tmp_path):

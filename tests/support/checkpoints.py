@@ -146,6 +146,6 @@ def write_model(folder, config, dtype=torch.float32, tokenizer=tokenizers.byte_l
     model.load_state_dict(randomised({name: each.shape for name, each in model.named_parameters()}), strict=False)
     model.to(dtype).save_pretrained(folder)  # under the names that published checkpoints have
     (folder / "generation_config.json").unlink()
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__], **config}))
     tokenizers.save(tokenizer, folder)
     return folder

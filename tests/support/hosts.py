@@ -71,6 +71,25 @@ def joined(records):
     return "".join(record["token"]["text"] for record in records)
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def torchrun_node(folder, arguments):
+    """The command and variables of one of two nodes. They meet in a file, since torchrun's store listens everywhere."""
+    meeting = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={folder}/meeting",
+        "--rdzv-id=test",
+    ]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--local-addr=127.0.0.1", *meeting]
+    return [*command, *arguments], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from typer.testing import CliRunner
 
 from handlers.cli import app
@@ -48,7 +49,9 @@ def djl_engine():
     require("javac", "mvn")
     pom = SUPPORT / "pom.xml"
     folder = cache_directory() / f"djl-engine-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
-    if not folder.exists():
+    with FileLock(folder.with_suffix(".lock")):
+        if folder.exists():
+            return folder
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, "engine")
             shutil.copy(pom, scratch)  # Maven writes beside its pom

@@ -41,11 +41,11 @@ def test_options_without_effect_are_reported(caplog, monkeypatch):
     monkeypatch.setenv("OPTION_ROLLING_BATCH", "vllm")
     monkeypatch.setenv("OPTION_DTYPE", "bf16")
     report_unused_options(
-        {"quantize": "awq", "tensor_parallel_degree": 4, "pipeline_parallel_degree": 1, "gpu.maxWorkers": "1"}
+        {"quantize": "awq", "pipeline_parallel_degree": 4, "task": "text-generation", "gpu.maxWorkers": "1"}
         | {"rolling_batch": "disable", "dtype": "bf16", "entryPoint": "model.py"}
     )
     reported = [record.getMessage().split()[0] for record in caplog.records]
-    assert reported == ["option.quantize", "option.tensor_parallel_degree", "OPTION_ROLLING_BATCH"]
+    assert reported == ["option.quantize", "option.pipeline_parallel_degree", "OPTION_ROLLING_BATCH"]
 
 
 def test_the_kv_cache_must_hold_one_request(tiny_mpt, caplog):

@@ -41,9 +41,9 @@ class Memory:
     total: int
 
     @classmethod
-    def of(cls, device: torch.device) -> Memory:
+    def of(cls, device: torch.device, sharing_the_machine: int = 1) -> Memory:
         if device.type != "cuda":
-            return cls(available_memory(), total=0)
+            return cls(available_memory() // sharing_the_machine, total=0)
         torch.cuda.empty_cache()
         return cls(*torch.cuda.mem_get_info(device))
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -14,16 +16,17 @@ from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.engine import Runner
 from utilities.engine.runner import DecoderRunner
 from utilities.engine.transformers_runner import TransformersRunner
-from utilities.errors import LoadError
+from utilities.errors import LoadError, RequestError
 from utilities.kernels.interface import PAGE_TOKENS, Adapter, Backend, dtype_name
 from utilities.model.assembly import assemble_decoder
 from utilities.model.checkpoint import Checkpoint
-from utilities.model.low_rank import MERGE_IT, sites_of
+from utilities.model.decoder import Peers
+from utilities.model.low_rank import MERGE_IT, servable_deltas, sites_of
 from utilities.model.peft import PeftAdapter
 from utilities.model.selection import select_backend, select_device
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
-from utilities.model.weights import Weights, weight_bytes
+from utilities.model.weights import RandomWeights, StoredWeights, Weights, weight_bytes
 from utilities.settings import Settings
 
 ACTIVATIONS_PER_HIDDEN = 24  # as a gated MLP four times as wide has
@@ -37,14 +40,30 @@ class Loaded:
     vocab_size: int
     load_adapter: Callable[[Path], Adapter]
     decoder_start: tuple[int, ...] = ()
+    failure: Future[RequestError] = field(default_factory=Future)  # done once it can never run another step
+    close: Callable[[], None] = lambda: None
 
 
-def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loaded:
+class LoadingPeers(Peers, Protocol):
+    sharing_the_machine: int
+
+    def agree(self, backend: Backend, capacity: Capacity) -> Capacity: ...
+
+
+def open_weights(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
+    if settings.load_format == "dummy":
+        return RandomWeights(spec, checkpoint.stated_dtype, select_device(settings))
+    return StoredWeights(checkpoint, spec)
+
+
+def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights, peers: LoadingPeers | None = None) -> Loaded:
     with _out_of_memory("checking the back end. Stop what else is using the card, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
     with _out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
-        decoder = assemble_decoder(weights, spec, backend)
-    capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
+        decoder = assemble_decoder(weights, spec, backend, peers)
+    memory = Memory.of(backend.device, peers.sharing_the_machine if peers else 1)
+    capacity = plan_capacity(settings, Footprint.of(spec, backend), memory)
+    capacity = peers.agree(backend, capacity) if peers else capacity
     with _out_of_memory(
         "setting up the KV cache and the graphs. Lower option.gpu_memory_utilization, option.kv_cache_tokens or "
         "option.max_rolling_batch_size"
@@ -54,7 +73,7 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
 
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded:
-    with _out_of_memory("loading the weights. Lower option.dtype, or use a device with more"):
+    with _out_of_memory("loading the weights. Lower option.dtype, or set option.device_map=auto"):
         model = TransformersModel(checkpoint, settings, select_device(settings))
     footprint = Footprint(
         model.device,
@@ -70,7 +89,7 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
 
 def _load_adapter(spec: DecoderSpec, backend: Backend, folder: Path) -> Adapter:
     with _out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
-        return backend.load_adapter(sites_of(PeftAdapter(folder), spec))
+        return backend.load_adapter(sites_of(servable_deltas(PeftAdapter(folder), spec), spec))
 
 
 def _refuse_adapter(_: Path) -> Adapter:
@@ -81,7 +100,7 @@ def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:
     remedy = (
         "Lower option.dtype to fp16 or bf16"
         if dtype == torch.float32
-        else "Free some memory, or use a device with more"
+        else "Raise option.tensor_parallel_degree, or set option.device_map=auto"
     )
     return f"They take {weight_bytes(spec, dtype) / 1e9:.1f} GB in {dtype_name(dtype)}. {remedy}"
 

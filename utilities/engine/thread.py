@@ -15,6 +15,7 @@ from utilities.generation import Event, Failed, Request
 
 logger = logging.getLogger(__name__)
 
+STUCK_SECONDS = 2
 LIMIT_OPTIONS = "option.max_rolling_batch_size plus option.max_queued_requests"
 
 Listener: TypeAlias = Callable[[Event], None]
@@ -27,7 +28,8 @@ class EngineThread:
         self._engine = engine
         self._limit = engine.capacity.sequences + max_queued
         self._listeners: dict[Request, Listener] = {}
-        self._admission = threading.Lock()
+        self._admission = threading.RLock()  # also held to deliver, which `abandon` does from another thread
+        self._abandoned: RequestError | None = None
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -42,6 +44,8 @@ class EngineThread:
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """All of them are admitted, or none."""
         with self._admission:
+            if self._abandoned:
+                raise RequestError(str(self._abandoned), self._abandoned.status)
             if len(self._listeners) + len(requests) > self._limit:
                 raise RequestError(f"The server is at its limit of {self._limit} sequences ({LIMIT_OPTIONS})", 429)
             self._listeners.update(dict.fromkeys(requests, listener))
@@ -53,10 +57,18 @@ class EngineThread:
     def fail_all(self, error: RequestError) -> None:
         self._inbox.put(partial(self._fail_all, error))
 
+    def abandon(self, error: RequestError) -> None:
+        """Fail all requests, now and from now on, without waiting for a step that may never end."""
+        logger.error("%s", error)
+        with self._admission:
+            self._abandoned = error
+            for request in list(self._listeners):
+                self._deliver(Failed(request, error))
+
     def stop(self) -> None:
         """Wait for the current step. Python must not unmap the weights under it when the process ends."""
         self._inbox.put(None)
-        self._thread.join()
+        self._thread.join(STUCK_SECONDS if self._abandoned else None)
 
     def _run(self) -> None:
         while True:
@@ -65,8 +77,10 @@ class EngineThread:
                 if command is None:
                     return
                 command()
-            for event in self._engine.step():
-                self._deliver(event)
+            events = self._engine.step()
+            with self._admission:
+                for event in events:
+                    self._deliver(event)
 
     def _add(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -90,7 +104,7 @@ class EngineThread:
         if listener is None:
             return
         if isinstance(event, Failed) or event.finish_reason:
-            del self._listeners[event.request]
+            self._listeners.pop(event.request, None)
         try:
             listener(event)
         except Exception:

@@ -184,6 +184,9 @@ class Operations(Protocol):
 
     def keep_sampled(self, x: Rows) -> Rows: ...
 
+    def through(self, function: Callable[[torch.Tensor], torch.Tensor], x: Rows) -> Rows:
+        """Call torch code, such as a collective, that keeps the shape. Unlike the others, it may overwrite `x`."""
+
 
 class Backend(Protocol):
     description: str

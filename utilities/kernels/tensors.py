@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,9 @@ class TensorOperations:
     def rotation(self, rope: Rope) -> Tensor:
         angles = self._positions[:, None] * rope.frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
+
+    def through(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return function(x) if len(x) else x
 
     def keep_sampled(self, x: Tensor) -> Tensor:
         self._only_sampled = True

@@ -8,13 +8,13 @@ import torch
 
 from utilities.errors import LoadError
 from utilities.kernels.interface import Backend, Matrix, Norm, Projection
-from utilities.model.decoder import Decoder, Layer
+from utilities.model.decoder import Decoder, Layer, Peers
 from utilities.model.layout import qkv_in_decoder_order
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
 
 
-def assemble_decoder(weights: Weights, spec: DecoderSpec, backend: Backend) -> Decoder:
+def assemble_decoder(weights: Weights, spec: DecoderSpec, backend: Backend, peers: Peers | None = None) -> Decoder:
     parts, names = _Parts(weights, spec, backend), spec.names
     # The largest tensors come first, while their second copy is the only other thing in memory.
     embedding = parts.table(names.embedding)
@@ -25,6 +25,7 @@ def assemble_decoder(weights: Weights, spec: DecoderSpec, backend: Backend) -> D
         positions=parts.table(names.positions) if names.positions else None,
         embedding_norm=parts.norm(names.embedding_norm) if names.embedding_norm else None,
         layers=[parts.layer(number) for number in range(spec.layers)],
+        peers=peers,
         final_norm=parts.norm(names.final_norm),
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ from huggingface_hub import snapshot_download
 from utilities.errors import LoadError
 from utilities.settings import Settings
 
-SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt", "*.jinja", "model_config.yaml"]
+TOKENIZER_FILES = (
+    "tokenizer* special_tokens_map.json added_tokens.json vocab.* merges.txt *.model chat_template.*".split()
+)
+SMALL_FILES = [*"config.json generation_config.json quant*_config.json model_config.yaml".split(), *TOKENIZER_FILES]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
 ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
@@ -24,11 +28,18 @@ def locate(settings: Settings, *, with_weights: bool = True) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
         if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, LITGPT_CONFIG)):
-            raise LoadError(f"{folder} has no config.json. Set option.model_id to a Hub id or a checkpoint's folder")
+            inside = ", ".join(sorted(found.parent.name for found in folder.glob("*/*config.json"))[-3:])
+            remedy = (
+                f"Name a folder inside it, such as {inside}"
+                if inside
+                else "Set option.model_id to a Hub id or a checkpoint's folder"
+            )
+            raise LoadError(f"{folder} has no config.json. {remedy}")
         return folder
     if model.startswith(("/", ".", "~")):
         raise LoadError(f"{model} is not a folder")
-    folder = _download(model, revision, [*SMALL_FILES, "*.py"] if settings.trust_remote_code else SMALL_FILES)
+    code = ["*.py"] if settings.trust_remote_code else []
+    folder = _download(model, revision, [*SMALL_FILES, ADAPTER_CONFIG, "*.index.json", *code])
     choices = [*WEIGHT_FILES, LITGPT_WEIGHTS, *ADAPTER_FILES]
     for name in choices if with_weights else ():
         _download(model, revision, [file.name for file in _files_of(folder, name)])
@@ -59,11 +70,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise LoadError(f"{folder / LITGPT_CONFIG} cannot be read as a YAML mapping: {reason}") from error
 
 
-def small_files(folder: Path, with_code: bool) -> list[Path]:
-    """The configs and the tokenizer. The weights' indexes and a package's manifest are not among them."""
-    found = {file for pattern in (*SMALL_FILES, *["*.py"] * with_code) for file in folder.glob(pattern)}
-    others = (".index.json", "manifest.json")
-    return sorted(file for file in found if file.is_file() and not file.name.endswith(others))
+def small_files(folder: Path, with_code: bool = False, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
+    """By name, since a training run's folder also holds data and logs."""
+    found = {file for pattern in (*patterns, *["*.py"] * with_code) for file in folder.glob(pattern)}
+    return sorted(file for file in found if file.is_file())
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 
 from utilities.errors import LoadError
@@ -16,21 +18,9 @@ MOST_RANK = MOST_SITE_RANK // 3
 MERGE_IT = "so it cannot be served unmerged. Serve its folder as the model, or run djl-llm merge"
 
 
-def sites_of(adapter: PeftAdapter, spec: DecoderSpec) -> list[LowRank | None]:
+def sites_of(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LowRank | None]:
     """One entry for each of the decoder's sites, in their order."""
-    names, shapes = spec.names, tensor_shapes(spec)
-    modules = {
-        "qkv": names.qkv,
-        "attention_output": [names.attention_output],
-        "mlp_up": [*filter(None, [names.mlp_gate]), names.mlp_up],
-        "mlp_down": [names.mlp_down],
-    }
-    fused = [
-        [f"{name.format(layer)}.weight" for name in modules[site]] for layer in range(spec.layers) for site in SITES
-    ]
-    # Each as [outputs, inputs].
-    sizes = {name: shapes[name][:: -1 if spec.layout.transposed else 1] for site in fused for name in site}
-    deltas = _checked_deltas(adapter, sizes, {*shapes, f"{names.head}.weight"})
+    names, (fused, sizes) = spec.names, _matrices(spec)
 
     def join(site: str, parts: list[str]) -> LowRank | None:
         if not (present := [deltas[name] for name in parts if name in deltas]):
@@ -50,8 +40,9 @@ def sites_of(adapter: PeftAdapter, spec: DecoderSpec) -> list[LowRank | None]:
     return list(map(join, SITES * spec.layers, fused))
 
 
-def _checked_deltas(adapter: PeftAdapter, sizes: dict[str, tuple[int, ...]], stored: set[str]) -> dict[str, Delta]:
-    deltas = {}
+def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec) -> dict[str, Delta]:
+    """By the names of the weights that they change."""
+    deltas, (_, sizes), stored = {}, _matrices(spec), {*tensor_shapes(spec), f"{spec.names.head}.weight"}
     for module, delta in adapter.deltas.items():
         name = stored_name(f"{module}.weight", stored)
         if name is None:
@@ -68,3 +59,18 @@ def _checked_deltas(adapter: PeftAdapter, sizes: dict[str, tuple[int, ...]], sto
     if adapter.replacements:
         raise LoadError(f"It replaces {min(adapter.replacements)} whole, {MERGE_IT}")
     return deltas
+
+
+def _matrices(spec: DecoderSpec) -> tuple[list[list[str]], dict[str, tuple[int, ...]]]:
+    """The weights that each site fuses, and each one's [outputs, inputs]."""
+    names, shapes = spec.names, tensor_shapes(spec)
+    modules = {
+        "qkv": names.qkv,
+        "attention_output": [names.attention_output],
+        "mlp_up": [*filter(None, [names.mlp_gate]), names.mlp_up],
+        "mlp_down": [names.mlp_down],
+    }
+    fused = [
+        [f"{name.format(layer)}.weight" for name in modules[site]] for layer in range(spec.layers) for site in SITES
+    ]
+    return fused, {name: shapes[name][:: -1 if spec.layout.transposed else 1] for site in fused for name in site}

@@ -16,7 +16,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from utilities.errors import LoadError
 from utilities.model.checkpoint import Checkpoint
-from utilities.model.files import ADAPTER_CONFIG, small_files
+from utilities.model.files import TOKENIZER_FILES, read_json, small_files
 from utilities.model.peft import HEADS, Delta, PeftAdapter, stored_name
 
 SHARD_BYTES = 1 << 30  # about as much as is in memory at once
@@ -24,23 +24,38 @@ SHARD_BYTES = 1 << 30  # about as much as is in memory at once
 
 def write_merged(adapter: PeftAdapter, base: Checkpoint, folder: Path) -> None:
     if "quantization_config" in base.config or not (base.folder / "config.json").is_file():
-        raise LoadError(f"{base.folder} should be a transformers checkpoint that is not quantized")
+        raise LoadError(
+            f"{base.folder} should be a transformers checkpoint that is not quantized. Name one with --base or "
+            "option.base_model"
+        )
     merge = _Merge(adapter, base)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(_shards(merge.tensors()), start=1):
         file = f"model-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
-    # A fine-tune's own tokenizer, where it saved one, may have new tokens or a new template.
-    for source in (base.folder, adapter.folder):
-        for path in small_files(source, with_code=source == base.folder):
-            if path.name not in (ADAPTER_CONFIG, "config.json"):
-                shutil.copyfile(path, folder / path.name)
+    for source in _small_files(adapter.folder, base.folder):
+        shutil.copyfile(source, folder / source.name)
     for name, content in {
         "config.json": merge.config,
         "model.safetensors.index.json": {"metadata": {}, "weight_map": weight_map},
     }.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _small_files(adapter: Path, base: Path) -> list[Path]:
+    """A fine-tune's own tokenizer may have new tokens or a new template, so none of the base's may be mixed into it."""
+    files = {file.name: file for file in small_files(base, with_code=True)}
+    if (adapter / "tokenizer_config.json").is_file():
+        own = small_files(adapter, patterns=TOKENIZER_FILES)
+        has_vocabulary = any(file.name in ("tokenizer.json", "tokenizer.model", "vocab.json") for file in own)
+        has_template = "chat_template" in read_json(adapter / "tokenizer_config.json") or any(
+            adapter.glob("chat_template.*")
+        )
+        for file in small_files(base, patterns=TOKENIZER_FILES):
+            if has_template if file.stem == "chat_template" else has_vocabulary:
+                del files[file.name]
+    return list((files | {file.name: file for file in small_files(adapter)}).values())
 
 
 class _Merge:

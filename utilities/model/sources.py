@@ -11,7 +11,16 @@ from filelock import FileLock
 from utilities.atomic import written_whole
 from utilities.errors import LoadError
 from utilities.machine import cache_directory
-from utilities.model.files import ADAPTER_CONFIG, is_adapter, locate, read_json
+from utilities.model.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    SMALL_FILES,
+    is_adapter,
+    locate,
+    read_json,
+    small_files,
+    weight_files,
+)
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -24,6 +33,10 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
     with_weights &= settings.load_format != "dummy"
     folder = locate(settings, with_weights=with_weights)
     if not is_adapter(folder):
+        if with_weights and (folder / ADAPTER_CONFIG).is_file():
+            logger.warning(
+                "%s also holds an adapter, which is not applied. If it should be, run djl-llm merge.", folder
+            )
         return folder
     base = base_of(folder, settings, with_weights=with_weights)
     if not with_weights:
@@ -45,6 +58,7 @@ def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> 
     remedy = "Name it with option.base_model, or to djl-llm merge with --base"
     if not isinstance(base, str) or not base:
         raise LoadError(f"{adapter / ADAPTER_CONFIG} names no base model. {remedy}")
+    base = str(settings.path(base)) if settings.model_dir and settings.path(base).is_dir() else base
     revision = None if settings.base_model else config.get("revision")
     try:
         base_settings = Settings(model_id=base, revision=revision, trust_remote_code=settings.trust_remote_code)
@@ -64,7 +78,12 @@ def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> N
         write_merged(PeftAdapter(adapter), Checkpoint(base), draft)
 
 
-def _fingerprint(*folders: Path) -> str:
-    files = [file for folder in folders for file in sorted(folder.resolve().iterdir()) if file.is_file()]
-    facts = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+def _fingerprint(adapter: Path, base: Path) -> str:
+    """Of the files that a merge reads. A training run goes on writing others beside them."""
+    files = (
+        small_files(adapter, patterns=[*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES])
+        + small_files(base)
+        + weight_files(base)
+    )
+    facts = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr((MERGE_VERSION, facts)).encode()).hexdigest()[:16]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from utilities.errors import LoadError
 from utilities.model.checkpoint import Checkpoint
 from utilities.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
@@ -28,14 +33,16 @@ class Past(NamedTuple):
 class TransformersModel:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, device: torch.device) -> None:
         self._model = model = _load(checkpoint, settings, device)
-        self.device: torch.device = model.device
+        self.device: torch.device = (
+            device if model.device.type == "meta" else model.device
+        )  # its first layer is offloaded
         self.dtype: torch.dtype = model.dtype
         self.description = f"transformers' {type(model).__name__} on {self.device}"
         self._accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._accepted), "past_key_values")
 
         config = model.config.get_text_config(decoder=True)
-        stated = next(filter(None, (getattr(config, key, None) for key in LENGTH_KEYS)), None)
+        stated = stated_positions(config)
         self.positions: int = stated or UNSTATED_POSITIONS
         self.reachable_positions: float = stated or math.inf
         self.decoder_start = _decoder_start(model.generation_config) if model.config.is_encoder_decoder else ()
@@ -65,7 +72,9 @@ class TransformersModel:
             output = self._model(decoder_input_ids=new, encoder_outputs=encoded, use_cache=True, **inputs)
         else:
             output = self._model(input_ids=new, use_cache=True, **inputs)
-        return Past(len(tokens), output.get(self._cache_name), encoded), output.logits[0, -rows:].clone()
+        return Past(len(tokens), output.get(self._cache_name), encoded), output.logits[0, -rows:].to(
+            self.device, copy=True
+        )
 
 
 def _decoder_start(generation: Any) -> tuple[int, ...]:
@@ -73,23 +82,55 @@ def _decoder_start(generation: Any) -> tuple[int, ...]:
     return (start,) if generation.forced_bos_token_id is None else (start, generation.forced_bos_token_id)
 
 
+def stated_positions(config: Any) -> int | None:
+    return next(filter(None, (getattr(config, key, None) for key in LENGTH_KEYS)), None)
+
+
+def pretrained(model_class: Any, checkpoint: Checkpoint, settings: Settings, **options: Any) -> Any:
+    with _explained(checkpoint):
+        model, report = model_class.from_pretrained(
+            checkpoint.folder,
+            dtype="auto" if settings.dtype == "auto" else getattr(torch, settings.dtype),
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    # transformers fills them with random numbers. BERT's pooler is absent from many checkpoints, and feeds nothing.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise LoadError(
+            f"{checkpoint.folder} lacks {len(missing)} tensors of {type(model).__name__}, such as {missing[0]}"
+        )
+    return model.eval()
+
+
 def _load(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Any:
-    trust = {"trust_remote_code": settings.trust_remote_code}
-    try:
-        config = AutoConfig.from_pretrained(checkpoint.folder, **trust)
+    with _explained(checkpoint):
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=settings.trust_remote_code)
         auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         if settings.load_format == "dummy":
             dtype = checkpoint.stated_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-            return auto.from_config(config, dtype=dtype, **trust).to(device).eval()
-        quantized = "quantization_config" in checkpoint.config  # such a model cannot be moved once it is loaded
-        model, report = auto.from_pretrained(
-            checkpoint.folder,
-            dtype="auto" if settings.dtype == "auto" else getattr(torch, settings.dtype),
-            device_map=device if quantized else None,
-            output_loading_info=True,
-            **trust,
-        )
-        model = model if quantized else model.to(device)
+            return auto.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code).to(device).eval()
+    if settings.places_layers:
+        limits = {int(key) if key.isdecimal() else key: size for key, size in (settings.max_memory or {}).items()}
+        folder = settings.offload_folder and settings.path(settings.offload_folder)
+        placement = {
+            "device_map": settings.device_map or "auto",
+            "max_memory": limits or None,
+            "offload_folder": folder,
+        }
+        model = pretrained(auto, checkpoint, settings, **placement)
+        places = Counter(map(str, getattr(model, "hf_device_map", {"": model.device}).values()))
+        logger.info("Modules per device: %s", ", ".join(f"{count} on {place}" for place, count in places.items()))
+        return model
+    if "quantization_config" in checkpoint.config:  # it cannot be moved once it is loaded
+        return pretrained(auto, checkpoint, settings, device_map=device)
+    return pretrained(auto, checkpoint, settings).to(device)
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a config, a quantizer or the checkpoint's own code can raise anything
@@ -101,8 +142,3 @@ def _load(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> A
         raise LoadError(
             f"transformers cannot load {checkpoint.folder}: {' '.join(str(error).split())[:600]}"
         ) from error
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise LoadError(
-            f"{checkpoint.folder} lacks {len(missing)} tensors of {type(model).__name__}, such as {missing[0]}"
-        )
-    return model.eval()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,10 +15,13 @@ from handlers.hosts.djl.encoding import as_written
 from handlers.hosts.djl.rolling import RollingBatch
 from handlers.hosts.djl.starting import Service, starter_for
 from handlers.hosts.streaming import stream_chunks
+from handlers.service import TextGenerationService
 from utilities.errors import LoadError
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
+
+LAST_REPLIES_SECONDS = 1
 
 _loaded: list[Modes] = []  # in a worker there is one, and DJL's adapter calls do not say which handle they are for
 
@@ -70,6 +75,8 @@ class Modes:
             )
         if not service.initialized:
             service.initialize(properties)
+        if isinstance(service, TextGenerationService):
+            service.failure.add_done_callback(lambda _: _have_djl_restart_us())
         self.service, self.asynchronous = service, asynchronous
         self._start = starter_for(service)
         self.call: Callable[[Input], Output] = RollingBatch(self._start).step if rolling else service.inference
@@ -77,6 +84,10 @@ class Modes:
     async def frames(self, inputs: Input) -> AsyncIterator[Output]:
         async for chunk in stream_chunks(partial(self._start, inputs)):
             yield add_frame(new_output(), chunk)
+
+
+def _have_djl_restart_us() -> None:
+    threading.Timer(LAST_REPLIES_SECONDS, os._exit, [1]).start()
 
 
 def _in_async_engine(inputs: Input, modes: Modes | None) -> bool:

@@ -93,7 +93,7 @@ def test_a_prompts_file_reads_the_same_however_it_was_saved(tmp_path, encoding, 
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ("a\ncafé".encode("cp1252"), "line 2: not valid UTF-8"),
+        ("a\ncafé".encode("cp1252"), "not valid UTF-8"),
         (b'{"prompt": "a"}\n\n{"prompt": "b"', "line 3: not JSON"),
         (b'{"question": "a"}', "line 1: should be"),
         (b"\n \n", "no prompts"),

@@ -116,7 +116,8 @@ def test_it_answers_through_the_toolkit_with_workers_that_start_together(cpp, tm
         assert ("top_p" in wrong, "cannot stream" in streamed) == (True, True)
 
 
-def test_it_is_reproducible_and_its_manifest_is_true(cpp, tmp_path, tiny_mpt, adapter):
+def test_it_is_reproducible_and_its_manifest_is_true(cpp, tmp_path, tiny_mpt, adapter, monkeypatch):
+    monkeypatch.setenv("OPTION_HF_TOKEN", str(tmp_path))  # neither a secret nor a local path may get in
     wheel = wheels.build(tmp_path)
     arguments = ["--target=jumpstart", f"--adapter=mine={adapter}", f"--flash-attn-wheel={wheel}"]
     for name in ("first.tar.gz", "folder", "second.tar.gz"):

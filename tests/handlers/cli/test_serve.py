@@ -28,13 +28,6 @@ def path_without_djl():
     return os.pathsep.join(folder for folder in folders if not shutil.which("djl-serving", path=folder))
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_the_readmes_curl_lines_work_and_the_default_server_is_named(smollm):
     require("curl")
     port = hosts.free_port()
@@ -66,7 +59,7 @@ def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, 
         if host == "embedded":
             assert json.loads(stream.read().splitlines()[-1])["code"] == 503
         assert server.process.wait(30) == 0
-        hosts.wait_until(lambda: not any(map(is_alive, family)), seconds=10)
+        hosts.wait_until(lambda: not any(map(hosts.is_alive, family)), seconds=10)
         assert "Traceback" not in server.log
 
 

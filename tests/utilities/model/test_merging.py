@@ -114,3 +114,18 @@ def test_an_adapter_as_the_model_is_merged_once_and_again_when_it_changes(tmp_pa
     with pytest.raises(LoadError, match=r"option\.base_model"):
         load(adapter)
     assert load(adapter, base_model=base, attention_backend="torch").initialized
+
+
+def test_the_adapters_own_template_wins_and_its_other_files_stay_behind(tmp_path, pair, monkeypatch):
+    monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
+    adapter, base = pair
+    (base / "chat_template.jinja").write_text("base")
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    (adapter / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "tuned"}))
+    for content in ("[]", "[1]"):
+        (adapter / "train_data.json").write_text(content)
+        assert load(adapter, attention_backend="torch").tokenizer.chat_template == "tuned"
+    (merged,) = (tmp_path / "cache/merged").glob("*/")
+    assert not (merged / "train_data.json").exists()
+    with pytest.raises(LoadError, match="in use"):
+        djl_llm("package", adapter, adapter, "--force")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -11,7 +13,7 @@ from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedAdapter, PackedMatrix, pack
-from utilities.kernels.cpu.recorder import Buffer, Recorder
+from utilities.kernels.cpu.recorder import Buffer, Pause, Recorder
 from utilities.kernels.interface import (
     PAGE_TOKENS,
     Attention,
@@ -60,8 +62,10 @@ class CpuBackend:
 class Replay:
     def __init__(self, recorder: Recorder, logits: Buffer, library: Library, threads: int) -> None:
         self._recorder = recorder  # owns all that the program points at
-        steps = [abi.Instruction(abi.KINDS.index(type(op)), ctypes.addressof(op)) for op in recorder.instructions]
-        self._program = (abi.Instruction * len(steps))(*steps)
+        self._parts: list[Pause | ctypes.Array[abi.Instruction]] = []
+        for is_pause, run in groupby(recorder.instructions, key=lambda each: isinstance(each, Pause)):
+            alike: list[Any] = list(run)
+            self._parts += alike if is_pause else [_program(alike)]
         self._logits = logits.tensor
         self._run_step = library.run_step
         self._threads = threads
@@ -77,8 +81,17 @@ class Replay:
         )
         sizes = (len(batch.token_ids), sequences, len(batch.sampled_rows), page_table_width, len(runs))
         native_batch = abi.Batch(*sizes, *(array.ctypes.data for array in arrays), ctypes.addressof(runs))
-        self._run_step(self._program, len(self._program), native_batch, self._threads)
+        for part in self._parts:
+            if not isinstance(part, Pause):
+                self._run_step(part, len(part), native_batch, self._threads)
+            elif len(rows := part.tensor[: len(batch.sampled_rows if part.only_sampled else batch.token_ids)]):
+                rows.copy_(part.function(rows))
         return StepOutput(self._logits[: len(batch.sampled_rows)], torch.from_numpy(batch.cargo))
+
+
+def _program(operations: Sequence[ctypes.Structure]) -> ctypes.Array[abi.Instruction]:
+    steps = [abi.Instruction(abi.KINDS.index(type(each)), ctypes.addressof(each)) for each in operations]
+    return (abi.Instruction * len(steps))(*steps)
 
 
 def _page_elements(attention: Attention) -> int:

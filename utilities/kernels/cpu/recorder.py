@@ -6,7 +6,7 @@ import ctypes
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,9 +29,18 @@ class Buffer:
     view_of: Buffer | None = None  # keeps that buffer from being reused
 
 
+@dataclass(frozen=True)
+class Pause:
+    """Where the native program is cut, so that Python can replace some rows."""
+
+    function: Callable[[Tensor], Tensor]
+    tensor: Tensor
+    only_sampled: bool
+
+
 class Recorder:
     def __init__(self, max_tokens: int, max_sampled: int) -> None:
-        self.instructions: list[ctypes.Structure] = []
+        self.instructions: list[ctypes.Structure | Pause] = []
         self._max_tokens = max_tokens
         self._max_sampled = max_sampled
         self._arena = Arena()
@@ -125,6 +134,10 @@ class Recorder:
         out = self._new_buffer(x.tensor.shape[1], only_sampled=True)
         self.instructions.append(abi.KeepSampled(self._rows(x), self._rows(out)))
         return out
+
+    def through(self, function: Callable[[Tensor], Tensor], x: Buffer) -> Buffer:
+        self.instructions.append(Pause(function, x.tensor, x.only_sampled))
+        return x
 
     def _new_buffer(self, width: int, only_sampled: bool) -> Buffer:
         """Once the decoder drops a buffer, no later instruction can read it, so the next layer reuses its memory."""

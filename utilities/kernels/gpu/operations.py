@@ -90,6 +90,9 @@ class TritonOperations(TensorOperations):
             out[batch.fresh.first_row :] = _flash(self._flash_varlen, (queries, keys, values), batch.fresh, attention)
         return out
 
+    def through(self, function: Callable[[Tensor], Tensor], x: Tensor | Sum) -> Tensor:
+        return function(_added(x))
+
     def keep_sampled(self, x: Tensor | Sum) -> Tensor:
         return super().keep_sampled(_added(x))
 

@@ -1,0 +1,1 @@
+"""Work that is spread over several processes: tensor parallelism, and the dataset map."""

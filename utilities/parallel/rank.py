@@ -1,0 +1,81 @@
+"""What every rank does alike: load its shard, and run each step on it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from utilities.engine.capacity import Capacity
+from utilities.engine.loading import load_decoder, open_weights
+from utilities.engine.runner import DecoderRunner
+from utilities.errors import LoadError
+from utilities.kernels.interface import Adapter, Backend, Batch, Norm, StepOutput
+from utilities.model.checkpoint import Checkpoint
+from utilities.model.low_rank import sites_of
+from utilities.model.peft import Delta
+from utilities.model.sharding import Shard, ShardedWeights, part_of
+from utilities.model.spec import DecoderSpec
+from utilities.model.weights import weight_bytes
+from utilities.parallel.group import Group
+from utilities.settings import Settings
+
+
+class Rank:
+    def __init__(self, group: Group, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> None:
+        self._group, self.shard = group, Shard(spec, group.place.rank, group.place.size)
+        self.leads, self.sharing_the_machine = group.place.rank == 0, group.place.local_size
+        weights = ShardedWeights(open_weights(settings, checkpoint, spec), self.shard)
+        self.loaded = load_decoder(settings, self.shard.spec, weights, peers=self)
+        assert isinstance(self.loaded.runner, DecoderRunner)
+        self.runner, self._step = self.loaded.runner, self.loaded.runner.forward
+
+    def agree(self, backend: Backend, capacity: Capacity) -> Capacity:
+        """Rank 0's page numbers must exist everywhere, and graphs must be captured in step."""
+        self._backend = backend
+        plan = (type(backend), backend.dtype, backend.device.type, capacity.prefill_tokens, capacity.sequences)
+        reports = self._group.share("load", (plan, capacity, weight_bytes(self.shard.spec, backend.dtype)))
+        plans, capacities, self.weight_bytes = zip(*reports, strict=True)
+        if len(set(plans)) > 1:
+            raise LoadError("The ranks differ in their back end, dtype or batch limits. Give them the same options")
+        return replace(
+            capacity, context=min(each.context for each in capacities), pages=min(each.pages for each in capacities)
+        )
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._group.sum(tensor)
+
+    def normalise(self, norm: Norm, of_keys: bool, x: Tensor) -> Tensor:
+        """A norm over a row of queries or keys whose other columns are on other ranks."""
+        values, width = x.float(), self.shard.whole.qkv_widths[of_keys]
+        moments = torch.stack([values.sum(-1), values.square().sum(-1)]) / (self.shard.kv_copies if of_keys else 1)
+        mean, mean_square = self.sum(moments)[..., None] / width
+        if norm.subtract_mean:
+            values, mean_square = values - mean, (mean_square - mean.square()).clamp(min=0)
+        values = values * torch.rsqrt(mean_square + norm.eps) * norm.weight
+        return (values if norm.bias is None else values + norm.bias).to(x.dtype)
+
+    def load_adapter(self, deltas: dict[str, Delta]) -> Adapter:
+        """Where the inputs are cut, each rank expands its part of the reduction, and the ranks' sum adds those up."""
+        shard, ours = self.shard, {}
+        for name, delta in deltas.items():
+            module = name.removesuffix(".weight")
+            ours[name] = replace(delta, down=shard.of_inputs(module, delta.down), up=shard.of_outputs(module, delta.up))
+        return self._backend.load_adapter(sites_of(ours, shard.spec))
+
+    def step(self, batch: Batch) -> StepOutput:
+        """Only rank 0 gets the whole logits."""
+        ours, whole, ranks = self.shard.vocabulary, self.shard.whole.vocab_size, self.shard.ranks
+        inside = (ours.start <= batch.token_ids) & (batch.token_ids < ours.stop)
+        token_ids = np.where(inside, batch.token_ids - ours.start, len(ours)).astype(np.int32)
+        output = self._step(replace(batch, token_ids=token_ids))
+        if not len(output.logits):
+            return output
+        parts = self._group.gather(
+            functional.pad(output.logits, (0, whole // ranks + 2 - output.logits.shape[1])).contiguous()
+        )
+        columns = [part[:, : len(part_of(whole, rank, ranks))] for rank, part in enumerate(parts)]
+        return StepOutput(torch.cat(columns, dim=1), output.cargo) if parts else output
