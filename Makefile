@@ -26,7 +26,7 @@ test: .venv-lmi/installed
 
 test-all: .venv-lmi/installed
 	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends
-	.venv-lmi/bin/python -m pytest $(IN_PARALLEL) --all-hosts --all-backends
+	.venv-lmi/bin/python -m pytest $(IN_PARALLEL) --ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

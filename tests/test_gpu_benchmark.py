@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from tests.support.tools import ROOT
 def test_the_gpu_command_runs_at_tiny_shapes():
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--tests", "tests/gpu/test_device_picking.py"]
-    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTEST_ADDOPTS": ""})
     assert re.search(r"\d+ passed", printed)
     assert printed.count("Triton back end") == 2
     assert len(re.findall(r"single .* transformers .*x; \d+% of the bandwidth", printed)) == 2

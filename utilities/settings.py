@@ -35,6 +35,7 @@ DJL_KEYS = frozenset(
     pythonexecutable retry_threshold rolling_batch
     """.split()
 )
+PATH_OPTIONS = ("flash_attn_wheel_dir", "formatters", "offload_folder")
 # What these keys are when they ask for nothing.
 NEUTRAL_VALUES = {
     "pipeline_parallel_degree": "1",
@@ -72,6 +73,7 @@ class Settings(BaseModel):
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | Json[dict[str, int | str]] | None = None
     max_memory: Json[dict[str, int | str]] | None = None
     offload_folder: str | None = None
+    use_passive_workers: Literal["true"] = "true"  # DJL's. Otherwise it waits for ranks that only ever follow rank 0
 
     jumpstart_reply: Literal["nested", "generated_texts"] = "nested"
     tgi_compat: bool = False

@@ -12,6 +12,8 @@ from handlers.cli.common import configure_logging, console
 from handlers.cli.map import map_texts
 from utilities.errors import LoadError
 
+EXIT_SECONDS = 20
+
 app = typer.Typer(
     help="Serve, package and measure LLMs on DJL Serving.",
     no_args_is_help=True,
@@ -34,4 +36,5 @@ def main() -> None:
         app(prog_name="djl-llm")
     except LoadError as error:
         console.print(f"Error: {error}", style="red")
+        signal.alarm(EXIT_SECONDS)  # a GPU that still waits for a dead rank must not keep us alive
         sys.exit(1)

@@ -10,18 +10,11 @@ from pathlib import Path
 import typer
 
 from handlers.cli.common import console
-from handlers.hosts.model_directory import shipped
-from handlers.hosts.properties import options_in_environment, read_options
-from handlers.packaging.targets import TARGETS
+from handlers.cli.stored_options import options_stored_in
+from handlers.hosts.properties import options_in_environment
 from utilities.launcher import place_to_join
-from utilities.model.adapters import adapters_in
 from utilities.model.sources import checkpoint_folder
-from utilities.settings import DJL_KEYS, Settings
-
-logger = logging.getLogger(__name__)
-
-PATH_OPTIONS = ("flash_attn_wheel_dir", "formatters", "offload_folder")
-RUN_CODE = ("formatters", "trust_remote_code")
+from utilities.settings import PATH_OPTIONS, Settings
 
 
 def gather_options(options: Sequence[str] | None) -> dict[str, str]:
@@ -35,7 +28,7 @@ def gather_properties(
     model: str, options: Sequence[str] | None, adapters: Sequence[str] | None = None, tensor_parallel: int | None = None
 ) -> dict[str, str]:
     """With the model fetched, and every path made absolute, since DJL's worker runs elsewhere."""
-    stored, given = _stored_in(Path(model).expanduser()), gather_options(options)
+    stored, given = options_stored_in(Path(model).expanduser()), gather_options(options)
     properties = stored | given | {"model_id": stored.get("model_id", model)}
     properties.pop("checkpoint", None)
     if tensor_parallel:
@@ -51,35 +44,6 @@ def gather_properties(
     if named := settings.adapters | _pairs(adapters, "--adapter", "NAME=PATH"):
         properties["adapters"] = json.dumps({name: _absolute(folder) for name, folder in named.items()})
     return properties | {"model_id": _absolute(checkpoint_folder(settings)), "served_model_name": settings.model_name}
-
-
-def _stored_in(folder: Path) -> dict[str, str]:
-    """A folder may come from anywhere, so its file cannot make us run code, or change how DJL starts."""
-    file = next(
-        (each for each in (folder / "serving.properties", folder / "code/serving.properties") if each.is_file()), None
-    )
-    if file is None:
-        return {}
-    stored = read_options(file)
-    usual = [
-        *read_options(shipped("serving.properties")).items(),
-        *(item for each in TARGETS.values() for item in each.options.items()),
-    ]
-    withheld = [key for key in stored if key in RUN_CODE or key.lower() in DJL_KEYS]
-    if notable := [key for key in withheld if (key, stored[key]) not in usual and stored[key].lower() != "false"]:
-        logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))
-    taken = {key: value for key, value in stored.items() if key not in withheld and value}
-    settings = Settings.from_properties(taken | {"model_dir": str(folder)})
-    if settings.checkpoint or settings.model_id:
-        inside = settings.path(settings.model_id or settings.model)
-        taken["model_id"] = str(inside) if inside.is_dir() else settings.model
-    adapters = adapters_in([folder] if "model_id" in taken else []) | {
-        name: settings.path(path) for name, path in settings.adapters.items()
-    }
-    paths = {key: str(settings.path(taken[key])) for key in PATH_OPTIONS if key in taken}
-    if settings.base_model and settings.path(settings.base_model).is_dir():
-        paths["base_model"] = str(settings.path(settings.base_model))
-    return taken | paths | ({"adapters": json.dumps(adapters, default=str)} if adapters else {})
 
 
 def _pairs(arguments: Sequence[str] | None, flag: str, form: str) -> dict[str, str]:

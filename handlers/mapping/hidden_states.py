@@ -18,10 +18,13 @@ from safetensors.torch import save
 from handlers.mapping.models import load_model, tokenizer_of
 from handlers.mapping.server import InferenceServer
 from handlers.mapping.texts import read_texts
+from utilities.digests import sha256_of
 from utilities.errors import LoadError
 from utilities.launcher import Place, launched_place
-from utilities.model.files import read_json
+from utilities.model.files import read_json, weight_files
+from utilities.model.sources import checkpoint_folder
 from utilities.model.transformers_model import stated_positions
+from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ def write_hidden_states(
         **asdict(job),
         "rows": rows,
         "texts_sha256": digest.hexdigest(),
+        "weights_sha256": _digest_of_weights(job.model),
         "parts": files,
     }
     _check_that_it_is_ours(out, description)
@@ -84,6 +88,11 @@ def write_hidden_states(
                 out / files[part], save({"rows": torch.tensor(its_rows), "hidden_states": torch.stack(states)}), place
             )
     return description
+
+
+def _digest_of_weights(model: str) -> str:
+    """A name or a path stays the same when the model is trained again."""
+    return sha256_of(weight_files(checkpoint_folder(Settings(model_id=model))))
 
 
 def _pooled(layers: Sequence[int], pooling: str, output: Any) -> torch.Tensor:

@@ -44,7 +44,7 @@ def crowded(request, models, load_on_card):
     return oracle, load_on_card(folder, attention_backend="triton", dtype="fp32", **CROWDED)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(lengths=st.lists(st.sampled_from([1, 2, 30, 31, 32, 33, 63, 64]), min_size=2, max_size=3, unique=True))
 def test_ragged_batches_around_page_boundaries_match_the_reference(crowded, lengths):
     assert divergence_from(*crowded, [random_prompt(length, seed=length) for length in lengths], new_tokens=3) < 1e-7

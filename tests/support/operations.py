@@ -82,7 +82,7 @@ def check_norm(backend, size, runs, subtract_mean, bias, tolerance):
 def attention_of(kv_heads, group, head_dim, window, positions, device):
     heads = kv_heads * group
     slopes = alibi_slopes(heads, 8).to(device) if positions == "alibi" else None
-    pairs = {"rope": head_dim // 2, "partial rope": head_dim // 6}.get(positions)
+    pairs = {"rope": head_dim // 2, "partial rope": max(head_dim // 6, 1)}.get(positions)
     rope = pairs and Rope(torch.linspace(1, 0.01, pairs, device=device), scale=1.1)
     return Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, slopes), rope
 

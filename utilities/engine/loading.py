@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -46,6 +46,7 @@ class Loaded:
 
 class LoadingPeers(Peers, Protocol):
     sharing_the_machine: int
+    vocab_size: int  # the whole model's, which rank 0 samples from
 
     def agree(self, backend: Backend, capacity: Capacity) -> Capacity: ...
 
@@ -62,7 +63,8 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights, peers:
     with _out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
         decoder = assemble_decoder(weights, spec, backend, peers)
     memory = Memory.of(backend.device, peers.sharing_the_machine if peers else 1)
-    capacity = plan_capacity(settings, Footprint.of(spec, backend), memory)
+    footprint = Footprint.of(spec, backend)
+    capacity = plan_capacity(settings, replace(footprint, vocab_size=peers.vocab_size) if peers else footprint, memory)
     capacity = peers.agree(backend, capacity) if peers else capacity
     with _out_of_memory(
         "setting up the KV cache and the graphs. Lower option.gpu_memory_utilization, option.kv_cache_tokens or "

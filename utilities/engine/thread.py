@@ -68,7 +68,9 @@ class EngineThread:
     def stop(self) -> None:
         """Wait for the current step. Python must not unmap the weights under it when the process ends."""
         self._inbox.put(None)
-        self._thread.join(STUCK_SECONDS if self._abandoned else None)
+        self._thread.join(STUCK_SECONDS)
+        while self._thread.is_alive() and not self._abandoned:
+            self._thread.join(STUCK_SECONDS)
 
     def _run(self) -> None:
         while True:

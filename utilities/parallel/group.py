@@ -133,9 +133,15 @@ class Group:
                 beats.allreduce([closers]).wait()
         except RuntimeError:
             self.lost.set_result(None)
+            if self._uses_nccl:  # or its kernels would wait on the GPU for ever
+                self._nccl.abort()
 
     def _group_for(self, tensor: Tensor) -> Any:
         return self._nccl if tensor.is_cuda else self._gloo
+
+    @property
+    def _uses_nccl(self) -> bool:
+        return "_nccl" in vars(self)
 
     @cached_property
     def _nccl(self) -> Any:

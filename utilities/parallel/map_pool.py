@@ -70,7 +70,7 @@ class MapPool:
         """False once there are no more. All are made before any is sent, since making one can raise."""
         idle = [worker for worker in self.workers if worker not in self._busy]
         given = [batch for _, batch in zip(idle, batches, strict=False)]
-        fillers = [RecordBatch([], given[-1].inputs)] * len(idle) if given and self._in_step else []
+        fillers = [given[-1]._replace(numbers=[])] * len(idle) if given and self._in_step else []
         for worker, batch in zip(idle, given + fillers, strict=False):
             self._send(worker, batch)
         return len(given) == len(idle)

@@ -63,7 +63,7 @@ def work(connection: Connection) -> None:
             if isinstance(message, RecordBatch):
                 where, in_the_model = f"In the model, on records {message.numbers}:", True
                 inputs = {name: tensor.to(setup.device) for name, tensor in message.inputs.items()}
-                outputs, in_the_model = split_output(_forward(model, inputs), inputs), False
+                outputs, in_the_model = split_output(_forward(model, inputs), inputs, message.label_shift), False
                 for number, output in zip(message.numbers, outputs, strict=False):  # a filler has no numbers
                     where = f"In the closure, on record {number}:"
                     results.append(_on_the_cpu(closure(output) if closure else output))
@@ -89,7 +89,13 @@ def _sharded(model: Any, setup: Setup) -> Any:
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
     on_a_gpu, store = setup.device.type == "cuda", dist.FileStore(str(setup.model_file.with_name("store")), -1)
-    dist.init_process_group("nccl" if on_a_gpu else "gloo", store=store, rank=setup.rank, world_size=setup.size)
+    dist.init_process_group(
+        "nccl" if on_a_gpu else "gloo",
+        store=store,
+        rank=setup.rank,
+        world_size=setup.size,
+        device_id=setup.device if on_a_gpu else None,
+    )
     options: dict[str, Any] = {
         "mesh": init_device_mesh(setup.device.type, (setup.size,)),
         "offload_policy": CPUOffloadPolicy(pin_memory=on_a_gpu) if setup.cpu_offload else OffloadPolicy(),

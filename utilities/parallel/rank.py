@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +29,7 @@ class Rank:
     def __init__(self, group: Group, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> None:
         self._group, self.shard = group, Shard(spec, group.place.rank, group.place.size)
         self.leads, self.sharing_the_machine = group.place.rank == 0, group.place.local_size
+        self.vocab_size = spec.vocab_size
         weights = ShardedWeights(open_weights(settings, checkpoint, spec), self.shard)
         self.loaded = load_decoder(settings, self.shard.spec, weights, peers=self)
         assert isinstance(self.loaded.runner, DecoderRunner)
@@ -65,6 +67,11 @@ class Rank:
             module = name.removesuffix(".weight")
             ours[name] = replace(delta, down=shard.of_inputs(module, delta.down), up=shard.of_outputs(module, delta.up))
         return self._backend.load_adapter(sites_of(ours, shard.spec))
+
+    def drop_graphs(self) -> None:
+        """NCCL cannot shut down while a CUDA graph that captured it is alive."""
+        del self._step
+        gc.collect()
 
     def step(self, batch: Batch) -> StepOutput:
         """Only rank 0 gets the whole logits."""

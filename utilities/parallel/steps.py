@@ -69,6 +69,7 @@ class Leader:
         if not self.failure.done():
             self._group.announce(None)
             self._group.close()
+            self._rank.drop_graphs()
 
     def _fail(self) -> None:
         if next(self._failing) == 0:  # the step and the heartbeat may both notice

@@ -119,7 +119,8 @@ def _follow_then_exit(group: Group, settings: Settings, checkpoint: Checkpoint, 
         follow(group, load_rank(group, settings, checkpoint, spec))
     except Exception as error:
         give_up(error)
-    sys.exit(0)
+    sys.stdout.flush()
+    os._exit(0)  # an orderly exit might tear NCCL down before the graphs that hold it, and hang
 
 
 def _for_place(settings: Settings, place: Place, launched: bool) -> Settings:
@@ -132,7 +133,7 @@ def _for_place(settings: Settings, place: Place, launched: bool) -> Settings:
         settings.device_id == -1 and "OMPI_COMM_WORLD_RANK" not in os.environ
     )
     if (gpus := torch.cuda.device_count()) and not wants_the_cpu:
-        sees_only_its_own = launched and gpus == 1
+        sees_only_its_own = launched and gpus == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
         changes["device_id"] = (
             0 if sees_only_its_own else place.local_rank + (0 if launched else settings.device_id or 0)
         )

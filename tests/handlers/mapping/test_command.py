@@ -63,6 +63,9 @@ def test_it_resumes_after_a_kill_and_refuses_another_job(tmp_path, llama, caplog
     )
     with pytest.raises(LoadError, match="another pooling"):
         djl_llm(*arguments, "--pooling=last")
+    (out / "map.json").write_text(json.dumps(json.loads((out / "map.json").read_text()) | {"weights_sha256": "old"}))
+    with pytest.raises(LoadError, match="another weights_sha256"):
+        djl_llm(*arguments)
     with pytest.raises(LoadError, match="not an earlier run's"):
         djl_llm("map", llama, data, tmp_path)
 

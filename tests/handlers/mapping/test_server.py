@@ -5,6 +5,7 @@ import os
 import signal
 
 import datasets
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -116,7 +117,7 @@ IDS_ONLY = [{"input_ids": ids} for ids in IDS]
 KINDS = {
     "encoder": (
         lambda _: transformers.BertModel(BERT),
-        [{"input_ids": ids, "attention_mask": [1] * (len(ids) - 1) + [0]} for ids in IDS],
+        [{"input_ids": ids, "attention_mask": [int(at != 2) for at in range(len(ids))]} for ids in IDS],
     ),
     "masked": (lambda _: transformers.BertForMaskedLM(BERT), LABELLED),
     "classifier": (
@@ -137,11 +138,24 @@ def test_batching_changes_no_result_for_any_kind_of_model(tmp_path, kind):
     model, outputs = build(tmp_path).eval(), {}
     batches = list(Batcher(model, None, batch_tokens=512).batches(records))
     assert len(batches) == (len(records) if kind == "classifier" else 4)
-    for numbers, inputs in batches:
+    for numbers, inputs, label_shift in batches:
         with torch.no_grad():
             whole = model(**inputs, output_hidden_states=True)
-        outputs |= zip(numbers, split_output(whole, inputs), strict=True)
+        outputs |= zip(numbers, split_output(whole, inputs, label_shift), strict=True)
     assert_same([outputs[number] for number in range(len(records))], loop(model, records))
+
+
+def test_a_record_loses_its_padding_and_keeps_its_inputs_whatever_their_type():
+    class Wrapped(transformers.BertForMaskedLM):
+        def forward(self, input_ids, **others):
+            return super().forward(input_ids, **others)
+
+    record = {"input_ids": [0, 7, 8, 0], "attention_mask": [0, 1, 1, 0], "labels": [-100, 7, 8, -100]}
+    (batch,) = Batcher(Wrapped(BERT), None, 512).batches([{name: np.array(record[name], np.int16) for name in record}])
+    assert {name: each.tolist() for name, each in batch.inputs.items()} == {
+        name: [record[name][1:3]] for name in record
+    }
+    assert {each.dtype for each in batch.inputs.values()} == {torch.long}
 
 
 def test_a_model_that_has_run_here_gives_the_same_there(llama):

@@ -57,9 +57,10 @@ def test_broken_logits_fail_their_request_alone(tiny_mpt):
         return output
 
     engine.runner.forward = poisoned
-    for _ in range(2):
-        engine.add(Request((5, 6), Stopping(1)))
-    assert [isinstance(event, Failed) for event in engine.step()] == [True, False]
+    first, second = Request((5, 6), Stopping(1)), Request((5, 6), Stopping(1))
+    engine.add(first)
+    engine.add(second)
+    assert {event.request: isinstance(event, Failed) for event in engine.step()} == {first: True, second: False}
     assert engine.idle
 
 

@@ -58,7 +58,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
         ({"no_bias": False}, {}, "no tensor .*bias"),
         ({}, {"no_bias": False}, "does not account for .*bias"),
         ({"n_layers": 1}, {}, "does not account for .*blocks.1"),
-        ({"model_type": "novel"}, {}, "transformers cannot load .*novel"),
+        ({"model_type": "novel"}, {}, "needs the Python code that it ships"),
     ],
 )
 def test_a_config_that_disagrees_with_the_tensors_is_refused(tmp_path, said, stored, complaint):

@@ -124,7 +124,7 @@ MPI = {
     ("variables", "degree", "place"),
     [
         (MPI, 8, Place(5, 8, 1, 4)),
-        (MPI, "max", Place(5, 8, 1, 4)),
+        (MPI | {"RANK": "5", "WORLD_SIZE": "8"}, "max", Place(5, 8, 1, 4)),
         (MPI, None, None),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, 4, None),  # a batch script, where we start the ranks
     ],

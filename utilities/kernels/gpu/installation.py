@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import os
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from utilities.digests import sha256_of
 from utilities.errors import UnavailableError
 from utilities.machine import cache_directory
 
@@ -58,11 +58,7 @@ def install(wheel: Path) -> Path:
 
 def _fingerprint(wheel: Path) -> str:
     """Covers the environment too, since an import that worked says nothing about another torch."""
-    digest = hashlib.sha256(f"{sys.version} {torch.__version__} {torch.version.cuda}".encode())
-    with wheel.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()[:16]
+    return sha256_of([wheel], salt=f"{sys.version} {torch.__version__} {torch.version.cuda}")[:16]
 
 
 def _run_python(arguments: list[str], failure: str, **environment: str) -> None:
