@@ -24,9 +24,11 @@ test test-all: export OMP_WAIT_POLICY = passive
 test: .venv-lmi/installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
+# The pytest plugin of .venv's Hub client would be found in .venv-lmi too, whose own client lacks it.
 test-all: .venv-lmi/installed
 	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends
-	.venv-lmi/bin/python -m pytest $(IN_PARALLEL) --ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py
+	PYTEST_ADDOPTS="$$PYTEST_ADDOPTS -p no:huggingface_hub" .venv-lmi/bin/python -m pytest $(IN_PARALLEL) \
+		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

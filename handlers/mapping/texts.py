@@ -47,7 +47,8 @@ def _table(file: Path, column: str) -> Iterator[tuple[str, Any]]:
         skipped, header = next(((number, line) for number, line in enumerate(lines, start=1) if line.strip()), (0, ""))
         delimiter = max(DELIMITERS, key=header.count) if file.suffix.lower() == ".csv" else "\t"
         names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter), [])]
-        index, rows = _index_of(column, names, file), csv.reader(lines, delimiter=delimiter, strict=True)
+        index = _index_of(column, names, file)
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
         try:
             for row in (row for row in rows if any(cell.strip() for cell in row)):
                 if len(row) != len(names):
