@@ -42,10 +42,11 @@ lint: .venv/installed
 	touch $@
 
 # The oldest LMI image's versions, and what needs them: TGI's client, and SageMaker's toolkit without its audio
-# libraries. The rest is .venv's.
+# libraries. The rest is .venv's, except its `kernels`, which needs the new Hub client.
 .venv-lmi/installed: .venv/installed
 	$(PYTHON) -m venv .venv-lmi
 	$(INSTALL) "transformers==4.57.*" "llguidance==1.3.*" text-generation scipy six
 	$(INSTALL) --no-deps $(TOOLKIT)
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv-lmi/bin/python $(SITE))/main.pth"
+	echo "import site, sys; site.addsitedir('$$($(BIN)/python $(SITE))'); sys.modules['kernels'] = None" \
+		> "$$(.venv-lmi/bin/python $(SITE))/main.pth"
 	touch $@
