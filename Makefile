@@ -45,7 +45,7 @@ lint: .venv/installed
 # libraries. The rest is .venv's, except its `kernels`, which needs the new Hub client.
 .venv-lmi/installed: .venv/installed
 	$(PYTHON) -m venv .venv-lmi
-	$(INSTALL) "transformers==4.57.*" "llguidance==1.3.*" text-generation scipy six
+	$(INSTALL) "transformers==4.57.*" "llguidance==1.3.*" text-generation datasets scipy six
 	$(INSTALL) --no-deps $(TOOLKIT)
 	echo "import site, sys; site.addsitedir('$$($(BIN)/python $(SITE))'); sys.modules['kernels'] = None" \
 		> "$$(.venv-lmi/bin/python $(SITE))/main.pth"

@@ -11,7 +11,8 @@ from tests.support.tools import ROOT
 def test_the_wheel_serves_and_generates_on_the_cpp_back_end_with_no_compiler(cpp, tmp_path, tiny_mpt):
     ignored = shutil.ignore_patterns(".*", "*.so", "__pycache__", "*.egg-info", "build")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
+    python = ROOT / ".venv/bin/python" if sys.prefix.endswith("-lmi") else sys.executable  # whose pip can isolate
+    subprocess.run([python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
     (wheel,) = tmp_path.glob("*-py3-none-linux_x86_64.whl")
     installed = tmp_path / "installed"
     with zipfile.ZipFile(wheel) as archive:

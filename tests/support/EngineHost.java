@@ -84,6 +84,7 @@ public class EngineHost {
         // The status and the headers are final only once the first chunk is in.
         byte[] first = chunks == null ? output.getData().getAsBytes() : chunks.nextChunk(2, TimeUnit.MINUTES);
         output.getProperties().forEach(exchange.getResponseHeaders()::set);
+        exchange.getResponseHeaders().set("Connection", "close"); // said, so that no client reuses it
         exchange.sendResponseHeaders(output.getCode(), 0);
         OutputStream body = exchange.getResponseBody();
         body.write(first);
