@@ -62,7 +62,10 @@ class TransformersModel:
         """The logits of the last `rows` of `tokens`. `past`, which is used up, covers all of them but the last."""
         start = past.length if past and past.cache is not None else 0
         new = torch.tensor([tokens[start:]], device=self.device)
-        optional = {"logits_to_keep": rows, "cache_position": torch.arange(start, len(tokens), device=self.device)}
+        positions = torch.arange(start, len(tokens), device=self.device)
+        if start and self._cache_name == "cache_params":  # transformers 4's Mamba pads a prompt to its kernel's width
+            positions += getattr(self._model.config, "conv_kernel", 0)
+        optional = {"logits_to_keep": rows, "cache_position": positions}
         inputs: dict[str, Any] = {name: value for name, value in optional.items() if name in self._accepted}
         inputs |= {self._cache_name: past.cache} if past and start else {}
         encoded = None
