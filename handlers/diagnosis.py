@@ -15,14 +15,14 @@ from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.engine.loading import weights_remedy
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.gpu import wheels
-from utilities.kernels.interface import PAGE_TOKENS, Attention, Backend, dtype_name
+from utilities.kernels.interface import PAGE_TOKENS, Attention, Backend
 from utilities.machine import available_memory, usable_cores
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.selection import select_backend, wheel_folders
 from utilities.model.sharding import Shard
 from utilities.model.sources import checkpoint_folder
 from utilities.model.spec import DecoderSpec, WeightNames
-from utilities.model.weights import weight_bytes
+from utilities.model.weights import weight_bytes, weight_type
 from utilities.parallel.tensor_parallel import degree_of
 from utilities.settings import Settings
 
@@ -84,7 +84,7 @@ def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[s
     memory, weights = Memory.of(backend.device), weight_bytes(spec, backend.dtype)
     token_bytes = backend.page_bytes(spec.layers, spec.attention) // PAGE_TOKENS
     report |= {
-        "dtype": dtype_name(backend.dtype),
+        "dtype": weight_type(spec, backend.dtype),
         "weight_bytes": weights,
         "free_bytes": memory.free,
         "kv_bytes_per_token": token_bytes,

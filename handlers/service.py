@@ -8,6 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -21,7 +22,7 @@ from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Send
 from utilities.formats.order import Order, Served
 from utilities.formatters import Formatters
 from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
-from utilities.kernels.interface import PAGE_TOKENS, dtype_name
+from utilities.kernels.interface import PAGE_TOKENS
 from utilities.launcher import place_to_join
 from utilities.model.adapters import Adapters
 from utilities.model.chat import PLAIN, Chat, ChatFormat
@@ -29,7 +30,7 @@ from utilities.model.checkpoint import Checkpoint
 from utilities.model.sources import checkpoint_folder
 from utilities.model.spec import DecoderSpec, unsupported
 from utilities.model.vocabulary import Vocabulary, load_tokenizer
-from utilities.model.weights import as_stored
+from utilities.model.weights import as_stored, weight_type
 from utilities.output_formatting import Reply, error_chunk
 from utilities.parallel.tensor_parallel import degree_of, load_across_ranks
 from utilities.request_building import build_requests
@@ -85,7 +86,7 @@ class TextGenerationService(ABC):
             settings.model,
             time.monotonic() - started,
             self.backend.description,
-            dtype_name(self.backend.dtype),
+            weight_type(self.spec, self.backend.dtype),
             self.engine.capacity.context,
             self.engine.capacity.pages * PAGE_TOKENS,
         )
@@ -131,7 +132,7 @@ class TextGenerationService(ABC):
             spec = self._checked_spec(checkpoint)
             if settings.places_layers:
                 raise UnsupportedError("option.device_map, max_memory and offload_folder work only there")
-            return spec
+            return replace(spec, int8=settings.quantize == "int8")
         except UnsupportedError as reason:
             brings_code = settings.trust_remote_code and "auto_map" in checkpoint.config
             if not (brings_code or self.transformers_is_faithful(checkpoint)):

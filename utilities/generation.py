@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from utilities.errors import RequestError
 
 if TYPE_CHECKING:
+    from utilities.model.adapters import LoadedAdapter
     from utilities.model.grammar import Grammar
 
 FinishReason: TypeAlias = Literal["length", "eos_token", "stop_sequence"]
@@ -62,7 +63,7 @@ class Request:
     scores_prompt: bool = False
     grammar: Grammar | None = None
     beams: Beams | None = None
-    adapter: Any = None  # the back end's own form of it
+    adapter: LoadedAdapter | None = None
     source: tuple[int, ...] = ()  # for an encoder-decoder model, whose `prompt` is only the decoder's start
 
 
@@ -83,6 +84,7 @@ class Generated:
     token: Token
     finish_reason: FinishReason | None = None
     prompt_tokens: tuple[Token, ...] = ()  # with the first token, if the request scores its prompt
+    cached_tokens: int = 0  # with the first token: how much of the prompt was not computed again
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class Reply:
         answer.tokens.append(event.token)
         answer.text += event.token.text
         answer.prompt_tokens = answer.prompt_tokens or event.prompt_tokens
+        answer.cached_tokens += event.cached_tokens
         answer.finish_reason = event.finish_reason
         if event.finish_reason:
             del self._open[event.request]

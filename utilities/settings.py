@@ -56,12 +56,16 @@ class Settings(BaseModel):
     load_format: Literal["auto", "dummy"] = "auto"
     trust_remote_code: bool = False
     dtype: str = "auto"
+    quantize: Literal["int8"] | None = None
     attention_backend: Literal["auto", "torch", "cpu", "triton", "flash_attn"] = "auto"
     num_threads: PositiveInt = Field(default_factory=default_threads, le=1024)
     max_model_len: int | None = Field(None, ge=2)
     max_rolling_batch_size: PositiveInt = 32
     max_rolling_batch_prefill_tokens: PositiveInt | None = None
     kv_cache_tokens: int | None = Field(None, ge=2)
+    enable_prefix_caching: bool = True
+    prefix_cache_tokens: PositiveInt | None = None
+    speculative_tokens: int | None = Field(None, ge=0, le=32)
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enforce_eager: bool = False
     flash_attn_wheel_dir: str | None = None
@@ -94,6 +98,12 @@ class Settings(BaseModel):
             if value.lower().removeprefix("torch.") in spellings:
                 return name
         raise ValueError("should be auto, fp32, fp16 or bf16")
+
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _int8_or_nothing(cls, value: str | None) -> str | None:
+        """LMI's other methods do not stop a load: they may only be describing the checkpoint."""
+        return "int8" if str(value).lower() == "int8" else None
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
@@ -153,6 +163,8 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
         if not is_known(key) and value is not None and NEUTRAL_VALUES.get(key) != str(value).lower():
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
+        if key == "quantize" and str(value).strip().lower() not in ("", "none", "int8"):
+            logger.warning("option.quantize has no effect unless it is int8. A quantized checkpoint needs no option.")
         variable = f"OPTION_{key.upper()}"
         asked = os.environ.get(variable)
         # DJL replaces an s3:// model_id with the folder that it downloaded.

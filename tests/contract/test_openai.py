@@ -43,7 +43,8 @@ def test_a_chat_stream_adds_up_to_the_plain_reply(client):
         chunks = [event.chunk for event in stream if event.type == "chunk"]
         streamed = stream.current_completion_snapshot
     assert {type(chunk).model_validate(chunk.to_dict()).id for chunk in chunks} == {streamed.id} != {plain.id}
-    assert (streamed.usage, chunks[-1].choices) == (plain.usage, [])
+    assert (streamed.usage.total_tokens, chunks[-1].choices) == (plain.usage.total_tokens, [])
+    assert streamed.usage.prompt_tokens_details.cached_tokens == (plain.usage.prompt_tokens - 1) // 32 * 32
     assert plain.choices[0].logprobs != plain.choices[1].logprobs
     for ours, whole in zip(streamed.choices, plain.choices, strict=True):
         assert (ours.message.content, ours.finish_reason) == (whole.message.content, whole.finish_reason)

@@ -15,16 +15,21 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 HAS_BF16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 DTYPES = st.sampled_from([dtype for dtype in TOLERANCES if dtype != torch.bfloat16 or HAS_BF16])
 UNUSED = Attention(1, 1, 16, 1.0)
+INT8_WITH_EVERYTHING = {"activation": "silu", **dict.fromkeys(["bias", "gate", "residual", "clip", "int8"], True)}
 NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 
 
 @settings(max_examples=25)
 @given(
-    rows=st.integers(1, 5), outputs=st.integers(1, 100) | st.just(1100), dtype=DTYPES, options=operations.LINEAR_OPTIONS
+    rows=st.integers(1, 5) | st.just(70),
+    outputs=st.integers(1, 100) | st.just(1100),
+    dtype=DTYPES,
+    options=operations.LINEAR_OPTIONS,
 )
+@example(rows=70, outputs=70, dtype=torch.float16, options=INT8_WITH_EVERYTHING)
 def test_linear_with_its_activation(card, rows, outputs, dtype, options):
     backend = TritonBackend(card, dtype, UNUSED, use_graphs=False)
-    operations.check_linear(backend, rows, 40, outputs, options, 3 * TOLERANCES[dtype])
+    operations.check_linear(backend, rows, 300 if options["int8"] else 40, outputs, options, 3 * TOLERANCES[dtype])
 
 
 @settings(max_examples=15)

@@ -58,7 +58,7 @@ MODELS = [
     (mpt(32, 80, norm_bias=True, names=replace(NAMES, qk_norms=("{}.q", "{}.k"))), torch.float16),  # replit's heads
     (llama(32, 8, 128, 14336), torch.bfloat16),  # Llama-3-8B
     (llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
-    (llama(9, 3, 64, 1536), torch.float16),  # SmolLM2-135M
+    (replace(llama(9, 3, 64, 1536), int8=True), torch.bfloat16),  # SmolLM2-135M
     (mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
     (llama(16, 8, 256, 14336, activation="gelu_tanh"), torch.bfloat16),  # the largest head
 ]

@@ -28,16 +28,17 @@ def random_prompt(length, seed=0):
 def trace(service, prompts, new_tokens, adapters=None):
     """Generate greedily from all prompts together. Per prompt: its tokens, and the logits behind each new one."""
     engine, runner, forward = service.engine, service.engine.runner, service.engine.runner.forward
-    rows, sequences, sampled = defaultdict(list), {}, []
+    rows, sequences, sampled = defaultdict(dict), {}, []
 
     def note_the_sequences(step, questions):
-        sampled[:] = [work.sequence for work in step if work.sampled]
+        ends = [(work, work.end + len(work.guesses)) for work in step]
+        sampled[:] = [(work.sequence, position) for work, end in ends for position in range(end - work.sampled, end)]
         return runner(step, questions)
 
     def record_the_logits(batch):
         output = forward(batch)
-        for sequence, row in zip(sampled, output.logits, strict=True):
-            rows[sequence].append(row.to("cpu", torch.float32, copy=True))
+        for (sequence, position), row in zip(sampled, output.logits, strict=True):
+            rows[sequence][position] = row.to("cpu", torch.float32, copy=True)  # a wrong guess's is replaced later
         return output
 
     for prompt, name in zip(prompts, adapters or [None] * len(prompts), strict=True):
@@ -50,7 +51,30 @@ def trace(service, prompts, new_tokens, adapters=None):
     finally:
         engine.runner, runner.forward = runner, forward
     assert all(len(rows[sequence]) == new_tokens for sequence in sequences.values())
-    return [(sequences[prompt].tokens, torch.stack(rows[sequences[prompt]])) for prompt in prompts]
+    return [(sequences[prompt].tokens, torch.stack([*rows[sequences[prompt]].values()])) for prompt in prompts]
+
+
+def fail_at_step(service, number):
+    runner, steps = service.engine.runner, iter(range(1, 10**6))
+
+    def faulty(step, questions):
+        if next(steps) == number:
+            raise RuntimeError("injected\nfault")
+        return runner(step, questions)
+
+    service.engine.runner = faulty
+
+
+def rows_computed(service):
+    """A list that gains each step's count of rows."""
+    counts, forward = [], service.engine.runner.forward
+
+    def counting(batch):
+        counts.append(len(batch.token_ids))
+        return forward(batch)
+
+    service.engine.runner.forward = counting
+    return counts
 
 
 def in_transformers(folder):

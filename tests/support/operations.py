@@ -9,6 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from utilities.engine.pages import pages_for
+from utilities.kernels.int8 import quantized
 from utilities.kernels.interface import Attention, Batch, Norm, Piece, Projection, Rope, StepLimits
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.model.positions import alibi_slopes
@@ -16,7 +17,7 @@ from utilities.model.positions import alibi_slopes
 LINEAR_OPTIONS = st.fixed_dictionaries(
     {
         "activation": st.sampled_from(list(ACTIVATIONS)),
-        **dict.fromkeys(["bias", "gate", "residual", "clip"], st.booleans()),
+        **dict.fromkeys(["bias", "gate", "residual", "clip", "int8"], st.booleans()),
     }
 )
 
@@ -45,6 +46,10 @@ def check_linear(backend, rows, inputs, outputs, options, tolerance):
         Projection(torch.randn(outputs, inputs) * 2 / inputs**0.5, torch.randn(outputs) if options["bias"] else None)
         for _ in range(3)
     )
+
+    if options["int8"]:
+        main, gate = (quantized(each, backend.device) for each in (main, gate))
+        tolerance = max(tolerance, 1e-3)  # the C++ kernels round the inputs to 16 bits
 
     def run(backend):
         matrix, skip_matrix = backend.load_matrix(main, gate if options["gate"] else None), backend.load_matrix(skip)

@@ -6,6 +6,7 @@ Each round's beams are new sequences that inherit their origin's pages. The text
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -50,6 +51,7 @@ class BeamSearch:
         self._considered = beams.width * max(2, 1 + len(request.stopping.end_tokens))
         self._live = {self._sequence(list(request.prompt)): Beam((), 0.0)}
         self._unanswered = 1
+        self._cached = 0
         self._candidates: list[Candidate] = []
         self._finished: list[Beam] = []  # best first
         scheduler.add(*self._live)
@@ -61,10 +63,13 @@ class BeamSearch:
     def questions(self, work: Work) -> list[Question]:
         return [WHOLE_DISTRIBUTION]
 
-    def advance(self, work: Work, picks: list[Pick]) -> list[Generated]:
-        assert picks[0].distribution is not None
+    def advance(self, work: Work, picks: Iterator[Pick]) -> list[Generated]:
+        distribution = next(picks).distribution
+        assert distribution is not None
+        if work.end == len(self._request.prompt):
+            self._cached = work.sequence.cached
         self._scheduler.rest(work.sequence)
-        self._candidates += self._extensions(work.sequence, picks[0].distribution)
+        self._candidates += self._extensions(work.sequence, distribution)
         self._unanswered -= 1
         if self._unanswered:
             return []
@@ -163,7 +168,8 @@ class BeamSearch:
             beam = self._finished[min(rank, len(self._finished) - 1)]  # filters may leave fewer than were asked for
             transcriber = Transcriber(request, self._vocabulary)
             for count, pick in enumerate(beam.picks, start=1):
-                events.append(transcriber.write_as(pick, beam.finish_reason if count == len(beam.picks) else None))
+                reason = beam.finish_reason if count == len(beam.picks) else None
+                events.append(transcriber.write_as(pick, reason, self._cached))
                 if events[-1].finish_reason:
                     break
         return events

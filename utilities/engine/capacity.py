@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 KV_SHARE_OF_FREE_RAM = 0.5
 PREFILL_TOKENS = {"cpu": 512, "cuda": 2048}  # enough to be bound by arithmetic, few enough not to stall streams
+GUESSES = {"cpu": 5, "cuda": 0}  # a step with guesses cannot replay a CUDA graph
+KEPT_RAM_BYTES = 1 << 30
 GRAPHS_AND_LIBRARIES_BYTES = 512 << 20
 SAMPLING_BYTES_PER_LOGIT = 64  # sorted and cumulative copies, some of them float64
 
@@ -29,6 +31,8 @@ class Capacity:
     sequences: int
     prefill_tokens: int
     pages: int
+    kept_pages: int = 0  # the most that the prefix cache keeps while nobody holds them
+    guesses: int = 0  # the most in one step
 
     @property
     def step_limits(self) -> StepLimits:
@@ -100,7 +104,18 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         if settings.max_model_len or not held:
             raise LoadError(f"{shortage}. {remedy}{', or lower option.max_model_len' if held else ''}")
         logger.warning("%s, so that is the limit per request. %s for more.", shortage, remedy)
-    return Capacity(min(context, held), sequences, prefill_tokens, pages)
+    guesses = GUESSES[model.device.type] if settings.speculative_tokens is None else settings.speculative_tokens
+    kept_pages = _kept_pages(settings, model, context, pages)
+    return Capacity(min(context, held), sequences, prefill_tokens, pages, kept_pages, guesses)
+
+
+def _kept_pages(settings: Settings, model: Footprint, context: int, pages: int) -> int:
+    """A GPU's pages are paid for already. A CPU's take memory once they are used."""
+    if not settings.enable_prefix_caching:
+        return 0
+    if settings.prefix_cache_tokens:
+        return pages_for(settings.prefix_cache_tokens)
+    return pages if model.device.type == "cuda" else max(KEPT_RAM_BYTES // model.page_bytes, pages_for(context))
 
 
 def _working_bytes(model: Footprint, limits: StepLimits) -> int:

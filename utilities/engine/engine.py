@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice, takewhile
 from typing import Protocol, TypeAlias
 
@@ -32,7 +32,7 @@ class Task(Protocol):
     def questions(self, work: Work) -> list[Question]:
         """One for each sampled row."""
 
-    def advance(self, work: Work, picks: list[Pick]) -> list[Generated]: ...
+    def advance(self, work: Work, picks: Iterator[Pick]) -> list[Generated]: ...
 
 
 class Engine:
@@ -41,7 +41,8 @@ class Engine:
     def __init__(self, runner: Runner, vocabulary: Vocabulary, capacity: Capacity, timeout: float) -> None:
         self.runner = runner
         self.capacity = capacity
-        self.scheduler = Scheduler(PagePool(capacity.pages), capacity.sequences, capacity.prefill_tokens)
+        pool = PagePool(capacity.pages, capacity.kept_pages)
+        self.scheduler = Scheduler(pool, capacity.sequences, capacity.prefill_tokens, capacity.guesses)
         self._vocabulary = vocabulary
         self._timeout = timeout
         self._tasks: dict[Request, Task] = {}
@@ -103,6 +104,7 @@ class Engine:
         try:
             outcomes = iter(self.runner(step, questions))
         except Exception as error:
+            self.scheduler.pool.unpublish_all()  # some pages were promised and never written
             failures, sampled = dict.fromkeys((work.sequence.task for work in step), as_request_error(error)), []
         events: list[Event] = []
         for work in sampled:
@@ -124,10 +126,9 @@ def _questions(work: Work, failures: dict[Task, RequestError]) -> list[Question]
         return [GREEDY] * work.sampled
 
 
-def _picks(outcomes: list[Outcome]) -> list[Pick]:
-    picks = []
+def _picks(outcomes: list[Outcome]) -> Iterator[Pick]:
+    """Lazily, so that the row of a wrong guess cannot fail its request."""
     for outcome in outcomes:
         if isinstance(outcome, RequestError):
             raise outcome
-        picks.append(outcome)
-    return picks
+        yield outcome

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -17,18 +18,22 @@ from utilities.engine.engine import Runner
 from utilities.engine.runner import DecoderRunner
 from utilities.engine.transformers_runner import TransformersRunner
 from utilities.errors import LoadError, RequestError
-from utilities.kernels.interface import PAGE_TOKENS, Adapter, Backend, dtype_name
+from utilities.kernels.interface import PAGE_TOKENS, Backend
+from utilities.model.adapters import LoadedAdapter
 from utilities.model.assembly import assemble_decoder
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.decoder import Peers
-from utilities.model.low_rank import MERGE_IT, servable_deltas, sites_of
+from utilities.model.low_rank import MERGE_IT, digest_of, servable_deltas, sites_of
 from utilities.model.peft import PeftAdapter
 from utilities.model.selection import select_backend, select_device
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
-from utilities.model.weights import RandomWeights, StoredWeights, Weights, weight_bytes
+from utilities.model.weights import RandomWeights, StoredWeights, Weights, weight_bytes, weight_type
 from utilities.settings import Settings
 
+logger = logging.getLogger(__name__)
+
+OPTIONS_OF_OUR_DECODER = ("quantize", "enable_prefix_caching", "prefix_cache_tokens", "speculative_tokens")
 ACTIVATIONS_PER_HIDDEN = 24  # as a gated MLP four times as wide has
 
 
@@ -38,7 +43,7 @@ class Loaded:
     capacity: Capacity
     backend: Backend | TransformersModel
     vocab_size: int
-    load_adapter: Callable[[Path], Adapter]
+    load_adapter: Callable[[Path], LoadedAdapter]
     decoder_start: tuple[int, ...] = ()
     failure: Future[RequestError] = field(default_factory=Future)  # done once it can never run another step
     close: Callable[[], None] = lambda: None
@@ -85,26 +90,33 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
         activation_bytes=ACTIVATIONS_PER_HIDDEN * model.hidden_size * model.dtype.itemsize,
         vocab_size=model.vocab_size,
     )
-    capacity = plan_capacity(settings, footprint, Memory.of(model.device))
+    if asked := [f"option.{name}" for name in OPTIONS_OF_OUR_DECODER if _is_asked_for(name, settings)]:
+        logger.warning("These need our decoder, so they have no effect on transformers: %s", ", ".join(asked))
+    capacity = replace(plan_capacity(settings, footprint, Memory.of(model.device)), kept_pages=0, guesses=0)
     return Loaded(TransformersRunner(model), capacity, model, model.vocab_size, _refuse_adapter, model.decoder_start)
 
 
-def _load_adapter(spec: DecoderSpec, backend: Backend, folder: Path) -> Adapter:
+def _is_asked_for(option: str, settings: Settings) -> bool:
+    return option in settings.model_fields_set and bool(getattr(settings, option))
+
+
+def _load_adapter(spec: DecoderSpec, backend: Backend, folder: Path) -> LoadedAdapter:
+    deltas = servable_deltas(PeftAdapter(folder), spec)
     with _out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
-        return backend.load_adapter(sites_of(servable_deltas(PeftAdapter(folder), spec), spec))
+        return LoadedAdapter(backend.load_adapter(sites_of(deltas, spec)), digest_of(deltas))
 
 
-def _refuse_adapter(_: Path) -> Adapter:
+def _refuse_adapter(_: Path) -> LoadedAdapter:
     raise LoadError(f"This model runs on transformers, {MERGE_IT}")
 
 
 def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:
     remedy = (
         "Lower option.dtype to fp16 or bf16"
-        if dtype == torch.float32
+        if dtype == torch.float32 and not spec.int8
         else "Raise option.tensor_parallel_degree, or set option.device_map=auto"
     )
-    return f"They take {weight_bytes(spec, dtype) / 1e9:.1f} GB in {dtype_name(dtype)}. {remedy}"
+    return f"They take {weight_bytes(spec, dtype) / 1e9:.1f} GB in {weight_type(spec, dtype)}. {remedy}"
 
 
 @contextmanager

@@ -25,11 +25,14 @@ class DecoderRunner:
         self._on_device = backend.samples_on_device
 
     def __call__(self, step: list[Work], questions: list[Question]) -> list[Outcome]:
-        pieces = [
-            Piece(sequence.tokens[start:end], start, sequence.pages, sampled, sequence.adapter)
-            for sequence, start, end, sampled in step
-        ]
+        pieces = [_piece(work) for work in step]
         return answer(questions, lambda cargo: self.forward(Batch.of(pieces, cargo)), self._on_device)
+
+
+def _piece(work: Work) -> Piece:
+    sequence = work.sequence
+    token_ids = [*sequence.tokens[work.start : work.end], *work.guesses]
+    return Piece(token_ids, work.start, sequence.pages, work.sampled, sequence.adapter and sequence.adapter.weights)
 
 
 def answer(

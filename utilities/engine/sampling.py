@@ -77,13 +77,20 @@ class Sampler:
         self._guide = Guide(request.grammar) if request.grammar else None
         self._indexed = 0
 
-    def question(self, tokens: list[int]) -> Question:
+    @property
+    def can_look_ahead(self) -> bool:
+        """Whether a question depends on nothing but its position."""
+        sampling = self._sampling
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        return not (sampling.temperature or penalised or sampling.no_repeat_ngram_size or self._guide)
+
+    def question(self, tokens: list[int], ahead: int = 0) -> Question:
         """`tokens` is the sequence so far, prompt included. Ask once per token: each question takes a draw."""
         new_tokens = tokens[max(self._indexed, len(self._request.prompt)) :]
         allowed = self._guide.allowed_after(new_tokens) if self._guide else None
         self._index(tokens, new_tokens)
         draw = self._random.random() if self._random else 0.0
-        return Question(self._sampling, self._edits(tokens), draw, self._request.logprobs, allowed)
+        return Question(self._sampling, self._edits(tokens, ahead), draw, self._request.logprobs, allowed)
 
     def _index(self, tokens: list[int], new_tokens: list[int]) -> None:
         """Only what this request's penalties need."""
@@ -97,17 +104,17 @@ class Sampler:
                 self._followers[tuple(tokens[end - context : end])].add(tokens[end])
         self._indexed = len(tokens)
 
-    def _banned(self, tokens: list[int]) -> set[int]:
+    def _banned(self, tokens: list[int], ahead: int) -> set[int]:
         banned: set[int] = set()
         if size := self._sampling.no_repeat_ngram_size:
             banned |= self._followers.get(tuple(tokens[len(tokens) + 1 - size :]), set())
-        if len(tokens) - len(self._request.prompt) < self._request.stopping.min_new_tokens:
+        if len(tokens) + ahead - len(self._request.prompt) < self._request.stopping.min_new_tokens:
             banned |= self._request.stopping.end_tokens
         return banned
 
-    def _edits(self, tokens: list[int]) -> Edits | None:
+    def _edits(self, tokens: list[int], ahead: int) -> Edits | None:
         sampling = self._sampling
-        groups = (sampling.logit_bias, self._seen, self._generated, self._banned(tokens))
+        groups = (sampling.logit_bias, self._seen, self._generated, self._banned(tokens, ahead))
         if not any(groups):
             return None
         ids = [np.fromiter(group, np.int32) for group in groups]

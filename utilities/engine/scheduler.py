@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from operator import attrgetter
 
 from utilities.engine.pages import PagePool
 from utilities.engine.sequence import Sequence, Work
@@ -12,7 +13,7 @@ from utilities.kernels.interface import PAGE_TOKENS, SCORED_ROWS
 class Scheduler:
     """Every sequence must fit the pool by itself. Then the oldest always advances, so all of them finish."""
 
-    def __init__(self, pool: PagePool, max_sequences: int, prefill_budget: int) -> None:
+    def __init__(self, pool: PagePool, max_sequences: int, prefill_budget: int, most_guesses: int = 0) -> None:
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -20,6 +21,7 @@ class Scheduler:
         self.preemptions = 0
         self._max_sequences = max_sequences
         self._prefill_budget = prefill_budget
+        self._most_guesses = min(most_guesses, prefill_budget)
 
     def add(self, sequence: Sequence) -> None:
         """An heir carries on work that had its turn already, so it goes first."""
@@ -39,17 +41,48 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         """Decoding is outside the budget, so a long prompt delays a stream by one chunk at most."""
         self._make_room_for_running()
-        budget = self._prefill_budget
-        step: list[Work] = []
-        while len(step) < len(self.running) or (budget > 0 and self._admit()):
-            sequence = self.running[len(step)]
-            start, first_sampled = sequence.computed, len(sequence.tokens) - 1 - sequence.unscored
-            end = start + 1
-            if sequence.uncomputed > 1:  # only the newest can be part-way through, so some budget is left
-                end = min(len(sequence.tokens), start + budget, first_sampled + SCORED_ROWS)
-                budget = 0 if sequence.unscored else budget - (end - start)  # a step has room to score only one
-            step.append(Work(sequence, start, end, sampled=max(end - first_sampled, 0)))
-            sequence.computed = end
+        while self._admit():
+            pass
+        prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        step = [self._advance(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
+        return step + self._prefill(prompts) if prompts else self._with_guesses(step)
+
+    def _prefill(self, prompts: list[Sequence]) -> list[Work]:
+        """Oldest first. But shorter prompts may pass one that takes several steps, with up to half of the budget."""
+        budget, longer = self._prefill_budget, prompts[0].uncomputed
+        passing = [each for each in prompts if each.uncomputed < longer and not each.unscored and longer > budget]
+        ahead = self._share(sorted(passing, key=attrgetter("uncomputed")), budget // 2)
+        served = {work.sequence for work in ahead}
+        spent = sum(work.end - work.start for work in ahead)
+        return ahead + self._share([each for each in prompts if each not in served], budget - spent)
+
+    def _share(self, prompts: list[Sequence], budget: int) -> list[Work]:
+        step = []
+        for sequence in prompts:
+            if budget > 0:
+                self._reuse_published(sequence)
+                step.append(work := self._advance(sequence, budget))
+                budget = 0 if sequence.unscored else budget - (work.end - work.start)  # there is room to score only one
+        return step
+
+    def _advance(self, sequence: Sequence, most: int) -> Work:
+        """Pages are published at once: a layer stores all of a step's keys before any row reads them."""
+        start = sequence.computed
+        end = sequence.computed = min(len(sequence.tokens), start + most, sequence.first_sampled + SCORED_ROWS)
+        while self.pool.most_kept and sequence.published < end // PAGE_TOKENS:
+            self.pool.publish(sequence.pages[sequence.published], sequence.page_key(sequence.published))
+            sequence.published += 1
+        return Work(sequence, start, end, sampled=max(end - sequence.first_sampled, 0))
+
+    def _with_guesses(self, step: list[Work]) -> list[Work]:
+        """A step of a few rows waits for memory, so a few more are nearly free."""
+        spare = self._most_guesses + 1 - len(step)
+        for index, work in enumerate(step):
+            sequence = work.sequence
+            guesses = sequence.lookup.guess(sequence.tokens, spare) if sequence.lookup and spare > 0 else ()
+            if guesses and self.pool.grow(sequence.pages, work.end + len(guesses)):
+                step[index] = work._replace(sampled=1 + len(guesses), guesses=guesses)
+                spare -= len(guesses)
         return step
 
     def _make_room_for_running(self) -> None:
@@ -80,15 +113,27 @@ class Scheduler:
         sequence = self.waiting[0]
         if sequence.origin and sequence.origin.pages:
             self._inherit(sequence, sequence.origin)
+        self._reuse_published(sequence)
         if not self._grow(sequence):
             self._forget_pages(sequence)
             return False
         self.running.append(self.waiting.popleft())
         return True
 
+    def _reuse_published(self, sequence: Sequence) -> None:
+        """Skip ahead over the pages that someone has computed, and give back the ones that were meant for them."""
+        first, end = sequence.computed // PAGE_TOKENS, sequence.first_sampled // PAGE_TOKENS
+        if self.pool.most_kept and (found := self.pool.find(map(sequence.page_key, range(first, end)))):
+            end = first + len(found)
+            spare, sequence.pages[first:end] = sequence.pages[first:end], self.pool.share(found)
+            self.pool.release(spare)
+            sequence.cached += end * PAGE_TOKENS - sequence.computed
+            sequence.computed = end * PAGE_TOKENS
+
     def _inherit(self, heir: Sequence, origin: Sequence) -> None:
         """Full pages never change, so all heirs share them. The last takes the open page too, and the rest redo it."""
         origin.heirs -= 1
+        heir.published = origin.published
         if origin.heirs:
             heir.pages = self.pool.share(origin.pages[: origin.computed // PAGE_TOKENS])
             heir.computed = len(heir.pages) * PAGE_TOKENS
@@ -98,4 +143,4 @@ class Scheduler:
 
     def _forget_pages(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.computed = 0
+        sequence.computed = sequence.cached = sequence.published = 0

@@ -28,11 +28,12 @@ class Transcriber:
     def note_prompt(self, pick: Pick) -> None:
         self._prompt_tokens.append(self._describe(pick, self._prompt_detokenizer.feed(pick.token)))
 
-    def write(self, pick: Pick) -> Generated:
+    def write(self, pick: Pick, cached: int) -> Generated:
         seconds = time.monotonic() - self._arrival
-        return self.write_as(pick, finish_by_token(self._request.stopping, pick.token, self._generated + 1, seconds))
+        reason = finish_by_token(self._request.stopping, pick.token, self._generated + 1, seconds)
+        return self.write_as(pick, reason, cached)
 
-    def write_as(self, pick: Pick, reason: FinishReason | None) -> Generated:
+    def write_as(self, pick: Pick, reason: FinishReason | None, cached: int) -> Generated:
         """A stop string may still end it, whatever `reason` is."""
         request, token_id = self._request, pick.token
         self._generated += 1
@@ -45,8 +46,10 @@ class Transcriber:
             reason = "stop_sequence"
         elif reason:
             text += self._stop_strings.flush()
-        prompt_tokens = tuple(self._prompt_tokens) if self._generated == 1 else ()
-        return Generated(request, self._describe(pick, text), reason, prompt_tokens)
+        token = self._describe(pick, text)
+        if self._generated > 1:
+            return Generated(request, token, reason)
+        return Generated(request, token, reason, tuple(self._prompt_tokens), cached)
 
     def _skipped_but_awaited(self, token_id: int) -> str:
         """A special token that a stop string or a tool call names is text here. Otherwise neither could match."""

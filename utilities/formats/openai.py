@@ -95,7 +95,13 @@ class OpenAiOrder(Order):
         }
 
 
-def _usage(answers: Answers) -> dict[str, int]:
+def _usage(answers: Answers) -> dict[str, Any]:
     prompt = sum(group[0].prompt_length for group in answers)
+    cached = sum(min(answer.cached_tokens for answer in group) for group in answers)  # the others shared that one's
     completion = sum(len(answer.tokens) for group in answers for answer in group)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

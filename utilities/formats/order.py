@@ -50,6 +50,7 @@ class Answer:
     prompt: str
     prompt_length: int
     prompt_tokens: Sequence[Token] = ()  # if the order scores its prompts
+    cached_tokens: int = 0
     tokens: list[Token] = field(default_factory=list)
     text: str = ""
     finish_reason: FinishReason | None = None

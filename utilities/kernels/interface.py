@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 PAGE_TOKENS = 32
 SCORED_ROWS = 64  # of a prompt whose own log-probabilities are wanted, in one step
 MOST_SITE_RANK = 768  # of the adapters of one fused matrix, together
+GROUP_SIZE = 32  # how many of an output's int8 weights share a scale
 UNLIMITED_WINDOW = 1 << 30
 NO_CARGO: NDArray[np.int32] = np.empty(0, np.int32)
 
@@ -98,17 +99,20 @@ Step: TypeAlias = Callable[[Batch], StepOutput]
 
 @dataclass(frozen=True)
 class Projection:
-    """A linear layer as a checkpoint stores it."""
+    """A linear layer, laid out as a checkpoint stores it."""
 
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None = None
+    scales: torch.Tensor | None = None  # of an int8 weight: fp16 [outputs, groups]
 
     @classmethod
     def stack(cls, parts: Sequence[Projection]) -> Projection:
         if len(parts) == 1:
             return parts[0]
         biases = [part.bias for part in parts if part.bias is not None]
-        return cls(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+        scales = [part.scales for part in parts if part.scales is not None]
+        weight = torch.cat([part.weight for part in parts])
+        return cls(weight, torch.cat(biases) if biases else None, torch.cat(scales) if scales else None)
 
 
 @dataclass(frozen=True)
@@ -195,7 +199,7 @@ class Backend(Protocol):
     samples_on_device: bool
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
-        """Copy a layer, in `dtype`, into the back end's own memory."""
+        """Copy a layer, in `dtype` unless it is int8, into the back end's own memory."""
 
     def load_adapter(self, sites: Sequence[LowRank | None]) -> Adapter:
         """Likewise. It may be called while a step runs, and the memory is freed with the result."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from utilities.kernels.int8 import widened
 from utilities.kernels.interface import (
     PAGE_TOKENS,
     Activation,
@@ -34,7 +35,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
-WIDENED_ELEMENTS = 1 << 20  # 16-bit weights are widened in pieces that stay in the processor's cache
+WIDENED_ELEMENTS = 1 << 20  # weights are widened in pieces that stay in the processor's cache
 QUERIES_PER_CALL = 128  # bounds the [heads, queries, keys] bias of a long context
 
 
@@ -157,8 +158,9 @@ def _multiply(x: Tensor, projection: Projection) -> Tensor:
     weight = projection.weight
     if weight.dtype == x.dtype:
         return functional.linear(x, weight, projection.bias)
-    pieces = weight.split(max(1, WIDENED_ELEMENTS // weight.shape[1]))
-    y = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in pieces], dim=-1)
+    step = max(1, WIDENED_ELEMENTS // weight.shape[1])
+    pieces = (widened(projection, slice(first, first + step), x.dtype) for first in range(0, len(weight), step))
+    y = torch.cat([functional.linear(x, piece) for piece in pieces], dim=-1)
     return y if projection.bias is None else y + projection.bias
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from utilities.kernels.int8 import widened
 from utilities.kernels.interface import PAGE_TOKENS, Attention, Projection, Rope
 
 
@@ -27,6 +28,8 @@ class TensorStorage:
 
     def copy(self, projection: Projection) -> Projection:
         bias = None if projection.bias is None else projection.bias.to(self.device, self.compute_dtype, copy=True)
+        if projection.scales is not None:  # already a copy
+            return Projection(projection.weight.to(self.device), bias, projection.scales.to(self.device))
         weight = projection.weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
         return Projection(weight, bias)
 
@@ -40,8 +43,8 @@ class TensorOperations:
         self._only_sampled = False  # the decoder drops the other rows once, for good
 
     def embed(self, tokens: Any, positions: Any | None) -> Tensor:
-        x: Tensor = tokens.projection.weight.index_select(0, self._token_ids).to(self._dtype)
-        return x if positions is None else x + positions.projection.weight.index_select(0, self._positions)
+        x = widened(tokens.projection, self._token_ids, self._dtype)
+        return x if positions is None else x + widened(positions.projection, self._positions, self._dtype)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return x.split_with_sizes(widths, dim=-1)

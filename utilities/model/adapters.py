@@ -7,6 +7,7 @@ import reprlib
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,13 +26,19 @@ def adapters_in(roots: Iterable[Path]) -> dict[str, Path]:
     return {found.name: found for root in roots for found in sorted(root.glob(f"{FOLDER}/[!.]*")) if found.is_dir()}
 
 
+@dataclass(frozen=True)
+class LoadedAdapter:
+    weights: Adapter
+    digest: bytes  # what the prefix cache knows it by, since a name can be given to other weights
+
+
 class Adapters:
     """A request holds on to the weights that it was given, so a change here never reaches one in flight."""
 
-    def __init__(self, load: Callable[[Path], Adapter]) -> None:
+    def __init__(self, load: Callable[[Path], LoadedAdapter]) -> None:
         self._load = load
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapters")
-        self._entries: dict[str, Future[Adapter]] = {}  # refused ones too, with their reasons
+        self._entries: dict[str, Future[LoadedAdapter]] = {}  # refused ones too, with their reasons
         self._changing = threading.Lock()
 
     def __contains__(self, name: object) -> bool:
@@ -41,7 +48,7 @@ class Adapters:
     def names(self) -> list[str]:
         return [name for name, entry in list(self._entries.items()) if entry.done() and not entry.exception()]
 
-    def begin(self, name: str, folder: Path) -> Future[Adapter]:
+    def begin(self, name: str, folder: Path) -> Future[LoadedAdapter]:
         """From now on, requests that name it wait for this load, and get its result or the reason that it failed."""
         with self._changing:
             if name not in self._entries and len(self._entries) >= MOST_ADAPTERS:
@@ -66,7 +73,7 @@ class Adapters:
     def unregister(self, name: str) -> None:
         self._entries.pop(name, None)
 
-    def find(self, name: str) -> Adapter:
+    def find(self, name: str) -> LoadedAdapter:
         entry = self._entries.get(name)
         if entry is None:
             raise RequestError(f"There is no adapter {reprlib.repr(name)}. Registered: {reprlib.repr(self.names)}")
@@ -74,7 +81,7 @@ class Adapters:
             raise RequestError(str(error))
         return entry.result()
 
-    def _loaded(self, name: str, folder: Path) -> Adapter:
+    def _loaded(self, name: str, folder: Path) -> LoadedAdapter:
         try:
             adapter = self._load(folder)
         except Exception as error:  # a file that is not what it claims, or a device with no room

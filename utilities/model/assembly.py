@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from utilities.errors import LoadError
+from utilities.kernels.int8 import quantized
 from utilities.kernels.interface import Backend, Matrix, Norm, Projection
 from utilities.model.decoder import Decoder, Layer, Peers
 from utilities.model.layout import qkv_in_decoder_order
@@ -46,7 +47,7 @@ class _Parts:
         self._backend = backend
 
     def layer(self, number: int) -> Layer:
-        spec, names, load = self._spec, self._spec.names, self._backend.load_matrix
+        spec, names, load = self._spec, self._spec.names, self._matrix
 
         def projection(name: str, biased: bool) -> Projection:
             name = name.format(number)
@@ -71,14 +72,12 @@ class _Parts:
         )
 
     def table(self, name: str) -> Matrix:
-        return self._backend.load_matrix(Projection(self._read(f"{name}.weight")))
+        return self._matrix(Projection(self._read(f"{name}.weight")))
 
     def head(self) -> Matrix:
         spec, names = self._spec, self._spec.names
         weight = self._read(f"{names.embedding if spec.tied_head else names.head}.weight")
-        return self._backend.load_matrix(
-            Projection(weight, self._read(f"{names.head}.bias") if spec.head_bias else None)
-        )
+        return self._matrix(Projection(weight, self._read(f"{names.head}.bias") if spec.head_bias else None))
 
     def norm(self, name: str) -> Norm:
         def vector(part: str) -> torch.Tensor:
@@ -86,6 +85,12 @@ class _Parts:
 
         spec = self._spec
         return Norm(vector("weight"), vector("bias") if spec.norm_bias else None, spec.norm_eps, not spec.rms_norm)
+
+    def _matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
+        if self._spec.int8:
+            device = self._backend.device
+            projection, gate = quantized(projection, device), gate and quantized(gate, device)
+        return self._backend.load_matrix(projection, gate)
 
     def _read(self, name: str) -> torch.Tensor:
         tensor = self._weights.read(name)

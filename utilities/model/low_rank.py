@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 
 import torch
@@ -59,6 +60,16 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec) -> dict[str, Delta]
     if adapter.replacements:
         raise LoadError(f"It replaces {min(adapter.replacements)} whole, {MERGE_IT}")
     return deltas
+
+
+def digest_of(deltas: Mapping[str, Delta]) -> bytes:
+    """Of what was read, since a file may have changed again by now."""
+    digest = hashlib.sha256()
+    for name, delta in sorted(deltas.items()):
+        digest.update(f"{name} {len(delta.down)}".encode())
+        for tensor in (delta.down, delta.up):
+            digest.update(tensor.contiguous().numpy().data)
+    return digest.digest()
 
 
 def _matrices(spec: DecoderSpec) -> tuple[list[list[str]], dict[str, tuple[int, ...]]]:

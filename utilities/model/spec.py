@@ -74,6 +74,7 @@ class DecoderSpec:
     clip_qkv: float = math.inf
     logit_scale: float = 1.0
     layout: Layout = Layout()
+    int8: bool = False  # its matrices are quantized as they are loaded
 
     def __post_init__(self) -> None:
         heads, kv_heads = self.attention.heads, self.attention.kv_heads

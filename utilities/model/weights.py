@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import torch
 
 from utilities.errors import LoadError
+from utilities.kernels.int8 import BYTES_PER_WEIGHT
+from utilities.kernels.interface import dtype_name
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.spec import DecoderSpec, WeightNames
 
@@ -62,7 +64,12 @@ def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
 
 
 def weight_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
-    return sum(math.prod(shape) for shape in tensor_shapes(spec).values()) * dtype.itemsize
+    weights = sum(math.prod(shape) for shape in tensor_shapes(spec).values())
+    return round(weights * (BYTES_PER_WEIGHT if spec.int8 else dtype.itemsize))
+
+
+def weight_type(spec: DecoderSpec | None, dtype: torch.dtype) -> str:
+    return "int8" if spec and spec.int8 else dtype_name(dtype)
 
 
 def as_stored(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:

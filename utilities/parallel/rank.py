@@ -38,7 +38,8 @@ class Rank:
     def agree(self, backend: Backend, capacity: Capacity) -> Capacity:
         """Rank 0's page numbers must exist everywhere, and graphs must be captured in step."""
         self._backend = backend
-        plan = (type(backend), backend.dtype, backend.device.type, capacity.prefill_tokens, capacity.sequences)
+        types = (type(backend), backend.dtype, self.shard.spec.int8, backend.device.type)
+        plan = (*types, capacity.prefill_tokens, capacity.sequences)
         reports = self._group.share("load", (plan, capacity, weight_bytes(self.shard.spec, backend.dtype)))
         plans, capacities, self.weight_bytes = zip(*reports, strict=True)
         if len(set(plans)) > 1:

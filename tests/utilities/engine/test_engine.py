@@ -5,20 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.checkpoints import write_llama
-from tests.support.driving import chunks_for, generate, load, token_ids
+from tests.support.driving import chunks_for, fail_at_step, generate, load, token_ids
 from utilities.errors import RequestError
 from utilities.generation import Failed, Request, Stopping
-
-
-def fail_at_step(service, number):
-    runner, steps = service.engine.runner, iter(range(1, 10**6))
-
-    def faulty(step, questions):
-        if next(steps) == number:
-            raise RuntimeError("injected\nfault")
-        return runner(step, questions)
-
-    service.engine.runner = faulty
 
 
 def test_every_eos_id_is_honoured(tmp_path):

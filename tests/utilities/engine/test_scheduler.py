@@ -2,13 +2,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from utilities.engine.pages import PagePool, pages_for
+from utilities.engine.prompt_lookup import PromptLookup
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
+from utilities.model.adapters import LoadedAdapter
 
 JOBS = st.lists(
     st.fixed_dictionaries(
         {
             "prompt": st.integers(1, 100),
+            "differs_at": st.integers(0, 160),
+            "adapter": st.sampled_from([None, None, LoadedAdapter(None, b"one"), LoadedAdapter(None, b"two")]),
             "new_tokens": st.integers(1, 60),
             "arrives": st.integers(0, 40),
             "cancelled_after": st.none() | st.integers(0, 40),
@@ -19,33 +23,63 @@ JOBS = st.lists(
 )
 
 
-@given(jobs=JOBS, pages=st.integers(5, 12), max_sequences=st.integers(1, 6), budget=st.integers(1, 80))
-def test_everything_finishes_within_the_limits(jobs, pages, max_sequences, budget):
-    scheduler = Scheduler(PagePool(pages), max_sequences, budget)
-    live, stored = {}, {}  # stored: (page, slot) -> (sequence, position)
+def text_of(job):
+    """All are alike up to some point, and repeat themselves often enough for guesses to be both right and wrong."""
+    positions = range(job["prompt"] + job["new_tokens"])
+    return [9 if at == job["differs_at"] or at % 23 == 0 else at % 4 for at in positions]
+
+
+def compute(step, stored):
+    """As the kernels do: store every row, then read each one's whole context. A slot holds all that it depends on."""
+
+    def slots(work, start):
+        sequence, tokens = work.sequence, (*work.sequence.tokens[: work.end], *work.guesses)
+        return {
+            (sequence.pages[at // 32], at % 32): (sequence.adapter, tokens[: at + 1])
+            for at in range(start, len(tokens))
+        }
+
+    for work in step:
+        stored |= slots(work, work.start)
+    assert all(slots(work, 0).items() <= stored.items() for work in step)
+
+
+@given(
+    jobs=JOBS,
+    pages=st.integers(5, 12),
+    kept=st.integers(0, 12),
+    max_sequences=st.integers(1, 6),
+    budget=st.integers(1, 80),
+    guesses=st.integers(0, 6),
+)
+def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences, budget, guesses):
+    scheduler = Scheduler(PagePool(pages, kept), max_sequences, budget, guesses)
+    live, stored = {}, {}
     for now in range(20_000):
         for job in [job for job in jobs if job["arrives"] == now]:
-            sequence = Sequence([0] * job["prompt"])
-            live[sequence] = job
+            text = text_of(job)
+            sequence = Sequence(text[: job["prompt"]], adapter=job["adapter"], lookup=PromptLookup(len(text)))
+            live[sequence] = job, text
             scheduler.add(sequence)
 
         step = scheduler.schedule()
         assert bool(step) == bool(live)
-        assert len(step) <= max_sequences
+        assert len(step) == len({work.sequence for work in step}) <= max_sequences
         assert all(work.end > work.start for work in step)
-        assert sum(work.end - work.start for work in step) <= budget + len(step)
-        held = [page for sequence in live for page in sequence.pages]
-        assert len(held) == len(set(held)) == pages - scheduler.pool.free
-        for work in step:
-            slots = [(work.sequence.pages[position // 32], position % 32) for position in range(work.end)]
-            stored |= {slots[position]: (work.sequence, position) for position in range(work.start, work.end)}
-            assert [stored[slot] for slot in slots] == [(work.sequence, position) for position in range(work.end)]
-            if work.sampled:
-                work.sequence.tokens.append(0)
+        assert sum(work.end - work.start + len(work.guesses) for work in step) <= budget + len(step)
+        assert len({page for sequence in live for page in sequence.pages}) == pages - scheduler.pool.free
+        assert scheduler.pool.kept <= kept
+        compute(step, stored)
+        for work in filter(lambda work: work.sampled, step):
+            tokens, (_, text) = work.sequence.tokens, live[work.sequence]
+            for guess in (*work.guesses, None):
+                tokens.append(text[len(tokens)])
+                if guess != tokens[-1]:
+                    break
+                work.sequence.computed += 1
 
-        for sequence, job in list(live.items()):
-            finished = len(sequence.tokens) == job["prompt"] + job["new_tokens"]
-            if finished or job["cancelled_after"] == now - job["arrives"]:
+        for sequence, (job, text) in list(live.items()):
+            if sequence.tokens == text or job["cancelled_after"] == now - job["arrives"]:
                 scheduler.remove(sequence)
                 del live[sequence]
         if not live and now > 40:
@@ -54,16 +88,33 @@ def test_everything_finishes_within_the_limits(jobs, pages, max_sequences, budge
     assert scheduler.pool.free == pages
 
 
+def sizes_of_steps(scheduler, count):
+    sizes = []
+    for _ in range(count):
+        step = scheduler.schedule()
+        sizes.append({work.sequence: work.end - work.start for work in step})
+        for work in step:
+            work.sequence.tokens += [0] * work.sampled
+    return sizes
+
+
 def test_a_long_prompt_is_chunked_beside_a_running_stream():
     scheduler = Scheduler(PagePool(pages_for(1000)), max_sequences=4, prefill_budget=100)
     stream, long = Sequence([0]), Sequence([0] * 250)
     scheduler.add(stream)
     scheduler.add(long)
-    sizes = []
-    for _ in range(3):
-        sizes.append([work.end - work.start for work in scheduler.schedule()])
-        stream.tokens.append(0)
-    assert sizes == [[1, 100], [1, 100], [1, 50]]
+    assert sizes_of_steps(scheduler, 3) == [{stream: 1, long: 100}, {stream: 1, long: 100}, {stream: 1, long: 50}]
+
+
+def test_short_prompts_pass_long_ones_but_cannot_starve_them():
+    scheduler = Scheduler(PagePool(100), max_sequences=8, prefill_budget=100)
+    oldest, long, short, shortest = (Sequence([0] * length) for length in (1000, 900, 45, 10))
+    for sequence in (oldest, long, short, shortest):
+        scheduler.add(sequence)
+    assert sizes_of_steps(scheduler, 2) == [
+        {shortest: 10, short: 40, oldest: 50},
+        {shortest: 1, short: 5, long: 45, oldest: 50},
+    ]
 
 
 def test_the_newest_is_preempted_and_keeps_its_turn():
@@ -71,7 +122,5 @@ def test_the_newest_is_preempted_and_keeps_its_turn():
     oldest, newest, queued = Sequence([0] * 32), Sequence([0] * 20), Sequence([0])
     for sequence in (oldest, newest, queued):
         scheduler.add(sequence)
-    for work in scheduler.schedule():
-        work.sequence.tokens.append(0)
-    assert [work.sequence for work in scheduler.schedule()] == [oldest]
+    assert [list(step) for step in sizes_of_steps(scheduler, 2)] == [[oldest, newest], [oldest]]
     assert list(scheduler.waiting) == [newest, queued]

@@ -33,14 +33,18 @@ def assert_same(backend, alone, together):
             assert divergence(logits, other_logits) < 1e-8
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_tiny_models(tmp_path, backend, model):
-    folder = MODELS[model](tmp_path)
-    service = load(folder, attention_backend=backend)
+@pytest.mark.parametrize(
+    ("backend", "model", "quantize"),
+    [*((backend, model, None) for backend in ("cpu", "torch") for model in MODELS), ("cpu", "mistral", "int8")],
+    indirect=["backend"],
+)
+def test_tiny_models(tmp_path, backend, model, quantize):
+    folder, common = MODELS[model](tmp_path), {"attention_backend": backend, "quantize": quantize}
+    service = load(folder, **common, enable_prefix_caching=False, speculative_tokens=0)
     alone = [trace(service, [prompt], NEW_TOKENS)[0] for prompt in PROMPTS]
     for circumstance, options in CIRCUMSTANCES.items():
         if backend == "cpu" or "num_threads" not in options:
-            service = load(folder, attention_backend=backend, **options)
+            service = load(folder, **common, **options)
             assert_same(backend, alone, trace(service, PROMPTS, NEW_TOKENS))
             assert (service.engine.scheduler.preemptions > 0) == (circumstance == "preempted")
 

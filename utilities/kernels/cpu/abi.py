@@ -12,7 +12,7 @@ Pointer = ctypes.c_void_p
 Float = ctypes.c_float
 
 PANEL_WIDTH = 32
-ELEMENTS = (torch.float32, torch.float16, torch.bfloat16)
+ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")
 
 
@@ -58,7 +58,7 @@ class Norm(ctypes.Structure):
 
 class Linear(ctypes.Structure):
     _fields_ = (
-        *_fields(Rows, "input out residual reduced"),
+        *_fields(Rows, "input out residual reduced rounded"),
         ("matrix", Matrix),
         *_fields(Index, "site activation"),
         *_fields(Float, "scale clip"),

@@ -24,7 +24,7 @@ FLAGS = [
     "-fno-math-errno",
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-# Keyed by torch's names for them.
+# Keyed by torch's names for them, narrowest first.
 INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
 
 

@@ -27,10 +27,11 @@ class Library:
     run_step: Callable[..., None]
 
 
-def load_library(instruction_set: str | None = None) -> Library:
-    instruction_set = instruction_set or torch.backends.cpu.get_cpu_capability()
-    if instruction_set not in INSTRUCTION_SETS:
+def load_library(widest: str = "AVX512") -> Library:
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability not in INSTRUCTION_SETS:
         raise UnavailableError("the C++ kernels need an x86-64 processor with AVX2. Use one, or a GPU")
+    instruction_set = min(capability, widest, key=list(INSTRUCTION_SETS).index)
     try:
         run_step = ctypes.CDLL(str(library_file(instruction_set))).run_step
     except BuildError as error:

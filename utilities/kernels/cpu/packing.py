@@ -13,21 +13,25 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.abi import PANEL_WIDTH
 from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
-from utilities.kernels.interface import LowRank, Projection
+from utilities.kernels.int8 import in_groups
+from utilities.kernels.interface import GROUP_SIZE, LowRank, Projection
+
+PAIRS = GROUP_SIZE // 2
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    panels: Tensor  # [panels, inputs, PANEL_WIDTH]
+    panels: Tensor  # [panels, inputs, PANEL_WIDTH], or in int8 [panels, groups, PAIRS then the scales, PANEL_WIDTH, 2]
     bias: Tensor | None  # fp32 [panels, 1, PANEL_WIDTH]
+    inputs: int
     outputs: int
     gated: bool
 
     def native(self) -> abi.Matrix:
         """Valid while this object lives."""
-        count, depth, _ = self.panels.shape
+        count, element = len(self.panels), abi.ELEMENTS.index(self.panels.dtype)
         bias = None if self.bias is None else self.bias.data_ptr()
-        return abi.Matrix(self.panels.data_ptr(), bias, count, depth, abi.ELEMENTS.index(self.panels.dtype), self.gated)
+        return abi.Matrix(self.panels.data_ptr(), bias, count, self.inputs, element, self.gated)
 
 
 class PackedAdapter:
@@ -48,20 +52,28 @@ def pack(projection: Projection, gate: Projection | None, dtype: torch.dtype, ar
     outputs, inputs = projection.weight.shape
     width = PANEL_WIDTH // len(parts)
     count = math.ceil(outputs / width)
-    panels = arena.zeros((count, inputs, PANEL_WIDTH), dtype)
+    if projection.scales is None:
+        panels = arena.zeros((count, inputs, PANEL_WIDTH), dtype)
+    else:
+        panels = arena.zeros((count, projection.scales.shape[1], PAIRS + 1, PANEL_WIDTH, 2), torch.int8)
     bias = None if projection.bias is None else arena.zeros((count, 1, PANEL_WIDTH), torch.float32)
     for index, part in enumerate(parts):
         columns = slice(index * width, (index + 1) * width)
-        _fill(panels[..., columns], part.weight)
+        if part.scales is None:
+            _fill(panels[..., columns], part.weight)
+        else:  # a pair of weights is as wide as a scale, so both move as int16
+            words = panels.view(torch.int16)[..., columns, 0]
+            _fill(words[:, :, :PAIRS], in_groups(part.weight).view(torch.int16))
+            _fill(words[:, :, PAIRS], part.scales.view(torch.int16))
         if bias is not None and part.bias is not None:
             _fill(bias[..., columns], part.bias[:, None])
-    return PackedMatrix(panels, bias, outputs, gated=gate is not None)
+    return PackedMatrix(panels, bias, inputs, outputs, gated=gate is not None)
 
 
 def _fill(panels: Tensor, rows: Tensor) -> None:
-    """Copy [outputs, depth] into [panels, depth, width] with no temporary. The last panel may stay partly zero."""
+    """Copy [outputs, ...] into [panels, ..., width] with no temporary. The last panel may stay partly zero."""
     width = panels.shape[-1]
     whole, left_over = divmod(len(rows), width)
-    panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
+    panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).movedim(1, -1)
     if left_over:
-        panels[whole, :, :left_over] = rows[whole * width :].T
+        panels[whole, ..., :left_over] = rows[whole * width :].movedim(0, -1)

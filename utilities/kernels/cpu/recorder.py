@@ -15,7 +15,7 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.interface import MOST_SITE_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
+from utilities.kernels.interface import GROUP_SIZE, MOST_SITE_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
 
@@ -48,7 +48,7 @@ class Recorder:
         self._pointed_at: list[Tensor | PackedMatrix] = []
 
     def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Buffer:
-        out = self._new_buffer(tokens.panels.shape[1], only_sampled=False)
+        out = self._new_buffer(tokens.inputs, only_sampled=False)
         position_table = self._matrix(positions) if positions else abi.Matrix()
         self.instructions.append(abi.Embed(self._matrix(tokens), position_table, self._rows(out)))
         return out
@@ -81,12 +81,16 @@ class Recorder:
     ) -> Buffer:
         out = self._new_buffer(matrix.outputs, x.only_sampled)
         reduced = None if site is None else self._new_buffer(MOST_SITE_RANK, x.only_sampled)
+        rounded = None
+        if matrix.panels.dtype == torch.int8:  # two int16 to a float, in whole groups, and then the row's scale
+            rounded = self._new_buffer((matrix.inputs + GROUP_SIZE) // 2 + 1, x.only_sampled)
         self.instructions.append(
             abi.Linear(
                 input=self._rows(x),
                 out=self._rows(out),
                 residual=self._rows(residual),
                 reduced=self._rows(reduced),
+                rounded=self._rows(rounded),
                 matrix=self._matrix(matrix),
                 site=site or 0,
                 activation=abi.ACTIVATIONS.index(activation),

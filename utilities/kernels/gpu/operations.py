@@ -13,6 +13,7 @@ from torch.nn import functional
 from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.card import Card
+from utilities.kernels.gpu.int8_linear import int8_linear
 from utilities.kernels.gpu.low_rank import add_low_rank
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
 from utilities.kernels.interface import Activation, Attention, Norm, Projection
@@ -59,7 +60,10 @@ class TritonOperations(TensorOperations):
         activation: Activation = "none",
         residual: Tensor | Sum | None = None,
     ) -> Tensor | Sum:
-        y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
+        if matrix.projection.scales is None:
+            y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
+        else:
+            y = int8_linear(x, matrix.projection, self._card)
         if site is not None and self._batch.adapted:
             add_low_rank(x, y, self._batch.adapted[self._only_sampled], site)
         if scale != 1:

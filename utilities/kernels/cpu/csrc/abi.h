@@ -10,7 +10,22 @@ constexpr Index kPanelWidth = 32;
 // A page is as long as a panel is wide, so its transposed keys are a panel.
 constexpr Index kPageTokens = kPanelWidth;
 
-enum class Element : Index { fp32, fp16, bf16 };
+// How many of an output's int8 weights share a scale.
+constexpr Index kGroupDepth = 32;
+
+struct Fp16 {
+  uint16_t bits;
+};
+struct Bf16 {
+  uint16_t bits;
+};
+// kGroupDepth steps of an int8 panel. Steps come in pairs, because one instruction multiplies and adds two.
+struct Int8Group {
+  int8_t values[kGroupDepth / 2][kPanelWidth][2];
+  Fp16 scales[kPanelWidth];
+};
+
+enum class Element : Index { fp32, fp16, bf16, int8 };
 enum class Activation : Index { none, relu, silu, gelu, gelu_tanh };
 
 struct LowRank;
@@ -45,7 +60,7 @@ struct Rows {
 };
 
 struct Matrix {
-  const void* data;   // [panels, depth, kPanelWidth]
+  const void* data;   // [panels, depth, kPanelWidth], or in int8 [panels, groups] of Int8Group
   const float* bias;  // [panels, kPanelWidth], or null
   Index panels, depth;
   Element element;
@@ -74,6 +89,7 @@ struct Norm {
 struct Linear {
   Rows in, out, residual;
   Rows reduced;  // room for `in` times its adapter's `down`, or null if no adapter can change this matrix
+  Rows rounded;  // room for `in` as int16, or null unless the matrix is int8
   Matrix matrix;
   Index site;
   Activation activation;

@@ -14,7 +14,6 @@ Vec polynomial(Vec x, float leading, Rest... rest) {
 // Exactly 1 at 0 and exactly 0 far below it. Attention relies on both.
 inline Vec exp(Vec x) {
   constexpr float kLowest = -60, kHighest = 87;  // kLowest keeps products clear of slow subnormals
-  constexpr float kRounder = 0x1.8p23f;          // adding it leaves no bits for a fraction
   const Vec clamped = min(splat(kHighest), max(splat(kLowest), x));
   const Vec power = fma(clamped, splat(1.44269504f), splat(kRounder)) - kRounder;
   // ln 2 in two parts, so that the remainder keeps its low bits.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "functions.h"
+#include "integer.h"
 #include "multiply.h"
 #include "team.h"
 
@@ -29,11 +30,6 @@ inline void finish_row(const Linear& op, const float* sums, Index row, Index pan
   }
 }
 
-template <class Weight>
-const Weight* panel_of(const Matrix& matrix, Index panel) {
-  return static_cast<const Weight*>(matrix.data) + panel * matrix.depth * kPanelWidth;
-}
-
 // Calls `body(low_rank, first_row, rows)` for each run of the rows in [begin, end) that an adapter changes here.
 template <class Body>
 void for_each_adapted(const Linear& op, const Batch& batch, Index begin, Index end, Body body) {
@@ -45,48 +41,75 @@ void for_each_adapted(const Linear& op, const Batch& batch, Index begin, Index e
   }
 }
 
-template <class Weight>
-void reduce(const Linear& op, const Batch& batch, Team& team) {
-  team.share(ceil_div(op.in.count(batch), kTileRows), [&](Index task) {
-    for_each_adapted(op, batch, task * kTileRows, (task + 1) * kTileRows, [&](const LowRank& low, Index row, Index rows) {
+// sums (+)= left @ one of an adapter's panels
+inline void multiply_low_rank(const Matrix& matrix, Index panel, const float* left, Index left_stride, Index rows,
+                              float* sums, Index sums_stride, bool resume) {
+  with_element(matrix.element, [&](auto weight) {
+    const Index size = matrix.depth * kPanelWidth;
+    const auto* weights = static_cast<const decltype(weight)*>(matrix.data) + panel * size;
+    multiply<decltype(weight)>({left, left_stride, weights, matrix.depth, sums, sums_stride, resume, weights + size}, rows);
+  });
+}
+
+// What must be ready, row by row, before any panel: the rounded inputs, and the adapters' reduced ones.
+inline void prepare(const Linear& op, const Batch& batch, Team& team) {
+  const Index count = op.in.count(batch);
+  team.share(ceil_div(count, kTileRows), [&](Index task) {
+    const Index begin = task * kTileRows, end = std::min(begin + kTileRows, count);
+    for (Index row = begin; op.rounded && row < end; ++row) integer::round_row(op.in[row], op.in.width, op.rounded[row]);
+    for_each_adapted(op, batch, begin, end, [&](const LowRank& low, Index row, Index rows) {
       for (Index panel = 0; panel < low.down.panels; ++panel) {
-        multiply<Weight>({op.in[row], op.in.stride, panel_of<Weight>(low.down, panel), low.down.depth,
-                          op.reduced[row] + panel * kPanelWidth, op.reduced.stride, false, panel_of<Weight>(low.down, panel + 1)},
-                         rows);
+        multiply_low_rank(low.down, panel, op.in[row], op.in.stride, rows, op.reduced[row] + panel * kPanelWidth,
+                          op.reduced.stride, false);
       }
     });
   });
 }
 
 template <class Weight>
-void run_block(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel) {
-  alignas(64) float sums[kBlockRows][kPanelWidth];
+void multiply_floats(const Linear& op, Index first_row, Index rows, Index panel, float* sums) {
   const Index depth = op.matrix.depth, pass = depth_per_pass(rows);
   for (Index k = 0; k < depth; k += pass) {
-    const Weight* weights = panel_of<Weight>(op.matrix, panel) + k * kPanelWidth;
+    const Weight* weights = static_cast<const Weight*>(op.matrix.data) + (panel * depth + k) * kPanelWidth;
     const Index length = std::min(pass, depth - k);
     multiply<Weight>(
-        {op.in[first_row] + k, op.in.stride, weights, length, sums[0], kPanelWidth, k > 0, weights + length * kPanelWidth},
-        rows);
+        {op.in[first_row] + k, op.in.stride, weights, length, sums, kPanelWidth, k > 0, weights + length * kPanelWidth}, rows);
   }
+}
+
+inline void multiply_integers(const Linear& op, Index first_row, Index rows, Index panel, float* sums) {
+  const Index groups = ceil_div(op.matrix.depth, kGroupDepth), pass = depth_per_pass(rows) / kGroupDepth;
+  for (Index group = 0; group < groups; group += pass) {
+    const Int8Group* weights = static_cast<const Int8Group*>(op.matrix.data) + panel * groups + group;
+    const Index length = std::min(pass, groups - group);
+    multiply<Int8Group>({op.rounded[first_row] + group * kGroupDepth / 2, op.rounded.stride, weights, length, sums,
+                         kPanelWidth, group > 0, weights + length},
+                        rows);
+  }
+  for (Index row = 0; row < rows; ++row) {
+    const float scale = integer::scale_of(op.rounded[first_row + row], op.matrix.depth);
+    for (Index column = 0; column < kPanelWidth; ++column) sums[row * kPanelWidth + column] *= scale;
+  }
+}
+
+inline void run_block(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel) {
+  alignas(64) float sums[kBlockRows][kPanelWidth];
+  if (op.rounded) multiply_integers(op, first_row, rows, panel, sums[0]);
+  else with_element(op.matrix.element, [&](auto weight) { multiply_floats<decltype(weight)>(op, first_row, rows, panel, sums[0]); });
   // An adapter only lengthens each sum's chain, so its rows still do not depend on their neighbours.
   for_each_adapted(op, batch, first_row, first_row + rows, [&](const LowRank& low, Index row, Index count) {
-    multiply<Weight>({op.reduced[row], op.reduced.stride, panel_of<Weight>(low.up, panel), low.up.depth,
-                      sums[row - first_row], kPanelWidth, true, panel_of<Weight>(low.up, panel + 1)},
-                     count);
+    multiply_low_rank(low.up, panel, op.reduced[row], op.reduced.stride, count, sums[row - first_row], kPanelWidth, true);
   });
   for (Index row = 0; row < rows; ++row) finish_row(op, sums[row], first_row + row, panel);
 }
 
 inline void run(const Linear& op, const Batch& batch, Team& team) {
   const Index rows = op.in.count(batch), blocks = ceil_div(rows, kBlockRows), panels = op.matrix.panels;
-  with_element(op.matrix.element, [&](auto weight) {
-    if (op.reduced && batch.adapter_runs) reduce<decltype(weight)>(op, batch, team);
-    team.share(blocks * panels, [&](Index task) {
-      const Index block = task / panels;
-      const Index begin = rows * block / blocks, end = rows * (block + 1) / blocks;
-      run_block<decltype(weight)>(op, batch, begin, end - begin, task % panels);
-    });
+  if (op.rounded || (op.reduced && batch.adapter_runs)) prepare(op, batch, team);
+  team.share(blocks * panels, [&](Index task) {
+    const Index block = task / panels;
+    const Index begin = rows * block / blocks, end = rows * (block + 1) / blocks;
+    run_block(op, batch, begin, end - begin, task % panels);
   });
 }
 

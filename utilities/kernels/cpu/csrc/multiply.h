@@ -30,40 +30,44 @@ constexpr Index kTileRows = kAccumulators / 2;
 constexpr Index tile_vecs(Index rows) { return (rows + 1) * kPanelVecs < kRegisters ? kPanelVecs : 2; }
 
 template <class Weight, Index kRows>
-void multiply_tile(const Product<Weight>& product, Index first_row, const char* prefetch, Index prefetch_step) {
-  constexpr Index kVecs = tile_vecs(kRows);
-  const Index left_stride = product.left_stride, sums_stride = product.sums_stride, depth = product.depth;
-  for (Index column = 0; column < kPanelWidth; column += kVecs * kLanes) {
-    const float* left = product.left + first_row * left_stride;
-    const Weight* panel = product.panel + column;
-    float* out = product.sums + first_row * sums_stride + column;
+struct Tile {
+  static constexpr Index kPrefetchBytes = kPanelWidth * sizeof(Weight);  // per step of depth
 
-    Vec sums[kRows * kVecs] = {};
-    if (product.resume) {
+  static void multiply(const Product<Weight>& product, Index first_row, const char* prefetch, Index prefetch_step) {
+    constexpr Index kVecs = tile_vecs(kRows);
+    const Index left_stride = product.left_stride, sums_stride = product.sums_stride, depth = product.depth;
+    for (Index column = 0; column < kPanelWidth; column += kVecs * kLanes) {
+      const float* left = product.left + first_row * left_stride;
+      const Weight* panel = product.panel + column;
+      float* out = product.sums + first_row * sums_stride + column;
+
+      Vec sums[kRows * kVecs] = {};
+      if (product.resume) {
 #pragma GCC unroll 32
-      for (Index i = 0; i < kRows * kVecs; ++i) sums[i] = load(out + i / kVecs * sums_stride + i % kVecs * kLanes);
-    }
-#pragma GCC unroll 2
-    for (Index k = 0; k < depth; ++k, panel += kPanelWidth, prefetch += prefetch_step * kVecs / kPanelVecs) {
-      __builtin_prefetch(prefetch);
-      Vec weights[kVecs];
-#pragma GCC unroll 4
-      for (Index v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
-#pragma GCC unroll 16
-      for (Index row = 0; row < kRows; ++row) {
-        const Vec value = splat(left[row * left_stride + k]);
-#pragma GCC unroll 4
-        for (Index v = 0; v < kVecs; ++v) sums[row * kVecs + v] = fma(value, weights[v], sums[row * kVecs + v]);
+        for (Index i = 0; i < kRows * kVecs; ++i) sums[i] = load(out + i / kVecs * sums_stride + i % kVecs * kLanes);
       }
-    }
+#pragma GCC unroll 2
+      for (Index k = 0; k < depth; ++k, panel += kPanelWidth, prefetch += prefetch_step * kVecs / kPanelVecs) {
+        __builtin_prefetch(prefetch);
+        Vec weights[kVecs];
+#pragma GCC unroll 4
+        for (Index v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
+#pragma GCC unroll 16
+        for (Index row = 0; row < kRows; ++row) {
+          const Vec value = splat(left[row * left_stride + k]);
+#pragma GCC unroll 4
+          for (Index v = 0; v < kVecs; ++v) sums[row * kVecs + v] = fma(value, weights[v], sums[row * kVecs + v]);
+        }
+      }
 #pragma GCC unroll 32
-    for (Index i = 0; i < kRows * kVecs; ++i) store(out + i / kVecs * sums_stride + i % kVecs * kLanes, sums[i]);
+      for (Index i = 0; i < kRows * kVecs; ++i) store(out + i / kVecs * sums_stride + i % kVecs * kLanes, sums[i]);
+    }
   }
-}
+};
 
 template <class Weight, Index... kRowsLessOne>
 constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
-  return std::array{multiply_tile<Weight, kRowsLessOne + 1>...};
+  return std::array{Tile<Weight, kRowsLessOne + 1>::multiply...};
 }
 
 // Cuts the rows into tiles of even height. Each prefetches its share, so memory stays busy during all of them.
@@ -72,7 +76,7 @@ void multiply(const Product<Weight>& product, Index rows) {
   static constexpr auto kTiles = tiles_by_height<Weight>(std::make_integer_sequence<Index, kTileRows>{});
   const Index tiles = ceil_div(rows, kTileRows);
   const Index height = rows / tiles, taller = rows % tiles;
-  const Index prefetch_step = ceil_div(kPanelWidth * sizeof(Weight), tiles);
+  const Index prefetch_step = ceil_div(Tile<Weight, 1>::kPrefetchBytes, tiles);
   const char* prefetch = static_cast<const char*>(product.upcoming);
   for (Index tile = 0, row = 0; tile < tiles; ++tile, prefetch += prefetch_step * product.depth) {
     const Index tile_rows = height + (tile < taller);

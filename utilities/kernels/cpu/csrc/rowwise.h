@@ -18,9 +18,18 @@ void for_each_row(const Rows& rows, const Batch& batch, Team& team, Body body) {
 
 // Tables are packed like any matrix, so a tied output head shares the embedding's memory.
 inline void add_entry(const Matrix& table, Index entry, float* out) {
+  const Index panel = entry / kPanelWidth, column = entry % kPanelWidth;
+  if (table.element == Element::int8) {
+    const auto* groups = static_cast<const Int8Group*>(table.data) + panel * ceil_div(table.depth, kGroupDepth);
+    for (Index k = 0; k < table.depth; ++k) {
+      const Int8Group& group = groups[k / kGroupDepth];
+      out[k] += group.values[k % kGroupDepth / 2][column][k % 2] * widen(group.scales[column]);
+    }
+    return;
+  }
   with_element(table.element, [&](auto element) {
-    const auto* panel = static_cast<const decltype(element)*>(table.data) + entry / kPanelWidth * table.depth * kPanelWidth;
-    for (Index k = 0; k < table.depth; ++k) out[k] += widen(panel[k * kPanelWidth + entry % kPanelWidth]);
+    const auto* steps = static_cast<const decltype(element)*>(table.data) + panel * table.depth * kPanelWidth;
+    for (Index k = 0; k < table.depth; ++k) out[k] += widen(steps[k * kPanelWidth + column]);
   });
 }
 

@@ -12,29 +12,30 @@
 #define INTRINSIC(name) _mm512_##name
 constexpr Index kLanes = 16, kRegisters = 32;
 using HalfVec = __m256i;
+using RawVec = __m512i;
 #else
 #define INTRINSIC(name) _mm256_##name
 constexpr Index kLanes = 8, kRegisters = 16;
 using HalfVec = __m128i;
+using RawVec = __m256i;
 #endif
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
 
-struct Fp16 {
-  uint16_t bits;
-};
-struct Bf16 {
-  uint16_t bits;
-};
+using AliasedInt16 = int16_t __attribute__((may_alias));
 
-// Calls `body` with a value whose type is the one that `element` names.
+constexpr Index kCacheLine = 64;
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves no bits for a fraction
+
+// Calls `body` with a value whose type is the floating-point one that `element` names.
 template <class Body>
 void with_element(Element element, Body body) {
   switch (element) {
     case Element::fp32: return body(float{});
     case Element::fp16: return body(Fp16{});
     case Element::bf16: return body(Bf16{});
+    case Element::int8: __builtin_trap();
   }
 }
 
@@ -68,6 +69,14 @@ inline Vec fma(Vec a, Vec b, Vec c) { return INTRINSIC(fmadd_ps)(a, b, c); }
 // Both return `b` when either side is NaN.
 inline Vec max(Vec a, Vec b) { return INTRINSIC(max_ps)(a, b); }
 inline Vec min(Vec a, Vec b) { return INTRINSIC(min_ps)(a, b); }
+
+// Here each lane holds two int16.
+inline IntVec load_pairs(const int8_t* from) { return IntVec(INTRINSIC(cvtepi8_epi16)(read_as<HalfVec>(from))); }
+inline void add_pair_products(IntVec a, IntVec b, IntVec& sums) {
+  sums += IntVec(INTRINSIC(madd_epi16)(RawVec(a), RawVec(b)));
+  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+}
+
 inline void relax() { _mm_pause(); }
 
 inline IntVec lane_numbers() {

@@ -1,0 +1,76 @@
+// The matrix kernel for int8 weights: rows rounded to int16, times a panel of groups.
+//
+// A group's products add up exactly, in integers, and the groups are then added in order of depth. So here too a row's
+// result does not depend on the rows beside it.
+#pragma once
+
+#include <cmath>
+
+#include "multiply.h"
+
+namespace integer {
+
+// A row of int16, with zeros up to a whole group, is followed by the float that scales it back.
+inline float& scale_of(float* rounded, Index depth) { return rounded[round_up(depth, kGroupDepth) / 2]; }
+
+inline void round_row(const float* __restrict row, Index depth, float* __restrict rounded) {
+  // Magnitudes order as their bits do, and this way a NaN wins, so it reaches the output.
+  int32_t largest = 0;
+  for (Index k = 0; k < depth; ++k) largest = std::max(largest, read_as<int32_t>(row + k) & INT32_MAX);
+  const float peak = std::max(read_as<float>(&largest), 1e-30f), factor = INT16_MAX / peak;
+  auto* values = reinterpret_cast<AliasedInt16*>(rounded);
+  for (Index k = 0; k < depth; ++k) {
+    const float shifted = row[k] * factor + kRounder;  // the low bits of which are the integer
+    values[k] = int16_t(read_as<int32_t>(&shifted));
+  }
+  std::fill(values + depth, values + round_up(depth, kGroupDepth), 0);
+  scale_of(rounded, depth) = peak / INT16_MAX;
+}
+
+// One register fewer than in fp32 is free, since a product waits in one until it is added.
+constexpr Index tile_vecs(Index rows) { return (rows + 1) * kPanelVecs + 1 < kRegisters ? kPanelVecs : 2; }
+
+}  // namespace integer
+
+// `left` holds two int16 in the place of each float, and `depth` counts groups.
+template <Index kRows>
+struct Tile<Int8Group, kRows> {
+  static constexpr Index kPrefetchBytes = sizeof(Int8Group);
+
+  static void multiply(const Product<Int8Group>& product, Index first_row, const char* prefetch, Index prefetch_step) {
+    constexpr Index kVecs = integer::tile_vecs(kRows), kPairs = kGroupDepth / 2;
+    const Index left_stride = product.left_stride, sums_stride = product.sums_stride;
+    const float* left = product.left + first_row * left_stride;
+    float* const sums = product.sums + first_row * sums_stride;
+    for (Index row = 0; row < kRows && !product.resume; ++row) std::fill_n(sums + row * sums_stride, kPanelWidth, 0.f);
+
+    for (const Int8Group *group = product.panel, *end = group + product.depth; group < end; ++group, left += kPairs) {
+      for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(prefetch + line);
+      prefetch += prefetch_step;
+      for (Index column = 0; column < kPanelWidth; column += kVecs * kLanes) {
+        IntVec dots[kRows * kVecs] = {};
+#pragma GCC unroll 4
+        for (Index pair = 0; pair < kPairs; ++pair) {
+          IntVec weights[kVecs];
+#pragma GCC unroll 4
+          for (Index v = 0; v < kVecs; ++v) weights[v] = load_pairs(group->values[pair][column + v * kLanes]);
+#pragma GCC unroll 16
+          for (Index row = 0; row < kRows; ++row) {
+            const IntVec values = IntVec{} + read_as<int32_t>(left + row * left_stride + pair);
+#pragma GCC unroll 4
+            for (Index v = 0; v < kVecs; ++v) add_pair_products(values, weights[v], dots[row * kVecs + v]);
+          }
+        }
+#pragma GCC unroll 4
+        for (Index v = 0; v < kVecs; ++v) {
+          const Vec scales = load(group->scales + column + v * kLanes);
+#pragma GCC unroll 16
+          for (Index row = 0; row < kRows; ++row) {
+            float* sum = sums + row * sums_stride + column + v * kLanes;
+            store(sum, fma(__builtin_convertvector(dots[row * kVecs + v], Vec), scales, load(sum)));
+          }
+        }
+      }
+    }
+  }
+};
