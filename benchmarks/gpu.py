@@ -8,14 +8,11 @@ from __future__ import annotations
 
 import argparse
 import gc
-import json
 import logging
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -25,39 +22,15 @@ if not torch.cuda.is_available():
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.shapes import REAL_SHAPES, TINY_SHAPES, with_random_weights
 from handlers.bench.contenders import Ours, Transformers
 from handlers.bench.workloads import WARM_UP, Workload, WorkloadSizes, workloads
-from tests.support import tokenizers
-from utilities.kernels.interface import dtype_name
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0) else torch.float16
 BANDWIDTH_TARGET, CONCURRENT_TARGET = 0.75, 10
 PEER_WORKING_BYTES = 16e9  # its KV cache and score matrices at 64 sequences
 
-MPT = {"model_type": "mpt", "max_seq_len": 2048, "attn_config": {"alibi": True}, "no_bias": True}
-LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0, "tie_word_embeddings": False}
-
-
-def llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
-    return LLAMA | {
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocabulary,
-    }
-
-
-REAL_SHAPES = {
-    "MPT-7B": MPT | {"d_model": 4096, "n_heads": 32, "n_layers": 32, "vocab_size": 50432},
-    "Llama-3-8B": llama(4096, 14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
-}
-TINY_SHAPES = {
-    "tiny MPT": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
-    "tiny Llama": llama(32, 64, layers=1, heads=2, kv_heads=1, vocabulary=320),
-}
 REAL_SIZES = WorkloadSizes(requests=512, in_flight=64)  # enough that the last, emptying batch counts for little
 TINY_SIZES = WorkloadSizes(requests=4, in_flight=2, divisor=32)
 
@@ -68,10 +41,7 @@ def load_ours(config: dict, chosen: list[Workload]) -> Ours:
         "max_model_len": max(workload.context for workload in chosen),
         "attention_backend": "auto" if DEVICE.type == "cuda" else "triton",
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config | {"torch_dtype": dtype_name(DTYPE)}))
-        tokenizers.save(tokenizers.byte_level, Path(folder))
-        return Ours.load({"model_id": folder, "load_format": "dummy", **options})
+    return with_random_weights(config, DTYPE, **options)
 
 
 def load_peer(config: dict, weight_bytes: int) -> Transformers | None:

@@ -41,6 +41,8 @@ class WorkloadSizes:
     divisor: int = 1  # of every length, for a run that only checks the benchmark itself
 
 
+# Every round repeats its prompts, and random ones make small models loop. Neither should count as speed.
+NO_SHORTCUTS = {"enable_prefix_caching": "false", "speculative_tokens": "0"}
 WARM_UP = [Job(prompt=(0,) * 8, new_tokens=4)]
 STANDARD_SIZES = WorkloadSizes()
 

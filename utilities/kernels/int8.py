@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from utilities.kernels.interface import GROUP_SIZE, Projection
 
-ELEMENTS_AT_ONCE = 1 << 18  # their fp32 copies stay in the processor's cache
+ELEMENTS_AT_ONCE = 1 << 21  # bounds their fp32 copies
 LARGEST = 127
 SMALLEST_SCALE = 2.0**-24  # in fp16
 BYTES_PER_WEIGHT = 1 + 2 / GROUP_SIZE
@@ -18,7 +18,7 @@ def quantized(projection: Projection, device: torch.device) -> Projection:
     outputs, inputs = projection.weight.shape
     values = torch.empty(outputs, inputs, dtype=torch.int8, device=device)
     scales = torch.empty(outputs, -(-inputs // GROUP_SIZE), dtype=torch.float16, device=device)
-    step = max(ELEMENTS_AT_ONCE // inputs, 1) * (1 if device.type == "cpu" else 64)
+    step = max(ELEMENTS_AT_ONCE // inputs, 1)
     for first in range(0, outputs, step):
         rows = slice(first, first + step)
         groups = in_groups(projection.weight[rows].to(device).float())

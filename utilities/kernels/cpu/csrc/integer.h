@@ -42,7 +42,10 @@ struct Tile<Int8Group, kRows> {
     const Index left_stride = product.left_stride, sums_stride = product.sums_stride;
     const float* left = product.left + first_row * left_stride;
     float* const sums = product.sums + first_row * sums_stride;
-    for (Index row = 0; row < kRows && !product.resume; ++row) std::fill_n(sums + row * sums_stride, kPanelWidth, 0.f);
+    if (!product.resume) {
+#pragma GCC unroll 32
+      for (Index i = 0; i < kRows * kPanelVecs; ++i) store(sums + i / kPanelVecs * sums_stride + i % kPanelVecs * kLanes, Vec{});
+    }
 
     for (const Int8Group *group = product.panel, *end = group + product.depth; group < end; ++group, left += kPairs) {
       for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(prefetch + line);

@@ -1,0 +1,45 @@
+"""Models of real shapes with random weights, which need no download."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+
+from handlers.bench.contenders import Ours
+from handlers.bench.workloads import NO_SHORTCUTS
+from tests.support import tokenizers
+from utilities.kernels.interface import dtype_name
+
+MPT = {"model_type": "mpt", "max_seq_len": 2048, "attn_config": {"alibi": True}, "no_bias": True}
+LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0, "tie_word_embeddings": False}
+
+
+def llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
+    return LLAMA | {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+    }
+
+
+REAL_SHAPES = {
+    "MPT-7B": MPT | {"d_model": 4096, "n_heads": 32, "n_layers": 32, "vocab_size": 50432},
+    "Llama-3-8B": llama(4096, 14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
+}
+TINY_SHAPES = {
+    "tiny MPT": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
+    "tiny Llama": llama(32, 64, layers=1, heads=2, kv_heads=1, vocabulary=320),
+}
+
+
+def with_random_weights(config: dict, dtype: torch.dtype, **options: object) -> Ours:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config | {"torch_dtype": dtype_name(dtype)}))
+        tokenizers.save(tokenizers.byte_level, Path(folder))
+        return Ours.load({"model_id": folder, "load_format": "dummy", **NO_SHORTCUTS, **options})
