@@ -36,7 +36,9 @@ class Capacity:
 
     @property
     def step_limits(self) -> StepLimits:
-        return StepLimits(self.prefill_tokens + self.sequences, self.sequences, self.pages)
+        return StepLimits(
+            self.prefill_tokens + self.sequences, self.sequences, self.sequences * pages_for(self.context)
+        )
 
 
 @dataclass(frozen=True)

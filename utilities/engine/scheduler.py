@@ -40,7 +40,8 @@ class Scheduler:
 
     def schedule(self) -> list[Work]:
         """Decoding is outside the budget, so a long prompt delays a stream by one chunk at most."""
-        self._make_room_for_running()
+        while not self._has_room_for(self.running):
+            self._preempt_newest()
         while self._admit():
             pass
         prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
@@ -48,9 +49,10 @@ class Scheduler:
         return step + self._prefill(prompts) if prompts else self._with_guesses(step)
 
     def _prefill(self, prompts: list[Sequence]) -> list[Work]:
-        """Oldest first. But shorter prompts may pass one that takes several steps, with up to half of the budget."""
-        budget, longer = self._prefill_budget, prompts[0].uncomputed
-        passing = [each for each in prompts if each.uncomputed < longer and not each.unscored and longer > budget]
+        """Oldest first. But beams, and prompts far shorter than a long one, may pass it with up to half the budget."""
+        budget, (oldest, *others) = self._prefill_budget, prompts
+        short = oldest.uncomputed // 2 if oldest.uncomputed > budget else 0
+        passing = [each for each in others if each.origin or (each.uncomputed <= short and not each.unscored)]
         ahead = self._share(sorted(passing, key=attrgetter("uncomputed")), budget // 2)
         served = {work.sequence for work in ahead}
         spent = sum(work.end - work.start for work in ahead)
@@ -69,6 +71,7 @@ class Scheduler:
         """Pages are published at once: a layer stores all of a step's keys before any row reads them."""
         start = sequence.computed
         end = sequence.computed = min(len(sequence.tokens), start + most, sequence.first_sampled + SCORED_ROWS)
+        self.pool.grow(sequence.pages, end)
         while self.pool.most_kept and sequence.published < end // PAGE_TOKENS:
             self.pool.publish(sequence.pages[sequence.published], sequence.page_key(sequence.published))
             sequence.published += 1
@@ -85,16 +88,9 @@ class Scheduler:
                 spare -= len(guesses)
         return step
 
-    def _make_room_for_running(self) -> None:
-        index = 0
-        while index < len(self.running):
-            if self._grow(self.running[index]):
-                index += 1
-            else:
-                self._preempt_newest()
-
-    def _grow(self, sequence: Sequence) -> bool:
-        while not self.pool.grow(sequence.pages, len(sequence.tokens)):
+    def _has_room_for(self, sequences: list[Sequence]) -> bool:
+        """For all their tokens. Pages are taken only when written, since a prompt may yet find its own published."""
+        while sum(sequence.missing_pages for sequence in sequences) > self.pool.free:
             if not self.resting:
                 return False
             self.remove(self.resting[-1])
@@ -107,21 +103,21 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self) -> bool:
-        """A prompt gets all its pages at once, so that it is not started only to be thrown away."""
+        """A prompt is promised all its pages at once, so that it is not started only to be thrown away."""
         if not self.waiting or len(self.running) == self._max_sequences:
             return False
         sequence = self.waiting[0]
         if sequence.origin and sequence.origin.pages:
             self._inherit(sequence, sequence.origin)
         self._reuse_published(sequence)
-        if not self._grow(sequence):
+        if not self._has_room_for([*self.running, sequence]):
             self._forget_pages(sequence)
             return False
         self.running.append(self.waiting.popleft())
         return True
 
     def _reuse_published(self, sequence: Sequence) -> None:
-        """Skip ahead over the pages that someone has computed, and give back the ones that were meant for them."""
+        """Skip ahead over the pages that someone has computed, and give back any half-written one."""
         first, end = sequence.computed // PAGE_TOKENS, sequence.first_sampled // PAGE_TOKENS
         if self.pool.most_kept and (found := self.pool.find(map(sequence.page_key, range(first, end)))):
             end = first + len(found)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from utilities.engine.pages import pages_for
 from utilities.engine.prompt_lookup import PromptLookup
 from utilities.kernels.interface import PAGE_TOKENS
 
@@ -35,6 +36,10 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def missing_pages(self) -> int:
+        return max(pages_for(len(self.tokens)) - len(self.pages), 0)
 
     @property
     def first_sampled(self) -> int:

@@ -28,12 +28,20 @@ class TransformersRunner:
     def __call__(self, step: list[Work], questions: list[Question]) -> list[Outcome]:
         # Recurrent models cannot take a prompt in chunks, so nothing runs until logits are needed.
         rows = [self._logits(work) for work in step if work.sampled]
-        self._states = {sequence: state for sequence, state in self._states.items() if sequence.pages}
+        self._states = {sequence: state for sequence, state in self._states.items() if self._is_wanted(sequence)}
         if not rows:
             return []
         logits, device = torch.cat(rows).float(), rows[0].device
         return answer(
             questions, lambda cargo: StepOutput(logits, torch.from_numpy(cargo).to(device)), device.type != "cpu"
+        )
+
+    def _is_wanted(self, sequence: Sequence) -> bool:
+        if sequence.pages:
+            return True
+        task = sequence.task  # an heir may have taken the pages, and not have had its turn yet
+        return bool(task.requests) and any(
+            each.origin is sequence and each not in self._states for each in task.sequences
         )
 
     def _logits(self, work: Work) -> torch.Tensor:

@@ -79,7 +79,7 @@ class StepLimits:
 
     tokens: int
     sequences: int
-    pages: int
+    pages: int  # a shared one counts for each sequence
 
     @property
     def sampled(self) -> int:

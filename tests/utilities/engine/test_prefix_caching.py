@@ -67,6 +67,13 @@ def test_return_sequences_share_their_prompts_pages(llama):
     assert max(rows[-2:]) > 2 * 4  # without sharing, two would fill the cache
 
 
+def test_return_sequences_evict_nothing_for_the_pages_that_they_will_share(llama):
+    service, other = load(llama, kv_cache_tokens=32 * 12, max_model_len=128), random_prompt(100, seed=1)
+    complete(service, other)
+    complete(service, SHARED, n=3, temperature=1)
+    assert cached(service, other) == 96
+
+
 @pytest.mark.parametrize("room", [{"kv_cache_tokens": 32 * 7, "max_model_len": 128}, {"prefix_cache_tokens": 32 * 6}])
 def test_the_least_recently_used_prefix_is_evicted_from_its_end(llama, room):
     service, (old, used, new) = load(llama, **room), (random_prompt(100, seed) for seed in range(3))

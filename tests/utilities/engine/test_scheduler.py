@@ -113,8 +113,21 @@ def test_short_prompts_pass_long_ones_but_cannot_starve_them():
         scheduler.add(sequence)
     assert sizes_of_steps(scheduler, 2) == [
         {shortest: 10, short: 40, oldest: 50},
-        {shortest: 1, short: 5, long: 45, oldest: 50},
+        {shortest: 1, short: 5, oldest: 95},
     ]
+
+
+def test_a_beam_does_not_wait_behind_the_prompts():
+    scheduler = Scheduler(PagePool(100), max_sequences=8, prefill_budget=100)
+    origin, *prompts = (Sequence([0] * length) for length in (20, 80, 100, 100))
+    for sequence in (origin, *prompts):
+        scheduler.add(sequence)
+    scheduler.schedule()
+    scheduler.rest(origin)
+    heirs, origin.heirs = [Sequence([0] * 21, origin=origin) for _ in range(2)], 2
+    for heir in heirs:
+        scheduler.add(heir)
+    assert {work.sequence for work in scheduler.schedule() if work.sampled} >= set(heirs)
 
 
 def test_the_newest_is_preempted_and_keeps_its_turn():

@@ -14,7 +14,7 @@ from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.interface import Batch, Piece, StepOutput
 
 # What graphs are captured on. It writes to the first slot of the cache, which is still unused then.
-ONE_TOKEN = Batch.of([Piece([0], start=0, pages=[0], sampled=True)])
+ONE_TOKEN = Batch.of([Piece([0], start=0, pages=[0], sampled=1)])
 
 
 def bucket_sizes(sequences: int) -> list[int]:
