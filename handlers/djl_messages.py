@@ -8,11 +8,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from utilities.errors import RequestError
-from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Chunk, Send
+from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Chunk, Send, wait_for_chunks
 from utilities.output_formatting import JSON, error_chunk
 
 if TYPE_CHECKING:
@@ -110,19 +109,7 @@ def chunks_of(output: Output | None) -> Iterator[Chunk]:
 
 
 def _chunks(inputs: Input, submit: Submit) -> Iterator[Chunk]:
-    """Submits at once, and blocks only when read."""
-    queue: SimpleQueue[Chunk] = SimpleQueue()
-    cancel = start(inputs, queue.put, submit)
-
-    def read() -> Iterator[Chunk]:
-        try:
-            while not (chunk := queue.get()).last:
-                yield chunk
-            yield chunk
-        finally:
-            cancel()
-
-    return read()
+    return wait_for_chunks(lambda send: start(inputs, send, submit))
 
 
 def _whole(chunks: Iterator[Chunk]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import time
 import weakref
@@ -14,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers import djl_messages
+from utilities.access import check_api_key
 from utilities.engine.engine import Engine
 from utilities.engine.loading import Loaded, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
-from utilities.errors import LoadError, UnsupportedError, as_request_error
+from utilities.errors import LoadError, UnsupportedError, as_request_error, one_line
 from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Send
 from utilities.formats.order import Order, Served
 from utilities.formatters import Formatters
@@ -31,6 +33,8 @@ from utilities.model.sources import checkpoint_folder
 from utilities.model.spec import DecoderSpec, unsupported
 from utilities.model.vocabulary import Vocabulary, load_tokenizer
 from utilities.model.weights import as_stored, weight_type
+from utilities.monitoring.metrics import Metrics
+from utilities.monitoring.record import RequestRecord
 from utilities.output_formatting import Reply, error_chunk
 from utilities.parallel.tensor_parallel import degree_of, load_across_ranks
 from utilities.request_building import build_requests
@@ -75,6 +79,7 @@ class TextGenerationService(ABC):
             self.adapters.register(name, settings.path(folder))
         self.served = Served(settings, self.vocabulary, Chat(tokenizer, self.chat_format), self.adapters)
         self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, settings.request_timeout)
+        self.metrics = Metrics(self.engine.scheduler)
         self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
         closing.callback(self.engine_thread.stop)
         abandon = self.engine_thread.abandon  # not through self, which could then never be collected
@@ -104,23 +109,32 @@ class TextGenerationService(ABC):
 
     def submit(self, call: Call, send: Send) -> Cancel:
         """Start answering. `send` gets the reply's chunks, errors included, perhaps from another thread."""
-        format_class = ROUTE_FORMATS[call.route]
+        format_class, record = ROUTE_FORMATS[call.route], RequestRecord(self.metrics, call.headers)
+        send = record.labelling(send)
         try:
+            check_api_key(call.headers)
             body = self.formatters.format_input(read_body(call), self.tokenizer)
             format_class = choose_format(body, call.route, self.settings)
+            self.engine_thread.check_room(1)
             order = format_class.parse(body, self.served, call.route)
-            return self.start(order.with_adapter(call.headers.get(ADAPTER_HEADER)), send)
+            return self.start(order.with_adapter(call.headers.get(ADAPTER_HEADER)), send, record)
         except Exception as error:
-            send(error_chunk(as_request_error(error), format_class))
+            refusal = as_request_error(error)
+            record.end(refusal.status)
+            send(error_chunk(refusal, format_class))
             return lambda: None
 
-    def start(self, order: Order, send: Send) -> Cancel:
+    def start(self, order: Order, send: Send, record: RequestRecord | None = None) -> Cancel:
         """Like `submit`, but for a body that is already parsed. It raises what it refuses."""
-        self.engine_thread.check_size(len(order.prompts) * order.parameters.sequences_per_prompt)
+        record = record or RequestRecord(self.metrics, {})
+        self.engine_thread.check_room(len(order.prompts) * order.parameters.sequences_per_prompt)
         requests = build_requests(order, self.served, self.engine.capacity.context, self._decoder_start)
+        if self.settings.log_prompts:
+            logger.info("prompts id=%s %s", record.id, json.dumps([prompt.text for prompt in order.prompts]))
         cancel = partial(self.engine_thread.cancel, requests)
-        self.engine_thread.submit(requests, Reply(order, requests, send, cancel, self.formatters.format_output))
-        return cancel
+        reply = Reply(replace(order, id=record.id), requests, send, cancel, self.formatters.format_output, record)
+        self.engine_thread.submit(requests, reply)
+        return reply.abandon
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
         """Whether transformers' class for the family implements this whole config."""
@@ -173,7 +187,6 @@ class TextGenerationService(ABC):
         except LoadError:
             raise
         except Exception as error:  # a missing key, a wrong type, or transformers' own validation
-            reason = " ".join(str(error).split())
             raise LoadError(
-                f"config.json is not a valid {model_type} config: {type(error).__name__} {reason}"
+                f"config.json is not a valid {model_type} config: {type(error).__name__} {one_line(error)}"
             ) from error

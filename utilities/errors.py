@@ -1,6 +1,7 @@
 """Errors whose message is written for the person who will read it."""
 
 import logging
+import traceback
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +26,19 @@ class RequestError(Exception):
         self.status = status
 
 
-def as_request_error(error: Exception) -> RequestError:
+def as_request_error(error: Exception, may_quote_a_prompt: bool = True) -> RequestError:
     """Anything unforeseen is our fault: a 500 for the client, and a traceback in the log."""
     if isinstance(error, RequestError):
         return error
-    logger.error("A request failed", exc_info=error)
+    log_failure("A request failed" if may_quote_a_prompt else f"A step failed ({one_line(error)})", error)
     return RequestError(f"Internal error: {type(error).__name__}: {error}", 500)
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """With the traceback, but without the message: that may quote a prompt, and the client gets it."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s with %s:\n%s", what, type(error).__name__, frames.rstrip())
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import Literal, TypeAlias
 
 from utilities.errors import RequestError
@@ -36,3 +37,19 @@ class Chunk:
 
 Send: TypeAlias = Callable[[Chunk], None]
 Cancel: TypeAlias = Callable[[], None]
+
+
+def wait_for_chunks(start: Callable[[Send], Cancel]) -> Iterator[Chunk]:
+    """Starts at once, and blocks only when read. A reader that leaves early cancels the work."""
+    queue: SimpleQueue[Chunk] = SimpleQueue()
+    cancel = start(queue.put)
+
+    def read() -> Iterator[Chunk]:
+        try:
+            while not (chunk := queue.get()).last:
+                yield chunk
+            yield chunk
+        finally:
+            cancel()
+
+    return read()

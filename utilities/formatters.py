@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from utilities.errors import LoadError, RequestError
+from utilities.errors import LoadError, RequestError, log_failure
 from utilities.settings import Settings
-
-logger = logging.getLogger(__name__)
 
 ROLLING_BATCH_TYPES = ("Input", "RequestOutput", "TextGenerationOutput", "Token")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -91,6 +88,6 @@ def _marked(members: list[Any], mark: str) -> Callable[..., Any] | None:
 def _call(function: Callable[..., Any], value: Any, **keywords: Any) -> Any:
     try:
         return function(value, **keywords)
-    except Exception as error:
-        logger.exception("The formatter %s failed", function.__name__)
+    except (Exception, SystemExit) as error:  # the second would end the engine's thread
+        log_failure(f"The formatter {function.__name__} failed", error)
         raise RequestError(f"The formatter {function.__name__} failed: {type(error).__name__}: {error}", 424) from error

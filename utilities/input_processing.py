@@ -21,6 +21,8 @@ from utilities.formats.order import Order
 from utilities.formats.tgi import TgiOrder, is_from_its_client
 from utilities.settings import Settings
 
+MOST_COMMAS = 1 << 22
+DEEPEST_JSON = 200  # the parser's own
 EXPECTED = (
     'Send a JSON object with "messages" or "prompt" (OpenAI), "inputs" (LMI, TGI) or "text_inputs" (JumpStart), or a '
     "prompt as application/x-text"
@@ -61,9 +63,14 @@ def read_body(call: Call) -> str | dict[str, Any]:
         return text
     if not text.strip():
         raise RequestError(f"The body is empty. {EXPECTED}")
+    # Parsing holds the GIL, and so every stream, for a time that goes by the count of values.
+    if (commas := text.count(",")) > MOST_COMMAS:
+        raise RequestError(f"The body has {commas} commas, and the limit is {MOST_COMMAS}", 413)
     try:
         body = from_json(text)
     except ValueError as error:
+        if "recursion limit" in str(error):
+            raise RequestError(f"The body's JSON is nested more than {DEEPEST_JSON} deep, which is the limit") from None
         raise RequestError(f"The body is not valid JSON: {error}. {EXPECTED}") from None
     if not isinstance(body, dict):
         raise RequestError(f"The body is JSON, but not an object. {EXPECTED}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -40,8 +41,13 @@ def cache_directory() -> Path:
     except (OSError, RuntimeError):
         if chosen:
             raise
-        return Path(tempfile.mkdtemp(prefix="djl-llm-"))
+        return _temporary_folder()
     return folder
+
+
+@cache
+def _temporary_folder() -> Path:
+    return Path(tempfile.mkdtemp(prefix="djl-llm-"))
 
 
 def _cgroup_numbers(*files: str) -> list[int]:

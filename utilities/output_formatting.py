@@ -13,6 +13,7 @@ from utilities.errors import RequestError, as_request_error
 from utilities.exchange import Cancel, Chunk, Send
 from utilities.formats.order import Answer, Framing, Order
 from utilities.generation import Event, Failed, Generated, Request
+from utilities.monitoring.record import RequestRecord
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +28,15 @@ class Reply:
     """Listens to a call's requests. It sends exactly one last chunk, whatever happens, and one record per chunk."""
 
     def __init__(
-        self, order: Order, requests: Sequence[Request], send: Send, cancel: Cancel, format_output: Callable[[Any], Any]
+        self,
+        order: Order,
+        requests: Sequence[Request],
+        send: Send,
+        cancel: Cancel,
+        format_output: Callable[[Any], Any],
+        record: RequestRecord,
     ) -> None:
+        self._record = record
         self._order, self._send, self._cancel, self._format_output = order, send, cancel, format_output
         per_prompt = order.parameters.sequences_per_prompt
         answers = [
@@ -46,6 +54,7 @@ class Reply:
         try:
             if isinstance(event, Failed):
                 raise event.error
+            self._record.note(event)
             records = self._records(event)
             # A string is a marker, such as [DONE], and no business of a formatter's.
             records = [each if isinstance(each, str) else self._format_output(each) for each in records]
@@ -53,9 +62,16 @@ class Reply:
         except Exception as error:
             self._fail(as_request_error(error))
             return
+        if not self._open:
+            self._record.end(200)
         for count, data in enumerate(framed, start=1):
             self._send(Chunk(data, count == len(framed) and not self._open, {} if self._started else self._headers))
             self._started = True
+
+    def abandon(self) -> None:
+        """The reader has left. After the last chunk, that changes nothing."""
+        self._cancel()
+        self._record.end()
 
     def _records(self, event: Generated) -> list[Any]:
         order, (index, answer) = self._order, self._open[event.request]
@@ -81,6 +97,7 @@ class Reply:
     def _fail(self, error: RequestError) -> None:
         self._open.clear()
         self._cancel()
+        self._record.end(error.status)
         if self._started:  # a stream's status has already gone out
             self._send(Chunk(_frame(self._order.refusal(error)[1], self._order.framing)))
         else:

@@ -65,7 +65,10 @@ def _tokenize(
     if tokens is None:
         text = vocabulary.ending(prompt.text, min(truncate or context, context))
         if len(text) < len(prompt.text) and (truncate is None or truncate > context):
-            raise RequestError(f"{field}: the prompt has over {2 * context} tokens, and the limit is {context}")
+            raise RequestError(
+                f"{field}: the prompt has over {2 * context} tokens, in {len(prompt.text)} characters, and the "
+                f"limit is {context}"
+            )
         tokens = vocabulary.encode(text, add_special_tokens=not prompt.has_special_tokens)
     if not tokens:
         raise RequestError(f"{field}: the prompt should have at least 1 token")

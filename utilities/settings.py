@@ -71,6 +71,9 @@ class Settings(BaseModel):
     flash_attn_wheel_dir: str | None = None
     max_queued_requests: int = Field(1024, ge=0)
     request_timeout: PositiveFloat = 600
+    shutdown_timeout: float = Field(25, ge=0, le=1e6)
+    metrics_interval: float = Field(10, gt=0, le=1e6)
+    log_prompts: bool = False
 
     tensor_parallel_degree: PositiveInt | Literal["max"] | None = None
     tp_dimensions: str | None = None
@@ -154,8 +157,12 @@ def as_text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, Mapping) else str(value).strip()
 
 
+def is_djls(key: str) -> bool:
+    return key.lower().removeprefix("gpu.").removeprefix("cpu.") in DJL_KEYS
+
+
 def is_known(key: str) -> bool:
-    return key in Settings.model_fields or key.lower().removeprefix("gpu.").removeprefix("cpu.") in DJL_KEYS
+    return key in Settings.model_fields or is_djls(key)
 
 
 def report_unused_options(properties: Mapping[str, Any]) -> None:
@@ -165,6 +172,11 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
         if key == "quantize" and str(value).strip().lower() not in ("", "none", "int8"):
             logger.warning("option.quantize has no effect unless it is int8. A quantized checkpoint needs no option.")
+
+
+def report_overridden_variables(properties: Mapping[str, Any]) -> None:
+    """For DJL's properties, in which its file has beaten the environment."""
+    for key, value in properties.items():
         variable = f"OPTION_{key.upper()}"
         asked = os.environ.get(variable)
         # DJL replaces an s3:// model_id with the folder that it downloaded.

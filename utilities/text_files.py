@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from utilities.errors import LoadError
 
@@ -30,3 +30,10 @@ def open_text(file: Path) -> Iterator[TextIO]:
 def read_text(file: Path) -> str:
     with open_text(file) as text:
         return text.read()
+
+
+def parse_json_line(line: str, where: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{where}: not JSON ({error}). Write one object per line, or name the file .txt") from None

@@ -30,5 +30,7 @@ def describe(error: ValidationError, prefix: str = "", spellings: Mapping[str, s
         name, *inner = (str(part)[:LONGEST_NAME] for part in complaint["loc"])
         field = prefix + ".".join([(spellings or {}).get(name, name), *inner])
         message = complaint["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
-        complaints.append(f"{field}: {message}, got {reprlib.repr(complaint['input'])}")
+        too_long = complaint["type"] in ("too_long", "string_too_long")
+        given = len(complaint["input"]) if too_long else reprlib.repr(complaint["input"])
+        complaints.append(f"{field}: {message.partition(' after validation')[0]}, got {given}")
     return "; ".join(complaints)

@@ -20,6 +20,8 @@ Options = Annotated[
     typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option. key of serving.properties. Repeatable."),
 ]
 
+REQUEST_LOGGER = "utilities.monitoring"
+
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
@@ -27,3 +29,4 @@ def configure_logging() -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     for package in ("handlers", "utilities"):
         logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger(REQUEST_LOGGER).setLevel(logging.WARNING)  # a line per request is for servers

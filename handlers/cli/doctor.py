@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from handlers.cli.common import AsJson, Options
-from handlers.cli.options import gather_options
+from handlers.cli.options import gather_options, options_for
 
 OptionalModel = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A Hub id or a checkpoint's folder.")]
 
@@ -19,7 +19,7 @@ def doctor(model: OptionalModel = None, as_json: AsJson = False, options: Option
     """Show the hardware, the back end that would be picked and why, and whether MODEL fits."""
     from handlers.diagnosis import diagnose  # brings torch
 
-    report = diagnose(gather_options(options) | ({"model_id": model} if model else {}))
+    report = diagnose(options_for(model, options) if model else gather_options(options))
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -16,21 +16,30 @@ from utilities.launcher import place_to_join
 from utilities.model.sources import checkpoint_folder
 from utilities.settings import PATH_OPTIONS, Settings
 
+logger = logging.getLogger(__name__)
+
 
 def gather_options(options: Sequence[str] | None) -> dict[str, str]:
     given = {key.removeprefix("option."): value for key, value in _pairs(options, "-o", "KEY=VALUE").items()}
     if "model_id" in given:
         raise typer.BadParameter("give the model as MODEL, not as model_id", param_hint="-o")
+    if "checkpoint" in given:
+        logger.warning("option.checkpoint has no effect here: MODEL names the weights.")
     return options_in_environment() | given
+
+
+def options_for(model: str, options: Sequence[str] | None) -> dict[str, str]:
+    stored = options_stored_in(Path(model).expanduser())
+    properties = stored | gather_options(options) | {"model_id": stored.get("model_id", model)}
+    properties.pop("checkpoint", None)
+    return properties
 
 
 def gather_properties(
     model: str, options: Sequence[str] | None, adapters: Sequence[str] | None = None, tensor_parallel: int | None = None
 ) -> dict[str, str]:
     """With the model fetched, and every path made absolute, since DJL's worker runs elsewhere."""
-    stored, given = options_stored_in(Path(model).expanduser()), gather_options(options)
-    properties = stored | given | {"model_id": stored.get("model_id", model)}
-    properties.pop("checkpoint", None)
+    properties = options_for(model, options)
     if tensor_parallel:
         properties["tensor_parallel_degree"] = str(tensor_parallel)
     settings = Settings.from_properties(properties)  # a bad option should not wait for a download

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from utilities.errors import LoadError
-from utilities.text_files import JSON_SUFFIXES, read_text
+from utilities.text_files import JSON_SUFFIXES, parse_json_line, read_text
 
 SETTING_KEYS = ("parameters", "adapters", "adapter_id")
 PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")
@@ -25,10 +24,7 @@ def read_prompts(file: Path) -> list[dict[str, Any]]:
 
 
 def _record(line: str, where: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise LoadError(f"{where}: not JSON ({error}). Write one object per line, or name the file .txt") from None
+    record = parse_json_line(line, where)
     if isinstance(record, str):
         return {"prompt": record}
     key = next((key for key in PROMPT_KEYS if isinstance(record, dict) and record.get(key) is not None), None)
@@ -37,4 +33,6 @@ def _record(line: str, where: str) -> dict[str, Any]:
     if settings := [key for key in SETTING_KEYS if record.get(key)]:
         raise LoadError(f"{where}: {settings[0]} would have no effect. The flags apply to every prompt")
     record = {name: value for name, value in record.items() if name not in ("error", "base_error")}  # an earlier run's
-    return record if key == "messages" else {**record, "prompt": record[key]}
+    if key == "messages":
+        return record
+    return {name: value for name, value in record.items() if name != "messages"} | {"prompt": record[key]}

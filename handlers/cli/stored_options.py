@@ -10,7 +10,7 @@ from handlers.hosts.model_directory import shipped
 from handlers.hosts.properties import read_options
 from handlers.packaging.targets import TARGETS
 from utilities.model.adapters import adapters_in
-from utilities.settings import DJL_KEYS, PATH_OPTIONS, Settings
+from utilities.settings import PATH_OPTIONS, Settings, is_djls
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def options_stored_in(folder: Path) -> dict[str, str]:
 def _harmless_in(file: Path) -> dict[str, str]:
     """A folder may come from anywhere, so its file cannot make us run code, or change how DJL starts."""
     stored, usual = read_options(file), read_options(shipped("serving.properties")) | TARGETS["djl"].options
-    withheld = [key for key in stored if key in RUN_CODE or key.lower() in DJL_KEYS]
+    withheld = [key for key in stored if key in RUN_CODE or is_djls(key)]
     if notable := [key for key in withheld if stored[key] not in (usual.get(key), "false")]:
         logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))
     return {key: value for key, value in stored.items() if key not in withheld and value}

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from queue import SimpleQueue
+from functools import partial
 from typing import Any
 
 from handlers.families import service_for
 from handlers.service import TextGenerationService
 from utilities.errors import RequestError
-from utilities.exchange import Chunk
+from utilities.exchange import Chunk, wait_for_chunks
 from utilities.formats.chat import ChatOrder
 from utilities.formats.completions import CompletionOrder
 from utilities.formats.openai import OpenAiOrder, OpenAiParameters
@@ -39,18 +39,10 @@ def openai_order(service: TextGenerationService, body: Mapping[str, Any]) -> Ope
 
 
 def chunks(service: TextGenerationService, order: Order) -> Iterator[Chunk]:
-    """A reader that leaves early cancels the work."""
-    queue: SimpleQueue[Chunk] = SimpleQueue()
-    cancel, last = service.start(order, queue.put), False
-    try:
-        while not last:
-            chunk = queue.get()
-            if chunk.error:
-                raise chunk.error
-            last = chunk.last
-            yield chunk
-    finally:
-        cancel()
+    for chunk in wait_for_chunks(partial(service.start, order)):
+        if chunk.error:
+            raise chunk.error
+        yield chunk
 
 
 def records(service: TextGenerationService, order: OpenAiOrder) -> Iterator[dict[str, Any]]:

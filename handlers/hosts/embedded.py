@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
+import signal
 import socket
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import uvicorn
+from prometheus_client import generate_latest
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -21,13 +25,18 @@ from starlette.types import Receive, Scope, Send
 from handlers.hosts import descriptions
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
+from utilities.access import check_api_key
 from utilities.errors import LoadError, RequestError
 from utilities.exchange import Call, Route
 from utilities.input_processing import ROUTE_FORMATS
+from utilities.monitoring.record import ID_HEADER, RequestRecord
 from utilities.output_formatting import JSON, error_chunk
 
 LARGEST_BODY = 64 << 20  # DJL's default
-DRAIN_SECONDS = 3
+INTERRUPTED_SECONDS = 3  # whoever presses Ctrl-C is waiting
+LAST_WORDS_SECONDS = 5
+OPEN_TO_ALL = ("/ping", "/health")
+PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 GENERATING: dict[str, Route] = {
     "/invocations": "invocations",
     "/v1/chat/completions": "openai",
@@ -51,33 +60,50 @@ def run(service: TextGenerationService, listener: socket.socket, on_ready: Calla
 
 class _Server(uvicorn.Server):
     def __init__(self, service: TextGenerationService) -> None:
-        app = create_app(service)
-        super().__init__(
-            uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=3 * DRAIN_SECONDS)
-        )
+        super().__init__(uvicorn.Config(create_app(service), log_config=None, log_level="warning"))
         self._service = service
+        self._drain_seconds = service.settings.shutdown_timeout
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self._drain_seconds = min(self._drain_seconds, INTERRUPTED_SECONDS)
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Open replies get a moment to finish, and then an error instead of a cut connection."""
+        """The port closes. Open replies get time to finish, and then an error instead of a cut connection."""
         closing = RequestError("The server is shutting down", 503)
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._service.engine_thread.fail_all, closing)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.engine_thread.fail_all, closing)
+        self.config.timeout_graceful_shutdown = math.ceil(self._drain_seconds) + LAST_WORDS_SECONDS
         await super().shutdown(sockets)
 
 
 def create_app(service: TextGenerationService) -> Starlette:
     async def generate(route: Route, request: Request) -> Response:
-        return _Generation(service, Call(await _read_body(request), dict(request.headers), route))
+        check_api_key(request.headers)  # before a stranger's body is read
+        try:
+            body = await asyncio.wait_for(_read_body(request), service.settings.request_timeout)
+        except asyncio.TimeoutError:
+            raise RequestError("The body did not arrive within option.request_timeout", 408) from None
+        return _Generation(service, Call(body, dict(request.headers), route))
 
-    async def describe(description: Any, _: Request) -> Response:
+    async def describe(description: Any, request: Request) -> Response:
+        if request.url.path not in OPEN_TO_ALL:
+            check_api_key(request.headers)
         return Response(json.dumps(description) + "\n", media_type=JSON)
+
+    async def measure(request: Request) -> Response:
+        check_api_key(request.headers)
+        return Response(generate_latest(service.metrics.registry), media_type=PROMETHEUS_TEXT)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            routes = f"POST {', '.join(GENERATING)}; GET {', '.join(described)}"
+            routes = f"POST {', '.join(GENERATING)}; GET {', '.join(described)}, /metrics"
             error = RequestError(f"{error.detail}. The routes are {routes}", error.status_code)
         refusal = error if isinstance(error, RequestError) else RequestError("The body was cut short")
         chunk = error_chunk(refusal, ROUTE_FORMATS[GENERATING.get(request.url.path, "invocations")])
-        return Response(chunk.data, chunk.status, chunk.headers)
+        record = RequestRecord(service.metrics, request.headers)
+        record.end(refusal.status)
+        return Response(chunk.data, chunk.status, {**chunk.headers, ID_HEADER: record.id})
 
     described = {
         "/ping": descriptions.HEALTHY,
@@ -89,6 +115,7 @@ def create_app(service: TextGenerationService) -> Starlette:
         routes=[
             *(routing.Route(path, partial(generate, route), methods=["POST"]) for path, route in GENERATING.items()),
             *(routing.Route(path, partial(describe, description)) for path, description in described.items()),
+            routing.Route("/metrics", measure),
         ],
         exception_handlers=dict.fromkeys([HTTPException, RequestError, ClientDisconnect], refuse),
     )
@@ -126,9 +153,13 @@ class _Generation(Response):
 
 
 async def _read_body(request: Request) -> bytes:
+    def check(size: int) -> None:
+        if size > LARGEST_BODY:
+            raise RequestError(f"The body has at least {size} bytes, and the limit is {LARGEST_BODY}", 413)
+
+    check(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > LARGEST_BODY:
-            raise RequestError(f"The body is over the limit of {LARGEST_BODY} bytes", 413)
+        check(len(body))
     return bytes(body)

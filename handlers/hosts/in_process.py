@@ -39,8 +39,11 @@ class LLM:
     def generate(self, prompts: str | Sequence[str], **parameters: Any) -> Any:
         """A `Generation` for a prompt, or a list for a list. With several return sequences, each is a list of them."""
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        parts = (listed[first : first + MOST_PROMPTS] for first in range(0, len(listed), MOST_PROMPTS))
-        results = [result for part in parts for result in self._results({**parameters, "prompt": part})]
+        names, results = parameters.get("adapters"), []
+        for first in range(0, len(listed), MOST_PROMPTS):
+            part = slice(first, first + MOST_PROMPTS)
+            own = {"adapters": names[part]} if isinstance(names, list) and len(names) == len(listed) else {}
+            results += self._results({**parameters, **own, "prompt": listed[part]})
         return results[0] if isinstance(prompts, str) else results
 
     def chat(self, messages: Messages, **parameters: Any) -> Any:

@@ -34,7 +34,13 @@ def properties_text(options: Mapping[str, str], for_djl: bool = True) -> str:
     options = dict(options)
     if options.get("rolling_batch", "disable") != "disable" or options.get("batch_size", "1") != "1":
         options.setdefault("async_mode", "false")  # asking for another mode is enough to leave the default one
-    entries = {key if key in PLAIN_KEYS else f"option.{key}": value for key, value in sorted(options.items())}
+    entries = {_spelling(key): value for key, value in sorted(options.items())}
     file = javaproperties.PropertiesFile.loads(shipped("serving.properties").read_text() if for_djl else "")
     file.update(entries)
     return file.dumps()
+
+
+def _spelling(key: str) -> str:
+    device, dot, name = key.lower().rpartition(".")
+    plain = {each.lower(): each for each in PLAIN_KEYS}.get(name)
+    return f"{device}{dot}{plain}" if plain else f"option.{key}"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import csv
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from utilities.errors import LoadError
-from utilities.text_files import JSON_SUFFIXES, open_text
+from utilities.text_files import JSON_SUFFIXES, open_text, parse_json_line
 
 DELIMITERS = ",;\t|"
 
@@ -33,10 +32,7 @@ def _lines(file: Path, column: str) -> Iterator[tuple[str, Any]]:
         for number, line in enumerate(lines, start=1):
             if not line.strip():
                 continue
-            try:
-                record = json.loads(line) if as_json else line.removesuffix("\n")
-            except ValueError as error:
-                raise LoadError(f"{file}, line {number}: not JSON ({error}). Write one object per line") from None
+            record = parse_json_line(line, f"{file}, line {number}") if as_json else line.removesuffix("\n")
             yield f"line {number}", record.get(column) if isinstance(record, dict) else record
 
 

@@ -15,10 +15,10 @@ from handlers.packaging.targets import Target
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.cpu.build import INSTRUCTION_SETS, BuildError
 from utilities.kernels.cpu.library import library_file
-from utilities.model.adapters import FOLDER, adapters_in
+from utilities.model.adapters import FOLDER, adapters_in, refusal
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.files import ADAPTER_CONFIG, small_files, weight_files
-from utilities.model.low_rank import MERGE_IT, servable_deltas
+from utilities.model.low_rank import servable_deltas
 from utilities.model.peft import PeftAdapter
 from utilities.model.selection import WHEEL_FOLDER, wheel_folders
 from utilities.model.spec import DecoderSpec
@@ -89,11 +89,9 @@ def _adapters(folders: Mapping[str, Path], spec: DecoderSpec | UnsupportedError)
         try:
             if "/" in name or name.startswith("."):
                 raise LoadError("its name should be fit for a folder")
-            if isinstance(spec, UnsupportedError):
-                raise LoadError(f"This model runs on transformers, {MERGE_IT}")
-            servable_deltas(adapter := PeftAdapter(folder), spec)
+            servable_deltas(adapter := PeftAdapter(folder), spec if isinstance(spec, DecoderSpec) else None)
         except LoadError as error:
-            raise LoadError(f"The adapter {name!r} is refused: {error}") from None
+            raise refusal(name, error) from None
         files |= {f"{FOLDER}/{name}/{file.name}": file for file in (folder / ADAPTER_CONFIG, adapter.file)}
     return files
 

@@ -43,6 +43,6 @@ TARGETS = {
         "code/",
         {"code/inference.py": TOOLKIT_ENTRY},
         runs_djl=False,
-        lacks=("javaproperties", "llguidance>=1.3", "pydantic>=2.8"),
+        lacks=("javaproperties", "llguidance>=1.3", "prometheus-client", "pydantic>=2.8"),
     ),
 }

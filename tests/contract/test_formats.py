@@ -1,5 +1,6 @@
 import json
 
+import httpx
 import pytest
 
 from tests.support import driving
@@ -66,6 +67,12 @@ def test_a_stream_is_one_ascii_record_per_write(server):
     assert response.headers["content-type"] == "application/jsonlines"
     assert len(writes) == 50
     assert all(write.isascii() and write.endswith(b"\n") and "token" in json.loads(write) for write in writes)
+    # SageMaker merges and splits the writes anywhere, and readers decode each part before they look for lines.
+    body = b"".join(writes)
+    for size in (1, 7, 300):
+        parts = [body[start : start + size] for start in range(0, len(body), size)]
+        lines = httpx.Response(200, content=(part.decode().encode() for part in parts)).iter_lines()
+        assert list(map(json.loads, lines)) == list(map(json.loads, writes))
 
 
 def test_jumpstart_is_nested_even_for_one_prompt(server, reference):

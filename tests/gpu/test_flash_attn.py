@@ -64,6 +64,26 @@ def test_wrong_numbers_make_the_self_check_step_down(tmp_path, tiny_mpt, load_au
     assert "slower than flash_attn: it failed the self-check" in warning
 
 
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("raise ImportError('undefined symbol: _ZN3c10')", "undefined symbol"),
+        ("def flash_attn_varlen_func(*_, alibi_slopes=None, **__): raise RuntimeError('Ampere or newer')", "Ampere or"),
+    ],
+    ids=["on import", "on its first call"],
+)
+def test_a_wheel_that_raises_is_passed_over_with_its_reason(
+    tmp_path, tiny_mpt, load_automatically, caplog, source, reason
+):
+    wheels.build(tmp_path, source)
+    assert (
+        "flash-attn"
+        not in load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, dtype="fp16").backend.description
+    )
+    (warning,) = warnings(caplog)
+    assert reason in warning
+
+
 def test_no_wheel_is_one_line_with_the_name_that_would_fit(tmp_path, tiny_mpt, load_automatically, caplog):
     assert load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, dtype="fp16").backend.description[:6] == "Triton"
     (warning,) = warnings(caplog)

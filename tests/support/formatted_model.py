@@ -6,6 +6,8 @@ from handlers.hosts.djl import handle  # noqa: F401
 
 @input_formatter
 def read_question(payload, tokenizer=None, **kwargs):
+    if "raise" in payload:
+        raise ValueError(payload["raise"])
     if "question" not in payload:
         return payload
     return {"inputs": payload["question"].strip(), "parameters": {"max_new_tokens": len(tokenizer.eos_token)}}

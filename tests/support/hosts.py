@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from handlers.hosts.djl_serving import WORKER_SCRIPT
 from tests.support.tools import ROOT, SUPPORT, djl_engine, require_djl_serving
 
 DJL_LLM = [sys.executable, "-m", "handlers.cli"]
@@ -69,6 +71,23 @@ class Server:
 
 def joined(records):
     return "".join(record["token"]["text"] for record in records)
+
+
+def djl_metrics(server):
+    """From what DJL parsed and logged: each counter's sum, and each gauge's last value."""
+    file, values = server.log_file.with_name("logs") / "model_metric.log", {}
+    text = file.read_text() if server.host == "serving" else server.log
+    for name, value, status, kind in re.findall(
+        r"(\w+)\.\w+:([\d.]+)\|#Model:model(?:,Status:(\d+))?[|\d]*([cg])", text
+    ):
+        key = f"{name} {status}".strip()
+        values[key] = float(value) + (values.get(key, 0) if kind == "c" else 0)
+    return values
+
+
+def djl_worker(server):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return next(each for each in family if is_alive(each) and WORKER_SCRIPT in " ".join(each.cmdline()))
 
 
 def is_alive(process):
@@ -168,7 +187,8 @@ def start(host, model, mode="async", model_directory=ROOT, variables=None, **opt
     if host == "serving":
         require_djl_serving()
     command = [*DJL_LLM, "serve", model, "--port", port, "--server", "djl" if host == "serving" else "embedded"]
-    return running([*command, *(f"--option={pair}" for pair in pairs)], port, host=host, mode=mode)
+    command += ["--djl-home={scratch}"] * (host == "serving")
+    return running([*command, *(f"--option={pair}" for pair in pairs)], port, variables, host=host, mode=mode)
 
 
 def start_on_directory(host, model_directory, variables):

@@ -9,7 +9,7 @@ from utilities.errors import LoadError
 from utilities.formats.chat import ChatParameters
 from utilities.formats.lmi import LmiParameters
 from utilities.formats.parameters import Parameters
-from utilities.settings import Settings, report_unused_options
+from utilities.settings import Settings, report_overridden_variables, report_unused_options
 
 
 @pytest.mark.parametrize(
@@ -40,10 +40,11 @@ def test_a_bad_option_is_named_with_its_limit(key, value, limit):
 def test_options_without_effect_are_reported(caplog, monkeypatch):
     monkeypatch.setenv("OPTION_ROLLING_BATCH", "vllm")
     monkeypatch.setenv("OPTION_DTYPE", "bf16")
-    report_unused_options(
-        {"quantize": "awq", "pipeline_parallel_degree": 4, "task": "text-generation", "gpu.maxWorkers": "1"}
-        | {"rolling_batch": "disable", "dtype": "bf16", "entryPoint": "model.py"}
-    )
+    properties = {"quantize": "awq", "pipeline_parallel_degree": 4, "task": "text-generation", "gpu.maxWorkers": "1"}
+    properties |= {"rolling_batch": "disable", "dtype": "bf16", "entryPoint": "model.py"}
+    report_unused_options(properties)
+    report_overridden_variables(properties)
+    assert Settings.from_properties(properties).quantize is None
     reported = [record.getMessage().split()[0] for record in caplog.records]
     assert reported == ["option.quantize", "option.pipeline_parallel_degree", "OPTION_ROLLING_BATCH"]
 

@@ -1,17 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.stops import read_a_character_at_a_time
 from utilities.stopping_criteria import StopStrings
 
 PIECES = st.lists(st.text("abc", max_size=4), max_size=10)
 STOPS = st.lists(st.text("abc", min_size=1, max_size=5), max_size=3)
-
-
-def read_a_character_at_a_time(text, stops, keep):
-    for end in range(len(text) + 1):
-        if found := [stop for stop in stops if text[:end].endswith(stop)]:
-            return text[: end if keep else end - max(map(len, found))], True
-    return text, False
 
 
 @given(pieces=PIECES, stops=STOPS, keep=st.booleans())

@@ -53,6 +53,10 @@ class Engine:
     def idle(self) -> bool:
         return not self._tasks
 
+    @property
+    def requests(self) -> list[Request]:
+        return list(self._tasks)
+
     def add(self, request: Request) -> None:
         # The kernels index memory with these, so nothing upstream is trusted to have checked.
         fits = len(request.prompt) + request.stopping.max_new_tokens <= self.capacity.context
@@ -105,7 +109,8 @@ class Engine:
             outcomes = iter(self.runner(step, questions))
         except Exception as error:
             self.scheduler.pool.unpublish_all()  # some pages were promised and never written
-            failures, sampled = dict.fromkeys((work.sequence.task for work in step), as_request_error(error)), []
+            failure = as_request_error(error, may_quote_a_prompt=False)
+            failures, sampled = dict.fromkeys((work.sequence.task for work in step), failure), []
         events: list[Event] = []
         for work in sampled:
             own, task = list(islice(outcomes, work.sampled)), work.sequence.task

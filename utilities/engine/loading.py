@@ -18,13 +18,13 @@ from utilities.engine.engine import Runner
 from utilities.engine.runner import DecoderRunner
 from utilities.engine.transformers_runner import TransformersRunner
 from utilities.errors import LoadError, RequestError
-from utilities.kernels.interface import PAGE_TOKENS, Backend
+from utilities.kernels.interface import PAGE_TOKENS, Adapter, Backend
 from utilities.model.adapters import LoadedAdapter
 from utilities.model.assembly import assemble_decoder
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.decoder import Peers
-from utilities.model.low_rank import MERGE_IT, digest_of, servable_deltas, sites_of
-from utilities.model.peft import PeftAdapter
+from utilities.model.low_rank import digest_of, servable_deltas, sites_of
+from utilities.model.peft import Delta, PeftAdapter
 from utilities.model.selection import select_backend, select_device
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
@@ -76,7 +76,8 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights, peers:
         "option.max_rolling_batch_size"
     ):
         runner = DecoderRunner(decoder, backend, capacity)
-    return Loaded(runner, capacity, backend, spec.vocab_size, partial(_load_adapter, spec, backend))
+    adapters = partial(load_adapter, spec, lambda deltas: backend.load_adapter(sites_of(deltas, spec)))
+    return Loaded(runner, capacity, backend, spec.vocab_size, adapters)
 
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded:
@@ -93,21 +94,20 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
     if asked := [f"option.{name}" for name in OPTIONS_OF_OUR_DECODER if _is_asked_for(name, settings)]:
         logger.warning("These need our decoder, so they have no effect on transformers: %s", ", ".join(asked))
     capacity = replace(plan_capacity(settings, footprint, Memory.of(model.device)), kept_pages=0, guesses=0)
-    return Loaded(TransformersRunner(model), capacity, model, model.vocab_size, _refuse_adapter, model.decoder_start)
+    refuse_adapter = partial(load_adapter, None, dict)
+    return Loaded(TransformersRunner(model), capacity, model, model.vocab_size, refuse_adapter, model.decoder_start)
 
 
 def _is_asked_for(option: str, settings: Settings) -> bool:
     return option in settings.model_fields_set and bool(getattr(settings, option))
 
 
-def _load_adapter(spec: DecoderSpec, backend: Backend, folder: Path) -> LoadedAdapter:
+def load_adapter(
+    spec: DecoderSpec | None, upload: Callable[[dict[str, Delta]], Adapter], folder: Path
+) -> LoadedAdapter:
     deltas = servable_deltas(PeftAdapter(folder), spec)
     with _out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
-        return LoadedAdapter(backend.load_adapter(sites_of(deltas, spec)), digest_of(deltas))
-
-
-def _refuse_adapter(_: Path) -> LoadedAdapter:
-    raise LoadError(f"This model runs on transformers, {MERGE_IT}")
+        return LoadedAdapter(upload(deltas), digest_of(deltas))
 
 
 def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:

@@ -34,22 +34,25 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def check_size(self, sequences: int) -> None:
-        """Refuse what could never be admitted, before any work is spent on it."""
+    def check_room(self, sequences: int) -> None:
+        """Also for callers, to refuse before any work is spent."""
+        if self._abandoned:
+            raise RequestError(str(self._abandoned), self._abandoned.status)
         if sequences > self._limit:
             raise RequestError(
                 f"The request needs {sequences} sequences, and the limit is {self._limit} ({LIMIT_OPTIONS})"
+            )
+        if (held := len(self._listeners)) + sequences > self._limit:
+            raise RequestError(
+                f"The server has {held} sequences, and its limit is {self._limit} ({LIMIT_OPTIONS})", 429
             )
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """All of them are admitted, or none."""
         with self._admission:
-            if self._abandoned:
-                raise RequestError(str(self._abandoned), self._abandoned.status)
-            if len(self._listeners) + len(requests) > self._limit:
-                raise RequestError(f"The server is at its limit of {self._limit} sequences ({LIMIT_OPTIONS})", 429)
+            self.check_room(len(requests))
             self._listeners.update(dict.fromkeys(requests, listener))
-        self._inbox.put(partial(self._add, requests))
+            self._inbox.put(partial(self._add, requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         self._inbox.put(partial(self._remove, requests))
@@ -79,7 +82,11 @@ class EngineThread:
                 if command is None:
                     return
                 command()
-            events = self._engine.step()
+            try:
+                events = self._engine.step()
+            except Exception as error:  # outside any one request's work, so there is no telling whose fault it is
+                self._fail_all(as_request_error(error, may_quote_a_prompt=False))
+                continue
             with self._admission:
                 for event in events:
                     self._deliver(event)
@@ -97,7 +104,7 @@ class EngineThread:
             self._listeners.pop(request, None)
 
     def _fail_all(self, error: RequestError) -> None:
-        for request in list(self._listeners):
+        for request in self._engine.requests:
             self._engine.remove(request)
             self._deliver(Failed(request, error))
 

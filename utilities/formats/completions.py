@@ -91,7 +91,9 @@ def _prompts(value: Any, vocabulary: Vocabulary) -> list[Prompt]:
     if not (isinstance(value, list) and value and isinstance(value[0], int | list)):
         return prompts_in(value, "prompt")
     prompts = listed_prompts(value if isinstance(value[0], list) else [value], "prompt")
-    for ids in prompts:
-        if not (isinstance(ids, list) and all(type(each) is int and 0 <= each < vocabulary.size for each in ids)):
+    for ids in prompts:  # no loop in Python, and no decoding under the GIL, since these may be millions
+        are_integers = isinstance(ids, list) and set(map(type, ids)) <= {int}
+        if not (are_integers and min(ids, default=0) >= 0 and max(ids, default=0) < vocabulary.size):
             raise RequestError(f"prompt: should be text, or lists of token ids from 0 to {vocabulary.size - 1}")
-    return [Prompt(vocabulary.backend.decode(ids, skip_special_tokens=False), token_ids=tuple(ids)) for ids in prompts]
+    texts = vocabulary.backend.decode_batch(prompts, skip_special_tokens=False)
+    return [Prompt(text, token_ids=tuple(ids)) for text, ids in zip(texts, prompts, strict=True)]

@@ -11,6 +11,8 @@ from utilities.formats.order import Answer
 from utilities.formats.parameters import Parameters
 from utilities.model.chat import Chat
 
+MOST_MESSAGES = 16384
+
 SomeParameters = TypeVar("SomeParameters", bound=Parameters)
 
 
@@ -56,7 +58,7 @@ class Message(BaseModel):
         return message | {"role": "system"} if self.role == "developer" else message
 
 
-Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1)]
+Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
 
 
 def with_turn_stops(parameters: SomeParameters, chat: Chat) -> SomeParameters:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import uuid
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -15,7 +14,7 @@ from utilities.formats.order import Answer, Answers, Framing, Order, Served
 from utilities.formats.parameters import Parameters, refuse_if_set, unheeded
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
-ERROR_TYPES = {400: "invalid_request_error", 413: "invalid_request_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 REFUSED = ("audio", "functions", "grammar", "suffix")
 DONE = "[DONE]"
 
@@ -39,7 +38,6 @@ class OpenAiOrder(Order):
 
     parameters: OpenAiParameters
     served: Served
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
@@ -59,7 +57,7 @@ class OpenAiOrder(Order):
 
     @classmethod
     def refusal(cls, error: RequestError) -> tuple[int, Any]:
-        kind = ERROR_TYPES.get(error.status, "server_error")
+        kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status in (400, 413) else "server_error")
         return error.status, {"error": {"message": str(error), "type": kind, "param": None, "code": error.status}}
 
     def whole_reply(self, answers: Answers) -> Any:

@@ -71,6 +71,7 @@ class Order(ABC):
     parameters: Parameters
     keep_stop_string: bool
     ignored: Sequence[str]  # keys that had no effect, to be reported
+    id: str = ""  # the one in the log, from when the order is started
     default_new_tokens: int | None = 30  # None for all that fit
     framing: Framing = "json"
     logprobs: int | None = None

@@ -14,6 +14,7 @@ from utilities.validation import validated
 
 MOST_SEQUENCES = 128
 MOST_STOPS = 256
+MOST_STOP_TOKENS = 4096
 NEUTRAL_WHEN_FALSE = ("watermark", "store", "use_beam_search")
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
 
@@ -52,7 +53,7 @@ class Parameters(BaseModel):
     truncate: Integer | None = Field(None, ge=1)
     max_time: Number | None = Field(None, gt=0)
     stop_sequences: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=MOST_STOPS)
-    stop_token_ids: list[Integer] = []
+    stop_token_ids: list[Integer] = Field([], max_length=MOST_STOP_TOKENS)
     ignore_eos_token: bool = False
 
     do_sample: bool | None = None

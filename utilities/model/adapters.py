@@ -26,6 +26,10 @@ def adapters_in(roots: Iterable[Path]) -> dict[str, Path]:
     return {found.name: found for root in roots for found in sorted(root.glob(f"{FOLDER}/[!.]*")) if found.is_dir()}
 
 
+def refusal(name: str, reason: object) -> LoadError:
+    return LoadError(f"The adapter {name!r} is refused: {reason}")
+
+
 @dataclass(frozen=True)
 class LoadedAdapter:
     weights: Adapter
@@ -52,7 +56,7 @@ class Adapters:
         """From now on, requests that name it wait for this load, and get its result or the reason that it failed."""
         with self._changing:
             if name not in self._entries and len(self._entries) >= MOST_ADAPTERS:
-                raise LoadError(f"The adapter {name!r} is refused: the limit is {MOST_ADAPTERS} adapters")
+                raise refusal(name, f"the limit is {MOST_ADAPTERS} adapters")
             self._entries[name] = self._loader.submit(self._loaded, name, folder)
             return self._entries[name]
 
@@ -85,8 +89,7 @@ class Adapters:
         try:
             adapter = self._load(folder)
         except Exception as error:  # a file that is not what it claims, or a device with no room
-            refusal = LoadError(f"The adapter {name!r} is refused: {error}")
-            logger.error("%s", refusal)
-            raise refusal from None
+            logger.error("%s", refusal(name, error))
+            raise refusal(name, error) from None
         logger.info("Registered the adapter %r", name)
         return adapter

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from huggingface_hub import snapshot_download
 
-from utilities.errors import LoadError
+from utilities.errors import LoadError, one_line
 from utilities.settings import Settings
 
 TOKENIZER_FILES = (
@@ -66,8 +66,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     try:
         return {**yaml.safe_load((folder / LITGPT_CONFIG).read_bytes()), "model_type": "litgpt"}
     except (OSError, yaml.YAMLError, TypeError) as error:
-        reason = " ".join(str(error).split())
-        raise LoadError(f"{folder / LITGPT_CONFIG} cannot be read as a YAML mapping: {reason}") from error
+        raise LoadError(f"{folder / LITGPT_CONFIG} cannot be read as a YAML mapping: {one_line(error)}") from error
 
 
 def small_files(folder: Path, with_code: bool = False, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
@@ -113,5 +112,4 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the Hub client's errors share no base class across its versions
-        reason = " ".join(str(error).split())
-        raise LoadError(f"{model} is not a folder, and the Hub did not supply it: {reason}") from error
+        raise LoadError(f"{model} is not a folder, and the Hub did not supply it: {one_line(error)}") from error

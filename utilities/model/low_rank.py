@@ -41,8 +41,10 @@ def sites_of(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LowRank | N
     return list(map(join, SITES * spec.layers, fused))
 
 
-def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec) -> dict[str, Delta]:
-    """By the names of the weights that they change."""
+def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str, Delta]:
+    """By the names of the weights that they change. A model with no spec runs on transformers."""
+    if spec is None:
+        raise LoadError(f"This model runs on transformers, {MERGE_IT}")
     deltas, (_, sizes), stored = {}, _matrices(spec), {*tensor_shapes(spec), f"{spec.names.head}.weight"}
     for module, delta in adapter.deltas.items():
         name = stored_name(f"{module}.weight", stored)

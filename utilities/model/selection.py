@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from utilities.errors import LoadError, UnavailableError
+from utilities.errors import LoadError, UnavailableError, one_line
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library
 from utilities.kernels.gpu.card import INTERPRETER, Card, find_card, interpreter_is_on
@@ -76,7 +76,7 @@ def _create(name: str, settings: Settings, spec: DecoderSpec, card: Card | None,
     if name == "torch":
         return TorchBackend(card.device if card else torch.device("cpu"), dtype)
     if name == "cpu":
-        # The integer kernel is dispatched only at the width that it has been run at.
+        # The integer kernel is untested on AVX-512 processors.
         return CpuBackend(load_library(widest="AVX2" if spec.int8 else "AVX512"), dtype, settings.num_threads)
     if card is None:
         raise UnavailableError("there is no GPU. To run its kernels slowly on the CPU, set TRITON_INTERPRET=1")
@@ -131,4 +131,4 @@ def _why(settings: Settings, card: Card | None) -> str:
 def _reason(error: Exception) -> str:
     if isinstance(error, UnavailableError):
         return str(error)
-    return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:LONGEST_REASON]}"
+    return f"it raised {type(error).__name__}: {one_line(error)[:LONGEST_REASON]}"

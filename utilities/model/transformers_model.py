@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from utilities.errors import LoadError
+from utilities.errors import LoadError, one_line
 from utilities.model.checkpoint import Checkpoint
 from utilities.settings import Settings
 
@@ -142,6 +142,4 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
                 f"{checkpoint.folder} needs the Python code that it ships. If you trust that code, set "
                 "option.trust_remote_code=true"
             ) from error
-        raise LoadError(
-            f"transformers cannot load {checkpoint.folder}: {' '.join(str(error).split())[:600]}"
-        ) from error
+        raise LoadError(f"transformers cannot load {checkpoint.folder}: {one_line(error)[:600]}") from error

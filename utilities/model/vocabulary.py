@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
 
-from utilities.errors import LoadError
+from utilities.errors import LoadError, one_line
 from utilities.model.checkpoint import Checkpoint
 from utilities.model.files import read_json
 from utilities.model.grammar import Grammars
@@ -69,8 +69,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     try:
         tokenizer = _open_tokenizer(checkpoint)
     except Exception as error:  # tokenizers raises bare Exceptions
-        reason = " ".join(str(error).split())
-        raise LoadError(f"The tokenizer in {checkpoint.folder} cannot be loaded ({reason}). {remedy}") from error
+        raise LoadError(
+            f"The tokenizer in {checkpoint.folder} cannot be loaded ({one_line(error)}). {remedy}"
+        ) from error
     # With no vocabulary file, transformers 5 builds a tokenizer of special tokens alone.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LoadError(f"{checkpoint.folder} has no vocabulary that the tokenizers library reads. {remedy}")

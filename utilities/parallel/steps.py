@@ -8,14 +8,11 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from pathlib import Path
 from queue import SimpleQueue
 
 from utilities.errors import RequestError
 from utilities.kernels.interface import NO_CARGO, Adapter, Batch, StepOutput
-from utilities.model.adapters import LoadedAdapter
-from utilities.model.low_rank import digest_of, servable_deltas
-from utilities.model.peft import Delta, PeftAdapter
+from utilities.model.peft import Delta
 from utilities.parallel.group import Group
 from utilities.parallel.rank import Rank
 
@@ -44,11 +41,10 @@ class Leader:
         self._failing = itertools.count()
         group.lost.add_done_callback(lambda _: self._fail())
 
-    def load_adapter(self, folder: Path) -> LoadedAdapter:
-        deltas = servable_deltas(PeftAdapter(folder), self._rank.shard.whole)
+    def share_adapter(self, deltas: dict[str, Delta]) -> _SharedAdapter:
         adapter = _SharedAdapter(next(self._numbers), self._rank.load_adapter(deltas), deltas)
         weakref.finalize(adapter, self._dropped.put, adapter.number)
-        return LoadedAdapter(adapter, digest_of(deltas))
+        return adapter
 
     def step(self, batch: Batch) -> StepOutput:
         if self.failure.done():

@@ -11,13 +11,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from utilities.engine.loading import Loaded
+from utilities.engine.loading import Loaded, load_adapter
 from utilities.errors import LoadError
 from utilities.launcher import Place, place_to_join
 from utilities.model.checkpoint import Checkpoint
@@ -89,7 +90,8 @@ def lead(
     leader, closing = Leader(group, rank, whose_fault), cleanup.pop_all()
     closing.callback(leader.close)
     rank.runner.forward = leader.step
-    changes = {"load_adapter": leader.load_adapter, "failure": leader.failure, "close": closing.close}
+    adapters = partial(load_adapter, spec, leader.share_adapter)
+    changes = {"load_adapter": adapters, "failure": leader.failure, "close": closing.close}
     return replace(rank.loaded, vocab_size=spec.vocab_size, **changes)  # type: ignore[arg-type]
 
 

@@ -26,7 +26,9 @@ def register_adapter(inputs: Input) -> Any:
     async def without_a_waiting_caller() -> Output:
         """Java may have answered 200 already, so a refusal must also reach the requests that name the adapter."""
         try:
-            await asyncio.wrap_future(_adapters().begin(name, folder))
+            loading = _adapters().begin(name, folder)
+            _remember(name, folder)
+            await asyncio.wrap_future(loading)
         except LoadError as error:
             return _refusal(error)
         return _success(f"Adapter {name} registered")
@@ -37,6 +39,7 @@ def register_adapter(inputs: Input) -> Any:
         _adapters().register(name, folder)
     except LoadError as error:
         return _refusal(error)
+    _remember(name, folder)
     return _success(f"Adapter {name} registered")
 
 
@@ -46,9 +49,10 @@ def update_adapter(inputs: Input) -> Any:
 
 
 def unregister_adapter(inputs: Input) -> Any:
-    """Also succeeds for a name that a restarted worker no longer has, so that DJL can forget it too."""
+    """Also succeeds for a name that this worker does not have, so that DJL can forget it too."""
     name = str(inputs.get_property("name"))
     _adapters().unregister(name)
+    _remember(name, None)
     done = _success(f"Adapter {name} unregistered")
     return asyncio.sleep(0, result=done) if loaded_modes().asynchronous else done
 
@@ -58,6 +62,11 @@ def _adapters() -> Adapters:
     if not isinstance(service, TextGenerationService):
         raise LoadError(f"{type(service).__name__} is not a TextGenerationService, so it has no adapters")
     return service.adapters
+
+
+def _remember(name: str, folder: Path | None) -> None:
+    if memory := loaded_modes().adapter_memory:
+        memory.note(name, folder)
 
 
 def _refusal(error: LoadError) -> Output:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
@@ -11,12 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from handlers.djl_messages import add_frame, new_output
 from handlers.families import service_for
+from handlers.hosts.djl.adapter_memory import AdapterMemory
 from handlers.hosts.djl.encoding import as_written
+from handlers.hosts.djl.metric_lines import start_reporting
 from handlers.hosts.djl.rolling import RollingBatch
 from handlers.hosts.djl.starting import Service, starter_for
+from handlers.hosts.djl_serving import WORKER_SCRIPT
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
 from utilities.errors import LoadError
+from utilities.settings import report_overridden_variables
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
@@ -47,6 +52,7 @@ def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Calla
             properties = as_written(
                 {key: value for key, value in inputs.get_properties().items() if not callable(value)}
             )
+            report_overridden_variables(properties)
             modes = Modes(choose_service(properties), properties, asynchronous)
             _loaded[:] = [modes]
         return modes
@@ -75,8 +81,13 @@ class Modes:
             )
         if not service.initialized:
             service.initialize(properties)
+        self.adapter_memory: AdapterMemory | None = None
         if isinstance(service, TextGenerationService):
             service.failure.add_done_callback(lambda _: _have_djl_restart_us())
+            if sys.argv[0].endswith(WORKER_SCRIPT):  # and not a program that calls `handle` itself
+                start_reporting(service.metrics.registry, service.settings.metrics_interval)
+                self.adapter_memory = AdapterMemory()
+                self.adapter_memory.replay(service.adapters)
         self.service, self.asynchronous = service, asynchronous
         self._start = starter_for(service)
         self.call: Callable[[Input], Output] = RollingBatch(self._start).step if rolling else service.inference

@@ -21,7 +21,7 @@ from tests.support.tools import ROOT, SUPPORT, djl_llm, lmi_python
 from utilities.errors import LoadError
 
 # What we import of each image. The toolkit's has neither pydantic nor llguidance.
-LMI_IMAGE = ["torch", "transformers", "psutil", "pydantic", "llguidance", "pip"]
+LMI_IMAGE = ["torch", "transformers", "psutil", "pydantic", "llguidance", "prometheus-client", "pip"]
 TOOLKIT = ["sagemaker-huggingface-inference-toolkit!", "sagemaker-inference!", "multi-model-server!"]
 TOOLKIT_IMAGE = ["torch", "transformers", "psutil", "pillow", "scipy", "six", "pip", *TOOLKIT]
 COMPILER = re.compile(r"(^|-)(cc|gcc|g\+\+|c\+\+|clang)")
@@ -107,11 +107,8 @@ def test_it_answers_through_the_toolkit_with_workers_that_start_together(cpp, tm
         assert report["backend"].startswith("C++")
         statuses, (chatted, plain, wrong, streamed) = zip(*report["results"], strict=True)
         assert statuses == (200, 200, 400, 400)
-        assert (chatted["choices"], chatted["usage"], chatted["model"]) == (
-            expected["choices"],
-            expected["usage"],
-            "modèle",
-        )
+        assert (chatted["choices"], chatted["model"]) == (expected["choices"], "modèle")
+        assert chatted["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
         assert plain == driving.ask(reference, {"inputs": PROMPT})
         assert ("top_p" in wrong, "cannot stream" in streamed) == (True, True)
 

@@ -48,7 +48,7 @@ def test_the_readmes_curl_lines_work_and_the_default_server_is_named(smollm):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, stop):
     with (
-        hosts.start(host, smollm) as server,
+        hosts.start(host, smollm, shutdown_timeout=1) as server,
         server.open_stream("Monday", max_new_tokens=8000, ignore_eos_token=True) as stream,
     ):
         launcher = psutil.Process(server.process.pid)

@@ -58,6 +58,30 @@ def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folder
         assert (response.status_code, "no adapter 'mine'" in response.json()["error"]) == (400, True)
 
 
+@pytest.mark.parametrize("host", ["engine", "serving"])
+def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, folders, texts, host):
+    def kill_and_wait():
+        loads = server.log.count("MptService loaded")
+        hosts.djl_worker(server).kill()
+        hosts.wait_until(lambda: server.log.count("MptService loaded") > loads)
+        hosts.wait_until(lambda: server.post({"inputs": PROMPT}).status_code == 200)
+
+    with hosts.start(host, tiny_mpt, max_model_len=50_000) as server:
+        for name in ("mine", "removed"):
+            manage(server, "register", name, folders["one"])
+        manage(server, "unregister", "removed")
+        with server.open_stream(PROMPT, max_new_tokens=49_000, ignore_eos_token=True) as stream:
+            kill_and_wait()
+            assert b'"code": 500' in stream.read()[-500:]
+        assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["one"]
+        manage(server, "update", "mine", folders["two"])
+        assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
+
+        kill_and_wait()
+        assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
+        assert server.post({"inputs": PROMPT, "adapters": "removed"}).status_code == 400
+
+
 @pytest.mark.parametrize("server_name", ["embedded", "djl"])
 def test_the_command_line_registers_them(tiny_mpt, folders, texts, server_name):
     if server_name == "djl":

@@ -1,12 +1,18 @@
 import json
 import math
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 
 from tests.support.checkpoints import write_llama
-from tests.support.driving import chunks_for, fail_at_step, generate, load, token_ids
+from tests.support.driving import ask, chunks_for, fail_at_step, generate, load, token_ids
+from utilities.engine.sampling import Sampler
+from utilities.engine.transcriber import Transcriber
 from utilities.errors import RequestError
+from utilities.exchange import Call
+from utilities.formatters import Formatters
 from utilities.generation import Failed, Request, Stopping
 
 
@@ -51,6 +57,33 @@ def test_broken_logits_fail_their_request_alone(tiny_mpt):
     engine.add(second)
     assert {event.request: isinstance(event, Failed) for event in engine.step()} == {first: True, second: False}
     assert engine.idle
+
+
+def test_a_fault_outside_any_requests_work_does_not_end_the_engine(tiny_mpt, monkeypatch):
+    service = load(tiny_mpt)
+    with monkeypatch.context() as patch:
+        patch.setattr(service.engine.scheduler, "schedule", None)
+        assert chunks_for(service, {"inputs": "a"})[0].status == 500
+    assert chunks_for(service, {"inputs": "a"})[0].status == 200
+
+
+@pytest.mark.parametrize("stage", ["question", "write", "formatter"])
+def test_a_fault_in_one_requests_sampling_text_or_hook_fails_it_alone(tiny_mpt, monkeypatch, stage):
+    service, replies = load(tiny_mpt), SimpleQueue()
+    expected = ask(service, {"inputs": "a"})
+    if stage == "formatter":
+        service.formatters = Formatters(for_output=lambda reply: sys.exit() if "details" in reply else reply)
+    else:
+        owner = {"question": Sampler, "write": Transcriber}[stage]
+        method = getattr(owner, stage)
+        monkeypatch.setattr(
+            owner, stage, lambda self, *a: method(self, *a) if self._request.logprobs is None else 1 / 0
+        )
+    for details in (False, True, False):
+        service.submit(Call(json.dumps({"inputs": "a", "parameters": {"details": details}}).encode()), replies.put)
+    chunks = sorted((replies.get(timeout=60) for _ in range(3)), key=lambda chunk: chunk.status)
+    assert [json.loads(chunk.data) for chunk in chunks[:2]] == [expected] * 2
+    assert chunks[2].status == (424 if stage == "formatter" else 500)
 
 
 def test_the_deadline_frees_running_and_waiting_requests(smollm):

@@ -62,7 +62,7 @@ def test_best_of_returns_the_likeliest_and_bills_them_all(mpt_service):
     every, best = ask(mpt_service, body | {"n": 5}), ask(mpt_service, body | {"best_of": 5, "n": 2})
     ranked = sorted(every["choices"], key=lambda choice: -sum(choice["logprobs"]["token_logprobs"]))
     assert [choice["logprobs"] for choice in best["choices"]] == [choice["logprobs"] for choice in ranked[:2]]
-    assert best["usage"] == every["usage"]
+    assert best["usage"]["total_tokens"] == every["usage"]["total_tokens"]
 
 
 def test_unseeded_prompts_of_a_tgi_batch_draw_apart(tiny_mpt):

@@ -108,7 +108,7 @@ def test_a_request_in_flight_keeps_its_weights_and_then_they_are_freed(service, 
         != generate(service, "my garden", **parameters)["generated_text"]
     )
 
-    adapter = service.adapters.find("two")
+    adapter = service.adapters.find("two").weights
     freed = weakref.ref(adapter[0] if isinstance(adapter, list) else adapter)
     del adapter
     service.adapters.unregister("two")

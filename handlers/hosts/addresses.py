@@ -1,0 +1,67 @@
+"""Where a server listens."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import logging
+import socket
+from typing import NamedTuple
+
+from utilities.access import KEY_VARIABLE
+from utilities.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    host: str  # an IP address
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def reachable(self) -> Address:
+        """For a client on this machine."""
+        return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
+
+    @classmethod
+    def of(cls, listener: socket.socket) -> Address:
+        return cls(*listener.getsockname()[:2])
+
+
+def bind(host: str, port: int, port_flag: str = "--port") -> socket.socket:
+    # asyncio turns Nagle's delay off only for sockets that name their protocol.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        if isinstance(error, socket.gaierror) or error.errno == errno.EADDRNOTAVAIL:
+            raise LoadError(f"--host {host} is not an address of this machine: {error.strerror}") from error
+        raise LoadError(f"Port {port} cannot be used: {error.strerror}. Choose another with {port_flag}") from error
+    return listener
+
+
+def warn_if_exposed(address: Address, has_key: bool) -> None:
+    if not (address.is_loopback or has_key):
+        logger.warning("Anyone who can reach %s can use the model. Set %s to require a key.", address.url, KEY_VARIABLE)
+
+
+def management_address(inference: Address, port: int | None, has_key: bool) -> Address:
+    """DJL's management API takes no key and can load any file, so it shares only a private address."""
+    if port is None and inference.is_loopback and not has_key:
+        return inference
+    if port == inference.port:
+        raise LoadError(f"--management-port should differ from --port, got {port} for both")
+    with bind(LOOPBACK, port or 0, "--management-port") as probe:
+        return Address.of(probe)

@@ -1,0 +1,49 @@
+"""A fault of the machine or of a file ends a command with one line, and leaves nothing behind."""
+
+import os
+import resource
+import subprocess
+
+import pytest
+
+from tests.support import hosts
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import write_llama
+from tests.support.tools import ROOT, djl_llm
+from utilities.errors import LoadError
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return write_adapter(tmp_path / "adapter", write_llama(tmp_path / "base"))
+
+
+@pytest.mark.parametrize(("command", "model", "out"), [("merge", "adapter", "out"), ("package", "base", "out.tar.gz")])
+def test_a_disk_that_fills_part_way(tmp_path, adapter, command, model, out):
+    """A limit on file size makes real writes fail, as a full disk does, and needs no privilege."""
+    if command == "package":
+        djl_llm(command, tmp_path / model, tmp_path / "whole")  # builds the kernels, where they are not installed
+    before = sorted(tmp_path.rglob("*"))
+    result = subprocess.run(
+        [*hosts.DJL_LLM, command, tmp_path / model, tmp_path / out],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert result.stderr.splitlines()[-1].startswith(f"Error: {tmp_path / out} was not written")
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("command", ["merge", "package", "generate"])
+def test_a_truncated_checkpoint(tmp_path, adapter, command):
+    os.truncate(weights := tmp_path / "base/model.safetensors", weights.stat().st_size - 1)
+    before = sorted(tmp_path.rglob("*"))
+    arguments = [
+        adapter if command == "merge" else weights.parent,
+        "Hello" if command == "generate" else tmp_path / "out",
+    ]
+    with pytest.raises(LoadError, match=r"^[^\n]*model.safetensors is damaged[^\n]*$"):
+        djl_llm(command, *arguments)
+    assert sorted(tmp_path.rglob("*")) == before

@@ -1,0 +1,22 @@
+"""A pytest plugin for a process that has AddressSanitizer preloaded."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from utilities.kernels.cpu import library, memory
+
+library.PREBUILT = Path(os.environ["DJL_LLM_CACHE"])  # so that only an instrumented build is found
+# The sanitizer guards what malloc hands out. Inside an arena, one tensor's neighbour would pass for its own memory.
+memory.Arena.zeros = lambda _, shape, dtype: torch.zeros(shape, dtype=dtype)
+
+if __name__ == "__main__":  # a read past a table, which nothing upstream lets through, to show that it would be caught
+    from utilities.kernels.cpu.backend import CpuBackend
+    from utilities.kernels.interface import Batch, Piece, Projection, StepLimits
+
+    backend = CpuBackend(library.load_library(), torch.float16, threads=1)
+    table = backend.load_matrix(Projection(torch.ones(32, 8)))
+    step = backend.compile(lambda ops: ops.keep_sampled(ops.embed(table, None)), StepLimits(1, 1, 1))
+    step(Batch.of([Piece([int(sys.argv[1])], 0, [0], sampled=1)]))

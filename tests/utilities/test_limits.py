@@ -1,0 +1,82 @@
+"""Each limit is refused with the figure and the limit, and the manual states it."""
+
+import json
+from queue import SimpleQueue
+from threading import Event
+
+import pytest
+
+from tests.support.driving import chunks_for, load
+from tests.support.tools import ROOT
+from utilities.errors import LoadError
+from utilities.exchange import Call
+from utilities.model.adapters import Adapters
+
+MANUAL = (ROOT / "docs/operations.md").read_text()
+
+
+def asking(**parameters):
+    return {"inputs": "a", "parameters": parameters}
+
+
+LIMITS = {
+    "values": (lambda count: {"prompt": [1] * (count + 1)}, 1 << 22),
+    "prompts": (lambda count: {"inputs": ["a"] * count}, 1024),
+    "messages": (lambda count: {"messages": [{"role": "user"}] * count}, 16384),
+    "tools": (lambda count: {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}] * count}, 128),
+    "sequences": (lambda count: asking(n=count), 128),
+    "beams": (lambda count: asking(num_beams=count), 32),
+    "stops": (lambda count: asking(stop=["a"] * count), 256),
+    "a stop's length": (lambda count: asking(stop="a" * count), 1024),
+    "stop tokens": (lambda count: asking(stop_token_ids=[1] * count), 4096),
+    "a grammar": (lambda count: asking(grammar={"type": "regex", "value": "a" * (count - len("start: //"))}), 1 << 20),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_one_too_many(mpt_service, name):
+    body_with, limit = LIMITS[name]
+    (chunk,) = chunks_for(mpt_service, body_with(limit + 1))
+    assert chunk.status in (400, 413)
+    assert str(limit) in chunk.data
+    assert str(limit + 1) in chunk.data
+    assert f"{limit:,}" in MANUAL
+
+
+def test_nesting(mpt_service):
+    def nested(depth):
+        return (
+            json.dumps(asking(max_new_tokens=1))[:-1].encode() + b', "x": ' + b"[" * depth + b"0" + b"]" * depth + b"}"
+        )
+
+    assert chunks_for(mpt_service, nested(199))[0].status == 200
+    assert "nested more than 200 deep" in chunks_for(mpt_service, nested(200))[0].data
+
+
+def test_a_huge_prompt_is_judged_by_a_little_of_it(mpt_service, monkeypatch):
+    encode, lengths = mpt_service.vocabulary.encode, []
+    monkeypatch.setattr(mpt_service.vocabulary, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    (chunk,) = chunks_for(mpt_service, {"inputs": "word " * 4_000_000})
+    assert (chunk.status, "20000000 characters, and the limit is 2048" in chunk.data) == (400, True)
+    assert sum(lengths) < 100_000
+
+
+def test_a_full_queue_refuses_at_once_and_what_it_admitted_completes(tiny_mpt, monkeypatch):
+    service, paused, replies = load(tiny_mpt, max_rolling_batch_size=1, max_queued_requests=1), Event(), SimpleQueue()
+    step = service.engine.step
+    monkeypatch.setattr(service.engine, "step", lambda: paused.wait() and step())
+    for _ in range(2):
+        service.submit(Call(b'{"inputs": "a"}'), replies.put)
+    monkeypatch.setattr(service.vocabulary, "encode", None)  # nothing is spent on it
+    (chunk,) = chunks_for(service, asking())
+    paused.set()
+    assert (chunk.status, "has 2 sequences, and its limit is 2" in chunk.data) == (429, True)
+    assert [replies.get(timeout=60).status for _ in range(2)] == [200, 200]
+
+
+def test_adapters():
+    adapters = Adapters(load=lambda folder: folder)
+    for number in range(1024):
+        adapters.register(str(number), ROOT)
+    with pytest.raises(LoadError, match="the limit is 1024"):
+        adapters.register("another", ROOT)

@@ -1,0 +1,37 @@
+"""One service's metrics. docs/operations.md describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from utilities.engine.scheduler import Scheduler
+
+NAMESPACE = "djl_llm"
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = registry = CollectorRegistry()
+        counter = partial(Counter, namespace=NAMESPACE, registry=registry)
+        histogram = partial(Histogram, namespace=NAMESPACE, registry=registry, buckets=SECONDS)
+
+        def gauge(name: str, meaning: str, read: Callable[[], int]) -> None:
+            Gauge(name, meaning, namespace=NAMESPACE, registry=registry).set_function(read)
+
+        pool = scheduler.pool
+        gauge("queued_sequences", "Sequences waiting for a place in the batch.", lambda: len(scheduler.waiting))
+        gauge("running_sequences", "Sequences in the batch.", lambda: len(scheduler.running))
+        gauge("kv_pages", "The size of the KV cache.", lambda: pool.size)
+        gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size - pool.free)
+        gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept)
+        self.requests = counter("requests", "Requests that ended, however they did.")
+        self.errors = counter("errors", "Requests that failed, or whose client left.", ["status"])
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the sequences that began to answer.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that the prefix cache supplied.")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self.time_to_first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
+        self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two tokens of a sequence.")
