@@ -3,26 +3,125 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Annotated
+from itertools import islice
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
 from handlers.bench.comparison import OURS, PEER, Report, compare
-from handlers.cli.common import AsJson, Model, Options, configure_logging, console
+from handlers.bench.endpoint import connect
+from handlers.bench.load import Latency, Level, distinct_prompts, measure
+from handlers.bench.workloads import NO_SHORTCUTS
+from handlers.cli.common import AsJson, Options, configure_logging, console
 from handlers.cli.options import gather_properties
+
+MOST_CONCURRENCY = 4096  # a thread each
+LEAST_REQUESTS, REQUESTS_PER_CLIENT = 8, 4
+
+
+def _with_url(help_text: str, **details: Any) -> Any:
+    return typer.Option(help=help_text, rich_help_panel="A running endpoint", **details)
 
 
 def bench(
-    model: Model,
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A Hub id or a checkpoint's folder. With --url, the body's model."),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many times to run each workload.")] = 3,
     as_json: AsJson = False,
     options: Options = None,
+    url: Annotated[str | None, _with_url("An OpenAI, LMI or TGI route, or just its host.")] = None,
+    concurrency: Annotated[str, _with_url("Requests in flight. Each is measured in turn.", metavar="N,...")] = "1,4,16",
+    requests: Annotated[
+        int | None,
+        _with_url("At each concurrency.", min=1, show_default=f"{REQUESTS_PER_CLIENT} each, {LEAST_REQUESTS} at least"),
+    ] = None,
+    prompt_tokens: Annotated[int, _with_url("The rough length of a prompt.", min=1)] = 128,
+    new_tokens: Annotated[int, _with_url("The length of a reply.", min=1)] = 64,
+    api_key: Annotated[str | None, _with_url("Sent as a bearer token.", envvar="DJL_LLM_API_KEY")] = None,
 ) -> None:
-    """Measure MODEL on three workloads, interleaved with transformers' generate."""
-    report = compare(gather_properties(model, options), rounds, console.print, configure_logging)
+    """Measure MODEL on three workloads, interleaved with transformers' generate. Or load the endpoint at --url."""
+    if url is not None:
+        _refuse(context, ["rounds", "options"], "does not apply to --url")
+        plan = _requests_by_concurrency(concurrency, requests)
+        _bench_endpoint(url, model, api_key, plan, prompt_tokens, new_tokens, as_json)
+    elif model is not None:
+        _refuse(context, ["concurrency", "requests", "prompt_tokens", "new_tokens", "api_key"], "needs --url")
+        _bench_model(model, options, rounds, as_json)
+    else:
+        raise typer.BadParameter("give a MODEL to load, or the --url of a running one")
+
+
+def _refuse(context: typer.Context, names: Sequence[str], reason: str) -> None:
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name in names and source and source.name == "COMMANDLINE":
+            raise typer.BadParameter(reason, param_hint=parameter.opts[0])
+
+
+def _requests_by_concurrency(concurrency: str, requests: int | None) -> dict[int, int]:
+    levels = [int(word) if word.strip().isdecimal() else 0 for word in concurrency.split(",")]
+    if not all(1 <= level <= MOST_CONCURRENCY for level in levels):
+        expected = f"expected numbers from 1 to {MOST_CONCURRENCY}, such as 1,4,16, got {concurrency!r}"
+        raise typer.BadParameter(expected, param_hint="--concurrency")
+    if requests and requests < max(levels):
+        raise typer.BadParameter(f"{requests} cannot keep {max(levels)} in flight", param_hint="--requests")
+    return {level: requests or max(REQUESTS_PER_CLIENT * level, LEAST_REQUESTS) for level in levels}
+
+
+def _bench_endpoint(
+    url: str,
+    model: str | None,
+    api_key: str | None,
+    plan: dict[int, int],
+    prompt_tokens: int,
+    new_tokens: int,
+    as_json: bool,
+) -> None:
+    prompts = distinct_prompts(prompt_tokens)
+    endpoint = connect(url, model, api_key, next(prompts), new_tokens)
+    levels = []
+    for concurrency, requests in plan.items():
+        console.print(f"Sending {requests} requests, {concurrency} at a time ...")
+        levels.append(measure(endpoint, list(islice(prompts, requests)), new_tokens, concurrency))
+        for error, times in levels[-1].errors.items():
+            console.print(f"{times} failed: {error}", style="yellow")
+    if as_json:
+        asked = {"url": endpoint.url, "model": model, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+        print(json.dumps({**asked, "levels": [asdict(level) for level in levels]}, indent=2))
+    else:
+        _print_levels(f"{endpoint.url}: about {prompt_tokens} tokens in, {new_tokens} out", levels)
+    if any(level.failed == level.requests for level in levels):
+        raise typer.Exit(1)
+
+
+def _print_levels(title: str, levels: Iterable[Level]) -> None:
+    def both(latency: Latency | None) -> str:
+        return f"{latency.median:.1f} / {latency.p99:.1f}" if latency else "-"
+
+    latencies = ("first token, ms\nmedian / p99", "inter-token, ms\nmedian / p99")
+    table = Table("concurrency", "output\ntokens/s", *latencies, "failed", title=title)
+    for level in levels:
+        table.add_row(
+            str(level.concurrency),
+            f"{level.output_tokens_per_second:.1f}",
+            both(level.time_to_first_token_ms),
+            both(level.inter_token_latency_ms),
+            f"{level.failed} of {level.requests}",
+        )
+    Console(markup=False, highlight=False).print(table)
+
+
+def _bench_model(model: str, options: Sequence[str] | None, rounds: int, as_json: bool) -> None:
+    # As the first -o, these beat a stored serving.properties and lose to the user's own.
+    defaults = [f"{key}={value}" for key, value in NO_SHORTCUTS.items()]
+    report = compare(gather_properties(model, [*defaults, *(options or ())]), rounds, console.print, configure_logging)
     if as_json:
         print(json.dumps({"model": model, **asdict(report)}, indent=2))
     else:
