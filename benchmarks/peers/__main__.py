@@ -1,0 +1,58 @@
+"""Run from the repository's root: python -m benchmarks.peers"""
+
+from __future__ import annotations
+
+import logging
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.peers import installation, report
+from benchmarks.peers.measurement import measure
+from benchmarks.peers.results import Results
+from handlers.bench.workloads import STANDARD_SIZES, WorkloadSizes
+from utilities.machine import default_threads
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+TINY_SIZES = WorkloadSizes(requests=4, in_flight=4, divisor=8)
+
+
+def main(
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=", ".join(MODELS))] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Of the concurrent workload, which takes the longest.")] = 3,
+    short_rounds: Annotated[int, typer.Option(min=1, help="Of the single and prefill workloads.")] = 5,
+    redraw: Annotated[
+        bool, typer.Option("--redraw", help="Use each model's last figures, and measure nothing.")
+    ] = False,
+    tiny: Annotated[
+        bool, typer.Option("--tiny", help="Only check the benchmark itself, and leave docs/ alone.")
+    ] = False,
+) -> None:
+    """Measure MODELs on us and our peers, interleaved. Print a Markdown table, and draw docs/performance.svg."""
+    folder = installation.HOME / ("tiny-results" if tiny else "results")
+    plot = (folder if tiny else installation.ROOT / "docs") / "performance.svg"
+    files = {model: folder / f"{Path(model).name}.json" for model in models or MODELS}
+    for model, file in files.items():
+        if not redraw:
+            by_workload = {"single": short_rounds, "concurrent": rounds, "prefill": short_rounds}
+            measure(model, by_workload, TINY_SIZES if tiny else STANDARD_SIZES, default_threads(), file)
+        elif not file.is_file():
+            raise typer.BadParameter(f"{model} has not been measured yet", param_hint="--redraw")
+    measured = [Results.load(file) for file in files.values()]
+    table = report.table(measured)
+    print(table)
+    (folder / "table.md").write_text(table)
+    installation.run(installation.python(), "-m", "benchmarks.peers.plot", plot, *files.values())
+    print(f"The plot is {plot}. The table and the raw figures are in {folder}.", file=sys.stderr)
+    if any(results.failures for results in measured):
+        raise typer.Exit(1)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("benchmarks").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the servers are ended
+    typer.run(main)

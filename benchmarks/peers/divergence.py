@@ -1,0 +1,103 @@
+"""What quantizing costs on real text, for us and for llama.cpp: python -m benchmarks.peers.divergence"""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from benchmarks.peers import installation
+from handlers.families import service_for
+from utilities.engine.pages import pages_for
+from utilities.engine.runner import DecoderRunner
+from utilities.kernels.interface import SCORED_ROWS, Batch, Piece
+from utilities.model.files import locate
+from utilities.settings import Settings
+
+# Chapters of Python's language reference that are mostly prose. They come with the interpreter.
+TOPICS = ("objects", "naming", "types", "import")
+PASSAGE_TOKENS = 512
+
+Passages = list[list[int]]
+
+
+def english_passages(checkpoint: Path, tokens: int) -> Passages:
+    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    passages = [tokenizer.encode(" ".join(topics[topic].split())).ids for topic in TOPICS]
+    length = min(tokens, *map(len, passages))
+    return [passage[:length] for passage in passages]
+
+
+@torch.no_grad()
+def reference_logits(checkpoint: Path, passages: Passages) -> torch.Tensor:
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    return torch.cat([model(torch.tensor([passage])).logits[0] for passage in passages])
+
+
+def our_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Tensor:
+    properties = {"model_id": str(checkpoint), "device_id": "-1", **options}
+    service = service_for(properties)
+    service.initialize(properties)
+    runner, rows = service.engine.runner, []
+    assert isinstance(runner, DecoderRunner)
+    for passage in passages:
+        pages = range(pages_for(len(passage)))  # the engine is idle, so any will do
+        for start in range(0, len(passage), SCORED_ROWS):
+            tokens = passage[start : start + SCORED_ROWS]
+            output = runner.forward(Batch.of([Piece(tokens, start, pages, sampled=len(tokens))]))
+            rows.append(output.logits.to(torch.float32, copy=True))
+    return torch.cat(rows)
+
+
+def llama_cpp_logits(checkpoint: Path, passages: Passages, precision: str) -> torch.Tensor:
+    """From the same libraries that its server runs on."""
+    variables = {
+        "LLAMA_CPP_LIB_PATH": str(installation.llama_server().parent),
+        "PYTHONPATH": str(installation.LLAMA_CPP_PYTHON),
+    }
+    command = (installation.python(), "-m", "benchmarks.peers.llama_logits")
+    weights = installation.gguf_weights(checkpoint, precision)
+    with tempfile.TemporaryDirectory() as scratch:
+        passages_file, logits_file = Path(scratch, "passages.npy"), Path(scratch, "logits.npy")
+        np.save(passages_file, passages)
+        installation.run(*command, weights, passages_file, logits_file, **variables)
+        return torch.from_numpy(np.load(logits_file))
+
+
+def mean_divergence(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """KL, in nats. A row at a time, since doubles for all of them would take gigabytes."""
+    rows = ((p.double().log_softmax(0), q.double().log_softmax(0)) for p, q in zip(expected, actual, strict=True))
+    return sum(float(p.exp() @ (p - q)) for p, q in rows) / len(expected)
+
+
+def main(
+    model: Annotated[str, typer.Argument(metavar="[MODEL]")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    passage_tokens: Annotated[int, typer.Option(min=1, max=PASSAGE_TOKENS)] = PASSAGE_TOKENS,
+) -> None:
+    """Compare MODEL's next-token distributions with those of transformers in fp32, at every position."""
+    checkpoint = locate(Settings(model_id=model)).resolve()
+    passages = english_passages(checkpoint, passage_tokens)
+    expected = reference_logits(checkpoint, passages)
+
+    def print_row(name: str, actual: torch.Tensor) -> None:
+        agreement = (expected.argmax(1) == actual.argmax(1)).double().mean()
+        print(f"| {name} | {mean_divergence(expected, actual):.2g} | {agreement:.1%} |", flush=True)
+
+    print(f"| {Path(model).name}, {len(expected):,} tokens | mean KL divergence | same top token |")
+    print("| --- | ---: | ---: |")
+    print_row("djl-llm int8", our_logits(checkpoint, passages, quantize="int8"))
+    print_row("llama.cpp q8_0", llama_cpp_logits(checkpoint, passages, "q8_0"))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("benchmarks").setLevel(logging.INFO)
+    typer.run(main)

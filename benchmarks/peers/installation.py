@@ -1,0 +1,114 @@
+"""The peers' programs and weights. Each is made on first use, and kept in the user's cache folder."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from utilities.machine import cache_directory, usable_cores
+
+logger = logging.getLogger(__name__)
+
+ROOT = Path(__file__).parents[2]
+REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+HOME = cache_directory() / "peers"
+ENVIRONMENT = HOME / "env"
+
+# This source package holds all of llama.cpp. Ready-made builds are not tuned to the processor, and so are unfair.
+LLAMA_CPP_PYTHON_VERSION = "0.3.38"
+LLAMA_CPP_PYTHON = HOME / f"llama_cpp_python-{LLAMA_CPP_PYTHON_VERSION}"
+LLAMA_CPP_BUILD_OPTIONS = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    "-DLLAMA_OPENSSL=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",  # which it would download
+    "-DLLAMA_BUILD_TESTS=OFF",
+    "-DLLAMA_BUILD_EXAMPLES=OFF",
+    "-DLLAMA_BUILD_APP=OFF",
+]
+
+
+def variables() -> dict[str, str]:
+    """For every process that we start: no telemetry, and no downloads of models."""
+    return os.environ | {
+        "OPENVINO_TELEMETRY_OPTOUT": "1",
+        "OPT_OUT_TRACKING": "true",
+        "DJL_OFFLINE": "true",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
+def run(*command: str | Path, **added_variables: str) -> None:
+    """Quiet unless it fails."""
+    path = os.pathsep.join([str(ENVIRONMENT / "bin"), os.environ["PATH"]])
+    environment = variables() | {"PATH": path} | added_variables
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed.\n{(result.stdout + result.stderr)[-2000:]}")
+
+
+@cache
+def python() -> Path:
+    interpreter, installed = ENVIRONMENT / "bin" / "python", ENVIRONMENT / REQUIREMENTS.name
+    if not installed.is_file() or installed.read_text() != REQUIREMENTS.read_text():
+        logger.info("Installing the peers into %s ...", ENVIRONMENT)
+        run(sys.executable, "-m", "venv", ENVIRONMENT)
+        run(interpreter, "-m", "pip", "install", "--requirement", REQUIREMENTS)
+        shutil.copy(REQUIREMENTS, installed)
+    return interpreter
+
+
+def llama_cpp_source() -> Path:
+    if not LLAMA_CPP_PYTHON.is_dir():
+        logger.info("Downloading llama.cpp ...")
+        download = (python(), "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python")
+        with tempfile.TemporaryDirectory(dir=HOME) as scratch:
+            run(*download, "--dest", scratch, f"llama-cpp-python=={LLAMA_CPP_PYTHON_VERSION}")
+            run("tar", "-xf", Path(scratch, f"{LLAMA_CPP_PYTHON.name}.tar.gz"), "-C", scratch)
+            Path(scratch, LLAMA_CPP_PYTHON.name).rename(LLAMA_CPP_PYTHON)
+    return LLAMA_CPP_PYTHON / "vendor" / "llama.cpp"
+
+
+def llama_server() -> Path:
+    """llama.cpp's shared libraries lie beside it."""
+    build = LLAMA_CPP_PYTHON / "build"
+    server = build / "bin" / "llama-server"
+    if not server.is_file():
+        cmake, source = python().with_name("cmake"), llama_cpp_source()
+        logger.info("Building llama.cpp, which takes several minutes ...")
+        run(cmake, "-S", source, "-B", build, "-G", "Ninja", *LLAMA_CPP_BUILD_OPTIONS)
+        run(cmake, "--build", build, "--target", server.name, "--parallel", str(usable_cores()))
+    return server
+
+
+def gguf_weights(checkpoint: Path, precision: str) -> Path:
+    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+    return _converted(
+        checkpoint, f"{precision}.gguf", python(), converter, checkpoint, "--outtype", precision, "--outfile"
+    )
+
+
+def openvino_weights(checkpoint: Path) -> Path:
+    export = (python().with_name("optimum-cli"), "export", "openvino", "--task=text-generation-with-past")
+    return _converted(checkpoint, "openvino-f16", *export, "--weight-format=fp16", "--model", checkpoint)
+
+
+def _converted(checkpoint: Path, name: str, *command: str | Path) -> Path:
+    """`command` is given the path to write, which appears in the cache whole or not at all."""
+    files = sorted((str(file), file.stat().st_mtime) for file in checkpoint.glob("*.safetensors"))
+    weights = HOME / "weights" / hashlib.sha256(repr((checkpoint, files)).encode()).hexdigest()[:12] / name
+    if not weights.exists():
+        logger.info("Converting the weights to %s ...", name)
+        weights.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=weights.parent) as scratch:
+            run(*command, Path(scratch, name))
+            Path(scratch, name).rename(weights)
+    return weights

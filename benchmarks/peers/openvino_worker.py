@@ -1,0 +1,64 @@
+"""OpenVINO GenAI, in the peers' environment. Each line of input is a workload, and each line of output its timing."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import count
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+from handlers.bench.workloads import Job, Timing
+
+_request_ids = count()
+
+
+def load(weights: str, threads: int) -> genai.ContinuousBatchingPipeline:
+    scheduler = genai.SchedulerConfig()
+    scheduler.cache_size = 1  # GB. Left to grow, it would do so during a measurement
+    scheduler.enable_prefix_caching = False
+    scheduler.max_num_batched_tokens = 512
+    properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": "f16"}
+    return genai.ContinuousBatchingPipeline(weights, scheduler, "CPU", properties)
+
+
+def run(pipeline: genai.ContinuousBatchingPipeline, jobs: Sequence[Job], in_flight: int) -> Timing:
+    """A closed loop: as one job ends, the next starts."""
+    waiting, new_tokens = deque(jobs), 0
+    running: list[genai.GenerationHandle] = []
+    started, first_token = time.perf_counter(), 0.0
+    while waiting or running:
+        while waiting and len(running) < in_flight:
+            running.append(_add(pipeline, waiting.popleft()))
+        pipeline.step()
+        for handle in running:
+            while handle.can_read():
+                new_tokens += sum(len(output.generated_ids) for output in handle.read().values())
+        if new_tokens and not first_token:
+            first_token = time.perf_counter() - started
+        running = [handle for handle in running if handle.get_status() == genai.GenerationStatus.RUNNING]
+    if new_tokens != (wanted := sum(job.new_tokens for job in jobs)):
+        raise RuntimeError(f"Asked for {wanted} tokens, it wrote {new_tokens}")
+    return Timing(first_token, time.perf_counter() - started)
+
+
+def _add(pipeline: genai.ContinuousBatchingPipeline, job: Job) -> genai.GenerationHandle:
+    greedy = genai.GenerationConfig(max_new_tokens=job.new_tokens, ignore_eos=True)
+    return pipeline.add_request(next(_request_ids), openvino.Tensor(np.array([job.prompt], np.int64)), greedy)
+
+
+def main(weights: str, threads: str) -> None:
+    pipeline = load(weights, int(threads))
+    for line in sys.stdin:
+        jobs, in_flight = json.loads(line)
+        print(json.dumps(asdict(run(pipeline, [Job(**job) for job in jobs], in_flight))), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
