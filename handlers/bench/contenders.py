@@ -17,7 +17,7 @@ from handlers.service import TextGenerationService
 from utilities.errors import LoadError
 from utilities.generation import Failed, Request, Stopping
 from utilities.kernels.interface import dtype_name
-from utilities.model.weights import weight_bytes
+from utilities.model.weights import weight_bytes, weight_type
 from utilities.settings import Settings
 
 
@@ -33,7 +33,7 @@ class Ours:
         backend = service.backend
         if service.spec is None:
             raise LoadError("This model runs on transformers itself, so there is nothing to compare")
-        self.description = f"{backend.description}, {dtype_name(backend.dtype)} weights"
+        self.description = f"{backend.description}, {weight_type(service.spec, backend.dtype)} weights"
         self.weight_bytes = weight_bytes(service.spec, backend.dtype)
         # An embedding that is not also the head is only looked up, so a decode step does not read it.
         self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.dtype)
