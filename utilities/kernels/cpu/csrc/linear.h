@@ -3,6 +3,7 @@
 
 #include "functions.h"
 #include "integer.h"
+#include "lone_row.h"
 #include "multiply.h"
 #include "team.h"
 
@@ -66,46 +67,79 @@ inline void prepare(const Linear& op, const Batch& batch, Team& team) {
   });
 }
 
+// Calls `body(weights, depth, inputs)`. `depth` counts steps, or in int8 groups, which is what `weights` points at.
+template <class Body>
+void with_operands(const Linear& op, Index panel, Body body) {
+  if (op.rounded) {
+    const Index groups = ceil_div(op.matrix.depth, kGroupDepth);
+    return body(static_cast<const Int8Group*>(op.matrix.data) + panel * groups, groups, op.rounded);
+  }
+  with_element(op.matrix.element, [&](auto weight) {
+    body(static_cast<const decltype(weight)*>(op.matrix.data) + panel * op.matrix.depth * kPanelWidth, op.matrix.depth, op.in);
+  });
+}
+
 template <class Weight>
-void multiply_floats(const Linear& op, Index first_row, Index rows, Index panel, float* sums) {
-  const Index depth = op.matrix.depth, pass = depth_per_pass(rows);
+void multiply_in_passes(const float* left, Index left_stride, Index rows, const Weight* weights, Index depth, float* sums) {
+  const Index pass = depth_per_pass(rows);
   for (Index k = 0; k < depth; k += pass) {
-    const Weight* weights = static_cast<const Weight*>(op.matrix.data) + (panel * depth + k) * kPanelWidth;
     const Index length = std::min(pass, depth - k);
-    multiply<Weight>(
-        {op.in[first_row] + k, op.in.stride, weights, length, sums, kPanelWidth, k > 0, weights + length * kPanelWidth}, rows);
+    const Weight* steps = weights + k * kPanelWidth;
+    multiply<Weight>({left + k, left_stride, steps, length, sums, kPanelWidth, k > 0, steps + length * kPanelWidth}, rows);
   }
 }
 
-inline void multiply_integers(const Linear& op, Index first_row, Index rows, Index panel, float* sums) {
-  const Index groups = ceil_div(op.matrix.depth, kGroupDepth), pass = depth_per_pass(rows) / kGroupDepth;
-  for (Index group = 0; group < groups; group += pass) {
-    const Int8Group* weights = static_cast<const Int8Group*>(op.matrix.data) + panel * groups + group;
-    const Index length = std::min(pass, groups - group);
-    multiply<Int8Group>({op.rounded[first_row] + group * kGroupDepth / 2, op.rounded.stride, weights, length, sums,
-                         kPanelWidth, group > 0, weights + length},
-                        rows);
+inline void multiply_in_passes(const float* left, Index left_stride, Index rows, const Int8Group* groups, Index depth,
+                               float* sums) {
+  const Index pass = depth_per_pass(rows) / kGroupDepth;
+  for (Index k = 0; k < depth; k += pass) {
+    const Index length = std::min(pass, depth - k);
+    multiply<Int8Group>(
+        {left + k * kGroupDepth / 2, left_stride, groups + k, length, sums, kPanelWidth, k > 0, groups + k + length}, rows);
   }
-  for (Index row = 0; row < rows; ++row) {
+}
+
+// From the sums[rows, kPanelWidth] of one panel to its outputs.
+inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel, float* sums) {
+  for (Index row = 0; op.rounded && row < rows; ++row) {
     const float scale = integer::scale_of(op.rounded[first_row + row], op.matrix.depth);
     for (Index column = 0; column < kPanelWidth; ++column) sums[row * kPanelWidth + column] *= scale;
   }
+  // An adapter only lengthens each sum's chain, so its rows still do not depend on their neighbours.
+  for_each_adapted(op, batch, first_row, first_row + rows, [&](const LowRank& low, Index row, Index count) {
+    multiply_low_rank(low.up, panel, op.reduced[row], op.reduced.stride, count, sums + (row - first_row) * kPanelWidth,
+                      kPanelWidth, true);
+  });
+  for (Index row = 0; row < rows; ++row) finish_row(op, sums + row * kPanelWidth, first_row + row, panel);
 }
 
 inline void run_block(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel) {
-  alignas(64) float sums[kBlockRows][kPanelWidth];
-  if (op.rounded) multiply_integers(op, first_row, rows, panel, sums[0]);
-  else with_element(op.matrix.element, [&](auto weight) { multiply_floats<decltype(weight)>(op, first_row, rows, panel, sums[0]); });
-  // An adapter only lengthens each sum's chain, so its rows still do not depend on their neighbours.
-  for_each_adapted(op, batch, first_row, first_row + rows, [&](const LowRank& low, Index row, Index count) {
-    multiply_low_rank(low.up, panel, op.reduced[row], op.reduced.stride, count, sums[row - first_row], kPanelWidth, true);
+  alignas(64) float sums[kBlockRows * kPanelWidth];
+  with_operands(op, panel, [&](const auto* weights, Index depth, const Rows& in) {
+    multiply_in_passes(in[first_row], in.stride, rows, weights, depth, sums);
   });
-  for (Index row = 0; row < rows; ++row) finish_row(op, sums[row], first_row + row, panel);
+  finish_panel(op, batch, first_row, rows, panel, sums);
+}
+
+inline void run_lone_row(const Linear& op, const Batch& batch, Index first_panel) {
+  const Index count = std::min(lone_row::kPanels, op.matrix.panels - first_panel);
+  if (count < lone_row::kPanels) {
+    for (Index i = 0; i < count; ++i) run_block(op, batch, 0, 1, first_panel + i);
+    return;
+  }
+  alignas(64) float sums[lone_row::kPanels * kPanelWidth];
+  with_operands(op, first_panel, [&](const auto* weights, Index depth, const Rows& in) {
+    lone_row::multiply(in[0], weights, depth, sums);
+  });
+  for (Index i = 0; i < count; ++i) finish_panel(op, batch, 0, 1, first_panel + i, sums + i * kPanelWidth);
 }
 
 inline void run(const Linear& op, const Batch& batch, Team& team) {
   const Index rows = op.in.count(batch), blocks = ceil_div(rows, kBlockRows), panels = op.matrix.panels;
   if (op.rounded || (op.reduced && batch.adapter_runs)) prepare(op, batch, team);
+  if (rows == 1 && panels >= lone_row::kPanels * team.size()) {  // with fewer, some threads would have no task
+    return team.share(ceil_div(panels, lone_row::kPanels), [&](Index task) { run_lone_row(op, batch, task * lone_row::kPanels); });
+  }
   team.share(blocks * panels, [&](Index task) {
     const Index block = task / panels;
     const Index begin = rows * block / blocks, end = rows * (block + 1) / blocks;

@@ -24,6 +24,8 @@ class Team {
 
   Team(Counter* counters, Index member, Index size) : counters_(counters), member_(member), size_(size) {}
 
+  Index size() const { return size_; }
+
   template <class Body>
   void share(Index tasks, Body body) {
     std::atomic<Index>& finished = counters_[0].value;
