@@ -11,14 +11,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pydoc_data.topics import topics
 from statistics import median
 
 from handlers import LLM
 from handlers.bench.workloads import NO_SHORTCUTS, Workload, workloads
 
-PASSAGE = " ".join(topics["objects"].split()[:110])
-COPYING = f"Copy this text exactly, word for word:\n\n{PASSAGE}"
+PASSAGE = (
+    "The harbour was quiet that morning, and the fishing boats lay in rows along the old stone wall. A boy with a red "
+    "bucket walked to the end of the pier, where his grandfather sat mending a net. Neither of them spoke. Far out, "
+    "beyond the lighthouse, a bank of grey cloud was gathering, and the gulls had begun to move inland. By noon the "
+    "wind had turned to the north, the market had closed its shutters, and every rope in the village had been checked "
+    "twice. Only the ferry kept to its timetable, as it had done for forty years."
+)
+COPYING = f"Original:\n{PASSAGE}\n\nAn exact copy of the original:\nThe harbour"
 WRITING = [
     "Write a short story about a lighthouse keeper.",
     "Explain how a refrigerator works.",
@@ -67,10 +72,11 @@ def main() -> None:
     pairs = [tuple(partial(complete, llm, prefix + each, 1) for llm in (plain, caching)) for each in questions]
     compare(f"first token, {PREFIX_TOKENS} tokens cached", pairs)
 
-    for name, prompts in [("copying", [COPYING] * 3), ("writing", WRITING)]:
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts * rounds]
-        pairs = [tuple(partial(llm.chat, chat, max_tokens=128) for llm in (plain, guessing)) for chat in chats]
-        compare(f"speculation, {name}", pairs)
+    pair = tuple(partial(llm.generate, COPYING, max_tokens=100, ignore_eos=True) for llm in (plain, guessing))
+    compare("speculation, copying", [pair] * 3 * rounds)
+    chats = [[{"role": "user", "content": prompt}] for prompt in WRITING * rounds]
+    pairs = [tuple(partial(llm.chat, chat, max_tokens=128) for llm in (plain, guessing)) for chat in chats]
+    compare("speculation, writing", pairs)
 
     for workload in workloads(VOCABULARY)[:2]:
         pair = partial(run, plain, workload), partial(run, plain, workload, **SAMPLED)

@@ -18,6 +18,7 @@ from handlers.bench.load import Latency, Level, distinct_prompts, measure
 from handlers.bench.workloads import NO_SHORTCUTS
 from handlers.cli.common import AsJson, Options, configure_logging, console
 from handlers.cli.options import gather_properties
+from utilities.access import KEY_VARIABLE
 
 MOST_CONCURRENCY = 4096  # a thread each
 LEAST_REQUESTS, REQUESTS_PER_CLIENT = 8, 4
@@ -44,7 +45,7 @@ def bench(
     ] = None,
     prompt_tokens: Annotated[int, _with_url("The rough length of a prompt.", min=1)] = 128,
     new_tokens: Annotated[int, _with_url("The length of a reply.", min=1)] = 64,
-    api_key: Annotated[str | None, _with_url("Sent as a bearer token.", envvar="DJL_LLM_API_KEY")] = None,
+    api_key: Annotated[str | None, _with_url("Sent as a bearer token.", envvar=KEY_VARIABLE)] = None,
 ) -> None:
     """Measure MODEL on three workloads, interleaved with transformers' generate. Or load the endpoint at --url."""
     if url is not None:

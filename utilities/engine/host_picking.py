@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -51,32 +52,36 @@ def edited(logits: Logits, edits: Edits | None) -> Logits:
 
 def filtered(scores: Logits, sampling: Sampling) -> tuple[TokenIds, Weights]:
     """The tokens that survive top-k, top-p, min-p and typical-p, and their weights."""
+    candidates = _all_tokens(len(scores))
     if 0 < sampling.top_k < len(scores):
         candidates = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
-        scores = scores[candidates]
-    else:
-        candidates = np.arange(len(scores))
-    weights: Weights = np.exp((scores - scores.max()) / np.float32(sampling.temperature))
+        scores = scores.take(candidates)
+    weights: Weights = scores - scores.max()
+    weights /= np.float32(sampling.temperature)
+    np.exp(weights, out=weights)
 
-    if sampling.top_p < 1:
-        keep = _nucleus(weights, sampling.top_p)
-        candidates, weights = candidates[keep], weights[keep]
-    if sampling.min_p > 0:
-        keep = np.flatnonzero(weights >= sampling.min_p)  # the likeliest token weighs exactly 1
-        candidates, weights = candidates[keep], weights[keep]
+    floor = max(_nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0, sampling.min_p)
+    if floor:  # the likeliest token weighs exactly 1, so min_p is a weight too
+        keep = np.flatnonzero(weights >= floor)
+        candidates, weights = candidates.take(keep), weights.take(keep)
     if sampling.typical_p < 1:
         keep = _typical(weights, sampling.typical_p)
-        candidates, weights = candidates[keep], weights[keep]
+        candidates, weights = candidates.take(keep), weights.take(keep)
     return candidates, weights
 
 
-def _nucleus(weights: Weights, mass: float) -> TokenIds:
+@cache
+def _all_tokens(count: int) -> TokenIds:
+    return np.arange(count)
+
+
+def _nucleus_floor(weights: Weights, mass: float) -> float:
+    """The least weight among the likeliest tokens that together have this share."""
     total = float(weights.sum())
     # Tokens below this weight cannot add up to the discarded mass, so they need not be sorted.
-    plausible = np.flatnonzero(weights >= min(1, (1 - mass) * total / len(weights)))
-    descending = np.sort(weights[plausible])[::-1]
+    descending = np.sort(weights.compress(weights >= min(1, (1 - mass) * total / len(weights))))[::-1]
     last = min(int(descending.cumsum(dtype=np.float64).searchsorted(mass * total)), len(descending) - 1)
-    return plausible.compress(weights[plausible] >= descending[last])
+    return float(descending[last])
 
 
 def _typical(weights: Weights, mass: float) -> TokenIds:

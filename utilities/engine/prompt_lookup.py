@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from itertools import cycle, islice
 
-# How long a match is, and how many guesses it earns. A wrong guess wastes a row, and short matches are often chance.
-GUESSES_BY_MATCH = ((8, 32), (5, 4), (3, 2))
+# How long a match is, and how many guesses it earns. A step with guesses is slower, and short matches are often chance.
+GUESSES_BY_MATCH = ((8, 32), (4, 3))
 
 
 class PromptLookup:

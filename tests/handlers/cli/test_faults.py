@@ -42,7 +42,7 @@ def test_a_truncated_checkpoint(tmp_path, adapter, command):
     before = sorted(tmp_path.rglob("*"))
     arguments = [
         adapter if command == "merge" else weights.parent,
-        "Hello" if command == "generate" else tmp_path / "out",
+        "--prompt=Hello" if command == "generate" else tmp_path / "out",
     ]
     with pytest.raises(LoadError, match=r"^[^\n]*model.safetensors is damaged[^\n]*$"):
         djl_llm(command, *arguments)

@@ -45,7 +45,7 @@ def test_the_metrics_add_up(server):
         (("djl_llm_prompt_tokens_total",), "PromptTokens", 2 * prompt),
         (("djl_llm_cached_tokens_total",), "CachedTokens", cached),
         (("djl_llm_generated_tokens_total",), "GeneratedTokens", 10),
-        (("djl_llm_kv_pages_kept",), "KvPagesKept", cached // 32),
+        (("djl_llm_kv_pages_kept",), "KvPagesKept", (prompt + 4) // 32),
         (("djl_llm_kv_pages_used",), "KvPagesUsed", 0),
         (("djl_llm_queued_sequences",), "QueuedSequences", 0),
         (("djl_llm_running_sequences",), "RunningSequences", 0),

@@ -18,10 +18,10 @@ def plain(smollm):
     ("text", "guessed"),
     [
         ("abcd", ""),
-        ("abXab", ""),
-        ("abcXYZabc", "XY"),
-        ("abcdeVWXYZ cde. abcde", "VWXY"),  # the longer match beats the later one
-        ("abc1 abc2 abc", "2 "),
+        ("abcXabc", ""),
+        ("abcdWXYZabcd", "WXY"),
+        ("abcdefghUVWXYZ efgh. abcdefgh", "UVWXY"),  # the longer match beats the later one
+        ("abcd1.abcd2,abcd", "2,a"),
         ("abababababab", "ababa"),
     ],
 )
