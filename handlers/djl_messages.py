@@ -35,9 +35,7 @@ def start(inputs: Input, send: Send, submit: Submit) -> Cancel:
     """Submit one DJL request."""
     headers = {str(name).lower(): str(value) for name, value in inputs.get_properties().items()}
     if headers.get("content-type", "").lower().startswith(FORM_TYPES):
-        message = "DJL splits a form body apart before we see it. Send the header Content-Type: application/json"
-        send(error_chunk(RequestError(message)))
-        return lambda: None
+        return submit(Call(None, headers), send)
     if inputs.contains_key("adapter"):  # a query parameter, or a workflow's choice
         headers.setdefault(ADAPTER_HEADER, inputs.get_as_string("adapter"))
     return submit(Call(bytes(inputs.get_as_bytes() or b""), headers), in_pieces(send))

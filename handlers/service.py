@@ -119,9 +119,9 @@ class TextGenerationService(ABC):
             order = format_class.parse(body, self.served, call.route)
             return self.start(order.with_adapter(call.headers.get(ADAPTER_HEADER)), send, record)
         except Exception as error:
-            refusal = as_request_error(error)
+            refusal = error_chunk(as_request_error(error), format_class)
             record.end(refusal.status)
-            send(error_chunk(refusal, format_class))
+            send(refusal)
             return lambda: None
 
     def start(self, order: Order, send: Send, record: RequestRecord | None = None) -> Cancel:

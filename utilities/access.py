@@ -12,8 +12,12 @@ from utilities.errors import RequestError
 KEY_VARIABLE = "LLM_HANDLERS_API_KEY"
 
 
+def api_key() -> str:
+    return os.environ.get(KEY_VARIABLE, "").strip()
+
+
 def check_api_key(headers: Mapping[str, str]) -> None:
-    if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
+    if not (key := api_key()):
         return
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not secrets.compare_digest(ascii(given.strip()), ascii(key)):

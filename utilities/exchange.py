@@ -16,7 +16,7 @@ Route: TypeAlias = Literal["invocations", "openai", "tgi", "generate", "generate
 
 @dataclass(frozen=True)
 class Call:
-    body: bytes
+    body: bytes | None  # None for a form, of which DJL keeps only the fields
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
     route: Route = "invocations"  # all that DJL ever shows
 

@@ -55,6 +55,10 @@ def choose_format(body: str | dict[str, Any], route: Route, settings: Settings) 
 
 def read_body(call: Call) -> str | dict[str, Any]:
     """A bare prompt, or a JSON object. Clients label JSON as all sorts of things, so that is the default."""
+    if call.body is None:
+        raise RequestError(
+            "DJL splits a form body apart before we see it. Send the header Content-Type: application/json"
+        )
     content_type = Message()
     content_type["content-type"] = call.headers.get("content-type") or "application/json"
     text = _decode(call.body, content_type.get_content_charset())

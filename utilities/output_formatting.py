@@ -97,9 +97,10 @@ class Reply:
     def _fail(self, error: RequestError) -> None:
         self._open.clear()
         self._cancel()
-        self._record.end(error.status)
+        status, body = self._order.refusal(error)
+        self._record.end(status)
         if self._started:  # a stream's status has already gone out
-            self._send(Chunk(_frame(self._order.refusal(error)[1], self._order.framing)))
+            self._send(Chunk(_frame(body, self._order.framing)))
         else:
             self._send(error_chunk(error, type(self._order)))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 from utilities.errors import RequestError
 from utilities.formats.order import Order, Prompt, Served
 from utilities.generation import Request, Stopping
@@ -14,7 +16,8 @@ def build_requests(order: Order, served: Served, context: int, decoder_start: tu
     With a `decoder_start`, the prompt goes to an encoder, and the lengths count only what the decoder writes.
     """
     parameters, vocabulary = order.parameters, served.vocabulary
-    adapters = {name: served.adapters.find(name) for name in set(order.adapters) if name}
+    patience = min(served.settings.request_timeout, threading.TIMEOUT_MAX)
+    adapters = {name: served.adapters.find(name, patience) for name in set(order.adapters) if name}
     _check_token_ids("logit_bias", list(parameters.logit_bias), vocabulary)
     _check_token_ids("stop_token_ids", parameters.stop_token_ids, vocabulary)
     if order.grammar and (parameters.num_beams > 1 or parameters.ignore_eos_token):

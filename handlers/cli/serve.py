@@ -58,6 +58,10 @@ def serve(
     server = Server.embedded if place else _choose(server)
     if server is Server.embedded and (management_port is not None or djl_home):
         logger.warning("--management-port and --djl-home have no effect on the embedded server.")
+    if api_key is not None and not api_key.strip():
+        raise typer.BadParameter("is blank, which would let everyone in", param_hint="--api-key")
+    if server is Server.djl and ":" in host:
+        raise LoadError("DJL Serving cannot listen on an IPv6 address. Use another --host, or --server embedded")
     if api_key:
         os.environ[KEY_VARIABLE] = api_key
     # First, so that a port in use is reported at once.

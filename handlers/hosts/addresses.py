@@ -48,8 +48,12 @@ def bind(host: str, port: int, port_flag: str = "--port") -> socket.socket:
         listener.close()
         if isinstance(error, socket.gaierror) or error.errno == errno.EADDRNOTAVAIL:
             raise LoadError(f"--host {host} is not an address of this machine: {error.strerror}") from error
-        raise LoadError(f"Port {port} cannot be used: {error.strerror}. Choose another with {port_flag}") from error
+        raise unusable_port(port, error, port_flag) from error
     return listener
+
+
+def unusable_port(port: int, error: OSError, flag: str = "--port") -> LoadError:
+    return LoadError(f"Port {port} cannot be used: {error.strerror}. Choose another with {flag}")
 
 
 def warn_if_exposed(address: Address, has_key: bool) -> None:

@@ -18,12 +18,12 @@ from pathlib import Path
 import psutil
 
 from handlers.hosts.addresses import Address
+from handlers.hosts.djl_worker import is_worker
 from handlers.hosts.model_directory import PACKAGED, SOURCE_ROOT, write_model_directory
 from utilities.errors import LoadError
 from utilities.settings import Settings
 
 COMMAND = "djl-serving"
-WORKER_SCRIPT = "djl_python_engine.py"
 LOADING_SECONDS = 3600
 LONGEST_SCRATCH_PATH = 60  # DJL puts Unix sockets there, and their paths end at 108 bytes
 SPARE_REPLY_THREADS = 64  # to refuse requests while all the admitted ones hold a thread
@@ -111,7 +111,7 @@ def _wait_until_healthy(server: subprocess.Popen[bytes], address: Address) -> No
 def _has_worker(server: subprocess.Popen[bytes]) -> bool:
     for child in psutil.Process(server.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if any(argument.endswith(WORKER_SCRIPT) for argument in child.cmdline()):
+            if is_worker(child.cmdline()):
                 return True
     return False
 

@@ -23,6 +23,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from handlers.hosts import descriptions
+from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
 from utilities.access import check_api_key
@@ -50,7 +51,10 @@ GENERATING: dict[str, Route] = {
 def run(service: TextGenerationService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT or SIGTERM."""
     server = _Server(service)
-    listener.listen(server.config.backlog)
+    try:
+        listener.listen(server.config.backlog)
+    except OSError as error:  # another server bound it too, and loaded its model first
+        raise unusable_port(Address.of(listener).port, error) from error
     service.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))  # for a supervisor to restart us
     on_ready()
     server.run([listener])
@@ -102,7 +106,7 @@ def create_app(service: TextGenerationService) -> Starlette:
         refusal = error if isinstance(error, RequestError) else RequestError("The body was cut short")
         chunk = error_chunk(refusal, ROUTE_FORMATS[GENERATING.get(request.url.path, "invocations")])
         record = RequestRecord(service.metrics, request.headers)
-        record.end(refusal.status)
+        record.end(chunk.status)
         return Response(chunk.data, chunk.status, {**chunk.headers, ID_HEADER: record.id})
 
     described = {

@@ -19,7 +19,7 @@ BAD = [
     (b'{"inputs": "a",', ["not valid JSON"]),
     (b'{"inputs": "\\ud800"}', ["not valid JSON"]),
     (b'{"inputs": "\xff"}', ["UTF-8"]),
-    (b"[" * 5000, ["not valid JSON"]),
+    (b"[" * 5000, ["nested more than 200"]),
     (["a"], ["not an object"]),
     ({"question": DAYS}, ["messages", "prompt", "inputs", "text_inputs"]),
     ({"inputs": ""}, ["inputs", "at least 1"]),

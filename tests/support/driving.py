@@ -96,9 +96,11 @@ def divergence_from(oracle, service, prompts, new_tokens=8):
     return max(divergence(oracle(tokens[:-1])[-new_tokens:], logits) for tokens, logits in traces)
 
 
-def chunks_for(service, body, headers=None):
+def chunks_for(service, body, headers=None, route="invocations"):
     queue = SimpleQueue()
-    service.submit(Call(body if isinstance(body, bytes) else json.dumps(body).encode(), headers or {}), queue.put)
+    service.submit(
+        Call(body if isinstance(body, bytes) else json.dumps(body).encode(), headers or {}, route), queue.put
+    )
     chunks = [queue.get(timeout=120)]
     while not chunks[-1].last:
         chunks.append(queue.get(timeout=120))

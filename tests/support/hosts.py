@@ -14,8 +14,9 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
-from handlers.hosts.djl_serving import WORKER_SCRIPT
+from handlers.hosts.djl_worker import is_worker
 from tests.support.tools import ROOT, SUPPORT, djl_engine, require_djl_serving
 
 DJL_LLM = [sys.executable, "-m", "handlers.cli"]
@@ -73,8 +74,13 @@ def joined(records):
     return "".join(record["token"]["text"] for record in records)
 
 
-def djl_metrics(server):
-    """From what DJL parsed and logged: each counter's sum, and each gauge's last value."""
+def metrics(server, headers=None):
+    """By name and labels. Under DJL, from its log: each counter's sum, and each gauge's last value."""
+    if server.host == "embedded":
+        families = text_string_to_metric_families(server.client.get("/metrics", headers=headers).text)
+        return {
+            " ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples
+        }
     file, values = server.log_file.with_name("logs") / "model_metric.log", {}
     text = file.read_text() if server.host == "serving" else server.log
     for name, value, status, kind in re.findall(
@@ -87,7 +93,7 @@ def djl_metrics(server):
 
 def djl_worker(server):
     family = psutil.Process(server.process.pid).children(recursive=True)
-    return next(each for each in family if is_alive(each) and WORKER_SCRIPT in " ".join(each.cmdline()))
+    return next(each for each in family if is_alive(each) and is_worker(each.cmdline()))
 
 
 def is_alive(process):

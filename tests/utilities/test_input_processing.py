@@ -10,7 +10,7 @@ from utilities.exchange import Call
 from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
 from utilities.formats.lmi import LmiParameters
-from utilities.input_processing import read_body
+from utilities.input_processing import ROUTE_FORMATS, read_body
 
 BODY = '{"inputs": "café"}'
 VALUES = st.recursive(
@@ -67,10 +67,10 @@ def test_ordinary_bodies_read_the_same(body, content_type):
 
 
 @settings(max_examples=1000)
-@given(body=BODIES)
-def test_no_body_gets_a_5xx_or_a_broken_reply(mpt_service, body):
-    for chunk in chunks_for(mpt_service, body):
-        assert chunk.status in (200, 400), chunk.data
+@given(body=BODIES, route=st.sampled_from(list(ROUTE_FORMATS)))
+def test_no_body_gets_a_5xx_or_a_broken_reply(mpt_service, body, route):
+    for chunk in chunks_for(mpt_service, body, route=route):
+        assert chunk.status in (200, 400, 422), chunk.data
         assert chunk.data.endswith("\n")
         assert "Internal error" not in chunk.data
         json.loads(chunk.data.removeprefix("data: ").replace("[DONE]", "[]").encode())

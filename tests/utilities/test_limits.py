@@ -1,11 +1,14 @@
 """Each limit is refused with the figure and the limit, and the manual states it."""
 
+import asyncio
 import json
+from functools import partial
 from queue import SimpleQueue
 from threading import Event
 
 import pytest
 
+from handlers.hosts.streaming import stream_chunks
 from tests.support.driving import chunks_for, load
 from tests.support.tools import ROOT
 from utilities.errors import LoadError
@@ -59,6 +62,27 @@ def test_a_huge_prompt_is_judged_by_a_little_of_it(mpt_service, monkeypatch):
     (chunk,) = chunks_for(mpt_service, {"inputs": "word " * 4_000_000})
     assert (chunk.status, "20000000 characters, and the limit is 2048" in chunk.data) == (400, True)
     assert sum(lengths) < 100_000
+
+
+def test_streams_go_on_while_a_prompt_is_tokenized(mpt_service, monkeypatch):
+    encode, released = mpt_service.vocabulary.encode, Event()
+    monkeypatch.setattr(
+        mpt_service.vocabulary,
+        "encode",
+        lambda text, **how: (text != "slow" or released.wait(60)) and encode(text, **how),
+    )
+
+    async def status(prompt):
+        call = Call(json.dumps({"inputs": prompt}).encode())
+        return [chunk.status async for chunk in stream_chunks(partial(mpt_service.submit, call))]
+
+    async def one_beside_the_other():
+        slow = asyncio.ensure_future(status("slow"))
+        assert (await status("quick"), slow.done()) == ([200], False)
+        released.set()
+        await slow
+
+    asyncio.run(one_beside_the_other())
 
 
 def test_a_full_queue_refuses_at_once_and_what_it_admitted_completes(tiny_mpt, monkeypatch):

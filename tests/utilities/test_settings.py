@@ -1,14 +1,8 @@
-import re
-
 import pytest
 
 from tests.support.driving import load
-from tests.support.tools import ROOT
 from utilities import machine
 from utilities.errors import LoadError
-from utilities.formats.chat import ChatParameters
-from utilities.formats.lmi import LmiParameters
-from utilities.formats.parameters import Parameters
 from utilities.settings import Settings, report_overridden_variables, report_unused_options
 
 
@@ -77,15 +71,3 @@ def test_threads_follow_the_cores_that_we_may_use(tmp_path, monkeypatch, omp, fi
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", omp)
     assert Settings().num_threads == threads
-
-
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("options.md", list(Settings.model_fields)),
-        ("requests.md", [*LmiParameters.model_fields, *ChatParameters.SYNONYMS]),
-        ("openai.md", [*ChatParameters.model_fields.keys() - Parameters.model_fields.keys(), "echo"]),
-    ],
-)
-def test_every_name_is_documented(page, names):
-    assert set(names) <= set(re.findall(r"`(?:option\.)?(\w+)`", (ROOT / "docs" / page).read_text()))

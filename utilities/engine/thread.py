@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import TypeAlias
 
 from utilities.engine.engine import Engine
-from utilities.errors import RequestError, as_request_error
+from utilities.errors import RequestError, as_request_error, log_failure
 from utilities.generation import Event, Failed, Request
 
 logger = logging.getLogger(__name__)
@@ -29,15 +29,16 @@ class EngineThread:
         self._limit = engine.capacity.sequences + max_queued
         self._listeners: dict[Request, Listener] = {}
         self._admission = threading.RLock()  # also held to deliver, which `abandon` does from another thread
-        self._abandoned: RequestError | None = None
+        self._refusal: RequestError | None = None  # what every new request gets
+        self._abandoned = False
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def check_room(self, sequences: int) -> None:
         """Also for callers, to refuse before any work is spent."""
-        if self._abandoned:
-            raise RequestError(str(self._abandoned), self._abandoned.status)
+        if self._refusal:
+            raise RequestError(str(self._refusal), self._refusal.status)
         if sequences > self._limit:
             raise RequestError(
                 f"The request needs {sequences} sequences, and the limit is {self._limit} ({LIMIT_OPTIONS})"
@@ -58,13 +59,16 @@ class EngineThread:
         self._inbox.put(partial(self._remove, requests))
 
     def fail_all(self, error: RequestError) -> None:
-        self._inbox.put(partial(self._fail_all, error))
+        """Now, and from now on."""
+        with self._admission:
+            self._refusal = error
+            self._inbox.put(partial(self._fail_all, error))
 
     def abandon(self, error: RequestError) -> None:
-        """Fail all requests, now and from now on, without waiting for a step that may never end."""
+        """Likewise, but without waiting for a step that may never end."""
         logger.error("%s", error)
         with self._admission:
-            self._abandoned = error
+            self._refusal, self._abandoned = error, True
             for request in list(self._listeners):
                 self._deliver(Failed(request, error))
 
@@ -85,6 +89,7 @@ class EngineThread:
             try:
                 events = self._engine.step()
             except Exception as error:  # outside any one request's work, so there is no telling whose fault it is
+                self._engine.scheduler.pool.unpublish_all()  # some may have been promised and never written
                 self._fail_all(as_request_error(error, may_quote_a_prompt=False))
                 continue
             with self._admission:
@@ -116,6 +121,6 @@ class EngineThread:
             self._listeners.pop(event.request, None)
         try:
             listener(event)
-        except Exception:
-            logger.exception("Dropping a request whose reply cannot be delivered")
+        except Exception as error:
+            log_failure("Dropping a request whose reply could not be delivered", error)
             self._remove([event.request])

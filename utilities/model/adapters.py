@@ -6,7 +6,7 @@ import logging
 import reprlib
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -77,10 +77,12 @@ class Adapters:
     def unregister(self, name: str) -> None:
         self._entries.pop(name, None)
 
-    def find(self, name: str) -> LoadedAdapter:
+    def find(self, name: str, patience: float | None = None) -> LoadedAdapter:
         entry = self._entries.get(name)
         if entry is None:
             raise RequestError(f"There is no adapter {reprlib.repr(name)}. Registered: {reprlib.repr(self.names)}")
+        if not wait([entry], patience).done:
+            raise RequestError(f"The adapter {name!r} did not load within option.request_timeout", 504)
         if error := entry.exception():
             raise RequestError(str(error))
         return entry.result()

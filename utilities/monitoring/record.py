@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-Id"
 GIVEN_ID_HEADERS = ("x-request-id", "requestid")  # the second is DJL's
-HARMLESS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+HARMLESS_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)
 CLIENT_LEFT = 499  # as nginx has it
 
 

@@ -6,14 +6,15 @@ import contextlib
 import hashlib
 import json
 import logging
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 
 from utilities.atomic import written_whole
 from utilities.errors import LoadError
-from utilities.machine import cache_directory
 from utilities.model.adapters import Adapters
 
 logger = logging.getLogger(__name__)
@@ -26,13 +27,14 @@ class AdapterMemory:
         ancestors = psutil.Process().parents()
         jvm = next((each for each in ancestors if each.name() == "java"), ancestors[0])
         command = hashlib.sha256(repr(sys.argv).encode()).hexdigest()[:16]
-        self._file = cache_directory() / "adapter-calls" / f"{jvm.pid}-{_started(jvm)}-{command}.json"
+        self._file = _sockets_folder() / f"djl-llm-adapters-{jvm.pid}-{_started(jvm)}-{command}.json"
         self._folders: dict[str, str | None] = {}  # None for one that was removed
 
     def replay(self, adapters: Adapters) -> None:
         """Without waiting for the loads: a request that names one does."""
         with contextlib.suppress(FileNotFoundError):
-            self._folders = json.loads(self._file.read_text())
+            if self._file.lstat().st_uid == os.getuid():  # others may write to the same folder
+                self._folders = json.loads(self._file.read_text())
         for name, folder in self._folders.items():
             if folder is None:
                 adapters.unregister(name)
@@ -46,7 +48,13 @@ class AdapterMemory:
             with written_whole(self._file, overwrite=True) as draft:
                 draft.write_text(json.dumps(self._folders))
         except LoadError as error:
-            logger.warning("A restarted worker will lack the adapter %r: %s. Set DJL_LLM_CACHE.", name, error)
+            logger.warning("A restarted worker will lack the adapter %r: %s", name, error)
+
+
+def _sockets_folder() -> Path:
+    """The JVM's temporary folder, which is writable even where no home is."""
+    sockets = (Path(argument) for argument in sys.argv if Path(argument).name.startswith("djl_sock"))
+    return next((socket.parent for socket in sockets), Path(tempfile.gettempdir()))
 
 
 def _started(process: psutil.Process) -> int:

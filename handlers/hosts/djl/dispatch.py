@@ -17,9 +17,10 @@ from handlers.hosts.djl.encoding import as_written
 from handlers.hosts.djl.metric_lines import start_reporting
 from handlers.hosts.djl.rolling import RollingBatch
 from handlers.hosts.djl.starting import Service, starter_for
-from handlers.hosts.djl_serving import WORKER_SCRIPT
+from handlers.hosts.djl_worker import is_worker
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
+from utilities.access import KEY_VARIABLE, api_key
 from utilities.errors import LoadError
 from utilities.settings import report_overridden_variables
 
@@ -79,12 +80,14 @@ class Modes:
                 "DJL can run only one of option.async_mode=true, option.rolling_batch (any value but disable) "
                 "and a batch_size above 1"
             )
+        if api_key() and not isinstance(service, TextGenerationService):
+            raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService checks it")
         if not service.initialized:
             service.initialize(properties)
         self.adapter_memory: AdapterMemory | None = None
         if isinstance(service, TextGenerationService):
             service.failure.add_done_callback(lambda _: _have_djl_restart_us())
-            if sys.argv[0].endswith(WORKER_SCRIPT):  # and not a program that calls `handle` itself
+            if is_worker(sys.argv):  # and not a program that calls `handle` itself
                 start_reporting(service.metrics.registry, service.settings.metrics_interval)
                 self.adapter_memory = AdapterMemory()
                 self.adapter_memory.replay(service.adapters)

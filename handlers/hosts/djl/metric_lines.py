@@ -28,7 +28,7 @@ def start_reporting(registry: CollectorRegistry, interval: float) -> None:
         while True:
             time.sleep(interval)
             current = list(lines)
-            for line in current if current != last else ():
+            for line in current if current != last or any(each.endswith("|c") for each in current) else ():
                 logger.info("%s%s", MARKER, line)
             last = current
 

@@ -5,6 +5,8 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,11 +30,13 @@ def path_without_djl():
     return os.pathsep.join(folder for folder in folders if not shutil.which("djl-serving", path=folder))
 
 
-def test_the_readmes_curl_lines_work_and_the_default_server_is_named(smollm):
-    require("curl")
+def test_the_readmes_commands_work_and_the_default_server_is_named(smollm):
+    require("curl", "make")
     port = hosts.free_port()
-    with hosts.running([*hosts.DJL_LLM, "serve", smollm, "--port", port], port, {"PATH": path_without_djl()}) as server:
-        readme = (ROOT / "README.md").read_text().replace("\\\n", "").replace(":8080", f":{port}")
+    readme = (ROOT / "README.md").read_text().replace("\\\n", "").replace(":8080", f":{port}")
+    command = [*re.search(r"^make serve\b", readme, re.MULTILINE)[0].split(), f"PORT={port}"]
+    command += [f"BIN={Path(sys.executable).parent}", "--assume-old=.venv/installed"]  # the environment under test
+    with hosts.running(command, port, {"PATH": path_without_djl()}) as server:
         plain, streamed, printed = (
             subprocess.check_output(line, shell=True, text=True)
             for line in re.findall(r"^ *(curl .*)$", readme + server.log, re.MULTILINE)
@@ -48,7 +52,7 @@ def test_the_readmes_curl_lines_work_and_the_default_server_is_named(smollm):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, stop):
     with (
-        hosts.start(host, smollm, shutdown_timeout=1) as server,
+        hosts.start(host, smollm, shutdown_timeout=1 if stop == signal.SIGTERM else 600) as server,
         server.open_stream("Monday", max_new_tokens=8000, ignore_eos_token=True) as stream,
     ):
         launcher = psutil.Process(server.process.pid)
@@ -63,11 +67,14 @@ def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, 
         assert "Traceback" not in server.log
 
 
-def test_a_port_in_use_is_one_line(tiny_mpt):
+@pytest.mark.parametrize(("server", "flag"), [("embedded", "--port"), ("djl", "--port"), ("djl", "--management-port")])
+def test_a_port_in_use_is_one_line(tiny_mpt, server, flag):
+    if server == "djl":
+        hosts.require_djl_serving()
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = run(tiny_mpt, "--port", taken.getsockname()[1], "--server", "embedded")
+        result = run(tiny_mpt, "--port=0", flag, taken.getsockname()[1], "--server", server)
     assert result.returncode == 1
-    assert re.fullmatch(r"Error: Port \d+ cannot be used: .*--port\n", result.stderr)
+    assert re.fullmatch(rf"Error: Port \d+ cannot be used: .* {flag}\n", result.stderr)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +83,7 @@ def test_a_port_in_use_is_one_line(tiny_mpt):
         (["./nowhere"], "./nowhere is not a folder"),
         (["./nowhere", "-o", "dtype=int3"], "option.dtype"),
         (["./nowhere", "-o", "dtype"], "KEY=VALUE"),
+        (["./nowhere", "--api-key= "], "is blank"),
         (["./nowhere", "--server", "djl"], "djl-serving on PATH"),
     ],
 )

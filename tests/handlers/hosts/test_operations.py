@@ -4,11 +4,12 @@ import json
 import re
 import signal
 import socket
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from handlers.hosts.addresses import Address, management_address, warn_if_exposed
 from tests.support import hosts
@@ -28,35 +29,28 @@ def server(request, tiny_mpt):
         yield started
 
 
-def metrics_of(server):
-    if server.host == "embedded":
-        families = text_string_to_metric_families(server.client.get("/metrics", headers=AUTHORIZED).text)
-        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
-    return hosts.djl_metrics(server)
-
-
 def test_the_metrics_add_up(server):
     replies = [server.post(FIVE_TOKENS, headers=AUTHORIZED).json() for _ in range(2)]
     server.post({"inputs": ""}, headers=AUTHORIZED)
     prompt, cached = replies[1]["usage"]["prompt_tokens"], replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
     expected = [
-        (("djl_llm_requests_total",), "Requests", 3),
-        (("djl_llm_errors_total", "400"), "Errors 400", 1),
-        (("djl_llm_prompt_tokens_total",), "PromptTokens", 2 * prompt),
-        (("djl_llm_cached_tokens_total",), "CachedTokens", cached),
-        (("djl_llm_generated_tokens_total",), "GeneratedTokens", 10),
-        (("djl_llm_kv_pages_kept",), "KvPagesKept", (prompt + 4) // 32),
-        (("djl_llm_kv_pages_used",), "KvPagesUsed", 0),
-        (("djl_llm_queued_sequences",), "QueuedSequences", 0),
-        (("djl_llm_running_sequences",), "RunningSequences", 0),
+        ("djl_llm_requests_total", "Requests", 3),
+        ("djl_llm_errors_total 400", "Errors 400", 1),
+        ("djl_llm_prompt_tokens_total", "PromptTokens", 2 * prompt),
+        ("djl_llm_cached_tokens_total", "CachedTokens", cached),
+        ("djl_llm_generated_tokens_total", "GeneratedTokens", 10),
+        ("djl_llm_kv_pages_kept", "KvPagesKept", (prompt + 4) // 32),
+        ("djl_llm_kv_pages_used", "KvPagesUsed", 0),
+        ("djl_llm_queued_sequences", "QueuedSequences", 0),
+        ("djl_llm_running_sequences", "RunningSequences", 0),
     ]
     wanted = {names[server.host != "embedded"]: value for *names, value in expected}
-    hosts.wait_until(lambda: wanted.items() <= metrics_of(server).items(), seconds=10)
-    metrics = metrics_of(server)
+    hosts.wait_until(lambda: wanted.items() <= hosts.metrics(server, AUTHORIZED).items(), seconds=10)
+    metrics = hosts.metrics(server, AUTHORIZED)
     assert cached
     if server.host == "embedded":
-        assert metrics["djl_llm_time_to_first_token_seconds_count",] == 2
-        assert metrics["djl_llm_inter_token_latency_seconds_count",] == 8
+        assert metrics["djl_llm_time_to_first_token_seconds_count"] == 2
+        assert metrics["djl_llm_inter_token_latency_seconds_count"] == 8
     else:
         assert min(metrics["TimeToFirstToken"], metrics["InterTokenLatency"]) > 0
 
@@ -127,6 +121,16 @@ def test_an_address_beyond_loopback_wants_a_key_and_gets_no_management_api(caplo
     assert (KEY_VARIABLE in caplog.text) == warns
     management = management_address(address, None, has_key)
     assert (management == address, management.is_loopback) == (shares, True)
+
+
+def test_the_flags_set_the_address_and_the_key_and_a_stalled_body_has_a_deadline(tiny_mpt):
+    port = hosts.free_port()
+    command = [*hosts.DJL_LLM, "serve", tiny_mpt, "--server=embedded", f"--port={port}", "--host=localhost"]
+    with hosts.running([*command, f"--api-key={KEY}", "-orequest_timeout=0.5"], port) as server:
+        assert server.post(FIVE_TOKENS).status_code == 401
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("POST", "/invocations", b"{", {**AUTHORIZED, "Content-Length": "2"})
+            assert connection.getresponse().status == 408
 
 
 def test_sigterm_closes_the_port_and_lets_open_replies_finish(smollm):

@@ -61,10 +61,11 @@ def test_broken_logits_fail_their_request_alone(tiny_mpt):
 
 def test_a_fault_outside_any_requests_work_does_not_end_the_engine(tiny_mpt, monkeypatch):
     service = load(tiny_mpt)
+    schedule, body = service.engine.scheduler.schedule, {"inputs": "z" * 70, "parameters": {"details": True}}
     with monkeypatch.context() as patch:
-        patch.setattr(service.engine.scheduler, "schedule", None)
-        assert chunks_for(service, {"inputs": "a"})[0].status == 500
-    assert chunks_for(service, {"inputs": "a"})[0].status == 200
+        patch.setattr(service.engine.scheduler, "schedule", lambda: schedule() and 1 / 0)
+        assert chunks_for(service, body)[0].status == 500
+    assert ask(service, body) == ask(load(tiny_mpt), body)
 
 
 @pytest.mark.parametrize("stage", ["question", "write", "formatter"])

@@ -5,6 +5,7 @@ from utilities.engine.pages import PagePool, pages_for
 from utilities.engine.prompt_lookup import PromptLookup
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
+from utilities.kernels.interface import SCORED_ROWS
 from utilities.model.adapters import LoadedAdapter
 
 JOBS = st.lists(
@@ -14,6 +15,8 @@ JOBS = st.lists(
             "differs_at": st.integers(0, 160),
             "adapter": st.sampled_from([None, None, LoadedAdapter(None, b"one"), LoadedAdapter(None, b"two")]),
             "new_tokens": st.integers(1, 60),
+            "scores": st.sampled_from([False, False, True]),
+            "forks_at": st.none() | st.integers(1, 160),
             "arrives": st.integers(0, 40),
             "cancelled_after": st.none() | st.integers(0, 40),
         }
@@ -44,6 +47,29 @@ def compute(step, stored):
     assert all(slots(work, 0).items() <= stored.items() for work in step)
 
 
+def advance(work, scheduler, live):
+    """As a task does: note the prompt's scores, fork as a beam does, or take tokens while the guesses were right."""
+    sequence, (job, text) = work.sequence, live[work.sequence]
+    scored = min(sequence.unscored, work.sampled)
+    sequence.unscored -= scored
+    if scored == work.sampled:
+        return
+    if len(sequence.tokens) == job["forks_at"]:
+        scheduler.rest(sequence)
+        del live[sequence]
+        sequence.heirs = 2
+        for token in (7, 8):
+            heir = Sequence([*sequence.tokens, token], adapter=sequence.adapter, origin=sequence)
+            live[heir] = job, [*heir.tokens, *text[len(heir.tokens) :]]
+            scheduler.add(heir)
+        return
+    for guess in (*work.guesses, None):
+        sequence.tokens.append(text[len(sequence.tokens)])
+        if guess != sequence.tokens[-1]:
+            break
+        sequence.computed += 1
+
+
 @given(
     jobs=JOBS,
     pages=st.integers(5, 12),
@@ -59,6 +85,7 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
         for job in [job for job in jobs if job["arrives"] == now]:
             text = text_of(job)
             sequence = Sequence(text[: job["prompt"]], adapter=job["adapter"], lookup=PromptLookup(len(text)))
+            sequence.unscored = (job["prompt"] - 1) * job["scores"]
             live[sequence] = job, text
             scheduler.add(sequence)
 
@@ -67,21 +94,20 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
         assert len(step) == len({work.sequence for work in step}) <= max_sequences
         assert all(work.end > work.start for work in step)
         assert sum(work.end - work.start + len(work.guesses) for work in step) <= budget + len(step)
-        assert len({page for sequence in live for page in sequence.pages}) == pages - scheduler.pool.free
+        assert sum(work.sampled for work in step) <= len(step) + SCORED_ROWS
+        assert len({page for each in (*live, *scheduler.resting) for page in each.pages}) == pages - scheduler.pool.free
+        assert sum(sequence.missing_pages for sequence in scheduler.running) <= scheduler.pool.free
         assert scheduler.pool.kept <= kept
         compute(step, stored)
         for work in filter(lambda work: work.sampled, step):
-            tokens, (_, text) = work.sequence.tokens, live[work.sequence]
-            for guess in (*work.guesses, None):
-                tokens.append(text[len(tokens)])
-                if guess != tokens[-1]:
-                    break
-                work.sequence.computed += 1
+            advance(work, scheduler, live)
 
         for sequence, (job, text) in list(live.items()):
             if sequence.tokens == text or job["cancelled_after"] == now - job["arrives"]:
                 scheduler.remove(sequence)
                 del live[sequence]
+                if sequence.origin and not any(each.origin is sequence.origin for each in live):
+                    scheduler.remove(sequence.origin)
         if not live and now > 40:
             break
     assert not live

@@ -22,9 +22,9 @@ def library(request, cpp):
 
 @settings(max_examples=60)
 @given(
-    rows=st.integers(1, 30) | st.integers(190, 200),
+    rows=st.just(1) | st.integers(1, 30) | st.integers(190, 200),
     inputs=st.integers(1, 130) | st.just(1100),
-    outputs=st.integers(1, 100),
+    outputs=st.integers(1, 100) | st.integers(161, 300),
     dtype=DTYPES,
     options=operations.LINEAR_OPTIONS,
 )
