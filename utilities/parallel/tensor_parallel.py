@@ -8,6 +8,7 @@ import pickle
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -33,6 +34,7 @@ from utilities.settings import Settings
 logger = logging.getLogger(__name__)
 
 SOME_RANK = "A tensor-parallel rank has failed"
+DYING_SECONDS = 1  # a killed process closes its sockets a moment before its status can be read
 
 
 def degree_of(settings: Settings) -> int:
@@ -72,7 +74,7 @@ def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderS
                 raise LoadError(f"{fault} while the model was loading")
 
         group = Group(dist.FileStore(f"{meeting}/store", -1), places[0], on_loopback=True, check=check)
-        return lead(group, own_settings[0], checkpoint, spec, cleanup, lambda: _fault_among(children))
+        return lead(group, own_settings[0], checkpoint, spec, cleanup, lambda: _fault_among(children, DYING_SECONDS))
 
 
 def lead(
@@ -144,7 +146,10 @@ def _for_place(settings: Settings, place: Place, launched: bool) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def _fault_among(children: Sequence[Child]) -> str:
+def _fault_among(children: Sequence[Child], patience: float = 0) -> str:
     """A rank that was killed is the cause, since the others then end by themselves."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline and not any(child.process.poll() for child in children):
+        time.sleep(0.01)
     ended = [(status > 0, rank) for rank, child in enumerate(children, start=1) if (status := child.process.poll())]
     return f"Tensor-parallel rank {min(ended)[1]} {children[min(ended)[1] - 1].fate}" if ended else SOME_RANK
