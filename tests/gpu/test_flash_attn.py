@@ -52,7 +52,7 @@ def test_it_takes_a_window_and_leaves_cached_prompts_to_triton(tmp_path, load_au
     calls = sys.modules["flash_attn"].CALLS
     calls.clear()
     assert divergence_from(in_transformers(folder), service, PROMPTS, new_tokens=2) < 1e-3
-    assert calls == [[30], [30], [7], [7]]
+    assert calls == [[7, 23]] * 2  # the short prompt passes the long one, whose rest then follows cached keys
 
 
 def test_wrong_numbers_make_the_self_check_step_down(tmp_path, tiny_mpt, load_automatically, caplog):

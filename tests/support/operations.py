@@ -49,7 +49,9 @@ def check_linear(backend, rows, inputs, outputs, options, tolerance):
 
     if options["int8"]:
         main, gate = (quantized(each, backend.device) for each in (main, gate))
-        tolerance = max(tolerance, 1e-3)  # the C++ kernels round the inputs to 16 bits
+        # The C++ kernels scale a row's peak to 32767 = 217 * 151 and round, which loses nothing of these.
+        x = (x * 64).round().clamp(-217, 217) / 64
+        x[range(rows), torch.randint(inputs, [rows])] = -217 / 64
 
     def run(backend):
         matrix, skip_matrix = backend.load_matrix(main, gate if options["gate"] else None), backend.load_matrix(skip)
