@@ -72,6 +72,7 @@ def _environment(settings: Settings, scratch: str, log_folder: Path | None, pati
     reply_threads = settings.max_rolling_batch_size + settings.max_queued_requests + SPARE_REPLY_THREADS
     java_options = (
         f"-Djava.util.concurrent.ForkJoinPool.common.parallelism={min(reply_threads, 32767)} "
+        "-Xmn32m "  # the JVM only relays, yet would fill hundreds of MB with garbage between collections
         f"'-Djava.io.tmpdir={scratch}'"  # two servers that share it kill each other's workers
     )
     environment = {
