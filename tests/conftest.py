@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 
 from tests.support import checkpoints, driving
 from tests.support.tools import ROOT, djl_engine, require
+from utilities.kernels.cpu.library import usable_instruction_sets
 from utilities.model.files import locate
 from utilities.settings import Settings
 
@@ -60,7 +61,7 @@ def smollm_service(smollm):
 @pytest.fixture(scope="session")
 def cpp():
     """The C++ back end can be had here."""
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if not usable_instruction_sets():
         pytest.skip("needs a processor with AVX2")
     require("g++")
 

@@ -17,7 +17,7 @@ def test_the_wheel_serves_and_generates_on_the_cpp_back_end_with_no_compiler(cpp
     installed = tmp_path / "installed"
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(installed)
-    assert len(list(installed.glob("utilities/kernels/cpu/*.so"))) == 2
+    assert len(list(installed.glob("utilities/kernels/cpu/*.so"))) == 3
     assert (installed / "handlers/hosts/shipped/serving.properties").is_file()
 
     port = hosts.free_port()

@@ -54,7 +54,11 @@ static double multiply_add_int16(void) {
   for (int step = 0; step < STEPS; ++step)
     for (int chain = 0; chain < CHAINS; ++chain) {
       OPAQUE(factor);
+#ifdef __AVX512VNNI__
+      sums[chain] = (Sums)_mm512_dpwssd_epi32((Integers)sums[chain], factor, factor);
+#else
       sums[chain] += (Sums)multiply_pairs(factor, factor);
+#endif
     }
   for (int chain = 1; chain < CHAINS; ++chain) sums[0] += sums[chain];
   OPAQUE(sums[0]);

@@ -76,8 +76,7 @@ def _create(name: str, settings: Settings, spec: DecoderSpec, card: Card | None,
     if name == "torch":
         return TorchBackend(card.device if card else torch.device("cpu"), dtype)
     if name == "cpu":
-        # The integer kernel is untested on AVX-512 processors.
-        return CpuBackend(load_library(widest="AVX2" if spec.int8 else "AVX512"), dtype, settings.num_threads)
+        return CpuBackend(load_library(), dtype, settings.num_threads)
     if card is None:
         raise UnavailableError("there is no GPU. To run its kernels slowly on the CPU, set TRITON_INTERPRET=1")
     prepare_toolchain(compiles=card.device.type == "cuda")

@@ -7,15 +7,14 @@ from hypothesis import strategies as st
 
 from tests.support import operations
 from utilities.kernels.cpu.backend import CpuBackend
-from utilities.kernels.cpu.library import load_library
+from utilities.kernels.cpu.library import load_library, usable_instruction_sets
 from utilities.kernels.interface import Projection
 from utilities.kernels.reference import ACTIVATIONS
 
-INSTRUCTION_SETS = ["AVX2", "AVX512"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else ["AVX2"]
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 
 
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
+@pytest.fixture(scope="module", params=usable_instruction_sets())
 def library(request, cpp):
     return load_library(request.param)
 

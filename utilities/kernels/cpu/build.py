@@ -24,8 +24,8 @@ FLAGS = [
     "-fno-math-errno",
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-# Keyed by torch's names for them, narrowest first.
-INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": _AVX512, "AVX512-VNNI": [*_AVX512, "-mavx512vnni"]}
 
 
 class BuildError(RuntimeError):

@@ -13,12 +13,13 @@ from filelock import FileLock
 
 from utilities.errors import UnavailableError
 from utilities.kernels.cpu import abi
-from utilities.kernels.cpu.build import INSTRUCTION_SETS, BuildError, build_library, library_name
+from utilities.kernels.cpu.build import BuildError, build_library, library_name
 from utilities.machine import cache_directory
 
 logger = logging.getLogger(__name__)
 
 PREBUILT = Path(__file__).parent
+PROCESSOR = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,19 @@ class Library:
     run_step: Callable[..., None]
 
 
-def load_library(widest: str = "AVX512") -> Library:
+def usable_instruction_sets() -> list[str]:
+    """Fastest last. Asking torch honours `ATEN_CPU_CAPABILITY`, but its answer does not mention VNNI."""
     capability = torch.backends.cpu.get_cpu_capability()
-    if capability not in INSTRUCTION_SETS:
+    if capability != "AVX512":
+        return ["AVX2"] if capability == "AVX2" else []
+    has_vnni = PROCESSOR.is_file() and "avx512_vnni" in PROCESSOR.read_text()
+    return ["AVX2", "AVX512", "AVX512-VNNI"] if has_vnni else ["AVX2", "AVX512"]
+
+
+def load_library(instruction_set: str | None = None) -> Library:
+    if not (usable := usable_instruction_sets()):
         raise UnavailableError("the C++ kernels need an x86-64 processor with AVX2. Use one, or a GPU")
-    instruction_set = min(capability, widest, key=list(INSTRUCTION_SETS).index)
+    instruction_set = instruction_set or usable[-1]
     try:
         run_step = ctypes.CDLL(str(library_file(instruction_set))).run_step
     except BuildError as error:

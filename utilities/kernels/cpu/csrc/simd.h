@@ -73,8 +73,12 @@ inline Vec min(Vec a, Vec b) { return INTRINSIC(min_ps)(a, b); }
 // Here each lane holds two int16.
 inline IntVec load_pairs(const int8_t* from) { return IntVec(INTRINSIC(cvtepi8_epi16)(read_as<HalfVec>(from))); }
 inline void add_pair_products(IntVec a, IntVec b, IntVec& sums) {
+#ifdef __AVX512VNNI__
+  sums = IntVec(_mm512_dpwssd_epi32(RawVec(sums), RawVec(a), RawVec(b)));
+#else
   sums += IntVec(INTRINSIC(madd_epi16)(RawVec(a), RawVec(b)));
   asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+#endif
 }
 
 inline void relax() { _mm_pause(); }
