@@ -68,7 +68,7 @@ def test_smollm_on_real_text(smollm):
         chunk = tokens[start : start + SCORED_ROWS]
         rows.append(service.engine.runner.forward(Batch.of([Piece(chunk, start, pages, len(chunk))])).logits.clone())
     expected, actual = in_transformers(smollm)(tokens).log_softmax(-1), torch.cat(rows).log_softmax(-1)
-    assert 1e-4 < (expected.exp() * (expected - actual)).sum(-1).mean() < 0.004
+    assert 1e-4 < (expected.exp() * (expected - actual)).sum(-1).mean() < 0.0038
 
 
 def test_a_model_on_transformers_says_that_it_is_not_quantized(tmp_path, caplog):
