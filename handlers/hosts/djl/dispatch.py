@@ -17,6 +17,7 @@ from handlers.hosts.djl.encoding import as_written
 from handlers.hosts.djl.metric_lines import start_reporting
 from handlers.hosts.djl.rolling import RollingBatch
 from handlers.hosts.djl.starting import Service, starter_for
+from handlers.hosts.djl.stream_end import with_lone_end
 from handlers.hosts.djl_worker import is_worker
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
@@ -67,7 +68,7 @@ def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Calla
         if _in_async_engine(inputs, modes):
             return handle_async(inputs)
         ready = loaded(inputs, asynchronous=False)
-        return None if _is_warm_up(inputs) else ready.call(inputs)
+        return None if _is_warm_up(inputs) else with_lone_end(ready.call(inputs))
 
     return handle
 

@@ -1,7 +1,8 @@
 import asyncio
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
@@ -55,6 +56,18 @@ def test_a_dynamic_batch_gets_one_indexed_result_each(make_input, mpt_service):
     output = mpt_service.inference(make_input(good, "{", good, streamed, batch_size="4"))
     assert (output.code, output.content.get_keys()) == (200, [f"batch_{index}.data" for index in range(4)])
     assert [next(iter(body)) for body in bodies(output)] == ["generated_text", "code", "generated_text", "token"]
+
+
+def test_a_plain_stream_ends_only_once_java_has_read_the_rest(make_input, mpt_service):
+    output = create_handle(mpt_service)(make_input('{"inputs": "a", "stream": true}'))
+    worker, java = socket.socketpair()
+    with worker, java, ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(output.send, worker)
+        hosts.wait_until(lambda: b'"generated_text": "' in java.recv(1 << 20, socket.MSG_PEEK))
+        assert not wait([sending], timeout=0.2).done
+        java.recv(1 << 20)
+        sending.result()
+        assert java.recv(1 << 20) == bytes(5)  # "no more", and a length of zero
 
 
 def test_a_rolling_reset_drops_what_java_has_forgotten(make_input, smollm_service):
