@@ -35,7 +35,9 @@ def test_the_readmes_commands_work_and_the_default_server_is_named(smollm):
     port = hosts.free_port()
     readme = (ROOT / "README.md").read_text().replace("\\\n", "").replace(":8080", f":{port}")
     command = [*re.search(r"^make serve\b", readme, re.MULTILINE)[0].split(), f"PORT={port}"]
-    command += [f"BIN={Path(sys.executable).parent}", "--assume-old=.venv/installed"]  # the environment under test
+    command += ["--assume-old=.venv/installed"]
+    if (script := Path(sys.executable).with_name("djl-llm")).exists():  # .venv-lmi has none of its own
+        command += [f"BIN={script.parent}"]
     with hosts.running(command, port, {"PATH": path_without_djl()}) as server:
         plain, streamed, printed = (
             subprocess.check_output(line, shell=True, text=True)
