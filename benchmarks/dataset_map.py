@@ -13,7 +13,7 @@ from statistics import median
 import torch
 
 from handlers import InferenceServer
-from handlers.mapping.models import load_model, tokenizer_of
+from handlers.dataset_map.models import load_model, tokenizer_of
 from utilities.machine import default_threads
 
 WORDS = "the a ship harbour storm sailed quietly towards north captain saw old green light and then it was gone".split()

@@ -6,21 +6,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from handlers.dataset_map.server import InferenceServer
     from handlers.hosts.djl import create_handle
-    from handlers.hosts.in_process import LLM
-    from handlers.mapping.server import InferenceServer
+    from handlers.hosts.llm import LLM
     from handlers.service import TextGenerationService
-    from utilities.formatters import input_formatter, output_formatter
+    from utilities.hooks import input_formatter, output_formatter
 
 __all__ = ["LLM", "InferenceServer", "TextGenerationService", "create_handle", "input_formatter", "output_formatter"]
 
 _MODULES = {
-    "InferenceServer": "handlers.mapping.server",
-    "LLM": "handlers.hosts.in_process",
+    "InferenceServer": "handlers.dataset_map.server",
+    "LLM": "handlers.hosts.llm",
     "TextGenerationService": "handlers.service",
     "create_handle": "handlers.hosts.djl",
-    "input_formatter": "utilities.formatters",
-    "output_formatter": "utilities.formatters",
+    "input_formatter": "utilities.hooks",
+    "output_formatter": "utilities.hooks",
 }
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from transformers import FalconConfig
 
 from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import rope_of
 from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named, require_defaults
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from handlers.generic import GenericService
 from handlers.service import TextGenerationService
+from utilities.checkpoint.files import read_config
 from utilities.errors import LoadError
-from utilities.model.files import read_config
-from utilities.model.sources import checkpoint_folder
+from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import UnsupportedError
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.spec import DecoderSpec
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from transformers import GPT2Config
 
 from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named, require_defaults
 
 BLOCK = "transformer.h.{}."

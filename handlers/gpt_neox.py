@@ -7,11 +7,11 @@ from dataclasses import replace
 from transformers import GPTNeoXConfig
 
 from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.chat import transcript
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import rope_of
 from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named
+from utilities.text.chat_templates import transcript
 
 LAYER = "gpt_neox.layers.{}."
 NAMES = WeightNames(

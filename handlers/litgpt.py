@@ -8,11 +8,11 @@ import torch
 from transformers import LlamaConfig
 
 from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Activation, Attention, Rope
-from utilities.model.chat import LLAMA_2
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import rope_of
 from utilities.model.spec import DecoderSpec, Layout, WeightNames, unsupported
+from utilities.text.chat_templates import LLAMA_2
 
 BLOCK = "transformer.h.{}."
 DEFAULTS: dict[str, Any] = {

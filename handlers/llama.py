@@ -7,11 +7,11 @@ from typing import Any
 from transformers import LlamaConfig, MistralConfig
 
 from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.chat import LLAMA_2
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import rope_of
 from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
+from utilities.text.chat_templates import LLAMA_2
 
 CONFIGS = {"llama": LlamaConfig, "mistral": MistralConfig}
 LAYER = "model.layers.{}."

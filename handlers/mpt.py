@@ -7,12 +7,12 @@ import os
 from typing import Any
 
 from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.kernels.interface import Attention
-from utilities.model.chat import CHATML
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.positions import alibi_slopes
 from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
+from utilities.text.chat_templates import CHATML
 
 LENGTH_VARIABLE = "MAXIMUM_INPUT_SEQUENCE_LENGTH"
 BLOCK = "transformer.blocks.{}."

@@ -8,9 +8,9 @@ from transformers import Qwen2Config, Qwen3Config
 
 from handlers.llama import LAYER, llama_spec
 from handlers.service import TextGenerationService
-from utilities.model.chat import CHATML
-from utilities.model.checkpoint import Checkpoint
+from utilities.checkpoint.reader import Checkpoint
 from utilities.model.spec import DecoderSpec
+from utilities.text.chat_templates import CHATML
 
 CONFIGS = {"qwen2": Qwen2Config, "qwen3": Qwen3Config}
 QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")

@@ -14,31 +14,31 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from handlers import djl_messages
-from utilities.access import check_api_key
+from utilities import djl_messages
+from utilities.api_key import check_api_key
+from utilities.checkpoint.reader import Checkpoint
+from utilities.distributed.launcher import place_to_join
+from utilities.distributed.tensor_parallel import degree_of, load_across_ranks
 from utilities.engine.engine import Engine
 from utilities.engine.loading import Loaded, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
 from utilities.errors import LoadError, UnsupportedError, as_request_error, one_line
-from utilities.exchange import ADAPTER_HEADER, Call, Cancel, Send
-from utilities.formats.order import Order, Served
-from utilities.formatters import Formatters
+from utilities.formats.base import Order, Served
+from utilities.hooks import Formatters
 from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
-from utilities.kernels.interface import PAGE_TOKENS
-from utilities.launcher import place_to_join
-from utilities.model.adapters import Adapters
-from utilities.model.chat import PLAIN, Chat, ChatFormat
-from utilities.model.checkpoint import Checkpoint
-from utilities.model.sources import checkpoint_folder
+from utilities.kernels.batch import PAGE_TOKENS
+from utilities.lora.registry import Adapters
 from utilities.model.spec import DecoderSpec, unsupported
-from utilities.model.vocabulary import Vocabulary, load_tokenizer
 from utilities.model.weights import as_stored, weight_type
+from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
-from utilities.monitoring.record import RequestRecord
+from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import Reply, error_chunk
-from utilities.parallel.tensor_parallel import degree_of, load_across_ranks
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
+from utilities.text.chat_templates import PLAIN, Chat, ChatFormat
+from utilities.text.tokenizer import Vocabulary, load_tokenizer
+from utilities.types import ADAPTER_HEADER, Call, Cancel, Send
 
 if TYPE_CHECKING:
     from djl_python import Input, Output

@@ -10,8 +10,8 @@ if not torch.cuda.is_available():
 
 from tests.support import checkpoints, driving
 from tests.support.tools import ROOT, djl_engine, require
+from utilities.checkpoint.files import locate
 from utilities.kernels.cpu.library import usable_instruction_sets
-from utilities.model.files import locate
 from utilities.settings import Settings
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -101,7 +101,7 @@ def no_flash_attn(tmp_path, monkeypatch):
     """An empty cache, and a process that forgets the flash-attn that a test gives it."""
     monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("utilities.kernels.gpu.flash._is_installed", lambda: False)
+    monkeypatch.setattr("utilities.kernels.gpu.flash_attention._is_installed", lambda: False)
     monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
     yield tmp_path / "cache" / "flash-attn"
     sys.modules.pop("flash_attn", None)

@@ -10,7 +10,7 @@ from tests.support.tools import ROOT
 
 def test_the_gpu_command_runs_at_tiny_shapes():
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--tests", "tests/gpu/test_device_picking.py"]
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--tests", "tests/gpu/test_device_sampler.py"]
     printed = subprocess.check_output(
         command, cwd=ROOT, text=True, env=os.environ | {"PYTEST_ADDOPTS": os.environ.get("PYTEST_ADDOPTS", "") + " -v"}
     )

@@ -11,15 +11,14 @@ from typing import Any
 from pydantic_core import from_json
 
 from utilities.errors import RequestError
-from utilities.exchange import Call, Route
+from utilities.formats.base import Order
 from utilities.formats.chat import ChatOrder
 from utilities.formats.completions import CompletionOrder
-from utilities.formats.dialog import DialogOrder, holds_dialogs
-from utilities.formats.jumpstart import JumpStartOrder
+from utilities.formats.jumpstart import DialogOrder, JumpStartOrder, holds_dialogs
 from utilities.formats.lmi import LmiOrder
-from utilities.formats.order import Order
 from utilities.formats.tgi import TgiOrder, is_from_its_client
 from utilities.settings import Settings
+from utilities.types import Call, Route
 
 MOST_COMMAS = 1 << 22
 DEEPEST_JSON = 200  # the parser's own

@@ -10,10 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 from utilities.errors import RequestError, as_request_error
-from utilities.exchange import Cancel, Chunk, Send
-from utilities.formats.order import Answer, Framing, Order
-from utilities.generation import Event, Failed, Generated, Request
-from utilities.monitoring.record import RequestRecord
+from utilities.formats.base import Answer, Framing, Order
+from utilities.monitoring.request_log import RequestRecord
+from utilities.types import Cancel, Chunk, Event, Failed, Generated, Request, Send
 
 logger = logging.getLogger(__name__)
 

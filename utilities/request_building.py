@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 
 from utilities.errors import RequestError
-from utilities.formats.order import Order, Prompt, Served
-from utilities.generation import Request, Stopping
-from utilities.model.vocabulary import Vocabulary
+from utilities.formats.base import Order, Prompt, Served
+from utilities.text.tokenizer import Vocabulary
+from utilities.types import Request, Stopping
 
 
 def build_requests(order: Order, served: Served, context: int, decoder_start: tuple[int, ...]) -> list[Request]:

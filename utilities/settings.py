@@ -13,9 +13,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Json, PositiveFloat, PositiveInt, ValidationError, field_validator
 
-from utilities.errors import LoadError
+from utilities.errors import LoadError, describe
 from utilities.machine import default_threads
-from utilities.validation import describe
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from utilities.generation import FinishReason, Stopping
+from utilities.types import FinishReason, Stopping
 
 
 class StopStrings:

@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.peers import installation
 from handlers.families import service_for
-from utilities.engine.pages import pages_for
-from utilities.engine.runner import DecoderRunner
-from utilities.kernels.interface import SCORED_ROWS, Batch, Piece
-from utilities.model.files import locate
+from utilities.checkpoint.files import locate
+from utilities.engine.kv_cache import pages_for
+from utilities.engine.runners.decoder import DecoderRunner
+from utilities.kernels.batch import SCORED_ROWS, Batch, Piece
 from utilities.settings import Settings
 
 # Chapters of Python's language reference that are mostly prose. They come with the interpreter.

@@ -18,7 +18,7 @@ from benchmarks.peers.prompts import workloads_of_words
 from benchmarks.peers.results import ROOFLINE, ROOFLINE_INT8, STOCK_HANDLER, TRANSFORMERS, Results, Round
 from benchmarks.peers.roofline import Shape, bound, measure_peaks
 from handlers.bench.workloads import Job, Workload, WorkloadSizes
-from utilities.model.files import locate
+from utilities.checkpoint.files import locate
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.peers import installation
 from benchmarks.peers.results import Peaks
 from handlers.bench.workloads import Job, Timing, Workload
-from utilities.kernels.int8 import BYTES_PER_WEIGHT
+from utilities.quantization.int8 import BYTES_PER_WEIGHT
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from handlers.bench.workloads import Job, Timing
 from handlers.families import service_for
 from handlers.service import TextGenerationService
 from utilities.errors import LoadError
-from utilities.generation import Failed, Request, Stopping
 from utilities.kernels.interface import dtype_name
 from utilities.model.weights import weight_bytes, weight_type
 from utilities.settings import Settings
+from utilities.types import Failed, Request, Stopping
 
 
 class Ours:

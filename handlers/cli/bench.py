@@ -18,7 +18,7 @@ from handlers.bench.load import Latency, Level, distinct_prompts, measure
 from handlers.bench.workloads import NO_SHORTCUTS
 from handlers.cli.common import AsJson, Options, configure_logging, console
 from handlers.cli.options import gather_properties
-from utilities.access import KEY_VARIABLE
+from utilities.api_key import KEY_VARIABLE
 
 MOST_CONCURRENCY = 4096  # a thread each
 LEAST_REQUESTS, REQUESTS_PER_CLIENT = 8, 4

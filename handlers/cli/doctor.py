@@ -17,7 +17,7 @@ OptionalModel = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A 
 
 def doctor(model: OptionalModel = None, as_json: AsJson = False, options: Options = None) -> None:
     """Show the hardware, the back end that would be picked and why, and whether MODEL fits."""
-    from handlers.diagnosis import diagnose  # brings torch
+    from handlers.cli.diagnosis import diagnose  # brings torch
 
     report = diagnose(options_for(model, options) if model else gather_options(options))
     if as_json:

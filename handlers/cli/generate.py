@@ -1,16 +1,16 @@
-"""`djl-llm generate`."""
+"""`djl-llm generate`: its arguments, and its files of prompts."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from handlers.cli.common import Model, Options, TensorParallel
 from handlers.cli.options import gather_properties
-from handlers.cli.prompts_file import read_prompts
 from utilities.errors import LoadError, RequestError
+from utilities.files import JSON_SUFFIXES, parse_json_line, read_text
 from utilities.formats.parameters import Parameters
 
 ADAPTER_NAME = "adapter"
@@ -18,6 +18,10 @@ SAMPLING = "Sampling (greedy unless one is given)"
 
 Integer = Annotated[int | None, typer.Option(rich_help_panel=SAMPLING, show_default=False)]
 Number = Annotated[float | None, typer.Option(rich_help_panel=SAMPLING, show_default=False)]
+
+
+SETTING_KEYS = ("parameters", "adapters", "adapter_id")
+PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")
 
 
 def generate(
@@ -59,8 +63,34 @@ def generate(
         options, parameters["ignore_eos_token"] = [*(options or ()), "load_format=dummy"], True
     properties = gather_properties(model, options, [f"{ADAPTER_NAME}={adapter}"] if adapter else [], tensor_parallel)
 
-    from handlers.cli.generating import Run  # brings torch
+    from handlers.cli.generation_run import Run  # brings torch
 
     adapters = ["", ADAPTER_NAME] if compare else [ADAPTER_NAME if adapter else ""]
     failures = Run(properties, parameters, system, raw).over(items, adapters, as_json)
     raise typer.Exit(1 if failures else 0)
+
+
+def read_prompts(file: Path) -> list[dict[str, Any]]:
+    """Each has `prompt` or `messages`, and whatever other keys its line had."""
+    lines = [(number, line) for number, line in enumerate(read_text(file).split("\n"), start=1) if line.strip()]
+    if not lines:
+        raise LoadError(f"{file} holds no prompts")
+    suffix = file.suffix.lower()
+    if suffix in JSON_SUFFIXES or (suffix != ".txt" and lines[0][1].lstrip().startswith("{")):
+        return [_record(line, f"{file}, line {number}") for number, line in lines]
+    return [{"prompt": line} for _, line in lines]
+
+
+def _record(line: str, where: str) -> dict[str, Any]:
+    record = parse_json_line(line, where)
+    if isinstance(record, str):
+        return {"prompt": record}
+    key = next((key for key in PROMPT_KEYS if isinstance(record, dict) and record.get(key) is not None), None)
+    if key is None or not isinstance(record[key], list if key == "messages" else str):
+        raise LoadError(f"{where}: should be a string, or an object with a list of messages or a string as its prompt")
+    if settings := [key for key in SETTING_KEYS if record.get(key)]:
+        raise LoadError(f"{where}: {settings[0]} would have no effect. The flags apply to every prompt")
+    record = {name: value for name, value in record.items() if name not in ("error", "base_error")}  # an earlier run's
+    if key == "messages":
+        return record
+    return {name: value for name, value in record.items() if name != "messages"} | {"prompt": record[key]}

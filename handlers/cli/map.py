@@ -44,8 +44,8 @@ def map_texts(
         raise typer.BadParameter(f"expected numbers and commas, got {layers!r}", param_hint="--layers") from None
 
     # These bring torch.
-    from handlers.mapping.hidden_states import Job, write_hidden_states
-    from utilities.parallel.map_pool import WorkerError
+    from handlers.dataset_map.hidden_states import Job, write_hidden_states
+    from handlers.dataset_map.pool import WorkerError
 
     options = {"num_workers": workers or -1, "fsdp": fsdp or cpu_offload, "cpu_offload": cpu_offload}
     progress = partial(track, description="Mapping", console=console, transient=True, disable=not console.is_terminal)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from handlers.cli.common import Force, console
-from utilities.model import sources
-from utilities.model.files import locate
+from utilities import model_source
+from utilities.checkpoint.files import locate
 from utilities.settings import Settings
 
 
@@ -22,5 +22,5 @@ def merge(
     """Write a checkpoint with ADAPTER merged into its base model."""
     settings = Settings(model_id=adapter, base_model=base)
     folder = locate(settings)
-    sources.merge(folder, sources.base_of(folder, settings), out, overwrite=force)
+    model_source.merge(folder, model_source.base_of(folder, settings), out, overwrite=force)
     console.print(f"Wrote {out}")

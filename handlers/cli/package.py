@@ -15,9 +15,9 @@ from handlers.cli.options import gather_properties
 from handlers.packaging import dependencies
 from handlers.packaging.archive import write_package
 from handlers.packaging.targets import IMAGE_PYTHON, TARGETS
-from utilities.atomic import written_whole
-from utilities.model.files import is_adapter
-from utilities.model.sources import base_of
+from utilities.checkpoint.files import is_adapter
+from utilities.files import written_whole
+from utilities.model_source import base_of
 from utilities.settings import Settings
 
 

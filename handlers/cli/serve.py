@@ -16,11 +16,11 @@ import typer
 
 from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Options, TensorParallel, console
 from handlers.cli.options import gather_options, gather_properties
-from handlers.hosts import djl_serving
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
-from utilities.access import KEY_VARIABLE
+from handlers.hosts.djl import server as djl_serving
+from utilities.api_key import KEY_VARIABLE
+from utilities.distributed.launcher import place_to_join
 from utilities.errors import LoadError
-from utilities.launcher import place_to_join
 from utilities.settings import Settings, is_djls
 
 logger = logging.getLogger(__name__)

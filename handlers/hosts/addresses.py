@@ -8,7 +8,7 @@ import logging
 import socket
 from typing import NamedTuple
 
-from utilities.access import KEY_VARIABLE
+from utilities.api_key import KEY_VARIABLE
 from utilities.errors import LoadError
 
 logger = logging.getLogger(__name__)

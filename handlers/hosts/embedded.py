@@ -7,6 +7,7 @@ import json
 import math
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -22,16 +23,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from handlers.hosts import descriptions
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
-from utilities.access import check_api_key
+from utilities.api_key import check_api_key
 from utilities.errors import LoadError, RequestError
-from utilities.exchange import Call, Route
+from utilities.formats.base import MOST_PROMPTS
+from utilities.formats.parameters import MOST_SEQUENCES, MOST_STOPS
 from utilities.input_processing import ROUTE_FORMATS
-from utilities.monitoring.record import ID_HEADER, RequestRecord
+from utilities.kernels.batch import PAGE_TOKENS
+from utilities.monitoring.request_log import ID_HEADER, RequestRecord
 from utilities.output_formatting import JSON, error_chunk
+from utilities.types import Call, Route
 
 LARGEST_BODY = 64 << 20  # DJL's default
 INTERRUPTED_SECONDS = 3  # whoever presses Ctrl-C is waiting
@@ -46,6 +49,10 @@ GENERATING: dict[str, Route] = {
     "/generate": "generate",
     "/generate_stream": "generate_stream",
 }
+
+
+HEALTHY = {"status": "Healthy"}
+OWNER = "djl-llm"
 
 
 def run(service: TextGenerationService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -110,10 +117,10 @@ def create_app(service: TextGenerationService) -> Starlette:
         return Response(chunk.data, chunk.status, {**chunk.headers, ID_HEADER: record.id})
 
     described = {
-        "/ping": descriptions.HEALTHY,
-        "/health": descriptions.HEALTHY,
-        "/info": descriptions.tgi_info(service),
-        "/v1/models": descriptions.openai_models(service),
+        "/ping": HEALTHY,
+        "/health": HEALTHY,
+        "/info": tgi_info(service),
+        "/v1/models": openai_models(service),
     }
     return Starlette(
         routes=[
@@ -167,3 +174,30 @@ async def _read_body(request: Request) -> bytes:
         body += part
         check(len(body))
     return bytes(body)
+
+
+def openai_models(service: TextGenerationService) -> dict[str, Any]:
+    model = {"id": service.settings.model_name, "object": "model", "created": int(time.time()), "owned_by": OWNER}
+    model |= {"max_model_len": service.engine.capacity.context}
+    adapters = [model | {"id": name, "parent": model["id"]} for name in service.adapters.names]
+    return {"object": "list", "data": [model, *adapters]}
+
+
+def tgi_info(service: TextGenerationService) -> dict[str, Any]:
+    capacity = service.engine.capacity
+    return {
+        "model_id": service.settings.model_name,
+        "model_sha": service.settings.revision,
+        "model_dtype": str(service.backend.dtype),
+        "model_device_type": service.backend.device.type,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": capacity.sequences + service.settings.max_queued_requests,
+        "max_best_of": MOST_SEQUENCES,
+        "max_stop_sequences": MOST_STOPS,
+        "max_input_tokens": capacity.context - 1,
+        "max_total_tokens": capacity.context,
+        "max_batch_total_tokens": capacity.pages * PAGE_TOKENS,
+        "max_batch_size": capacity.sequences,
+        "max_client_batch_size": MOST_PROMPTS,
+        "router": OWNER,
+    }

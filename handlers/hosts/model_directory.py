@@ -1,12 +1,16 @@
-"""Write a DJL model directory: the shipped model.py, and the shipped serving.properties with some options changed."""
+"""Read and write a DJL model directory: its serving.properties and its model.py."""
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import javaproperties
+
+from utilities.errors import LoadError
+from utilities.files import read_text
 
 SOURCE_ROOT = Path(__file__).parents[2]
 PACKAGED = Path(__file__).parent / "shipped"  # where setup.py puts the two files in a wheel
@@ -44,3 +48,17 @@ def _spelling(key: str) -> str:
     device, dot, name = key.lower().rpartition(".")
     plain = {each.lower(): each for each in PLAIN_KEYS}.get(name)
     return f"{device}{dot}{plain}" if plain else f"option.{key}"
+
+
+def read_options(file: Path) -> dict[str, str]:
+    """Without the `option.` prefix. Empty if there is no such file."""
+    try:
+        entries = javaproperties.loads(read_text(file)) if file.is_file() else {}
+    except javaproperties.InvalidUEscapeError as error:
+        raise LoadError(f"{file}: {error}. A backslash must be doubled") from None
+    return {key.removeprefix("option."): value.strip() for key, value in entries.items()}
+
+
+def options_in_environment() -> dict[str, str]:
+    named = ((name, value) for name, value in os.environ.items() if name.startswith("OPTION_") and value)
+    return {name.removeprefix("OPTION_").lower(): value for name, value in named}

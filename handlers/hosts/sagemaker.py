@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from handlers.hosts import direct
-from handlers.hosts.properties import options_in_environment, read_options
+from handlers.hosts import llm
+from handlers.hosts.model_directory import options_in_environment, read_options
 from handlers.service import TextGenerationService
 from utilities.errors import RequestError
-from utilities.exchange import Call
 from utilities.formats.chat import ChatOrder
 from utilities.input_processing import choose_format, read_body
 from utilities.machine import default_threads
 from utilities.output_formatting import JSON
+from utilities.types import Call
 
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
 
@@ -42,7 +42,7 @@ def model_fn(model_dir: str, context: Any = None) -> TextGenerationService:
     }
     # One at a time, so that each sizes its cache from what the others left. The lock dies with its holder.
     with FileLock(Path(tempfile.gettempdir(), f"djl-llm-loading-{os.getuid()}.lock")):
-        return direct.load(properties)
+        return llm.load(properties)
 
 
 def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> Any:
@@ -60,7 +60,7 @@ def predict_fn(data: Any, model: TextGenerationService) -> Any:
     order = format_class.parse(body, model.served, "invocations")
     if order.framing != "json":
         raise RequestError("stream: SageMaker's Hugging Face toolkit cannot stream. Use a DJL package for that")
-    (chunk,) = direct.chunks(model, replace(order, default_new_tokens=CHAT_NEW_TOKENS) if is_chat else order)
+    (chunk,) = llm.chunks(model, replace(order, default_new_tokens=CHAT_NEW_TOKENS) if is_chat else order)
     with contextlib.suppress(ValueError):  # an output formatter may have returned other text
         return json.loads(chunk.data)
     return chunk.data

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from utilities.exchange import Cancel, Chunk, Send
+from utilities.types import Cancel, Chunk, Send
 
 # More than asyncio's own, since requests for an adapter that is loading wait in them.
 _STARTERS = ThreadPoolExecutor(256, thread_name_prefix="start")

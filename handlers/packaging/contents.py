@@ -12,19 +12,19 @@ from handlers.families import service_for
 from handlers.hosts.model_directory import SOURCE_ROOT, properties_text, shipped
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
+from utilities.checkpoint.files import ADAPTER_CONFIG, small_files, weight_files
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.cpu.build import INSTRUCTION_SETS, BuildError
 from utilities.kernels.cpu.library import library_file
-from utilities.model.adapters import FOLDER, adapters_in, refusal
-from utilities.model.checkpoint import Checkpoint
-from utilities.model.files import ADAPTER_CONFIG, small_files, weight_files
-from utilities.model.low_rank import servable_deltas
-from utilities.model.peft import PeftAdapter
-from utilities.model.selection import WHEEL_FOLDER, wheel_folders
+from utilities.lora.peft import PeftAdapter
+from utilities.lora.registry import FOLDER, adapters_in, refusal
+from utilities.lora.serving import servable_deltas
+from utilities.model.backend_selection import WHEEL_FOLDER, wheel_folders
 from utilities.model.spec import DecoderSpec
-from utilities.model.vocabulary import load_tokenizer
 from utilities.model.weights import StoredWeights
 from utilities.settings import Settings, is_known, report_unused_options
+from utilities.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

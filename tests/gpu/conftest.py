@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.support import driving
-from utilities.kernels.gpu.card import INTERPRETER, find_card
+from utilities.kernels.gpu.gpu_info import INTERPRETER, find_card
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 

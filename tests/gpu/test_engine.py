@@ -15,11 +15,11 @@ from tests.support import driving, mpt_reference
 from tests.support.checkpoints import mpt_config, mpt_weights, write, write_llama
 from tests.support.driving import divergence_from, generate, in_transformers, random_prompt, token_ids
 from utilities.errors import LoadError
-from utilities.generation import Request, Stopping
 from utilities.kernels.gpu import rowwise
-from utilities.kernels.gpu.card import INTERPRETER
-from utilities.model import selection
+from utilities.kernels.gpu.gpu_info import INTERPRETER
+from utilities.model import backend_selection
 from utilities.model.weights import tensor_shapes
+from utilities.types import Request, Stopping
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CROWDED = {"max_rolling_batch_prefill_tokens": 40, "kv_cache_tokens": 128, "max_model_len": 128}
@@ -77,7 +77,7 @@ def test_a_wrong_kernel_fails_the_self_check(models, load_on_card, card, no_flas
     monkeypatch.setattr(rowwise, "activate", lambda x, _, gated: activate(x, "relu", gated))
     with pytest.raises(LoadError, match=r"attention_backend=triton cannot be had.*self-check"):
         load_on_card(models["llama"][0], attention_backend="triton")
-    monkeypatch.setattr(selection, "find_card", lambda _: card)
+    monkeypatch.setattr(backend_selection, "find_card", lambda _: card)
     assert load_on_card(models["llama"][0], device_id=0).backend.description.startswith("torch")
     assert "slower than triton: it failed the self-check" in caplog.text
 
@@ -87,7 +87,7 @@ def test_a_kernel_that_raises_steps_down(tiny_mpt, load_on_card, card, no_flash_
         raise RuntimeError("no kernel image is available")
 
     monkeypatch.setattr(rowwise, "normalise", no_image)
-    monkeypatch.setattr(selection, "find_card", lambda _: replace(card, has_bf16=False))
+    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(card, has_bf16=False))
     service = load_on_card(tiny_mpt, device_id=0)
     assert "slower than triton: it raised RuntimeError: no kernel image" in caplog.text
     assert len(token_ids(generate(service, "Monday", max_new_tokens=2, ignore_eos_token=True))) == 2
@@ -95,7 +95,9 @@ def test_a_kernel_that_raises_steps_down(tiny_mpt, load_on_card, card, no_flash_
 
 def test_bf16_becomes_fp16_on_a_card_without_it(tiny_mpt, load_on_card, card, monkeypatch, caplog):
     asked = []
-    monkeypatch.setattr(selection, "find_card", lambda index: asked.append(index) or replace(card, has_bf16=False))
+    monkeypatch.setattr(
+        backend_selection, "find_card", lambda index: asked.append(index) or replace(card, has_bf16=False)
+    )
     assert load_on_card(tiny_mpt, device_id=3, attention_backend="torch").backend.dtype == torch.float16
     assert "has no bf16" in caplog.text
     assert asked == [3]

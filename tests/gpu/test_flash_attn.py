@@ -11,8 +11,8 @@ from tests.support import mpt_reference, wheels
 from tests.support.checkpoints import mpt_config, mpt_weights, write_llama, write_mpt
 from tests.support.driving import divergence_from, in_transformers, random_prompt
 from utilities.errors import LoadError
-from utilities.kernels.gpu.wheels import fitting_name
-from utilities.model import selection
+from utilities.kernels.gpu.flash_wheels import fitting_name
+from utilities.model import backend_selection
 
 pytestmark = pytest.mark.usefixtures("no_flash_attn")
 PROMPTS = [random_prompt(35), random_prompt(7)]
@@ -21,7 +21,7 @@ PROMPTS = [random_prompt(35), random_prompt(7)]
 @pytest.fixture
 def load_automatically(load_on_card, card, monkeypatch):
     """As on an Ampere card, with nothing forced."""
-    monkeypatch.setattr(selection, "find_card", lambda _: replace(card, capability=(8, 0)))
+    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(card, capability=(8, 0)))
     return partial(load_on_card, device_id=0, enforce_eager=True)
 
 

@@ -7,8 +7,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support import operations
+from utilities.kernels.batch import Batch, Piece, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
-from utilities.kernels.interface import Attention, Batch, Piece, Projection, StepLimits
+from utilities.kernels.interface import Attention
+from utilities.quantization.formats import Projection
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 # The interpreter cannot multiply bf16.

@@ -12,10 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from utilities.kernels.batch import Batch, Piece, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
-from utilities.kernels.gpu.card import Card
-from utilities.kernels.interface import Attention, Batch, Piece, Rope, StepLimits
-from utilities.model.assembly import assemble_decoder
+from utilities.kernels.gpu.gpu_info import Card
+from utilities.kernels.interface import Attention, Rope
+from utilities.model.loading import assemble_decoder
 from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.model.weights import tensor_shapes
 

@@ -10,8 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from handlers.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
-from utilities.exchange import Call
-from utilities.generation import Request, Stopping
+from utilities.types import Call, Request, Stopping
 
 
 def load(folder, **options):

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from utilities.engine.pages import pages_for
-from utilities.kernels.int8 import quantized
-from utilities.kernels.interface import Attention, Batch, Norm, Piece, Projection, Rope, StepLimits
+from utilities.engine.kv_cache import pages_for
+from utilities.kernels.batch import Batch, Piece, StepLimits
+from utilities.kernels.interface import Attention, Norm, Rope
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.model.positions import alibi_slopes
+from utilities.quantization.formats import Projection
+from utilities.quantization.int8 import quantized
 
 LINEAR_OPTIONS = st.fixed_dictionaries(
     {

@@ -3,7 +3,7 @@
 import zipfile
 
 from tests.support.tools import SUPPORT
-from utilities.kernels.gpu.wheels import fitting_name
+from utilities.kernels.gpu.flash_wheels import fitting_name
 
 WORKING = (SUPPORT / "flash_attn_in_torch.py").read_text()
 # Needs no import of its own, so that its probe is quick.

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.driving import chunks_for, load
-from utilities.exchange import Call
 from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
 from utilities.formats.lmi import LmiParameters
 from utilities.input_processing import ROUTE_FORMATS, read_body
+from utilities.types import Call
 
 BODY = '{"inputs": "café"}'
 VALUES = st.recursive(

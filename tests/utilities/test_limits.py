@@ -12,8 +12,8 @@ from handlers.hosts.streaming import stream_chunks
 from tests.support.driving import chunks_for, load
 from tests.support.tools import ROOT
 from utilities.errors import LoadError
-from utilities.exchange import Call
-from utilities.model.adapters import Adapters
+from utilities.lora.registry import Adapters
+from utilities.types import Call
 
 MANUAL = (ROOT / "docs/operations.md").read_text()
 

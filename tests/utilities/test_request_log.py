@@ -4,7 +4,7 @@ import re
 from threading import Event
 
 from tests.support.driving import chunks_for, fail_at_step, load
-from utilities.exchange import Call
+from utilities.types import Call
 
 
 def test_however_a_request_ends_it_has_one_line_with_its_true_status(tiny_mpt, caplog):

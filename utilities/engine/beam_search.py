@@ -12,14 +12,14 @@ from operator import attrgetter
 
 import numpy as np
 
-from utilities.engine.host_picking import Logits, edited, filtered, likeliest_of
-from utilities.engine.sampling import GREEDY, Pick, Question, Sampler, no_pick
+from utilities.engine.output_processor import Transcriber
+from utilities.engine.sampling.host_sampler import Logits, edited, filtered, likeliest_of
+from utilities.engine.sampling.state import GREEDY, Pick, Question, Sampler, no_pick
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence, Work
-from utilities.engine.transcriber import Transcriber
-from utilities.generation import Beams, FinishReason, Generated, Request
-from utilities.model.vocabulary import Vocabulary
 from utilities.stopping_criteria import finish_by_token
+from utilities.text.tokenizer import Vocabulary
+from utilities.types import Beams, FinishReason, Generated, Request
 
 WHOLE_DISTRIBUTION = replace(GREEDY, wants_distribution=True)
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from utilities.engine.pages import pages_for
+from utilities.engine.kv_cache import pages_for
 from utilities.errors import LoadError
+from utilities.kernels.batch import PAGE_TOKENS, StepLimits
 from utilities.kernels.gpu.graphs import bucket_sizes
-from utilities.kernels.interface import PAGE_TOKENS, Backend, StepLimits
+from utilities.kernels.interface import Backend
 from utilities.machine import available_memory
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings

@@ -9,14 +9,14 @@ from typing import Protocol, TypeAlias
 
 from utilities.engine.beam_search import BeamSearch
 from utilities.engine.capacity import Capacity
-from utilities.engine.continuation import Continuation
-from utilities.engine.pages import PagePool
-from utilities.engine.sampling import GREEDY, Outcome, Pick, Question
+from utilities.engine.generation import Continuation
+from utilities.engine.kv_cache import PagePool
+from utilities.engine.sampling.state import GREEDY, Outcome, Pick, Question
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence, Work
 from utilities.errors import RequestError, as_request_error
-from utilities.generation import Beams, Event, Failed, Generated, Request
-from utilities.model.vocabulary import Vocabulary
+from utilities.text.tokenizer import Vocabulary
+from utilities.types import Beams, Event, Failed, Generated, Request
 
 Runner: TypeAlias = Callable[[list[Work], list[Question]], list[Outcome]]
 

@@ -13,19 +13,20 @@ from typing import Protocol
 
 import torch
 
+from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.engine import Runner
-from utilities.engine.runner import DecoderRunner
-from utilities.engine.transformers_runner import TransformersRunner
+from utilities.engine.runners.decoder import DecoderRunner
+from utilities.engine.runners.transformers import TransformersRunner
 from utilities.errors import LoadError, RequestError
-from utilities.kernels.interface import PAGE_TOKENS, Adapter, Backend
-from utilities.model.adapters import LoadedAdapter
-from utilities.model.assembly import assemble_decoder
-from utilities.model.checkpoint import Checkpoint
+from utilities.kernels.batch import PAGE_TOKENS, Adapter
+from utilities.kernels.interface import Backend
+from utilities.lora.peft import Delta, PeftAdapter
+from utilities.lora.registry import LoadedAdapter
+from utilities.lora.serving import digest_of, servable_deltas, sites_of
+from utilities.model.backend_selection import select_backend, select_device
 from utilities.model.decoder import Peers
-from utilities.model.low_rank import digest_of, servable_deltas, sites_of
-from utilities.model.peft import Delta, PeftAdapter
-from utilities.model.selection import select_backend, select_device
+from utilities.model.loading import assemble_decoder
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
 from utilities.model.weights import RandomWeights, StoredWeights, Weights, weight_bytes, weight_type

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from operator import attrgetter
 
-from utilities.engine.pages import PagePool
+from utilities.engine.kv_cache import PagePool
 from utilities.engine.sequence import Sequence, Work
-from utilities.kernels.interface import PAGE_TOKENS, SCORED_ROWS
+from utilities.kernels.batch import PAGE_TOKENS, SCORED_ROWS
 
 
 class Scheduler:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from utilities.engine.pages import pages_for
-from utilities.engine.prompt_lookup import PromptLookup
-from utilities.kernels.interface import PAGE_TOKENS
+from utilities.engine.kv_cache import pages_for
+from utilities.engine.speculative import PromptLookup
+from utilities.kernels.batch import PAGE_TOKENS
 
 if TYPE_CHECKING:
-    from utilities.model.adapters import LoadedAdapter
+    from utilities.lora.registry import LoadedAdapter
 
 
 @dataclass(eq=False)

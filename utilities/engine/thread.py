@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from utilities.engine.engine import Engine
 from utilities.errors import RequestError, as_request_error, log_failure
-from utilities.generation import Event, Failed, Request
+from utilities.types import Event, Failed, Request
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,13 @@ from typing import Any
 from pydantic import Field
 
 from utilities.errors import RequestError
-from utilities.exchange import Route
+from utilities.formats.base import Answer, Prompt, Served
 from utilities.formats.messages import Conversation, reply_in, with_turn_stops
 from utilities.formats.openai import FINISH_REASONS, OpenAiOrder, OpenAiParameters
-from utilities.formats.order import Answer, Prompt, Served
 from utilities.formats.parameters import Integer
-from utilities.formats.structure import grammar_of, rule_of
-from utilities.formats.tools import TAGGED, Call, Calling, Dialect, Tool, dialect_of, in_plain_messages
-from utilities.generation import Token
+from utilities.formats.structured_output import grammar_of, rule_of
+from utilities.text.tool_calls import TAGGED, Call, Calling, Dialect, Tool, dialect_of, in_plain_messages
+from utilities.types import Route, Token
 
 
 class ChatParameters(OpenAiParameters):

@@ -10,13 +10,12 @@ from typing import Any
 from pydantic import Field
 
 from utilities.errors import RequestError
-from utilities.exchange import Route
+from utilities.formats.base import Answer, Prompt, Served, listed_prompts, prompts_in
 from utilities.formats.openai import FINISH_REASONS, OpenAiOrder, OpenAiParameters
-from utilities.formats.order import Answer, Prompt, Served, listed_prompts, prompts_in
 from utilities.formats.parameters import Integer
-from utilities.formats.structure import grammar_of
-from utilities.generation import Token
-from utilities.model.vocabulary import Vocabulary
+from utilities.formats.structured_output import grammar_of
+from utilities.text.tokenizer import Vocabulary
+from utilities.types import Route, Token
 
 
 class CompletionParameters(OpenAiParameters):

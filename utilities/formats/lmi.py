@@ -8,13 +8,11 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from utilities.errors import RequestError
-from utilities.exchange import Route
-from utilities.formats.order import Answer, Answers, Framing, Order, Prompt, Served, prompts_in
+from utilities.errors import RequestError, validated
+from utilities.formats.base import Answer, Answers, Framing, Order, Prompt, Served, prompts_in
 from utilities.formats.parameters import Integer, Parameters, refuse_if_set, unheeded
-from utilities.formats.structure import grammar_of
-from utilities.generation import Token
-from utilities.validation import validated
+from utilities.formats.structured_output import grammar_of
+from utilities.types import Route, Token
 
 Self = TypeVar("Self", bound="LmiOrder")
 

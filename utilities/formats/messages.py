@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import from_json
 
-from utilities.formats.order import Answer
+from utilities.formats.base import Answer
 from utilities.formats.parameters import Parameters
-from utilities.model.chat import Chat
+from utilities.text.chat_templates import Chat
 
 MOST_MESSAGES = 16384
 

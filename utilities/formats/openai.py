@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from utilities.errors import RequestError
-from utilities.formats.order import Answer, Answers, Framing, Order, Served
+from utilities.formats.base import Answer, Answers, Framing, Order, Served
 from utilities.formats.parameters import Parameters, refuse_if_set, unheeded
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}

@@ -8,9 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from utilities.errors import RequestError
-from utilities.generation import Beams, Sampling
-from utilities.validation import validated
+from utilities.errors import RequestError, validated
+from utilities.types import Beams, Sampling
 
 MOST_SEQUENCES = 128
 MOST_STOPS = 256

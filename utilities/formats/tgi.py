@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from utilities.errors import RequestError
-from utilities.exchange import Route
+from utilities.formats.base import Answer, Served
 from utilities.formats.lmi import LmiOrder, LmiParameters
-from utilities.formats.order import Answer, Served
-from utilities.generation import Token
+from utilities.types import Route, Token
 
 # The `text-generation` client sends every parameter, set or not. Nothing else sends all of these.
 CLIENT_KEYS = frozenset(["best_of", "decoder_input_details", "do_sample", "truncate", "typical_p", "watermark"])

@@ -8,12 +8,14 @@ from functools import partial
 import torch
 
 from utilities.errors import UnavailableError
-from utilities.kernels.interface import Backend, Batch, LowRank, Piece, Projection, StepLimits
+from utilities.kernels.batch import Batch, Piece, StepLimits
+from utilities.kernels.interface import Backend, LowRank
 from utilities.kernels.reference import TorchBackend
-from utilities.model.assembly import assemble_decoder
 from utilities.model.decoder import SITES
+from utilities.model.loading import assemble_decoder
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import RandomWeights
+from utilities.quantization.formats import Projection
 
 VOCABULARY = 128
 PAGES = ([4, 1, 3], [0, 5], [2])

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
-from utilities.model.checkpoint import Checkpoint
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import torch
 
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
-from utilities.kernels.int8 import BYTES_PER_WEIGHT
 from utilities.kernels.interface import dtype_name
-from utilities.model.checkpoint import Checkpoint
 from utilities.model.spec import DecoderSpec, WeightNames
+from utilities.quantization.int8 import BYTES_PER_WEIGHT
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,20 @@
-"""DJL's async, rolling-batch and plain modes, behind one `handle`."""
+"""Everything that knows DJL Serving: its entry points for every mode, and a launcher for its server."""
 
-from handlers.hosts.djl.adapter_calls import register_adapter, unregister_adapter, update_adapter
-from handlers.hosts.djl.dispatch import create_handle, handle
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from handlers.hosts.djl.dispatch import create_handle, handle
+    from handlers.hosts.djl.lora_api import register_adapter, unregister_adapter, update_adapter
 
 __all__ = ["create_handle", "handle", "register_adapter", "unregister_adapter", "update_adapter"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import a public name on first use, so that the launcher does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "lora_api" if name.endswith("_adapter") else "dispatch"
+    return getattr(import_module(f"{__name__}.{module}"), name)

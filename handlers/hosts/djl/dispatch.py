@@ -10,18 +10,18 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from handlers.djl_messages import add_frame, new_output
 from handlers.families import service_for
-from handlers.hosts.djl.adapter_memory import AdapterMemory
-from handlers.hosts.djl.encoding import as_written
-from handlers.hosts.djl.metric_lines import start_reporting
-from handlers.hosts.djl.rolling import RollingBatch
-from handlers.hosts.djl.starting import Service, starter_for
+from handlers.hosts.djl.lora_replay import AdapterMemory
+from handlers.hosts.djl.metrics import start_reporting
+from handlers.hosts.djl.properties import as_written
+from handlers.hosts.djl.rolling_batch import RollingBatch
+from handlers.hosts.djl.server import is_worker
 from handlers.hosts.djl.stream_end import with_lone_end
-from handlers.hosts.djl_worker import is_worker
+from handlers.hosts.djl.submission import Service, starter_for
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
-from utilities.access import KEY_VARIABLE, api_key
+from utilities.api_key import KEY_VARIABLE, api_key
+from utilities.djl_messages import add_frame, new_output
 from utilities.errors import LoadError
 from utilities.settings import report_overridden_variables
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support import hosts, wheels
 from tests.support.checkpoints import mpt_config
 from tests.support.tools import ROOT
-from utilities.kernels.gpu.wheels import fitting_name
+from utilities.kernels.gpu.flash_wheels import fitting_name
 
 
 def doctor(*arguments):

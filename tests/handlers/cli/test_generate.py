@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from handlers.cli.prompts_file import read_prompts
+from handlers.cli.generate import read_prompts
 from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from tests.support.tools import ROOT, djl_llm

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from handlers.cli.options import gather_properties
-from handlers.hosts.djl.encoding import as_written
+from handlers.hosts.djl.properties import as_written
 from handlers.hosts.model_directory import write_model_directory
 from tests.support import hosts
 from tests.support.checkpoints import write_mpt

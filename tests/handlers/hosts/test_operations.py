@@ -14,7 +14,7 @@ import pytest
 from handlers.hosts.addresses import Address, management_address, warn_if_exposed
 from tests.support import hosts
 from tests.support.tools import SUPPORT
-from utilities.access import KEY_VARIABLE
+from utilities.api_key import KEY_VARIABLE
 
 KEY, SECRET = "k3y-0f-the-test", "my-diagnosis"
 PROMPT = f"{SECRET} " * 8

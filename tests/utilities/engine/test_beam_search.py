@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, generate, generated_by_transformers, load, token_ids
-from utilities.generation import Beams, Request, Stopping
+from utilities.types import Beams, Request, Stopping
 
 
 def all_token_ids(reply):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from handlers.diagnosis import ORDINARY_MODEL
+from handlers.cli.diagnosis import ORDINARY_MODEL
 from tests.support.driving import load
 from utilities.engine import loading
 from utilities.engine.capacity import Footprint, Memory, plan_capacity

@@ -8,12 +8,11 @@ import pytest
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, chunks_for, fail_at_step, generate, load, token_ids
-from utilities.engine.sampling import Sampler
-from utilities.engine.transcriber import Transcriber
+from utilities.engine.output_processor import Transcriber
+from utilities.engine.sampling.state import Sampler
 from utilities.errors import RequestError
-from utilities.exchange import Call
-from utilities.formatters import Formatters
-from utilities.generation import Failed, Request, Stopping
+from utilities.hooks import Formatters
+from utilities.types import Call, Failed, Request, Stopping
 
 
 def test_every_eos_id_is_honoured(tmp_path):

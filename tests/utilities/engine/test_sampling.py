@@ -5,10 +5,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.host_picking import HostPicker, edited, filtered
-from utilities.engine.sampling import Question, Sampler
-from utilities.generation import Request, Sampling, Stopping
+from utilities.engine.sampling.host_sampler import HostPicker, edited, filtered
+from utilities.engine.sampling.state import Question, Sampler
 from utilities.kernels.interface import StepOutput
+from utilities.types import Request, Sampling, Stopping
 
 
 def random_logits(seed, size=500):

@@ -1,12 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.pages import PagePool, pages_for
-from utilities.engine.prompt_lookup import PromptLookup
+from utilities.engine.kv_cache import PagePool, pages_for
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
-from utilities.kernels.interface import SCORED_ROWS
-from utilities.model.adapters import LoadedAdapter
+from utilities.engine.speculative import PromptLookup
+from utilities.kernels.batch import SCORED_ROWS
+from utilities.lora.registry import LoadedAdapter
 
 JOBS = st.lists(
     st.fixed_dictionaries(

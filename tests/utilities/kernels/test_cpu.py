@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.support import operations
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
-from utilities.kernels.interface import Projection
 from utilities.kernels.reference import ACTIVATIONS
+from utilities.quantization.formats import Projection
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 

@@ -13,9 +13,9 @@ from tests.support import wheels
 from tests.support.hosts import wait_until
 from tests.support.tools import ROOT
 from utilities.errors import UnavailableError
-from utilities.kernels.gpu.card import INTERPRETER
-from utilities.kernels.gpu.flash import load_flash_attention
-from utilities.kernels.gpu.wheels import Build, fitting_name, survey
+from utilities.kernels.gpu.flash_attention import load_flash_attention
+from utilities.kernels.gpu.flash_wheels import Build, fitting_name, survey
+from utilities.kernels.gpu.gpu_info import INTERPRETER
 from utilities.kernels.interface import Attention
 
 OURS = Build.of_this_torch()
@@ -23,7 +23,7 @@ FITTING = fitting_name().replace("<version>", "2.8.3")
 PYTHON = f"cp3{sys.version_info.minor}"
 WORKER = (
     "import logging, pathlib, sys; logging.basicConfig(level='INFO');"
-    "from utilities.kernels.gpu.installation import install; print(install(pathlib.Path(sys.argv[1])))"
+    "from utilities.kernels.gpu.flash_wheels import install; print(install(pathlib.Path(sys.argv[1])))"
 )
 
 

@@ -5,10 +5,10 @@ import torch
 
 from tests.support.checkpoints import write_llama, write_mpt
 from tests.support.driving import divergence, load, random_prompt
-from utilities.kernels.interface import Batch, Piece
+from utilities.checkpoint.reader import Checkpoint
+from utilities.kernels.batch import Batch, Piece
 from utilities.kernels.reference import TorchBackend, TorchOperations
-from utilities.model.assembly import assemble_decoder
-from utilities.model.checkpoint import Checkpoint
+from utilities.model.loading import assemble_decoder
 from utilities.model.weights import StoredWeights
 
 MODELS = [

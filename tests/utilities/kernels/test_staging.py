@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from utilities.kernels.batch import PAGE_TOKENS, Batch, Piece, StepLimits
 from utilities.kernels.gpu.graphs import ONE_TOKEN, GraphedSteps, bucket_sizes
 from utilities.kernels.gpu.staging import CARGO_WORDS, NO_SLOT, Stager
-from utilities.kernels.interface import PAGE_TOKENS, Batch, Piece, StepLimits
 
 CPU = torch.device("cpu")
 LIMITS = StepLimits(tokens=100, sequences=12, pages=48)

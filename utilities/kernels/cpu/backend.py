@@ -9,22 +9,14 @@ from typing import Any
 
 import torch
 
+from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedAdapter, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Pause, Recorder
-from utilities.kernels.interface import (
-    PAGE_TOKENS,
-    Attention,
-    Batch,
-    LowRank,
-    Operations,
-    Projection,
-    Step,
-    StepLimits,
-    StepOutput,
-)
+from utilities.kernels.interface import Attention, LowRank, Operations, Step, StepOutput
+from utilities.quantization.formats import Projection
 
 
 class CpuBackend:

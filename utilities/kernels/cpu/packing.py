@@ -13,8 +13,9 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.abi import PANEL_WIDTH
 from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
-from utilities.kernels.int8 import in_groups
-from utilities.kernels.interface import GROUP_SIZE, LowRank, Projection
+from utilities.kernels.interface import LowRank
+from utilities.quantization.formats import GROUP_SIZE, Projection
+from utilities.quantization.int8 import in_groups
 
 PAIRS = GROUP_SIZE // 2
 

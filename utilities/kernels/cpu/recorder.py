@@ -15,7 +15,8 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.interface import GROUP_SIZE, MOST_SITE_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
+from utilities.kernels.interface import MOST_SITE_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
+from utilities.quantization.formats import GROUP_SIZE
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
 

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from utilities.kernels.gpu.card import Card
+from utilities.kernels.batch import PAGE_TOKENS
+from utilities.kernels.gpu.gpu_info import Card
 from utilities.kernels.gpu.tiling import MOST_SPLITS, Tiling, decode_splits
-from utilities.kernels.interface import PAGE_TOKENS, UNLIMITED_WINDOW, Attention
+from utilities.kernels.interface import UNLIMITED_WINDOW, Attention
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
 

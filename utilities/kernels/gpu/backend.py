@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from utilities.kernels.gpu.card import Card
-from utilities.kernels.gpu.flash import FlashAttention
+from utilities.kernels.batch import StepLimits
+from utilities.kernels.gpu.flash_attention import FlashAttention
+from utilities.kernels.gpu.gpu_info import Card
 from utilities.kernels.gpu.graphs import GraphedSteps, bucket_sizes
 from utilities.kernels.gpu.operations import FusedMatrix, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
-from utilities.kernels.interface import Attention, LowRank, Operations, Projection, Step, StepLimits
-from utilities.kernels.tensors import TensorStorage
+from utilities.kernels.interface import Attention, LowRank, Operations, Step
+from utilities.kernels.reference import TensorStorage
+from utilities.quantization.formats import Projection
 
 
 class AddressedAdapter:

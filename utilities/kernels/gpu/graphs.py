@@ -10,8 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from utilities.kernels.batch import Batch, Piece
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
-from utilities.kernels.interface import Batch, Piece, StepOutput
+from utilities.kernels.interface import StepOutput
 
 # What graphs are captured on. It writes to the first slot of the cache, which is still unused then.
 ONE_TOKEN = Batch.of([Piece([0], start=0, pages=[0], sampled=1)])

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from utilities.kernels.gpu.card import AMPERE, Card
+from utilities.kernels.gpu.gpu_info import AMPERE, Card
 from utilities.kernels.gpu.tiling import FEWEST_ROWS
-from utilities.kernels.interface import GROUP_SIZE, Projection
+from utilities.quantization.formats import GROUP_SIZE, Projection
 
 # Rows, columns and depth. With few rows memory is the limit, and narrow blocks make enough programs to saturate it.
 DECODING_BLOCK = (FEWEST_ROWS, 32, 256)

@@ -12,12 +12,13 @@ from torch.nn import functional
 
 from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import rowwise
-from utilities.kernels.gpu.card import Card
+from utilities.kernels.gpu.gpu_info import Card
 from utilities.kernels.gpu.int8_linear import int8_linear
-from utilities.kernels.gpu.low_rank import add_low_rank
+from utilities.kernels.gpu.lora import add_low_rank
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
-from utilities.kernels.interface import Activation, Attention, Norm, Projection
-from utilities.kernels.tensors import TensorOperations
+from utilities.kernels.interface import Activation, Attention, Norm
+from utilities.kernels.reference import TensorOperations
+from utilities.quantization.formats import Projection
 
 
 @dataclass(frozen=True)

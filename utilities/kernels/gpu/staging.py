@@ -11,8 +11,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
 from utilities.kernels.gpu.tiling import FEWEST_ROWS
-from utilities.kernels.interface import PAGE_TOKENS, Batch, StepLimits
 
 SPAN_FIELDS = 4
 ADAPTED_WORDS = 6  # three int64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from utilities.kernels.gpu.card import AMPERE, Card
+from utilities.kernels.gpu.gpu_info import AMPERE, Card
 from utilities.kernels.interface import Attention
 
 FEWEST_ROWS = 16  # that tensor cores multiply

@@ -1,1 +1,0 @@
-"""Run a model over a whole dataset."""

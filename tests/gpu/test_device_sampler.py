@@ -1,0 +1,70 @@
+"""Batched sampling on the device against the host's, which other tests compare with transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from utilities.engine.sampling.device_sampler import DevicePicker
+from utilities.engine.sampling.host_sampler import HostPicker
+from utilities.engine.sampling.state import Sampler
+from utilities.kernels.interface import StepOutput
+from utilities.types import Request, Sampling, Stopping
+
+VOCABULARY = 200
+SAMPLINGS = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0, 0.3, 1, 2]),
+    top_k=st.sampled_from([0, 1, 20, 5000]),
+    top_p=st.sampled_from([1, 0.9, 0.3, 0]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    typical_p=st.sampled_from([1, 0.6]),
+    repetition_penalty=st.sampled_from([1, 1.7]),
+    frequency_penalty=st.sampled_from([0, 1.5]),
+    no_repeat_ngram_size=st.integers(0, 2),
+    logit_bias=st.sampled_from([{}, {5: 6.0, 199: -3.0}]),
+    seed=st.tuples(st.integers(0, 1000)),
+)
+ROWS = st.lists(
+    st.tuples(SAMPLINGS, st.sampled_from([None, 0, 1, 4]), st.none() | st.integers(0, 9)), min_size=1, max_size=5
+)
+
+
+def question(sampling, logprobs=None, mask_seed=None):
+    asked = Sampler(Request((1, 2), Stopping(9), sampling, logprobs)).question([1, 2, 5, 7, 5])
+    allowed = np.random.default_rng(mask_seed).integers(0, 256, 32, np.uint8)  # more bits than tokens
+    return asked if mask_seed is None else replace(asked, allowed=allowed)
+
+
+def output_on(device, picker, logits):
+    return StepOutput(logits.to(device), torch.from_numpy(picker.cargo).to(device))
+
+
+@given(rows=ROWS, seed=st.integers(0, 1000))
+def test_each_row_gets_the_hosts_pick(card, rows, seed):
+    logits = torch.from_numpy(np.random.default_rng(seed).normal(0, 3, (len(rows), VOCABULARY))).float()
+    questions = [question(*row) for row in rows]
+    picker = DevicePicker(questions)
+    expected = HostPicker(questions).pick(StepOutput(logits, None))
+    for ours, hosts in zip(picker.pick(output_on(card.device, picker, logits)), expected, strict=True):
+        assert ours.token == hosts.token
+        assert ours.logprob == pytest.approx(hosts.logprob, abs=1e-4)
+        assert dict(ours.likeliest) == pytest.approx(dict(hosts.likeliest), abs=1e-4)
+
+
+@given(rows=ROWS)
+def test_nothing_waits_for_the_device_before_the_answers(rows):
+    """Meta tensors have no values, so anything that would read one on the host raises."""
+    picker = DevicePicker([question(*row) for row in rows])
+    assert len(picker.answers(output_on("meta", picker, torch.empty(len(rows), VOCABULARY)))) == len(rows)
+
+
+def test_a_row_of_nan_fails_alone(card):
+    logits = torch.zeros(2, VOCABULARY)
+    logits[0], logits[1, 9] = torch.nan, 50
+    picker = DevicePicker([question(Sampling(temperature=1, top_p=0.9, typical_p=0.9))] * 2)
+    broken, healthy = picker.pick(output_on(card.device, picker, logits))
+    assert (broken.status, healthy.token) == (500, 9)

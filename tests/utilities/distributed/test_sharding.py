@@ -1,0 +1,120 @@
+"""Every kind of decoder, split over ranks that are threads here, with the real gloo between them."""
+
+import threading
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch.distributed as dist
+
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import GPT_SIZES, llama_config, mpt_config, mpt_weights, write, write_llama, write_model
+from tests.support.driving import divergence, generate, load, random_prompt, token_ids, trace
+from utilities.distributed import tensor_parallel
+from utilities.distributed.group import Group
+from utilities.distributed.launcher import Place
+from utilities.distributed.rank import follow
+from utilities.errors import LoadError
+from utilities.model.sharding import Shard
+from utilities.model.weights import weight_bytes
+
+PROMPTS = [random_prompt(length, seed=length) for length in (45, 1, 9)]
+LIMITS = {
+    "dtype": "fp32",
+    "max_rolling_batch_prefill_tokens": 20,
+    "max_rolling_batch_size": 3,
+    "max_model_len": 64,
+    "num_threads": 1,
+}
+SIZES = {"hidden_size": 80, "num_attention_heads": 5, "num_hidden_layers": 2}
+
+
+def mpt(**changes):
+    config = mpt_config(d_model=60, n_heads=6, no_bias=False, **changes)
+    return lambda folder: write(folder, config, mpt_weights(config))
+
+
+def model(config):
+    return lambda folder: write_model(folder, config)
+
+
+MODELS = {
+    "mpt with qk_ln": mpt(attn_config={"qk_ln": True, "clip_qkv": 2}, logit_scale=0.5),
+    "mpt with copies of its KV heads": mpt(
+        attn_config={"qk_ln": True, "attn_type": "grouped_query_attention", "kv_n_heads": 2}
+    ),
+    "llama": lambda folder: write_llama(folder, attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
+    "qwen3": model(llama_config(model_type="qwen3", head_dim=16)),
+    "gpt2": model({"model_type": "gpt2", **GPT_SIZES}),
+    "gptj": model({"model_type": "gptj", "rotary_dim": 8, **GPT_SIZES}),
+    "gpt_neox": model({"model_type": "gpt_neox", "intermediate_size": 100, **SIZES}),
+    "falcon with 5 heads and 1 KV head": model({"model_type": "falcon", **SIZES}),
+    "bloom": model({"model_type": "bloom", "n_embed": 80, "n_head": 5, "n_layer": 2}),
+}
+
+
+@contextmanager
+def on_threads(monkeypatch, folder, ranks, **options):
+    def load_across_threads(settings, checkpoint, spec):
+        def group(rank):
+            return Group(store, Place(rank, ranks, rank, ranks), on_loopback=True)
+
+        def follower(rank):
+            ours = group(rank)
+            follow(ours, tensor_parallel.load_rank(ours, settings, checkpoint, spec))
+
+        for rank in range(1, ranks):
+            threading.Thread(target=follower, args=[rank], daemon=True).start()
+        return tensor_parallel.lead(group(0), settings, checkpoint, spec, ExitStack())
+
+    store = dist.HashStore()
+    monkeypatch.setattr("handlers.service.load_across_ranks", load_across_threads)
+    service = load(folder, tensor_parallel_degree=ranks, **LIMITS, **options)
+    yield service
+    service.close()
+
+
+def assert_same(whole, split):
+    for (tokens, logits), (other_tokens, other_logits) in zip(whole, split, strict=True):
+        assert tokens == other_tokens
+        assert divergence(logits, other_logits) < 1e-8
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_ranks_give_the_whole_models_logits(tmp_path, monkeypatch, backend, name, ranks):
+    folder = MODELS[name](tmp_path)
+    with on_threads(monkeypatch, folder, ranks, attention_backend=backend) as service:
+        assert_same(trace(load(folder, attention_backend=backend, **LIMITS), PROMPTS, 3), trace(service, PROMPTS, 3))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "falcon with 5 heads and 1 KV head"])
+def test_adapters_follow_the_shards_and_their_replacements(tmp_path, monkeypatch, name):
+    folder = MODELS[name](tmp_path / "base")
+    whole, names = load(folder, **LIMITS), ["a", None, "a"]
+    with on_threads(monkeypatch, folder, 3) as split:
+        for seed in (0, 1):
+            for service in (whole, split):
+                service.adapters.register("a", write_adapter(tmp_path / "adapter", folder, seed))
+            assert_same(trace(whole, PROMPTS, 3, names), trace(split, PROMPTS, 3, names))
+
+
+def test_beams_and_prompt_scores_survive_the_split(tmp_path, monkeypatch):
+    whole = load(write_llama(tmp_path), **LIMITS)
+    with on_threads(monkeypatch, tmp_path, 2) as split:
+        for parameters in ({"num_beams": 3}, {"decoder_input_details": True, "temperature": 1, "seed": 1}):
+            expected, actual = (generate(each, "xyzzy" * 6, max_new_tokens=5, **parameters) for each in (whole, split))
+            assert token_ids(actual) == token_ids(expected)
+    scores = [[token["log_prob"] for token in each["details"]["prefill"][1:]] for each in (actual, expected)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_each_rank_holds_about_its_share_of_smollm(smollm_service, ranks):
+    spec, dtype = smollm_service.spec, smollm_service.backend.dtype
+    shares = [weight_bytes(Shard(spec, rank, ranks).spec, dtype) / weight_bytes(spec, dtype) for rank in range(ranks)]
+    assert shares == pytest.approx([1 / ranks] * ranks, rel=0.2)
+
+
+def test_more_ranks_than_heads_are_refused(tiny_mpt):
+    with pytest.raises(LoadError, match="limit is the model's 4 heads"):
+        load(tiny_mpt, tensor_parallel_degree=5)

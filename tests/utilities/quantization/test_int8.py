@@ -1,0 +1,80 @@
+"""option.quantize=int8, against transformers."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.adapters import in_peft, write_adapter
+from tests.support.checkpoints import GPT_SIZES, write_llama, write_model, write_mpt
+from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
+from utilities.engine.kv_cache import pages_for
+from utilities.kernels.batch import SCORED_ROWS, Batch, Piece
+from utilities.quantization.formats import Projection
+from utilities.quantization.int8 import quantized, widened
+
+PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
+TEXT = (  # the opening of Pride and Prejudice
+    "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
+    "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood, this "
+    "truth is so well fixed in the minds of the surrounding families, that he is considered the rightful property of "
+    'some one or other of their daughters. "My dear Mr. Bennet," said his lady to him one day, "have you heard that '
+    'Netherfield Park is let at last?" Mr. Bennet replied that he had not. "But it is," returned she; "for Mrs. Long '
+    'has just been here, and she told me all about it." Mr. Bennet made no answer.'
+)
+
+
+def test_each_weight_is_within_half_a_step_of_its_own_group():
+    weight = torch.randn(5, 80, generator=torch.Generator().manual_seed(0))
+    weight[:, 32:64] *= 1000
+    weight[0] = 0
+    error = (widened(quantized(Projection(weight), weight.device), slice(None), torch.float32) - weight).abs()
+    for group, errors in zip(weight.split(32, dim=1), error.split(32, dim=1), strict=True):
+        assert (errors.amax(1) <= group.abs().amax(1) / 127 * 0.501).all()
+
+
+def round_the_checkpoint(folder):
+    """To values that int8 holds exactly, so that only the kernels' own error is left."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2:
+            tensors[name] = widened(quantized(Projection(tensor), tensor.device), slice(None), torch.float32)
+    save_file(
+        {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return folder
+
+
+def test_the_kernels_add_next_to_nothing_to_the_rounding_with_an_adapter_or_without(tmp_path, any_backend):
+    base = round_the_checkpoint(write_llama(tmp_path / "base"))
+    adapter = write_adapter(tmp_path / "adapter", base)
+    service = load(base, dtype="fp32", quantize="int8", adapters={"a": adapter}, max_model_len=64, **any_backend)
+    oracles = [in_transformers(base), in_peft(adapter, base)]
+    for oracle, (tokens, logits) in zip(oracles, trace(service, PROMPTS, 3, [None, "a"]), strict=True):
+        assert divergence(oracle(tokens[:-1])[-3:], logits) < 1e-6
+
+
+@pytest.mark.parametrize("family", ["mpt", "gpt2"])
+def test_other_layouts_are_rounded_and_stay_close(tmp_path, backend, family):
+    folder = write_mpt(tmp_path) if family == "mpt" else write_model(tmp_path, {"model_type": "gpt2", **GPT_SIZES})
+    service = load(folder, dtype="fp32", quantize="int8", attention_backend=backend)
+    assert 1e-6 < divergence_from(in_transformers(folder), service, PROMPTS) < 5e-3
+
+
+def test_smollm_on_real_text(smollm):
+    """The limit is what llama.cpp's q8_0 reaches. docs/performance.md has both on a longer text."""
+    service = load(smollm, quantize="int8")
+    tokens = service.vocabulary.encode(TEXT, False)
+    pages, rows = range(pages_for(len(tokens))), []
+    for start in range(0, len(tokens), SCORED_ROWS):
+        chunk = tokens[start : start + SCORED_ROWS]
+        rows.append(service.engine.runner.forward(Batch.of([Piece(chunk, start, pages, len(chunk))])).logits.clone())
+    expected, actual = in_transformers(smollm)(tokens).log_softmax(-1), torch.cat(rows).log_softmax(-1)
+    assert 1e-4 < (expected.exp() * (expected - actual)).sum(-1).mean() < 0.0038
+
+
+def test_a_model_on_transformers_says_that_it_is_not_quantized(tmp_path, caplog):
+    service = load(
+        write_model(tmp_path, {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 1}), quantize="int8"
+    )
+    assert "no effect on transformers: option.quantize" in caplog.text
+    assert (service.engine.capacity.kept_pages, service.engine.capacity.guesses) == (0, 0)

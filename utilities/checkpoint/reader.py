@@ -1,0 +1,79 @@
+"""A checkpoint's config and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, KeysView
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from utilities.checkpoint.files import read_config, weight_files
+from utilities.errors import LoadError
+
+
+class Checkpoint:
+    """Each read maps its file anew, so a tensor's pages leave the process as soon as the tensor is dropped."""
+
+    def __init__(self, folder: Path, *, with_weights: bool = True) -> None:
+        self.folder = folder
+        self._with_weights = with_weights
+        self.config: dict[str, Any] = read_config(folder)
+
+    @property
+    def tensor_names(self) -> KeysView[str]:
+        return self._file_of.keys()
+
+    @property
+    def stated_dtype(self) -> torch.dtype:
+        """For when there are no weights to look at."""
+        stated = self.config.get("dtype") or self.config.get("torch_dtype")
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(str(stated), torch.float16)
+
+    def read(self, name: str) -> torch.Tensor:
+        file = self._file_of.get(name)
+        if file is None:
+            raise LoadError(f"{self.folder} has no tensor {name}, which its config.json calls for")
+        with _reading(file):
+            if file.suffix != ".safetensors":
+                return _unpickle(file)[name].detach()
+            with safe_open(file, framework="pt") as tensors:
+                tensor: torch.Tensor = tensors.get_tensor(name)
+                return tensor
+
+    @cached_property
+    def _file_of(self) -> dict[str, Path]:
+        files = weight_files(self.folder) if self._with_weights else []
+        return {name: file for file in files for name in self._names_in(file)}
+
+    def _names_in(self, file: Path) -> list[str]:
+        with _reading(file):
+            if file.suffix != ".safetensors":
+                return list(_unpickle(file))
+            with safe_open(file, framework="pt") as tensors:
+                return list(tensors.keys())
+
+
+def read_tensors(file: Path) -> dict[str, torch.Tensor]:
+    with _reading(file):
+        tensors = load_file(file) if file.suffix == ".safetensors" else _unpickle(file)
+        return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def _unpickle(file: Path) -> dict[str, torch.Tensor]:
+    stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    tensors: dict[str, torch.Tensor] = stored.get("model", stored)  # a trainer's checkpoint has them one level down
+    return tensors
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # pickle, zip and safetensors each raise kinds of their own
+        reason = str(error).partition("\n")[0]
+        raise LoadError(f"{file} is damaged or holds more than tensors: {reason}") from error

@@ -1,0 +1,1 @@
+"""Tensor parallelism, and the processes and process groups that it runs on."""

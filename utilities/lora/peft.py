@@ -1,0 +1,118 @@
+"""Read a PEFT LoRA folder. What it changes is taken from its tensors, and by how much from its config."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from utilities.checkpoint.files import ADAPTER_CONFIG, ADAPTER_FILES, read_json
+from utilities.checkpoint.reader import read_tensors
+from utilities.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+# Those that we act on, and those that matter only to training or that the tensors already show.
+UNDERSTOOD = frozenset(
+    """
+    alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying eva_config
+    exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config
+    lora_alpha lora_bias lora_dropout lora_ga_config megatron_config megatron_core modules_to_save peft_type
+    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules task_type use_dora use_rslora
+    """.split()
+)
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+KEY = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
+WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
+# What transformers puts before the names of the model without its head. Some checkpoints were saved without it.
+BASE_PREFIXES = ("transformer.", "model.", "gpt_neox.")
+HEADS = ("lm_head", "embed_out")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """In fp32. `up @ down` is the change to a weight of [outputs, inputs]."""
+
+    down: Tensor
+    up: Tensor  # scaled
+    bias: Tensor | None  # scaled
+    magnitude: Tensor | None  # DoRA's
+    of_embedding: bool
+
+
+class PeftAdapter:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / ADAPTER_CONFIG).is_file():
+            raise LoadError(f"{folder} has no {ADAPTER_CONFIG}")
+        self.folder, self.config = folder, read_json(folder / ADAPTER_CONFIG)
+        _refuse_variants(self.config)
+        file = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
+        if file is None:
+            raise LoadError(f"{folder} has no {' and no '.join(ADAPTER_FILES)}")
+        self.file = file
+        parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+        self.replacements: dict[str, Tensor] = {}  # whole tensors, by name
+        for key, tensor in read_tensors(file).items():
+            name = key.removeprefix("base_model.model.")
+            if not tensor.isfinite().all():
+                raise LoadError(f"{name} has values that are not finite")
+            if match := KEY.fullmatch(name):
+                parts[match[1]][match[2] + (match[3] or "")] = tensor.to(torch.float32, copy=True)
+            elif ".original_module." not in name:
+                self.replacements[WRAPPER.sub(".", name)] = tensor
+        if not parts:
+            raise LoadError(f"{file} holds no LoRA tensors")
+        self.deltas = {module: self._delta(module, tensors) for module, tensors in parts.items()}
+
+    def _delta(self, module: str, tensors: Mapping[str, Tensor]) -> Delta:
+        of_embedding = "embedding_A" in tensors
+        down, up = (tensors.get(f"embedding_{part}" if of_embedding else part) for part in "AB")
+        rank, alpha = self._setting(module, "r", "rank_pattern"), self._setting(module, "lora_alpha", "alpha_pattern")
+        if down is None or up is None or down.ndim != 2 or up.ndim != 2 or not len(down) == up.shape[1] == rank:
+            raise LoadError(f"{module} should have a lora_A and a lora_B of rank {rank:g}, as {ADAPTER_CONFIG} says")
+        if bool(self.config.get("use_dora")) != ("magnitude_vector" in tensors):
+            raise LoadError(f"{module} should have a lora_magnitude_vector if, and only if, use_dora is set")
+        scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        bias = tensors["B.bias"] * scale if "B.bias" in tensors else None
+        return Delta(down, up * scale, bias, tensors.get("magnitude_vector"), of_embedding)
+
+    def _setting(self, module: str, key: str, patterns: str) -> float:
+        try:
+            overrides = (self.config.get(patterns) or {}).items()
+            matches = (value for pattern, value in overrides if re.match(rf"(.*\.)?({pattern})$", module))
+            return float(next(matches, self.config.get(key, 8)))
+        except (AttributeError, TypeError, ValueError, re.error) as error:
+            raise LoadError(f"{ADAPTER_CONFIG}: {key} or {patterns} is not valid: {error}") from None
+
+
+def stored_name(name: str, stored: Collection[str]) -> str | None:
+    """What a checkpoint calls a tensor that transformers, and so PEFT, calls `name`."""
+    module, _, part = name.rpartition(".")
+    spellings = [name, *(f"{head}.{part}" for head in HEADS if module in HEADS)]
+    for prefix in BASE_PREFIXES:
+        if name.startswith(prefix) and name not in stored and not any(each.startswith(prefix) for each in stored):
+            spellings.append(name.removeprefix(prefix))
+    return next((spelling for spelling in spellings if spelling in stored), None)
+
+
+def _refuse_variants(config: Mapping[str, Any]) -> None:
+    if config.get("peft_type") != "LORA":
+        raise LoadError(f"{ADAPTER_CONFIG}: peft_type should be 'LORA', got {config.get('peft_type')!r}")
+    if (init := config.get("init_lora_weights", True)) not in INITS_THAT_KEEP_THE_BASE:
+        raise LoadError(
+            f"init_lora_weights={init!r} assumes an altered base. Convert the adapter to plain LoRA with peft"
+        )
+    # peft gains keys in most releases. A variant is switched on by a flag, a list or a section, and not by a number.
+    for key, value in config.items():
+        if value and key not in UNDERSTOOD:
+            if isinstance(value, bool | list | dict):
+                raise LoadError(f"{ADAPTER_CONFIG} sets {key}, which is not plain LoRA. Merge the adapter with peft")
+            logger.warning("%s sets %s, which is not known here and has no effect.", ADAPTER_CONFIG, key)

@@ -1,0 +1,89 @@
+"""From what `MODEL` names to a folder of weights. An adapter is merged with its base, once, into the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from pathlib import Path
+
+from filelock import FileLock
+
+from utilities.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    SMALL_FILES,
+    is_adapter,
+    locate,
+    read_json,
+    small_files,
+    weight_files,
+)
+from utilities.errors import LoadError
+from utilities.files import written_whole
+from utilities.machine import cache_directory
+from utilities.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+MERGE_VERSION = 1  # raise it when a merge of the same files would differ
+
+
+def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
+    """Without weights, an adapter's base stands for it."""
+    with_weights &= settings.load_format != "dummy"
+    folder = locate(settings, with_weights=with_weights)
+    if not is_adapter(folder):
+        if with_weights and (folder / ADAPTER_CONFIG).is_file():
+            logger.warning(
+                "%s also holds an adapter, which is not applied. If it should be, run djl-llm merge.", folder
+            )
+        return folder
+    base = base_of(folder, settings, with_weights=with_weights)
+    if not with_weights:
+        return base
+    merged = cache_directory() / "merged" / _fingerprint(folder, base)
+    merged.parent.mkdir(exist_ok=True)
+    with FileLock(merged.with_suffix(".lock")):  # workers start together
+        if not merged.exists():
+            logger.info("Merging %s with its base, once, into %s", settings.model, merged)
+            merge(folder, base, merged)
+    return merged
+
+
+def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> Path:
+    if not (adapter / ADAPTER_CONFIG).is_file():
+        raise LoadError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG}")
+    config = read_json(adapter / ADAPTER_CONFIG)
+    base = settings.base_model or config.get("base_model_name_or_path")
+    remedy = "Name it with option.base_model, or to djl-llm merge with --base"
+    if not isinstance(base, str) or not base:
+        raise LoadError(f"{adapter / ADAPTER_CONFIG} names no base model. {remedy}")
+    base = str(settings.path(base)) if settings.model_dir and settings.path(base).is_dir() else base
+    revision = None if settings.base_model else config.get("revision")
+    try:
+        base_settings = Settings(model_id=base, revision=revision, trust_remote_code=settings.trust_remote_code)
+        return locate(base_settings, with_weights=with_weights)
+    except LoadError as error:
+        raise LoadError(f"The adapter's base model cannot be had: {error}. {remedy}") from error
+
+
+def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> None:
+    # These bring torch, which the DJL launcher otherwise has no use for.
+    from utilities.checkpoint.reader import Checkpoint
+    from utilities.lora.merging import write_merged
+    from utilities.lora.peft import PeftAdapter
+
+    with written_whole(out, overwrite=overwrite, inputs=[adapter, base]) as draft:
+        draft.mkdir()
+        write_merged(PeftAdapter(adapter), Checkpoint(base), draft)
+
+
+def _fingerprint(adapter: Path, base: Path) -> str:
+    """Of the files that a merge reads. A training run goes on writing others beside them."""
+    files = (
+        small_files(adapter, patterns=[*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES])
+        + small_files(base)
+        + weight_files(base)
+    )
+    facts = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr((MERGE_VERSION, facts)).encode()).hexdigest()[:16]

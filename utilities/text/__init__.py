@@ -1,0 +1,1 @@
+"""Text in and out of the model: the tokenizer, chat templates, grammars, detokenizing and tool calls."""
