@@ -27,7 +27,7 @@ HOSTS = {"DJL Serving": "serving", "embedded": "embedded"}
 CRAMPED = {"max_model_len": 512, "kv_cache_tokens": 2048}
 PATIENCE_SECONDS = 120
 WARM_UP_SHARE = 0.2
-MOST_GROWTH = 0.05
+MAX_GROWTH = 0.05
 FAULTS = ("hung", "wrong")
 
 
@@ -83,7 +83,7 @@ def soak(name: str, model: str, cases: list[Case], expected: dict, concurrency: 
     counts = " | ".join(str(outcomes[each]) for each in ("right", "refused", "abandoned", *FAULTS))
     memory = f"{warm / 1e6:.0f} to {last / 1e6:.0f} ({last / warm - 1:+.1%})"
     print(f"| {name} | {counts} | {leaked:.0f} | {memory} | {time.monotonic() - started:.0f} |", flush=True)
-    return not (any(outcomes[fault] for fault in FAULTS) or leaked or last / warm - 1 >= MOST_GROWTH)
+    return not (any(outcomes[fault] for fault in FAULTS) or leaked or last / warm - 1 >= MAX_GROWTH)
 
 
 def main() -> None:

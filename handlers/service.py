@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from utilities import djl_messages
 from utilities.api_key import check_api_key
 from utilities.checkpoint.reader import Checkpoint
-from utilities.distributed.launcher import place_to_join
+from utilities.distributed.launcher import rank_to_join
 from utilities.distributed.tensor_parallel import degree_of, load_across_ranks
 from utilities.engine.engine import Engine
 from utilities.engine.loading import Loaded, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
 from utilities.errors import LoadError, UnsupportedError, as_request_error, one_line
-from utilities.formats.base import Order, Served
-from utilities.hooks import Formatters
+from utilities.formats.base import ModelInfo, ParsedRequest
+from utilities.hooks import Hooks
 from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.lora.registry import Adapters
@@ -33,12 +33,12 @@ from utilities.model.weights import as_stored, weight_type
 from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
-from utilities.output_formatting import Reply, error_chunk
+from utilities.output_formatting import ResponseStream, error_chunk
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
 from utilities.text.chat_templates import PLAIN, Chat, ChatFormat
 from utilities.text.tokenizer import Vocabulary, load_tokenizer
-from utilities.types import ADAPTER_HEADER, Call, Cancel, Send
+from utilities.types import ADAPTER_HEADER, Cancel, RawRequest, Send
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
@@ -64,7 +64,7 @@ class TextGenerationService(ABC):
         started = time.monotonic()
         self.settings = settings = Settings.from_properties(properties)
         report_unused_options(properties)
-        self.formatters = Formatters.load(settings)
+        self.formatters = Hooks.load(settings)
         checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
         loaded = self._load(checkpoint)
@@ -77,7 +77,7 @@ class TextGenerationService(ABC):
         self.adapters.register_all_in([checkpoint.folder, *([Path(settings.model_dir)] if settings.model_dir else [])])
         for name, folder in settings.adapters.items():
             self.adapters.register(name, settings.path(folder))
-        self.served = Served(settings, self.vocabulary, Chat(tokenizer, self.chat_format), self.adapters)
+        self.model_info = ModelInfo(settings, self.vocabulary, Chat(tokenizer, self.chat_format), self.adapters)
         self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, settings.request_timeout)
         self.metrics = Metrics(self.engine.scheduler)
         self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
@@ -107,7 +107,7 @@ class TextGenerationService(ABC):
             raise RuntimeError("Call initialize(properties) before inference(inputs)")
         return djl_messages.answer(inputs, self.submit)
 
-    def submit(self, call: Call, send: Send) -> Cancel:
+    def submit(self, call: RawRequest, send: Send) -> Cancel:
         """Start answering. `send` gets the reply's chunks, errors included, perhaps from another thread."""
         format_class, record = ROUTE_FORMATS[call.route], RequestRecord(self.metrics, call.headers)
         send = record.labelling(send)
@@ -116,23 +116,25 @@ class TextGenerationService(ABC):
             body = self.formatters.format_input(read_body(call), self.tokenizer)
             format_class = choose_format(body, call.route, self.settings)
             self.engine_thread.check_room(1)
-            order = format_class.parse(body, self.served, call.route)
-            return self.start(order.with_adapter(call.headers.get(ADAPTER_HEADER)), send, record)
+            parsed = format_class.parse(body, self.model_info, call.route)
+            return self.start(parsed.with_adapter(call.headers.get(ADAPTER_HEADER)), send, record)
         except Exception as error:
             refusal = error_chunk(as_request_error(error), format_class)
             record.end(refusal.status)
             send(refusal)
             return lambda: None
 
-    def start(self, order: Order, send: Send, record: RequestRecord | None = None) -> Cancel:
+    def start(self, parsed: ParsedRequest, send: Send, record: RequestRecord | None = None) -> Cancel:
         """Like `submit`, but for a body that is already parsed. It raises what it refuses."""
         record = record or RequestRecord(self.metrics, {})
-        self.engine_thread.check_room(len(order.prompts) * order.parameters.sequences_per_prompt)
-        requests = build_requests(order, self.served, self.engine.capacity.context, self._decoder_start)
+        self.engine_thread.check_room(len(parsed.prompts) * parsed.parameters.sequences_per_prompt)
+        requests = build_requests(parsed, self.model_info, self.engine.capacity.context, self._decoder_start)
         if self.settings.log_prompts:
-            logger.info("prompts id=%s %s", record.id, json.dumps([prompt.text for prompt in order.prompts]))
+            logger.info("prompts id=%s %s", record.id, json.dumps([prompt.text for prompt in parsed.prompts]))
         cancel = partial(self.engine_thread.cancel, requests)
-        reply = Reply(replace(order, id=record.id), requests, send, cancel, self.formatters.format_output, record)
+        reply = ResponseStream(
+            replace(parsed, id=record.id), requests, send, cancel, self.formatters.format_output, record
+        )
         self.engine_thread.submit(requests, reply)
         return reply.abandon
 
@@ -156,7 +158,7 @@ class TextGenerationService(ABC):
                     f"option.attention_backend={settings.attention_backend} cannot be had: {reason}"
                 ) from None
             # Under DJL the degree is also how a worker gets the GPUs that device_map spreads the layers over.
-            if degree_of(settings) > 1 and (not settings.places_layers or place_to_join(settings)):
+            if degree_of(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
                 raise LoadError(
                     f"tensor_parallel_degree needs our decoder, but {reason}. Set option.device_map=auto instead"
                 ) from None

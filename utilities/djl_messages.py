@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from utilities.errors import RequestError
 from utilities.output_formatting import JSON, error_chunk
-from utilities.types import ADAPTER_HEADER, Call, Cancel, Chunk, Send, wait_for_chunks
+from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest, Send, wait_for_chunks
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
 
-Submit: TypeAlias = Callable[[Call, Send], Cancel]
+Submit: TypeAlias = Callable[[RawRequest, Send], Cancel]
 
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
-LONGEST_REASON = 1000
+MAX_REASON_LENGTH = 1000
 # DJL kills a worker that sends it more than 20 MiB in one piece, and a character takes up to 4 bytes.
-LONGEST_PIECE = 4 << 20
+MAX_PIECE_LENGTH = 4 << 20
 
 
 def new_output() -> Output:
@@ -35,17 +35,17 @@ def start(inputs: Input, send: Send, submit: Submit) -> Cancel:
     """Submit one DJL request."""
     headers = {str(name).lower(): str(value) for name, value in inputs.get_properties().items()}
     if headers.get("content-type", "").lower().startswith(FORM_TYPES):
-        return submit(Call(None, headers), send)
+        return submit(RawRequest(None, headers), send)
     if inputs.contains_key("adapter"):  # a query parameter, or a workflow's choice
         headers.setdefault(ADAPTER_HEADER, inputs.get_as_string("adapter"))
-    return submit(Call(bytes(inputs.get_as_bytes() or b""), headers), in_pieces(send))
+    return submit(RawRequest(bytes(inputs.get_as_bytes() or b""), headers), in_pieces(send))
 
 
 def in_pieces(send: Send) -> Send:
     def send_in_pieces(chunk: Chunk) -> None:
-        while len(chunk.data) > LONGEST_PIECE and not chunk.error:
-            send(Chunk(chunk.data[:LONGEST_PIECE], last=False, headers=chunk.headers))
-            chunk = Chunk(chunk.data[LONGEST_PIECE:], chunk.last)
+        while len(chunk.data) > MAX_PIECE_LENGTH and not chunk.error:
+            send(Chunk(chunk.data[:MAX_PIECE_LENGTH], last=False, headers=chunk.headers))
+            chunk = Chunk(chunk.data[MAX_PIECE_LENGTH:], chunk.last)
         send(chunk)
 
     return send_in_pieces
@@ -112,9 +112,11 @@ def _chunks(inputs: Input, submit: Submit) -> Iterator[Chunk]:
 
 def _whole(chunks: Iterator[Chunk]) -> str:
     data = "".join(chunk.data for chunk in chunks)
-    if len(data) <= LONGEST_PIECE:
+    if len(data) <= MAX_PIECE_LENGTH:
         return data
-    message = f"The reply has {len(data)} characters, and the limit in a dynamic batch is {LONGEST_PIECE}. Ask for less"
+    message = (
+        f"The reply has {len(data)} characters, and the limit in a dynamic batch is {MAX_PIECE_LENGTH}. Ask for less"
+    )
     return error_chunk(RequestError(message)).data
 
 
@@ -126,7 +128,7 @@ def _with_headers(output: Output, headers: Mapping[str, str], prefix: str = "") 
 
 def _reason_phrase(error: RequestError) -> str:
     """DJL also puts the message in the HTTP status line, where a line break would turn the reply into a 500."""
-    return re.sub(r"[^ -~]", lambda match: ascii(match[0])[1:-1], str(error))[:LONGEST_REASON]
+    return re.sub(r"[^ -~]", lambda match: ascii(match[0])[1:-1], str(error))[:MAX_REASON_LENGTH]
 
 
 def _text(data: Any) -> str:

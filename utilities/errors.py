@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 logger = logging.getLogger(__name__)
 
 
-MOST_COMPLAINTS = 5
-LONGEST_NAME = 64
+MAX_COMPLAINTS = 5
+MAX_NAME_LENGTH = 64
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -67,8 +67,8 @@ def validated(model: type[Model], values: Any, prefix: str = "", spellings: Mapp
 def describe(error: ValidationError, prefix: str = "", spellings: Mapping[str, str] | None = None) -> str:
     """`spellings` gives the name that the sender used for a field, where it has several."""
     complaints = []
-    for complaint in error.errors(include_url=False)[:MOST_COMPLAINTS]:
-        name, *inner = (str(part)[:LONGEST_NAME] for part in complaint["loc"])
+    for complaint in error.errors(include_url=False)[:MAX_COMPLAINTS]:
+        name, *inner = (str(part)[:MAX_NAME_LENGTH] for part in complaint["loc"])
         field = prefix + ".".join([(spellings or {}).get(name, name), *inner])
         message = complaint["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
         too_long = complaint["type"] in ("too_long", "string_too_long")

@@ -19,7 +19,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 @contextmanager
-def written_whole(target: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
+def atomic_write(target: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
     """Yields a path to create. It takes `target`'s place only if the block ends well."""
     target = target.expanduser().resolve()
     for path in (*inputs, Path.cwd()):

@@ -29,12 +29,12 @@ def output_formatter(function: Function) -> Function:
 
 
 @dataclass(frozen=True)
-class Formatters:
+class Hooks:
     for_input: Callable[..., Any] | None = None
     for_output: Callable[[Any], Any] | None = None
 
     @classmethod
-    def load(cls, settings: Settings) -> Formatters:
+    def load(cls, settings: Settings) -> Hooks:
         """From the option's file, or else from the model.py that DJL runs. Never from the checkpoint's folder."""
         file = settings.path(settings.formatters or "model.py")
         if not (

@@ -11,48 +11,48 @@ from typing import Any
 from pydantic_core import from_json
 
 from utilities.errors import RequestError
-from utilities.formats.base import Order
-from utilities.formats.chat import ChatOrder
-from utilities.formats.completions import CompletionOrder
-from utilities.formats.jumpstart import DialogOrder, JumpStartOrder, holds_dialogs
-from utilities.formats.lmi import LmiOrder
-from utilities.formats.tgi import TgiOrder, is_from_its_client
+from utilities.formats.base import ParsedRequest
+from utilities.formats.chat import ChatRequest
+from utilities.formats.completions import CompletionRequest
+from utilities.formats.jumpstart import DialogRequest, JumpStartRequest, holds_dialogs
+from utilities.formats.lmi import LmiRequest
+from utilities.formats.tgi import TgiRequest, is_from_its_client
 from utilities.settings import Settings
-from utilities.types import Call, Route
+from utilities.types import RawRequest, Route
 
-MOST_COMMAS = 1 << 22
-DEEPEST_JSON = 200  # the parser's own
+MAX_COMMAS = 1 << 22
+MAX_JSON_DEPTH = 200  # the parser's own
 EXPECTED = (
     'Send a JSON object with "messages" or "prompt" (OpenAI), "inputs" (LMI, TGI) or "text_inputs" (JumpStart), or a '
     "prompt as application/x-text"
 )
 # Whose errors a route gives until the body shows its format.
-ROUTE_FORMATS: dict[Route, type[Order]] = {
-    "invocations": LmiOrder,
-    "openai": ChatOrder,
-    "tgi": TgiOrder,
-    "generate": TgiOrder,
-    "generate_stream": TgiOrder,
+ROUTE_FORMATS: dict[Route, type[ParsedRequest]] = {
+    "invocations": LmiRequest,
+    "openai": ChatRequest,
+    "tgi": TgiRequest,
+    "generate": TgiRequest,
+    "generate_stream": TgiRequest,
 }
 
 
-def choose_format(body: str | dict[str, Any], route: Route, settings: Settings) -> type[Order]:
+def choose_format(body: str | dict[str, Any], route: Route, settings: Settings) -> type[ParsedRequest]:
     """The body's shape decides, since DJL does not say which route a request came by. A null key counts as absent."""
     if isinstance(body, str) or body.get("text_inputs") is not None:
-        return JumpStartOrder
+        return JumpStartRequest
     if body.get("inputs") is not None:
         if holds_dialogs(body["inputs"]):
-            return DialogOrder
-        tgi = settings.tgi_compat or ROUTE_FORMATS[route] is TgiOrder or is_from_its_client(body.get("parameters"))
-        return TgiOrder if tgi else LmiOrder
+            return DialogRequest
+        tgi = settings.tgi_compat or ROUTE_FORMATS[route] is TgiRequest or is_from_its_client(body.get("parameters"))
+        return TgiRequest if tgi else LmiRequest
     if body.get("messages") is not None:
-        return ChatOrder
+        return ChatRequest
     if body.get("prompt") is not None:
-        return CompletionOrder
+        return CompletionRequest
     raise RequestError(f"The body has no prompt. {EXPECTED}")
 
 
-def read_body(call: Call) -> str | dict[str, Any]:
+def read_body(call: RawRequest) -> str | dict[str, Any]:
     """A bare prompt, or a JSON object. Clients label JSON as all sorts of things, so that is the default."""
     if call.body is None:
         raise RequestError(
@@ -67,13 +67,15 @@ def read_body(call: Call) -> str | dict[str, Any]:
     if not text.strip():
         raise RequestError(f"The body is empty. {EXPECTED}")
     # Parsing holds the GIL, and so every stream, for a time that goes by the count of values.
-    if (commas := text.count(",")) > MOST_COMMAS:
-        raise RequestError(f"The body has {commas} commas, and the limit is {MOST_COMMAS}", 413)
+    if (commas := text.count(",")) > MAX_COMMAS:
+        raise RequestError(f"The body has {commas} commas, and the limit is {MAX_COMMAS}", 413)
     try:
         body = from_json(text)
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise RequestError(f"The body's JSON is nested more than {DEEPEST_JSON} deep, which is the limit") from None
+            raise RequestError(
+                f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit"
+            ) from None
         raise RequestError(f"The body is not valid JSON: {error}. {EXPECTED}") from None
     if not isinstance(body, dict):
         raise RequestError(f"The body is JSON, but not an object. {EXPECTED}")

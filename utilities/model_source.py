@@ -19,7 +19,7 @@ from utilities.checkpoint.files import (
     weight_files,
 )
 from utilities.errors import LoadError
-from utilities.files import written_whole
+from utilities.files import atomic_write
 from utilities.machine import cache_directory
 from utilities.settings import Settings
 
@@ -73,7 +73,7 @@ def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> N
     from utilities.lora.merging import write_merged
     from utilities.lora.peft import PeftAdapter
 
-    with written_whole(out, overwrite=overwrite, inputs=[adapter, base]) as draft:
+    with atomic_write(out, overwrite=overwrite, inputs=[adapter, base]) as draft:
         draft.mkdir()
         write_merged(PeftAdapter(adapter), Checkpoint(base), draft)
 

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from utilities.errors import RequestError, as_request_error
-from utilities.formats.base import Answer, Framing, Order
+from utilities.formats.base import Framing, ParsedRequest, SequenceOutput
 from utilities.monitoring.request_log import RequestRecord
 from utilities.types import Cancel, Chunk, Event, Failed, Generated, Request, Send
 
@@ -19,16 +19,16 @@ logger = logging.getLogger(__name__)
 JSON = "application/json"
 CONTENT_TYPES: dict[Framing, str] = {"json": JSON, "jsonlines": "application/jsonlines", "sse": "text/event-stream"}
 IGNORED_HEADER = "X-Ignored-Parameters"
-MOST_REPORTED = 20
-LONGEST_NAME = 64
+MAX_REPORTED = 20
+MAX_NAME_LENGTH = 64
 
 
-class Reply:
+class ResponseStream:
     """Listens to a call's requests. It sends exactly one last chunk, whatever happens, and one record per chunk."""
 
     def __init__(
         self,
-        order: Order,
+        parsed: ParsedRequest,
         requests: Sequence[Request],
         send: Send,
         cancel: Cancel,
@@ -36,15 +36,15 @@ class Reply:
         record: RequestRecord,
     ) -> None:
         self._record = record
-        self._order, self._send, self._cancel, self._format_output = order, send, cancel, format_output
-        per_prompt = order.parameters.sequences_per_prompt
-        answers = [
-            Answer(order.prompts[index // per_prompt].text, len(request.source or request.prompt))
+        self._parsed, self._send, self._cancel, self._format_output = parsed, send, cancel, format_output
+        per_prompt = parsed.parameters.sequences_per_prompt
+        outputs = [
+            SequenceOutput(parsed.prompts[index // per_prompt].text, len(request.source or request.prompt))
             for index, request in enumerate(requests)
         ]
-        self._groups = [answers[first : first + per_prompt] for first in range(0, len(answers), per_prompt)]
-        self._open = dict(zip(requests, enumerate(answers), strict=True))
-        self._headers = {"Content-Type": CONTENT_TYPES[order.framing], **_report_ignored(order.ignored)}
+        self._groups = [outputs[first : first + per_prompt] for first in range(0, len(outputs), per_prompt)]
+        self._open = dict(zip(requests, enumerate(outputs), strict=True))
+        self._headers = {"Content-Type": CONTENT_TYPES[parsed.framing], **_report_ignored(parsed.ignored)}
         self._started = False
 
     def __call__(self, event: Event) -> None:
@@ -57,7 +57,7 @@ class Reply:
             records = self._records(event)
             # A string is a marker, such as [DONE], and no business of a formatter's.
             records = [each if isinstance(each, str) else self._format_output(each) for each in records]
-            framed = [_frame(record, self._order.framing) for record in records]
+            framed = [_frame(record, self._parsed.framing) for record in records]
         except Exception as error:
             self._fail(as_request_error(error))
             return
@@ -73,38 +73,38 @@ class Reply:
         self._record.end()
 
     def _records(self, event: Generated) -> list[Any]:
-        order, (index, answer) = self._order, self._open[event.request]
-        answer.tokens.append(event.token)
-        answer.text += event.token.text
-        answer.prompt_tokens = answer.prompt_tokens or event.prompt_tokens
-        answer.cached_tokens += event.cached_tokens
-        answer.finish_reason = event.finish_reason
+        parsed, (index, output) = self._parsed, self._open[event.request]
+        output.tokens.append(event.token)
+        output.text += event.token.text
+        output.prompt_tokens = output.prompt_tokens or event.prompt_tokens
+        output.cached_tokens += event.cached_tokens
+        output.finish_reason = event.finish_reason
         if event.finish_reason:
             del self._open[event.request]
-        if order.framing != "json":
-            return order.stream_records(index, answer) + ([] if self._open else order.closing_records(self._groups))
+        if parsed.framing != "json":
+            return parsed.stream_records(index, output) + ([] if self._open else parsed.closing_records(self._groups))
         if self._open:
             return []
-        for group in self._groups if order.parameters.ranks else ():
+        for group in self._groups if parsed.parameters.ranks else ():
             group.sort(key=self._likelihood, reverse=True)
-        return [order.whole_reply(self._groups)]
+        return [parsed.whole_reply(self._groups)]
 
-    def _likelihood(self, answer: Answer) -> float:
-        total = sum(token.logprob or 0 for token in answer.tokens)
-        return float(total / len(answer.tokens) ** self._order.parameters.length_penalty)
+    def _likelihood(self, output: SequenceOutput) -> float:
+        total = sum(token.logprob or 0 for token in output.tokens)
+        return float(total / len(output.tokens) ** self._parsed.parameters.length_penalty)
 
     def _fail(self, error: RequestError) -> None:
         self._open.clear()
         self._cancel()
-        status, body = self._order.refusal(error)
+        status, body = self._parsed.refusal(error)
         self._record.end(status)
         if self._started:  # a stream's status has already gone out
-            self._send(Chunk(_frame(body, self._order.framing)))
+            self._send(Chunk(_frame(body, self._parsed.framing)))
         else:
-            self._send(error_chunk(error, type(self._order)))
+            self._send(error_chunk(error, type(self._parsed)))
 
 
-def error_chunk(error: RequestError, format_class: type[Order] = Order) -> Chunk:
+def error_chunk(error: RequestError, format_class: type[ParsedRequest] = ParsedRequest) -> Chunk:
     status, body = format_class.refusal(error)
     return Chunk(json.dumps(body) + "\n", headers={"Content-Type": JSON}, error=RequestError(str(error), status))
 
@@ -125,7 +125,7 @@ def _report_ignored(keys: Sequence[str]) -> dict[str, str]:
     if not keys:
         return {}
     # The client chose these names, and they go into a header and the log.
-    names = ", ".join(quote(key[:LONGEST_NAME], safe="") for key in keys[:MOST_REPORTED])
+    names = ", ".join(quote(key[:MAX_NAME_LENGTH], safe="") for key in keys[:MAX_REPORTED])
     _log_once(names)
     return {IGNORED_HEADER: names}
 

@@ -5,41 +5,43 @@ from __future__ import annotations
 import threading
 
 from utilities.errors import RequestError
-from utilities.formats.base import Order, Prompt, Served
+from utilities.formats.base import ModelInfo, ParsedRequest, Prompt
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Request, Stopping
 
 
-def build_requests(order: Order, served: Served, context: int, decoder_start: tuple[int, ...]) -> list[Request]:
+def build_requests(
+    parsed: ParsedRequest, model_info: ModelInfo, context: int, decoder_start: tuple[int, ...]
+) -> list[Request]:
     """The sequences of the first prompt, then those of the second, and so on.
 
     With a `decoder_start`, the prompt goes to an encoder, and the lengths count only what the decoder writes.
     """
-    parameters, vocabulary = order.parameters, served.vocabulary
-    patience = min(served.settings.request_timeout, threading.TIMEOUT_MAX)
-    adapters = {name: served.adapters.find(name, patience) for name in set(order.adapters) if name}
+    parameters, vocabulary = parsed.parameters, model_info.vocabulary
+    patience = min(model_info.settings.request_timeout, threading.TIMEOUT_MAX)
+    adapters = {name: model_info.adapters.find(name, patience) for name in set(parsed.adapters) if name}
     _check_token_ids("logit_bias", list(parameters.logit_bias), vocabulary)
     _check_token_ids("stop_token_ids", parameters.stop_token_ids, vocabulary)
-    if order.grammar and (parameters.num_beams > 1 or parameters.ignore_eos_token):
-        raise RequestError(f"{order.grammar.field}: cannot be combined with num_beams or ignore_eos_token")
-    if order.scores_prompts and (parameters.num_beams > 1 or decoder_start):
+    if parsed.grammar and (parameters.num_beams > 1 or parameters.ignore_eos_token):
+        raise RequestError(f"{parsed.grammar.field}: cannot be combined with num_beams or ignore_eos_token")
+    if parsed.scores_prompts and (parameters.num_beams > 1 or decoder_start):
         raise RequestError(
             "The prompt's log-probabilities cannot be had with num_beams, or from an encoder-decoder model"
         )
     model_ends = frozenset() if parameters.ignore_eos_token else vocabulary.end_ids
     requests = []
-    for index, prompt in enumerate(order.prompts):
-        field = order.prompt_field if len(order.prompts) == 1 else f"{order.prompt_field}[{index}]"
+    for index, prompt in enumerate(parsed.prompts):
+        field = parsed.prompt_field if len(parsed.prompts) == 1 else f"{parsed.prompt_field}[{index}]"
         tokens = _tokenize(prompt, parameters.truncate, vocabulary, context, field)
         if decoder_start and len(tokens) > context:
             raise RequestError(f"{field}: the prompt has {len(tokens)} tokens, and the limit is {context}")
-        fewest, most = _new_token_range(order, len(decoder_start or tokens), context, field)
+        fewest, most = _new_token_range(parsed, len(decoder_start or tokens), context, field)
         stopping = Stopping(
             max_new_tokens=most,
             min_new_tokens=fewest,
             end_tokens=model_ends.union(parameters.stop_token_ids),
             stop_strings=tuple(parameters.stop_sequences),
-            keep_stop_string=order.keep_stop_string,
+            keep_stop_string=parsed.keep_stop_string,
             max_time=parameters.max_time,
         )
         beams = parameters.beams()
@@ -49,12 +51,12 @@ def build_requests(order: Order, served: Served, context: int, decoder_start: tu
                 source=tokens if decoder_start else (),
                 stopping=stopping,
                 sampling=parameters.sampling(number),
-                logprobs=0 if order.logprobs is None and parameters.ranks else order.logprobs,
+                logprobs=0 if parsed.logprobs is None and parameters.ranks else parsed.logprobs,
                 skip_special_tokens=parameters.skip_special_tokens,
-                scores_prompt=order.scores_prompts,
-                grammar=order.grammar,
+                scores_prompt=parsed.scores_prompts,
+                grammar=parsed.grammar,
                 beams=beams,
-                adapter=adapters.get(order.adapters[index]) if order.adapters else None,
+                adapter=adapters.get(parsed.adapters[index]) if parsed.adapters else None,
             )
             for number in range(parameters.sequences_per_prompt)
         ]
@@ -88,9 +90,9 @@ def _check_token_ids(field: str, token_ids: list[int], vocabulary: Vocabulary) -
             raise RequestError(f"{field}: token id {token_id} is outside the model's 0 to {vocabulary.size - 1}")
 
 
-def _new_token_range(order: Order, prompt: int, context: int, field: str) -> tuple[int, int]:
+def _new_token_range(parsed: ParsedRequest, prompt: int, context: int, field: str) -> tuple[int, int]:
     """`max_length` and `min_length` count the prompt. As in transformers, `max_new_tokens` beats `max_length`."""
-    parameters, room = order.parameters, context - prompt
+    parameters, room = parsed.parameters, context - prompt
     limit = f"the limit is {context} for the prompt and the new tokens together"
     if room < 1:
         raise RequestError(f"{field}: the prompt has {prompt} tokens, and {limit}")
@@ -100,7 +102,7 @@ def _new_token_range(order: Order, prompt: int, context: int, field: str) -> tup
     elif parameters.max_length:
         most, source = parameters.max_length - prompt, f"max_length is {parameters.max_length}"
     else:
-        most, source = min(max(order.default_new_tokens or room, fewest), room), limit
+        most, source = min(max(parsed.default_new_tokens or room, fewest), room), limit
     if most < 1:
         raise RequestError(f"{source}, which counts the prompt, and {field} already has {prompt} tokens")
     if most > room:

@@ -79,7 +79,7 @@ class Token:
     text: str
     special: bool
     logprob: float | None = None
-    likeliest: tuple[Token, ...] = ()
+    top_logprobs: tuple[Token, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ Event: TypeAlias = Generated | Failed
 
 
 @dataclass(frozen=True)
-class Call:
+class RawRequest:
     body: bytes | None  # None for a form, of which DJL keeps only the fields
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
     route: Route = "invocations"  # all that DJL ever shows

@@ -19,7 +19,7 @@ from handlers.families import service_for
 from utilities.checkpoint.files import locate
 from utilities.engine.kv_cache import pages_for
 from utilities.engine.runners.decoder import DecoderRunner
-from utilities.kernels.batch import SCORED_ROWS, Batch, Piece
+from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.settings import Settings
 
 # Chapters of Python's language reference that are mostly prose. They come with the interpreter.
@@ -50,9 +50,9 @@ def our_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Te
     assert isinstance(runner, DecoderRunner)
     for passage in passages:
         pages = range(pages_for(len(passage)))  # the engine is idle, so any will do
-        for start in range(0, len(passage), SCORED_ROWS):
-            tokens = passage[start : start + SCORED_ROWS]
-            output = runner.forward(Batch.of([Piece(tokens, start, pages, sampled=len(tokens))]))
+        for start in range(0, len(passage), MAX_SCORED_ROWS):
+            tokens = passage[start : start + MAX_SCORED_ROWS]
+            output = runner.forward(Batch.of([BatchEntry(tokens, start, pages, sampled=len(tokens))]))
             rows.append(output.logits.to(torch.float32, copy=True))
     return torch.cat(rows)
 

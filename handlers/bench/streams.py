@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 PATIENCE_SECONDS = 600  # of silence, which a request in a long queue may well meet
-LONGEST_QUOTE = 300
+MAX_QUOTE = 300
 
 
 class ReplyError(Exception):
@@ -95,9 +95,9 @@ def _read(record: Mapping[str, Any]) -> tuple[bool, str | None]:
 
 def _require_success(response: HTTPResponse) -> None:
     if response.status != 200:
-        raise ReplyError(f"HTTP {response.status} {_quote(response.read(LONGEST_QUOTE))}", response.status)
+        raise ReplyError(f"HTTP {response.status} {_quote(response.read(MAX_QUOTE))}", response.status)
 
 
 def _quote(data: bytes) -> str:
     """What a server says goes to a terminal, so control characters stay behind."""
-    return "".join(each if each.isprintable() else " " for each in data[:LONGEST_QUOTE].decode(errors="replace"))
+    return "".join(each if each.isprintable() else " " for each in data[:MAX_QUOTE].decode(errors="replace"))

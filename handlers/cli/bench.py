@@ -20,8 +20,8 @@ from handlers.cli.common import AsJson, Options, configure_logging, console
 from handlers.cli.options import gather_properties
 from utilities.api_key import KEY_VARIABLE
 
-MOST_CONCURRENCY = 4096  # a thread each
-LEAST_REQUESTS, REQUESTS_PER_CLIENT = 8, 4
+MAX_CONCURRENCY = 4096  # a thread each
+MIN_REQUESTS, REQUESTS_PER_CLIENT = 8, 4
 
 
 def _with_url(help_text: str, **details: Any) -> Any:
@@ -41,7 +41,7 @@ def bench(
     concurrency: Annotated[str, _with_url("Requests in flight. Each is measured in turn.", metavar="N,...")] = "1,4,16",
     requests: Annotated[
         int | None,
-        _with_url("At each concurrency.", min=1, show_default=f"{REQUESTS_PER_CLIENT} each, {LEAST_REQUESTS} at least"),
+        _with_url("At each concurrency.", min=1, show_default=f"{REQUESTS_PER_CLIENT} each, {MIN_REQUESTS} at least"),
     ] = None,
     prompt_tokens: Annotated[int, _with_url("The rough length of a prompt.", min=1)] = 128,
     new_tokens: Annotated[int, _with_url("The length of a reply.", min=1)] = 64,
@@ -68,12 +68,12 @@ def _refuse(context: typer.Context, names: Sequence[str], reason: str) -> None:
 
 def _requests_by_concurrency(concurrency: str, requests: int | None) -> dict[int, int]:
     levels = [int(word) if word.strip().isdecimal() else 0 for word in concurrency.split(",")]
-    if not all(1 <= level <= MOST_CONCURRENCY for level in levels):
-        expected = f"expected numbers from 1 to {MOST_CONCURRENCY}, such as 1,4,16, got {concurrency!r}"
+    if not all(1 <= level <= MAX_CONCURRENCY for level in levels):
+        expected = f"expected numbers from 1 to {MAX_CONCURRENCY}, such as 1,4,16, got {concurrency!r}"
         raise typer.BadParameter(expected, param_hint="--concurrency")
     if requests and requests < max(levels):
         raise typer.BadParameter(f"{requests} cannot keep {max(levels)} in flight", param_hint="--requests")
-    return {level: requests or max(REQUESTS_PER_CLIENT * level, LEAST_REQUESTS) for level in levels}
+    return {level: requests or max(REQUESTS_PER_CLIENT * level, MIN_REQUESTS) for level in levels}
 
 
 def _bench_endpoint(

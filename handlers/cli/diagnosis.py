@@ -98,12 +98,12 @@ def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[s
 
 
 def _hardware() -> dict[str, Any]:
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return {
         "processor": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
         "usable_cores": usable_cores(),
         "available_bytes": available_memory(),
-        "gpus": [f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB" for card in cards],
+        "gpus": [f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB" for gpu in gpus],
     }
 
 

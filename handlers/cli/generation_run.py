@@ -30,7 +30,7 @@ AHEAD = 16  # batches that may finish while an earlier prompt holds up the outpu
 class Run:
     def __init__(self, properties: Mapping[str, str], parameters: Item, system: str | None, raw: bool) -> None:
         self._service, self._parameters, self._system = llm.load(properties), parameters, system
-        self._raw = raw or (system is None and not self._service.served.chat.is_the_checkpoints)
+        self._raw = raw or (system is None and not self._service.model_info.chat.is_the_checkpoints)
         if self._raw and not raw:
             console.print("The checkpoint has no chat template, so prompts are continued as they are.")
         self._output = Console(markup=False, highlight=False, emoji=False)
@@ -56,8 +56,8 @@ class Run:
         else:
             messages = item.get("messages") or [{"role": "user", "content": item.get("prompt")}]
             body = {"messages": [{"role": "system", "content": self._system}] * (self._system is not None) + messages}
-        order = llm.openai_order(self._service, {**self._parameters, **body, "adapters": adapter, **more})
-        return llm.records(self._service, order)
+        parsed = llm.parse_openai(self._service, {**self._parameters, **body, "adapters": adapter, **more})
+        return llm.records(self._service, parsed)
 
     def _stream(self, item: Item, adapter: str) -> int:
         try:

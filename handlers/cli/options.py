@@ -12,7 +12,7 @@ import typer
 from handlers.cli.common import console
 from handlers.hosts.model_directory import options_in_environment, read_options, shipped
 from handlers.packaging.targets import TARGETS
-from utilities.distributed.launcher import place_to_join
+from utilities.distributed.launcher import rank_to_join
 from utilities.lora.registry import adapters_in
 from utilities.model_source import checkpoint_folder
 from utilities.settings import PATH_OPTIONS, Settings, is_djls
@@ -50,7 +50,7 @@ def gather_properties(
     settings = Settings.from_properties(properties)  # a bad option should not wait for a download
     if settings.tp_dimensions:  # DJL gives a worker its GPUs by the degree
         properties["tensor_parallel_degree"] = str(settings.tensor_parallel_degree)
-    if (place := place_to_join(settings)) and place.rank:  # rank 0 speaks for all
+    if (place := rank_to_join(settings)) and place.rank:  # rank 0 speaks for all
         logging.disable(logging.WARNING)
     else:
         console.print(f"Loading {model} ...")

@@ -16,7 +16,7 @@ from handlers.packaging import dependencies
 from handlers.packaging.archive import write_package
 from handlers.packaging.targets import IMAGE_PYTHON, TARGETS
 from utilities.checkpoint.files import is_adapter
-from utilities.files import written_whole
+from utilities.files import atomic_write
 from utilities.model_source import base_of
 from utilities.settings import Settings
 
@@ -50,7 +50,7 @@ def package(
     if (given := Path(model).expanduser()).is_dir():  # an adapter, whose merged copy is what the contents name
         inputs += [given, *([base_of(given, Settings.from_properties(properties))] if is_adapter(given) else [])]
     description = {"target": target.value, "model": properties["served_model_name"]}
-    with written_whole(out, overwrite=force, inputs=inputs) as draft, tempfile.TemporaryDirectory() as scratch:
+    with atomic_write(out, overwrite=force, inputs=inputs) as draft, tempfile.TemporaryDirectory() as scratch:
         wheels = dependencies.download(layout.lacks, python_version, Path(scratch))
         contents = {**contents, **{layout.code + name: source for name, source in wheels.items()}}
         manifest = write_package(contents, description, draft, as_tar=out.name.endswith((".tar.gz", ".tgz")))

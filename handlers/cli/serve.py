@@ -19,7 +19,7 @@ from handlers.cli.options import gather_options, gather_properties
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
 from utilities.api_key import KEY_VARIABLE
-from utilities.distributed.launcher import place_to_join
+from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
 from utilities.settings import Settings, is_djls
 
@@ -52,7 +52,7 @@ def serve(
     _exit_on_signals()
     logging.getLogger(REQUEST_LOGGER).setLevel(logging.INFO)
     asked = gather_options(options) | ({"tensor_parallel_degree": str(tensor_parallel)} if tensor_parallel else {})
-    place = place_to_join(Settings.from_properties(asked))
+    place = rank_to_join(Settings.from_properties(asked))
     if place and server is Server.djl:
         raise LoadError("Under a launcher, use the embedded server. DJL Serving starts its own ranks")
     server = Server.embedded if place else _choose(server)

@@ -19,7 +19,7 @@ from handlers.dataset_map.models import load_model, tokenizer_of
 from handlers.dataset_map.server import InferenceServer
 from handlers.dataset_map.texts import read_texts
 from utilities.checkpoint.files import read_json, weight_files
-from utilities.distributed.launcher import Place, launched_place
+from utilities.distributed.launcher import RankInfo, launched_rank
 from utilities.errors import LoadError
 from utilities.files import sha256_of
 from utilities.model.transformers_model import stated_positions
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 DESCRIPTION = "map.json"
-ALONE = Place(0, 1, 0, 1)
+ALONE = RankInfo(0, 1, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def write_hidden_states(
     }
     _check_that_it_is_ours(out, description)
 
-    place = launched_place() or ALONE
+    place = launched_rank() or ALONE
     todo = {number for number in range(place.rank, len(files), place.size) if not (out / files[number]).exists()}
     if not todo:
         return description
@@ -132,7 +132,7 @@ def _check_that_it_is_ours(out: Path, description: dict[str, Any]) -> None:
         raise LoadError(f"{out} exists, and is not an earlier run's folder. Write somewhere else")
 
 
-def _write(file: Path, content: bytes, place: Place) -> None:
+def _write(file: Path, content: bytes, place: RankInfo) -> None:
     draft = file.with_name(f".partial-{place.rank}")  # one name, so a killed run's is overwritten
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

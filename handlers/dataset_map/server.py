@@ -15,7 +15,7 @@ from rich.progress import track
 from handlers.dataset_map.batching import Batcher
 from handlers.dataset_map.models import load_model, tokenizer_of
 from handlers.dataset_map.pool import MapPool
-from utilities.distributed.launcher import launched_place
+from utilities.distributed.launcher import launched_rank
 from utilities.machine import default_threads
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class InferenceServer:
         if self.running:
             raise RuntimeError("The server is already running")
         model = load_model(os.fspath(self._model)) if isinstance(self._model, str | os.PathLike) else self._model
-        devices, place = self._devices(model), launched_place()
+        devices, place = self._devices(model), launched_rank()
         tokenizer = tokenizer_of(model) if self._tokenizer is None else self._tokenizer
         self._batcher = Batcher(model, tokenizer, self._batch_tokens or BATCH_TOKENS[devices[0].type])
         threads = max(default_threads() // (len(devices) * (place.local_size if place else 1)), 1)
@@ -108,7 +108,7 @@ class InferenceServer:
             check_that_it_may_go_on()
 
     def _devices(self, model: Any) -> list[torch.device]:
-        gpus, place = list(range(torch.cuda.device_count())), launched_place()
+        gpus, place = list(range(torch.cuda.device_count())), launched_rank()
         if place and len(gpus) >= place.local_size:  # the launcher's other ranks on this machine get the rest
             gpus = gpus[place.local_rank :: place.local_size]
         weights = sum(tensor.nbytes for tensor in model.parameters())

@@ -28,15 +28,15 @@ from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
 from utilities.api_key import check_api_key
 from utilities.errors import LoadError, RequestError
-from utilities.formats.base import MOST_PROMPTS
-from utilities.formats.parameters import MOST_SEQUENCES, MOST_STOPS
+from utilities.formats.base import MAX_PROMPTS
+from utilities.formats.parameters import MAX_SEQUENCES, MAX_STOPS
 from utilities.input_processing import ROUTE_FORMATS
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import ID_HEADER, RequestRecord
 from utilities.output_formatting import JSON, error_chunk
-from utilities.types import Call, Route
+from utilities.types import RawRequest, Route
 
-LARGEST_BODY = 64 << 20  # DJL's default
+MAX_BODY_BYTES = 64 << 20  # DJL's default
 INTERRUPTED_SECONDS = 3  # whoever presses Ctrl-C is waiting
 LAST_WORDS_SECONDS = 5
 OPEN_TO_ALL = ("/ping", "/health")
@@ -95,7 +95,7 @@ def create_app(service: TextGenerationService) -> Starlette:
             body = await asyncio.wait_for(_read_body(request), service.settings.request_timeout)
         except asyncio.TimeoutError:
             raise RequestError("The body did not arrive within option.request_timeout", 408) from None
-        return _Generation(service, Call(body, dict(request.headers), route))
+        return _Generation(service, RawRequest(body, dict(request.headers), route))
 
     async def describe(description: Any, request: Request) -> Response:
         if request.url.path not in OPEN_TO_ALL:
@@ -135,7 +135,7 @@ def create_app(service: TextGenerationService) -> Starlette:
 class _Generation(Response):
     """A reply whose status comes with its first chunk. A client that hangs up, streaming or not, cancels it."""
 
-    def __init__(self, service: TextGenerationService, call: Call) -> None:
+    def __init__(self, service: TextGenerationService, call: RawRequest) -> None:
         super().__init__()
         self._start = partial(service.submit, call)
 
@@ -165,8 +165,8 @@ class _Generation(Response):
 
 async def _read_body(request: Request) -> bytes:
     def check(size: int) -> None:
-        if size > LARGEST_BODY:
-            raise RequestError(f"The body has at least {size} bytes, and the limit is {LARGEST_BODY}", 413)
+        if size > MAX_BODY_BYTES:
+            raise RequestError(f"The body has at least {size} bytes, and the limit is {MAX_BODY_BYTES}", 413)
 
     check(int(request.headers.get("content-length", 0)))
     body = bytearray()
@@ -192,12 +192,12 @@ def tgi_info(service: TextGenerationService) -> dict[str, Any]:
         "model_device_type": service.backend.device.type,
         "model_pipeline_tag": "text-generation",
         "max_concurrent_requests": capacity.sequences + service.settings.max_queued_requests,
-        "max_best_of": MOST_SEQUENCES,
-        "max_stop_sequences": MOST_STOPS,
+        "max_best_of": MAX_SEQUENCES,
+        "max_stop_sequences": MAX_STOPS,
         "max_input_tokens": capacity.context - 1,
         "max_total_tokens": capacity.context,
         "max_batch_total_tokens": capacity.pages * PAGE_TOKENS,
         "max_batch_size": capacity.sequences,
-        "max_client_batch_size": MOST_PROMPTS,
+        "max_client_batch_size": MAX_PROMPTS,
         "router": OWNER,
     }

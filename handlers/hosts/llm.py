@@ -14,10 +14,10 @@ from typing import Any
 from handlers.families import service_for
 from handlers.service import TextGenerationService
 from utilities.errors import RequestError
-from utilities.formats.base import MOST_PROMPTS, Order
-from utilities.formats.chat import ChatOrder
-from utilities.formats.completions import CompletionOrder
-from utilities.formats.openai import OpenAiOrder, OpenAiParameters
+from utilities.formats.base import MAX_PROMPTS, ParsedRequest
+from utilities.formats.chat import ChatRequest
+from utilities.formats.completions import CompletionRequest
+from utilities.formats.openai import OpenAiParameters, OpenAiRequest
 from utilities.types import Chunk, wait_for_chunks
 
 Messages = Sequence[Mapping[str, Any]]
@@ -53,8 +53,8 @@ class LLM:
         """A `Generation` for a prompt, or a list for a list. With several return sequences, each is a list of them."""
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         names, results = parameters.get("adapters"), []
-        for first in range(0, len(listed), MOST_PROMPTS):
-            part = slice(first, first + MOST_PROMPTS)
+        for first in range(0, len(listed), MAX_PROMPTS):
+            part = slice(first, first + MAX_PROMPTS)
             own = {"adapters": names[part]} if isinstance(names, list) and len(names) == len(listed) else {}
             results += self._results({**parameters, **own, "prompt": listed[part]})
         return results[0] if isinstance(prompts, str) else results
@@ -75,17 +75,17 @@ class LLM:
         if body.get("stream"):
             raise ValueError("stream: call the stream method instead")
         with _as_built_in_errors():
-            order = openai_order(self._service, body)
-            (reply,) = records(self._service, order)
-        results, wanted = [Generation.of(choice) for choice in reply["choices"]], order.parameters.num_return_sequences
+            parsed = parse_openai(self._service, body)
+            (reply,) = records(self._service, parsed)
+        results, wanted = [Generation.of(choice) for choice in reply["choices"]], parsed.parameters.num_return_sequences
         return results if wanted == 1 else [results[first : first + wanted] for first in range(0, len(results), wanted)]
 
     def _streamed(self, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         with _as_built_in_errors():
-            order = openai_order(self._service, body)
-            if order.parameters.sequences_per_prompt > 1 or order.logprobs is not None or body.get("tools"):
+            parsed = parse_openai(self._service, body)
+            if parsed.parameters.sequences_per_prompt > 1 or parsed.logprobs is not None or body.get("tools"):
                 raise ValueError("stream yields one sequence's text. For n, logprobs or tools, use generate or chat")
-            yield from records(self._service, order)
+            yield from records(self._service, parsed)
 
 
 @contextmanager
@@ -102,25 +102,25 @@ def load(properties: Mapping[str, Any]) -> TextGenerationService:
     return service
 
 
-def openai_order(service: TextGenerationService, body: Mapping[str, Any]) -> OpenAiOrder:
+def parse_openai(service: TextGenerationService, body: Mapping[str, Any]) -> OpenAiRequest:
     """As in transformers, and unlike at OpenAI, decoding is greedy until a parameter asks for more."""
     body = {**body, "do_sample": OpenAiParameters.parse(body).samples}
-    format_class: type[OpenAiOrder] = ChatOrder if "messages" in body else CompletionOrder
-    order = format_class.parse(body, service.served, "openai")
-    if order.ignored:
-        raise RequestError(f"These parameters would have no effect: {', '.join(order.ignored)}")
-    return replace(order, default_new_tokens=DEFAULT_NEW_TOKENS, framing="jsonlines" if body.get("stream") else "json")
+    format_class: type[OpenAiRequest] = ChatRequest if "messages" in body else CompletionRequest
+    parsed = format_class.parse(body, service.model_info, "openai")
+    if parsed.ignored:
+        raise RequestError(f"These parameters would have no effect: {', '.join(parsed.ignored)}")
+    return replace(parsed, default_new_tokens=DEFAULT_NEW_TOKENS, framing="jsonlines" if body.get("stream") else "json")
 
 
-def chunks(service: TextGenerationService, order: Order) -> Iterator[Chunk]:
-    for chunk in wait_for_chunks(partial(service.start, order)):
+def chunks(service: TextGenerationService, parsed: ParsedRequest) -> Iterator[Chunk]:
+    for chunk in wait_for_chunks(partial(service.start, parsed)):
         if chunk.error:
             raise chunk.error
         yield chunk
 
 
-def records(service: TextGenerationService, order: OpenAiOrder) -> Iterator[dict[str, Any]]:
-    for chunk in chunks(service, order):
+def records(service: TextGenerationService, parsed: OpenAiRequest) -> Iterator[dict[str, Any]]:
+    for chunk in chunks(service, parsed):
         record = json.loads(chunk.data)
         if error := record.get("error"):
             raise RequestError(error["message"], error["code"])

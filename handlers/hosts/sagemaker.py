@@ -17,11 +17,11 @@ from handlers.hosts import llm
 from handlers.hosts.model_directory import options_in_environment, read_options
 from handlers.service import TextGenerationService
 from utilities.errors import RequestError
-from utilities.formats.chat import ChatOrder
+from utilities.formats.chat import ChatRequest
 from utilities.input_processing import choose_format, read_body
 from utilities.machine import default_threads
 from utilities.output_formatting import JSON
-from utilities.types import Call
+from utilities.types import RawRequest
 
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
 
@@ -48,19 +48,19 @@ def model_fn(model_dir: str, context: Any = None) -> TextGenerationService:
 def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> Any:
     if isinstance(input_data, str):  # the toolkit has decoded it
         input_data = input_data.encode()
-    return read_body(Call(bytes(input_data), {"content-type": content_type or JSON}))
+    return read_body(RawRequest(bytes(input_data), {"content-type": content_type or JSON}))
 
 
 def predict_fn(data: Any, model: TextGenerationService) -> Any:
     body = model.formatters.format_input(data, model.tokenizer)
     format_class = choose_format(body, "invocations", model.settings)
-    is_chat = format_class is ChatOrder
+    is_chat = format_class is ChatRequest
     if is_chat and not body.get("num_beams"):
         body = {**body, **{key: value for key, value in CHAT_SAMPLING.items() if body.get(key) is None}}
-    order = format_class.parse(body, model.served, "invocations")
-    if order.framing != "json":
+    parsed = format_class.parse(body, model.model_info, "invocations")
+    if parsed.framing != "json":
         raise RequestError("stream: SageMaker's Hugging Face toolkit cannot stream. Use a DJL package for that")
-    (chunk,) = llm.chunks(model, replace(order, default_new_tokens=CHAT_NEW_TOKENS) if is_chat else order)
+    (chunk,) = llm.chunks(model, replace(parsed, default_new_tokens=CHAT_NEW_TOKENS) if is_chat else parsed)
     with contextlib.suppress(ValueError):  # an output formatter may have returned other text
         return json.loads(chunk.data)
     return chunk.data

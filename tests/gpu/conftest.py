@@ -5,17 +5,17 @@ from functools import partial
 import pytest
 
 from tests.support import driving
-from utilities.kernels.gpu.gpu_info import INTERPRETER, find_card
+from utilities.kernels.gpu.gpu_info import INTERPRETER, find_gpu
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
 
 @pytest.fixture(scope="session")
-def card():
-    return find_card(0) or INTERPRETER
+def gpu():
+    return find_gpu(0) or INTERPRETER
 
 
 @pytest.fixture(scope="session")
-def load_on_card(card):
+def load_on_gpu(gpu):
     """A small batch limit, so that there are few graphs to capture."""
-    return partial(driving.load, device_id=-1 if card is INTERPRETER else 0, max_rolling_batch_size=4)
+    return partial(driving.load, device_id=-1 if gpu is INTERPRETER else 0, max_rolling_batch_size=4)

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.sampling.device_sampler import DevicePicker
-from utilities.engine.sampling.host_sampler import HostPicker
-from utilities.engine.sampling.state import Sampler
+from utilities.engine.sampling.device_sampler import DeviceSampler
+from utilities.engine.sampling.host_sampler import HostSampler
+from utilities.engine.sampling.state import SamplingState
 from utilities.kernels.interface import StepOutput
 from utilities.types import Request, Sampling, Stopping
 
@@ -34,37 +34,37 @@ ROWS = st.lists(
 
 
 def question(sampling, logprobs=None, mask_seed=None):
-    asked = Sampler(Request((1, 2), Stopping(9), sampling, logprobs)).question([1, 2, 5, 7, 5])
+    asked = SamplingState(Request((1, 2), Stopping(9), sampling, logprobs)).question([1, 2, 5, 7, 5])
     allowed = np.random.default_rng(mask_seed).integers(0, 256, 32, np.uint8)  # more bits than tokens
     return asked if mask_seed is None else replace(asked, allowed=allowed)
 
 
-def output_on(device, picker, logits):
-    return StepOutput(logits.to(device), torch.from_numpy(picker.cargo).to(device))
+def output_on(device, sampler, logits):
+    return StepOutput(logits.to(device), torch.from_numpy(sampler.sampling_buffer).to(device))
 
 
 @given(rows=ROWS, seed=st.integers(0, 1000))
-def test_each_row_gets_the_hosts_pick(card, rows, seed):
+def test_each_row_gets_the_hosts_pick(gpu, rows, seed):
     logits = torch.from_numpy(np.random.default_rng(seed).normal(0, 3, (len(rows), VOCABULARY))).float()
     questions = [question(*row) for row in rows]
-    picker = DevicePicker(questions)
-    expected = HostPicker(questions).pick(StepOutput(logits, None))
-    for ours, hosts in zip(picker.pick(output_on(card.device, picker, logits)), expected, strict=True):
+    sampler = DeviceSampler(questions)
+    expected = HostSampler(questions).pick(StepOutput(logits, None))
+    for ours, hosts in zip(sampler.pick(output_on(gpu.device, sampler, logits)), expected, strict=True):
         assert ours.token == hosts.token
         assert ours.logprob == pytest.approx(hosts.logprob, abs=1e-4)
-        assert dict(ours.likeliest) == pytest.approx(dict(hosts.likeliest), abs=1e-4)
+        assert dict(ours.top_logprobs) == pytest.approx(dict(hosts.top_logprobs), abs=1e-4)
 
 
 @given(rows=ROWS)
 def test_nothing_waits_for_the_device_before_the_answers(rows):
     """Meta tensors have no values, so anything that would read one on the host raises."""
-    picker = DevicePicker([question(*row) for row in rows])
-    assert len(picker.answers(output_on("meta", picker, torch.empty(len(rows), VOCABULARY)))) == len(rows)
+    sampler = DeviceSampler([question(*row) for row in rows])
+    assert len(sampler.answers(output_on("meta", sampler, torch.empty(len(rows), VOCABULARY)))) == len(rows)
 
 
-def test_a_row_of_nan_fails_alone(card):
+def test_a_row_of_nan_fails_alone(gpu):
     logits = torch.zeros(2, VOCABULARY)
     logits[0], logits[1, 9] = torch.nan, 50
-    picker = DevicePicker([question(Sampling(temperature=1, top_p=0.9, typical_p=0.9))] * 2)
-    broken, healthy = picker.pick(output_on(card.device, picker, logits))
+    sampler = DeviceSampler([question(Sampling(temperature=1, top_p=0.9, typical_p=0.9))] * 2)
+    broken, healthy = sampler.pick(output_on(gpu.device, sampler, logits))
     assert (broken.status, healthy.token) == (500, 9)

@@ -38,10 +38,10 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["mpt", "llama"])
-def crowded(request, models, load_on_card):
+def crowded(request, models, load_on_gpu):
     """In fp32, with so little room that prompts are chunked and sequences are preempted."""
     folder, oracle = models[request.param]
-    return oracle, load_on_card(folder, attention_backend="triton", dtype="fp32", **CROWDED)
+    return oracle, load_on_gpu(folder, attention_backend="triton", dtype="fp32", **CROWDED)
 
 
 @settings(max_examples=3)
@@ -58,9 +58,9 @@ def test_a_preempted_sequence_matches_the_reference(crowded):
 
 
 @pytest.mark.parametrize("family", ["mpt", "llama"])
-def test_fp16_stays_close(models, load_on_card, family):
+def test_fp16_stays_close(models, load_on_gpu, family):
     folder, oracle = models[family]
-    service = load_on_card(folder, attention_backend="triton", enforce_eager=family == "mpt")
+    service = load_on_gpu(folder, attention_backend="triton", enforce_eager=family == "mpt")
     assert service.backend.dtype == torch.float16
     assert divergence_from(oracle, service, [random_prompt(35), random_prompt(3)], new_tokens=3) < 1e-3
 
@@ -72,41 +72,41 @@ def test_sampling_on_the_device_gives_the_hosts_tokens(crowded):
     assert actual == expected
 
 
-def test_a_wrong_kernel_fails_the_self_check(models, load_on_card, card, no_flash_attn, monkeypatch, caplog):
+def test_a_wrong_kernel_fails_the_self_check(models, load_on_gpu, gpu, no_flash_attn, monkeypatch, caplog):
     activate = rowwise.activate
     monkeypatch.setattr(rowwise, "activate", lambda x, _, gated: activate(x, "relu", gated))
     with pytest.raises(LoadError, match=r"attention_backend=triton cannot be had.*self-check"):
-        load_on_card(models["llama"][0], attention_backend="triton")
-    monkeypatch.setattr(backend_selection, "find_card", lambda _: card)
-    assert load_on_card(models["llama"][0], device_id=0).backend.description.startswith("torch")
+        load_on_gpu(models["llama"][0], attention_backend="triton")
+    monkeypatch.setattr(backend_selection, "find_card", lambda _: gpu)
+    assert load_on_gpu(models["llama"][0], device_id=0).backend.description.startswith("torch")
     assert "slower than triton: it failed the self-check" in caplog.text
 
 
-def test_a_kernel_that_raises_steps_down(tiny_mpt, load_on_card, card, no_flash_attn, monkeypatch, caplog):
+def test_a_kernel_that_raises_steps_down(tiny_mpt, load_on_gpu, gpu, no_flash_attn, monkeypatch, caplog):
     def no_image(*_):
         raise RuntimeError("no kernel image is available")
 
     monkeypatch.setattr(rowwise, "normalise", no_image)
-    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(card, has_bf16=False))
-    service = load_on_card(tiny_mpt, device_id=0)
+    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(gpu, has_bf16=False))
+    service = load_on_gpu(tiny_mpt, device_id=0)
     assert "slower than triton: it raised RuntimeError: no kernel image" in caplog.text
     assert len(token_ids(generate(service, "Monday", max_new_tokens=2, ignore_eos_token=True))) == 2
 
 
-def test_bf16_becomes_fp16_on_a_card_without_it(tiny_mpt, load_on_card, card, monkeypatch, caplog):
+def test_bf16_becomes_fp16_on_a_card_without_it(tiny_mpt, load_on_gpu, gpu, monkeypatch, caplog):
     asked = []
     monkeypatch.setattr(
-        backend_selection, "find_card", lambda index: asked.append(index) or replace(card, has_bf16=False)
+        backend_selection, "find_card", lambda index: asked.append(index) or replace(gpu, has_bf16=False)
     )
-    assert load_on_card(tiny_mpt, device_id=3, attention_backend="torch").backend.dtype == torch.float16
+    assert load_on_gpu(tiny_mpt, device_id=3, attention_backend="torch").backend.dtype == torch.float16
     assert "has no bf16" in caplog.text
     assert asked == [3]
 
 
 @needs_a_gpu
-def test_the_torch_back_end_on_the_gpu(models, load_on_card):
+def test_the_torch_back_end_on_the_gpu(models, load_on_gpu):
     folder, oracle = models["llama"]
-    service = load_on_card(folder, attention_backend="torch", dtype="fp32")
+    service = load_on_gpu(folder, attention_backend="torch", dtype="fp32")
     assert service.backend.device != INTERPRETER.device
     assert divergence_from(oracle, service, [random_prompt(70), random_prompt(3)]) < 1e-7
 

@@ -19,10 +19,10 @@ PROMPTS = [random_prompt(35), random_prompt(7)]
 
 
 @pytest.fixture
-def load_automatically(load_on_card, card, monkeypatch):
+def load_automatically(load_on_gpu, gpu, monkeypatch):
     """As on an Ampere card, with nothing forced."""
-    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(card, capability=(8, 0)))
-    return partial(load_on_card, device_id=0, enforce_eager=True)
+    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(gpu, capability=(8, 0)))
+    return partial(load_on_gpu, device_id=0, enforce_eager=True)
 
 
 def warnings(caplog):

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support import operations
-from utilities.kernels.batch import Batch, Piece, StepLimits
+from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.interface import Attention
 from utilities.quantization.formats import Projection
@@ -29,15 +29,15 @@ NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
     options=operations.LINEAR_OPTIONS,
 )
 @example(rows=70, outputs=70, dtype=torch.float16, options=INT8_WITH_EVERYTHING)
-def test_linear_with_its_activation(card, rows, outputs, dtype, options):
-    backend = TritonBackend(card, dtype, UNUSED, use_graphs=False)
+def test_linear_with_its_activation(gpu, rows, outputs, dtype, options):
+    backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
     operations.check_linear(backend, rows, 300 if options["int8"] else 40, outputs, options, 3 * TOLERANCES[dtype])
 
 
 @settings(max_examples=15)
 @given(size=st.integers(8, 100), runs=st.integers(1, 3), subtract_mean=st.booleans(), bias=st.booleans(), dtype=DTYPES)
-def test_norm(card, size, runs, subtract_mean, bias, dtype):
-    backend = TritonBackend(card, dtype, UNUSED, use_graphs=False)
+def test_norm(gpu, size, runs, subtract_mean, bias, dtype):
+    backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
     operations.check_norm(backend, size, runs, subtract_mean, bias, 2 * TOLERANCES[dtype])
 
 
@@ -54,14 +54,14 @@ def test_norm(card, size, runs, subtract_mean, bias, dtype):
 @example(heads=(1, 2), head_dim=80, window=None, positions="alibi", dtype=torch.float16, chunks=[(300, 1), (31, 33)])
 @example(heads=(2, 1), head_dim=112, window=150, positions="alibi", dtype=torch.float32, chunks=[(200, 20)])
 @example(heads=(1, 2), head_dim=256, window=40, positions="rope", dtype=torch.float16, chunks=[(63, 1), (32, 32)])
-def test_attention_over_ragged_batches_and_page_boundaries(card, heads, head_dim, window, positions, dtype, chunks):
-    attention, rope = operations.attention_of(*heads, head_dim, window, positions, card.device)
-    operations.check_attention(TritonBackend(card, dtype, attention), attention, rope, chunks, TOLERANCES[dtype])
+def test_attention_over_ragged_batches_and_page_boundaries(gpu, heads, head_dim, window, positions, dtype, chunks):
+    attention, rope = operations.attention_of(*heads, head_dim, window, positions, gpu.device)
+    operations.check_attention(TritonBackend(gpu, dtype, attention), attention, rope, chunks, TOLERANCES[dtype])
 
 
-def test_a_context_of_65536_positions(card):
+def test_a_context_of_65536_positions(gpu):
     """As StoryWriter has, decoded in as many splits as an H100 would use."""
-    attention = Attention(2, 1, 64, 0.125, slopes=torch.tensor([2.0**-16, 2.0**-8], device=card.device))
+    attention = Attention(2, 1, 64, 0.125, slopes=torch.tensor([2.0**-16, 2.0**-8], device=gpu.device))
     torch.manual_seed(0)
     pages, table = torch.randperm(2048).tolist(), Projection(torch.randn(1, 256) * 3)
     stored = torch.randn(2, 65536, 1, 64).half()
@@ -74,6 +74,6 @@ def test_a_context_of_65536_positions(card):
 
         step = backend.compile(forward, StepLimits(1, 1, 2048))
         cache.copy_(stored)
-        return step(Batch.of([Piece([0], 65535, pages, sampled=True)])).logits
+        return step(Batch.of([BatchEntry([0], 65535, pages, sampled=True)])).logits
 
-    operations.compare(run, TritonBackend(replace(card, multiprocessors=132), torch.float16, attention), 2e-3)
+    operations.compare(run, TritonBackend(replace(gpu, multiprocessors=132), torch.float16, attention), 2e-3)

@@ -12,9 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from utilities.kernels.batch import Batch, Piece, StepLimits
+from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
-from utilities.kernels.gpu.gpu_info import Card
+from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope
 from utilities.model.loading import assemble_decoder
 from utilities.model.spec import DecoderSpec, WeightNames
@@ -85,14 +85,17 @@ def launches(capability):
 
     triton.JITFunction.run = record
     for spec, dtype in MODELS:
-        card = Card("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
-        backend = TritonBackend(card, dtype if card.has_bf16 else torch.float16, spec.attention)
+        gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
+        backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.attention)
         decoder = assemble_decoder(ShapesOnly(spec, backend.dtype), spec, backend)
         cache = backend.new_cache(spec.layers, spec.attention, 8)
         step = backend.compile(lambda ops: decoder.forward(ops, cache), StepLimits(128, 2, 8))  # noqa: B023
         step(
             Batch.of(
-                [Piece([0], 40, [0, 1], True), Piece([0] * 100, 0, [2, 3, 4, 5], True, backend.load_adapter([None]))]
+                [
+                    BatchEntry([0], 40, [0, 1], True),
+                    BatchEntry([0] * 100, 0, [2, 3, 4, 5], True, backend.load_adapter([None])),
+                ]
             )
         )
     return recorded.values()

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from handlers.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
-from utilities.types import Call, Request, Stopping
+from utilities.types import RawRequest, Request, Stopping
 
 
 def load(folder, **options):
@@ -30,7 +30,7 @@ def trace(service, prompts, new_tokens, adapters=None):
     rows, sequences, sampled = defaultdict(dict), {}, []
 
     def note_the_sequences(step, questions):
-        ends = [(work, work.end + len(work.guesses)) for work in step]
+        ends = [(work, work.end + len(work.draft_tokens)) for work in step]
         sampled[:] = [(work.sequence, position) for work, end in ends for position in range(end - work.sampled, end)]
         return runner(step, questions)
 
@@ -98,7 +98,7 @@ def divergence_from(oracle, service, prompts, new_tokens=8):
 def chunks_for(service, body, headers=None, route="invocations"):
     queue = SimpleQueue()
     service.submit(
-        Call(body if isinstance(body, bytes) else json.dumps(body).encode(), headers or {}, route), queue.put
+        RawRequest(body if isinstance(body, bytes) else json.dumps(body).encode(), headers or {}, route), queue.put
     )
     chunks = [queue.get(timeout=120)]
     while not chunks[-1].last:

@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from utilities.engine.kv_cache import pages_for
-from utilities.kernels.batch import Batch, Piece, StepLimits
+from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Attention, Norm, Rope
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.model.positions import alibi_slopes
@@ -38,7 +38,7 @@ def apply(backend, rows, operation):
         return ops.keep_sampled(operation(ops, ops.embed(table, None)))
 
     step = backend.compile(forward, StepLimits(len(rows), len(rows), len(rows)))
-    return step(Batch.of([Piece([token], 0, [token], sampled=True) for token in range(len(rows))])).logits
+    return step(Batch.of([BatchEntry([token], 0, [token], sampled=True) for token in range(len(rows))])).logits
 
 
 def check_linear(backend, rows, inputs, outputs, options, tolerance):
@@ -121,7 +121,7 @@ def check_attention(backend, attention, rope, chunks, tolerance):
         cache.fill_(math.nan)
         for number in range(3):
             pieces = [
-                Piece(tokens[each[number] : each[number + 1]], each[number], pages, sampled=True)
+                BatchEntry(tokens[each[number] : each[number + 1]], each[number], pages, sampled=True)
                 for (tokens, pages), each in zip(sequences, bounds, strict=True)
             ]
             batch = Batch.of(pieces)

@@ -13,11 +13,11 @@ library.PREBUILT = Path(os.environ["DJL_LLM_CACHE"])  # so that only an instrume
 memory.Arena.zeros = lambda _, shape, dtype: torch.zeros(shape, dtype=dtype)
 
 if __name__ == "__main__":  # a read past a table, which nothing upstream lets through, to show that it would be caught
-    from utilities.kernels.batch import Batch, Piece, StepLimits
+    from utilities.kernels.batch import Batch, BatchEntry, StepLimits
     from utilities.kernels.cpu.backend import CpuBackend
     from utilities.quantization.formats import Projection
 
     backend = CpuBackend(library.load_library(), torch.float16, threads=1)
     table = backend.load_matrix(Projection(torch.ones(32, 8)))
     step = backend.compile(lambda ops: ops.keep_sampled(ops.embed(table, None)), StepLimits(1, 1, 1))
-    step(Batch.of([Piece([int(sys.argv[1])], 0, [0], sampled=1)]))
+    step(Batch.of([BatchEntry([int(sys.argv[1])], 0, [0], sampled=1)]))

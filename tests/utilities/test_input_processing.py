@@ -10,7 +10,7 @@ from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
 from utilities.formats.lmi import LmiParameters
 from utilities.input_processing import ROUTE_FORMATS, read_body
-from utilities.types import Call
+from utilities.types import RawRequest
 
 BODY = '{"inputs": "café"}'
 VALUES = st.recursive(
@@ -62,7 +62,7 @@ BODIES = (
     ],
 )
 def test_ordinary_bodies_read_the_same(body, content_type):
-    call = Call(body, {"content-type": content_type} if content_type else {})
+    call = RawRequest(body, {"content-type": content_type} if content_type else {})
     assert read_body(call) in ("café", {"inputs": "café"})
 
 

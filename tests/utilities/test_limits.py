@@ -13,7 +13,7 @@ from tests.support.driving import chunks_for, load
 from tests.support.tools import ROOT
 from utilities.errors import LoadError
 from utilities.lora.registry import Adapters
-from utilities.types import Call
+from utilities.types import RawRequest
 
 MANUAL = (ROOT / "docs/operations.md").read_text()
 
@@ -73,7 +73,7 @@ def test_streams_go_on_while_a_prompt_is_tokenized(mpt_service, monkeypatch):
     )
 
     async def status(prompt):
-        call = Call(json.dumps({"inputs": prompt}).encode())
+        call = RawRequest(json.dumps({"inputs": prompt}).encode())
         return [chunk.status async for chunk in stream_chunks(partial(mpt_service.submit, call))]
 
     async def one_beside_the_other():
@@ -90,7 +90,7 @@ def test_a_full_queue_refuses_at_once_and_what_it_admitted_completes(tiny_mpt, m
     step = service.engine.step
     monkeypatch.setattr(service.engine, "step", lambda: paused.wait() and step())
     for _ in range(2):
-        service.submit(Call(b'{"inputs": "a"}'), replies.put)
+        service.submit(RawRequest(b'{"inputs": "a"}'), replies.put)
     monkeypatch.setattr(service.vocabulary, "encode", None)  # nothing is spent on it
     (chunk,) = chunks_for(service, asking())
     paused.set()

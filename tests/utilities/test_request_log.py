@@ -4,7 +4,7 @@ import re
 from threading import Event
 
 from tests.support.driving import chunks_for, fail_at_step, load
-from utilities.types import Call
+from utilities.types import RawRequest
 
 
 def test_however_a_request_ends_it_has_one_line_with_its_true_status(tiny_mpt, caplog):
@@ -16,7 +16,7 @@ def test_however_a_request_ends_it_has_one_line_with_its_true_status(tiny_mpt, c
     chunks_for(service, {"inputs": ""}, route="generate")
 
     started = Event()
-    cancel = service.submit(Call(json.dumps(endless).encode()), lambda _: started.set())
+    cancel = service.submit(RawRequest(json.dumps(endless).encode()), lambda _: started.set())
     started.wait(60)
     chunks_for(service, endless)
     cancel()

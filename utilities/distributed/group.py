@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from utilities.distributed.launcher import Place
+from utilities.distributed.launcher import RankInfo
 from utilities.errors import LoadError
 
 JOINING = timedelta(minutes=10)  # ranks may differ by a download
@@ -31,7 +31,7 @@ FIRST_BYTES = 4096  # of a message. Most fit, and so take one broadcast
 DEFAULT_PORT = 29500
 
 
-def launchers_store(place: Place) -> dist.Store:
+def launchers_store(place: RankInfo) -> dist.Store:
     one_machine = "127.0.0.1" if place.local_size == place.size else None
     address = os.environ.get("MASTER_ADDR") or os.environ.get("DJL_LEADER_ADDR") or one_machine
     if address is None:
@@ -57,7 +57,7 @@ def launchers_store(place: Place) -> dist.Store:
 
 class Group:
     def __init__(
-        self, store: dist.Store, place: Place, on_loopback: bool, check: Callable[[], None] = lambda: None
+        self, store: dist.Store, place: RankInfo, on_loopback: bool, check: Callable[[], None] = lambda: None
     ) -> None:
         """`check` raises if a rank that has not joined yet never will."""
         self.place = place

@@ -19,27 +19,27 @@ VARIABLES = {
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
     size: int
     local_rank: int
     local_size: int
 
 
-def launched_place() -> Place | None:
+def launched_rank() -> RankInfo | None:
     """None unless a launcher made several ranks."""
     for names in VARIABLES.values():
         values = [os.environ.get(name, "") for name in names]
         rank, size, local_rank, local_size = (int(value) if value.isdecimal() else None for value in values)
         if rank is not None and size is not None and size > 1:
             machines = int(os.environ.get("SLURM_STEP_NUM_NODES") or 1)
-            return Place(rank, size, rank if local_rank is None else local_rank, local_size or -(-size // machines))
+            return RankInfo(rank, size, rank if local_rank is None else local_rank, local_size or -(-size // machines))
     return None
 
 
-def place_to_join(settings: Settings) -> Place | None:
+def rank_to_join(settings: Settings) -> RankInfo | None:
     """SLURM's and MPI's tasks may be separate jobs, so they are joined only when a degree asks for that."""
-    place, degree = launched_place(), settings.tensor_parallel_degree
+    place, degree = launched_rank(), settings.tensor_parallel_degree
     if place is None or degree == 1 or (degree is None and "TORCHELASTIC_RUN_ID" not in os.environ):
         return None
     if degree not in (None, "max", place.size):

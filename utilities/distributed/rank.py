@@ -25,7 +25,7 @@ from utilities.errors import LoadError, RequestError
 from utilities.kernels.batch import NO_CARGO, Adapter, Batch
 from utilities.kernels.interface import Backend, Norm, StepOutput
 from utilities.lora.peft import Delta
-from utilities.lora.serving import sites_of
+from utilities.lora.serving import fuse_deltas
 from utilities.model.sharding import Shard, ShardedWeights, part_of
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import weight_bytes
@@ -76,7 +76,7 @@ class Rank:
         for name, delta in deltas.items():
             module = name.removesuffix(".weight")
             ours[name] = replace(delta, down=shard.of_inputs(module, delta.down), up=shard.of_outputs(module, delta.up))
-        return self._backend.load_adapter(sites_of(ours, shard.spec))
+        return self._backend.load_adapter(fuse_deltas(ours, shard.spec))
 
     def drop_graphs(self) -> None:
         """NCCL cannot shut down while a CUDA graph that captured it is alive."""
@@ -95,7 +95,7 @@ class Rank:
             functional.pad(output.logits, (0, whole // ranks + 2 - output.logits.shape[1])).contiguous()
         )
         columns = [part[:, : len(part_of(whole, rank, ranks))] for rank, part in enumerate(parts)]
-        return StepOutput(torch.cat(columns, dim=1), output.cargo) if parts else output
+        return StepOutput(torch.cat(columns, dim=1), output.sampling_buffer) if parts else output
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Leader:
         dropped = [self._dropped.get() for _ in range(self._dropped.qsize())]
         try:
             numbered = _with_adapters(batch, lambda adapter: adapter.number)
-            self._group.announce(Announcement(replace(numbered, cargo=NO_CARGO), new, dropped))
+            self._group.announce(Announcement(replace(numbered, sampling_buffer=NO_CARGO), new, dropped))
             return self._rank.step(_with_adapters(batch, lambda adapter: adapter.ours))
         except Exception as error:  # the ranks are now out of step, whatever it was
             logger.error("A step failed: %s: %s", type(error).__name__, str(error).partition("\n")[0])

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.group import Group, launchers_store
-from utilities.distributed.launcher import Place, place_to_join
+from utilities.distributed.launcher import RankInfo, rank_to_join
 from utilities.distributed.processes import ON_LOOPBACK, Child
 from utilities.distributed.rank import Leader, Rank, follow
 from utilities.engine.loading import Loaded, load_adapter
@@ -37,7 +37,7 @@ DYING_SECONDS = 1  # a killed process closes its sockets a moment before its sta
 
 
 def degree_of(settings: Settings) -> int:
-    if place := place_to_join(settings):
+    if place := rank_to_join(settings):
         return place.size
     if settings.tensor_parallel_degree == "max":
         return 1 if settings.device_id == -1 else max(torch.cuda.device_count(), 1)
@@ -48,14 +48,14 @@ def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderS
     """It returns only on rank 0. The launcher's other ranks follow that one, and then end their process."""
     size = degree_of(settings)
     Shard(spec, 0, size)  # refuses a degree that the heads do not allow, before any rank is started
-    if place := place_to_join(settings):
+    if place := rank_to_join(settings):
         on_loopback = place.local_size == place.size or os.environ.get("MASTER_ADDR") == "127.0.0.1"
         group, settings = Group(launchers_store(place), place, on_loopback), _for_place(settings, place, launched=True)
         if place.rank:
             _follow_then_exit(group, settings, checkpoint, spec)
         return lead(group, settings, checkpoint, spec, ExitStack())
 
-    places = [Place(rank, size, rank, size) for rank in range(size)]
+    places = [RankInfo(rank, size, rank, size) for rank in range(size)]
     own_settings = [_for_place(settings, place, launched=False) for place in places]
     os.environ.setdefault("NCCL_SOCKET_IFNAME", ON_LOOPBACK["NCCL_SOCKET_IFNAME"])
     with ExitStack() as cleanup:
@@ -126,7 +126,7 @@ def _follow_then_exit(group: Group, settings: Settings, checkpoint: Checkpoint, 
     os._exit(0)  # an orderly exit might tear NCCL down before the graphs that hold it, and hang
 
 
-def _for_place(settings: Settings, place: Place, launched: bool) -> Settings:
+def _for_place(settings: Settings, place: RankInfo, launched: bool) -> Settings:
     """With this rank's GPU, and its share of the machine's cores."""
     changes: dict[str, int] = {}
     if "num_threads" not in settings.model_fields_set:

@@ -12,11 +12,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from utilities.engine.output_processor import Transcriber
-from utilities.engine.sampling.host_sampler import Logits, edited, filtered, likeliest_of
-from utilities.engine.sampling.state import GREEDY, Pick, Question, Sampler, no_pick
+from utilities.engine.output_processor import OutputProcessor
+from utilities.engine.sampling.host_sampler import Logits, edited, filtered, top_tokens
+from utilities.engine.sampling.state import GREEDY, SampledToken, SamplingRow, SamplingState, no_token_error
 from utilities.engine.scheduler import Scheduler
-from utilities.engine.sequence import Sequence, Work
+from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.stopping_criteria import finish_by_token
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, FinishReason, Generated, Request
@@ -26,15 +26,15 @@ WHOLE_DISTRIBUTION = replace(GREEDY, wants_distribution=True)
 
 @dataclass(frozen=True)
 class Beam:
-    picks: tuple[Pick, ...]
+    picks: tuple[SampledToken, ...]
     score: float
     finish_reason: FinishReason | None = None
 
 
 @dataclass(frozen=True)
 class Candidate:
-    origin: Sequence
-    pick: Pick
+    parent: Sequence
+    pick: SampledToken
     score: float
     priority: float  # the score, with Gumbel noise when sampling: its top k are k draws without replacement
 
@@ -58,18 +58,18 @@ class BeamSearch:
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self._live, *filter(None, (sequence.origin for sequence in self._live))]
+        return [*self._live, *filter(None, (sequence.parent for sequence in self._live))]
 
-    def questions(self, work: Work) -> list[Question]:
+    def questions(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
         return [WHOLE_DISTRIBUTION]
 
-    def advance(self, work: Work, picks: Iterator[Pick]) -> list[Generated]:
+    def advance(self, scheduled: ScheduledSequence, picks: Iterator[SampledToken]) -> list[Generated]:
         distribution = next(picks).distribution
         assert distribution is not None
-        if work.end == len(self._request.prompt):
-            self._cached = work.sequence.cached
-        self._scheduler.rest(work.sequence)
-        self._candidates += self._extensions(work.sequence, distribution)
+        if scheduled.end == len(self._request.prompt):
+            self._cached = scheduled.sequence.cached
+        self._scheduler.pause(scheduled.sequence)
+        self._candidates += self._extensions(scheduled.sequence, distribution)
         self._unanswered -= 1
         if self._unanswered:
             return []
@@ -79,27 +79,27 @@ class BeamSearch:
         self._branch(survivors)
         return []
 
-    def _sequence(self, tokens: list[int], origin: Sequence | None = None) -> Sequence:
-        return Sequence(tokens, self, self._request.source, self._request.adapter, origin=origin)
+    def _sequence(self, tokens: list[int], parent: Sequence | None = None) -> Sequence:
+        return Sequence(tokens, self, self._request.source, self._request.adapter, parent=parent)
 
-    def _extensions(self, origin: Sequence, distribution: Logits) -> list[Candidate]:
+    def _extensions(self, parent: Sequence, distribution: Logits) -> list[Candidate]:
         """Unlike in sampling, penalties act on log-probabilities."""
         sampling = self._request.sampling
-        scores = priorities = edited(distribution, Sampler(self._request).question(origin.tokens).edits)
+        scores = priorities = edited(distribution, SamplingState(self._request).question(parent.tokens).edits)
         if sampling.temperature and np.isfinite(scores.max()):
             kept, _ = filtered(scores, sampling)
             scores = scores / np.float32(sampling.temperature)
             priorities = np.full_like(scores, -np.inf)
             priorities[kept] = scores[kept] + self._random.gumbel(size=len(kept))
-        so_far, likeliest = self._live[origin].score, likeliest_of(distribution, self._request.logprobs or 0)
+        so_far, top_logprobs = self._live[parent].score, top_tokens(distribution, self._request.logprobs or 0)
         return [
             Candidate(
-                origin,
-                Pick(token, float(distribution[token]), likeliest),
+                parent,
+                SampledToken(token, float(distribution[token]), top_logprobs),
                 so_far + float(scores[token]),
                 so_far + priority,
             )
-            for token, priority in likeliest_of(priorities, self._considered)
+            for token, priority in top_tokens(priorities, self._considered)
             if priority > -np.inf
         ]
 
@@ -108,7 +108,7 @@ class BeamSearch:
         width, survivors = self._settings.width, []
         drawn = sorted(self._candidates, key=attrgetter("priority"), reverse=True)[: self._considered]
         for rank, candidate in enumerate(sorted(drawn, key=attrgetter("score"), reverse=True)):
-            picks = (*self._live[candidate.origin].picks, candidate.pick)
+            picks = (*self._live[candidate.parent].picks, candidate.pick)
             reason = self._finish_reason(picks)
             if reason is None:
                 survivors.append(candidate)
@@ -118,7 +118,7 @@ class BeamSearch:
         self._finished = sorted(self._finished, key=attrgetter("score"), reverse=True)[:width]
         return survivors[:width]
 
-    def _finish_reason(self, picks: tuple[Pick, ...]) -> FinishReason | None:
+    def _finish_reason(self, picks: tuple[SampledToken, ...]) -> FinishReason | None:
         stopping = self._request.stopping
         reason = finish_by_token(stopping, picks[-1].token, len(picks), time.monotonic() - self._arrival)
         if reason or not stopping.stop_strings or len(picks) < stopping.min_new_tokens:
@@ -137,7 +137,7 @@ class BeamSearch:
         settings = self._settings
         if len(self._finished) < settings.width:
             return False
-        length = len(self._live[best.origin].picks) + 1
+        length = len(self._live[best.parent].picks) + 1
         if settings.early_stopping == "never" and settings.length_penalty > 0:
             length = self._request.stopping.max_new_tokens
         return settings.early_stopping is True or self._per_length(best.score, length) <= self._finished[-1].score
@@ -148,28 +148,28 @@ class BeamSearch:
     def _branch(self, survivors: list[Candidate]) -> None:
         live = {}
         for each in survivors:
-            heir = self._sequence([*each.origin.tokens, each.pick.token], each.origin)
-            live[heir] = Beam((*self._live[each.origin].picks, each.pick), each.score)
-            each.origin.heirs += 1
-            self._scheduler.add(heir)
+            child = self._sequence([*each.parent.tokens, each.pick.token], each.parent)
+            live[child] = Beam((*self._live[each.parent].picks, each.pick), each.score)
+            each.parent.children += 1
+            self._scheduler.add(child)
         for sequence in self._live:
-            if sequence.origin:
-                self._scheduler.remove(sequence.origin)
-            if not sequence.heirs:
+            if sequence.parent:
+                self._scheduler.remove(sequence.parent)
+            if not sequence.children:
                 self._scheduler.remove(sequence)
-            sequence.origin = None
+            sequence.parent = None
         self._live, self._unanswered = live, len(live)
 
     def _results(self) -> list[Generated]:
         if not self._finished:
-            raise no_pick(logits_are_finite=True)
+            raise no_token_error(logits_are_finite=True)
         events = []
         for rank, request in enumerate(self.requests):
             beam = self._finished[min(rank, len(self._finished) - 1)]  # filters may leave fewer than were asked for
-            transcriber = Transcriber(request, self._vocabulary)
+            output_processor = OutputProcessor(request, self._vocabulary)
             for count, pick in enumerate(beam.picks, start=1):
                 reason = beam.finish_reason if count == len(beam.picks) else None
-                events.append(transcriber.write_as(pick, reason, self._cached))
+                events.append(output_processor.write_as(pick, reason, self._cached))
                 if events[-1].finish_reason:
                     break
         return events

@@ -33,7 +33,7 @@ class Capacity:
     prefill_tokens: int
     pages: int
     kept_pages: int = 0  # the most that the prefix cache keeps while nobody holds them
-    guesses: int = 0  # the most in one step
+    draft_tokens: int = 0  # the most in one step
 
     @property
     def step_limits(self) -> StepLimits:
@@ -107,9 +107,9 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         if settings.max_model_len or not held:
             raise LoadError(f"{shortage}. {remedy}{', or lower option.max_model_len' if held else ''}")
         logger.warning("%s, so that is the limit per request. %s for more.", shortage, remedy)
-    guesses = GUESSES[model.device.type] if settings.speculative_tokens is None else settings.speculative_tokens
+    draft_tokens = GUESSES[model.device.type] if settings.speculative_tokens is None else settings.speculative_tokens
     kept_pages = _kept_pages(settings, model, context, pages)
-    return Capacity(min(context, held), sequences, prefill_tokens, pages, kept_pages, guesses)
+    return Capacity(min(context, held), sequences, prefill_tokens, pages, kept_pages, draft_tokens)
 
 
 def _kept_pages(settings: Settings, model: Footprint, context: int, pages: int) -> int:

@@ -9,16 +9,16 @@ from typing import Protocol, TypeAlias
 
 from utilities.engine.beam_search import BeamSearch
 from utilities.engine.capacity import Capacity
-from utilities.engine.generation import Continuation
+from utilities.engine.generation import GenerationTask
 from utilities.engine.kv_cache import PagePool
-from utilities.engine.sampling.state import GREEDY, Outcome, Pick, Question
+from utilities.engine.sampling.state import GREEDY, SampledToken, SamplingResult, SamplingRow
 from utilities.engine.scheduler import Scheduler
-from utilities.engine.sequence import Sequence, Work
+from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.errors import RequestError, as_request_error
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, Event, Failed, Generated, Request
 
-Runner: TypeAlias = Callable[[list[Work], list[Question]], list[Outcome]]
+Runner: TypeAlias = Callable[[list[ScheduledSequence], list[SamplingRow]], list[SamplingResult]]
 
 
 class Task(Protocol):
@@ -29,10 +29,10 @@ class Task(Protocol):
     @property
     def sequences(self) -> list[Sequence]: ...
 
-    def questions(self, work: Work) -> list[Question]:
+    def questions(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
         """One for each sampled row."""
 
-    def advance(self, work: Work, picks: Iterator[Pick]) -> list[Generated]: ...
+    def advance(self, scheduled: ScheduledSequence, picks: Iterator[SampledToken]) -> list[Generated]: ...
 
 
 class Engine:
@@ -42,7 +42,7 @@ class Engine:
         self.runner = runner
         self.capacity = capacity
         pool = PagePool(capacity.pages, capacity.kept_pages)
-        self.scheduler = Scheduler(pool, capacity.sequences, capacity.prefill_tokens, capacity.guesses)
+        self.scheduler = Scheduler(pool, capacity.sequences, capacity.prefill_tokens, capacity.draft_tokens)
         self._vocabulary = vocabulary
         self._timeout = timeout
         self._tasks: dict[Request, Task] = {}
@@ -83,7 +83,7 @@ class Engine:
 
     def _task_for(self, request: Request) -> Task:
         if request.beams is None:
-            return Continuation(request, self._vocabulary, self.scheduler)
+            return GenerationTask(request, self._vocabulary, self.scheduler)
         if request.beams in self._searches:
             self._searches[request.beams].requests.append(request)
         else:
@@ -103,35 +103,35 @@ class Engine:
         if not step:
             return []
         failures: dict[Task, RequestError] = {}
-        sampled = [work for work in step if work.sampled]
-        questions = [question for work in sampled for question in _questions(work, failures)]
+        sampled = [scheduled for scheduled in step if scheduled.sampled]
+        questions = [question for scheduled in sampled for question in _questions(scheduled, failures)]
         try:
             outcomes = iter(self.runner(step, questions))
         except Exception as error:
             self.scheduler.pool.unpublish_all()  # some pages were promised and never written
             failure = as_request_error(error, may_quote_a_prompt=False)
-            failures, sampled = dict.fromkeys((work.sequence.task for work in step), failure), []
+            failures, sampled = dict.fromkeys((scheduled.sequence.task for scheduled in step), failure), []
         events: list[Event] = []
-        for work in sampled:
-            own, task = list(islice(outcomes, work.sampled)), work.sequence.task
+        for scheduled in sampled:
+            own, task = list(islice(outcomes, scheduled.sampled)), scheduled.sequence.task
             try:
-                events += () if task in failures else task.advance(work, _picks(own))
+                events += () if task in failures else task.advance(scheduled, _picks(own))
             except Exception as error:
                 failures[task] = as_request_error(error)
         return events + [Failed(request, error) for task, error in failures.items() for request in task.requests]
 
 
-def _questions(work: Work, failures: dict[Task, RequestError]) -> list[Question]:
+def _questions(scheduled: ScheduledSequence, failures: dict[Task, RequestError]) -> list[SamplingRow]:
     """A task that cannot ask, as when its grammar gives up, fails alone. Its rows are in the batch all the same."""
-    task: Task = work.sequence.task
+    task: Task = scheduled.sequence.task
     try:
-        return task.questions(work)
+        return task.questions(scheduled)
     except Exception as error:
         failures[task] = as_request_error(error)
-        return [GREEDY] * work.sampled
+        return [GREEDY] * scheduled.sampled
 
 
-def _picks(outcomes: list[Outcome]) -> Iterator[Pick]:
+def _picks(outcomes: list[SamplingResult]) -> Iterator[SampledToken]:
     """Lazily, so that the row of a wrong guess cannot fail its request."""
     for outcome in outcomes:
         if isinstance(outcome, RequestError):

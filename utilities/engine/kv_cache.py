@@ -22,7 +22,7 @@ class PagePool:
         # A stack, so that recently used pages are used again and the rest never become resident.
         self._empty = list(reversed(range(size)))
         self._kept: OrderedDict[int, None] = OrderedDict()  # published but not held, least recently used first
-        self._holders = [0] * size
+        self._ref_counts = [0] * size
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
@@ -47,7 +47,7 @@ class PagePool:
     def share(self, pages: list[int]) -> list[int]:
         """The same pages, for one more holder."""
         for page in pages:
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
             self._kept.pop(page, None)
         return list(pages)
 
@@ -55,8 +55,8 @@ class PagePool:
         """Last first, so that a prefix outlives what follows it."""
         while pages:
             page = pages.pop()
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self._keys:
                 self._kept[page] = None
@@ -64,7 +64,7 @@ class PagePool:
                 self._empty.append(page)
         self._evict(self.kept - self.most_kept)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache_page(self, page: int, key: bytes) -> None:
         if key not in self._pages and page not in self._keys:
             self._pages[key], self._keys[page] = page, key
 

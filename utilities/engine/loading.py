@@ -23,9 +23,9 @@ from utilities.kernels.batch import PAGE_TOKENS, Adapter
 from utilities.kernels.interface import Backend
 from utilities.lora.peft import Delta, PeftAdapter
 from utilities.lora.registry import LoadedAdapter
-from utilities.lora.serving import digest_of, servable_deltas, sites_of
+from utilities.lora.serving import digest_of, fuse_deltas, servable_deltas
 from utilities.model.backend_selection import select_backend, select_device
-from utilities.model.decoder import Peers
+from utilities.model.decoder import TensorParallelGroup
 from utilities.model.loading import assemble_decoder
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
@@ -50,7 +50,7 @@ class Loaded:
     close: Callable[[], None] = lambda: None
 
 
-class LoadingPeers(Peers, Protocol):
+class LoadingPeers(TensorParallelGroup, Protocol):
     sharing_the_machine: int
     vocab_size: int  # the whole model's, which rank 0 samples from
 
@@ -77,7 +77,7 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights, peers:
         "option.max_rolling_batch_size"
     ):
         runner = DecoderRunner(decoder, backend, capacity)
-    adapters = partial(load_adapter, spec, lambda deltas: backend.load_adapter(sites_of(deltas, spec)))
+    adapters = partial(load_adapter, spec, lambda deltas: backend.load_adapter(fuse_deltas(deltas, spec)))
     return Loaded(runner, capacity, backend, spec.vocab_size, adapters)
 
 
@@ -94,7 +94,7 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
     )
     if asked := [f"option.{name}" for name in OPTIONS_OF_OUR_DECODER if _is_asked_for(name, settings)]:
         logger.warning("These need our decoder, so they have no effect on transformers: %s", ", ".join(asked))
-    capacity = replace(plan_capacity(settings, footprint, Memory.of(model.device)), kept_pages=0, guesses=0)
+    capacity = replace(plan_capacity(settings, footprint, Memory.of(model.device)), kept_pages=0, draft_tokens=0)
     refuse_adapter = partial(load_adapter, None, dict)
     return Loaded(TransformersRunner(model), capacity, model, model.vocab_size, refuse_adapter, model.decoder_start)
 

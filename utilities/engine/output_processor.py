@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 
-from utilities.engine.sampling.state import Pick
+from utilities.engine.sampling.state import SampledToken
 from utilities.stopping_criteria import StopStrings, finish_by_token
 from utilities.text.detokenizer import Detokenizer
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import FinishReason, Generated, Request, Token
 
 
-class Transcriber:
+class OutputProcessor:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self._request = request
         self._vocabulary = vocabulary
@@ -23,17 +23,17 @@ class Transcriber:
         self._prompt_tokens: list[Token] = []
         if request.scores_prompt:
             self._prompt_detokenizer = Detokenizer(vocabulary.backend, (), skip_special_tokens=False)
-            self.note_prompt(Pick(request.prompt[0]))
+            self.note_prompt(SampledToken(request.prompt[0]))
 
-    def note_prompt(self, pick: Pick) -> None:
+    def note_prompt(self, pick: SampledToken) -> None:
         self._prompt_tokens.append(self._describe(pick, self._prompt_detokenizer.feed(pick.token)))
 
-    def write(self, pick: Pick, cached: int) -> Generated:
+    def write(self, pick: SampledToken, cached: int) -> Generated:
         seconds = time.monotonic() - self._arrival
         reason = finish_by_token(self._request.stopping, pick.token, self._generated + 1, seconds)
         return self.write_as(pick, reason, cached)
 
-    def write_as(self, pick: Pick, reason: FinishReason | None, cached: int) -> Generated:
+    def write_as(self, pick: SampledToken, reason: FinishReason | None, cached: int) -> Generated:
         """A stop string may still end it, whatever `reason` is."""
         request, token_id = self._request, pick.token
         self._generated += 1
@@ -56,7 +56,9 @@ class Transcriber:
         text = self._vocabulary.special_texts.get(token_id, "") if self._request.skip_special_tokens else ""
         return text if text and any(text in awaited for awaited in self._awaited) else ""
 
-    def _describe(self, pick: Pick, text: str) -> Token:
+    def _describe(self, pick: SampledToken, text: str) -> Token:
         special, spell = self._vocabulary.special_texts, self._vocabulary.spell
-        likeliest = tuple(Token(other, spell(other), other in special, logprob) for other, logprob in pick.likeliest)
-        return Token(pick.token, text, pick.token in special, pick.logprob, likeliest)
+        top_logprobs = tuple(
+            Token(other, spell(other), other in special, logprob) for other, logprob in pick.top_logprobs
+        )
+        return Token(pick.token, text, pick.token in special, pick.logprob, top_logprobs)

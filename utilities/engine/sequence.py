@@ -25,8 +25,8 @@ class Sequence:
     adapter: LoadedAdapter | None = None
     unscored: int = 0  # how many of the last tokens still want their own log-probability
     lookup: PromptLookup | None = None  # if its next tokens may be guessed
-    origin: Sequence | None = None  # a resting sequence that this one extends by a token
-    heirs: int = 0  # how many that extend this one have yet to start
+    parent: Sequence | None = None  # a resting sequence that this one extends by a token
+    children: int = 0  # how many that extend this one have yet to start
     computed: int = 0  # how many tokens have their keys and values in `pages`
     cached: int = 0  # how many of those it found there
     pages: list[int] = field(default_factory=list)
@@ -55,11 +55,11 @@ class Sequence:
         return self._keys[page]
 
 
-class Work(NamedTuple):
+class ScheduledSequence(NamedTuple):
     """The positions of one sequence that a step computes."""
 
     sequence: Sequence
     start: int
     end: int
     sampled: int  # how many of the last rows need logits
-    guesses: tuple[int, ...] = ()  # further rows, for tokens that may follow `end`
+    draft_tokens: tuple[int, ...] = ()  # further rows, for tokens that may follow `end`

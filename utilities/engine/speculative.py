@@ -14,7 +14,7 @@ class PromptLookup:
         self._final_length = final_length
         self._text = ""  # a character per token, so that `rfind` does the searching
 
-    def guess(self, tokens: list[int], most: int) -> tuple[int, ...]:
+    def propose(self, tokens: list[int], most: int) -> tuple[int, ...]:
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
         most = min(most, self._final_length - 1 - len(tokens))  # the last token is never an input
         for length, earned in GUESSES_BY_MATCH:

@@ -1,1 +1,1 @@
-"""Request formats. Each parses a body into an `Order` and renders what the engine makes of it."""
+"""Request formats. Each parses a body into an `ParsedRequest` and renders what the engine makes of it."""

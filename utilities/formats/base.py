@@ -18,15 +18,15 @@ from utilities.text.grammar import Grammar
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import FinishReason, Route, Token
 
-MOST_PROMPTS = 1024
+MAX_PROMPTS = 1024
 CONTAINER_NAMES: dict[type, str] = {dict: "an object", list: "a nested list"}
 
-SomeOrder = TypeVar("SomeOrder", bound="Order")
+SomeRequest = TypeVar("SomeRequest", bound="ParsedRequest")
 Framing: TypeAlias = Literal["json", "jsonlines", "sse"]  # the first is one whole reply, and the others are streams
 
 
 @dataclass(frozen=True)
-class Served:
+class ModelInfo:
     """What a format may know about the model."""
 
     settings: Settings
@@ -43,7 +43,7 @@ class Prompt:
 
 
 @dataclass
-class Answer:
+class SequenceOutput:
     """One sequence's result, so far."""
 
     prompt: str
@@ -58,11 +58,11 @@ class Answer:
         return self.prompt + self.text if with_prompt else self.text
 
 
-Answers: TypeAlias = Sequence[Sequence[Answer]]  # one list per prompt, best first if they were ranked
+OutputGroups: TypeAlias = Sequence[Sequence[SequenceOutput]]  # one list per prompt, best first if they were ranked
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order(ABC):
+class ParsedRequest(ABC):
     """Each format is a subclass. Replies and records are anything that `json.dumps` takes."""
 
     prompts: Sequence[Prompt]
@@ -78,7 +78,7 @@ class Order(ABC):
     grammar: Grammar | None = None
     adapters: Sequence[str] = ()  # none, or a name for each prompt, where "" is the base model
 
-    def with_adapter(self: SomeOrder, named: str | Sequence[str] | None) -> SomeOrder:
+    def with_adapter(self: SomeRequest, named: str | Sequence[str] | None) -> SomeRequest:
         """There are several places to name one, and they must agree."""
         if not named:
             return self
@@ -93,18 +93,18 @@ class Order(ABC):
         return replace(self, adapters=names)
 
     @classmethod
-    def parse(cls: type[SomeOrder], body: Any, served: Served, route: Route) -> SomeOrder:
-        order = cls._parse(body, served, route)
+    def parse(cls: type[SomeRequest], body: Any, model_info: ModelInfo, route: Route) -> SomeRequest:
+        parsed = cls._parse(body, model_info, route)
         model = body.get("model") if isinstance(body, dict) else None
         # `model` often holds an endpoint's name, so it means the base unless it is an adapter's.
-        if isinstance(model, str) and model in served.adapters:
-            order = replace(order, ignored=[key for key in order.ignored if key != "model"]).with_adapter(model)
-        if order.grammar and order.is_wholly_structured and order.parameters.stop_sequences:  # a cut would break it
-            ignored = ["stop"] * bool({*order.parameters.stop_sequences} - {*served.chat.stops})
-            order = replace(
-                order, parameters=order.parameters.but(stop_sequences=[]), ignored=[*order.ignored, *ignored]
+        if isinstance(model, str) and model in model_info.adapters:
+            parsed = replace(parsed, ignored=[key for key in parsed.ignored if key != "model"]).with_adapter(model)
+        if parsed.grammar and parsed.is_wholly_structured and parsed.parameters.stop_sequences:  # a cut would break it
+            ignored = ["stop"] * bool({*parsed.parameters.stop_sequences} - {*model_info.chat.stops})
+            parsed = replace(
+                parsed, parameters=parsed.parameters.but(stop_sequences=[]), ignored=[*parsed.ignored, *ignored]
             )
-        return order.with_adapter(order.parameters.adapters)
+        return parsed.with_adapter(parsed.parameters.adapters)
 
     @property
     def is_wholly_structured(self) -> bool:
@@ -113,7 +113,7 @@ class Order(ABC):
 
     @classmethod
     @abstractmethod
-    def _parse(cls: type[SomeOrder], body: Any, served: Served, route: Route) -> SomeOrder: ...
+    def _parse(cls: type[SomeRequest], body: Any, model_info: ModelInfo, route: Route) -> SomeRequest: ...
 
     @classmethod
     def refusal(cls, error: RequestError) -> tuple[int, Any]:
@@ -121,13 +121,13 @@ class Order(ABC):
         return error.status, {"code": error.status, "error": str(error)}
 
     @abstractmethod
-    def whole_reply(self, answers: Answers) -> Any: ...
+    def whole_reply(self, outputs: OutputGroups) -> Any: ...
 
-    def stream_records(self, index: int, answer: Answer) -> list[Any]:
+    def stream_records(self, index: int, output: SequenceOutput) -> list[Any]:
         """For the newest token of the answer with this index. Only formats that stream need it."""
         raise NotImplementedError
 
-    def closing_records(self, answers: Answers) -> list[Any]:
+    def closing_records(self, outputs: OutputGroups) -> list[Any]:
         return []
 
 
@@ -143,6 +143,6 @@ def prompts_in(value: Any, field_name: str) -> list[Prompt]:
 
 
 def listed_prompts(prompts: list[Any], field_name: str) -> list[Any]:
-    if not 1 <= len(prompts) <= MOST_PROMPTS:
-        raise RequestError(f"{field_name}: should hold 1 to {MOST_PROMPTS} prompts, got {len(prompts)}")
+    if not 1 <= len(prompts) <= MAX_PROMPTS:
+        raise RequestError(f"{field_name}: should hold 1 to {MAX_PROMPTS} prompts, got {len(prompts)}")
     return prompts

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import Field
 
 from utilities.errors import RequestError
-from utilities.formats.base import Answer, Prompt, Served, listed_prompts, prompts_in
-from utilities.formats.openai import FINISH_REASONS, OpenAiOrder, OpenAiParameters
+from utilities.formats.base import ModelInfo, Prompt, SequenceOutput, listed_prompts, prompts_in
+from utilities.formats.openai import FINISH_REASONS, OpenAiParameters, OpenAiRequest
 from utilities.formats.parameters import Integer
 from utilities.formats.structured_output import grammar_of
 from utilities.text.tokenizer import Vocabulary
@@ -24,7 +24,7 @@ class CompletionParameters(OpenAiParameters):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompletionOrder(OpenAiOrder):
+class CompletionRequest(OpenAiRequest):
     ID_PREFIX = "cmpl-"
     REPLY_OBJECT = CHUNK_OBJECT = "text_completion"
 
@@ -32,36 +32,36 @@ class CompletionOrder(OpenAiOrder):
     echo: bool
 
     @classmethod
-    def _parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> CompletionOrder:
+    def _parse(cls, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> CompletionRequest:
         parameters = CompletionParameters.parse({key: body[key] for key in body if key != "prompt"})
         return cls(
-            **cls._common_fields(parameters, served),
-            prompts=_prompts(body.get("prompt"), served.vocabulary),
+            **cls._common_fields(parameters, model_info),
+            prompts=_prompts(body.get("prompt"), model_info.vocabulary),
             prompt_field="prompt",
             logprobs=parameters.logprobs,
             scores_prompts=parameters.echo and parameters.logprobs is not None,
-            grammar=grammar_of(parameters.response_format, "response_format", served.vocabulary),
+            grammar=grammar_of(parameters.response_format, "response_format", model_info.vocabulary),
             echo=parameters.echo,
         )
 
-    def _choice(self, answer: Answer) -> dict[str, Any]:
-        return self._part(answer, answer.shown(self.echo), [*answer.prompt_tokens, *answer.tokens])
+    def _choice(self, output: SequenceOutput) -> dict[str, Any]:
+        return self._part(output, output.shown(self.echo), [*output.prompt_tokens, *output.tokens])
 
-    def _streamed_choices(self, index: int, answer: Answer) -> list[dict[str, Any]]:
-        if len(answer.tokens) == 1:
-            return [self._choice(answer)]
-        token = answer.tokens[-1]
-        offset = len(answer.shown(self.echo)) - len(token.text)
-        has_news = token.text or answer.finish_reason or self.logprobs is not None
-        return [self._part(answer, token.text, [token], offset)] if has_news else []
+    def _streamed_choices(self, index: int, output: SequenceOutput) -> list[dict[str, Any]]:
+        if len(output.tokens) == 1:
+            return [self._choice(output)]
+        token = output.tokens[-1]
+        offset = len(output.shown(self.echo)) - len(token.text)
+        has_news = token.text or output.finish_reason or self.logprobs is not None
+        return [self._part(output, token.text, [token], offset)] if has_news else []
 
-    def _part(self, answer: Answer, text: str, tokens: Sequence[Token], offset: int = 0) -> dict[str, Any]:
-        part = {"text": text, "logprobs": None, "finish_reason": FINISH_REASONS[answer.finish_reason]}
+    def _part(self, output: SequenceOutput, text: str, tokens: Sequence[Token], offset: int = 0) -> dict[str, Any]:
+        part = {"text": text, "logprobs": None, "finish_reason": FINISH_REASONS[output.finish_reason]}
         if self.logprobs is None:
             return part
         spellings = [self._spelling(token) for token in tokens]
         # Counted in the tokens' own texts, which unlike the released text are never held back.
-        lengths = [len(self.served.vocabulary.spell(token.id)) for token in tokens]
+        lengths = [len(self.model_info.vocabulary.spell(token.id)) for token in tokens]
         logprobs = {
             "tokens": spellings,
             "token_logprobs": [token.logprob for token in tokens],
@@ -75,11 +75,11 @@ class CompletionOrder(OpenAiOrder):
         return (
             None
             if token.logprob is None
-            else {self._spelling(each): each.logprob for each in (*token.likeliest, token)}
+            else {self._spelling(each): each.logprob for each in (*token.top_logprobs, token)}
         )
 
     def _spelling(self, token: Token) -> str:
-        exact = self.served.vocabulary.token_bytes(token.id)
+        exact = self.model_info.vocabulary.token_bytes(token.id)
         try:
             return exact.decode()
         except UnicodeDecodeError:

@@ -10,27 +10,27 @@ from typing import Any
 from pydantic import BaseModel
 
 from utilities.errors import RequestError, validated
-from utilities.formats.base import Answers, Order, Prompt, Served, listed_prompts, prompts_in
-from utilities.formats.lmi import LmiOrder, LmiParameters
+from utilities.formats.base import ModelInfo, OutputGroups, ParsedRequest, Prompt, listed_prompts, prompts_in
+from utilities.formats.lmi import LmiParameters, LmiRequest
 from utilities.formats.messages import Conversation, reply_in, with_turn_stops
 from utilities.formats.parameters import Parameters
 from utilities.types import Route
 
 
 @dataclass(frozen=True, kw_only=True)
-class JumpStartOrder(Order):
+class JumpStartRequest(ParsedRequest):
     bare_prompt: bool
     nested: bool
 
     @classmethod
-    def _parse(cls, body: str | Mapping[str, Any], served: Served, route: Route) -> JumpStartOrder:
+    def _parse(cls, body: str | Mapping[str, Any], model_info: ModelInfo, route: Route) -> JumpStartRequest:
         bare_prompt = isinstance(body, str)
         fields = {"text_inputs": body} if isinstance(body, str) else dict(body)
         prompt_field = "the body" if bare_prompt else "text_inputs"
         prompts = prompts_in(fields.pop("text_inputs"), prompt_field)
         if fields.pop("stream", None):
             raise RequestError('stream: a text_inputs request cannot stream. Send {"inputs": ..., "stream": true}')
-        parameters = Parameters.parse(fields, return_full_text=served.settings.return_full_text)
+        parameters = Parameters.parse(fields, return_full_text=model_info.settings.return_full_text)
         if parameters.unknown:  # as JumpStart's own handlers do
             valid = ", ".join(sorted([*Parameters.model_fields, *Parameters.SYNONYMS]))
             raise RequestError(
@@ -45,12 +45,12 @@ class JumpStartOrder(Order):
             keep_stop_string=parameters.include_stop_str_in_output is not False,
             ignored=parameters.without_effect,
             bare_prompt=bare_prompt,
-            nested=served.settings.jumpstart_reply == "nested",
+            nested=model_info.settings.jumpstart_reply == "nested",
         )
 
-    def whole_reply(self, answers: Answers) -> Any:
+    def whole_reply(self, outputs: OutputGroups) -> Any:
         wanted, with_prompt = self.parameters.num_return_sequences, self.parameters.return_full_text
-        texts = [[answer.shown(with_prompt) for answer in group[:wanted]] for group in answers]
+        texts = [[output.shown(with_prompt) for output in group[:wanted]] for group in outputs]
         if self.bare_prompt:
             reply = {"generated_text": texts[0][0]}
             return [reply] if self.nested else reply
@@ -73,27 +73,27 @@ def holds_dialogs(inputs: Any) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DialogOrder(LmiOrder):
+class DialogRequest(LmiRequest):
     default_new_tokens: int | None = 256
 
     @classmethod
-    def _parameters(cls, given: Mapping[str, Any], served: Served) -> LmiParameters:
+    def _parameters(cls, given: Mapping[str, Any], model_info: ModelInfo) -> LmiParameters:
         parameters = LmiParameters.parse(given, prefix="parameters.")
-        return with_turn_stops(parameters.sampling_by_default(), served.chat)
+        return with_turn_stops(parameters.sampling_by_default(), model_info.chat)
 
     @classmethod
-    def _prompts(cls, inputs: Any, served: Served) -> list[Prompt]:
+    def _prompts(cls, inputs: Any, model_info: ModelInfo) -> list[Prompt]:
         if isinstance(inputs[0], dict):
             dialogs = [validated(Dialog, {"inputs": inputs}).inputs]
         else:
             dialogs = validated(Dialogs, {"inputs": listed_prompts(inputs, "inputs")}).inputs
-        texts = [served.chat.render([message.for_template() for message in dialog], "inputs") for dialog in dialogs]
-        return [Prompt(text, served.chat.has_special_tokens) for text in texts]
+        texts = [model_info.chat.render([message.for_template() for message in dialog], "inputs") for dialog in dialogs]
+        return [Prompt(text, model_info.chat.has_special_tokens) for text in texts]
 
-    def whole_reply(self, answers: Answers) -> Any:
+    def whole_reply(self, outputs: OutputGroups) -> Any:
         with_prompt, replies = self.parameters.return_full_text, []
-        for answer in (answer for group in answers for answer in group[: self.parameters.num_return_sequences]):
-            content = answer.shown(with_prompt=True) if with_prompt else reply_in(answer)
-            details = {"details": self._details(answer)} if self.details else {}
+        for output in (output for group in outputs for output in group[: self.parameters.num_return_sequences]):
+            content = output.shown(with_prompt=True) if with_prompt else reply_in(output)
+            details = {"details": self._details(output)} if self.details else {}
             replies.append({"generation": {"role": "assistant", "content": content}, **details})
         return replies

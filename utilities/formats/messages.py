@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import from_json
 
-from utilities.formats.base import Answer
+from utilities.formats.base import SequenceOutput
 from utilities.formats.parameters import Parameters
 from utilities.text.chat_templates import Chat
 
-MOST_MESSAGES = 16384
+MAX_MESSAGES = 16384
 
 SomeParameters = TypeVar("SomeParameters", bound=Parameters)
 
@@ -30,7 +30,7 @@ class FunctionCall(BaseModel):
             return value
 
 
-class ToolCall(BaseModel):
+class PastToolCall(BaseModel):
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
@@ -41,7 +41,7 @@ class Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[PastToolCall] | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -58,7 +58,7 @@ class Message(BaseModel):
         return message | {"role": "system"} if self.role == "developer" else message
 
 
-Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
 def with_turn_stops(parameters: SomeParameters, chat: Chat) -> SomeParameters:
@@ -67,6 +67,6 @@ def with_turn_stops(parameters: SomeParameters, chat: Chat) -> SomeParameters:
     return parameters.but(stop_sequences=[*parameters.stop_sequences, *chat.stops])
 
 
-def reply_in(answer: Answer) -> str:
+def reply_in(output: SequenceOutput) -> str:
     """Without the space that only parts it from the end of the template, as after `[/INST]`."""
-    return answer.text if answer.prompt[-1:].isspace() else answer.text.removeprefix(" ")
+    return output.text if output.prompt[-1:].isspace() else output.text.removeprefix(" ")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from utilities.errors import RequestError
-from utilities.formats.base import Answer, Answers, Framing, Order, Served
+from utilities.formats.base import Framing, ModelInfo, OutputGroups, ParsedRequest, SequenceOutput
 from utilities.formats.parameters import Parameters, refuse_if_set, unheeded
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
@@ -31,25 +31,25 @@ class OpenAiParameters(Parameters):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OpenAiOrder(Order):
+class OpenAiRequest(ParsedRequest):
     ID_PREFIX: ClassVar[str]
     REPLY_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
     parameters: OpenAiParameters
-    served: Served
+    model_info: ModelInfo
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def _common_fields(cls, parameters: OpenAiParameters, served: Served) -> dict[str, Any]:
+    def _common_fields(cls, parameters: OpenAiParameters, model_info: ModelInfo) -> dict[str, Any]:
         refuse_if_set(parameters.unknown, REFUSED)
         if parameters.stream and parameters.ranks:
             raise RequestError("best_of: sequences cannot be streamed before they are ranked. Send n instead")
-        framing: Framing = "jsonlines" if served.settings.output_formatter == "jsonlines" else "sse"
+        framing: Framing = "jsonlines" if model_info.settings.output_formatter == "jsonlines" else "sse"
         ignored = unheeded(parameters.unknown) + parameters.without_effect
         return {
             "parameters": parameters.sampling_by_default(),
-            "served": served,
+            "model_info": model_info,
             "keep_stop_string": bool(parameters.include_stop_str_in_output),
             "ignored": ignored + ["return_full_text"] * parameters.return_full_text,
             "framing": framing if parameters.stream else "json",
@@ -60,29 +60,29 @@ class OpenAiOrder(Order):
         kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status in (400, 413) else "server_error")
         return error.status, {"error": {"message": str(error), "type": kind, "param": None, "code": error.status}}
 
-    def whole_reply(self, answers: Answers) -> Any:
-        wanted = [answer for group in answers for answer in group[: self.parameters.num_return_sequences]]
-        choices = [{"index": index, **self._choice(answer)} for index, answer in enumerate(wanted)]
-        return {**self._envelope(self.REPLY_OBJECT, choices), "usage": _usage(answers)}
+    def whole_reply(self, outputs: OutputGroups) -> Any:
+        wanted = [output for group in outputs for output in group[: self.parameters.num_return_sequences]]
+        choices = [{"index": index, **self._choice(output)} for index, output in enumerate(wanted)]
+        return {**self._envelope(self.REPLY_OBJECT, choices), "usage": _usage(outputs)}
 
-    def stream_records(self, index: int, answer: Answer) -> list[Any]:
+    def stream_records(self, index: int, output: SequenceOutput) -> list[Any]:
         usage = {"usage": None} if self.parameters.stream_options.include_usage else {}
-        choices = self._streamed_choices(index, answer)
+        choices = self._streamed_choices(index, output)
         return [self._envelope(self.CHUNK_OBJECT, [{"index": index, **choice}]) | usage for choice in choices]
 
-    def closing_records(self, answers: Answers) -> list[Any]:
-        usage = {**self._envelope(self.CHUNK_OBJECT, []), "usage": _usage(answers)}
+    def closing_records(self, outputs: OutputGroups) -> list[Any]:
+        usage = {**self._envelope(self.CHUNK_OBJECT, []), "usage": _usage(outputs)}
         records: list[Any] = [usage] if self.parameters.stream_options.include_usage else []
         return [*records, DONE] if self.framing == "sse" else records
 
     @abstractmethod
-    def _choice(self, answer: Answer) -> dict[str, Any]: ...
+    def _choice(self, output: SequenceOutput) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _streamed_choices(self, index: int, answer: Answer) -> list[dict[str, Any]]: ...
+    def _streamed_choices(self, index: int, output: SequenceOutput) -> list[dict[str, Any]]: ...
 
     def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        model = self.parameters.model or self.served.settings.model_name
+        model = self.parameters.model or self.model_info.settings.model_name
         return {
             "id": self.ID_PREFIX + self.id,
             "object": kind,
@@ -93,10 +93,10 @@ class OpenAiOrder(Order):
         }
 
 
-def _usage(answers: Answers) -> dict[str, Any]:
-    prompt = sum(group[0].prompt_length for group in answers)
-    cached = sum(min(answer.cached_tokens for answer in group) for group in answers)  # the others shared that one's
-    completion = sum(len(answer.tokens) for group in answers for answer in group)
+def _usage(outputs: OutputGroups) -> dict[str, Any]:
+    prompt = sum(group[0].prompt_length for group in outputs)
+    cached = sum(min(output.cached_tokens for output in group) for group in outputs)  # the others shared that one's
+    completion = sum(len(output.tokens) for group in outputs for output in group)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,

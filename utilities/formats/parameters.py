@@ -11,9 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from utilities.errors import RequestError, validated
 from utilities.types import Beams, Sampling
 
-MOST_SEQUENCES = 128
-MOST_STOPS = 256
-MOST_STOP_TOKENS = 4096
+MAX_SEQUENCES = 128
+MAX_STOPS = 256
+MAX_STOP_TOKENS = 4096
 NEUTRAL_WHEN_FALSE = ("watermark", "store", "use_beam_search")
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
 
@@ -51,8 +51,8 @@ class Parameters(BaseModel):
     min_length: Integer = Field(0, ge=0)
     truncate: Integer | None = Field(None, ge=1)
     max_time: Number | None = Field(None, gt=0)
-    stop_sequences: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=MOST_STOPS)
-    stop_token_ids: list[Integer] = Field([], max_length=MOST_STOP_TOKENS)
+    stop_sequences: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: list[Integer] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos_token: bool = False
 
     do_sample: bool | None = None
@@ -67,8 +67,8 @@ class Parameters(BaseModel):
     no_repeat_ngram_size: Integer = Field(0, ge=0, le=128)
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = {}
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
-    num_return_sequences: Integer = Field(1, ge=1, le=MOST_SEQUENCES)
-    best_of: Integer = Field(1, ge=1, le=MOST_SEQUENCES)
+    num_return_sequences: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
+    best_of: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
 
     num_beams: Integer = Field(1, ge=1, le=32)
     length_penalty: Number = Field(1, ge=-10, le=10)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from utilities.errors import RequestError
-from utilities.formats.base import Answer, Served
-from utilities.formats.lmi import LmiOrder, LmiParameters
+from utilities.formats.base import ModelInfo, SequenceOutput
+from utilities.formats.lmi import LmiParameters, LmiRequest
 from utilities.types import Route, Token
 
 # The `text-generation` client sends every parameter, set or not. Nothing else sends all of these.
@@ -22,7 +22,7 @@ def is_from_its_client(parameters: Any) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TgiOrder(LmiOrder):
+class TgiRequest(LmiRequest):
     STREAM_FRAMING = "sse"
     LISTED = True
     KEEPS_STOP_STRING = True
@@ -30,15 +30,15 @@ class TgiOrder(LmiOrder):
     default_new_tokens: int | None = 100
 
     @classmethod
-    def _parse(cls, body: Mapping[str, Any], served: Served, route: Route) -> TgiOrder:
-        order = super()._parse(body, served, route)
-        if order.parameters.seed is not None or len(order.prompts) > 1:  # prompts with one seed would draw alike
-            return order
-        return replace(order, parameters=order.parameters.but(seed=secrets.randbits(63)))  # for the reply to report
+    def _parse(cls, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> TgiRequest:
+        parsed = super()._parse(body, model_info, route)
+        if parsed.parameters.seed is not None or len(parsed.prompts) > 1:  # prompts with one seed would draw alike
+            return parsed
+        return replace(parsed, parameters=parsed.parameters.but(seed=secrets.randbits(63)))  # for the reply to report
 
     @classmethod
-    def _parameters(cls, given: Mapping[str, Any], served: Served) -> LmiParameters:
-        settings, values = served.settings, dict(given)
+    def _parameters(cls, given: Mapping[str, Any], model_info: ModelInfo) -> LmiParameters:
+        settings, values = model_info.settings, dict(given)
         if is_from_its_client(given) and not given["do_sample"]:  # its default, which it sends beside a temperature too
             del values["do_sample"]
         if values.get("temperature") == 1 and values["temperature"] is not True:  # neutral, so no sign of sampling
@@ -51,18 +51,18 @@ class TgiOrder(LmiOrder):
         status, kind = ERRORS.get(error.status, (error.status, "incomplete_generation"))
         return status, {"error": str(error), "error_type": kind}
 
-    def stream_records(self, index: int, answer: Answer) -> list[Any]:
-        (record,) = super().stream_records(index, answer)
-        return [{"index": len(answer.tokens), "generated_text": None, "details": None, **record}]
+    def stream_records(self, index: int, output: SequenceOutput) -> list[Any]:
+        (record,) = super().stream_records(index, output)
+        return [{"index": len(output.tokens), "generated_text": None, "details": None, **record}]
 
-    def _details(self, answer: Answer) -> dict[str, Any]:
-        return {"prefill": [], **super()._details(answer)}
+    def _details(self, output: SequenceOutput) -> dict[str, Any]:
+        return {"prefill": [], **super()._details(output)}
 
-    def _summary(self, answer: Answer) -> dict[str, Any]:
-        return {**super()._summary(answer), "seed": self.parameters.seed if self.parameters.samples else None}
+    def _summary(self, output: SequenceOutput) -> dict[str, Any]:
+        return {**super()._summary(output), "seed": self.parameters.seed if self.parameters.samples else None}
 
-    def _about_the_prompt(self, answer: Answer) -> dict[str, Any]:
-        return {} if self.framing == "json" else {"input_length": answer.prompt_length}
+    def _about_the_prompt(self, output: SequenceOutput) -> dict[str, Any]:
+        return {} if self.framing == "json" else {"input_length": output.prompt_length}
 
     def _token(self, token: Token) -> dict[str, Any]:
         return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_TOKENS = 32
-SCORED_ROWS = 64  # of a prompt whose own log-probabilities are wanted, in one step
+MAX_SCORED_ROWS = 64  # of a prompt whose own log-probabilities are wanted, in one step
 NO_CARGO: NDArray[np.int32] = np.empty(0, np.int32)
 
 Adapter: TypeAlias = Any
 
 
-class Piece(NamedTuple):
+class BatchEntry(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     token_ids: Sequence[int]
@@ -44,11 +44,11 @@ class Batch:
     first_rows: NDArray[np.int32]  # [sequences + 1]
     page_table: NDArray[np.int32]  # [sequences, pages of the longest]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
-    cargo: NDArray[np.int32] = field(default_factory=NO_CARGO.copy)  # the caller's own, sent in the same copy
+    sampling_buffer: NDArray[np.int32] = field(default_factory=NO_CARGO.copy)  # the caller's own, sent in the same copy
     adapter_runs: Sequence[AdapterRun] = ()
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece], cargo: NDArray[np.int32] = NO_CARGO) -> Batch:
+    def of(cls, pieces: Sequence[BatchEntry], sampling_buffer: NDArray[np.int32] = NO_CARGO) -> Batch:
         first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
         page_table = np.zeros((len(pieces), max(len(piece.pages) for piece in pieces)), np.int32)
         for row, piece in zip(page_table, pieces, strict=True):
@@ -59,7 +59,7 @@ class Batch:
             row for piece, end in zip(pieces, first_rows[1:], strict=True) for row in range(end - piece.sampled, end)
         ]
         arrays = (_int32(token_ids), _int32(positions), _int32(first_rows), page_table, _int32(sampled_rows))
-        return cls(*arrays, cargo, _adapter_runs(pieces))
+        return cls(*arrays, sampling_buffer, _adapter_runs(pieces))
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ class StepLimits:
 
     @property
     def sampled(self) -> int:
-        return self.sequences + SCORED_ROWS
+        return self.sequences + MAX_SCORED_ROWS
 
 
-def _adapter_runs(pieces: Sequence[Piece]) -> list[AdapterRun]:
+def _adapter_runs(pieces: Sequence[BatchEntry]) -> list[AdapterRun]:
     runs, rows, sampled = [], slice(0, 0), slice(0, 0)
     for _, group in groupby(pieces, key=lambda piece: id(piece.adapter)):
         alike = list(group)

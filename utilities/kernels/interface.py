@@ -12,7 +12,7 @@ import torch
 from utilities.kernels.batch import Adapter, Batch, StepLimits
 from utilities.quantization.formats import Projection
 
-MOST_SITE_RANK = 768  # of the adapters of one fused matrix, together
+MAX_SLOT_RANK = 768  # of the adapters of one fused matrix, together
 UNLIMITED_WINDOW = 1 << 30
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
@@ -28,14 +28,14 @@ class StepOutput:
     """On the back end's device, and valid until the next step."""
 
     logits: torch.Tensor  # [sampled, vocabulary]
-    cargo: torch.Tensor
+    sampling_buffer: torch.Tensor
 
 
 Step: TypeAlias = Callable[[Batch], StepOutput]
 
 
 @dataclass(frozen=True)
-class LowRank:
+class LoraWeights:
     """What an adapter adds to one matrix: `up @ down`, and to its gate `gate @ down`."""
 
     down: Projection
@@ -84,7 +84,7 @@ class Operations(Protocol):
         x: Rows,
         matrix: Matrix,
         *,
-        site: int | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
@@ -92,7 +92,7 @@ class Operations(Protocol):
     ) -> Rows:
         """Multiply, add the bias, then apply the keywords in order. A gated matrix activates its gate.
 
-        `site` is where in a row's adapter, if it has one, the change to this matrix is.
+        `lora_slot` is where in a row's adapter, if it has one, the change to this matrix is.
         """
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]: ...
@@ -120,7 +120,7 @@ class Backend(Protocol):
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
         """Copy a layer, in `dtype` unless it is int8, into the back end's own memory."""
 
-    def load_adapter(self, sites: Sequence[LowRank | None]) -> Adapter:
+    def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> Adapter:
         """Likewise. It may be called while a step runs, and the memory is freed with the result."""
 
     def page_bytes(self, layers: int, attention: Attention) -> int: ...

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.interface import Activation, Attention, LowRank, Norm, Operations, Rope, Step, StepOutput
+from utilities.kernels.interface import Activation, Attention, LoraWeights, Norm, Operations, Rope, Step, StepOutput
 from utilities.quantization.formats import Projection
 from utilities.quantization.int8 import widened
 
@@ -94,17 +94,20 @@ class TorchBackend(TensorStorage):
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> TorchMatrix:
         return TorchMatrix(self.copy(projection), gate and self.copy(gate))
 
-    def load_adapter(self, sites: Sequence[LowRank | None]) -> list[LowRank | None]:
+    def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> list[LoraWeights | None]:
         return [
-            site and LowRank(self.copy(site.down), self.copy(site.up), site.gate and self.copy(site.gate))
-            for site in sites
+            lora_slot
+            and LoraWeights(
+                self.copy(lora_slot.down), self.copy(lora_slot.up), lora_slot.gate and self.copy(lora_slot.gate)
+            )
+            for lora_slot in lora_slots
         ]
 
     def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
         @torch.no_grad()
         def run(batch: Batch) -> StepOutput:
             logits = forward(TorchOperations(batch, self.device, self.compute_dtype))
-            return StepOutput(logits, torch.from_numpy(batch.cargo).to(self.device))
+            return StepOutput(logits, torch.from_numpy(batch.sampling_buffer).to(self.device))
 
         return run
 
@@ -133,7 +136,7 @@ class TorchOperations(TensorOperations):
         x: Tensor,
         matrix: TorchMatrix,
         *,
-        site: int | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
@@ -141,10 +144,10 @@ class TorchOperations(TensorOperations):
     ) -> Tensor:
         def project(projection: Projection, part: str) -> Tensor:
             y = _multiply(x, projection)
-            for run in self._batch.adapter_runs if site is not None else ():
-                if low_rank := run.adapter[site]:
+            for run in self._batch.adapter_runs if lora_slot is not None else ():
+                if lora := run.adapter[lora_slot]:
                     rows = run.sampled_rows if self._only_sampled else run.rows
-                    y[rows] += _multiply(_multiply(x[rows], low_rank.down), getattr(low_rank, part))
+                    y[rows] += _multiply(_multiply(x[rows], lora.down), getattr(lora, part))
             return y if scale == 1 and clip == math.inf else (y * scale).clamp(-clip, clip)
 
         activate = ACTIVATIONS[activation]

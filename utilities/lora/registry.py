@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FOLDER = "adapters"
-MOST_ADAPTERS = 1024
+MAX_ADAPTERS = 1024
 
 
 def adapters_in(roots: Iterable[Path]) -> dict[str, Path]:
@@ -55,8 +55,8 @@ class Adapters:
     def begin(self, name: str, folder: Path) -> Future[LoadedAdapter]:
         """From now on, requests that name it wait for this load, and get its result or the reason that it failed."""
         with self._changing:
-            if name not in self._entries and len(self._entries) >= MOST_ADAPTERS:
-                raise refusal(name, f"the limit is {MOST_ADAPTERS} adapters")
+            if name not in self._entries and len(self._entries) >= MAX_ADAPTERS:
+                raise refusal(name, f"the limit is {MAX_ADAPTERS} adapters")
             self._entries[name] = self._loader.submit(self._loaded, name, folder)
             return self._entries[name]
 

@@ -8,23 +8,23 @@ from collections.abc import Mapping
 import torch
 
 from utilities.errors import LoadError
-from utilities.kernels.interface import MOST_SITE_RANK, LowRank
+from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
 from utilities.lora.peft import Delta, PeftAdapter, stored_name
-from utilities.model.decoder import SITES
+from utilities.model.decoder import LORA_SLOTS
 from utilities.model.loading import qkv_in_decoder_order
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import tensor_shapes
 from utilities.quantization.formats import Projection
 
-MOST_RANK = MOST_SITE_RANK // 3
+MAX_RANK = MAX_SLOT_RANK // 3
 MERGE_IT = "so it cannot be served unmerged. Serve its folder as the model, or run djl-llm merge"
 
 
-def sites_of(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LowRank | None]:
+def fuse_deltas(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LoraWeights | None]:
     """One entry for each of the decoder's sites, in their order."""
     names, (fused, sizes) = spec.names, _matrices(spec)
 
-    def join(site: str, parts: list[str]) -> LowRank | None:
+    def join(lora_slot: str, parts: list[str]) -> LoraWeights | None:
         if not (present := [deltas[name] for name in parts if name in deltas]):
             return None
         # Each part's outputs read only its own rows of `down`.
@@ -32,14 +32,14 @@ def sites_of(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LowRank | N
             *(deltas[name].up if name in deltas else torch.empty(sizes[name][0], 0) for name in parts)
         )
         down = torch.cat([delta.down for delta in present])
-        if site == "mlp_up" and names.mlp_gate:
+        if lora_slot == "mlp_up" and names.mlp_gate:
             gate, up = up.chunk(2)
-            return LowRank(Projection(down), Projection(up), Projection(gate))
-        return LowRank(
-            Projection(down), qkv_in_decoder_order(Projection(up), spec) if site == "qkv" else Projection(up)
+            return LoraWeights(Projection(down), Projection(up), Projection(gate))
+        return LoraWeights(
+            Projection(down), qkv_in_decoder_order(Projection(up), spec) if lora_slot == "qkv" else Projection(up)
         )
 
-    return list(map(join, SITES * spec.layers, fused))
+    return list(map(join, LORA_SLOTS * spec.layers, fused))
 
 
 def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str, Delta]:
@@ -55,8 +55,8 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
             raise LoadError(f"It adapts {module}, {MERGE_IT}")
         if delta.magnitude is not None or delta.bias is not None:
             raise LoadError(f"It uses {'lora_bias' if delta.magnitude is None else 'DoRA'}, {MERGE_IT}")
-        if len(delta.down) > MOST_RANK:
-            raise LoadError(f"{module} has rank {len(delta.down)}, above the limit of {MOST_RANK}, {MERGE_IT}")
+        if len(delta.down) > MAX_RANK:
+            raise LoadError(f"{module} has rank {len(delta.down)}, above the limit of {MAX_RANK}, {MERGE_IT}")
         if (size := (len(delta.up), delta.down.shape[1])) != sizes[name]:
             raise LoadError(f"{module} is for a layer of {list(size)}, but this model's is {list(sizes[name])}")
         deltas[name] = delta
@@ -85,6 +85,10 @@ def _matrices(spec: DecoderSpec) -> tuple[list[list[str]], dict[str, tuple[int, 
         "mlp_down": [names.mlp_down],
     }
     fused = [
-        [f"{name.format(layer)}.weight" for name in modules[site]] for layer in range(spec.layers) for site in SITES
+        [f"{name.format(layer)}.weight" for name in modules[lora_slot]]
+        for layer in range(spec.layers)
+        for lora_slot in LORA_SLOTS
     ]
-    return fused, {name: shapes[name][:: -1 if spec.layout.transposed else 1] for site in fused for name in site}
+    return fused, {
+        name: shapes[name][:: -1 if spec.layout.transposed else 1] for lora_slot in fused for name in lora_slot
+    }

@@ -13,10 +13,10 @@ from torch import Tensor
 from utilities.kernels.interface import LayerCache, Matrix, Norm, Operations, Rows
 from utilities.model.spec import DecoderSpec
 
-SITES = ("qkv", "attention_output", "mlp_up", "mlp_down")  # the matrices of a layer that an adapter can change
+LORA_SLOTS = ("qkv", "attention_output", "mlp_up", "mlp_down")  # the matrices of a layer that an adapter can change
 
 
-class Peers(Protocol):
+class TensorParallelGroup(Protocol):
     """The other ranks, where the decoder is one shard of a model."""
 
     leads: bool
@@ -46,7 +46,7 @@ class Decoder:
     layers: Sequence[Layer]
     final_norm: Norm
     head: Matrix
-    peers: Peers | None = None
+    peers: TensorParallelGroup | None = None
 
     def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
         spec = self.spec
@@ -54,27 +54,29 @@ class Decoder:
         if self.embedding_norm:
             x = ops.norm(x, self.embedding_norm)
         rotation = ops.rotation(spec.rope) if spec.rope else None
-        sites = count()
+        lora_slots = count()
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             normed = ops.norm(x, layer.attention_norm)
-            qkv = ops.linear(normed, layer.qkv, site=next(sites), clip=spec.clip_qkv)
+            qkv = ops.linear(normed, layer.qkv, lora_slot=next(lora_slots), clip=spec.clip_qkv)
             queries, keys, values = ops.split(qkv, spec.qkv_widths)
             if layer.qk_norms:
                 queries, keys = self._qk_normed(ops, queries, keys, layer.qk_norms)
             attended = ops.attend(queries, keys, values, rotation, layer_cache, spec.attention)  # like queries
             if layer is self.layers[-1]:  # every key and value is stored: the other rows have done their job
                 x, normed, attended = map(ops.keep_sampled, (x, normed, attended))
-            mixed = self._added(ops, x, attended, layer.attention_output, next(sites))
+            mixed = self._added(ops, x, attended, layer.attention_output, next(lora_slots))
             if layer.mlp_norm:
                 normed = ops.norm(x if spec.parallel_residual else mixed, layer.mlp_norm)
-            hidden = ops.linear(normed, layer.mlp_up, site=next(sites), activation=spec.activation)  # [tokens, mlp]
-            x = self._added(ops, mixed, hidden, layer.mlp_down, next(sites))
+            hidden = ops.linear(
+                normed, layer.mlp_up, lora_slot=next(lora_slots), activation=spec.activation
+            )  # [tokens, mlp]
+            x = self._added(ops, mixed, hidden, layer.mlp_down, next(lora_slots))
         return ops.linear(ops.norm(x, self.final_norm), self.head, scale=spec.logit_scale)  # [sampled, vocabulary]
 
-    def _added(self, ops: Operations, residual: Rows, x: Rows, matrix: Matrix, site: int) -> Rows:
+    def _added(self, ops: Operations, residual: Rows, x: Rows, matrix: Matrix, lora_slot: int) -> Rows:
         """Each rank has some of the matrix's inputs, and only one may add the residual."""
         leads = self.peers is None or self.peers.leads
-        return self._summed(ops, ops.linear(x, matrix, site=site, residual=residual if leads else None))
+        return self._summed(ops, ops.linear(x, matrix, lora_slot=lora_slot, residual=residual if leads else None))
 
     def _summed(self, ops: Operations, x: Rows) -> Rows:
         return ops.through(self.peers.sum, x) if self.peers else x

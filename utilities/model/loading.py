@@ -8,14 +8,16 @@ import torch
 
 from utilities.errors import LoadError
 from utilities.kernels.interface import Backend, Matrix, Norm
-from utilities.model.decoder import Decoder, Layer, Peers
+from utilities.model.decoder import Decoder, Layer, TensorParallelGroup
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import Projection
 from utilities.quantization.int8 import quantized
 
 
-def assemble_decoder(weights: Weights, spec: DecoderSpec, backend: Backend, peers: Peers | None = None) -> Decoder:
+def assemble_decoder(
+    weights: Weights, spec: DecoderSpec, backend: Backend, peers: TensorParallelGroup | None = None
+) -> Decoder:
     parts, names = _Parts(weights, spec, backend), spec.names
     # The largest tensors come first, while their second copy is the only other thing in memory.
     embedding = parts.table(names.embedding)

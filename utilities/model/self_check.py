@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from utilities.errors import UnavailableError
-from utilities.kernels.batch import Batch, Piece, StepLimits
-from utilities.kernels.interface import Backend, LowRank
+from utilities.kernels.batch import Batch, BatchEntry, StepLimits
+from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
-from utilities.model.decoder import SITES
+from utilities.model.decoder import LORA_SLOTS
 from utilities.model.loading import assemble_decoder
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import RandomWeights
@@ -48,18 +48,18 @@ def _logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
     adapters, rows = [None, None, backend.load_adapter(_random_adapter(spec))], []
     for ranges in STEPS:
         pieces = [
-            Piece([position * 37 % VOCABULARY for position in range(start, end)], start, pages, 1, adapter)
+            BatchEntry([position * 37 % VOCABULARY for position in range(start, end)], start, pages, 1, adapter)
             for (start, end), pages, adapter in zip(ranges, PAGES, adapters, strict=False)
         ]
         rows.append(step(Batch.of(pieces)).logits.to("cpu", torch.float32, copy=True))
     return torch.cat(rows)
 
 
-def _random_adapter(spec: DecoderSpec) -> list[LowRank | None]:
+def _random_adapter(spec: DecoderSpec) -> list[LoraWeights | None]:
     """On the first layer's QKV alone."""
     generator, shapes = torch.Generator().manual_seed(0), [(8, spec.hidden_size), (sum(spec.qkv_widths), 8)]
     down, up = (torch.randn(shape, generator=generator) * shape[1] ** -0.5 for shape in shapes)
-    return [LowRank(Projection(down), Projection(up)), *[None] * (spec.layers * len(SITES) - 1)]
+    return [LoraWeights(Projection(down), Projection(up)), *[None] * (spec.layers * len(LORA_SLOTS) - 1)]
 
 
 def _error(actual: torch.Tensor, exact: torch.Tensor) -> float:

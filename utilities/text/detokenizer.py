@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-MOST_CONTEXT_TOKENS = 8
+MAX_CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
@@ -37,7 +37,7 @@ class Detokenizer:
 
     def _left_context(self, tokens: Sequence[int]) -> list[int]:
         """The shortest ending that is whole text. Without one, SentencePiece drops the next word's space."""
-        for length in range(1, min(len(tokens), MOST_CONTEXT_TOKENS) + 1):
+        for length in range(1, min(len(tokens), MAX_CONTEXT_TOKENS) + 1):
             text = self._decode(tokens[-length:])
             if text and BROKEN_CHARACTER not in text:
                 return list(tokens[-length:])

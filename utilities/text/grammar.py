@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 ANY_OBJECT = {"type": "object"}
-LONGEST_SOURCE = 1 << 20
-LONGEST_REASON = 300
+MAX_GRAMMAR_LENGTH = 1 << 20
+MAX_REASON_LENGTH = 300
 # As json.dumps spaces it. Given a free hand, a small model can write white space until its tokens run out.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -86,8 +86,10 @@ class Grammars:
         return [number for number in ordinary if self.index.is_special_token(number) and number not in self._end_ids]
 
     def compile(self, source: str, field: str, markers: tuple[str, ...] = ()) -> Grammar:
-        if len(source) > LONGEST_SOURCE:
-            raise RequestError(f"{field}: the grammar has {len(source)} characters, and the limit is {LONGEST_SOURCE}")
+        if len(source) > MAX_GRAMMAR_LENGTH:
+            raise RequestError(
+                f"{field}: the grammar has {len(source)} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
+            )
         matcher = LLMatcher(self.index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
             raise _failure(field, matcher)
@@ -115,4 +117,4 @@ class Guide:
 
 
 def _failure(field: str, matcher: LLMatcher) -> RequestError:
-    return RequestError(f"{field}: cannot be enforced: {matcher.get_error().splitlines()[0][:LONGEST_REASON]}")
+    return RequestError(f"{field}: cannot be enforced: {matcher.get_error().splitlines()[0][:MAX_REASON_LENGTH]}")

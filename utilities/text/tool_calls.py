@@ -50,13 +50,13 @@ class Tool(BaseModel):
         return {"type": self.type, "function": function}
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str  # JSON, or as much of it as there is
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolFormat:
     """A call is one line of JSON. Either it stands between two markers, or it is the whole reply."""
 
     arguments_key: str
@@ -71,11 +71,11 @@ class Dialect:
         return " ".join(map(json.dumps, self.header(name)))
 
 
-TAGGED = Dialect("arguments", "<tool_call>", "</tool_call>")  # Qwen's and Hermes', and what we teach the others
-BARE = Dialect("parameters")  # Llama 3.1's and later
+TAGGED = ToolFormat("arguments", "<tool_call>", "</tool_call>")  # Qwen's and Hermes', and what we teach the others
+BARE = ToolFormat("parameters")  # Llama 3.1's and later
 
 
-def dialect_of(template: str) -> Dialect | None:
+def detect_tool_format(template: str) -> ToolFormat | None:
     """None for a template that knows no tools, or that writes calls in a way that we cannot read."""
     if "tools" not in template:
         return None
@@ -105,53 +105,53 @@ def in_plain_messages(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any
 
 
 @dataclass(frozen=True)
-class Calling:
+class ToolParser:
     """What one request may or must call."""
 
-    dialect: Dialect
+    tool_format: ToolFormat
     functions: Sequence[Function]
     required: bool
     several: bool
     reply_rule: str | None  # what a reply with no call must look like, if not free text
 
     def lark(self, grammars: Grammars) -> str:
-        dialect, rules = self.dialect, {}
+        tool_format, rules = self.tool_format, {}
         rules["call"] = " | ".join(
-            f'{dialect.header_terms(function.name)} arguments_{number} "}}"'
+            f'{tool_format.header_terms(function.name)} arguments_{number} "}}"'
             for number, function in enumerate(self.functions)
         )
         rules |= {f"arguments_{number}": function.rule for number, function in enumerate(self.functions)}
         calls, reply = "call", r"/[^{](.|\n)*/"
-        if dialect.opening:
-            opening = grammars.literal(dialect.opening)
-            rules["body"] = rf'"\n" call "\n" {grammars.literal(dialect.closing)}'
+        if tool_format.opening:
+            opening = grammars.literal(tool_format.opening)
+            rules["body"] = rf'"\n" call "\n" {grammars.literal(tool_format.closing)}'
             rules["opened"] = rf'body ("\n" {opening} body)*' if self.several else "body"
             # Any text, up to the marker: spelled out, or as the one token that it may be.
-            rules |= {"TEXT": r"/(.|\n)*/", "spelled[lazy]": f"TEXT {json.dumps(dialect.opening)}"}
-            asides = " | ".join(f"<[{token}]>" for token in grammars.text_tokens(but=dialect.opening))
+            rules |= {"TEXT": r"/(.|\n)*/", "spelled[lazy]": f"TEXT {json.dumps(tool_format.opening)}"}
+            asides = " | ".join(f"<[{token}]>" for token in grammars.text_tokens(but=tool_format.opening))
             marker = f"(spelled | TEXT {opening})" if opening.startswith("<[") else "spelled"
             calls, reply = f"{opening} opened", f"(TEXT ({asides}))* " * bool(asides) + f"(TEXT | {marker} opened)"
         rules["reply"] = self.reply_rule or reply
         rules["start"] = calls if self.required else "reply" if self._anywhere else f"{calls} | reply"
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
-    def read(self, text: str, finish_reason: FinishReason | None) -> tuple[str, list[Call]]:
+    def read(self, text: str, finish_reason: FinishReason | None) -> tuple[str, list[ToolCall]]:
         """The content and the calls that are certain so far. Both only ever grow as the text does."""
-        opening, finished, complete = self.dialect.opening or "{", bool(finish_reason), finish_reason == "eos_token"
+        opening, finished, complete = self.tool_format.opening or "{", bool(finish_reason), finish_reason == "eos_token"
         start = text.find(opening) if self._anywhere else 0 if text.startswith(opening) else -1
         if start < 0:
             return text if finished else text[: start_of_partial_match(text, opening)].rstrip(), []
-        header = re.escape("".join(self.dialect.header("NAME"))).replace("NAME", '([^"]+)')
+        header = re.escape("".join(self.tool_format.header("NAME"))).replace("NAME", '([^"]+)')
         calls = [
             # A line's last character may be the brace that closes the call, unless the call was cut short.
-            Call(name, rest if finished and not (ended or complete) else rest[:-1])
+            ToolCall(name, rest if finished and not (ended or complete) else rest[:-1])
             for name, rest, ended in re.findall(f"(?m)^{header}(.*)(\n?)", text[start:])
         ]
-        if finished and not calls and not self.dialect.opening:
+        if finished and not calls and not self.tool_format.opening:
             return text, []  # JSON that turned out to be the reply itself
         return text[:start].rstrip(), calls
 
     @property
     def _anywhere(self) -> bool:
         """Whether a call may follow some text."""
-        return bool(self.dialect.opening) and self.reply_rule is None
+        return bool(self.tool_format.opening) and self.reply_rule is None

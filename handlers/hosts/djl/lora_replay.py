@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from utilities.errors import LoadError
-from utilities.files import written_whole
+from utilities.files import atomic_write
 from utilities.lora.registry import Adapters
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class AdapterMemory:
     def note(self, name: str, folder: Path | None) -> None:
         self._folders[name] = str(folder.absolute()) if folder else None
         try:
-            with written_whole(self._file, overwrite=True) as draft:
+            with atomic_write(self._file, overwrite=True) as draft:
                 draft.write_text(json.dumps(self._folders))
         except LoadError as error:
             logger.warning("A restarted worker will lack the adapter %r: %s", name, error)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from djl_python import Input, Output
 
 # Java hands over new requests only between polls, and each poll takes some CPU from the engine.
-LONGEST_POLL_SECONDS = 0.025
+MAX_POLL_SECONDS = 0.025
 NOTHING_YET = Chunk("", last=False)
 
 
@@ -41,7 +41,7 @@ class RollingBatch:
 
         self._news.clear()
         if not any(slot.chunks for slot in self._slots):
-            self._news.wait(LONGEST_POLL_SECONDS)
+            self._news.wait(MAX_POLL_SECONDS)
         chunks = [slot.chunks.popleft() if slot.chunks else NOTHING_YET for slot in self._slots]
         self._slots = [slot for slot, chunk in zip(self._slots, chunks, strict=True) if not chunk.last]
 

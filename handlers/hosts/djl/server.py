@@ -24,7 +24,7 @@ from utilities.settings import Settings
 
 COMMAND = "djl-serving"
 LOADING_SECONDS = 3600
-LONGEST_SCRATCH_PATH = 60  # DJL puts Unix sockets there, and their paths end at 108 bytes
+MAX_SCRATCH_PATH_LENGTH = 60  # DJL puts Unix sockets there, and their paths end at 108 bytes
 SPARE_REPLY_THREADS = 64  # to refuse requests while all the admitted ones hold a thread
 PR_SET_PDEATHSIG = 1
 
@@ -45,7 +45,7 @@ def run(
     defaults |= {"enable_lora": "true", "checkpoint": settings.model}
     options = {key: value for key, value in options.items() if key != "model_id"}
     addresses = {"SERVING_INFERENCE_ADDRESS": inference.url, "SERVING_MANAGEMENT_ADDRESS": management.url}
-    scratch_parent = None if len(tempfile.gettempdir()) < LONGEST_SCRATCH_PATH else "/tmp"
+    scratch_parent = None if len(tempfile.gettempdir()) < MAX_SCRATCH_PATH_LENGTH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="djl-llm-", dir=scratch_parent) as scratch:
         write_model_directory(Path(scratch, "model"), {**defaults, **options, "pythonExecutable": sys.executable})
         server = subprocess.Popen(

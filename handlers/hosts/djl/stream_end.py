@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from djl_python import Output
 
 POLL_SECONDS = 0.001
-LONGEST_WAIT_SECONDS = 10
+MAX_WAIT_SECONDS = 10
 
 
 def with_lone_end(output: Output) -> Output:
@@ -39,7 +39,7 @@ def with_lone_end(output: Output) -> Output:
 
 
 def _wait_until_read(connection: socket.socket) -> None:
-    deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
     with suppress(OSError):  # not every kernel will count a socket's unread bytes
         while any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)

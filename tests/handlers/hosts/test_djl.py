@@ -175,8 +175,8 @@ def test_a_reply_beyond_djls_limit_for_one_piece_arrives_whole(tiny_mpt, mode):
 
 
 def test_in_a_dynamic_batch_such_a_reply_fails_alone(make_input, mpt_service, monkeypatch):
-    monkeypatch.setattr("utilities.djl_messages.LONGEST_PIECE", 500)
+    monkeypatch.setattr("utilities.djl_messages.MAX_PIECE_LENGTH", 500)
     small, large = '{"inputs": "a"}', '{"inputs": "a", "parameters": {"top_n_tokens": 20}}'
-    served, refused = bodies(mpt_service.inference(make_input(small, large, batch_size="2")))
-    assert "generated_text" in served
+    model_info, refused = bodies(mpt_service.inference(make_input(small, large, batch_size="2")))
+    assert "generated_text" in model_info
     assert "limit in a dynamic batch is 500" in refused["error"]

@@ -14,7 +14,7 @@ from tests.support import driving, hosts
 from tests.support.checkpoints import llama_config, write_model
 from tests.support.driving import divergence, load, random_prompt, trace
 from tests.support.tools import ROOT
-from utilities.distributed.launcher import Place, place_to_join
+from utilities.distributed.launcher import RankInfo, rank_to_join
 from utilities.errors import LoadError
 from utilities.settings import Settings
 
@@ -123,8 +123,8 @@ MPI = {
 @pytest.mark.parametrize(
     ("variables", "degree", "place"),
     [
-        (MPI, 8, Place(5, 8, 1, 4)),
-        (MPI | {"RANK": "5", "WORLD_SIZE": "8"}, "max", Place(5, 8, 1, 4)),
+        (MPI, 8, RankInfo(5, 8, 1, 4)),
+        (MPI | {"RANK": "5", "WORLD_SIZE": "8"}, "max", RankInfo(5, 8, 1, 4)),
         (MPI, None, None),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, 4, None),  # a batch script, where we start the ranks
     ],
@@ -132,7 +132,7 @@ MPI = {
 def test_which_launchers_ranks_are_joined(monkeypatch, variables, degree, place):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert place_to_join(Settings(tensor_parallel_degree=degree)) == place
+    assert rank_to_join(Settings(tensor_parallel_degree=degree)) == place
 
 
 def test_degrees_that_cannot_be_are_refused(tmp_path, monkeypatch):
@@ -146,4 +146,4 @@ def test_degrees_that_cannot_be_are_refused(tmp_path, monkeypatch):
     for name, value in MPI.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(LoadError, match="the launcher made 8"):
-        place_to_join(Settings(tensor_parallel_degree=2))
+        rank_to_join(Settings(tensor_parallel_degree=2))

@@ -11,7 +11,7 @@ from tests.support.checkpoints import GPT_SIZES, llama_config, mpt_config, mpt_w
 from tests.support.driving import divergence, generate, load, random_prompt, token_ids, trace
 from utilities.distributed import tensor_parallel
 from utilities.distributed.group import Group
-from utilities.distributed.launcher import Place
+from utilities.distributed.launcher import RankInfo
 from utilities.distributed.rank import follow
 from utilities.errors import LoadError
 from utilities.model.sharding import Shard
@@ -56,7 +56,7 @@ MODELS = {
 def on_threads(monkeypatch, folder, ranks, **options):
     def load_across_threads(settings, checkpoint, spec):
         def group(rank):
-            return Group(store, Place(rank, ranks, rank, ranks), on_loopback=True)
+            return Group(store, RankInfo(rank, ranks, rank, ranks), on_loopback=True)
 
         def follower(rank):
             ours = group(rank)

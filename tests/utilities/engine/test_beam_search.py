@@ -76,7 +76,7 @@ def test_a_search_that_is_cancelled_gives_every_page_back(llama, steps):
         engine.step()
     engine.remove(request)
     scheduler = engine.scheduler
-    assert (scheduler.pool.free, scheduler.running, scheduler.resting, list(scheduler.waiting)) == (
+    assert (scheduler.pool.free, scheduler.running, scheduler.paused, list(scheduler.waiting)) == (
         engine.capacity.pages, [], [], [],
     )  # fmt: skip
 
@@ -85,7 +85,7 @@ def test_beams_share_their_prompt(llama):
     engine, computed = load(llama).engine, []
     runner = engine.runner
     engine.runner = lambda step, questions: (
-        computed.extend(work.end - work.start for work in step) or runner(step, questions)
+        computed.extend(scheduled.end - scheduled.start for scheduled in step) or runner(step, questions)
     )
     engine.add(Request((5,) * 320, Stopping(4), beams=Beams(4)))
     while not engine.idle:

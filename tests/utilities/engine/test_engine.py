@@ -8,11 +8,11 @@ import pytest
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, chunks_for, fail_at_step, generate, load, token_ids
-from utilities.engine.output_processor import Transcriber
-from utilities.engine.sampling.state import Sampler
+from utilities.engine.output_processor import OutputProcessor
+from utilities.engine.sampling.state import SamplingState
 from utilities.errors import RequestError
-from utilities.hooks import Formatters
-from utilities.types import Call, Failed, Request, Stopping
+from utilities.hooks import Hooks
+from utilities.types import Failed, RawRequest, Request, Stopping
 
 
 def test_every_eos_id_is_honoured(tmp_path):
@@ -72,15 +72,17 @@ def test_a_fault_in_one_requests_sampling_text_or_hook_fails_it_alone(tiny_mpt, 
     service, replies = load(tiny_mpt), SimpleQueue()
     expected = ask(service, {"inputs": "a"})
     if stage == "formatter":
-        service.formatters = Formatters(for_output=lambda reply: sys.exit() if "details" in reply else reply)
+        service.formatters = Hooks(for_output=lambda reply: sys.exit() if "details" in reply else reply)
     else:
-        owner = {"question": Sampler, "write": Transcriber}[stage]
+        owner = {"question": SamplingState, "write": OutputProcessor}[stage]
         method = getattr(owner, stage)
         monkeypatch.setattr(
             owner, stage, lambda self, *a: method(self, *a) if self._request.logprobs is None else 1 / 0
         )
     for details in (False, True, False):
-        service.submit(Call(json.dumps({"inputs": "a", "parameters": {"details": details}}).encode()), replies.put)
+        service.submit(
+            RawRequest(json.dumps({"inputs": "a", "parameters": {"details": details}}).encode()), replies.put
+        )
     chunks = sorted((replies.get(timeout=60) for _ in range(3)), key=lambda chunk: chunk.status)
     assert [json.loads(chunk.data) for chunk in chunks[:2]] == [expected] * 2
     assert chunks[2].status == (424 if stage == "formatter" else 500)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tests.support.checkpoints import write_llama
 from tests.support.driving import load
 from tests.support.stops import read_a_character_at_a_time
-from utilities.engine.output_processor import Transcriber
-from utilities.engine.sampling.state import Pick
+from utilities.engine.output_processor import OutputProcessor
+from utilities.engine.sampling.state import SampledToken
 from utilities.types import Request, Stopping
 
 ALPHABET = "the .\né🦊"
@@ -32,8 +32,8 @@ def test_the_pieces_join_to_the_whole_text_cut_at_its_first_stop(vocabulary, tex
     expected, stopped = read_a_character_at_a_time(decode([*prompt, *tokens])[len(decode(prompt)) :], stops, keep)
     tokens += (min(vocabulary.end_ids),) * ends_by_eos
     stopping = Stopping(len(tokens), 0, vocabulary.end_ids, tuple(stops), keep)
-    transcriber, events = Transcriber(Request(prompt, stopping), vocabulary), []
+    output_processor, events = OutputProcessor(Request(prompt, stopping), vocabulary), []
     while not (events and events[-1].finish_reason):
-        events.append(transcriber.write(Pick(tokens[len(events)]), cached=0))
+        events.append(output_processor.write(SampledToken(tokens[len(events)]), cached=0))
     assert "".join(event.token.text for event in events) == expected
     assert events[-1].finish_reason == ("stop_sequence" if stopped else "eos_token" if ends_by_eos else "length")

@@ -5,8 +5,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.sampling.host_sampler import HostPicker, edited, filtered
-from utilities.engine.sampling.state import Question, Sampler
+from utilities.engine.sampling.host_sampler import HostSampler, edited, filtered
+from utilities.engine.sampling.state import SamplingRow, SamplingState
 from utilities.kernels.interface import StepOutput
 from utilities.types import Request, Sampling, Stopping
 
@@ -16,11 +16,11 @@ def random_logits(seed, size=500):
 
 
 def sampler_for(prompt=(0,), stopping=None, **sampling):
-    return Sampler(Request(tuple(prompt), stopping or Stopping(1000), Sampling(**sampling)))
+    return SamplingState(Request(tuple(prompt), stopping or Stopping(1000), Sampling(**sampling)))
 
 
 def pick(question, logits):
-    (outcome,) = HostPicker([question]).pick(StepOutput(torch.from_numpy(logits)[None], cargo=None))
+    (outcome,) = HostSampler([question]).pick(StepOutput(torch.from_numpy(logits)[None], sampling_buffer=None))
     return outcome
 
 
@@ -90,11 +90,11 @@ def test_draws_follow_the_distribution():
 def test_log_probabilities_match_torch():
     logits = random_logits(0)
     expected = torch.tensor(logits).log_softmax(-1)
-    picked = pick(Question(Sampling(temperature=5), edits=None, draw=0.5, logprobs=3), logits)
-    likeliest = picked.likeliest
+    picked = pick(SamplingRow(Sampling(temperature=5), edits=None, draw=0.5, logprobs=3), logits)
+    top_logprobs = picked.top_logprobs
     assert picked.logprob == pytest.approx(float(expected[picked.token]), abs=1e-5)
-    assert [token for token, _ in likeliest] == expected.topk(3).indices.tolist()
-    assert [value for _, value in likeliest] == pytest.approx(expected.topk(3).values.tolist(), abs=1e-5)
+    assert [token for token, _ in top_logprobs] == expected.topk(3).indices.tolist()
+    assert [value for _, value in top_logprobs] == pytest.approx(expected.topk(3).values.tolist(), abs=1e-5)
 
 
 def test_no_token_left_is_the_clients_error_and_nan_is_ours():

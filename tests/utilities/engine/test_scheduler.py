@@ -5,7 +5,7 @@ from utilities.engine.kv_cache import PagePool, pages_for
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
 from utilities.engine.speculative import PromptLookup
-from utilities.kernels.batch import SCORED_ROWS
+from utilities.kernels.batch import MAX_SCORED_ROWS
 from utilities.lora.registry import LoadedAdapter
 
 JOBS = st.lists(
@@ -35,37 +35,37 @@ def text_of(job):
 def compute(step, stored):
     """As the kernels do: store every row, then read each one's whole context. A slot holds all that it depends on."""
 
-    def slots(work, start):
-        sequence, tokens = work.sequence, (*work.sequence.tokens[: work.end], *work.guesses)
+    def slots(scheduled, start):
+        sequence, tokens = scheduled.sequence, (*scheduled.sequence.tokens[: scheduled.end], *scheduled.draft_tokens)
         return {
             (sequence.pages[at // 32], at % 32): (sequence.adapter, tokens[: at + 1])
             for at in range(start, len(tokens))
         }
 
-    for work in step:
-        stored |= slots(work, work.start)
-    assert all(slots(work, 0).items() <= stored.items() for work in step)
+    for scheduled in step:
+        stored |= slots(scheduled, scheduled.start)
+    assert all(slots(scheduled, 0).items() <= stored.items() for scheduled in step)
 
 
-def advance(work, scheduler, live):
+def advance(scheduled, scheduler, live):
     """As a task does: note the prompt's scores, fork as a beam does, or take tokens while the guesses were right."""
-    sequence, (job, text) = work.sequence, live[work.sequence]
-    scored = min(sequence.unscored, work.sampled)
+    sequence, (job, text) = scheduled.sequence, live[scheduled.sequence]
+    scored = min(sequence.unscored, scheduled.sampled)
     sequence.unscored -= scored
-    if scored == work.sampled:
+    if scored == scheduled.sampled:
         return
     if len(sequence.tokens) == job["forks_at"]:
-        scheduler.rest(sequence)
+        scheduler.pause(sequence)
         del live[sequence]
-        sequence.heirs = 2
+        sequence.children = 2
         for token in (7, 8):
-            heir = Sequence([*sequence.tokens, token], adapter=sequence.adapter, origin=sequence)
-            live[heir] = job, [*heir.tokens, *text[len(heir.tokens) :]]
-            scheduler.add(heir)
+            child = Sequence([*sequence.tokens, token], adapter=sequence.adapter, parent=sequence)
+            live[child] = job, [*child.tokens, *text[len(child.tokens) :]]
+            scheduler.add(child)
         return
-    for guess in (*work.guesses, None):
+    for propose in (*scheduled.draft_tokens, None):
         sequence.tokens.append(text[len(sequence.tokens)])
-        if guess != sequence.tokens[-1]:
+        if propose != sequence.tokens[-1]:
             break
         sequence.computed += 1
 
@@ -76,10 +76,10 @@ def advance(work, scheduler, live):
     kept=st.integers(0, 12),
     max_sequences=st.integers(1, 6),
     budget=st.integers(1, 80),
-    guesses=st.integers(0, 6),
+    draft_tokens=st.integers(0, 6),
 )
-def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences, budget, guesses):
-    scheduler = Scheduler(PagePool(pages, kept), max_sequences, budget, guesses)
+def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences, budget, draft_tokens):
+    scheduler = Scheduler(PagePool(pages, kept), max_sequences, budget, draft_tokens)
     live, stored = {}, {}
     for now in range(20_000):
         for job in [job for job in jobs if job["arrives"] == now]:
@@ -91,23 +91,25 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
 
         step = scheduler.schedule()
         assert bool(step) == bool(live)
-        assert len(step) == len({work.sequence for work in step}) <= max_sequences
-        assert all(work.end > work.start for work in step)
-        assert sum(work.end - work.start + len(work.guesses) for work in step) <= budget + len(step)
-        assert sum(work.sampled for work in step) <= len(step) + SCORED_ROWS
-        assert len({page for each in (*live, *scheduler.resting) for page in each.pages}) == pages - scheduler.pool.free
+        assert len(step) == len({scheduled.sequence for scheduled in step}) <= max_sequences
+        assert all(scheduled.end > scheduled.start for scheduled in step)
+        assert sum(scheduled.end - scheduled.start + len(scheduled.draft_tokens) for scheduled in step) <= budget + len(
+            step
+        )
+        assert sum(scheduled.sampled for scheduled in step) <= len(step) + MAX_SCORED_ROWS
+        assert len({page for each in (*live, *scheduler.paused) for page in each.pages}) == pages - scheduler.pool.free
         assert sum(sequence.missing_pages for sequence in scheduler.running) <= scheduler.pool.free
         assert scheduler.pool.kept <= kept
         compute(step, stored)
-        for work in filter(lambda work: work.sampled, step):
-            advance(work, scheduler, live)
+        for scheduled in filter(lambda scheduled: scheduled.sampled, step):
+            advance(scheduled, scheduler, live)
 
         for sequence, (job, text) in list(live.items()):
             if sequence.tokens == text or job["cancelled_after"] == now - job["arrives"]:
                 scheduler.remove(sequence)
                 del live[sequence]
-                if sequence.origin and not any(each.origin is sequence.origin for each in live):
-                    scheduler.remove(sequence.origin)
+                if sequence.parent and not any(each.parent is sequence.parent for each in live):
+                    scheduler.remove(sequence.parent)
         if not live and now > 40:
             break
     assert not live
@@ -118,9 +120,9 @@ def sizes_of_steps(scheduler, count):
     sizes = []
     for _ in range(count):
         step = scheduler.schedule()
-        sizes.append({work.sequence: work.end - work.start for work in step})
-        for work in step:
-            work.sequence.tokens += [0] * work.sampled
+        sizes.append({scheduled.sequence: scheduled.end - scheduled.start for scheduled in step})
+        for scheduled in step:
+            scheduled.sequence.tokens += [0] * scheduled.sampled
     return sizes
 
 
@@ -145,15 +147,15 @@ def test_short_prompts_pass_long_ones_but_cannot_starve_them():
 
 def test_a_beam_does_not_wait_behind_the_prompts():
     scheduler = Scheduler(PagePool(100), max_sequences=8, prefill_budget=100)
-    origin, *prompts = (Sequence([0] * length) for length in (20, 80, 100, 100))
-    for sequence in (origin, *prompts):
+    parent, *prompts = (Sequence([0] * length) for length in (20, 80, 100, 100))
+    for sequence in (parent, *prompts):
         scheduler.add(sequence)
     scheduler.schedule()
-    scheduler.rest(origin)
-    heirs, origin.heirs = [Sequence([0] * 21, origin=origin) for _ in range(2)], 2
-    for heir in heirs:
-        scheduler.add(heir)
-    assert {work.sequence for work in scheduler.schedule() if work.sampled} >= set(heirs)
+    scheduler.pause(parent)
+    children, parent.children = [Sequence([0] * 21, parent=parent) for _ in range(2)], 2
+    for child in children:
+        scheduler.add(child)
+    assert {scheduled.sequence for scheduled in scheduler.schedule() if scheduled.sampled} >= set(children)
 
 
 def test_the_newest_is_preempted_and_keeps_its_turn():

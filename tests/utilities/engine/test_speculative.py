@@ -26,7 +26,7 @@ def plain(smollm):
     ],
 )
 def test_a_longer_match_earns_more_guesses(text, guessed):
-    assert PromptLookup(final_length=100).guess(list(text.encode()), most=5) == tuple(guessed.encode())
+    assert PromptLookup(final_length=100).propose(list(text.encode()), most=5) == tuple(guessed.encode())
 
 
 def test_the_logits_are_the_same_bits_with_and_without(cpp, smollm, plain):

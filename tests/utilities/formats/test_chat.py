@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from tests.support.checkpoints import write_llama, write_model
 from tests.support.driving import ask, chunks_for, load
-from utilities.formats.chat import ChatOrder
+from utilities.formats.chat import ChatRequest
 from utilities.request_building import build_requests
 
 DIALOG = [
@@ -23,12 +23,12 @@ NEOX = {
 }
 
 
-def order_for(service, messages=DIALOG, **body):
-    return ChatOrder.parse({"messages": messages, **body}, service.served, "invocations")
+def parse_chat(service, messages=DIALOG, **body):
+    return ChatRequest.parse({"messages": messages, **body}, service.model_info, "invocations")
 
 
 def prompt_ids(service, **body):
-    return list(build_requests(order_for(service, **body), service.served, 1024, ())[0].prompt)
+    return list(build_requests(parse_chat(service, **body), service.model_info, 1024, ())[0].prompt)
 
 
 def with_template(folder, template):
@@ -44,15 +44,15 @@ def test_the_checkpoints_template_gives_transformers_tokens(smollm, smollm_servi
 
 def test_each_family_has_a_default(tmp_path, mpt_service):
     llama, neox = load(write_llama(tmp_path / "llama")), load(write_model(tmp_path / "neox", NEOX))
-    assert order_for(mpt_service, DIALOG[:2]).prompts[0].text == (
+    assert parse_chat(mpt_service, DIALOG[:2]).prompts[0].text == (
         "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     )
-    assert order_for(llama).prompts[0].text == (
+    assert parse_chat(llama).prompts[0].text == (
         "<s>[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nHi [/INST] Hello </s><s>[INST] Why? [/INST]"
     )
     assert prompt_ids(llama, messages=DIALOG[1:2]).count(1) == 1  # one BOS
-    assert order_for(neox).prompts[0].text == "Be brief.\n<human>: Hi\n<bot>: Hello\n<human>: Why?\n<bot>:"
-    assert "\n<human>:" in order_for(neox).parameters.stop_sequences
+    assert parse_chat(neox).prompts[0].text == "Be brief.\n<human>: Hi\n<bot>: Hello\n<human>: Why?\n<bot>:"
+    assert "\n<human>:" in parse_chat(neox).parameters.stop_sequences
 
 
 def test_content_parts_and_the_developer_role(mpt_service):
@@ -64,7 +64,7 @@ def test_content_parts_and_the_developer_role(mpt_service):
 
 def test_a_template_gets_its_variables_and_may_refuse(tmp_path):
     service = with_template(tmp_path, "{{ raise_exception('no system') if messages[0].role == 'system' else mood }}")
-    assert order_for(service, DIALOG[1:], chat_template_kwargs={"mood": "calm"}).prompts[0].text == "calm"
+    assert parse_chat(service, DIALOG[1:], chat_template_kwargs={"mood": "calm"}).prompts[0].text == "calm"
     for body, complaint in [({}, "no system"), ({"chat_template_kwargs": {"chat_template": "x"}}, "not a variable")]:
         (chunk,) = chunks_for(service, {"messages": DIALOG, **body})
         assert (chunk.status, complaint in chunk.data) == (400, True)

@@ -27,8 +27,8 @@ WORKER = (
 )
 
 
-def load(folder, card=INTERPRETER):
-    return load_flash_attention(card, torch.float16, Attention(2, 2, 64, 1.0), [folder])
+def load(folder, gpu=INTERPRETER):
+    return load_flash_attention(gpu, torch.float16, Attention(2, 2, 64, 1.0), [folder])
 
 
 def start_worker(wheel, **environment):

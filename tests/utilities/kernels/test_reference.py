@@ -6,7 +6,7 @@ import torch
 from tests.support.checkpoints import write_llama, write_mpt
 from tests.support.driving import divergence, load, random_prompt
 from utilities.checkpoint.reader import Checkpoint
-from utilities.kernels.batch import Batch, Piece
+from utilities.kernels.batch import Batch, BatchEntry
 from utilities.kernels.reference import TorchBackend, TorchOperations
 from utilities.model.loading import assemble_decoder
 from utilities.model.weights import StoredWeights
@@ -22,7 +22,7 @@ def forward(folder, device, dtype):
     backend, spec = TorchBackend(torch.device(device), dtype, compute_dtype=dtype), load(folder).spec
     decoder = assemble_decoder(StoredWeights(Checkpoint(folder), spec), spec, backend)
     cache = backend.new_cache(spec.layers, spec.attention, pages=3)
-    batch = Batch.of([Piece(random_prompt(40), 0, [2, 0], sampled=True), Piece([5], 0, [1], sampled=True)])
+    batch = Batch.of([BatchEntry(random_prompt(40), 0, [2, 0], sampled=True), BatchEntry([5], 0, [1], sampled=True)])
     return decoder.forward(TorchOperations(batch, backend.device, dtype), cache)
 
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.kernels.batch import PAGE_TOKENS, Batch, Piece, StepLimits
+from utilities.kernels.batch import PAGE_TOKENS, Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.graphs import ONE_TOKEN, GraphedSteps, bucket_sizes
 from utilities.kernels.gpu.staging import CARGO_WORDS, NO_SLOT, Stager
 
@@ -22,7 +22,7 @@ def stager(separate_fresh=False):
 
 def decoding(positions):
     pages = np.arange(LIMITS.pages)[::-1].reshape(-1, 4).tolist()
-    return Batch.of([Piece([7 + at], at, own, sampled=True) for at, own in zip(positions, pages, strict=False)])
+    return Batch.of([BatchEntry([7 + at], at, own, sampled=True) for at, own in zip(positions, pages, strict=False)])
 
 
 @given(st.integers(1, 2000))
@@ -60,17 +60,17 @@ def test_decode_steps_replay_the_next_bucket_and_others_run_eagerly():
     step = GraphedSteps(forward, stager(), CPU, [1, 4, 8])
     assert step(decoding([3, 40, 5])).logits.flatten().tolist() == [10, 47, 12]
     assert step(decoding([1, 2])).logits.flatten().tolist() == [8, 9]
-    step(Batch.of([Piece([1, 2, 3], 0, [0], sampled=True)]))
+    step(Batch.of([BatchEntry([1, 2, 3], 0, [0], sampled=True)]))
     assert seen[0] is seen[1]
     assert [len(batch.token_ids) for batch in seen] == [4, 4, 3]
 
 
 @pytest.mark.parametrize("words", [10, 2 * CARGO_WORDS])
 def test_a_batch_and_its_cargo_travel_in_one_copy_unless_the_cargo_is_huge(words, monkeypatch):
-    buffers, cargo, made = stager(), np.arange(words, dtype=np.int32), []
+    buffers, sampling_buffer, made = stager(), np.arange(words, dtype=np.int32), []
     copy = torch.Tensor.copy_
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *tensors, **options: made.append(copy(*tensors, **options)))
-    staged, arrived = buffers.upload(Batch.of([Piece([1], 0, [0], sampled=True)], cargo))
-    assert np.array_equal(arrived, cargo)
+    staged, arrived = buffers.upload(Batch.of([BatchEntry([1], 0, [0], sampled=True)], sampling_buffer))
+    assert np.array_equal(arrived, sampling_buffer)
     assert len(made) == 1
     assert (arrived.untyped_storage().data_ptr() == staged.pages.untyped_storage().data_ptr()) == (words < CARGO_WORDS)

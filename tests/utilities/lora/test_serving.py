@@ -15,7 +15,7 @@ from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import GPT_SIZES, llama_config, write_llama, write_model, write_mpt
 from tests.support.driving import ask, chunks_for, divergence, generate, load, random_prompt, token_ids, trace
 from utilities.errors import LoadError
-from utilities.types import ADAPTER_HEADER, Call
+from utilities.types import ADAPTER_HEADER, RawRequest
 
 PROMPTS = [random_prompt(length, seed=length) for length in (40, 1, 17, 5, 33)]
 BASES = {
@@ -99,7 +99,9 @@ def test_a_request_in_flight_keeps_its_weights_and_then_they_are_freed(service, 
             gc.collect()
         queue.put(chunk)
 
-    service.submit(Call(json.dumps({"inputs": "my garden", "parameters": parameters, "stream": True}).encode()), send)
+    service.submit(
+        RawRequest(json.dumps({"inputs": "my garden", "parameters": parameters, "stream": True}).encode()), send
+    )
     while not (chunk := queue.get(timeout=60)).last:
         pass
     assert (

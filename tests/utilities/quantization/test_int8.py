@@ -8,7 +8,7 @@ from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import GPT_SIZES, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
 from utilities.engine.kv_cache import pages_for
-from utilities.kernels.batch import SCORED_ROWS, Batch, Piece
+from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.quantization.formats import Projection
 from utilities.quantization.int8 import quantized, widened
 
@@ -65,9 +65,11 @@ def test_smollm_on_real_text(smollm):
     service = load(smollm, quantize="int8")
     tokens = service.vocabulary.encode(TEXT, False)
     pages, rows = range(pages_for(len(tokens))), []
-    for start in range(0, len(tokens), SCORED_ROWS):
-        chunk = tokens[start : start + SCORED_ROWS]
-        rows.append(service.engine.runner.forward(Batch.of([Piece(chunk, start, pages, len(chunk))])).logits.clone())
+    for start in range(0, len(tokens), MAX_SCORED_ROWS):
+        chunk = tokens[start : start + MAX_SCORED_ROWS]
+        rows.append(
+            service.engine.runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).logits.clone()
+        )
     expected, actual = in_transformers(smollm)(tokens).log_softmax(-1), torch.cat(rows).log_softmax(-1)
     assert 1e-4 < (expected.exp() * (expected - actual)).sum(-1).mean() < 0.0038
 
@@ -77,4 +79,4 @@ def test_a_model_on_transformers_says_that_it_is_not_quantized(tmp_path, caplog)
         write_model(tmp_path, {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 1}), quantize="int8"
     )
     assert "no effect on transformers: option.quantize" in caplog.text
-    assert (service.engine.capacity.kept_pages, service.engine.capacity.guesses) == (0, 0)
+    assert (service.engine.capacity.kept_pages, service.engine.capacity.draft_tokens) == (0, 0)

@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from tests.support.checkpoints import write_mpt
 from tests.support.driving import ask, chunks_for, load
-from utilities.formats.chat import ChatOrder
-from utilities.text.tool_calls import BARE, TAGGED, Calling
+from utilities.formats.chat import ChatRequest
+from utilities.text.tool_calls import BARE, TAGGED, ToolParser
 
 WEATHER = {
     "name": "weather",
@@ -124,11 +124,11 @@ def test_llama_3s_bare_calls(tmp_path):
     st.sampled_from([TAGGED, BARE]),
     st.lists(st.sampled_from(["a", " ", "\n", "<", "{", "<tool", TWO_CALLS]), max_size=4),
 )
-def test_what_is_read_only_grows(dialect, parts):
-    calling, text = Calling(dialect, [], required=False, several=True, reply_rule=None), "".join(parts)
-    content, calls = calling.read(text, "eos_token")
+def test_what_is_read_only_grows(tool_format, parts):
+    tool_parser, text = ToolParser(tool_format, [], required=False, several=True, reply_rule=None), "".join(parts)
+    content, calls = tool_parser.read(text, "eos_token")
     for end in range(len(text) + 1):
-        so_far, calls_so_far = calling.read(text[:end], None)
+        so_far, calls_so_far = tool_parser.read(text[:end], None)
         assert content.startswith(so_far)
         assert all(call.arguments.startswith(part.arguments) for call, part in zip(calls, calls_so_far, strict=False))
 
@@ -138,7 +138,7 @@ def test_history_reaches_a_template_that_knows_tools_and_one_that_does_not(tmp_p
     history = [*ASK["messages"], {"role": "assistant", "content": None, "tool_calls": [call]}]
     history += [{"role": "tool", "tool_call_id": "1", "content": result} for result in ("Sunny", "Warm")]
     native, taught = (
-        ChatOrder.parse(ASK | {"messages": history}, service.served, "invocations").prompts[0].text
+        ChatRequest.parse(ASK | {"messages": history}, service.model_info, "invocations").prompts[0].text
         for service in (build(tmp_path, QWEN_LIKE), mpt_service)
     )
     assert json.loads(native[: native.index("user:")])[0]["function"] == WEATHER

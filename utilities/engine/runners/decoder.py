@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from utilities.engine.capacity import Capacity
-from utilities.engine.sampling.device_sampler import DevicePicker
-from utilities.engine.sampling.host_sampler import HostPicker
-from utilities.engine.sampling.state import Outcome, Pick, Question
-from utilities.engine.sequence import Work
-from utilities.kernels.batch import Batch, Piece
+from utilities.engine.sampling.device_sampler import DeviceSampler
+from utilities.engine.sampling.host_sampler import HostSampler
+from utilities.engine.sampling.state import SampledToken, SamplingResult, SamplingRow
+from utilities.engine.sequence import ScheduledSequence
+from utilities.kernels.batch import Batch, BatchEntry
 from utilities.kernels.interface import Backend, StepOutput
 from utilities.model.decoder import Decoder
 
@@ -25,25 +25,29 @@ class DecoderRunner:
         self.forward = backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
         self._on_device = backend.samples_on_device
 
-    def __call__(self, step: list[Work], questions: list[Question]) -> list[Outcome]:
-        pieces = [_piece(work) for work in step]
-        return answer(questions, lambda cargo: self.forward(Batch.of(pieces, cargo)), self._on_device)
+    def __call__(self, step: list[ScheduledSequence], questions: list[SamplingRow]) -> list[SamplingResult]:
+        pieces = [_piece(scheduled) for scheduled in step]
+        return answer(
+            questions, lambda sampling_buffer: self.forward(Batch.of(pieces, sampling_buffer)), self._on_device
+        )
 
 
-def _piece(work: Work) -> Piece:
-    sequence = work.sequence
-    token_ids = [*sequence.tokens[work.start : work.end], *work.guesses]
-    return Piece(token_ids, work.start, sequence.pages, work.sampled, sequence.adapter and sequence.adapter.weights)
+def _piece(scheduled: ScheduledSequence) -> BatchEntry:
+    sequence = scheduled.sequence
+    token_ids = [*sequence.tokens[scheduled.start : scheduled.end], *scheduled.draft_tokens]
+    return BatchEntry(
+        token_ids, scheduled.start, sequence.pages, scheduled.sampled, sequence.adapter and sequence.adapter.weights
+    )
 
 
 def answer(
-    questions: list[Question], forward: Callable[[NDArray[np.int32]], StepOutput], on_device: bool
-) -> list[Outcome]:
+    questions: list[SamplingRow], forward: Callable[[NDArray[np.int32]], StepOutput], on_device: bool
+) -> list[SamplingResult]:
     """`forward` takes the picker's cargo, and gives one row of logits per question."""
-    picker = DevicePicker(questions) if on_device else HostPicker(questions)
-    output = forward(picker.cargo)
-    outcomes = picker.pick(output)
+    sampler = DeviceSampler(questions) if on_device else HostSampler(questions)
+    output = forward(sampler.sampling_buffer)
+    outcomes = sampler.pick(output)
     for row, (question, outcome) in enumerate(zip(questions, outcomes, strict=True)):
-        if question.wants_distribution and isinstance(outcome, Pick):
+        if question.wants_distribution and isinstance(outcome, SampledToken):
             outcomes[row] = replace(outcome, distribution=output.logits[row].float().log_softmax(0).cpu().numpy())
     return outcomes

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from utilities.engine.runners.decoder import answer
-from utilities.engine.sampling.state import Outcome, Question
-from utilities.engine.sequence import Sequence, Work
+from utilities.engine.sampling.state import SamplingResult, SamplingRow
+from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.kernels.interface import StepOutput
 from utilities.model.transformers_model import Past, TransformersModel
 
@@ -25,15 +25,17 @@ class TransformersRunner:
         self._model = model
         self._states: dict[Sequence, _State] = {}
 
-    def __call__(self, step: list[Work], questions: list[Question]) -> list[Outcome]:
+    def __call__(self, step: list[ScheduledSequence], questions: list[SamplingRow]) -> list[SamplingResult]:
         # Recurrent models cannot take a prompt in chunks, so nothing runs until logits are needed.
-        rows = [self._logits(work) for work in step if work.sampled]
+        rows = [self._logits(scheduled) for scheduled in step if scheduled.sampled]
         self._states = {sequence: state for sequence, state in self._states.items() if self._is_wanted(sequence)}
         if not rows:
             return []
         logits, device = torch.cat(rows).float(), rows[0].device
         return answer(
-            questions, lambda cargo: StepOutput(logits, torch.from_numpy(cargo).to(device)), device.type != "cpu"
+            questions,
+            lambda sampling_buffer: StepOutput(logits, torch.from_numpy(sampling_buffer).to(device)),
+            device.type != "cpu",
         )
 
     def _is_wanted(self, sequence: Sequence) -> bool:
@@ -41,19 +43,19 @@ class TransformersRunner:
             return True
         task = sequence.task  # an heir may have taken the pages, and not have had its turn yet
         return bool(task.requests) and any(
-            each.origin is sequence and each not in self._states for each in task.sequences
+            each.parent is sequence and each not in self._states for each in task.sequences
         )
 
-    def _logits(self, work: Work) -> torch.Tensor:
-        sequence = work.sequence
+    def _logits(self, scheduled: ScheduledSequence) -> torch.Tensor:
+        sequence = scheduled.sequence
         state = self._states.get(sequence)
         if state is None or state.past.length < len(sequence.tokens):
             past = state.past if state else self._inherited(sequence)
             state = _State(*self._model.extend(past, sequence.tokens, sequence.source, 1 + sequence.unscored))
             self._states[sequence] = state
-        end = len(state.logits) - (len(sequence.tokens) - work.end)
-        return state.logits[end - work.sampled : end]
+        end = len(state.logits) - (len(sequence.tokens) - scheduled.end)
+        return state.logits[end - scheduled.sampled : end]
 
     def _inherited(self, sequence: Sequence) -> Past | None:
-        state = self._states.get(sequence.origin) if sequence.origin else None
+        state = self._states.get(sequence.parent) if sequence.parent else None
         return state.past._replace(cache=copy.deepcopy(state.past.cache)) if state else None

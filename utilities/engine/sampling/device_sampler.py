@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utilities.engine.sampling.state import Outcome, Pick, Question, no_pick
+from utilities.engine.sampling.state import SampledToken, SamplingResult, SamplingRow, no_token_error
 from utilities.kernels.interface import StepOutput
 from utilities.types import Sampling
 
 NO_TOP_K = 1 << 30
 
 
-class DevicePicker:
-    def __init__(self, questions: list[Question]) -> None:
+class DeviceSampler:
+    def __init__(self, questions: list[SamplingRow]) -> None:
         self._questions = questions
         drawn = {row: each for row, each in enumerate(questions) if each.sampling.temperature}
         edits = {row: each.edits for row, each in enumerate(questions) if each.edits}
@@ -41,9 +41,9 @@ class DevicePicker:
             if each.allowed is not None
         ]
         self._table_words, self._masks = len(tables), len(masks)
-        self.cargo = np.concatenate([tables, *masks])
+        self.sampling_buffer = np.concatenate([tables, *masks])
 
-    def pick(self, output: StepOutput) -> list[Outcome]:
+    def pick(self, output: StepOutput) -> list[SamplingResult]:
         if not self._questions:
             return []
         answers = self.answers(output).tolist()  # the step's one synchronisation
@@ -52,12 +52,16 @@ class DevicePicker:
     def answers(self, output: StepOutput) -> Tensor:
         """[rows, ...]: the token, its best score, the model's best logit, then any log-probabilities."""
         logits = scores = output.logits.float()
-        tables = output.cargo[: self._table_words].view(torch.float64) if self._table_words else logits.new_empty(0)
+        tables = (
+            output.sampling_buffer[: self._table_words].view(torch.float64)
+            if self._table_words
+            else logits.new_empty(0)
+        )
         draw_table, edit_table = tables[: self._draw_values], tables[self._draw_values :]
         if len(edit_table):
             scores = _edited(logits, *edit_table.view(-1, 5).T)
         if self._masks:
-            scores = _masked(scores, output.cargo[self._table_words :].view(self._masks, -1))
+            scores = _masked(scores, output.sampling_buffer[self._table_words :].view(self._masks, -1))
         best, tokens = scores.max(dim=1)
         if self._settings:
             rows, *columns = draw_table.view(len(self._settings), -1).T
@@ -131,12 +135,12 @@ def _is_typical(weights: Tensor, mass: Tensor) -> Tensor:
     return oddness <= ascending.gather(1, _reach(probabilities.gather(1, order), mass))
 
 
-def _outcome(question: Question, answer: list[float]) -> Outcome:
+def _outcome(question: SamplingRow, answer: list[float]) -> SamplingResult:
     token, best_score, best_logit, *log_probabilities = answer
     if not math.isfinite(best_score):
-        return no_pick(math.isfinite(best_logit))
+        return no_token_error(math.isfinite(best_logit))
     if question.logprobs is None:
-        return Pick(int(token))
+        return SampledToken(int(token))
     own, *ranked = log_probabilities
     values, ids = ranked[: len(ranked) // 2], map(int, ranked[len(ranked) // 2 :])
-    return Pick(int(token), own, list(zip(ids, values, strict=True))[: question.logprobs])
+    return SampledToken(int(token), own, list(zip(ids, values, strict=True))[: question.logprobs])

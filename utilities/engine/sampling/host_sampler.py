@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from utilities.engine.sampling.state import Edits, Outcome, Pick, Question, no_pick
+from utilities.engine.sampling.state import LogitEdits, SampledToken, SamplingResult, SamplingRow, no_token_error
 from utilities.kernels.batch import NO_CARGO
 from utilities.kernels.interface import StepOutput
 from utilities.types import Sampling
@@ -18,32 +18,34 @@ TokenIds: TypeAlias = NDArray[np.intp]
 Weights: TypeAlias = NDArray[np.floating]  # probabilities that need not add up to one
 
 
-class HostPicker:
-    cargo = NO_CARGO
+class HostSampler:
+    sampling_buffer = NO_CARGO
 
-    def __init__(self, questions: list[Question]) -> None:
+    def __init__(self, questions: list[SamplingRow]) -> None:
         self._questions = questions
 
-    def pick(self, output: StepOutput) -> list[Outcome]:
+    def pick(self, output: StepOutput) -> list[SamplingResult]:
         return [_pick(question, row) for question, row in zip(self._questions, output.logits.numpy(), strict=True)]
 
 
-def _pick(question: Question, logits: Logits) -> Outcome:
+def _pick(question: SamplingRow, logits: Logits) -> SamplingResult:
     scores = edited(logits, question.edits)
     if question.allowed is not None:
         allowed = np.unpackbits(question.allowed, count=len(scores), bitorder="little").view(bool)
         scores = np.where(allowed, scores, np.float32(-np.inf))
     token = int(scores.argmax())
     if not np.isfinite(scores[token]):
-        return no_pick(bool(np.isfinite(logits).all()))
+        return no_token_error(bool(np.isfinite(logits).all()))
     if question.sampling.temperature:
         candidates, weights = filtered(scores, question.sampling)
         cumulative = weights.cumsum(dtype=np.float64)
         token = int(candidates[cumulative.searchsorted(question.draw * cumulative[-1], side="right")])
-    return Pick(token) if question.logprobs is None else _with_log_probabilities(token, logits, question.logprobs)
+    return (
+        SampledToken(token) if question.logprobs is None else _with_log_probabilities(token, logits, question.logprobs)
+    )
 
 
-def edited(logits: Logits, edits: Edits | None) -> Logits:
+def edited(logits: Logits, edits: LogitEdits | None) -> Logits:
     if edits is None:
         return logits
     scores, touched = logits.copy(), logits[edits.tokens] + edits.bias
@@ -96,14 +98,14 @@ def _typical(weights: Weights, mass: float) -> TokenIds:
     return possible.compress(oddness <= oddness[order[last]])
 
 
-def _with_log_probabilities(token: int, logits: Logits, likeliest: int) -> Pick:
+def _with_log_probabilities(token: int, logits: Logits, top_logprobs: int) -> SampledToken:
     peak = logits.max()
     normaliser = float(peak) + float(np.log(np.exp(logits - peak).sum()))
-    ranked = [(other, logit - normaliser) for other, logit in likeliest_of(logits, likeliest)]
-    return Pick(token, float(logits[token]) - normaliser, ranked)
+    ranked = [(other, logit - normaliser) for other, logit in top_tokens(logits, top_logprobs)]
+    return SampledToken(token, float(logits[token]) - normaliser, ranked)
 
 
-def likeliest_of(scores: Logits, count: int) -> list[tuple[int, float]]:
+def top_tokens(scores: Logits, count: int) -> list[tuple[int, float]]:
     """Token ids with their scores, best first."""
     count = min(count, len(scores))
     best = np.argpartition(scores, -count)[-count:].tolist() if count else []

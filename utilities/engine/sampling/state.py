@@ -1,4 +1,4 @@
-"""A request's side of sampling: its random stream and its penalties, as a `Question` for each step.
+"""A request's side of sampling: its random stream and its penalties, as a `SamplingRow` for each step.
 
 Penalties and filters follow transformers, in transformers' order. A picker answers the questions where the logits are.
 """
@@ -20,7 +20,7 @@ OVERWHELMING = 1e30
 
 
 @dataclass(frozen=True)
-class Edits:
+class LogitEdits:
     """Changes to a few logits: add `bias`, divide by `penalty` (multiply if negative), then add `offset`."""
 
     tokens: NDArray[np.int32]  # distinct
@@ -30,9 +30,9 @@ class Edits:
 
 
 @dataclass(frozen=True)
-class Question:
+class SamplingRow:
     sampling: Sampling
-    edits: Edits | None
+    edits: LogitEdits | None
     draw: float  # uniform in [0, 1): where the token lies on the cumulative distribution, in vocabulary order
     logprobs: int | None
     allowed: NDArray[np.uint8] | None = None  # one bit per token, lowest first, in whole words
@@ -40,33 +40,33 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Pick:
+class SampledToken:
     """Log-probabilities are the model's own: before any penalty or temperature."""
 
     token: int
     logprob: float | None = None
-    likeliest: list[tuple[int, float]] = field(default_factory=list)
+    top_logprobs: list[tuple[int, float]] = field(default_factory=list)
     distribution: NDArray[np.float32] | None = None  # every token's log-probability
 
 
-Outcome: TypeAlias = Pick | RequestError
+SamplingResult: TypeAlias = SampledToken | RequestError
 
-GREEDY = Question(Sampling(), edits=None, draw=0.0, logprobs=None)
+GREEDY = SamplingRow(Sampling(), edits=None, draw=0.0, logprobs=None)
 
 
-def no_pick(logits_are_finite: bool) -> RequestError:
+def no_token_error(logits_are_finite: bool) -> RequestError:
     if logits_are_finite:
         return RequestError("no_repeat_ngram_size, the minimum length and any grammar leave no token to choose from")
     return RequestError("The model's logits are not finite. If it runs in fp16, try option.dtype=bf16", 500)
 
 
-def scoring_question(token: int, logprobs: int) -> Question:
+def scoring_row(token: int, logprobs: int) -> SamplingRow:
     """One that can only be answered with this token, and so yields its log-probability."""
     bias, penalty, offset = np.array([[0], [1], [OVERWHELMING]], np.float32)
-    return replace(GREEDY, edits=Edits(np.array([token], np.int32), bias, penalty, offset), logprobs=logprobs)
+    return replace(GREEDY, edits=LogitEdits(np.array([token], np.int32), bias, penalty, offset), logprobs=logprobs)
 
 
-class Sampler:
+class SamplingState:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._sampling = request.sampling
@@ -84,13 +84,13 @@ class Sampler:
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         return not (sampling.temperature or penalised or sampling.no_repeat_ngram_size or self._guide)
 
-    def question(self, tokens: list[int], ahead: int = 0) -> Question:
+    def question(self, tokens: list[int], ahead: int = 0) -> SamplingRow:
         """`tokens` is the sequence so far, prompt included. Ask once per token: each question takes a draw."""
         new_tokens = tokens[max(self._indexed, len(self._request.prompt)) :]
         allowed = self._guide.allowed_after(new_tokens) if self._guide else None
         self._index(tokens, new_tokens)
         draw = self._random.random() if self._random else 0.0
-        return Question(self._sampling, self._edits(tokens, ahead), draw, self._request.logprobs, allowed)
+        return SamplingRow(self._sampling, self._edits(tokens, ahead), draw, self._request.logprobs, allowed)
 
     def _index(self, tokens: list[int], new_tokens: list[int]) -> None:
         """Only what this request's penalties need."""
@@ -112,7 +112,7 @@ class Sampler:
             banned |= self._request.stopping.end_tokens
         return banned
 
-    def _edits(self, tokens: list[int], ahead: int) -> Edits | None:
+    def _edits(self, tokens: list[int], ahead: int) -> LogitEdits | None:
         sampling = self._sampling
         groups = (sampling.logit_bias, self._seen, self._generated, self._banned(tokens, ahead))
         if not any(groups):
@@ -126,4 +126,4 @@ class Sampler:
         counts = np.fromiter(self._generated.values(), np.float32)
         offset[generated] = -sampling.presence_penalty - sampling.frequency_penalty * counts
         offset[banned] = -np.inf
-        return Edits(touched, bias, penalty, offset)
+        return LogitEdits(touched, bias, penalty, offset)

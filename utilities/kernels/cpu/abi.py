@@ -21,7 +21,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class AdapterRun(ctypes.Structure):
-    _fields_ = (("sites", Pointer), *_fields(Index, "begin end sampled_begin sampled_end"))
+    _fields_ = (("lora_slots", Pointer), *_fields(Index, "begin end sampled_begin sampled_end"))
 
 
 class Batch(ctypes.Structure):
@@ -39,7 +39,7 @@ class Matrix(ctypes.Structure):
     _fields_ = (*_fields(Pointer, "data bias"), *_fields(Index, "panels depth element gated"))
 
 
-class LowRank(ctypes.Structure):
+class LoraWeights(ctypes.Structure):
     _fields_ = (*_fields(Matrix, "down up"),)
 
 
@@ -60,7 +60,7 @@ class Linear(ctypes.Structure):
     _fields_ = (
         *_fields(Rows, "input out residual reduced rounded"),
         ("matrix", Matrix),
-        *_fields(Index, "site activation"),
+        *_fields(Index, "lora_slot activation"),
         *_fields(Float, "scale clip"),
     )
 

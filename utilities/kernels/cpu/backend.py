@@ -15,7 +15,7 @@ from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedAdapter, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Pause, Recorder
-from utilities.kernels.interface import Attention, LowRank, Operations, Step, StepOutput
+from utilities.kernels.interface import Attention, LoraWeights, Operations, Step, StepOutput
 from utilities.quantization.formats import Projection
 
 
@@ -35,8 +35,8 @@ class CpuBackend:
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
         return pack(projection, gate, self.dtype, self._arena)
 
-    def load_adapter(self, sites: Sequence[LowRank | None]) -> PackedAdapter:
-        return PackedAdapter(sites, self.dtype)
+    def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> PackedAdapter:
+        return PackedAdapter(lora_slots, self.dtype)
 
     def page_bytes(self, layers: int, attention: Attention) -> int:
         return layers * _page_elements(attention) * self._cache_dtype.itemsize
@@ -78,7 +78,7 @@ class Replay:
                 self._run_step(part, len(part), native_batch, self._threads)
             elif len(rows := part.tensor[: len(batch.sampled_rows if part.only_sampled else batch.token_ids)]):
                 rows.copy_(part.function(rows))
-        return StepOutput(self._logits[: len(batch.sampled_rows)], torch.from_numpy(batch.cargo))
+        return StepOutput(self._logits[: len(batch.sampled_rows)], torch.from_numpy(batch.sampling_buffer))
 
 
 def _program(operations: Sequence[ctypes.Structure]) -> ctypes.Array[abi.Instruction]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.abi import PANEL_WIDTH
 from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
-from utilities.kernels.interface import LowRank
+from utilities.kernels.interface import LoraWeights
 from utilities.quantization.formats import GROUP_SIZE, Projection
 from utilities.quantization.int8 import in_groups
 
@@ -36,13 +36,14 @@ class PackedMatrix:
 
 
 class PackedAdapter:
-    def __init__(self, sites: Sequence[LowRank | None], dtype: torch.dtype) -> None:
+    def __init__(self, lora_slots: Sequence[LoraWeights | None], dtype: torch.dtype) -> None:
         arena = Arena(region_bytes=HUGE_PAGE)  # its own, so that it is freed with the adapter
         self._matrices = [
-            site and (pack(site.down, None, dtype, arena), pack(site.up, site.gate, dtype, arena)) for site in sites
+            lora_slot and (pack(lora_slot.down, None, dtype, arena), pack(lora_slot.up, lora_slot.gate, dtype, arena))
+            for lora_slot in lora_slots
         ]
-        self._table = (abi.LowRank * len(sites))(
-            *(abi.LowRank(*(each.native() for each in pair or ())) for pair in self._matrices)
+        self._table = (abi.LoraWeights * len(lora_slots))(
+            *(abi.LoraWeights(*(each.native() for each in pair or ())) for pair in self._matrices)
         )
         self.address = ctypes.addressof(self._table)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.interface import MOST_SITE_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
+from utilities.kernels.interface import MAX_SLOT_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
 from utilities.quantization.formats import GROUP_SIZE
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
@@ -74,14 +74,14 @@ class Recorder:
         x: Buffer,
         matrix: PackedMatrix,
         *,
-        site: int | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
         residual: Buffer | None = None,
     ) -> Buffer:
         out = self._new_buffer(matrix.outputs, x.only_sampled)
-        reduced = None if site is None else self._new_buffer(MOST_SITE_RANK, x.only_sampled)
+        reduced = None if lora_slot is None else self._new_buffer(MAX_SLOT_RANK, x.only_sampled)
         rounded = None
         if matrix.panels.dtype == torch.int8:  # two int16 to a float, in whole groups, and then the row's scale
             rounded = self._new_buffer((matrix.inputs + GROUP_SIZE) // 2 + 1, x.only_sampled)
@@ -93,7 +93,7 @@ class Recorder:
                 reduced=self._rows(reduced),
                 rounded=self._rows(rounded),
                 matrix=self._matrix(matrix),
-                site=site or 0,
+                lora_slot=lora_slot or 0,
                 activation=abi.ACTIVATIONS.index(activation),
                 scale=scale,
                 clip=clip,

@@ -6,32 +6,32 @@ import triton.language as tl
 from torch import Tensor
 
 from utilities.kernels.batch import PAGE_TOKENS
-from utilities.kernels.gpu.gpu_info import Card
-from utilities.kernels.gpu.tiling import MOST_SPLITS, Tiling, decode_splits
+from utilities.kernels.gpu.gpu_info import GpuInfo
+from utilities.kernels.gpu.tiling import MAX_SPLITS, Tiling, decode_splits
 from utilities.kernels.interface import UNLIMITED_WINDOW, Attention
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
 
 
 def prefill(
-    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, card: Card
+    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
 ) -> None:
     """`spans` is [spans, 4]: first row, tokens, first position, and where in `pages` its sequence's pages begin."""
-    tiling = Tiling.of(attention, card, cache.itemsize, decoding=False)
+    tiling = Tiling.of(attention, gpu, cache.itemsize, decoding=False)
     _attend(queries, cache, spans, pages, attention, tiling, out, None)
 
 
 def decode(
-    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, card: Card
+    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
 ) -> None:
     """For spans of one token. Each context is split between programs, and their results are merged."""
-    tiling = Tiling.of(attention, card, cache.itemsize, decoding=True)
-    splits = decode_splits(len(spans) * tiling.head_blocks, card.multiprocessors)
+    tiling = Tiling.of(attention, gpu, cache.itemsize, decoding=True)
+    splits = decode_splits(len(spans) * tiling.head_blocks, gpu.multiprocessors)
     parts = queries.new_empty(len(spans), attention.heads, splits, attention.head_dim, dtype=torch.float32)
     log_totals = parts.new_empty(parts.shape[:-1])
     _attend(queries, cache, spans, pages, attention, tiling, parts, log_totals)
     merge_kernel[len(spans), attention.heads](
-        parts, log_totals, spans, out, splits, HEAD_DIM=attention.head_dim, BLOCK_DIM=tiling.dim, BLOCK=MOST_SPLITS
+        parts, log_totals, spans, out, splits, HEAD_DIM=attention.head_dim, BLOCK_DIM=tiling.dim, BLOCK=MAX_SPLITS
     )
 
 

@@ -13,7 +13,7 @@ import torch
 
 from utilities.errors import UnavailableError
 from utilities.kernels.gpu import flash_wheels
-from utilities.kernels.gpu.gpu_info import AMPERE, Card
+from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
 from utilities.kernels.interface import Attention
 
 
@@ -24,12 +24,12 @@ class FlashAttention:
 
 
 def load_flash_attention(
-    card: Card, dtype: torch.dtype, attention: Attention, folders: Sequence[Path]
+    gpu: GpuInfo, dtype: torch.dtype, attention: Attention, folders: Sequence[Path]
 ) -> FlashAttention:
-    if card.capability < AMPERE:
-        capability = ".".join(map(str, card.capability))
+    if gpu.capability < AMPERE:
+        capability = ".".join(map(str, gpu.capability))
         raise UnavailableError(
-            f"it needs compute capability 8.0, and {card.name} has {capability}. On a newer card, "
+            f"it needs compute capability 8.0, and {gpu.name} has {capability}. On a newer card, "
             f"{flash_wheels.fitting_name()} would fit"
         )
     if dtype == torch.float32:

@@ -11,7 +11,7 @@ AMPERE = (8, 0)
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     name: str
     device: torch.device
     capability: tuple[int, int]
@@ -20,16 +20,18 @@ class Card:
 
 
 # Its tl.dot returns garbage for bf16, with no error.
-INTERPRETER = Card("Triton's interpreter", torch.device("cpu"), AMPERE, multiprocessors=1, has_bf16=False)
+INTERPRETER = GpuInfo("Triton's interpreter", torch.device("cpu"), AMPERE, multiprocessors=1, has_bf16=False)
 
 
 def interpreter_is_on() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def find_card(index: int) -> Card | None:
+def find_gpu(index: int) -> GpuInfo | None:
     if not torch.cuda.is_available() or index >= torch.cuda.device_count():
         return None
     found = torch.cuda.get_device_properties(index)
     capability = (found.major, found.minor)
-    return Card(found.name, torch.device("cuda", index), capability, found.multi_processor_count, capability >= AMPERE)
+    return GpuInfo(
+        found.name, torch.device("cuda", index), capability, found.multi_processor_count, capability >= AMPERE
+    )

@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from utilities.kernels.batch import Batch, Piece
+from utilities.kernels.batch import Batch, BatchEntry
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.interface import StepOutput
 
 # What graphs are captured on. It writes to the first slot of the cache, which is still unused then.
-ONE_TOKEN = Batch.of([Piece([0], start=0, pages=[0], sampled=1)])
+ONE_TOKEN = Batch.of([BatchEntry([0], start=0, pages=[0], sampled=1)])
 
 
 def bucket_sizes(sequences: int) -> list[int]:
@@ -47,9 +47,9 @@ class GraphedSteps:
         decoding = rows == len(batch.first_rows) - 1
         bucket = min((size for size in self._buckets if size >= rows), default=None) if decoding else None
         with self._on_device():
-            staged, cargo = self._stager.upload(batch, bucket)
+            staged, sampling_buffer = self._stager.upload(batch, bucket)
             logits = self._graph(bucket, staged)() if bucket else self._forward(staged)
-        return StepOutput(logits[: len(batch.sampled_rows)], cargo)
+        return StepOutput(logits[: len(batch.sampled_rows)], sampling_buffer)
 
     def _graph(self, bucket: int, staged: DeviceBatch) -> Callable[[], Tensor]:
         """One with adapters is captured when first needed. Running a live batch twice stores the same keys twice."""

@@ -4,21 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from utilities.kernels.gpu.gpu_info import AMPERE, Card
-from utilities.kernels.gpu.tiling import FEWEST_ROWS
+from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
+from utilities.kernels.gpu.tiling import MIN_ROWS
 from utilities.quantization.formats import GROUP_SIZE, Projection
 
 # Rows, columns and depth. With few rows memory is the limit, and narrow blocks make enough programs to saturate it.
-DECODING_BLOCK = (FEWEST_ROWS, 32, 256)
+DECODING_BLOCK = (MIN_ROWS, 32, 256)
 PREFILLING_BLOCK = (64, 128, 64)
-BLOCK_WITHOUT_TENSOR_CORES = (FEWEST_ROWS, 32, 32)
+BLOCK_WITHOUT_TENSOR_CORES = (MIN_ROWS, 32, 32)
 
 
-def int8_linear(x: Tensor, projection: Projection, card: Card) -> Tensor:
+def int8_linear(x: Tensor, projection: Projection, gpu: GpuInfo) -> Tensor:
     outputs, inputs = projection.weight.shape
     out = x.new_empty(len(x), outputs)
-    rows, columns, depth = DECODING_BLOCK if len(x) <= 2 * FEWEST_ROWS else PREFILLING_BLOCK
-    if card.capability < AMPERE or x.itemsize > 2:
+    rows, columns, depth = DECODING_BLOCK if len(x) <= 2 * MIN_ROWS else PREFILLING_BLOCK
+    if gpu.capability < AMPERE or x.itemsize > 2:
         rows, columns, depth = BLOCK_WITHOUT_TENSOR_CORES
     int8_linear_kernel[triton.cdiv(len(x), rows), triton.cdiv(outputs, columns)](
         x, projection.weight, projection.scales, projection.bias, out, len(x), outputs, x.stride(0),

@@ -4,28 +4,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from utilities.kernels.gpu.tiling import FEWEST_ROWS
-from utilities.kernels.interface import MOST_SITE_RANK
+from utilities.kernels.gpu.tiling import MIN_ROWS
+from utilities.kernels.interface import MAX_SLOT_RANK
 
 REDUCING_BLOCK = (32, 64)  # columns and depth
 EXPANDING_BLOCK = (128, 16)
 
 
-def add_low_rank(x: Tensor, y: Tensor, spans: Tensor, site: int) -> None:
+def add_lora(x: Tensor, y: Tensor, spans: Tensor, lora_slot: int) -> None:
     """`y += x @ down.T @ up.T`. `spans` is int64 [spans, 3]: first row, rows, and the address of an adapter's table."""
-    reduced = x.new_empty(len(x), MOST_SITE_RANK)
+    reduced = x.new_empty(len(x), MAX_SLOT_RANK)
     for source, out, expands in [(x, reduced, False), (reduced, y, True)]:
         columns, depth = EXPANDING_BLOCK if expands else REDUCING_BLOCK
-        low_rank_kernel[len(spans), triton.cdiv(out.shape[1], columns)](
-            source, out, spans, site, source.stride(0), out.stride(0),
+        lora_kernel[len(spans), triton.cdiv(out.shape[1], columns)](
+            source, out, spans, lora_slot, source.stride(0), out.stride(0),
             FULL=(y if expands else x).shape[1], EXPANDS=expands,
-            BLOCK_ROWS=FEWEST_ROWS, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
+            BLOCK_ROWS=MIN_ROWS, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["site"])
-def low_rank_kernel(
-    x, out, spans, site, x_stride, out_stride, FULL: tl.constexpr, EXPANDS: tl.constexpr,
+@triton.jit(do_not_specialize=["lora_slot"])
+def lora_kernel(
+    x, out, spans, lora_slot, x_stride, out_stride, FULL: tl.constexpr, EXPANDS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """One program per span and block of columns. It reduces FULL columns to the rank, or expands the rank to FULL."""
@@ -33,7 +33,7 @@ def low_rank_kernel(
     rows = tl.load(span + 1)
     if rows == 0:  # a graph's padding
         return
-    entry = tl.load(span + 2).to(tl.pointer_type(tl.int64)) + site * 3  # rank, down's address, up's address
+    entry = tl.load(span + 2).to(tl.pointer_type(tl.int64)) + lora_slot * 3  # rank, down's address, up's address
     rank = tl.load(entry).to(tl.int32)
     depth, width = (rank, FULL) if EXPANDS else (FULL, rank)
     if (rank == 0) | (first_column >= width):

@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import rowwise
-from utilities.kernels.gpu.gpu_info import Card
+from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.int8_linear import int8_linear
-from utilities.kernels.gpu.lora import add_low_rank
+from utilities.kernels.gpu.lora import add_lora
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
 from utilities.kernels.interface import Activation, Attention, Norm
 from utilities.kernels.reference import TensorOperations
@@ -37,11 +37,11 @@ class Sum:
 
 class TritonOperations(TensorOperations):
     def __init__(
-        self, batch: DeviceBatch, card: Card, dtype: torch.dtype, flash_varlen: Callable[..., Tensor] | None
+        self, batch: DeviceBatch, gpu: GpuInfo, dtype: torch.dtype, flash_varlen: Callable[..., Tensor] | None
     ) -> None:
         super().__init__(batch.token_ids, batch.positions, batch.sampled_rows, dtype)
         self._batch = batch
-        self._card = card
+        self._gpu = gpu
         self._flash_varlen = flash_varlen
 
     def norm(self, x: Tensor | Sum, norm: Norm) -> Tensor:
@@ -55,7 +55,7 @@ class TritonOperations(TensorOperations):
         x: Tensor,
         matrix: FusedMatrix,
         *,
-        site: int | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
@@ -64,9 +64,9 @@ class TritonOperations(TensorOperations):
         if matrix.projection.scales is None:
             y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
         else:
-            y = int8_linear(x, matrix.projection, self._card)
-        if site is not None and self._batch.adapted:
-            add_low_rank(x, y, self._batch.adapted[self._only_sampled], site)
+            y = int8_linear(x, matrix.projection, self._gpu)
+        if lora_slot is not None and self._batch.adapted:
+            add_lora(x, y, self._batch.adapted[self._only_sampled], lora_slot)
         if scale != 1:
             y.mul_(scale)
         if clip != math.inf:
@@ -88,9 +88,9 @@ class TritonOperations(TensorOperations):
         queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache, batch.slots, attention)
         out = queries.new_empty(queries.shape)
         if len(batch.decode_spans):
-            paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._card)
+            paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._gpu)
         if len(batch.prefill_spans):
-            paged.prefill(queries, cache, batch.prefill_spans, batch.pages, attention, out, self._card)
+            paged.prefill(queries, cache, batch.prefill_spans, batch.pages, attention, out, self._gpu)
         if batch.fresh and self._flash_varlen:
             out[batch.fresh.first_row :] = _flash(self._flash_varlen, (queries, keys, values), batch.fresh, attention)
         return out

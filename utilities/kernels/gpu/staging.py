@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.gpu.tiling import FEWEST_ROWS
+from utilities.kernels.gpu.tiling import MIN_ROWS
 
 SPAN_FIELDS = 4
 ADAPTED_WORDS = 6  # three int64
@@ -61,8 +61,8 @@ class Stager:
             "fresh_starts": limits.sequences + 1,
             "decode_spans": limits.sequences * SPAN_FIELDS,
             "prefill_spans": (limits.tokens // span_tokens + limits.sequences) * SPAN_FIELDS,
-            "adapted_rows": (limits.tokens // FEWEST_ROWS + limits.sequences) * ADAPTED_WORDS,
-            "adapted_sampled_rows": (limits.sampled // FEWEST_ROWS + limits.sequences) * ADAPTED_WORDS,
+            "adapted_rows": (limits.tokens // MIN_ROWS + limits.sequences) * ADAPTED_WORDS,
+            "adapted_sampled_rows": (limits.sampled // MIN_ROWS + limits.sequences) * ADAPTED_WORDS,
             "pages": limits.pages + CARGO_WORDS,
         }
         self._offsets: dict[str, int] = {}
@@ -110,7 +110,7 @@ class Stager:
             if batch.adapter_runs
             else None,
         )
-        return staged, self._send(self._offsets["pages"] + _aligned(len(pages)), batch.cargo)
+        return staged, self._send(self._offsets["pages"] + _aligned(len(pages)), batch.sampling_buffer)
 
     def _paged_sequences(self, batch: Batch) -> int:
         """How many sequences come before the fresh prompts."""
@@ -133,9 +133,9 @@ class Stager:
     def _adapted(self, batch: Batch, which: str, padded_rows: int | None) -> Tensor:
         runs = [(getattr(run, which), run.adapter.address) for run in batch.adapter_runs]
         spans = [
-            (row, min(FEWEST_ROWS, rows.stop - row), address)
+            (row, min(MIN_ROWS, rows.stop - row), address)
             for rows, address in runs
-            for row in range(rows.start, rows.stop, FEWEST_ROWS)
+            for row in range(rows.start, rows.stop, MIN_ROWS)
         ]
         words = np.array(spans, np.int64).view(np.int32)
         return self._put(f"adapted_{which}", words, (padded_rows or 1) * ADAPTED_WORDS).view(torch.int64).view(-1, 3)
@@ -146,14 +146,14 @@ class Stager:
         self._words[start + len(words) : start + length] = padding
         return self._device[start : start + max(length, len(words))]
 
-    def _send(self, start: int, cargo: NDArray[np.int32]) -> Tensor:
-        fits = start + len(cargo) <= len(self._words)
-        end = start + len(cargo) if fits else start
-        self._words[start:end] = cargo[: end - start]
+    def _send(self, start: int, sampling_buffer: NDArray[np.int32]) -> Tensor:
+        fits = start + len(sampling_buffer) <= len(self._words)
+        end = start + len(sampling_buffer) if fits else start
+        self._words[start:end] = sampling_buffer[: end - start]
         self._device[:end].copy_(self._host[:end], non_blocking=True)
         if self._copied:
             self._copied.record()
-        return self._device[start:end] if fits else torch.from_numpy(cargo).to(self._device.device)
+        return self._device[start:end] if fits else torch.from_numpy(sampling_buffer).to(self._device.device)
 
 
 def _aligned(words: int) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from utilities.kernels.gpu.gpu_info import AMPERE, Card
+from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
 from utilities.kernels.interface import Attention
 
-FEWEST_ROWS = 16  # that tensor cores multiply
-MOST_ROWS = 64
-MOST_SPLITS = 32
+MIN_ROWS = 16  # that tensor cores multiply
+MAX_ROWS = 64
+MAX_SPLITS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4
 # Of keys, and of values. Two stages of both, and twice this of queries, fit the 99 KiB of sm_86.
 TILE_BYTES = 16 << 10
@@ -31,11 +31,11 @@ class Tiling:
         return self.rows // self.heads
 
     @classmethod
-    def of(cls, attention: Attention, card: Card, element_bytes: int, decoding: bool) -> Tiling:
+    def of(cls, attention: Attention, gpu: GpuInfo, element_bytes: int, decoding: bool) -> Tiling:
         dim = max(16, 1 << (attention.head_dim - 1).bit_length())
-        modern = card.capability >= AMPERE
+        modern = gpu.capability >= AMPERE
         per_tile = (TILE_BYTES if modern else TILE_BYTES_BEFORE_AMPERE) // (dim * element_bytes)
-        rows = min(max(2 * per_tile, FEWEST_ROWS), MOST_ROWS) if modern and not decoding else FEWEST_ROWS
+        rows = min(max(2 * per_tile, MIN_ROWS), MAX_ROWS) if modern and not decoding else MIN_ROWS
         group = attention.heads // attention.kv_heads
         heads = min(group, rows)
         return cls(rows, heads, attention.kv_heads * -(-group // heads), min(max(per_tile, 16), 64), dim)
@@ -46,4 +46,4 @@ def decode_splits(programs: int, multiprocessors: int) -> int:
 
     It depends on the batch's size alone, because a CUDA graph fixes the grid.
     """
-    return min(max(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // programs, 2), MOST_SPLITS)
+    return min(max(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // programs, 2), MAX_SPLITS)

@@ -28,11 +28,11 @@ struct Int8Group {
 enum class Element : Index { fp32, fp16, bf16, int8 };
 enum class Activation : Index { none, relu, silu, gelu, gelu_tanh };
 
-struct LowRank;
+struct LoraWeights;
 
 // Neighbouring sequences with the same adapter.
 struct AdapterRun {
-  const LowRank* sites;
+  const LoraWeights* lora_slots;
   Index begin, end;
   Index sampled_begin, sampled_end;
 };
@@ -68,7 +68,7 @@ struct Matrix {
 };
 
 // What an adapter adds to one matrix. `up` has that matrix's panels.
-struct LowRank {
+struct LoraWeights {
   Matrix down, up;  // down.data is null where it adds nothing
 };
 
@@ -91,7 +91,7 @@ struct Linear {
   Rows reduced;  // room for `in` times its adapter's `down`, or null if no adapter can change this matrix
   Rows rounded;  // room for `in` as int16, or null unless the matrix is int8
   Matrix matrix;
-  Index site;
+  Index lora_slot;
   Activation activation;
   float scale, clip;
 };

@@ -31,19 +31,19 @@ inline void finish_row(const Linear& op, const float* sums, Index row, Index pan
   }
 }
 
-// Calls `body(low_rank, first_row, rows)` for each run of the rows in [begin, end) that an adapter changes here.
+// Calls `body(lora, first_row, rows)` for each run of the rows in [begin, end) that an adapter changes here.
 template <class Body>
 void for_each_adapted(const Linear& op, const Batch& batch, Index begin, Index end, Body body) {
   for (Index i = 0; op.reduced && i < batch.adapter_runs; ++i) {
     const AdapterRun& run = batch.runs[i];
     const Index first = std::max(begin, op.in.only_sampled ? run.sampled_begin : run.begin);
     const Index rows = std::min(end, op.in.only_sampled ? run.sampled_end : run.end) - first;
-    if (rows > 0 && run.sites[op.site].down.data) body(run.sites[op.site], first, rows);
+    if (rows > 0 && run.lora_slots[op.lora_slot].down.data) body(run.lora_slots[op.lora_slot], first, rows);
   }
 }
 
 // sums (+)= left @ one of an adapter's panels
-inline void multiply_low_rank(const Matrix& matrix, Index panel, const float* left, Index left_stride, Index rows,
+inline void multiply_lora(const Matrix& matrix, Index panel, const float* left, Index left_stride, Index rows,
                               float* sums, Index sums_stride, bool resume) {
   with_element(matrix.element, [&](auto weight) {
     const Index size = matrix.depth * kPanelWidth;
@@ -58,9 +58,9 @@ inline void prepare(const Linear& op, const Batch& batch, Team& team) {
   team.share(ceil_div(count, kTileRows), [&](Index task) {
     const Index begin = task * kTileRows, end = std::min(begin + kTileRows, count);
     for (Index row = begin; op.rounded && row < end; ++row) integer::round_row(op.in[row], op.in.width, op.rounded[row]);
-    for_each_adapted(op, batch, begin, end, [&](const LowRank& low, Index row, Index rows) {
-      for (Index panel = 0; panel < low.down.panels; ++panel) {
-        multiply_low_rank(low.down, panel, op.in[row], op.in.stride, rows, op.reduced[row] + panel * kPanelWidth,
+    for_each_adapted(op, batch, begin, end, [&](const LoraWeights& lora, Index row, Index rows) {
+      for (Index panel = 0; panel < lora.down.panels; ++panel) {
+        multiply_lora(lora.down, panel, op.in[row], op.in.stride, rows, op.reduced[row] + panel * kPanelWidth,
                           op.reduced.stride, false);
       }
     });
@@ -106,8 +106,8 @@ inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, 
     for (Index column = 0; column < kPanelWidth; ++column) sums[row * kPanelWidth + column] *= scale;
   }
   // An adapter only lengthens each sum's chain, so its rows still do not depend on their neighbours.
-  for_each_adapted(op, batch, first_row, first_row + rows, [&](const LowRank& low, Index row, Index count) {
-    multiply_low_rank(low.up, panel, op.reduced[row], op.reduced.stride, count, sums + (row - first_row) * kPanelWidth,
+  for_each_adapted(op, batch, first_row, first_row + rows, [&](const LoraWeights& lora, Index row, Index count) {
+    multiply_lora(lora.up, panel, op.reduced[row], op.reduced.stride, count, sums + (row - first_row) * kPanelWidth,
                       kPanelWidth, true);
   });
   for (Index row = 0; row < rows; ++row) finish_row(op, sums + row * kPanelWidth, first_row + row, panel);

@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr Index kMostLoopsPerInstruction = 2;
+constexpr Index kMaxLoopsPerInstruction = 2;
 
 template <class Op>
 const Op& as(const Instruction& instruction) {
@@ -30,7 +30,7 @@ void execute(const Instruction& instruction, const Batch& batch, const std::vect
 extern "C" __attribute__((visibility("default")))
 void run_step(const Instruction* program, Index length, const Batch* batch, Index threads) {
   const auto spans = attention::cut_into_spans(*batch);
-  auto counters = Team::counters_for(length * kMostLoopsPerInstruction, threads);
+  auto counters = Team::counters_for(length * kMaxLoopsPerInstruction, threads);
 #pragma omp parallel num_threads(threads)
   {
     Team team(counters.data(), omp_get_thread_num(), omp_get_num_threads());
