@@ -52,8 +52,8 @@ def our_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Te
         pages = range(pages_for(len(passage)))  # the engine is idle, so any will do
         for start in range(0, len(passage), MAX_SCORED_ROWS):
             tokens = passage[start : start + MAX_SCORED_ROWS]
-            output = runner.forward(Batch.of([BatchEntry(tokens, start, pages, sampled=len(tokens))]))
-            rows.append(output.logits.to(torch.float32, copy=True))
+            logits = runner.forward(Batch.of([BatchEntry(tokens, start, pages, sampled=len(tokens))]))
+            rows.append(logits.to(torch.float32, copy=True))
     return torch.cat(rows)
 
 

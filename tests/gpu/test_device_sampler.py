@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from utilities.engine.sampling.device_sampler import DeviceSampler
 from utilities.engine.sampling.host_sampler import HostSampler
 from utilities.engine.sampling.state import SamplingState
-from utilities.kernels.interface import StepOutput
 from utilities.types import Request, Sampling, Stopping
 
 VOCABULARY = 200
@@ -39,17 +38,13 @@ def question(sampling, logprobs=None, mask_seed=None):
     return asked if mask_seed is None else replace(asked, allowed=allowed)
 
 
-def output_on(device, sampler, logits):
-    return StepOutput(logits.to(device), torch.from_numpy(sampler.sampling_buffer).to(device))
-
-
 @given(rows=ROWS, seed=st.integers(0, 1000))
 def test_each_row_gets_the_hosts_pick(gpu, rows, seed):
     logits = torch.from_numpy(np.random.default_rng(seed).normal(0, 3, (len(rows), VOCABULARY))).float()
     questions = [question(*row) for row in rows]
     sampler = DeviceSampler(questions)
-    expected = HostSampler(questions).pick(StepOutput(logits, None))
-    for ours, hosts in zip(sampler.pick(output_on(gpu.device, sampler, logits)), expected, strict=True):
+    expected = HostSampler(questions).sample(logits)
+    for ours, hosts in zip(sampler.sample(logits.to(gpu.device)), expected, strict=True):
         assert ours.token == hosts.token
         assert ours.logprob == pytest.approx(hosts.logprob, abs=1e-4)
         assert dict(ours.top_logprobs) == pytest.approx(dict(hosts.top_logprobs), abs=1e-4)
@@ -59,12 +54,12 @@ def test_each_row_gets_the_hosts_pick(gpu, rows, seed):
 def test_nothing_waits_for_the_device_before_the_answers(rows):
     """Meta tensors have no values, so anything that would read one on the host raises."""
     sampler = DeviceSampler([question(*row) for row in rows])
-    assert len(sampler.answers(output_on("meta", sampler, torch.empty(len(rows), VOCABULARY)))) == len(rows)
+    assert len(sampler.answers(torch.empty(len(rows), VOCABULARY, device="meta"))) == len(rows)
 
 
 def test_a_row_of_nan_fails_alone(gpu):
     logits = torch.zeros(2, VOCABULARY)
     logits[0], logits[1, 9] = torch.nan, 50
     sampler = DeviceSampler([question(Sampling(temperature=1, top_p=0.9, typical_p=0.9))] * 2)
-    broken, healthy = sampler.pick(output_on(gpu.device, sampler, logits))
+    broken, healthy = sampler.sample(logits.to(gpu.device))
     assert (broken.status, healthy.token) == (500, 9)

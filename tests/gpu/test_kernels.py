@@ -74,6 +74,6 @@ def test_a_context_of_65536_positions(gpu):
 
         step = backend.compile(forward, StepLimits(1, 1, 2048))
         cache.copy_(stored)
-        return step(Batch.of([BatchEntry([0], 65535, pages, sampled=True)])).logits
+        return step(Batch.of([BatchEntry([0], 65535, pages, sampled=True)]))
 
     operations.compare(run, TritonBackend(replace(gpu, multiprocessors=132), torch.float16, attention), 2e-3)

@@ -35,10 +35,10 @@ def trace(service, prompts, new_tokens, adapters=None):
         return runner(step, questions)
 
     def record_the_logits(batch):
-        output = forward(batch)
-        for (sequence, position), row in zip(sampled, output.logits, strict=True):
+        logits = forward(batch)
+        for (sequence, position), row in zip(sampled, logits, strict=True):
             rows[sequence][position] = row.to("cpu", torch.float32, copy=True)  # a wrong guess's is replaced later
-        return output
+        return logits
 
     for prompt, name in zip(prompts, adapters or [None] * len(prompts), strict=True):
         engine.add(Request(tuple(prompt), Stopping(new_tokens), adapter=name and service.adapters.find(name)))

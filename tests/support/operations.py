@@ -38,7 +38,7 @@ def apply(backend, rows, operation):
         return ops.keep_sampled(operation(ops, ops.embed(table, None)))
 
     step = backend.compile(forward, StepLimits(len(rows), len(rows), len(rows)))
-    return step(Batch.of([BatchEntry([token], 0, [token], sampled=True) for token in range(len(rows))])).logits
+    return step(Batch.of([BatchEntry([token], 0, [token], sampled=True) for token in range(len(rows))]))
 
 
 def check_linear(backend, rows, inputs, outputs, options, tolerance):
@@ -128,7 +128,7 @@ def check_attention(backend, attention, rope, chunks, tolerance):
             # Each piece's first and middle rows are checked too.
             first, last = batch.first_rows[:-1], batch.sampled_rows
             rows = np.unique([first, (first + last) // 2, last])
-            outputs.append(step(replace(batch, sampled_rows=rows)).logits.clone())
+            outputs.append(step(replace(batch, sampled_rows=rows)).clone())
         return torch.cat(outputs)
 
     compare(run, backend, tolerance)

@@ -22,8 +22,8 @@ from utilities.engine.capacity import Capacity
 from utilities.engine.loading import load_decoder, open_weights
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.errors import LoadError, RequestError
-from utilities.kernels.batch import NO_CARGO, Adapter, Batch
-from utilities.kernels.interface import Backend, Norm, StepOutput
+from utilities.kernels.batch import Adapter, Batch
+from utilities.kernels.interface import Backend, Norm
 from utilities.lora.peft import Delta
 from utilities.lora.serving import fuse_deltas
 from utilities.model.sharding import Shard, ShardedWeights, part_of
@@ -83,19 +83,17 @@ class Rank:
         del self._step
         gc.collect()
 
-    def step(self, batch: Batch) -> StepOutput:
+    def step(self, batch: Batch) -> Tensor:
         """Only rank 0 gets the whole logits."""
         ours, whole, ranks = self.shard.vocabulary, self.shard.whole.vocab_size, self.shard.ranks
         inside = (ours.start <= batch.token_ids) & (batch.token_ids < ours.stop)
         token_ids = np.where(inside, batch.token_ids - ours.start, len(ours)).astype(np.int32)
-        output = self._step(replace(batch, token_ids=token_ids))
-        if not len(output.logits):
-            return output
-        parts = self._group.gather(
-            functional.pad(output.logits, (0, whole // ranks + 2 - output.logits.shape[1])).contiguous()
-        )
+        logits = self._step(replace(batch, token_ids=token_ids))
+        if not len(logits):
+            return logits
+        parts = self._group.gather(functional.pad(logits, (0, whole // ranks + 2 - logits.shape[1])).contiguous())
         columns = [part[:, : len(part_of(whole, rank, ranks))] for rank, part in enumerate(parts)]
-        return StepOutput(torch.cat(columns, dim=1), output.sampling_buffer) if parts else output
+        return torch.cat(columns, dim=1) if parts else logits
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ class Leader:
         weakref.finalize(adapter, self._dropped.put, adapter.number)
         return adapter
 
-    def step(self, batch: Batch) -> StepOutput:
+    def step(self, batch: Batch) -> Tensor:
         if self.failure.done():
             raise self.failure.result()
         new = {run.adapter.number: run.adapter.unsent for run in batch.adapter_runs if run.adapter.unsent}
@@ -134,7 +132,7 @@ class Leader:
         dropped = [self._dropped.get() for _ in range(self._dropped.qsize())]
         try:
             numbered = _with_adapters(batch, lambda adapter: adapter.number)
-            self._group.announce(Announcement(replace(numbered, sampling_buffer=NO_CARGO), new, dropped))
+            self._group.announce(Announcement(numbered, new, dropped))
             return self._rank.step(_with_adapters(batch, lambda adapter: adapter.ours))
         except Exception as error:  # the ranks are now out of step, whatever it was
             logger.error("A step failed: %s: %s", type(error).__name__, str(error).partition("\n")[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS = 32
 MAX_SCORED_ROWS = 64  # of a prompt whose own log-probabilities are wanted, in one step
-NO_CARGO: NDArray[np.int32] = np.empty(0, np.int32)
+
 
 Adapter: TypeAlias = Any
 
@@ -44,11 +44,10 @@ class Batch:
     first_rows: NDArray[np.int32]  # [sequences + 1]
     page_table: NDArray[np.int32]  # [sequences, pages of the longest]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
-    sampling_buffer: NDArray[np.int32] = field(default_factory=NO_CARGO.copy)  # the caller's own, sent in the same copy
     adapter_runs: Sequence[AdapterRun] = ()
 
     @classmethod
-    def of(cls, pieces: Sequence[BatchEntry], sampling_buffer: NDArray[np.int32] = NO_CARGO) -> Batch:
+    def of(cls, pieces: Sequence[BatchEntry]) -> Batch:
         first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
         page_table = np.zeros((len(pieces), max(len(piece.pages) for piece in pieces)), np.int32)
         for row, piece in zip(page_table, pieces, strict=True):
@@ -59,7 +58,7 @@ class Batch:
             row for piece, end in zip(pieces, first_rows[1:], strict=True) for row in range(end - piece.sampled, end)
         ]
         arrays = (_int32(token_ids), _int32(positions), _int32(first_rows), page_table, _int32(sampled_rows))
-        return cls(*arrays, sampling_buffer, _adapter_runs(pieces))
+        return cls(*arrays, _adapter_runs(pieces))
 
 
 @dataclass(frozen=True)

@@ -23,15 +23,8 @@ Matrix: TypeAlias = Any
 LayerCache: TypeAlias = Any
 
 
-@dataclass(frozen=True)
-class StepOutput:
-    """On the back end's device, and valid until the next step."""
-
-    logits: torch.Tensor  # [sampled, vocabulary]
-    sampling_buffer: torch.Tensor
-
-
-Step: TypeAlias = Callable[[Batch], StepOutput]
+# One forward pass. Its logits, [sampled rows, vocabulary], are on the device and valid until the next call.
+Step: TypeAlias = Callable[[Batch], torch.Tensor]
 
 
 @dataclass(frozen=True)

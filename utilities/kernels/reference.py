@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.interface import Activation, Attention, LoraWeights, Norm, Operations, Rope, Step, StepOutput
+from utilities.kernels.interface import Activation, Attention, LoraWeights, Norm, Operations, Rope, Step
 from utilities.quantization.formats import Projection
 from utilities.quantization.int8 import widened
 
@@ -105,9 +105,8 @@ class TorchBackend(TensorStorage):
 
     def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
         @torch.no_grad()
-        def run(batch: Batch) -> StepOutput:
-            logits = forward(TorchOperations(batch, self.device, self.compute_dtype))
-            return StepOutput(logits, torch.from_numpy(batch.sampling_buffer).to(self.device))
+        def run(batch: Batch) -> Tensor:
+            return forward(TorchOperations(batch, self.device, self.compute_dtype))
 
         return run
 

@@ -51,7 +51,7 @@ def _logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
             BatchEntry([position * 37 % VOCABULARY for position in range(start, end)], start, pages, 1, adapter)
             for (start, end), pages, adapter in zip(ranges, PAGES, adapters, strict=False)
         ]
-        rows.append(step(Batch.of(pieces)).logits.to("cpu", torch.float32, copy=True))
+        rows.append(step(Batch.of(pieces)).to("cpu", torch.float32, copy=True))
     return torch.cat(rows)
 
 

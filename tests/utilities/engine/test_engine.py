@@ -46,9 +46,9 @@ def test_broken_logits_fail_their_request_alone(tiny_mpt):
     forward = engine.runner.forward
 
     def poisoned(batch):
-        output = forward(batch)
-        output.logits[0] = math.nan
-        return output
+        logits = forward(batch)
+        logits[0] = math.nan
+        return logits
 
     engine.runner.forward = poisoned
     first, second = Request((5, 6), Stopping(1)), Request((5, 6), Stopping(1))

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from utilities.engine.sampling.host_sampler import HostSampler, edited, filtered
 from utilities.engine.sampling.state import SamplingRow, SamplingState
-from utilities.kernels.interface import StepOutput
 from utilities.types import Request, Sampling, Stopping
 
 
@@ -20,7 +19,7 @@ def sampler_for(prompt=(0,), stopping=None, **sampling):
 
 
 def pick(question, logits):
-    (outcome,) = HostSampler([question]).pick(StepOutput(torch.from_numpy(logits)[None], sampling_buffer=None))
+    (outcome,) = HostSampler([question]).sample(torch.from_numpy(logits)[None])
     return outcome
 
 

@@ -3,14 +3,13 @@
 from itertools import pairwise
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.graphs import ONE_TOKEN, GraphedSteps, bucket_sizes
-from utilities.kernels.gpu.staging import CARGO_WORDS, NO_SLOT, Stager
+from utilities.kernels.gpu.staging import NO_SLOT, Stager
 
 CPU = torch.device("cpu")
 LIMITS = StepLimits(tokens=100, sequences=12, pages=48)
@@ -36,10 +35,10 @@ def test_buckets_cover_every_batch_with_little_padding(sequences):
 @given(st.lists(st.lists(st.integers(0, 127), min_size=1, max_size=8), min_size=1, max_size=4), st.booleans())
 def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh):
     buffers = stager(separate_fresh)
-    captured, _ = buffers.upload(ONE_TOKEN, 8)
+    captured = buffers.upload(ONE_TOKEN, 8)
     for positions in steps:
         batch, rows = decoding(positions), len(positions)
-        assert buffers.upload(batch, 8)[0].fresh is None
+        assert buffers.upload(batch, 8).fresh is None
         pages = [batch.page_table[row, at // PAGE_TOKENS] for row, at in enumerate(positions)]
         slots = [page * PAGE_TOKENS + at % PAGE_TOKENS for page, at in zip(pages, positions, strict=True)]
         assert captured.token_ids[:rows].tolist() == batch.token_ids.tolist()
@@ -58,19 +57,17 @@ def test_decode_steps_replay_the_next_bucket_and_others_run_eagerly():
         return batch.token_ids[batch.sampled_rows.long(), None]
 
     step = GraphedSteps(forward, stager(), CPU, [1, 4, 8])
-    assert step(decoding([3, 40, 5])).logits.flatten().tolist() == [10, 47, 12]
-    assert step(decoding([1, 2])).logits.flatten().tolist() == [8, 9]
+    assert step(decoding([3, 40, 5])).flatten().tolist() == [10, 47, 12]
+    assert step(decoding([1, 2])).flatten().tolist() == [8, 9]
     step(Batch.of([BatchEntry([1, 2, 3], 0, [0], sampled=True)]))
     assert seen[0] is seen[1]
     assert [len(batch.token_ids) for batch in seen] == [4, 4, 3]
 
 
-@pytest.mark.parametrize("words", [10, 2 * CARGO_WORDS])
-def test_a_batch_and_its_cargo_travel_in_one_copy_unless_the_cargo_is_huge(words, monkeypatch):
-    buffers, sampling_buffer, made = stager(), np.arange(words, dtype=np.int32), []
+def test_a_batch_travels_in_one_copy(monkeypatch):
+    buffers, made = stager(), []
     copy = torch.Tensor.copy_
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *tensors, **options: made.append(copy(*tensors, **options)))
-    staged, arrived = buffers.upload(Batch.of([BatchEntry([1], 0, [0], sampled=True)], sampling_buffer))
-    assert np.array_equal(arrived, sampling_buffer)
+    staged = buffers.upload(Batch.of([BatchEntry([1], 0, [3], sampled=True)]))
+    assert (staged.token_ids.tolist(), staged.pages[0]) == ([1], 3)
     assert len(made) == 1
-    assert (arrived.untyped_storage().data_ptr() == staged.pages.untyped_storage().data_ptr()) == (words < CARGO_WORDS)

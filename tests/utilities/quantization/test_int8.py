@@ -67,9 +67,7 @@ def test_smollm_on_real_text(smollm):
     pages, rows = range(pages_for(len(tokens))), []
     for start in range(0, len(tokens), MAX_SCORED_ROWS):
         chunk = tokens[start : start + MAX_SCORED_ROWS]
-        rows.append(
-            service.engine.runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).logits.clone()
-        )
+        rows.append(service.engine.runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).clone())
     expected, actual = in_transformers(smollm)(tokens).log_softmax(-1), torch.cat(rows).log_softmax(-1)
     assert 1e-4 < (expected.exp() * (expected - actual)).sum(-1).mean() < 0.0038
 

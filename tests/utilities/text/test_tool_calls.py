@@ -50,10 +50,10 @@ def steer(service, text):
     forward, step = vars(service.engine.runner).setdefault("unsteered", service.engine.runner.forward), iter(wanted)
 
     def steered(batch):
-        output = forward(batch)
-        for row in output.logits:
+        logits = forward(batch)
+        for row in logits:
             row[next(step, 0)] += 1000
-        return output
+        return logits
 
     service.engine.runner.forward = steered
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
+from torch import Tensor
 
 from utilities.engine.capacity import Capacity
 from utilities.engine.sampling.device_sampler import DeviceSampler
@@ -15,7 +13,7 @@ from utilities.engine.sampling.host_sampler import HostSampler
 from utilities.engine.sampling.state import SampledToken, SamplingResult, SamplingRow
 from utilities.engine.sequence import ScheduledSequence
 from utilities.kernels.batch import Batch, BatchEntry
-from utilities.kernels.interface import Backend, StepOutput
+from utilities.kernels.interface import Backend
 from utilities.model.decoder import Decoder
 
 
@@ -27,9 +25,7 @@ class DecoderRunner:
 
     def __call__(self, step: list[ScheduledSequence], questions: list[SamplingRow]) -> list[SamplingResult]:
         pieces = [_piece(scheduled) for scheduled in step]
-        return answer(
-            questions, lambda sampling_buffer: self.forward(Batch.of(pieces, sampling_buffer)), self._on_device
-        )
+        return answer(questions, self.forward(Batch.of(pieces)), self._on_device)
 
 
 def _piece(scheduled: ScheduledSequence) -> BatchEntry:
@@ -40,14 +36,10 @@ def _piece(scheduled: ScheduledSequence) -> BatchEntry:
     )
 
 
-def answer(
-    questions: list[SamplingRow], forward: Callable[[NDArray[np.int32]], StepOutput], on_device: bool
-) -> list[SamplingResult]:
-    """`forward` takes the picker's cargo, and gives one row of logits per question."""
+def answer(questions: list[SamplingRow], logits: Tensor, on_device: bool) -> list[SamplingResult]:
     sampler = DeviceSampler(questions) if on_device else HostSampler(questions)
-    output = forward(sampler.sampling_buffer)
-    outcomes = sampler.pick(output)
+    outcomes = sampler.sample(logits)
     for row, (question, outcome) in enumerate(zip(questions, outcomes, strict=True)):
         if question.wants_distribution and isinstance(outcome, SampledToken):
-            outcomes[row] = replace(outcome, distribution=output.logits[row].float().log_softmax(0).cpu().numpy())
+            outcomes[row] = replace(outcome, distribution=logits[row].float().log_softmax(0).cpu().numpy())
     return outcomes

@@ -10,7 +10,6 @@ import torch
 from utilities.engine.runners.decoder import answer
 from utilities.engine.sampling.state import SamplingResult, SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
-from utilities.kernels.interface import StepOutput
 from utilities.model.transformers_model import Past, TransformersModel
 
 
@@ -31,12 +30,7 @@ class TransformersRunner:
         self._states = {sequence: state for sequence, state in self._states.items() if self._is_wanted(sequence)}
         if not rows:
             return []
-        logits, device = torch.cat(rows).float(), rows[0].device
-        return answer(
-            questions,
-            lambda sampling_buffer: StepOutput(logits, torch.from_numpy(sampling_buffer).to(device)),
-            device.type != "cpu",
-        )
+        return answer(questions, torch.cat(rows).float(), on_device=rows[0].device.type != "cpu")
 
     def _is_wanted(self, sequence: Sequence) -> bool:
         if sequence.pages:

@@ -10,10 +10,10 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from utilities.engine.sampling.state import SampledToken, SamplingResult, SamplingRow, no_token_error
-from utilities.kernels.interface import StepOutput
 from utilities.types import Sampling
 
 NO_TOP_K = 1 << 30
@@ -41,27 +41,24 @@ class DeviceSampler:
             if each.allowed is not None
         ]
         self._table_words, self._masks = len(tables), len(masks)
-        self.sampling_buffer = np.concatenate([tables, *masks])
+        self._sampling_buffer = np.concatenate([tables, *masks])
 
-    def pick(self, output: StepOutput) -> list[SamplingResult]:
+    def sample(self, logits: Tensor) -> list[SamplingResult]:
         if not self._questions:
             return []
-        answers = self.answers(output).tolist()  # the step's one synchronisation
+        answers = self.answers(logits).tolist()  # the step's one synchronisation
         return [_outcome(question, answer) for question, answer in zip(self._questions, answers, strict=True)]
 
-    def answers(self, output: StepOutput) -> Tensor:
+    def answers(self, logits: Tensor) -> Tensor:
         """[rows, ...]: the token, its best score, the model's best logit, then any log-probabilities."""
-        logits = scores = output.logits.float()
-        tables = (
-            output.sampling_buffer[: self._table_words].view(torch.float64)
-            if self._table_words
-            else logits.new_empty(0)
-        )
+        logits = scores = logits.float()
+        buffer = _upload(self._sampling_buffer, logits.device)
+        tables = buffer[: self._table_words].view(torch.float64) if self._table_words else logits.new_empty(0)
         draw_table, edit_table = tables[: self._draw_values], tables[self._draw_values :]
         if len(edit_table):
             scores = _edited(logits, *edit_table.view(-1, 5).T)
         if self._masks:
-            scores = _masked(scores, output.sampling_buffer[self._table_words :].view(self._masks, -1))
+            scores = _masked(scores, buffer[self._table_words :].view(self._masks, -1))
         best, tokens = scores.max(dim=1)
         if self._settings:
             rows, *columns = draw_table.view(len(self._settings), -1).T
@@ -100,6 +97,14 @@ class DeviceSampler:
         cumulative = weights.cumsum(dim=1, dtype=torch.float64)
         # Clamped for a row of NaN, which fails later. An index out of range would end every request on the device.
         return torch.searchsorted(cumulative, draw * cumulative[:, -1:], right=True).clamp(max=last)[:, 0]
+
+
+def _upload(words: NDArray[np.int32], device: torch.device) -> Tensor:
+    """Copy an array to the device. From pinned memory, the copy does not wait for the forward pass to end."""
+    tensor = torch.from_numpy(words)
+    if device.type == "cuda" and len(words):
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def _filters(sampling: Sampling) -> tuple[float, ...]:

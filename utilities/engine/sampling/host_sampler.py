@@ -7,10 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from utilities.engine.sampling.state import LogitEdits, SampledToken, SamplingResult, SamplingRow, no_token_error
-from utilities.kernels.batch import NO_CARGO
-from utilities.kernels.interface import StepOutput
 from utilities.types import Sampling
 
 Logits: TypeAlias = NDArray[np.float32]
@@ -19,13 +18,11 @@ Weights: TypeAlias = NDArray[np.floating]  # probabilities that need not add up 
 
 
 class HostSampler:
-    sampling_buffer = NO_CARGO
-
     def __init__(self, questions: list[SamplingRow]) -> None:
         self._questions = questions
 
-    def pick(self, output: StepOutput) -> list[SamplingResult]:
-        return [_pick(question, row) for question, row in zip(self._questions, output.logits.numpy(), strict=True)]
+    def sample(self, logits: Tensor) -> list[SamplingResult]:
+        return [_pick(question, row) for question, row in zip(self._questions, logits.numpy(), strict=True)]
 
 
 def _pick(question: SamplingRow, logits: Logits) -> SamplingResult:

@@ -15,7 +15,7 @@ from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena
 from utilities.kernels.cpu.packing import PackedAdapter, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Pause, Recorder
-from utilities.kernels.interface import Attention, LoraWeights, Operations, Step, StepOutput
+from utilities.kernels.interface import Attention, LoraWeights, Operations, Step
 from utilities.quantization.formats import Projection
 
 
@@ -62,7 +62,7 @@ class Replay:
         self._run_step = library.run_step
         self._threads = threads
 
-    def __call__(self, batch: Batch) -> StepOutput:
+    def __call__(self, batch: Batch) -> torch.Tensor:
         sequences, page_table_width = batch.page_table.shape
         arrays = (batch.token_ids, batch.positions, batch.first_rows, batch.page_table, batch.sampled_rows)
         runs = (abi.AdapterRun * len(batch.adapter_runs))(
@@ -78,7 +78,7 @@ class Replay:
                 self._run_step(part, len(part), native_batch, self._threads)
             elif len(rows := part.tensor[: len(batch.sampled_rows if part.only_sampled else batch.token_ids)]):
                 rows.copy_(part.function(rows))
-        return StepOutput(self._logits[: len(batch.sampled_rows)], torch.from_numpy(batch.sampling_buffer))
+        return self._logits[: len(batch.sampled_rows)]
 
 
 def _program(operations: Sequence[ctypes.Structure]) -> ctypes.Array[abi.Instruction]:

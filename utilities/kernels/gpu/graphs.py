@@ -12,7 +12,6 @@ from torch import Tensor
 
 from utilities.kernels.batch import Batch, BatchEntry
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
-from utilities.kernels.interface import StepOutput
 
 # What graphs are captured on. It writes to the first slot of the cache, which is still unused then.
 ONE_TOKEN = Batch.of([BatchEntry([0], start=0, pages=[0], sampled=1)])
@@ -38,18 +37,18 @@ class GraphedSteps:
             # By size, and by whether it has adapters. Largest first, so that the others fit in the memory that it
             # leaves in their shared pool.
             self._replays = {
-                (size, False): self._capture(partial(forward, stager.upload(ONE_TOKEN, size)[0]))
+                (size, False): self._capture(partial(forward, stager.upload(ONE_TOKEN, size)))
                 for size in sorted(buckets, reverse=True)
             }
 
-    def __call__(self, batch: Batch) -> StepOutput:
+    def __call__(self, batch: Batch) -> Tensor:
         rows = len(batch.token_ids)
         decoding = rows == len(batch.first_rows) - 1
         bucket = min((size for size in self._buckets if size >= rows), default=None) if decoding else None
         with self._on_device():
-            staged, sampling_buffer = self._stager.upload(batch, bucket)
+            staged = self._stager.upload(batch, bucket)
             logits = self._graph(bucket, staged)() if bucket else self._forward(staged)
-        return StepOutput(logits[: len(batch.sampled_rows)], sampling_buffer)
+        return logits[: len(batch.sampled_rows)]
 
     def _graph(self, bucket: int, staged: DeviceBatch) -> Callable[[], Tensor]:
         """One with adapters is captured when first needed. Running a live batch twice stores the same keys twice."""

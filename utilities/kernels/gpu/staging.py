@@ -17,7 +17,6 @@ from utilities.kernels.gpu.tiling import MIN_ROWS
 SPAN_FIELDS = 4
 ADAPTED_WORDS = 6  # three int64
 ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer that is not on 16 bytes
-CARGO_WORDS = 1 << 20
 NO_SLOT = -1
 
 Span: TypeAlias = tuple[int, int, int, int]
@@ -48,7 +47,7 @@ class DeviceBatch:
 
 
 class Stager:
-    """The buffer has a fixed place for each field, then the pages, then the cargo. Only its used part is copied."""
+    """The buffer has a fixed place for each field, then the pages. Only its used part is copied."""
 
     def __init__(self, device: torch.device, limits: StepLimits, span_tokens: int, separate_fresh: bool) -> None:
         self._span_tokens = span_tokens
@@ -63,7 +62,7 @@ class Stager:
             "prefill_spans": (limits.tokens // span_tokens + limits.sequences) * SPAN_FIELDS,
             "adapted_rows": (limits.tokens // MIN_ROWS + limits.sequences) * ADAPTED_WORDS,
             "adapted_sampled_rows": (limits.sampled // MIN_ROWS + limits.sequences) * ADAPTED_WORDS,
-            "pages": limits.pages + CARGO_WORDS,
+            "pages": limits.pages,
         }
         self._offsets: dict[str, int] = {}
         words = 0
@@ -75,8 +74,8 @@ class Stager:
         self._device = torch.zeros(words, dtype=torch.int32, device=device)
         self._copied = torch.cuda.Event() if device.type == "cuda" else None
 
-    def upload(self, batch: Batch, padded_rows: int | None = None) -> tuple[DeviceBatch, Tensor]:
-        """The batch and its cargo. `padded_rows` pads a batch of one-token sequences to a graph's size."""
+    def upload(self, batch: Batch, padded_rows: int | None = None) -> DeviceBatch:
+        """`padded_rows` pads a batch of one-token sequences to a graph's size."""
         if self._copied:
             self._copied.synchronize()  # long past, unless the last step sampled nothing and so never waited
         lengths = np.diff(batch.first_rows)
@@ -110,7 +109,8 @@ class Stager:
             if batch.adapter_runs
             else None,
         )
-        return staged, self._send(self._offsets["pages"] + _aligned(len(pages)), batch.sampling_buffer)
+        self._send(self._offsets["pages"] + len(pages))
+        return staged
 
     def _paged_sequences(self, batch: Batch) -> int:
         """How many sequences come before the fresh prompts."""
@@ -146,14 +146,10 @@ class Stager:
         self._words[start + len(words) : start + length] = padding
         return self._device[start : start + max(length, len(words))]
 
-    def _send(self, start: int, sampling_buffer: NDArray[np.int32]) -> Tensor:
-        fits = start + len(sampling_buffer) <= len(self._words)
-        end = start + len(sampling_buffer) if fits else start
-        self._words[start:end] = sampling_buffer[: end - start]
+    def _send(self, end: int) -> None:
         self._device[:end].copy_(self._host[:end], non_blocking=True)
         if self._copied:
             self._copied.record()
-        return self._device[start:end] if fits else torch.from_numpy(sampling_buffer).to(self._device.device)
 
 
 def _aligned(words: int) -> int:
