@@ -23,7 +23,7 @@ if not torch.cuda.is_available():
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import REAL_SHAPES, TINY_SHAPES, with_random_weights
-from handlers.bench.contenders import Ours, Transformers
+from handlers.bench.contenders import EngineContender, TransformersContender
 from handlers.bench.workloads import WARM_UP, Workload, WorkloadSizes, workloads
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -35,7 +35,7 @@ REAL_SIZES = WorkloadSizes(requests=512, in_flight=64)  # enough that the last, 
 TINY_SIZES = WorkloadSizes(requests=4, in_flight=2, divisor=32)
 
 
-def load_ours(config: dict, chosen: list[Workload]) -> Ours:
+def load_ours(config: dict, chosen: list[Workload]) -> EngineContender:
     options = {
         "max_rolling_batch_size": max(workload.in_flight for workload in chosen),
         "max_model_len": max(workload.context for workload in chosen),
@@ -44,12 +44,14 @@ def load_ours(config: dict, chosen: list[Workload]) -> Ours:
     return with_random_weights(config, DTYPE, **options)
 
 
-def load_peer(config: dict, weight_bytes: int) -> Transformers | None:
+def load_peer(config: dict, weight_bytes: int) -> TransformersContender | None:
     if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] < weight_bytes + PEER_WORKING_BYTES:
         print("  transformers is left out: the card has no room for a second model")
         return None
     with DEVICE:
-        return Transformers(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=DTYPE).eval())
+        return TransformersContender(
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=DTYPE).eval()
+        )
 
 
 def read_bandwidth() -> float:

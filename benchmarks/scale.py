@@ -15,14 +15,14 @@ from multiprocessing import get_context
 import torch
 
 from benchmarks.shapes import REAL_SHAPES, with_random_weights
-from handlers.bench.contenders import Ours
+from handlers.bench.contenders import EngineContender
 from handlers.bench.worker import peak_bytes
 from handlers.bench.workloads import NO_SHORTCUTS, WARM_UP, Job
 
 NEW_TOKENS = 32
 
 
-def measure(name: str, load: Callable[[], Ours], requests: int, prompt_tokens: int) -> None:
+def measure(name: str, load: Callable[[], EngineContender], requests: int, prompt_tokens: int) -> None:
     ours, draw = load(), random.Random(0)
     jobs = [Job(tuple(draw.choices(range(ours.vocab_size), k=prompt_tokens)), NEW_TOKENS) for _ in range(requests)]
     ours.run(WARM_UP, 1)
@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     model = parser.parse_args().model
-    small = partial(Ours.load, {"model_id": model, "max_rolling_batch_size": "160", **NO_SHORTCUTS})
+    small = partial(EngineContender.load, {"model_id": model, "max_rolling_batch_size": "160", **NO_SHORTCUTS})
     large = partial(with_random_weights, REAL_SHAPES["MPT-7B"], torch.bfloat16)
     cases = [(model, small, *size) for size in [(1, 512), (1, 5120), (16, 32), (160, 32)]]
     cases += [("MPT-7B's shape", large, 1, 128), ("the same in int8", partial(large, quantize="int8"), 1, 128)]

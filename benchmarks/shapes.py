@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from handlers.bench.contenders import Ours
+from handlers.bench.contenders import EngineContender
 from handlers.bench.workloads import NO_SHORTCUTS
 from tests.support import tokenizers
 from utilities.kernels.interface import dtype_name
@@ -38,8 +38,8 @@ TINY_SHAPES = {
 }
 
 
-def with_random_weights(config: dict, dtype: torch.dtype, **options: object) -> Ours:
+def with_random_weights(config: dict, dtype: torch.dtype, **options: object) -> EngineContender:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | {"torch_dtype": dtype_name(dtype)}))
         tokenizers.save(tokenizers.byte_level, Path(folder))
-        return Ours.load({"model_id": folder, "load_format": "dummy", **NO_SHORTCUTS, **options})
+        return EngineContender.load({"model_id": folder, "load_format": "dummy", **NO_SHORTCUTS, **options})

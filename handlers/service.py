@@ -105,7 +105,7 @@ class TextGenerationService(ABC):
         """Answer one request, or a dynamic batch of them, as DJL's plain mode expects."""
         if not self.initialized:
             raise RuntimeError("Call initialize(properties) before inference(inputs)")
-        return djl_messages.answer(inputs, self.submit)
+        return djl_messages.run_blocking(inputs, self.submit)
 
     def submit(self, call: RawRequest, send: Send) -> Cancel:
         """Start answering. `send` gets the reply's chunks, errors included, perhaps from another thread."""

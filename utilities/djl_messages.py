@@ -51,7 +51,7 @@ def in_pieces(send: Send) -> Send:
     return send_in_pieces
 
 
-def answer(inputs: Input, submit: Submit) -> Output:
+def run_blocking(inputs: Input, submit: Submit) -> Output:
     """Plain mode: wait for the reply, or for the start of its stream."""
     # A client can set a batch_size property, but DJL puts its body under "data".
     if inputs.is_batch() and not inputs.contains_key("data"):

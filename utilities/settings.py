@@ -156,17 +156,17 @@ def as_text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, Mapping) else str(value).strip()
 
 
-def is_djls(key: str) -> bool:
+def is_djl_option(key: str) -> bool:
     return key.lower().removeprefix("gpu.").removeprefix("cpu.") in DJL_KEYS
 
 
-def is_known(key: str) -> bool:
-    return key in Settings.model_fields or is_djls(key)
+def is_known_option(key: str) -> bool:
+    return key in Settings.model_fields or is_djl_option(key)
 
 
 def report_unused_options(properties: Mapping[str, Any]) -> None:
     for key, value in properties.items():
-        if not is_known(key) and value is not None and NEUTRAL_VALUES.get(key) != str(value).lower():
+        if not is_known_option(key) and value is not None and NEUTRAL_VALUES.get(key) != str(value).lower():
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
         if key == "quantize" and str(value).strip().lower() not in ("", "none", "int8"):

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 from benchmarks.peers import installation, results
 from benchmarks.peers.clients import run_completions, run_stock_handler
 from benchmarks.peers.processes import LOOPBACK, end, free_port, serving
-from handlers.bench.contenders import Ours, Transformers
+from handlers.bench.contenders import EngineContender, TransformersContender
 from handlers.bench.workloads import NO_SHORTCUTS, Job, Timing
 
 Run = Callable[[Sequence[Job], int], Timing]
@@ -42,7 +42,7 @@ class Setup:
 
 @contextmanager
 def ours_in_process(setup: Setup) -> Iterator[Run]:
-    yield Ours.load({"model_id": str(setup.checkpoint), **setup.our_options}).run
+    yield EngineContender.load({"model_id": str(setup.checkpoint), **setup.our_options}).run
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def openvino(setup: Setup) -> Iterator[Run]:
 
 @contextmanager
 def transformers(setup: Setup) -> Iterator[Run]:
-    yield Transformers.load({"model_id": str(setup.checkpoint), "num_threads": str(setup.threads)}, "cpu").run
+    yield TransformersContender.load({"model_id": str(setup.checkpoint), "num_threads": str(setup.threads)}, "cpu").run
 
 
 @contextmanager

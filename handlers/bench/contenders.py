@@ -21,9 +21,9 @@ from utilities.settings import Settings
 from utilities.types import Failed, Request, Stopping
 
 
-class Ours:
+class EngineContender:
     @classmethod
-    def load(cls, properties: Mapping[str, str]) -> Ours:
+    def load(cls, properties: Mapping[str, str]) -> EngineContender:
         service = service_for(properties)
         service.initialize(properties)
         return cls(service)
@@ -58,9 +58,9 @@ class Ours:
         return Timing(first_token, time.perf_counter() - started)
 
 
-class Transformers:
+class TransformersContender:
     @classmethod
-    def load(cls, properties: Mapping[str, str], device: str) -> Transformers:
+    def load(cls, properties: Mapping[str, str], device: str) -> TransformersContender:
         settings = Settings.from_properties(properties)
         torch.set_num_threads(settings.num_threads)
         dtype = torch.float32 if device == "cpu" else torch.float16  # its fastest type on most processors

@@ -13,9 +13,9 @@ import psutil
 from handlers.bench.workloads import Job, Timing
 
 if TYPE_CHECKING:
-    from handlers.bench.contenders import Ours, Transformers
+    from handlers.bench.contenders import EngineContender, TransformersContender
 
-_contender: Ours | Transformers
+_contender: EngineContender | TransformersContender
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,14 @@ def load(properties: Mapping[str, str], peer_device: str | None = None) -> Loade
     """Our engine, or transformers on `peer_device`."""
     global _contender
     # Here, so that the parent process never imports torch.
-    from handlers.bench.contenders import Ours, Transformers
+    from handlers.bench.contenders import EngineContender, TransformersContender
     from handlers.families import find_families
 
     find_families()  # imports them
     imports_bytes = psutil.Process().memory_info().rss
-    _contender = loaded = Transformers.load(properties, peer_device) if peer_device else Ours.load(properties)
+    _contender = loaded = (
+        TransformersContender.load(properties, peer_device) if peer_device else EngineContender.load(properties)
+    )
     return Loaded(
         loaded.description,
         loaded.device,

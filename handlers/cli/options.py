@@ -15,7 +15,7 @@ from handlers.packaging.targets import TARGETS
 from utilities.distributed.launcher import rank_to_join
 from utilities.lora.registry import adapters_in
 from utilities.model_source import checkpoint_folder
-from utilities.settings import PATH_OPTIONS, Settings, is_djls
+from utilities.settings import PATH_OPTIONS, Settings, is_djl_option
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def options_stored_in(folder: Path) -> dict[str, str]:
 def _harmless_in(file: Path) -> dict[str, str]:
     """A folder may come from anywhere, so its file cannot make us run code, or change how DJL starts."""
     stored, usual = read_options(file), read_options(shipped("serving.properties")) | TARGETS["djl"].options
-    withheld = [key for key in stored if key in RUN_CODE or is_djls(key)]
+    withheld = [key for key in stored if key in RUN_CODE or is_djl_option(key)]
     if notable := [key for key in withheld if stored[key] not in (usual.get(key), "false")]:
         logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))
     return {key: value for key, value in stored.items() if key not in withheld and value}

@@ -21,7 +21,7 @@ from handlers.hosts.djl import server as djl_serving
 from utilities.api_key import KEY_VARIABLE
 from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
-from utilities.settings import Settings, is_djls
+from utilities.settings import Settings, is_djl_option
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def serve(
         from handlers.families import service_for
         from handlers.hosts import embedded
 
-        if djl_only := sorted(key for key in properties if is_djls(key)):
+        if djl_only := sorted(key for key in properties if is_djl_option(key)):
             logger.warning("Only DJL acts on these options, so they have no effect here: %s", ", ".join(djl_only))
         service = service_for(properties)
         service.initialize(properties)

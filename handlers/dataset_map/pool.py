@@ -15,7 +15,7 @@ import torch
 
 from handlers.dataset_map.batching import WINDOW, RecordBatch
 from handlers.dataset_map.worker import Failure, Setup, save_model, work
-from utilities.distributed.processes import Child
+from utilities.distributed.processes import ChildProcess
 
 
 class WorkerError(RuntimeError):
@@ -27,8 +27,8 @@ class MapPool:
         self, model: Any, devices: Sequence[torch.device], threads: int, fsdp: bool, cpu_offload: bool
     ) -> None:
         self._in_step, self._scratch = fsdp, tempfile.TemporaryDirectory(prefix="djl-llm-map-")
-        self._busy: dict[Child, list[int]] = {}  # with the numbers of the records that each has
-        self.workers = [Child(work) for _ in devices]
+        self._busy: dict[ChildProcess, list[int]] = {}  # with the numbers of the records that each has
+        self.workers = [ChildProcess(work) for _ in devices]
         try:
             file = Path(self._scratch.name, "model.pt")
             save_model(model, file)
@@ -61,7 +61,7 @@ class MapPool:
 
     def close(self) -> None:
         for worker in self.workers:
-            worker.end()
+            worker.kill()
         self.workers, self._busy = [], {}
         self._scratch.cleanup()
 
@@ -74,7 +74,7 @@ class MapPool:
             self._send(worker, batch)
         return len(given) == len(idle)
 
-    def _send(self, worker: Child, message: Any) -> None:
+    def _send(self, worker: ChildProcess, message: Any) -> None:
         payload = cloudpickle.dumps(message)
         with self._closing_if_cut_short(worker):
             worker.connection.send_bytes(payload)
@@ -101,12 +101,12 @@ class MapPool:
         raise reply.error from WorkerError(reply.traceback)
 
     @contextlib.contextmanager
-    def _closing_if_cut_short(self, worker: Child) -> Iterator[None]:
+    def _closing_if_cut_short(self, worker: ChildProcess) -> Iterator[None]:
         """Half a message, as after Ctrl-C, cannot be recovered from."""
         try:
             yield
         except (EOFError, OSError):
-            death = WorkerError(f"Worker {self.workers.index(worker)} {worker.fate}")
+            death = WorkerError(f"Worker {self.workers.index(worker)} {worker.describe_exit()}")
             self.close()
             raise death from None
         except BaseException:

@@ -23,7 +23,7 @@ from utilities.lora.serving import servable_deltas
 from utilities.model.backend_selection import WHEEL_FOLDER, wheel_folders
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import StoredWeights
-from utilities.settings import Settings, is_known, report_unused_options
+from utilities.settings import Settings, is_known_option, report_unused_options
 from utilities.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def contents_of(properties: Mapping[str, str], target: Target, flash_wheels: Seq
         StoredWeights(checkpoint, spec).check()
 
     report_unused_options(properties)  # they stay out of the package, since they may be secrets
-    options = {key: value for key, value in properties.items() if is_known(key) and key not in LOCAL_OPTIONS}
+    options = {key: value for key, value in properties.items() if is_known_option(key) and key not in LOCAL_OPTIONS}
     options |= target.options
     contents: dict[str, Path | bytes] = {
         target.checkpoint + file.name: file for file in _files_of(checkpoint, settings)

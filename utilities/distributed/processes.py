@@ -11,11 +11,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 # They talk only to processes on this machine.
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 GRACE_SECONDS = 2
 
 
-class Child:
+class ChildProcess:
     """Calls `main(connection)`, which must be importable."""
 
     def __init__(self, main: Callable[[Connection], None]) -> None:
@@ -26,13 +26,16 @@ class Child:
                 [sys.executable, "-c", script, str(theirs.fileno())],
                 stdin=subprocess.PIPE,  # never written: it closes when we end, however we end
                 pass_fds=[theirs.fileno()],
-                env={**ON_LOOPBACK, **os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
+                env={
+                    **LOOPBACK_INTERFACES,
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
+                },
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         self.connection = Connection(ours.detach())
 
-    @property
-    def fate(self) -> str:
+    def describe_exit(self) -> str:
         """For a child that has gone quiet."""
         try:
             status = self.process.wait(GRACE_SECONDS)
@@ -40,7 +43,7 @@ class Child:
             return "stopped answering"
         return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
 
-    def end(self) -> None:
+    def kill(self) -> None:
         self.process.kill()
         self.process.communicate()
         self.connection.close()

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.group import Group, launchers_store
 from utilities.distributed.launcher import RankInfo, rank_to_join
-from utilities.distributed.processes import ON_LOOPBACK, Child
+from utilities.distributed.processes import LOOPBACK_INTERFACES, ChildProcess
 from utilities.distributed.rank import Leader, Rank, follow
 from utilities.engine.loading import Loaded, load_adapter
 from utilities.errors import LoadError
@@ -57,13 +57,13 @@ def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderS
 
     places = [RankInfo(rank, size, rank, size) for rank in range(size)]
     own_settings = [_for_place(settings, place, launched=False) for place in places]
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", ON_LOOPBACK["NCCL_SOCKET_IFNAME"])
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACES["NCCL_SOCKET_IFNAME"])
     with ExitStack() as cleanup:
         meeting = tempfile.mkdtemp(prefix="djl-llm-ranks-")
         cleanup.callback(shutil.rmtree, meeting, ignore_errors=True)
-        children = [Child(_follow_the_parent) for _ in places[1:]]
+        children = [ChildProcess(_follow_the_parent) for _ in places[1:]]
         for child in children:
-            cleanup.callback(child.end)
+            cleanup.callback(child.kill)
         for child, place, its_settings in zip(children, places[1:], own_settings[1:], strict=True):
             # Not with `send`, whose pickler passes tensors by a handle that only multiprocessing's children can open.
             child.connection.send_bytes(pickle.dumps((f"{meeting}/store", place, its_settings, checkpoint, spec)))
@@ -145,10 +145,10 @@ def _for_place(settings: Settings, place: RankInfo, launched: bool) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def _fault_among(children: Sequence[Child], patience: float = 0) -> str:
+def _fault_among(children: Sequence[ChildProcess], patience: float = 0) -> str:
     """A rank that was killed is the cause, since the others then end by themselves."""
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline and not any(child.process.poll() for child in children):
         time.sleep(0.01)
     ended = [(status > 0, rank) for rank, child in enumerate(children, start=1) if (status := child.process.poll())]
-    return f"Tensor-parallel rank {min(ended)[1]} {children[min(ended)[1] - 1].fate}" if ended else SOME_RANK
+    return f"Tensor-parallel rank {min(ended)[1]} {children[min(ended)[1] - 1].describe_exit()}" if ended else SOME_RANK
