@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import runpy
 import shutil
 from pathlib import Path
@@ -17,11 +16,12 @@ kernel_build = runpy.run_path(str(ROOT / KERNELS / "build.py"))
 
 
 class BuildWithKernels(build_py):
+    """Compiles the kernels for every instruction set, and ships model.py and serving.properties."""
+
     def run(self) -> None:
         super().run()
         destination = ROOT if self.editable_mode else Path(self.build_lib)
-        if platform.machine() == "x86_64":
-            self._build_kernels(destination / KERNELS)
+        self._build_kernels(destination / KERNELS)
         if not self.editable_mode:
             shipped = destination / "handlers/hosts/shipped"
             shipped.mkdir(exist_ok=True)
@@ -32,20 +32,22 @@ class BuildWithKernels(build_py):
         for stale in folder.glob("kernels-*.so"):
             stale.unlink()
         try:
-            for instruction_set in kernel_build["INSTRUCTION_SETS"]:
+            for instruction_set in kernel_build["buildable_instruction_sets"]():
                 kernel_build["build_library"](instruction_set, folder)
         except kernel_build["BuildError"] as error:
             self.warn(f"Installing without the C++ kernels, because {error}")
 
 
 class NativeDistribution(Distribution):
+    """Marks the wheel as specific to a platform."""
+
     def has_ext_modules(self) -> bool:
         return True
 
 
 class AnyPythonWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        """The kernels are loaded through ctypes, so they depend on the platform but not on Python or torch."""
+        """Tag the wheel for any Python 3, since ctypes loads the kernels and they use no Python or torch headers."""
         return "py3", "none", super().get_tag()[2]
 
 

@@ -8,19 +8,19 @@ from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.positions import alibi_slopes
-from utilities.model.spec import DecoderSpec, Layout, WeightNames, require_defaults
+from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, require_defaults
 
 TRAINED_POSITIONS = 2048  # most of its configs do not say
-BLOCK = "transformer.h.{}."
+LAYER = "transformer.h.{}."
 NAMES = WeightNames(
     embedding="transformer.word_embeddings",
     embedding_norm="transformer.word_embeddings_layernorm",
-    attention_norm=BLOCK + "input_layernorm",
-    qkv=(BLOCK + "self_attention.query_key_value",),
-    attention_output=BLOCK + "self_attention.dense",
-    mlp_norm=BLOCK + "post_attention_layernorm",
-    mlp_up=BLOCK + "mlp.dense_h_to_4h",
-    mlp_down=BLOCK + "mlp.dense_4h_to_h",
+    attention_norm=LAYER + "input_layernorm",
+    qkv=(LAYER + "self_attention.query_key_value",),
+    attention_output=LAYER + "self_attention.dense",
+    mlp_norm=LAYER + "post_attention_layernorm",
+    mlp_up=LAYER + "mlp.dense_h_to_4h",
+    mlp_down=LAYER + "mlp.dense_4h_to_h",
     final_norm="transformer.ln_f",
     head="lm_head",
 )
@@ -35,15 +35,15 @@ class BloomService(TextGenerationService):
         if config.pretraining_tp > 1:  # transformers then drops two biases
             require_defaults(config, slow_but_exact=False)
         heads, head_dim = config.n_head, config.hidden_size // config.n_head
+        layer = LayerSpec(Attention(heads, heads, head_dim, head_dim**-0.5, slopes=alibi_slopes(heads, bias_max=8)))
         return DecoderSpec(
             names=NAMES,
             layout=Layout(qkv_by_group=True),
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             mlp_size=4 * config.hidden_size,
-            layers=config.n_layer,
+            layers=[layer] * config.n_layer,
             max_positions=checkpoint.config.get("seq_length") or TRAINED_POSITIONS,
-            attention=Attention(heads, heads, head_dim, scale=head_dim**-0.5, slopes=alibi_slopes(heads, bias_max=8)),
             activation="gelu_tanh",
             norm_eps=config.layer_norm_epsilon,
             rms_norm=False,

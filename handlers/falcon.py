@@ -9,10 +9,10 @@ from transformers import FalconConfig
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.positions import rope_of
-from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named, require_defaults
+from utilities.model.positions import rope_from_config
+from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, find_activation, require_defaults
 
-BLOCK = "transformer.h.{}."
+LAYER = "transformer.h.{}."
 
 
 class FalconService(TextGenerationService):
@@ -26,17 +26,18 @@ class FalconService(TextGenerationService):
         if config.new_decoder_architecture:
             require_defaults(config, parallel_attn=True)
             kv_heads = config.num_kv_heads
+        layer = LayerSpec(
+            Attention(heads, kv_heads, head_dim, scale=head_dim**-0.5), rope_from_config(config, head_dim)
+        )
         return DecoderSpec(
             names=_weight_names(config),
             layout=Layout(qkv_by_group=True),
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             mlp_size=config.ffn_hidden_size,
-            layers=config.num_hidden_layers,
+            layers=[layer] * config.num_hidden_layers,
             max_positions=config.max_position_embeddings,
-            attention=Attention(heads, kv_heads, head_dim, scale=head_dim**-0.5),
-            rope=rope_of(config, head_dim),
-            activation=activation_named(config.activation, "activation"),
+            activation=find_activation(config.activation, "activation"),
             norm_eps=config.layer_norm_epsilon,
             rms_norm=False,
             norm_bias=True,
@@ -54,12 +55,12 @@ def _weight_names(config: Any) -> WeightNames:
         attention_norm, mlp_norm = "ln_attn", "ln_mlp"
     return WeightNames(
         embedding="transformer.word_embeddings",
-        attention_norm=BLOCK + attention_norm,
-        qkv=(BLOCK + "self_attention.query_key_value",),
-        attention_output=BLOCK + "self_attention.dense",
-        mlp_norm=mlp_norm and BLOCK + mlp_norm,
-        mlp_up=BLOCK + "mlp.dense_h_to_4h",
-        mlp_down=BLOCK + "mlp.dense_4h_to_h",
+        attention_norm=LAYER + attention_norm,
+        qkv=(LAYER + "self_attention.query_key_value",),
+        attention_output=LAYER + "self_attention.dense",
+        mlp_norm=mlp_norm and LAYER + mlp_norm,
+        mlp_up=LAYER + "mlp.dense_h_to_4h",
+        mlp_down=LAYER + "mlp.dense_4h_to_h",
         final_norm="transformer.ln_f",
         head="lm_head",
     )

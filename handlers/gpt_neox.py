@@ -9,8 +9,8 @@ from transformers import GPTNeoXConfig
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.positions import rope_of
-from utilities.model.spec import DecoderSpec, Layout, WeightNames, activation_named
+from utilities.model.positions import rope_from_config
+from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, find_activation
 from utilities.text.chat_templates import transcript
 
 LAYER = "gpt_neox.layers.{}."
@@ -35,6 +35,8 @@ class GptNeoxService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = GPTNeoXConfig(**checkpoint.config)
         heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+        rope = rope_from_config(config, head_dim, allow_partial=True)
+        layer = LayerSpec(Attention(heads, heads, head_dim, scale=head_dim**-0.5), rope)
         return DecoderSpec(
             # transformers 5 has renamed the head.
             names=replace(NAMES, head="lm_head") if "lm_head.weight" in checkpoint.tensor_names else NAMES,
@@ -42,11 +44,9 @@ class GptNeoxService(TextGenerationService):
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             mlp_size=config.intermediate_size,
-            layers=config.num_hidden_layers,
+            layers=[layer] * config.num_hidden_layers,
             max_positions=config.max_position_embeddings,
-            attention=Attention(heads, heads, head_dim, scale=head_dim**-0.5),
-            rope=rope_of(config, head_dim, partial=True),
-            activation=activation_named(config.hidden_act, "hidden_act"),
+            activation=find_activation(config.hidden_act, "hidden_act"),
             norm_eps=config.layer_norm_eps,
             rms_norm=False,
             norm_bias=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from transformers import LlamaConfig
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Activation, Attention, Rope
-from utilities.model.positions import rope_of
-from utilities.model.spec import DecoderSpec, Layout, WeightNames, unsupported
+from utilities.model.positions import rope_from_config
+from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, unsupported
 from utilities.text.chat_templates import LLAMA_2
 
-BLOCK = "transformer.h.{}."
+LAYER = "transformer.h.{}."
 DEFAULTS: dict[str, Any] = {
     "bias": True,
     "block_size": 4096,
@@ -49,27 +50,26 @@ class LitGptService(TextGenerationService):
         _refuse_unsupported(config)
         hidden, heads, biased = config["n_embd"], config["n_head"], config["bias"]
         head_dim = config.get("head_size") or hidden // heads
-        by_group = BLOCK.format(0) + "attn.attn.weight" in checkpoint.tensor_names  # up to LitGPT 0.5.4
-        names, rms_norm = _weight_names(config, by_group), config["norm_class_name"] == "RMSNorm"
+        by_group = LAYER.format(0) + "attn.attn.weight" in checkpoint.tensor_names  # up to LitGPT 0.5.4
+        names = _weight_names(config, by_group)
+        rms_norm = config["norm_class_name"] == "RMSNorm"
         gelu: Activation = "gelu_tanh" if config.get("gelu_approximate") == "tanh" else "gelu"
-        tables = [f"{name}.weight" for name in (names.embedding, names.head)]
+        attention = Attention(
+            heads=heads,
+            kv_heads=config.get("n_query_groups", heads),
+            head_dim=head_dim,
+            scale=config.get("attention_scores_scalar", head_dim) ** -0.5,
+            window=config.get("sliding_window_size"),
+        )
+        layer = LayerSpec(attention, _rope(config, int(config["rotary_percentage"] * head_dim)))
         return DecoderSpec(
             names=names,
             layout=Layout(qkv_by_group=by_group, adjacent_pairs=config.get("rope_interleave", False)),
-            vocab_size=config.get("padded_vocab_size")
-            or config["vocab_size"] + -config["vocab_size"] % config["padding_multiple"],
+            vocab_size=_padded_vocab_size(config),
             hidden_size=hidden,
             mlp_size=config.get("intermediate_size") or 4 * hidden,
-            layers=config["n_layer"],
+            layers=[layer] * config["n_layer"],
             max_positions=config["block_size"],
-            attention=Attention(
-                heads,
-                config.get("n_query_groups", heads),
-                head_dim,
-                scale=config.get("attention_scores_scalar", head_dim) ** -0.5,
-                window=config.get("sliding_window_size"),
-            ),
-            rope=_rope(config, int(config["rotary_percentage"] * head_dim)),
             activation="silu" if names.mlp_gate else gelu,
             norm_eps=config["norm_eps"],
             rms_norm=rms_norm,
@@ -80,8 +80,7 @@ class LitGptService(TextGenerationService):
             head_bias=config.get("lm_head_bias", False),
             qk_norm_per_head=config.get("norm_qk_type", "default") == "default",
             parallel_residual=config["parallel_residual"],
-            # It stores the head even when that is the embedding.
-            tied_head=bool(checkpoint.tensor_names) and torch.equal(*map(checkpoint.read, tables)),
+            tied_head=_head_is_the_embedding(checkpoint, names),
         )
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
@@ -93,7 +92,7 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
     for key, value in config.items():
         if (key in UNSUPPORTED and value) or value not in ALLOWED.get(key, [value]):
             raise unsupported(key, value, hint)
-    if "Gemma" in config.get("name", ""):  # by that alone LitGPT adds 1 to each norm's weight
+    if "Gemma" in config.get("name", ""):  # LitGPT adds 1 to each norm's weight in a model of this name
         raise unsupported("name", config["name"], hint)
     if config.get("rope_interleave") and config.get("norm_qk"):
         raise unsupported("rope_interleave", "true beside norm_qk", hint)
@@ -102,8 +101,22 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
         raise unsupported("sliding_window_indices", "only some layers", hint)
 
 
+def _padded_vocab_size(config: dict[str, Any]) -> int:
+    if config.get("padded_vocab_size"):
+        return int(config["padded_vocab_size"])
+    multiple: int = config["padding_multiple"]
+    return multiple * math.ceil(int(config["vocab_size"]) / multiple)
+
+
+def _head_is_the_embedding(checkpoint: Checkpoint, names: WeightNames) -> bool:
+    """Compare the two tensors, because LitGPT stores the head even when it is tied."""
+    if not checkpoint.tensor_names:
+        return False
+    return torch.equal(checkpoint.read(f"{names.embedding}.weight"), checkpoint.read(f"{names.head}.weight"))
+
+
 def _rope(config: dict[str, Any], columns: int) -> Rope:
-    """Its adjustments are transformers' scalings under other names."""
+    """Build the RoPE. LitGPT's `rope_adjustments` are transformers' scalings under other names."""
     if columns < 2 or columns % 2:
         raise unsupported("rotary_percentage", config["rotary_percentage"], "it must turn an even number of columns")
     scaling = dict(config.get("rope_adjustments") or {})
@@ -114,7 +127,7 @@ def _rope(config: dict[str, Any], columns: int) -> Rope:
     if "original_max_seq_len" in scaling:
         scaling["original_max_position_embeddings"] = scaling.pop("original_max_seq_len")
     positions = {"max_position_embeddings": config["block_size"], "rope_theta": float(config["rope_base"])}
-    rope = rope_of(LlamaConfig(head_dim=columns, rope_scaling=scaling or None, **positions), columns)
+    rope = rope_from_config(LlamaConfig(head_dim=columns, rope_scaling=scaling or None, **positions), columns)
     return Rope(rope.frequencies / config["rope_condense_ratio"])
 
 
@@ -122,14 +135,14 @@ def _weight_names(config: dict[str, Any], by_group: bool) -> WeightNames:
     gated = config["mlp_class_name"] == "LLaMAMLP"
     return WeightNames(
         embedding="transformer.wte",
-        attention_norm=BLOCK + "norm_1",
-        qkv=(BLOCK + ("attn.attn" if by_group else "attn.qkv"),),
-        qk_norms=(BLOCK + "attn.norm_q", BLOCK + "attn.norm_k") if config.get("norm_qk") else None,
-        attention_output=BLOCK + "attn.proj",
-        mlp_norm=None if config.get("shared_attention_norm") else BLOCK + "norm_2",
-        mlp_gate=BLOCK + "mlp.fc_1" if gated else None,
-        mlp_up=BLOCK + ("mlp.fc_2" if gated else "mlp.fc"),
-        mlp_down=BLOCK + "mlp.proj",
+        attention_norm=LAYER + "norm_1",
+        qkv=(LAYER + ("attn.attn" if by_group else "attn.qkv"),),
+        qk_norms=(LAYER + "attn.norm_q", LAYER + "attn.norm_k") if config.get("norm_qk") else None,
+        attention_output=LAYER + "attn.proj",
+        mlp_norm=None if config.get("shared_attention_norm") else LAYER + "norm_2",
+        mlp_gate=LAYER + "mlp.fc_1" if gated else None,
+        mlp_up=LAYER + ("mlp.fc_2" if gated else "mlp.fc"),
+        mlp_down=LAYER + "mlp.proj",
         final_norm="transformer.ln_f",
         head="lm_head",
     )

@@ -9,8 +9,8 @@ from transformers import LlamaConfig, MistralConfig
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.positions import rope_of
-from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
+from utilities.model.positions import rope_from_config
+from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, unsupported
 from utilities.text.chat_templates import LLAMA_2
 
 CONFIGS = {"llama": LlamaConfig, "mistral": MistralConfig}
@@ -40,20 +40,20 @@ class LlamaService(TextGenerationService):
 
 
 def llama_spec(config: Any, window: int | None) -> DecoderSpec:
+    """Translate a config in Llama's terms. The families that descend from Llama start from this."""
     if len(set(getattr(config, "layer_types", None) or ())) > 1:
         raise unsupported("layer_types", "a mix of kinds")
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    attention = Attention(heads, config.num_key_value_heads, head_dim, scale=head_dim**-0.5, window=window)
     return DecoderSpec(
         names=NAMES,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
-        layers=config.num_hidden_layers,
+        layers=[LayerSpec(attention, rope_from_config(config, head_dim))] * config.num_hidden_layers,
         max_positions=config.max_position_embeddings,
-        attention=Attention(heads, config.num_key_value_heads, head_dim, scale=head_dim**-0.5, window=window),
-        rope=rope_of(config, head_dim),
-        activation=activation_named(config.hidden_act, "hidden_act"),
+        activation=find_activation(config.hidden_act, "hidden_act"),
         norm_eps=config.rms_norm_eps,
         rms_norm=True,
         qkv_bias=getattr(config, "attention_bias", False),

@@ -11,11 +11,11 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.kernels.interface import Attention
 from utilities.model.positions import alibi_slopes
-from utilities.model.spec import DecoderSpec, WeightNames, activation_named, unsupported
+from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, unsupported
 from utilities.text.chat_templates import CHATML
 
 LENGTH_VARIABLE = "MAXIMUM_INPUT_SEQUENCE_LENGTH"
-BLOCK = "transformer.blocks.{}."
+LAYER = "transformer.blocks.{}."
 NORM_TYPES = ("layernorm", "low_precision_layernorm", "rmsnorm", "low_precision_rmsnorm", "triton_rmsnorm")
 UNSUPPORTED = (
     "prefix_lm",
@@ -56,21 +56,21 @@ class MptService(TextGenerationService):
         if config["ffn_act_fn"].get("approximate") == "tanh":
             activation = "gelu_pytorch_tanh"
         logit_scale = config.get("logit_scale", 1.0)
+        attention = Attention(
+            heads=heads,
+            kv_heads=_kv_heads(config),
+            head_dim=head_dim,
+            scale=config.get("softmax_scale", head_dim**-0.5),
+            slopes=alibi_slopes(heads, config["alibi_bias_max"]) if config["alibi"] else None,
+        )
         return DecoderSpec(
             names=_weight_names(config),
             vocab_size=config["vocab_size"],
             hidden_size=hidden,
             mlp_size=config.get("ffn_hidden_size") or int(hidden * config["expansion_ratio"]),
-            layers=config["n_layers"],
+            layers=[LayerSpec(attention)] * config["n_layers"],
             max_positions=_max_positions(config),
-            attention=Attention(
-                heads=heads,
-                kv_heads=_kv_heads(config),
-                head_dim=head_dim,
-                scale=config.get("softmax_scale", head_dim**-0.5),
-                slopes=alibi_slopes(heads, config["alibi_bias_max"]) if config["alibi"] else None,
-            ),
-            activation=activation_named(activation, "ffn_act_fn"),
+            activation=find_activation(activation, "ffn_act_fn"),
             norm_eps=config.get("norm_eps", config.get("layer_norm_epsilon", 1e-5)),
             rms_norm=rms_norm,
             norm_bias=biased and not rms_norm,
@@ -84,7 +84,7 @@ class MptService(TextGenerationService):
         )
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
-        """Its MPT class is right for mpt-7b's options, and silently ignores most others."""
+        """Whether the config has only mpt-7b's options. transformers' MPT class silently ignores most others."""
         config = _flat_config(checkpoint)
         plain = DEFAULTS | {"alibi": True, "no_bias": True, "learned_pos_emb": False, "norm_type": config["norm_type"]}
         extras = (*UNSUPPORTED, "qk_ln", "qk_gn", "logit_scale", "norm_eps", "head_dim", "attention_bias")
@@ -93,11 +93,11 @@ class MptService(TextGenerationService):
 
 
 def _flat_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """config.json with its sections merged, its nulls dropped and llm-foundry's defaults filled in."""
+    """Return config.json with its sections merged, its nulls dropped and llm-foundry's defaults filled in."""
     defaults = {
         # llm-foundry and transformers disagree on these two defaults, so the tensors decide.
         "alibi": "transformer.wpe.weight" not in checkpoint.tensor_names,
-        "no_bias": BLOCK.format(0) + "ffn.up_proj.bias" not in checkpoint.tensor_names,
+        "no_bias": LAYER.format(0) + "ffn.up_proj.bias" not in checkpoint.tensor_names,
         **DEFAULTS,
     }
     sections = (
@@ -134,6 +134,7 @@ def _kv_heads(config: dict[str, Any]) -> int:
 
 
 def _max_positions(config: dict[str, Any]) -> int:
+    """Return the trained length, or the one that JumpStart's environment variable asks for."""
     trained: int = config["max_seq_len"]
     asked = os.environ.get(LENGTH_VARIABLE, "").strip()
     if not asked:
@@ -146,15 +147,15 @@ def _max_positions(config: dict[str, Any]) -> int:
 
 
 def _weight_names(config: dict[str, Any]) -> WeightNames:
-    attention, mlp = BLOCK + "attn.", BLOCK + "ffn."
+    attention, mlp = LAYER + "attn.", LAYER + "ffn."
     return WeightNames(
         embedding="transformer.wte",
         positions="transformer.wpe" if config["learned_pos_emb"] else None,
-        attention_norm=BLOCK + "norm_1",
+        attention_norm=LAYER + "norm_1",
         qkv=(attention + "Wqkv",) if config["fused_qkv"] else (attention + "Wq", attention + "Wk", attention + "Wv"),
         qk_norms=(attention + "q_ln", attention + "k_ln") if config.get("qk_ln") or config.get("qk_gn") else None,
         attention_output=attention + "out_proj",
-        mlp_norm=BLOCK + "norm_2",
+        mlp_norm=LAYER + "norm_2",
         mlp_gate=mlp + "gate_proj" if config["ffn_type"] == "mptglu" else None,
         mlp_up=mlp + "up_proj",
         mlp_down=mlp + "down_proj",

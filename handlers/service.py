@@ -28,12 +28,15 @@ from utilities.hooks import Hooks
 from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.lora.registry import Adapters
+from utilities.model.loading import weight_type
 from utilities.model.spec import DecoderSpec, unsupported
-from utilities.model.weights import as_stored, weight_type
+from utilities.model.weights import match_stored_names
 from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import ResponseStream, error_chunk
+from utilities.quantization import find_weight_format
+from utilities.quantization.formats import WeightFormat
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
 from utilities.text.chat_templates import PLAIN, Chat, ChatFormat
@@ -54,6 +57,7 @@ class TextGenerationService(ABC):
     chat_format: ClassVar[ChatFormat] = PLAIN  # for a checkpoint with no template of its own
     initialized = False
     spec: DecoderSpec | None = None  # None on transformers' own model
+    weight_format: WeightFormat | None = None  # None for floating point
 
     @abstractmethod
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
@@ -91,7 +95,7 @@ class TextGenerationService(ABC):
             settings.model,
             time.monotonic() - started,
             self.backend.description,
-            weight_type(self.spec, self.backend.dtype),
+            weight_type(self.backend.dtype, self.weight_format),
             self.engine.capacity.context,
             self.engine.capacity.pages * PAGE_TOKENS,
         )
@@ -148,7 +152,7 @@ class TextGenerationService(ABC):
             spec = self._checked_spec(checkpoint)
             if settings.places_layers:
                 raise UnsupportedError("option.device_map, max_memory and offload_folder work only there")
-            return replace(spec, int8=settings.quantize == "int8")
+            return spec
         except UnsupportedError as reason:
             brings_code = settings.trust_remote_code and "auto_map" in checkpoint.config
             if not (brings_code or self.transformers_is_faithful(checkpoint)):
@@ -172,6 +176,7 @@ class TextGenerationService(ABC):
             logger.warning("Using transformers, which is slower: %s. docs/models.md lists what is tuned.", choice)
             return load_with_transformers(self.settings, checkpoint)
         self.spec = choice
+        self.weight_format = find_weight_format(self.settings.quantize)
         if degree_of(self.settings) > 1:
             return load_across_ranks(self.settings, checkpoint, choice)
         return load_decoder(self.settings, choice, open_weights(self.settings, checkpoint, choice))
@@ -185,7 +190,7 @@ class TextGenerationService(ABC):
             spec = self.decoder_spec(checkpoint)
             if (quantization := checkpoint.config.get("quantization_config")) is not None:
                 raise unsupported("quantization_config", quantization.get("quant_method"))
-            return as_stored(spec, checkpoint)
+            return match_stored_names(spec, checkpoint)
         except LoadError:
             raise
         except Exception as error:  # a missing key, a wrong type, or transformers' own validation

@@ -1,4 +1,4 @@
-"""From what `MODEL` names to a folder of weights. An adapter is merged with its base, once, into the cache."""
+"""Resolve the model that the options name to a checkpoint's folder. If it is a LoRA adapter, merge it first."""
 
 from __future__ import annotations
 
@@ -29,8 +29,11 @@ MERGE_VERSION = 1  # raise it when a merge of the same files would differ
 
 
 def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
-    """Without weights, an adapter's base stands for it."""
-    with_weights &= settings.load_format != "dummy"
+    """Return the folder to load. An adapter is merged with its base once, into the cache.
+
+    A caller that needs no weights gets an adapter's base instead, so that nothing is merged.
+    """
+    with_weights = with_weights and settings.load_format != "dummy"
     folder = locate(settings, with_weights=with_weights)
     if not is_adapter(folder):
         if with_weights and (folder / ADAPTER_CONFIG).is_file():
@@ -51,6 +54,7 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
 
 
 def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> Path:
+    """Return the folder of an adapter's base model: `option.base_model`, or else the one that its config names."""
     if not (adapter / ADAPTER_CONFIG).is_file():
         raise LoadError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG}")
     config = read_json(adapter / ADAPTER_CONFIG)
@@ -58,7 +62,8 @@ def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> 
     remedy = "Name it with option.base_model, or to djl-llm merge with --base"
     if not isinstance(base, str) or not base:
         raise LoadError(f"{adapter / ADAPTER_CONFIG} names no base model. {remedy}")
-    base = str(settings.path(base)) if settings.model_dir and settings.path(base).is_dir() else base
+    if settings.model_dir and settings.path(base).is_dir():
+        base = str(settings.path(base))
     revision = None if settings.base_model else config.get("revision")
     try:
         base_settings = Settings(model_id=base, revision=revision, trust_remote_code=settings.trust_remote_code)
@@ -68,7 +73,8 @@ def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> 
 
 
 def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> None:
-    # These bring torch, which the DJL launcher otherwise has no use for.
+    """Write the adapter merged with its base to `out`, whole or not at all."""
+    # Imported here, because they import torch, which the DJL launcher does not otherwise need.
     from utilities.checkpoint.reader import Checkpoint
     from utilities.lora.merging import write_merged
     from utilities.lora.peft import PeftAdapter
@@ -79,7 +85,7 @@ def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> N
 
 
 def _fingerprint(adapter: Path, base: Path) -> str:
-    """Of the files that a merge reads. A training run goes on writing others beside them."""
+    """Hash the size and time of the files that a merge reads. A training run goes on writing others beside them."""
     files = (
         small_files(adapter, patterns=[*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES])
         + small_files(base)

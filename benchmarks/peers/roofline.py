@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.peers import installation
 from benchmarks.peers.results import Peaks
 from handlers.bench.workloads import Job, Timing, Workload
-from utilities.quantization.int8 import BYTES_PER_WEIGHT
+from utilities.quantization.int8 import INT8
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Shape:
 
 def bound(workload: Workload, shape: Shape, peaks: Peaks, int8: bool) -> float:
     """Each phase takes the longer of its arithmetic and of reading the weights once for each step."""
-    weight_bytes = (shape.every_token + shape.sampled_token) * (BYTES_PER_WEIGHT if int8 else 2)
+    weight_bytes = (shape.every_token + shape.sampled_token) * (INT8.bytes_per_weight if int8 else 2)
 
     def seconds(jobs: list[Job], steps: float) -> float:
         lengths = [len(job.prompt) + job.new_tokens - 1 for job in jobs]

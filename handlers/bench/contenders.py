@@ -16,7 +16,8 @@ from handlers.families import service_for
 from handlers.service import TextGenerationService
 from utilities.errors import LoadError
 from utilities.kernels.interface import dtype_name
-from utilities.model.weights import weight_bytes, weight_type
+from utilities.model.loading import weight_type
+from utilities.model.parameters import weight_bytes
 from utilities.settings import Settings
 from utilities.types import Failed, Request, Stopping
 
@@ -33,10 +34,10 @@ class EngineContender:
         backend = service.backend
         if service.spec is None:
             raise LoadError("This model runs on transformers itself, so there is nothing to compare")
-        self.description = f"{backend.description}, {weight_type(service.spec, backend.dtype)} weights"
-        self.weight_bytes = weight_bytes(service.spec, backend.dtype)
+        self.description = f"{backend.description}, {weight_type(backend.dtype, service.weight_format)} weights"
+        self.weight_bytes = weight_bytes(service.spec, backend.dtype, service.weight_format)
         # An embedding that is not also the head is only looked up, so a decode step does not read it.
-        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.dtype)
+        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.dtype, service.weight_format)
         self.context = service.engine.capacity.context
         self.vocab_size = service.vocabulary.size
         self.device = str(backend.device)

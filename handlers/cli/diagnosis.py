@@ -21,10 +21,12 @@ from utilities.kernels.gpu import flash_wheels
 from utilities.kernels.interface import Attention, Backend
 from utilities.machine import available_memory, usable_cores
 from utilities.model.backend_selection import select_backend, wheel_folders
+from utilities.model.loading import weight_type
+from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
-from utilities.model.spec import DecoderSpec, WeightNames
-from utilities.model.weights import weight_bytes, weight_type
+from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
 from utilities.model_source import checkpoint_folder
+from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 PACKAGES = ("djl-llm-handlers", "torch", "transformers", "triton", "flash-attn")
@@ -34,9 +36,8 @@ ORDINARY_MODEL = DecoderSpec(
     vocab_size=128,
     hidden_size=256,
     mlp_size=256,
-    layers=1,
+    layers=[LayerSpec(Attention(heads=2, kv_heads=1, head_dim=128, scale=128**-0.5))],
     max_positions=128,
-    attention=Attention(heads=2, kv_heads=1, head_dim=128, scale=128**-0.5),
     activation="silu",
     norm_eps=1e-5,
     rms_norm=True,
@@ -82,17 +83,19 @@ def _describe(properties: Mapping[str, str], settings: Settings) -> tuple[Decode
 
 
 def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[str, Any]) -> None:
-    memory, weights = Memory.of(backend.device), weight_bytes(spec, backend.dtype)
-    token_bytes = backend.page_bytes(spec.layers, spec.attention) // PAGE_TOKENS
+    weight_format = find_weight_format(settings.quantize)
+    memory = Memory.of(backend.device)
+    weights = weight_bytes(spec, backend.dtype, weight_format)
+    token_bytes = backend.page_bytes(len(spec.layers), spec.head_shape) // PAGE_TOKENS
     report |= {
-        "dtype": weight_type(spec, backend.dtype),
+        "dtype": weight_type(backend.dtype, weight_format),
         "weight_bytes": weights,
         "free_bytes": memory.free,
         "kv_bytes_per_token": token_bytes,
         "fits": False,
     }
     if weights > memory.free:
-        raise LoadError(f"The weights do not fit. {weights_remedy(spec, backend.dtype)}")
+        raise LoadError(f"The weights do not fit. {weights_remedy(spec, backend.dtype, weight_format)}")
     capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory(memory.free - weights, memory.total))
     report |= {"fits": True, "kv_cache_tokens": capacity.pages * PAGE_TOKENS, "tokens_per_request": capacity.context}
 

@@ -15,7 +15,7 @@ from handlers.packaging.targets import Target
 from utilities.checkpoint.files import ADAPTER_CONFIG, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
-from utilities.kernels.cpu.build import INSTRUCTION_SETS, BuildError
+from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
 from utilities.kernels.cpu.library import library_file
 from utilities.lora.peft import PeftAdapter
 from utilities.lora.registry import FOLDER, adapters_in, refusal
@@ -77,7 +77,9 @@ def _code() -> dict[str, Path]:
         if file.suffix in CODE_SUFFIXES and "shipped" not in file.parts[-2:]
     }
     try:
-        return code | {f"utilities/kernels/cpu/{file.name}": file for file in map(library_file, INSTRUCTION_SETS)}
+        return code | {
+            f"utilities/kernels/cpu/{file.name}": file for file in map(library_file, buildable_instruction_sets())
+        }
     except BuildError as error:
         logger.warning("The package has no C++ kernels, so a CPU will be slower, because %s", error)
         return code

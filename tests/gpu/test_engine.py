@@ -18,7 +18,7 @@ from utilities.errors import LoadError
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.gpu_info import INTERPRETER
 from utilities.model import backend_selection
-from utilities.model.weights import tensor_shapes
+from utilities.model.parameters import tensor_shapes
 from utilities.types import Request, Stopping
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -6,6 +6,8 @@ A script, because Triton decides on import whether it interprets or compiles.
 import json
 import sys
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,8 +19,9 @@ from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope
 from utilities.model.loading import assemble_decoder
-from utilities.model.spec import DecoderSpec, WeightNames
-from utilities.model.weights import tensor_shapes
+from utilities.model.parameters import tensor_shapes
+from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
+from utilities.quantization.int8 import INT8
 
 POINTERS = {
     torch.float16: "*fp16",
@@ -31,38 +34,41 @@ POINTERS = {
 NAMES = WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head")
 
 
+def decoder(attention, rope=None, **changes):
+    hidden = attention.query_width
+    layers = [LayerSpec(attention, rope)] * 2
+    spec = DecoderSpec(NAMES, 50432, hidden, 4 * hidden, layers, 2048, "gelu", 1e-5, rms_norm=False, tied_head=True)
+    return replace(spec, **changes)
+
+
 def mpt(heads, head_dim, **changes):
-    attention = Attention(heads, heads, head_dim, head_dim**-0.5, slopes=torch.ones(heads))
-    hidden = heads * head_dim
-    return replace(
-        DecoderSpec(NAMES, 50432, hidden, 4 * hidden, 2, 2048, attention, "gelu", 1e-5, False, True), **changes
-    )
+    return decoder(Attention(heads, heads, head_dim, head_dim**-0.5, slopes=torch.ones(heads)), **changes)
 
 
 def llama(heads, kv_heads, head_dim, mlp_size, window=None, activation="silu"):
     attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window)
-    names, rope = replace(NAMES, mlp_gate="{}.gate"), Rope(torch.ones(head_dim // 2))
-    return mpt(
-        heads,
-        head_dim,
-        names=names,
-        attention=attention,
-        rope=rope,
-        mlp_size=mlp_size,
-        rms_norm=True,
-        activation=activation,
-    )
+    names = replace(NAMES, mlp_gate="{}.gate")
+    rope = Rope(torch.ones(head_dim // 2))
+    return decoder(attention, rope, names=names, mlp_size=mlp_size, rms_norm=True, activation=activation)
+
+
+class Model(NamedTuple):
+    spec: DecoderSpec
+    dtype: torch.dtype
+    weight_format: object = None
 
 
 MODELS = [
-    (mpt(32, 128), torch.bfloat16),  # MPT-7B
-    (mpt(64, 112, activation="relu"), torch.float16),  # MPT-30B
-    (mpt(32, 80, norm_bias=True, names=replace(NAMES, qk_norms=("{}.q", "{}.k"))), torch.float16),  # replit's heads
-    (llama(32, 8, 128, 14336), torch.bfloat16),  # Llama-3-8B
-    (llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
-    (replace(llama(9, 3, 64, 1536), int8=True), torch.bfloat16),  # SmolLM2-135M
-    (mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
-    (llama(16, 8, 256, 14336, activation="gelu_tanh"), torch.bfloat16),  # the largest head
+    Model(mpt(32, 128), torch.bfloat16),  # MPT-7B
+    Model(mpt(64, 112, activation="relu"), torch.float16),  # MPT-30B
+    Model(
+        mpt(32, 80, norm_bias=True, names=replace(NAMES, qk_norms=("{}.q", "{}.k"))), torch.float16
+    ),  # replit's heads
+    Model(llama(32, 8, 128, 14336), torch.bfloat16),  # Llama-3-8B
+    Model(llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
+    Model(llama(9, 3, 64, 1536), torch.bfloat16, INT8),  # SmolLM2-135M
+    Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
+    Model(llama(16, 8, 256, 14336, activation="gelu_tanh"), torch.bfloat16),  # the largest head
 ]
 
 
@@ -84,12 +90,12 @@ def launches(capability):
         recorded[source.hash(), str(options)] = source, options
 
     triton.JITFunction.run = record
-    for spec, dtype in MODELS:
+    for spec, dtype, weight_format in MODELS:
         gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
-        backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.attention)
-        decoder = assemble_decoder(ShapesOnly(spec, backend.dtype), spec, backend)
-        cache = backend.new_cache(spec.layers, spec.attention, 8)
-        step = backend.compile(lambda ops: decoder.forward(ops, cache), StepLimits(128, 2, 8))  # noqa: B023
+        backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.head_shape)
+        loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), spec, backend, weight_format)
+        cache = backend.new_cache(len(spec.layers), spec.head_shape, 8)
+        step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8))
         step(
             Batch.of(
                 [

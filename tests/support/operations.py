@@ -14,7 +14,7 @@ from utilities.kernels.interface import Attention, Norm, Rope
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.model.positions import alibi_slopes
 from utilities.quantization.formats import Projection
-from utilities.quantization.int8 import quantized
+from utilities.quantization.int8 import INT8
 
 LINEAR_OPTIONS = st.fixed_dictionaries(
     {
@@ -50,7 +50,7 @@ def check_linear(backend, rows, inputs, outputs, options, tolerance):
     )
 
     if options["int8"]:
-        main, gate = (quantized(each, backend.device) for each in (main, gate))
+        main, gate = (INT8.quantize(each, backend.device) for each in (main, gate))
         # The C++ kernels scale a row's peak to 32767 = 217 * 151 and round, which loses nothing of these.
         x = (x * 64).round().clamp(-217, 217) / 64
         x[range(rows), torch.randint(inputs, [rows])] = -217 / 64

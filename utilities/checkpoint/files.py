@@ -13,54 +13,72 @@ from huggingface_hub import snapshot_download
 from utilities.errors import LoadError, one_line
 from utilities.settings import Settings
 
-TOKENIZER_FILES = (
-    "tokenizer* special_tokens_map.json added_tokens.json vocab.* merges.txt *.model chat_template.*".split()
-)
-SMALL_FILES = [*"config.json generation_config.json quant*_config.json model_config.yaml".split(), *TOKENIZER_FILES]
+# These two are glob patterns. The small files are all that a model needs beside its weights.
+TOKENIZER_FILES = [
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "chat_template.*",
+]
+SMALL_FILES = ["config.json", "generation_config.json", "quant*_config.json", "model_config.yaml", *TOKENIZER_FILES]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
-ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+LITGPT_CONFIG = "model_config.yaml"
+LITGPT_WEIGHTS = "lit_model.pth"
 
 
 def locate(settings: Settings, *, with_weights: bool = True) -> Path:
-    """The folder that holds the model, downloaded first if it is a Hub id. Its code comes only if it is trusted."""
-    model, revision = settings.model, settings.revision
-    folder = Path(model).expanduser()
+    """Return the folder that holds the model, downloading it first if it is a Hub id."""
+    folder = Path(settings.model).expanduser()
     if folder.is_dir():
-        if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, LITGPT_CONFIG)):
-            inside = ", ".join(sorted(found.parent.name for found in folder.glob("*/*config.json"))[-3:])
-            remedy = (
-                f"Name a folder inside it, such as {inside}"
-                if inside
-                else "Set option.model_id to a Hub id or a checkpoint's folder"
-            )
-            raise LoadError(f"{folder} has no config.json. {remedy}")
+        _require_config(folder)
         return folder
-    if model.startswith(("/", ".", "~")):
-        raise LoadError(f"{model} is not a folder")
+    if settings.model.startswith(("/", ".", "~")):
+        raise LoadError(f"{settings.model} is not a folder")
+    return _download_model(settings, with_weights)
+
+
+def _require_config(folder: Path) -> None:
+    """Raise if the folder holds no model. People often name a training run's folder, so point at what is inside."""
+    if any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, LITGPT_CONFIG)):
+        return
+    subfolders = sorted(config.parent.name for config in folder.glob("*/*config.json"))
+    if subfolders:
+        raise LoadError(f"{folder} has no config.json. Name a folder inside it, such as {', '.join(subfolders[-3:])}")
+    raise LoadError(f"{folder} has no config.json. Set option.model_id to a Hub id or a checkpoint's folder")
+
+
+def _download_model(settings: Settings, with_weights: bool) -> Path:
+    """Download the small files, any code that is trusted, and the weights in the first format that is there."""
     code = ["*.py"] if settings.trust_remote_code else []
-    folder = _download(model, revision, [*SMALL_FILES, ADAPTER_CONFIG, "*.index.json", *code])
-    choices = [*WEIGHT_FILES, LITGPT_WEIGHTS, *ADAPTER_FILES]
-    for name in choices if with_weights else ():
-        _download(model, revision, [file.name for file in _files_of(folder, name)])
-        if all(file.is_file() for file in _files_of(folder, name)):
-            break
+    folder = _download(settings, [*SMALL_FILES, ADAPTER_CONFIG, "*.index.json", *code])
+    if with_weights:
+        for name in (*WEIGHT_FILES, LITGPT_WEIGHTS, *ADAPTER_FILES):
+            files = _expected_files(folder, name)
+            _download(settings, [file.name for file in files])
+            if all(file.is_file() for file in files):
+                break
     return folder
 
 
 def is_adapter(folder: Path) -> bool:
-    """Trainers often leave a config.json beside an adapter, so it takes whole weights to make it anything else."""
+    """Whether the folder holds an adapter and no full weights. Trainers often leave a config.json beside one."""
     has_weights = any(any(folder.glob(f"{name}*")) for name in WEIGHT_FILES)
     return (folder / ADAPTER_CONFIG).is_file() and not has_weights
 
 
 def is_litgpt(folder: Path) -> bool:
-    """LitGPT keeps the config.json, and at first the weights, of the checkpoint that it converted."""
+    """Whether the folder is LitGPT's. It may still hold the config.json and weights that it was converted from."""
     has_weights = any(folder.glob(f"{LITGPT_WEIGHTS}*"))
     return (folder / LITGPT_CONFIG).is_file() and (has_weights or not (folder / "config.json").is_file())
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """Return config.json, or LitGPT's YAML config with a `model_type` added."""
     if not is_litgpt(folder):
         return read_json(folder / "config.json")
     try:
@@ -70,22 +88,25 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def small_files(folder: Path, with_code: bool = False, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
-    """By name, since a training run's folder also holds data and logs."""
-    found = {file for pattern in (*patterns, *["*.py"] * with_code) for file in folder.glob(pattern)}
+    """Return the model's files other than its weights. It goes by name, since a run's folder also has data and logs."""
+    if with_code:
+        patterns = [*patterns, "*.py"]
+    found = {file for pattern in patterns for file in folder.glob(pattern)}
     return sorted(file for file in found if file.is_file())
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Return the files that hold the weights, preferring safetensors, or raise with what is missing."""
     if is_litgpt(folder):
         if not (folder / LITGPT_WEIGHTS).is_file():
             raise LoadError(f"{folder} has no {LITGPT_WEIGHTS}. After a LoRA run, litgpt merge_lora writes it")
         return [folder / LITGPT_WEIGHTS]
     for name in WEIGHT_FILES:
-        if all(file.is_file() for file in _files_of(folder, name)):
-            return _files_of(folder, name)
+        if all(file.is_file() for file in _expected_files(folder, name)):
+            return _expected_files(folder, name)
     for name in WEIGHT_FILES:
         if (folder / f"{name}.index.json").is_file():
-            missing = ", ".join(file.name for file in _files_of(folder, name) if not file.is_file())
+            missing = ", ".join(file.name for file in _expected_files(folder, name) if not file.is_file())
             raise LoadError(f"{folder} lacks {missing}, which {name}.index.json lists")
     raise LoadError(f"{folder} has no weights: expected model.safetensors or pytorch_model.bin, whole or sharded")
 
@@ -100,15 +121,16 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _files_of(folder: Path, name: str) -> list[Path]:
-    """Where the weights would be in this format, whether or not they are there."""
+def _expected_files(folder: Path, name: str) -> list[Path]:
+    """Return the file called `name`, or else the shards that its index lists, whether or not they exist."""
     index = folder / f"{name}.index.json"
     sharded = index.is_file() and not (folder / name).is_file()
     shards = read_json(index).get("weight_map", {}).values() if sharded else ()
     return sorted({folder / shard for shard in shards}) or [folder / name]
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(settings: Settings, patterns: list[str]) -> Path:
+    model, revision = settings.model, settings.revision
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the Hub client's errors share no base class across its versions

@@ -1,4 +1,4 @@
-"""A checkpoint's config and tensors."""
+"""Read a checkpoint's config and tensors, from safetensors or pickle files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from utilities.errors import LoadError
 
 
 class Checkpoint:
-    """Each read maps its file anew, so a tensor's pages leave the process as soon as the tensor is dropped."""
+    """A model's folder, from which tensors are read one at a time.
+
+    Each read maps its file again, so a tensor's memory leaves the process as soon as the tensor is dropped.
+    """
 
     def __init__(self, folder: Path, *, with_weights: bool = True) -> None:
         self.folder = folder
@@ -30,7 +33,7 @@ class Checkpoint:
 
     @property
     def stated_dtype(self) -> torch.dtype:
-        """For when there are no weights to look at."""
+        """The type that the config claims for the weights, for use when there are no weights to look at."""
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(str(stated), torch.float16)
 
@@ -59,6 +62,7 @@ class Checkpoint:
 
 
 def read_tensors(file: Path) -> dict[str, torch.Tensor]:
+    """Read every tensor of one small file."""
     with _reading(file):
         tensors = load_file(file) if file.suffix == ".safetensors" else _unpickle(file)
         return {name: tensor.detach() for name, tensor in tensors.items()}
@@ -72,6 +76,7 @@ def _unpickle(file: Path) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def _reading(file: Path) -> Iterator[None]:
+    """Turn any failure to read the file into a `LoadError` that names it."""
     try:
         yield
     except Exception as error:  # pickle, zip and safetensors each raise kinds of their own

@@ -25,10 +25,11 @@ from utilities.errors import LoadError, RequestError
 from utilities.kernels.batch import Adapter, Batch
 from utilities.kernels.interface import Backend, Norm
 from utilities.lora.peft import Delta
-from utilities.lora.serving import fuse_deltas
-from utilities.model.sharding import Shard, ShardedWeights, part_of
+from utilities.lora.serving import fuse_deltas, shard_deltas
+from utilities.model.parameters import weight_bytes
+from utilities.model.sharding import Shard, ShardedWeights, split_range
 from utilities.model.spec import DecoderSpec
-from utilities.model.weights import weight_bytes
+from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -37,8 +38,9 @@ logger = logging.getLogger(__name__)
 class Rank:
     def __init__(self, group: Group, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> None:
         self._group, self.shard = group, Shard(spec, group.place.rank, group.place.size)
-        self.leads, self.sharing_the_machine = group.place.rank == 0, group.place.local_size
+        self.is_leader, self.sharing_the_machine = group.place.rank == 0, group.place.local_size
         self.vocab_size = spec.vocab_size
+        self._weight_format = find_weight_format(settings.quantize)
         weights = ShardedWeights(open_weights(settings, checkpoint, spec), self.shard)
         self.loaded = load_decoder(settings, self.shard.spec, weights, peers=self)
         assert isinstance(self.loaded.runner, DecoderRunner)
@@ -47,9 +49,11 @@ class Rank:
     def agree(self, backend: Backend, capacity: Capacity) -> Capacity:
         """Rank 0's page numbers must exist everywhere, and graphs must be captured in step."""
         self._backend = backend
-        types = (type(backend), backend.dtype, self.shard.spec.int8, backend.device.type)
+        types = (type(backend), backend.dtype, self._weight_format, backend.device.type)
         plan = (*types, capacity.prefill_tokens, capacity.sequences)
-        reports = self._group.share("load", (plan, capacity, weight_bytes(self.shard.spec, backend.dtype)))
+        reports = self._group.share(
+            "load", (plan, capacity, weight_bytes(self.shard.spec, backend.dtype, self._weight_format))
+        )
         plans, capacities, self.weight_bytes = zip(*reports, strict=True)
         if len(set(plans)) > 1:
             raise LoadError("The ranks differ in their back end, dtype or batch limits. Give them the same options")
@@ -57,26 +61,21 @@ class Rank:
             capacity, context=min(each.context for each in capacities), pages=min(each.pages for each in capacities)
         )
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         return self._group.sum(tensor)
 
-    def normalise(self, norm: Norm, of_keys: bool, x: Tensor) -> Tensor:
+    def norm_across_ranks(self, norm: Norm, of_keys: bool, x: Tensor) -> Tensor:
         """A norm over a row of queries or keys whose other columns are on other ranks."""
         values, width = x.float(), self.shard.whole.qkv_widths[of_keys]
         moments = torch.stack([values.sum(-1), values.square().sum(-1)]) / (self.shard.kv_copies if of_keys else 1)
-        mean, mean_square = self.sum(moments)[..., None] / width
+        mean, mean_square = self.all_reduce(moments)[..., None] / width
         if norm.subtract_mean:
             values, mean_square = values - mean, (mean_square - mean.square()).clamp(min=0)
         values = values * torch.rsqrt(mean_square + norm.eps) * norm.weight
         return (values if norm.bias is None else values + norm.bias).to(x.dtype)
 
     def load_adapter(self, deltas: dict[str, Delta]) -> Adapter:
-        """Where the inputs are cut, each rank expands its part of the reduction, and the ranks' sum adds those up."""
-        shard, ours = self.shard, {}
-        for name, delta in deltas.items():
-            module = name.removesuffix(".weight")
-            ours[name] = replace(delta, down=shard.of_inputs(module, delta.down), up=shard.of_outputs(module, delta.up))
-        return self._backend.load_adapter(fuse_deltas(ours, shard.spec))
+        return self._backend.load_adapter(fuse_deltas(shard_deltas(deltas, self.shard), self.shard.spec))
 
     def drop_graphs(self) -> None:
         """NCCL cannot shut down while a CUDA graph that captured it is alive."""
@@ -92,7 +91,7 @@ class Rank:
         if not len(logits):
             return logits
         parts = self._group.gather(functional.pad(logits, (0, whole // ranks + 2 - logits.shape[1])).contiguous())
-        columns = [part[:, : len(part_of(whole, rank, ranks))] for rank, part in enumerate(parts)]
+        columns = [part[:, : len(split_range(whole, rank, ranks))] for rank, part in enumerate(parts)]
         return torch.cat(columns, dim=1) if parts else logits
 
 

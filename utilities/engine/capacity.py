@@ -69,7 +69,7 @@ class Footprint:
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
         activations = (6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size) * backend.dtype.itemsize
-        page_bytes = backend.page_bytes(spec.layers, spec.attention)
+        page_bytes = backend.page_bytes(len(spec.layers), spec.head_shape)
         return cls(
             backend.device, spec.max_positions, spec.reachable_positions, page_bytes, activations, spec.vocab_size
         )

@@ -23,13 +23,16 @@ from utilities.kernels.batch import PAGE_TOKENS, Adapter
 from utilities.kernels.interface import Backend
 from utilities.lora.peft import Delta, PeftAdapter
 from utilities.lora.registry import LoadedAdapter
-from utilities.lora.serving import digest_of, fuse_deltas, servable_deltas
+from utilities.lora.serving import fuse_deltas, hash_deltas, servable_deltas
 from utilities.model.backend_selection import select_backend, select_device
 from utilities.model.decoder import TensorParallelGroup
-from utilities.model.loading import assemble_decoder
+from utilities.model.loading import assemble_decoder, weight_type
+from utilities.model.parameters import weight_bytes
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
-from utilities.model.weights import RandomWeights, StoredWeights, Weights, weight_bytes, weight_type
+from utilities.model.weights import RandomWeights, StoredWeights, Weights
+from utilities.quantization import find_weight_format
+from utilities.quantization.formats import WeightFormat
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -66,8 +69,9 @@ def open_weights(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) 
 def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights, peers: LoadingPeers | None = None) -> Loaded:
     with _out_of_memory("checking the back end. Stop what else is using the card, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
-    with _out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
-        decoder = assemble_decoder(weights, spec, backend, peers)
+    weight_format = find_weight_format(settings.quantize)
+    with _out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype, weight_format)}"):
+        decoder = assemble_decoder(weights, spec, backend, weight_format, peers)
     memory = Memory.of(backend.device, peers.sharing_the_machine if peers else 1)
     footprint = Footprint.of(spec, backend)
     capacity = plan_capacity(settings, replace(footprint, vocab_size=peers.vocab_size) if peers else footprint, memory)
@@ -108,16 +112,17 @@ def load_adapter(
 ) -> LoadedAdapter:
     deltas = servable_deltas(PeftAdapter(folder), spec)
     with _out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
-        return LoadedAdapter(upload(deltas), digest_of(deltas))
+        return LoadedAdapter(upload(deltas), hash_deltas(deltas))
 
 
-def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:
+def weights_remedy(spec: DecoderSpec, dtype: torch.dtype, weight_format: WeightFormat | None) -> str:
     remedy = (
         "Lower option.dtype to fp16 or bf16"
-        if dtype == torch.float32 and not spec.int8
+        if dtype == torch.float32 and weight_format is None
         else "Raise option.tensor_parallel_degree, or set option.device_map=auto"
     )
-    return f"They take {weight_bytes(spec, dtype) / 1e9:.1f} GB in {weight_type(spec, dtype)}. {remedy}"
+    gigabytes = weight_bytes(spec, dtype, weight_format) / 1e9
+    return f"They take {gigabytes:.1f} GB in {weight_type(dtype, weight_format)}. {remedy}"
 
 
 @contextmanager

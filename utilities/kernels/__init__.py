@@ -1,1 +1,1 @@
-"""One set of operations (`interface`) and the back ends that implement it."""
+"""The operations that the decoder is written against (`interface`), and the three back ends that implement them."""

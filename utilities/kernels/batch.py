@@ -10,25 +10,24 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-PAGE_TOKENS = 32
-MAX_SCORED_ROWS = 64  # of a prompt whose own log-probabilities are wanted, in one step
+PAGE_TOKENS = 32  # the tokens in one page of the KV cache
+MAX_SCORED_ROWS = 64  # the prompt tokens whose log-probabilities one step can compute
 
-
-Adapter: TypeAlias = Any
+Adapter: TypeAlias = Any  # a LoRA adapter's weights, in the form that `Backend.load_adapter` returns
 
 
 class BatchEntry(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence: a chunk of its prompt, or its newest token and any draft tokens."""
 
     token_ids: Sequence[int]
-    start: int  # the position of the first
-    pages: Sequence[int]
-    sampled: int  # how many of the last of them need logits
+    start: int  # the position of the first token
+    pages: Sequence[int]  # the sequence's page table
+    sampled: int  # how many of the last tokens need logits
     adapter: Adapter | None = None
 
 
 class AdapterRun(NamedTuple):
-    """Neighbouring sequences with the same adapter."""
+    """The rows of neighbouring sequences that use the same LoRA adapter."""
 
     adapter: Adapter
     rows: slice
@@ -37,53 +36,58 @@ class AdapterRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, sequence after sequence, with no padding. Prefill and decode look alike."""
+    """One step's tokens, sequence after sequence, with no padding. Each token is a row, in prefill and decode alike."""
 
     token_ids: NDArray[np.int32]  # [tokens]
     positions: NDArray[np.int32]  # [tokens]
-    first_rows: NDArray[np.int32]  # [sequences + 1]
+    first_rows: NDArray[np.int32]  # [sequences + 1], like flash-attn's cu_seqlens
     page_table: NDArray[np.int32]  # [sequences, pages of the longest]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
     adapter_runs: Sequence[AdapterRun] = ()
 
     @classmethod
-    def of(cls, pieces: Sequence[BatchEntry]) -> Batch:
-        first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
-        page_table = np.zeros((len(pieces), max(len(piece.pages) for piece in pieces)), np.int32)
-        for row, piece in zip(page_table, pieces, strict=True):
-            row[: len(piece.pages)] = piece.pages
-        token_ids = [token for piece in pieces for token in piece.token_ids]
-        positions = [piece.start + offset for piece in pieces for offset in range(len(piece.token_ids))]
-        sampled_rows = [
-            row for piece, end in zip(pieces, first_rows[1:], strict=True) for row in range(end - piece.sampled, end)
-        ]
-        arrays = (_int32(token_ids), _int32(positions), _int32(first_rows), page_table, _int32(sampled_rows))
-        return cls(*arrays, _adapter_runs(pieces))
+    def of(cls, entries: Sequence[BatchEntry]) -> Batch:
+        """Flatten the entries into one batch, in their order."""
+        first_rows = [0, *accumulate(len(entry.token_ids) for entry in entries)]
+        page_table = np.zeros((len(entries), max(len(entry.pages) for entry in entries)), np.int32)
+        token_ids: list[int] = []
+        positions: list[int] = []
+        sampled_rows: list[int] = []
+        for index, entry in enumerate(entries):
+            token_ids += entry.token_ids
+            positions += range(entry.start, entry.start + len(entry.token_ids))
+            sampled_rows += range(len(token_ids) - entry.sampled, len(token_ids))
+            page_table[index, : len(entry.pages)] = entry.pages
+        return cls(
+            token_ids=np.array(token_ids, np.int32),
+            positions=np.array(positions, np.int32),
+            first_rows=np.array(first_rows, np.int32),
+            page_table=page_table,
+            sampled_rows=np.array(sampled_rows, np.int32),
+            adapter_runs=_find_adapter_runs(entries),
+        )
 
 
 @dataclass(frozen=True)
 class StepLimits:
-    """The most that any batch will hold."""
+    """Upper bounds on any batch, from which a back end sizes its buffers."""
 
     tokens: int
     sequences: int
-    pages: int  # a shared one counts for each sequence
+    pages: int  # a shared page counts once for each sequence that uses it
 
     @property
     def sampled(self) -> int:
         return self.sequences + MAX_SCORED_ROWS
 
 
-def _adapter_runs(pieces: Sequence[BatchEntry]) -> list[AdapterRun]:
-    runs, rows, sampled = [], slice(0, 0), slice(0, 0)
-    for _, group in groupby(pieces, key=lambda piece: id(piece.adapter)):
-        alike = list(group)
-        rows = slice(rows.stop, rows.stop + sum(len(piece.token_ids) for piece in alike))
-        sampled = slice(sampled.stop, sampled.stop + sum(piece.sampled for piece in alike))
-        if alike[0].adapter is not None:
-            runs.append(AdapterRun(alike[0].adapter, rows, sampled))
+def _find_adapter_runs(entries: Sequence[BatchEntry]) -> list[AdapterRun]:
+    runs = []
+    rows = sampled_rows = slice(0, 0)
+    for _, group in groupby(entries, key=lambda entry: id(entry.adapter)):
+        neighbours = list(group)
+        rows = slice(rows.stop, rows.stop + sum(len(entry.token_ids) for entry in neighbours))
+        sampled_rows = slice(sampled_rows.stop, sampled_rows.stop + sum(entry.sampled for entry in neighbours))
+        if neighbours[0].adapter is not None:
+            runs.append(AdapterRun(neighbours[0].adapter, rows, sampled_rows))
     return runs
-
-
-def _int32(values: Sequence[int]) -> NDArray[np.int32]:
-    return np.array(values, np.int32)

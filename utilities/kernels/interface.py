@@ -12,8 +12,8 @@ import torch
 from utilities.kernels.batch import Adapter, Batch, StepLimits
 from utilities.quantization.formats import Projection
 
-MAX_SLOT_RANK = 768  # of the adapters of one fused matrix, together
-UNLIMITED_WINDOW = 1 << 30
+MAX_SLOT_RANK = 768  # the sum of the LoRA ranks of the modules that one matrix fuses
+UNLIMITED_WINDOW = 1 << 30  # what the kernels get for attention with no sliding window
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 
@@ -22,23 +22,25 @@ Rows: TypeAlias = Any  # activations, [tokens, width]
 Matrix: TypeAlias = Any
 LayerCache: TypeAlias = Any
 
-
 # One forward pass. Its logits, [sampled rows, vocabulary], are on the device and valid until the next call.
 Step: TypeAlias = Callable[[Batch], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """What an adapter adds to one matrix: `up @ down`, and to its gate `gate @ down`."""
+    """What a LoRA adapter adds to one matrix: `up @ down`, and to the matrix's gate `gate @ down`."""
 
-    down: Projection
-    up: Projection
+    down: Projection  # LoRA's A
+    up: Projection  # LoRA's B, already scaled
     gate: Projection | None = None
 
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm, or RMSNorm without `subtract_mean`. A wider row is normalised in runs of the weight's length."""
+    """LayerNorm, or RMSNorm without `subtract_mean`.
+
+    A row that is wider than the weight is normalised in runs of the weight's length, such as head by head.
+    """
 
     weight: torch.Tensor  # fp32
     bias: torch.Tensor | None
@@ -46,29 +48,53 @@ class Norm:
     subtract_mean: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
-    """Rotary positions. Column i of a head is paired with column i + len(frequencies). Later columns do not turn."""
+    """Rotary position embeddings. Layers that share this object share one table of angles.
+
+    Column i of a head is paired with column i + len(frequencies). Any columns after those pairs are left alone.
+    """
 
     frequencies: torch.Tensor  # fp32
-    scale: float = 1.0
+    scale: float = 1.0  # multiplies the cosines and sines, as YaRN does
     stretch: float = 1.0  # how many times its config's positions the model may reach
 
 
 @dataclass(frozen=True)
-class Attention:
+class HeadShape:
+    """The sizes of a layer's attention heads, which also decide the size of its KV cache."""
+
     heads: int
     kv_heads: int
     head_dim: int
-    scale: float
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def queries_per_kv_head(self) -> int:
+        return self.heads // self.kv_heads
+
+
+@dataclass(frozen=True)
+class Attention(HeadShape):
+    """How one layer attends."""
+
+    scale: float  # multiplies each product of a query and a key
     window: int | None = None  # how many keys a query sees, its own included
     slopes: torch.Tensor | None = None  # ALiBi: fp32 [heads]
 
 
 class Operations(Protocol):
-    """The operations of one step, over that step's batch. None changes its inputs."""
+    """The operations of one step, over that step's batch. None changes its inputs, unless it says so."""
 
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows: ...
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
+        """Look up each token's embedding, and add that of its position if the model has learned ones."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
@@ -83,45 +109,52 @@ class Operations(Protocol):
         activation: Activation = "none",
         residual: Rows | None = None,
     ) -> Rows:
-        """Multiply, add the bias, then apply the keywords in order. A gated matrix activates its gate.
+        """Multiply by the matrix and add its bias, then apply the keywords in their order.
 
-        `lora_slot` is where in a row's adapter, if it has one, the change to this matrix is.
+        A row that has an adapter also gets the change that the adapter holds at `lora_slot`. A gated matrix applies
+        the activation to its gate, and multiplies its outputs by that.
         """
 
-    def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]: ...
+    def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
+        """Cut the columns into views of these widths."""
 
     def rotation(self, rope: Rope) -> Rows:
-        """The cosines, then the sines, of each token's angles."""
+        """Return the cosines, and then the sines, of each token's RoPE angles."""
 
     def attend(
         self, queries: Rows, keys: Rows, values: Rows, rotation: Rows | None, cache: LayerCache, attention: Attention
     ) -> Rows:
-        """Rotate, store the new keys and values in their pages, and attend causally over what is stored."""
+        """Apply RoPE, store the new keys and values in their pages, and attend causally over what is stored."""
 
-    def keep_sampled(self, x: Rows) -> Rows: ...
+    def keep_sampled(self, x: Rows) -> Rows:
+        """Drop the rows that need no logits. Every later operation must be on rows that were kept."""
 
-    def through(self, function: Callable[[torch.Tensor], torch.Tensor], x: Rows) -> Rows:
-        """Call torch code, such as a collective, that keeps the shape. Unlike the others, it may overwrite `x`."""
+    def call_torch(self, function: Callable[[torch.Tensor], torch.Tensor], x: Rows) -> Rows:
+        """Apply torch code that keeps the shape, such as an all-reduce. It may overwrite `x`."""
 
 
 class Backend(Protocol):
+    """Holds weights and the KV cache in its own layout, and runs the decoder's operations on them."""
+
     description: str
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the weights that are not quantized
     samples_on_device: bool
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
-        """Copy a layer, in `dtype` unless it is int8, into the back end's own memory."""
+        """Copy a linear layer, with its gate if it has one, into the back end's own memory."""
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> Adapter:
-        """Likewise. It may be called while a step runs, and the memory is freed with the result."""
+        """Copy a LoRA adapter into memory that is freed with the result. It may be called while a step runs."""
 
-    def page_bytes(self, layers: int, attention: Attention) -> int: ...
+    def page_bytes(self, layers: int, head_shape: HeadShape) -> int:
+        """Return the size of one page of the KV cache, over all layers."""
 
-    def new_cache(self, layers: int, attention: Attention, pages: int) -> Sequence[LayerCache]: ...
+    def new_cache(self, layers: int, head_shape: HeadShape, pages: int) -> Sequence[LayerCache]:
+        """Allocate the KV cache, and return each layer's part of it."""
 
     def compile(self, forward: Callable[[Operations], Rows], limits: StepLimits) -> Step:
-        """Make `forward` a function of a batch. It may write to the cache, so call this before any step."""
+        """Turn `forward` into a function of a batch. This may write to the KV cache, so call it before any step."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""Read a PEFT LoRA folder. What it changes is taken from its tensors, and by how much from its config."""
+"""Read a LoRA adapter that PEFT saved. Its tensors say which modules it changes, and its config by how much."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from utilities.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
-# Those that we act on, and those that matter only to training or that the tensors already show.
-UNDERSTOOD = frozenset(
+# The config keys that we act on, that matter only to training, or whose effect the tensors already show.
+KNOWN_KEYS = frozenset(
     """
     alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config
@@ -30,7 +30,9 @@ UNDERSTOOD = frozenset(
     """.split()
 )
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-KEY = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
+LORA_TENSOR = re.compile(
+    r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?"
+)
 WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 # What transformers puts before the names of the model without its head. Some checkpoints were saved without it.
 BASE_PREFIXES = ("transformer.", "model.", "gpt_neox.")
@@ -39,20 +41,27 @@ HEADS = ("lm_head", "embed_out")
 
 @dataclass(frozen=True)
 class Delta:
-    """In fp32. `up @ down` is the change to a weight of [outputs, inputs]."""
+    """An adapter's change to one module, in fp32. `up @ down` is added to a weight of [outputs, inputs]."""
 
-    down: Tensor
-    up: Tensor  # scaled
-    bias: Tensor | None  # scaled
+    down: Tensor  # lora_A
+    up: Tensor  # lora_B, scaled by alpha and the rank
+    bias: Tensor | None  # lora_B's, scaled likewise
     magnitude: Tensor | None  # DoRA's
     of_embedding: bool
 
+    @property
+    def rank(self) -> int:
+        return len(self.down)
+
 
 class PeftAdapter:
+    """An adapter's folder, read and checked: its `deltas` by module, and the tensors that it replaces whole."""
+
     def __init__(self, folder: Path) -> None:
         if not (folder / ADAPTER_CONFIG).is_file():
             raise LoadError(f"{folder} has no {ADAPTER_CONFIG}")
-        self.folder, self.config = folder, read_json(folder / ADAPTER_CONFIG)
+        self.folder = folder
+        self.config = read_json(folder / ADAPTER_CONFIG)
         _refuse_variants(self.config)
         file = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
         if file is None:
@@ -64,19 +73,21 @@ class PeftAdapter:
             name = key.removeprefix("base_model.model.")
             if not tensor.isfinite().all():
                 raise LoadError(f"{name} has values that are not finite")
-            if match := KEY.fullmatch(name):
-                parts[match[1]][match[2] + (match[3] or "")] = tensor.to(torch.float32, copy=True)
+            if match := LORA_TENSOR.fullmatch(name):
+                module, part, bias_suffix = match.groups(default="")
+                parts[module][part + bias_suffix] = tensor.to(torch.float32, copy=True)
             elif ".original_module." not in name:
                 self.replacements[WRAPPER.sub(".", name)] = tensor
         if not parts:
             raise LoadError(f"{file} holds no LoRA tensors")
-        self.deltas = {module: self._delta(module, tensors) for module, tensors in parts.items()}
+        self.deltas = {module: self._build_delta(module, tensors) for module, tensors in parts.items()}
 
-    def _delta(self, module: str, tensors: Mapping[str, Tensor]) -> Delta:
+    def _build_delta(self, module: str, tensors: Mapping[str, Tensor]) -> Delta:
         of_embedding = "embedding_A" in tensors
         down, up = (tensors.get(f"embedding_{part}" if of_embedding else part) for part in "AB")
-        rank, alpha = self._setting(module, "r", "rank_pattern"), self._setting(module, "lora_alpha", "alpha_pattern")
-        if down is None or up is None or down.ndim != 2 or up.ndim != 2 or not len(down) == up.shape[1] == rank:
+        rank = self._module_setting(module, "r", "rank_pattern")
+        alpha = self._module_setting(module, "lora_alpha", "alpha_pattern")
+        if down is None or up is None or (down.shape[:-1], up.shape[1:]) != ((rank,), (rank,)):
             raise LoadError(f"{module} should have a lora_A and a lora_B of rank {rank:g}, as {ADAPTER_CONFIG} says")
         if bool(self.config.get("use_dora")) != ("magnitude_vector" in tensors):
             raise LoadError(f"{module} should have a lora_magnitude_vector if, and only if, use_dora is set")
@@ -84,7 +95,8 @@ class PeftAdapter:
         bias = tensors["B.bias"] * scale if "B.bias" in tensors else None
         return Delta(down, up * scale, bias, tensors.get("magnitude_vector"), of_embedding)
 
-    def _setting(self, module: str, key: str, patterns: str) -> float:
+    def _module_setting(self, module: str, key: str, patterns: str) -> float:
+        """Return the config's `key` for one module, which the first match in `patterns` overrides."""
         try:
             overrides = (self.config.get(patterns) or {}).items()
             matches = (value for pattern, value in overrides if re.match(rf"(.*\.)?({pattern})$", module))
@@ -93,17 +105,20 @@ class PeftAdapter:
             raise LoadError(f"{ADAPTER_CONFIG}: {key} or {patterns} is not valid: {error}") from None
 
 
-def stored_name(name: str, stored: Collection[str]) -> str | None:
-    """What a checkpoint calls a tensor that transformers, and so PEFT, calls `name`."""
+def find_stored_name(name: str, stored: Collection[str]) -> str | None:
+    """Return the checkpoint's name for the tensor that PEFT calls `name`, or None if it has no such tensor."""
     module, _, part = name.rpartition(".")
-    spellings = [name, *(f"{head}.{part}" for head in HEADS if module in HEADS)]
+    spellings = [name]
+    if module in HEADS:
+        spellings += [f"{head}.{part}" for head in HEADS]
     for prefix in BASE_PREFIXES:
-        if name.startswith(prefix) and name not in stored and not any(each.startswith(prefix) for each in stored):
+        if name.startswith(prefix) and not any(other.startswith(prefix) for other in stored):
             spellings.append(name.removeprefix(prefix))
     return next((spelling for spelling in spellings if spelling in stored), None)
 
 
 def _refuse_variants(config: Mapping[str, Any]) -> None:
+    """Raise for an adapter that is not plain LoRA, rather than serve it wrongly."""
     if config.get("peft_type") != "LORA":
         raise LoadError(f"{ADAPTER_CONFIG}: peft_type should be 'LORA', got {config.get('peft_type')!r}")
     if (init := config.get("init_lora_weights", True)) not in INITS_THAT_KEEP_THE_BASE:
@@ -112,7 +127,7 @@ def _refuse_variants(config: Mapping[str, Any]) -> None:
         )
     # peft gains keys in most releases. A variant is switched on by a flag, a list or a section, and not by a number.
     for key, value in config.items():
-        if value and key not in UNDERSTOOD:
+        if value and key not in KNOWN_KEYS:
             if isinstance(value, bool | list | dict):
                 raise LoadError(f"{ADAPTER_CONFIG} sets {key}, which is not plain LoRA. Merge the adapter with peft")
             logger.warning("%s sets %s, which is not known here and has no effect.", ADAPTER_CONFIG, key)

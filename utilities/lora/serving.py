@@ -1,94 +1,107 @@
-"""Arrange a LoRA adapter as the decoder's fused matrices are, so that it can be served unmerged."""
+"""Arrange a LoRA adapter as the decoder's fused matrices are, so that it can be served without being merged."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
 from utilities.errors import LoadError
 from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
-from utilities.lora.peft import Delta, PeftAdapter, stored_name
-from utilities.model.decoder import LORA_SLOTS
-from utilities.model.loading import qkv_in_decoder_order
+from utilities.lora.peft import Delta, PeftAdapter, find_stored_name
+from utilities.model.parameters import MatrixParameter, Module, adaptable_matrices, axis_sizes, tensor_shapes
+from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec
-from utilities.model.weights import tensor_shapes
 from utilities.quantization.formats import Projection
 
-MAX_RANK = MAX_SLOT_RANK // 3
-MERGE_IT = "so it cannot be served unmerged. Serve its folder as the model, or run djl-llm merge"
-
-
-def fuse_deltas(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LoraWeights | None]:
-    """One entry for each of the decoder's sites, in their order."""
-    names, (fused, sizes) = spec.names, _matrices(spec)
-
-    def join(lora_slot: str, parts: list[str]) -> LoraWeights | None:
-        if not (present := [deltas[name] for name in parts if name in deltas]):
-            return None
-        # Each part's outputs read only its own rows of `down`.
-        up = torch.block_diag(
-            *(deltas[name].up if name in deltas else torch.empty(sizes[name][0], 0) for name in parts)
-        )
-        down = torch.cat([delta.down for delta in present])
-        if lora_slot == "mlp_up" and names.mlp_gate:
-            gate, up = up.chunk(2)
-            return LoraWeights(Projection(down), Projection(up), Projection(gate))
-        return LoraWeights(
-            Projection(down), qkv_in_decoder_order(Projection(up), spec) if lora_slot == "qkv" else Projection(up)
-        )
-
-    return list(map(join, LORA_SLOTS * spec.layers, fused))
+MAX_RANK = MAX_SLOT_RANK // 3  # one matrix fuses three modules at most: the queries, the keys and the values
+NEEDS_A_MERGE = "so it cannot be served unmerged. Serve its folder as the model, or run djl-llm merge"
 
 
 def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str, Delta]:
-    """By the names of the weights that they change. A model with no spec runs on transformers."""
+    """Return the adapter's deltas by the weight that each changes, or raise if it cannot be served unmerged.
+
+    `spec` is None for a model that runs on transformers.
+    """
     if spec is None:
-        raise LoadError(f"This model runs on transformers, {MERGE_IT}")
-    deltas, (_, sizes), stored = {}, _matrices(spec), {*tensor_shapes(spec), f"{spec.names.head}.weight"}
-    for module, delta in adapter.deltas.items():
-        name = stored_name(f"{module}.weight", stored)
+        raise LoadError(f"This model runs on transformers, {NEEDS_A_MERGE}")
+    modules = _adaptable_modules(spec)
+    sizes = axis_sizes(spec)
+    stored_names = {*tensor_shapes(spec), f"{spec.names.head}.weight"}
+    deltas = {}
+    for target, delta in adapter.deltas.items():
+        name = find_stored_name(f"{target}.weight", stored_names)
         if name is None:
-            raise LoadError(f"{module} matches no layer of this model, whose layers are named like {min(sizes)}")
-        if name not in sizes:
-            raise LoadError(f"It adapts {module}, {MERGE_IT}")
+            raise LoadError(f"{target} matches no layer of this model, whose layers are named like {min(modules)}")
+        if name not in modules:
+            raise LoadError(f"It adapts {target}, {NEEDS_A_MERGE}")
         if delta.magnitude is not None or delta.bias is not None:
-            raise LoadError(f"It uses {'lora_bias' if delta.magnitude is None else 'DoRA'}, {MERGE_IT}")
-        if len(delta.down) > MAX_RANK:
-            raise LoadError(f"{module} has rank {len(delta.down)}, above the limit of {MAX_RANK}, {MERGE_IT}")
-        if (size := (len(delta.up), delta.down.shape[1])) != sizes[name]:
-            raise LoadError(f"{module} is for a layer of {list(size)}, but this model's is {list(sizes[name])}")
+            raise LoadError(f"It uses {'lora_bias' if delta.magnitude is None else 'DoRA'}, {NEEDS_A_MERGE}")
+        if delta.rank > MAX_RANK:
+            raise LoadError(f"{target} has rank {delta.rank}, above the limit of {MAX_RANK}, {NEEDS_A_MERGE}")
+        module = modules[name]
+        assert module.inputs is not None
+        shape, expected = [len(delta.up), delta.down.shape[1]], [sizes[module.outputs], sizes[module.inputs]]
+        if shape != expected:
+            raise LoadError(f"{target} is for a layer of {shape}, but this model's is {expected}")
         deltas[name] = delta
     if adapter.replacements:
-        raise LoadError(f"It replaces {min(adapter.replacements)} whole, {MERGE_IT}")
+        raise LoadError(f"It replaces {min(adapter.replacements)} whole, {NEEDS_A_MERGE}")
     return deltas
 
 
-def digest_of(deltas: Mapping[str, Delta]) -> bytes:
-    """Of what was read, since a file may have changed again by now."""
+def fuse_deltas(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LoraWeights | None]:
+    """Return the adapter's change to the matrix in each LoRA slot, or None where it changes nothing."""
+    return [_fuse_slot(matrix, deltas, spec) for matrix in adaptable_matrices(spec)]
+
+
+def shard_deltas(deltas: Mapping[str, Delta], shard: Shard) -> dict[str, Delta]:
+    """Return one tensor-parallel rank's part of the deltas.
+
+    Where a module's inputs are split, each rank expands its own partial `down` product. The all-reduce after that
+    module then adds those up, along with the base model's.
+    """
+    modules = _adaptable_modules(shard.whole)
+    return {
+        name: replace(
+            delta,
+            down=shard.select(delta.down, (None, modules[name].inputs)),
+            up=shard.select(delta.up, (modules[name].outputs, None)),
+        )
+        for name, delta in deltas.items()
+    }
+
+
+def hash_deltas(deltas: Mapping[str, Delta]) -> bytes:
+    """Hash an adapter's weights for the prefix cache. Its files would not do, since they may have changed by now."""
     digest = hashlib.sha256()
     for name, delta in sorted(deltas.items()):
-        digest.update(f"{name} {len(delta.down)}".encode())
+        digest.update(f"{name} {delta.rank}".encode())
         for tensor in (delta.down, delta.up):
             digest.update(tensor.contiguous().numpy().data)
     return digest.digest()
 
 
-def _matrices(spec: DecoderSpec) -> tuple[list[list[str]], dict[str, tuple[int, ...]]]:
-    """The weights that each site fuses, and each one's [outputs, inputs]."""
-    names, shapes = spec.names, tensor_shapes(spec)
-    modules = {
-        "qkv": names.qkv,
-        "attention_output": [names.attention_output],
-        "mlp_up": [*filter(None, [names.mlp_gate]), names.mlp_up],
-        "mlp_down": [names.mlp_down],
-    }
-    fused = [
-        [f"{name.format(layer)}.weight" for name in modules[lora_slot]]
-        for layer in range(spec.layers)
-        for lora_slot in LORA_SLOTS
+def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, Delta], spec: DecoderSpec) -> LoraWeights | None:
+    """Join the deltas of one matrix's modules into one pair, whose rank is the sum of theirs.
+
+    Their `down`s are stacked. `up` is block-diagonal, so each module's outputs read only its own rows of that stack.
+    """
+    downs = [deltas[module.weight].down for module in matrix.modules if module.weight in deltas]
+    if not downs:
+        return None
+    sizes = axis_sizes(spec)
+    blocks = [
+        deltas[module.weight].up if module.weight in deltas else torch.empty(sizes[module.outputs], 0)
+        for module in matrix.modules
     ]
-    return fused, {
-        name: shapes[name][:: -1 if spec.layout.transposed else 1] for lora_slot in fused for name in lora_slot
-    }
+    padded = torch.block_diag(*blocks).split([len(block) for block in blocks])
+    ups = dict(zip(matrix.modules, padded, strict=True))
+    up, gate = matrix.fuse(lambda module: Projection(ups[module]))
+    return LoraWeights(Projection(torch.cat(downs)), up, gate)
+
+
+def _adaptable_modules(spec: DecoderSpec) -> dict[str, Module]:
+    return {module.weight: module for matrix in adaptable_matrices(spec) for module in matrix.modules}

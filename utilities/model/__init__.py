@@ -1,1 +1,1 @@
-"""From the files of a checkpoint to a decoder on a back end."""
+"""The one decoder that every family runs on: its spec, its parameters, and how they are loaded and sharded."""

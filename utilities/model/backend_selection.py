@@ -1,4 +1,4 @@
-"""Choose the back end: the fastest that this machine can run and that gives the right numbers."""
+"""Choose the device and the back end: the fastest that this machine can run and that gives the right numbers."""
 
 from __future__ import annotations
 
@@ -18,61 +18,78 @@ from utilities.kernels.interface import Backend, dtype_name
 from utilities.kernels.reference import TorchBackend
 from utilities.model.self_check import check_backend
 from utilities.model.spec import DecoderSpec
+from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-ON_A_GPU = ("flash_attn", "triton", "torch")
-ON_A_CPU = ("cpu", "torch")
+# Fastest first.
+GPU_BACKENDS = ("flash_attn", "triton", "torch")
+CPU_BACKENDS = ("cpu", "torch")
 WHEEL_FOLDER = "lib/extra_dependencies"
 MAX_REASON_LENGTH = 300
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The chosen back end, with the explanation that `djl-llm doctor` prints."""
+
     name: str
     backend: Backend
     why: str
-    passed_over: dict[str, str]  # the faster back ends, each with its reason
+    passed_over: dict[str, str]  # each faster back end, with the reason that it could not be used
 
 
 def select_backend(settings: Settings, spec: DecoderSpec, stored_dtype: torch.dtype) -> Selection:
+    """Return the first back end that works, and warn once about each faster one that does not."""
     torch.set_num_threads(settings.num_threads)
-    gpu = _gpu(settings)
-    names = (ON_A_GPU if gpu else ON_A_CPU) if settings.attention_backend == "auto" else (settings.attention_backend,)
+    gpu = _select_gpu(settings)
+    if settings.attention_backend != "auto":
+        candidates: tuple[str, ...] = (settings.attention_backend,)
+        why = "option.attention_backend asks for it"
+    elif gpu:
+        candidates, why = GPU_BACKENDS, f"the fastest that works on {gpu.name}"
+    else:
+        candidates, why = CPU_BACKENDS, "the fastest that works without a GPU"
+
     passed_over: dict[str, str] = {}
-    for name in names:
+    for name in candidates:
         try:
-            backend = _create(name, settings, spec, gpu, _dtype(name, settings, stored_dtype, gpu))
+            backend = _create_backend(name, settings, spec, gpu, _select_dtype(name, settings, stored_dtype, gpu))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a compiler, a driver or an extension can raise anything
             logger.debug("The %s back end failed", name, exc_info=True)
-            passed_over[name] = _reason(error)
+            passed_over[name] = _describe_failure(error)
             continue
         for faster, reason in passed_over.items():
             logger.warning("Using the %s back end, which is slower than %s: %s", name, faster, reason)
-        _report_dtype(settings, stored_dtype, backend.dtype, gpu)
-        return Selection(name, backend, _why(settings, gpu), passed_over)
-    raise LoadError(f"option.attention_backend={names[-1]} cannot be had: {passed_over[names[-1]]}")
+        _report_dtype_change(settings, stored_dtype, backend.dtype, gpu)
+        return Selection(name, backend, why, passed_over)
+    raise LoadError(f"option.attention_backend={candidates[-1]} cannot be had: {passed_over[candidates[-1]]}")
 
 
 def select_device(settings: Settings) -> torch.device:
-    """For a model that brings its own kernels."""
+    """Return the device alone, for a model that does not run on one of our back ends."""
     torch.set_num_threads(settings.num_threads)
-    gpu = _gpu(settings)
+    gpu = _select_gpu(settings)
     return gpu.device if gpu else torch.device("cpu")
 
 
 def wheel_folders(settings: Settings) -> list[Path]:
-    """The option's folder, or else the one in the model directory, in the checkpoint or beside our code."""
+    """Return the folders to search for flash-attn wheels.
+
+    That is the option's folder, or else the one in the model directory, in the checkpoint and beside our code.
+    """
     if settings.flash_attn_wheel_dir:
         return [settings.path(settings.flash_attn_wheel_dir)]
     roots = [settings.model_dir, settings.model_id or settings.checkpoint, Path(__file__).parents[2]]
     return [Path(root, WHEEL_FOLDER) for root in roots if root and Path(root).is_dir()]
 
 
-def _create(name: str, settings: Settings, spec: DecoderSpec, gpu: GpuInfo | None, dtype: torch.dtype) -> Backend:
+def _create_backend(
+    name: str, settings: Settings, spec: DecoderSpec, gpu: GpuInfo | None, dtype: torch.dtype
+) -> Backend:
     if name == "torch":
         return TorchBackend(gpu.device if gpu else torch.device("cpu"), dtype)
     if name == "cpu":
@@ -80,21 +97,23 @@ def _create(name: str, settings: Settings, spec: DecoderSpec, gpu: GpuInfo | Non
     if gpu is None:
         raise UnavailableError("there is no GPU. To run its kernels slowly on the CPU, set TRITON_INTERPRET=1")
     prepare_toolchain(compiles=gpu.device.type == "cuda")
-    from utilities.kernels.gpu.backend import TritonBackend  # imports Triton
+    from utilities.kernels.gpu.backend import TritonBackend  # here, because it imports Triton
 
-    flash = load_flash_attention(gpu, dtype, spec.attention, wheel_folders(settings)) if name == "flash_attn" else None
-    backend = TritonBackend(gpu, dtype, spec.attention, flash, use_graphs=not settings.enforce_eager)
-    check_backend(backend, spec)
+    flash = load_flash_attention(gpu, dtype, spec.head_shape, wheel_folders(settings)) if name == "flash_attn" else None
+    backend = TritonBackend(gpu, dtype, spec.head_shape, flash, use_graphs=not settings.enforce_eager)
+    check_backend(backend, spec, find_weight_format(settings.quantize))
     return backend
 
 
-def _gpu(settings: Settings) -> GpuInfo | None:
+def _select_gpu(settings: Settings) -> GpuInfo | None:
+    """Return the GPU that the options ask for, or None to run on the CPU."""
     if settings.attention_backend == "cpu":
         return None
-    gpu = None if settings.device_id == -1 else find_gpu(settings.device_id or 0)
-    if gpu is None and settings.attention_backend in ("triton", "flash_attn"):
+    if settings.device_id != -1 and (gpu := find_gpu(settings.device_id or 0)):
+        return gpu
+    if settings.attention_backend in ("triton", "flash_attn"):
         return INTERPRETER if interpreter_is_on() else None
-    if gpu is None and settings.device_id not in (None, -1):
+    if settings.device_id not in (None, -1):
         if torch.cuda.is_available():
             raise LoadError(f"device_id is {settings.device_id}, but there are {torch.cuda.device_count()} GPUs")
         logger.warning(
@@ -102,32 +121,34 @@ def _gpu(settings: Settings) -> GpuInfo | None:
             torch.__version__,
             settings.device_id,
         )
-    return gpu
+    return None
 
 
-def _dtype(name: str, settings: Settings, stored: torch.dtype, gpu: GpuInfo | None) -> torch.dtype:
-    dtype: torch.dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    # Only the torch back end on a CPU gains nothing from 16 bits.
-    packed = settings.dtype == "auto" and stored.itemsize > 2 and (gpu is not None or name != "torch")
-    lacking = dtype == torch.bfloat16 and gpu is not None and not gpu.has_bf16
-    return torch.float16 if packed or lacking else dtype
+def _select_dtype(backend_name: str, settings: Settings, stored: torch.dtype, gpu: GpuInfo | None) -> torch.dtype:
+    """Return the type to hold the weights in: the option's, or else the checkpoint's, with fp32 packed to fp16."""
+    gains_from_16_bits = gpu is not None or backend_name != "torch"
+    if settings.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, settings.dtype)
+    elif stored == torch.float32 and gains_from_16_bits:
+        dtype = torch.float16
+    else:
+        dtype = stored
+    if dtype == torch.bfloat16 and gpu and not gpu.has_bf16:
+        return torch.float16
+    return dtype
 
 
-def _report_dtype(settings: Settings, stored: torch.dtype, chosen: torch.dtype, gpu: GpuInfo | None) -> None:
+def _report_dtype_change(settings: Settings, stored: torch.dtype, chosen: torch.dtype, gpu: GpuInfo | None) -> None:
     wanted = dtype_name(stored) if settings.dtype == "auto" else settings.dtype
-    if wanted == "float32" != dtype_name(chosen):
+    if wanted == dtype_name(chosen):
+        return
+    if wanted == "float32":
         logger.info("Packing the fp32 checkpoint to fp16 for speed. Set option.dtype=fp32 to keep every bit.")
-    elif gpu and wanted != dtype_name(chosen):
+    elif gpu:
         logger.warning("Using fp16, because %s has no bf16. If the model overflows, set option.dtype=fp32.", gpu.name)
 
 
-def _why(settings: Settings, gpu: GpuInfo | None) -> str:
-    if settings.attention_backend != "auto":
-        return "option.attention_backend asks for it"
-    return f"the fastest that works on {gpu.name}" if gpu else "the fastest that works without a GPU"
-
-
-def _reason(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     if isinstance(error, UnavailableError):
         return str(error)
     return f"it raised {type(error).__name__}: {one_line(error)[:MAX_REASON_LENGTH]}"

@@ -1,119 +1,116 @@
-"""Load a decoder's weights into a back end, one matrix at a time."""
+"""Load a decoder's weights into a back end. It goes one matrix at a time, so the model is never in memory twice."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import torch
 
 from utilities.errors import LoadError
-from utilities.kernels.interface import Backend, Matrix, Norm
-from utilities.model.decoder import Decoder, Layer, TensorParallelGroup
-from utilities.model.spec import DecoderSpec
+from utilities.kernels.interface import Backend, Norm, Rope, dtype_name
+from utilities.model.decoder import Decoder, Layer, Linear, TensorParallelGroup
+from utilities.model.parameters import (
+    MatrixParameter,
+    Module,
+    NormParameter,
+    ParameterTable,
+    layer_parameters,
+    model_parameters,
+)
+from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import Weights
-from utilities.quantization.formats import Projection
-from utilities.quantization.int8 import quantized
+from utilities.quantization.formats import Projection, WeightFormat
 
 
 def assemble_decoder(
-    weights: Weights, spec: DecoderSpec, backend: Backend, peers: TensorParallelGroup | None = None
+    weights: Weights,
+    spec: DecoderSpec,
+    backend: Backend,
+    weight_format: WeightFormat | None = None,
+    group: TensorParallelGroup | None = None,
 ) -> Decoder:
-    parts, names = _Parts(weights, spec, backend), spec.names
-    # The largest tensors come first, while their second copy is the only other thing in memory.
-    embedding = parts.table(names.embedding)
-    return Decoder(
-        spec=_on_device(spec, backend.device),
-        embedding=embedding,
-        head=embedding if spec.tied_head and not spec.head_bias else parts.head(),
-        positions=parts.table(names.positions) if names.positions else None,
-        embedding_norm=parts.norm(names.embedding_norm) if names.embedding_norm else None,
-        layers=[parts.layer(number) for number in range(spec.layers)],
-        peers=peers,
-        final_norm=parts.norm(names.final_norm),
-    )
+    """Load every parameter of `spec` into the back end, quantizing the matrices if there is a `weight_format`."""
+    loader = _Loader(weights, spec, backend, weight_format)
+    # The embedding and the head are the largest tensors, so they load first, while little else is in memory.
+    outside_layers = loader.load(model_parameters(spec))
+    outside_layers.setdefault("head", outside_layers["embedding"])
+    on_device = _move_to_device(spec, backend.device)
+    layers = [
+        Layer(spec=layer, **loader.load(table))
+        for layer, table in zip(on_device.layers, layer_parameters(spec), strict=True)
+    ]
+    return Decoder(spec=on_device, layers=layers, group=group, **outside_layers)
 
 
-def _on_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
-    slopes, rope = spec.attention.slopes, spec.rope
-    return replace(
-        spec,
-        attention=replace(spec.attention, slopes=None if slopes is None else slopes.to(device, torch.float32)),
-        rope=rope and replace(rope, frequencies=rope.frequencies.to(device, torch.float32)),
-    )
+def weight_type(dtype: torch.dtype, weight_format: WeightFormat | None) -> str:
+    """Return what logs and reports call the weights' type, such as `bfloat16` or `int8`."""
+    return weight_format.name if weight_format else dtype_name(dtype)
 
 
-class _Parts:
-    def __init__(self, weights: Weights, spec: DecoderSpec, backend: Backend) -> None:
+def _move_to_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
+    """Return the spec with its ALiBi slopes and RoPE frequencies on the device."""
+
+    @cache  # layers that share a Rope must go on sharing it
+    def move_rope(rope: Rope) -> Rope:
+        return replace(rope, frequencies=rope.frequencies.to(device, torch.float32))
+
+    def move_layer(layer: LayerSpec) -> LayerSpec:
+        attention = layer.attention
+        if attention.slopes is not None:
+            attention = replace(attention, slopes=attention.slopes.to(device, torch.float32))
+        return replace(layer, attention=attention, rope=move_rope(layer.rope) if layer.rope else None)
+
+    return spec.map_layers(move_layer)
+
+
+class _Loader:
+    """Reads parameters from a source of weights, and puts them in the form that the decoder holds."""
+
+    def __init__(
+        self, weights: Weights, spec: DecoderSpec, backend: Backend, weight_format: WeightFormat | None
+    ) -> None:
         self._weights = weights
         self._spec = spec
         self._backend = backend
+        self._weight_format = weight_format
 
-    def layer(self, number: int) -> Layer:
-        spec, names, load = self._spec, self._spec.names, self._matrix
+    def load(self, table: ParameterTable) -> dict[str, Any]:
+        return {
+            field: self._load_norm(parameter) if isinstance(parameter, NormParameter) else self._load_linear(parameter)
+            for field, parameter in table.items()
+        }
 
-        def projection(name: str, biased: bool) -> Projection:
-            name = name.format(number)
-            weight, bias = self._read(f"{name}.weight"), self._read(f"{name}.bias") if biased else None
-            return Projection(weight.T if spec.layout.transposed else weight, bias)
+    def _load_norm(self, parameter: NormParameter) -> Norm:
+        def load_vector(name: str) -> torch.Tensor:
+            return self._weights.read(name).to(self._backend.device, torch.float32, copy=True)
 
-        def norm(name: str) -> Norm:
-            return self.norm(name.format(number))
+        module = parameter.module
+        bias = load_vector(module.bias) if module.bias else None
+        return Norm(load_vector(module.weight), bias, self._spec.norm_eps, subtract_mean=not self._spec.rms_norm)
 
-        qkv = Projection.stack([projection(name, spec.qkv_bias) for name in names.qkv])
-        return Layer(
-            attention_norm=norm(names.attention_norm),
-            qkv=load(qkv_in_decoder_order(qkv, spec)),
-            qk_norms=names.qk_norms and (norm(names.qk_norms[0]), norm(names.qk_norms[1])),
-            attention_output=load(projection(names.attention_output, spec.attention_output_bias)),
-            mlp_norm=norm(names.mlp_norm) if names.mlp_norm else None,
-            mlp_up=load(
-                projection(names.mlp_up, spec.mlp_bias),
-                gate=projection(names.mlp_gate, spec.mlp_bias) if names.mlp_gate else None,
-            ),
-            mlp_down=load(projection(names.mlp_down, spec.mlp_bias)),
-        )
+    def _load_linear(self, parameter: MatrixParameter) -> Linear:
+        matrix, gate = parameter.fuse(self._read_module)
+        loaded = self._backend.load_matrix(self._quantize(matrix), self._quantize(gate) if gate else None)
+        return Linear(loaded, parameter.lora_slot)
 
-    def table(self, name: str) -> Matrix:
-        return self._matrix(Projection(self._read(f"{name}.weight")))
+    def _quantize(self, projection: Projection) -> Projection:
+        if self._weight_format is None:
+            return projection
+        return self._weight_format.quantize(projection, self._backend.device)
 
-    def head(self) -> Matrix:
-        spec, names = self._spec, self._spec.names
-        weight = self._read(f"{names.embedding if spec.tied_head else names.head}.weight")
-        return self._matrix(Projection(weight, self._read(f"{names.head}.bias") if spec.head_bias else None))
+    def _read_module(self, module: Module) -> Projection:
+        weight = self._read_tensor(module.weight)
+        bias = self._read_tensor(module.bias) if module.bias else None
+        return Projection(weight.T if module.transposed else weight, bias)
 
-    def norm(self, name: str) -> Norm:
-        def vector(part: str) -> torch.Tensor:
-            return self._weights.read(f"{name}.{part}").to(self._backend.device, torch.float32, copy=True)
-
-        spec = self._spec
-        return Norm(vector("weight"), vector("bias") if spec.norm_bias else None, spec.norm_eps, not spec.rms_norm)
-
-    def _matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
-        if self._spec.int8:
-            device = self._backend.device
-            projection, gate = quantized(projection, device), gate and quantized(gate, device)
-        return self._backend.load_matrix(projection, gate)
-
-    def _read(self, name: str) -> torch.Tensor:
+    def _read_tensor(self, name: str) -> torch.Tensor:
+        """Read a tensor, and refuse it if converting it to fp16 would overflow."""
         tensor = self._weights.read(name)
-        if self._backend.dtype == torch.float16 != tensor.dtype:
+        narrows_to_fp16 = self._backend.dtype == torch.float16 and tensor.dtype != torch.float16
+        if narrows_to_fp16:
             lowest, highest = tensor.aminmax()
             if max(-float(lowest), float(highest)) > torch.finfo(torch.float16).max:
                 raise LoadError(f"{name} has values too large for fp16. Set option.dtype to bf16 or fp32")
         return tensor
-
-
-def qkv_in_decoder_order(qkv: Projection, spec: DecoderSpec) -> Projection:
-    if not (spec.layout.qkv_by_group or spec.layout.adjacent_pairs):
-        return qkv
-    attention = spec.attention
-    rows = torch.arange(len(qkv.weight), device=qkv.weight.device).view(-1, attention.head_dim)  # [all heads, head_dim]
-    if spec.layout.qkv_by_group:
-        groups = rows.unflatten(0, (attention.kv_heads, -1))  # [kv_heads, queries + key + value, head_dim]
-        rows = torch.cat([groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1]])
-    if spec.layout.adjacent_pairs and spec.rope:
-        # Queries and keys are permuted alike, which leaves their products as they were.
-        turned = rows[: attention.heads + attention.kv_heads, : 2 * len(spec.rope.frequencies)]
-        turned[:] = torch.cat([turned[:, 0::2], turned[:, 1::2]], dim=1)
-    order = rows.flatten()
-    return Projection(qkv.weight[order], None if qkv.bias is None else qkv.bias[order])

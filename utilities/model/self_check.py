@@ -1,4 +1,4 @@
-"""Prove a back end on this card before trusting it: a few steps of a small random model, against the reference."""
+"""Check a GPU back end before trusting it, by comparing a few steps of a small random model with the reference."""
 
 from __future__ import annotations
 
@@ -11,56 +11,78 @@ from utilities.errors import UnavailableError
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
-from utilities.model.decoder import LORA_SLOTS
 from utilities.model.loading import assemble_decoder
+from utilities.model.parameters import adaptable_matrices
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import RandomWeights
-from utilities.quantization.formats import Projection
+from utilities.quantization.formats import Projection, WeightFormat
 
-VOCABULARY = 128
-PAGES = ([4, 1, 3], [0, 5], [2])
-# Each step's (start, end) per sequence: fresh prompts; a decode, a chunk and a prompt together; a padded decode.
-# The last sequence has an adapter.
-STEPS = ([(0, 70), (0, 9)], [(70, 71), (9, 40), (0, 5)], [(71, 72), (40, 41), (5, 6)])
+VOCAB_SIZE = 128
+PAGE_TABLES = ([4, 1, 3], [0, 5], [2])  # of three sequences, the last of which has a LoRA adapter
+# The (start, end) positions of each sequence in each step.
+STEPS = (
+    [(0, 70), (0, 9)],  # fresh prompts
+    [(70, 71), (9, 40), (0, 5)],  # a decode, a later chunk and a fresh prompt together
+    [(71, 72), (40, 41), (5, 6)],  # a decode step that is padded to a graph's size
+)
 LIMITS = StepLimits(tokens=80, sequences=4, pages=6)
 ALLOWED_ERROR_RATIO = 4
 ERROR_FLOOR = 1e-3
 
 
-def check_backend(backend: Backend, spec: DecoderSpec) -> None:
-    """It may stray from fp32 only a few times as far as torch's own arithmetic does in the same type."""
-    # The kernels are specialised on the heads and the hidden size, so those stay the model's own.
-    small = replace(spec, layers=2, vocab_size=VOCABULARY, mlp_size=256, max_positions=128)
-    exact = _logits(TorchBackend(backend.device, backend.dtype, compute_dtype=torch.float32), small)
-    usual = _error(_logits(TorchBackend(backend.device, backend.dtype, compute_dtype=backend.dtype), small), exact)
-    error, allowed = _error(_logits(backend, small), exact), ALLOWED_ERROR_RATIO * usual + ERROR_FLOOR
-    if not error <= allowed:  # NaN fails too
+def check_backend(backend: Backend, spec: DecoderSpec, weight_format: WeightFormat | None) -> None:
+    """Raise `UnavailableError` if the back end's logits are wrong.
+
+    They may stray from fp32's only a few times as far as torch's own do when it computes in the same type.
+    """
+    compute_logits = partial(_compute_logits, spec=_shrink(spec), weight_format=weight_format)
+    exact = compute_logits(TorchBackend(backend.device, backend.dtype, compute_dtype=torch.float32))
+    in_torch = compute_logits(TorchBackend(backend.device, backend.dtype, compute_dtype=backend.dtype))
+    allowed = ALLOWED_ERROR_RATIO * _relative_error(in_torch, exact) + ERROR_FLOOR
+    error = _relative_error(compute_logits(backend), exact)
+    if not error <= allowed:  # so that NaN fails too
         raise UnavailableError(
             f"it failed the self-check against torch, with a relative error of {error:.2g} where {allowed:.2g} is "
             "allowed. Check that torch, Triton and flash-attn were built for each other"
         )
 
 
-def _logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
-    decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend)
-    cache = backend.new_cache(spec.layers, spec.attention, LIMITS.pages)
+def _shrink(spec: DecoderSpec) -> DecoderSpec:
+    """Return a small model with one layer of each kind, and one more.
+
+    The kernels are specialised on the heads and the hidden size, so those stay the model's own.
+    """
+    layers = [*dict.fromkeys(spec.layers), spec.layers[-1]]
+    return replace(spec, layers=layers, vocab_size=VOCAB_SIZE, mlp_size=256, max_positions=128)
+
+
+def _compute_logits(backend: Backend, spec: DecoderSpec, weight_format: WeightFormat | None) -> torch.Tensor:
+    decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend, weight_format)
+    cache = backend.new_cache(len(spec.layers), spec.head_shape, LIMITS.pages)
     step = backend.compile(partial(decoder.forward, cache=cache), LIMITS)
-    adapters, rows = [None, None, backend.load_adapter(_random_adapter(spec))], []
+    adapters = [None, None, backend.load_adapter(_random_adapter(spec))]
+    logits = []
     for ranges in STEPS:
-        pieces = [
-            BatchEntry([position * 37 % VOCABULARY for position in range(start, end)], start, pages, 1, adapter)
-            for (start, end), pages, adapter in zip(ranges, PAGES, adapters, strict=False)
-        ]
-        rows.append(step(Batch.of(pieces)).to("cpu", torch.float32, copy=True))
-    return torch.cat(rows)
+        entries = []
+        for (start, end), pages, adapter in zip(ranges, PAGE_TABLES, adapters, strict=False):
+            token_ids = [position * 37 % VOCAB_SIZE for position in range(start, end)]
+            entries.append(BatchEntry(token_ids, start, pages, sampled=1, adapter=adapter))
+        logits.append(step(Batch.of(entries)).to("cpu", torch.float32, copy=True))
+    return torch.cat(logits)
 
 
 def _random_adapter(spec: DecoderSpec) -> list[LoraWeights | None]:
-    """On the first layer's QKV alone."""
-    generator, shapes = torch.Generator().manual_seed(0), [(8, spec.hidden_size), (sum(spec.qkv_widths), 8)]
-    down, up = (torch.randn(shape, generator=generator) * shape[1] ** -0.5 for shape in shapes)
-    return [LoraWeights(Projection(down), Projection(up)), *[None] * (spec.layers * len(LORA_SLOTS) - 1)]
+    """Return an adapter that changes only the first layer's QKV."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random_projection(outputs: int, inputs: int) -> Projection:
+        return Projection(torch.randn(outputs, inputs, generator=generator) * inputs**-0.5)
+
+    lora_slots: list[LoraWeights | None] = [None] * len(adaptable_matrices(spec))
+    lora_slots[0] = LoraWeights(random_projection(8, spec.hidden_size), random_projection(sum(spec.qkv_widths), 8))
+    return lora_slots
 
 
-def _error(actual: torch.Tensor, exact: torch.Tensor) -> float:
+def _relative_error(actual: torch.Tensor, exact: torch.Tensor) -> float:
+    """Return the largest relative error of any row."""
     return float(((actual - exact).norm(dim=1) / exact.norm(dim=1)).max())

@@ -1,4 +1,4 @@
-"""One rank's part of a decoder: some heads, some of the MLP's columns and some of the vocabulary.
+"""One tensor-parallel rank's part of a decoder: some heads, some of the MLP's columns and some of the vocabulary.
 
 A shard is a smaller decoder with the same names and layout, so the rest of the code loads it like any other.
 """
@@ -6,100 +6,129 @@ A shard is a smaller decoder with the same names and layout, so the rest of the 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from utilities.errors import LoadError
-from utilities.model.spec import DecoderSpec
+from utilities.kernels.interface import HeadShape
+from utilities.model.parameters import Axis, all_modules
+from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import Weights
 
 
-def part_of(count: int, index: int, parts: int) -> range:
-    """The parts differ in length by one at most."""
+def split_range(count: int, index: int, parts: int) -> range:
+    """Cut `range(count)` into `parts` that differ in length by one at most, and return the one at `index`."""
     return range(count * index // parts, count * (index + 1) // parts)
 
 
+class _RankHeads(NamedTuple):
+    queries: range
+    kv: range
+    kv_copies: int  # how many ranks hold each of these KV heads
+
+
 class Shard:
+    """Knows the spec of one rank's decoder, and which part of each tensor belongs to that rank."""
+
     def __init__(self, whole: DecoderSpec, rank: int, ranks: int) -> None:
-        attention = whole.attention
-        if ranks > attention.heads:
-            raise LoadError(f"tensor_parallel_degree is {ranks}, and the limit is the model's {attention.heads} heads")
-        self.whole, self.rank, self.ranks = whole, rank, ranks
-        self._group = group = attention.heads // attention.kv_heads
-        if ranks <= attention.kv_heads:
-            self._kv_heads, self.kv_copies = part_of(attention.kv_heads, rank, ranks), 1
-            self._heads = range(self._kv_heads.start * group, self._kv_heads.stop * group)
-        else:  # several ranks hold the same KV head, and share out its query heads
-            holders = [part_of(ranks, kv_head, attention.kv_heads) for kv_head in range(attention.kv_heads)]
-            kv_head = next(kv_head for kv_head, its_ranks in enumerate(holders) if rank in its_ranks)
-            self._kv_heads, self.kv_copies = range(kv_head, kv_head + 1), len(holders[kv_head])
-            members = part_of(group, holders[kv_head].index(rank), self.kv_copies)
-            self._heads = range(kv_head * group + members.start, kv_head * group + members.stop)
-        self.vocabulary, self._mlp = part_of(whole.vocab_size, rank, ranks), part_of(whole.mlp_size, rank, ranks)
-        slopes = None if attention.slopes is None else attention.slopes[self._heads.start : self._heads.stop].clone()
+        shape = whole.head_shape
+        if ranks > shape.heads:
+            raise LoadError(f"tensor_parallel_degree is {ranks}, and the limit is the model's {shape.heads} heads")
+        self.whole = whole
+        self.rank = rank
+        self.ranks = ranks
+        self.vocabulary = split_range(whole.vocab_size, rank, ranks)
+        self._heads = _assign_heads(shape, rank, ranks)
+        self.kv_copies = self._heads.kv_copies
+        mlp = split_range(whole.mlp_size, rank, ranks)
         self.spec = replace(
-            whole,
-            names=whole.names if rank == 0 else replace(whole.names, positions=None),  # the ranks' sum has them once
-            attention=replace(attention, heads=len(self._heads), kv_heads=len(self._kv_heads), slopes=slopes),
-            mlp_size=len(self._mlp),
-            vocab_size=len(self.vocabulary) + 1,  # and a row of zeros, which stands for other ranks' tokens
+            whole.map_layers(self._shard_layer),
+            # The ranks' embeddings are summed, so only one of them may add the positions.
+            names=whole.names if rank == 0 else replace(whole.names, positions=None),
+            mlp_size=len(mlp),
+            vocab_size=len(self.vocabulary) + 1,  # one more row, of zeros, stands for the other ranks' tokens
         )
-        self._outputs, self._inputs = self._cuts()
+        self._indices: dict[Axis, slice | Tensor] = {
+            Axis.VOCABULARY: _as_slice(self.vocabulary),
+            Axis.QUERIES: _as_slice(self._heads.queries, width=shape.head_dim),
+            Axis.KEYS: _as_slice(self._heads.kv, width=shape.head_dim),
+            Axis.FUSED_QKV: self._fused_qkv_rows(),
+            Axis.MLP: _as_slice(mlp),
+        }
 
-    def of_outputs(self, module: str, tensor: Tensor) -> Tensor:
-        """Our part of [a module's outputs, ...]."""
-        return tensor[self._outputs[module]] if module in self._outputs else tensor
+    def is_split(self, axis: Axis | None) -> bool:
+        return axis in self._indices
 
-    def of_inputs(self, module: str, tensor: Tensor) -> Tensor:
-        """Our part of [..., a module's inputs]."""
-        return tensor[..., self._inputs[module]] if module in self._inputs else tensor
+    def select(self, tensor: Tensor, axes: tuple[Axis | None, ...]) -> Tensor:
+        """Return this rank's part of a tensor. A dimension whose axis is None, or is not split, stays whole."""
+        for dimension, axis in enumerate(axes):
+            if axis is not None and axis in self._indices:
+                tensor = tensor.movedim(dimension, 0)[self._indices[axis]].movedim(0, dimension)
+        return tensor
 
-    def of_stored(self, name: str, tensor: Tensor) -> Tensor:
-        (module, _, part), names = name.rpartition("."), self.whole.names
-        if module in (names.embedding, names.head):
-            rows = tensor[self.vocabulary.start : self.vocabulary.stop]
-            return torch.cat([rows, torch.zeros_like(rows[:1])])
-        if tensor.ndim == 1:
-            added_by_rank_0 = part == "bias" and module in self._inputs and self.rank > 0
-            return torch.zeros_like(tensor) if added_by_rank_0 else self.of_outputs(module, tensor)
-        if self.whole.layout.transposed:
-            return self.of_inputs(module, self.of_outputs(module, tensor.T)).T
-        return self.of_inputs(module, self.of_outputs(module, tensor))
+    def _shard_layer(self, layer: LayerSpec) -> LayerSpec:
+        attention = replace(layer.attention, heads=len(self._heads.queries), kv_heads=len(self._heads.kv))
+        if attention.slopes is not None:
+            attention = replace(attention, slopes=attention.slopes[_as_slice(self._heads.queries)].clone())
+        return replace(layer, attention=attention)
 
-    def _cuts(self) -> tuple[dict[str, slice | Tensor], dict[str, slice | Tensor]]:
-        whole, names, size = self.whole, self.whole.names, self.whole.attention.head_dim
-        queries, keys = (slice(heads.start * size, heads.stop * size) for heads in (self._heads, self._kv_heads))
-        mlp = slice(self._mlp.start, self._mlp.stop)
-        qkv: list[slice | Tensor] = [queries, keys, keys] if len(names.qkv) == 3 else [self._fused_rows()]
-        outputs = [*zip(names.qkv, qkv, strict=True), (names.mlp_up, mlp), (names.mlp_gate, mlp)]
-        if names.qk_norms and not whole.qk_norm_per_head:
-            outputs += zip(names.qk_norms, (queries, keys), strict=True)
-        inputs = [(names.attention_output, queries), (names.mlp_down, mlp)]
-        layers = range(whole.layers)
-        return (
-            {name.format(layer): cut for name, cut in outputs if name for layer in layers},
-            {name.format(layer): cut for name, cut in inputs for layer in layers},
-        )
-
-    def _fused_rows(self) -> Tensor:
-        attention, group = self.whole.attention, self._group
+    def _fused_qkv_rows(self) -> Tensor:
+        """Return the rows of a fused QKV tensor that hold this rank's heads, in the checkpoint's order."""
+        shape = self.whole.head_shape
+        heads = torch.arange(shape.heads + 2 * shape.kv_heads)
         if self.whole.layout.qkv_by_group:
-            queries = [head + head // group * 2 for head in self._heads]
-            heads = sorted(
-                queries + [kv_head * (group + 2) + group + part for kv_head in self._kv_heads for part in (0, 1)]
-            )
+            groups = rearrange(heads, "(group head) -> group head", group=shape.kv_heads)
+            queries, keys, values = groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]
         else:
-            firsts = (attention.heads, attention.heads + attention.kv_heads)
-            heads = [*self._heads, *(first + kv_head for first in firsts for kv_head in self._kv_heads)]
-        return (torch.tensor(heads)[:, None] * attention.head_dim + torch.arange(attention.head_dim)).flatten()
+            queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
+        own_queries, own_kv = _as_slice(self._heads.queries), _as_slice(self._heads.kv)
+        own_heads = torch.cat([queries[own_queries], keys[own_kv], values[own_kv]]).sort().values
+        return (own_heads[:, None] * shape.head_dim + torch.arange(shape.head_dim)).flatten()
 
 
 class ShardedWeights:
-    """A checkpoint's tensors are mapped, so only the pages of our part are read."""
+    """One rank's part of each tensor. A checkpoint's files are memory-mapped, so only that part is read from disk."""
 
     def __init__(self, whole: Weights, shard: Shard) -> None:
-        self.dtype, self._whole, self._shard = whole.dtype, whole, shard
+        self.dtype = whole.dtype
+        self._whole = whole
+        self._shard = shard
+        modules = list(all_modules(shard.whole))
+        self._axes = {name: axes for module in modules for name, axes in module.tensor_axes.items()}
+        # Where a module's inputs are split, the ranks' outputs are summed, so only one of them may add the bias.
+        self._summed_biases = {module.bias for module in modules if shard.is_split(module.inputs)}
 
     def read(self, name: str) -> Tensor:
-        return self._shard.of_stored(name, self._whole.read(name))
+        axes = self._axes[name]
+        tensor = self._shard.select(self._whole.read(name), axes)
+        if axes[0] is Axis.VOCABULARY:
+            return torch.cat([tensor, torch.zeros_like(tensor[:1])])
+        if name in self._summed_biases and self._shard.rank > 0:
+            return torch.zeros_like(tensor)
+        return tensor
+
+
+def _assign_heads(shape: HeadShape, rank: int, ranks: int) -> _RankHeads:
+    """Give a rank whole KV heads with their query heads.
+
+    With more ranks than KV heads, several ranks hold a copy of one KV head, and divide its query heads.
+    """
+    group_size = shape.queries_per_kv_head
+    if ranks <= shape.kv_heads:
+        kv = split_range(shape.kv_heads, rank, ranks)
+        return _RankHeads(range(kv.start * group_size, kv.stop * group_size), kv, kv_copies=1)
+    ranks_by_kv_head = [split_range(ranks, kv_head, shape.kv_heads) for kv_head in range(shape.kv_heads)]
+    kv_head = next(kv_head for kv_head, sharing in enumerate(ranks_by_kv_head) if rank in sharing)
+    sharing = ranks_by_kv_head[kv_head]
+    members = split_range(group_size, sharing.index(rank), len(sharing))
+    first_query = kv_head * group_size
+    queries = range(first_query + members.start, first_query + members.stop)
+    return _RankHeads(queries, range(kv_head, kv_head + 1), kv_copies=len(sharing))
+
+
+def _as_slice(items: range, width: int = 1) -> slice:
+    """Return the slice that covers these items, when each of them is `width` wide."""
+    return slice(items.start * width, items.stop * width)

@@ -14,8 +14,8 @@ from utilities.distributed.group import Group
 from utilities.distributed.launcher import RankInfo
 from utilities.distributed.rank import follow
 from utilities.errors import LoadError
+from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
-from utilities.model.weights import weight_bytes
 
 PROMPTS = [random_prompt(length, seed=length) for length in (45, 1, 9)]
 LIMITS = {

@@ -12,17 +12,17 @@ from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.errors import LoadError
 from utilities.kernels.interface import Attention
 from utilities.kernels.reference import TorchBackend
+from utilities.model.spec import LayerSpec
 from utilities.settings import Settings
 
 GB = 10**9
 MPT_7B = replace(
     ORDINARY_MODEL,
-    layers=32,
+    layers=[LayerSpec(Attention(32, 32, 128, 1.0))] * 32,
     hidden_size=4096,
     mlp_size=16384,
     vocab_size=50432,
     max_positions=65536,
-    attention=Attention(32, 32, 128, 1.0),
 )
 CUDA = TorchBackend(torch.device("cuda", 0), torch.float16)
 A10_WITH_THE_WEIGHTS = Memory(free=10 * GB, total=24 * GB)
@@ -30,7 +30,7 @@ A10_WITH_THE_WEIGHTS = Memory(free=10 * GB, total=24 * GB)
 
 def cache_bytes(**options):
     pages = plan_capacity(Settings(**options), Footprint.of(MPT_7B, CUDA), A10_WITH_THE_WEIGHTS).pages
-    return pages * CUDA.page_bytes(MPT_7B.layers, MPT_7B.attention)
+    return pages * CUDA.page_bytes(len(MPT_7B.layers), MPT_7B.head_shape)
 
 
 def test_the_cache_takes_what_the_utilization_leaves(caplog):

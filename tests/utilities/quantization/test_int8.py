@@ -10,7 +10,7 @@ from tests.support.driving import divergence, divergence_from, in_transformers, 
 from utilities.engine.kv_cache import pages_for
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.quantization.formats import Projection
-from utilities.quantization.int8 import quantized, widened
+from utilities.quantization.int8 import INT8
 
 PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
 TEXT = (  # the opening of Pride and Prejudice
@@ -27,7 +27,7 @@ def test_each_weight_is_within_half_a_step_of_its_own_group():
     weight = torch.randn(5, 80, generator=torch.Generator().manual_seed(0))
     weight[:, 32:64] *= 1000
     weight[0] = 0
-    error = (widened(quantized(Projection(weight), weight.device), slice(None), torch.float32) - weight).abs()
+    error = (INT8.quantize(Projection(weight), weight.device).dense_weight(torch.float32) - weight).abs()
     for group, errors in zip(weight.split(32, dim=1), error.split(32, dim=1), strict=True):
         assert (errors.amax(1) <= group.abs().amax(1) / 127 * 0.501).all()
 
@@ -37,7 +37,7 @@ def round_the_checkpoint(folder):
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
         if tensor.ndim == 2:
-            tensors[name] = widened(quantized(Projection(tensor), tensor.device), slice(None), torch.float32)
+            tensors[name] = INT8.quantize(Projection(tensor), tensor.device).dense_weight(torch.float32)
     save_file(
         {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
     )

@@ -19,7 +19,7 @@ from utilities.model.decoder import Decoder
 
 class DecoderRunner:
     def __init__(self, decoder: Decoder, backend: Backend, capacity: Capacity) -> None:
-        cache = backend.new_cache(decoder.spec.layers, decoder.spec.attention, capacity.pages)
+        cache = backend.new_cache(len(decoder.spec.layers), decoder.spec.head_shape, capacity.pages)
         self.forward = backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
         self._on_device = backend.samples_on_device
 

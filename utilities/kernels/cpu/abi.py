@@ -1,4 +1,7 @@
-"""The structures of csrc/abi.h, which says what each field means."""
+"""The structures and constants of csrc/abi.h, which says what each field means.
+
+A test compiles assertions on every size, offset and value here, so the two files cannot drift apart.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,18 @@ Pointer = ctypes.c_void_p
 Float = ctypes.c_float
 
 PANEL_WIDTH = 32
-ELEMENTS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
+GROUP_DEPTH = 32
+# The values of the enums, in order. Each element also has the torch type that it is stored in.
+ELEMENTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
 ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")
 
 
+def element_number(dtype: torch.dtype) -> int:
+    return list(ELEMENTS.values()).index(dtype)
+
+
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Declare several fields of one type, as a line of C++ does."""
     return [(name, kind) for name in names.split()]
 
 
@@ -86,4 +96,5 @@ class Instruction(ctypes.Structure):
     _fields_ = (("kind", Index), ("arguments", Pointer))
 
 
+# The operations, in the order of the enum `Kind`.
 KINDS = (Embed, Norm, Linear, Rotation, Attention, KeepSampled)

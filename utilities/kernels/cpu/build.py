@@ -1,18 +1,19 @@
-"""Compile the kernels. setup.py runs this file too, so it imports the standard library alone."""
+"""Compile the kernels. setup.py runs this file too, so it imports only the standard library."""
 
 from __future__ import annotations
 
 import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 SOURCES = Path(__file__).parent / "csrc"
 
-# With contraction off, the only fused multiply-adds are the ones that the source spells out, in every tile alike.
 FLAGS = [
     "-std=c++17",
     "-O3",
@@ -20,38 +21,64 @@ FLAGS = [
     "-fPIC",
     "-fopenmp",
     "-fvisibility=hidden",
-    "-ffp-contract=off",
+    "-ffp-contract=off",  # so the only fused multiply-adds are those that the source spells out, in every tile alike
     "-fno-math-errno",
 ]
+
+
+class InstructionSet(NamedTuple):
+    """One build of the kernels, and the processors that can run it."""
+
+    machine: str  # as `platform.machine()` spells it
+    torch_capabilities: tuple[str, ...]  # torch must report one of these
+    compiler_flags: list[str]
+    cpuinfo_flag: str | None = None  # a feature that /proc/cpuinfo must list too, because torch does not report it
+
+
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": _AVX512, "AVX512-VNNI": [*_AVX512, "-mavx512vnni"]}
+# Fastest last.
+INSTRUCTION_SETS = {
+    "AVX2": InstructionSet("x86_64", ("AVX2", "AVX512"), _AVX2),
+    "AVX512": InstructionSet("x86_64", ("AVX512",), _AVX512),
+    "AVX512-VNNI": InstructionSet("x86_64", ("AVX512",), [*_AVX512, "-mavx512vnni"], cpuinfo_flag="avx512_vnni"),
+}
+REQUIRED_PROCESSOR = "an x86-64 processor with AVX2"
 
 
 class BuildError(RuntimeError):
-    pass
+    """The kernels cannot be compiled here. The message gives the reason and the remedy."""
+
+
+def buildable_instruction_sets() -> list[str]:
+    """Return the instruction sets of this machine's architecture, whether or not its own processor has them."""
+    return [name for name, instruction_set in INSTRUCTION_SETS.items() if instruction_set.machine == platform.machine()]
 
 
 def library_name(instruction_set: str) -> str:
-    """The name holds a digest of the sources and flags, so a stale library is never loaded."""
-    digest = hashlib.sha256(" ".join(FLAGS + INSTRUCTION_SETS[instruction_set]).encode())
+    """Return the library's file name. It holds a hash of the sources and flags, so a stale build is never loaded."""
+    digest = hashlib.sha256(" ".join(_flags(instruction_set)).encode())
     for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
         digest.update(source.read_bytes())
     return f"kernels-{instruction_set.lower()}-{digest.hexdigest()[:12]}.so"
 
 
 def build_library(instruction_set: str, folder: Path) -> Path:
-    """The library appears in `folder` whole or not at all."""
+    """Compile the kernels into `folder`, where the library appears whole or not at all."""
     compiler = shlex.split(os.environ.get("CXX") or ("g++" if shutil.which("g++") else "c++"))
     if not shutil.which(compiler[0]):
         raise BuildError(f"there is no C++ compiler ({compiler[0]}). Install g++, or a wheel of djl-llm-handlers")
     library = folder / library_name(instruction_set)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, library.name)
-        command = [*compiler, *FLAGS, *INSTRUCTION_SETS[instruction_set], str(SOURCES / "step.cpp"), "-o", str(draft)]
+        command = [*compiler, *_flags(instruction_set), str(SOURCES / "step.cpp"), "-o", str(draft)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode != 0:
-            complaint = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip())
-            raise BuildError(f"{compiler[0]} failed ({complaint}). Set CXX to a g++ with C++17 and OpenMP")
+            first_error = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip())
+            raise BuildError(f"{compiler[0]} failed ({first_error}). Set CXX to a g++ with C++17 and OpenMP")
         draft.replace(library)
     return library
+
+
+def _flags(instruction_set: str) -> list[str]:
+    return FLAGS + INSTRUCTION_SETS[instruction_set].compiler_flags

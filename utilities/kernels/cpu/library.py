@@ -13,13 +13,13 @@ from filelock import FileLock
 
 from utilities.errors import UnavailableError
 from utilities.kernels.cpu import abi
-from utilities.kernels.cpu.build import BuildError, build_library, library_name
+from utilities.kernels.cpu.build import INSTRUCTION_SETS, REQUIRED_PROCESSOR, BuildError, build_library, library_name
 from utilities.machine import cache_directory
 
 logger = logging.getLogger(__name__)
 
 PREBUILT = Path(__file__).parent
-PROCESSOR = Path("/proc/cpuinfo")
+CPUINFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,21 @@ class Library:
 
 
 def usable_instruction_sets() -> list[str]:
-    """Fastest last. Asking torch honours `ATEN_CPU_CAPABILITY`, but its answer does not mention VNNI."""
+    """Return the builds that this processor can run, fastest last. `ATEN_CPU_CAPABILITY` can lower the choice."""
     capability = torch.backends.cpu.get_cpu_capability()
-    if capability != "AVX512":
-        return ["AVX2"] if capability == "AVX2" else []
-    has_vnni = PROCESSOR.is_file() and "avx512_vnni" in PROCESSOR.read_text()
-    return ["AVX2", "AVX512", "AVX512-VNNI"] if has_vnni else ["AVX2", "AVX512"]
+    cpuinfo_flags = CPUINFO.read_text().split() if CPUINFO.is_file() else []
+    return [
+        name
+        for name, needs in INSTRUCTION_SETS.items()
+        if capability in needs.torch_capabilities and needs.cpuinfo_flag in (None, *cpuinfo_flags)
+    ]
 
 
 def load_library(instruction_set: str | None = None) -> Library:
-    if not (usable := usable_instruction_sets()):
-        raise UnavailableError("the C++ kernels need an x86-64 processor with AVX2. Use one, or a GPU")
+    """Load the kernels for this instruction set, or else the fastest that the processor can run."""
+    usable = usable_instruction_sets()
+    if not usable:
+        raise UnavailableError(f"the C++ kernels need {REQUIRED_PROCESSOR}. Use one, or a GPU")
     instruction_set = instruction_set or usable[-1]
     try:
         run_step = ctypes.CDLL(str(library_file(instruction_set))).run_step
@@ -56,7 +60,9 @@ def load_library(instruction_set: str | None = None) -> Library:
 
 
 def library_file(instruction_set: str) -> Path:
-    if (prebuilt := PREBUILT / library_name(instruction_set)).exists():
+    """Return the path of the installed library, or else of one that is built once into the cache."""
+    prebuilt = PREBUILT / library_name(instruction_set)
+    if prebuilt.exists():
         return prebuilt
     library = cache_directory() / library_name(instruction_set)
     with FileLock(library.with_suffix(".lock")):  # workers start together

@@ -1,4 +1,4 @@
-"""Zeroed memory on huge pages, which costs nothing until it is written."""
+"""Allocate zeroed memory on huge pages. It costs nothing until it is written."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ REGION_BYTES = 256 << 20
 
 
 class Arena:
-    """Hands out tensors back to back. Streaming weights through 4 KiB pages would miss the TLB all the way."""
+    """Hands out tensors back to back from large regions.
+
+    Weights that were streamed through ordinary 4 KiB pages would miss the TLB all the way.
+    """
 
     def __init__(self, region_bytes: int = REGION_BYTES) -> None:
         self._region_bytes = region_bytes
@@ -24,11 +27,17 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = _map_region(max(size, self._region_bytes))
-        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        taken = self._free[:size]
+        self._free = self._free[round_up(size, CACHE_LINE) :]
         return taken.view(dtype).view(shape)
 
 
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
+
+
 def _map_region(size: int) -> torch.Tensor:
+    """Map at least `size` bytes that start on a huge page."""
     mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # only a hint, and not every kernel takes it
         mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -1,4 +1,4 @@
-"""Lay a weight matrix out as the panels that the kernels stream through."""
+"""Lay a weight matrix out as the panels that the kernels stream through. A panel holds 32 outputs."""
 
 from __future__ import annotations
 
@@ -8,74 +8,101 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from utilities.kernels.cpu import abi
-from utilities.kernels.cpu.abi import PANEL_WIDTH
+from utilities.kernels.cpu.abi import GROUP_DEPTH, PANEL_WIDTH
 from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
 from utilities.kernels.interface import LoraWeights
-from utilities.quantization.formats import GROUP_SIZE, Projection
-from utilities.quantization.int8 import in_groups
+from utilities.quantization.formats import Projection, WeightFormat
+from utilities.quantization.int8 import Int8Format, split_into_groups
 
-PAIRS = GROUP_SIZE // 2
+PAIRS_PER_GROUP = GROUP_DEPTH // 2
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    panels: Tensor  # [panels, inputs, PANEL_WIDTH], or in int8 [panels, groups, PAIRS then the scales, PANEL_WIDTH, 2]
+    """A matrix in panels. csrc/abi.h gives their layout in each format."""
+
+    panels: Tensor
     bias: Tensor | None  # fp32 [panels, 1, PANEL_WIDTH]
+    format: WeightFormat | None
     inputs: int
     outputs: int
     gated: bool
 
     def native(self) -> abi.Matrix:
-        """Valid while this object lives."""
-        count, element = len(self.panels), abi.ELEMENTS.index(self.panels.dtype)
-        bias = None if self.bias is None else self.bias.data_ptr()
-        return abi.Matrix(self.panels.data_ptr(), bias, count, self.inputs, element, self.gated)
+        """Describe the matrix to the kernels. The result is valid while this object lives."""
+        return abi.Matrix(
+            data=self.panels.data_ptr(),
+            bias=None if self.bias is None else self.bias.data_ptr(),
+            panels=len(self.panels),
+            depth=self.inputs,
+            element=abi.element_number(self.panels.dtype),
+            gated=self.gated,
+        )
 
 
 class PackedAdapter:
+    """A LoRA adapter in panels. `address` points at its table, which has one `LoraWeights` for each slot."""
+
     def __init__(self, lora_slots: Sequence[LoraWeights | None], dtype: torch.dtype) -> None:
-        arena = Arena(region_bytes=HUGE_PAGE)  # its own, so that it is freed with the adapter
-        self._matrices = [
-            lora_slot and (pack(lora_slot.down, None, dtype, arena), pack(lora_slot.up, lora_slot.gate, dtype, arena))
-            for lora_slot in lora_slots
-        ]
-        self._table = (abi.LoraWeights * len(lora_slots))(
-            *(abi.LoraWeights(*(each.native() for each in pair or ())) for pair in self._matrices)
-        )
+        arena = Arena(region_bytes=HUGE_PAGE)  # its own, so that the memory is freed with the adapter
+        self._matrices: list[PackedMatrix] = []  # keeps alive what the table points at
+        self._table = (abi.LoraWeights * len(lora_slots))()
+        for slot, lora in enumerate(lora_slots):
+            if lora:
+                down, up = pack(lora.down, None, dtype, arena), pack(lora.up, lora.gate, dtype, arena)
+                self._matrices += [down, up]
+                self._table[slot] = abi.LoraWeights(down.native(), up.native())
         self.address = ctypes.addressof(self._table)
 
 
 def pack(projection: Projection, gate: Projection | None, dtype: torch.dtype, arena: Arena) -> PackedMatrix:
-    """A gate shares each panel with the outputs that it gates, so that one pass yields their product."""
+    """Copy a linear layer into panels in the arena.
+
+    A gate shares each panel with the outputs that it gates, so that one pass over the panel yields their product.
+    """
     parts = [projection] if gate is None else [gate, projection]
     outputs, inputs = projection.weight.shape
     width = PANEL_WIDTH // len(parts)
     count = math.ceil(outputs / width)
-    if projection.scales is None:
+    if projection.format is None:
         panels = arena.zeros((count, inputs, PANEL_WIDTH), dtype)
+        fill = _fill_floats
+    elif projection.format == Int8Format(GROUP_DEPTH):
+        groups = math.ceil(inputs / GROUP_DEPTH)
+        panels = arena.zeros((count, groups, PAIRS_PER_GROUP + 1, PANEL_WIDTH, 2), torch.int8)
+        fill = _fill_int8
     else:
-        panels = arena.zeros((count, projection.scales.shape[1], PAIRS + 1, PANEL_WIDTH, 2), torch.int8)
+        raise NotImplementedError(f"The C++ back end has no kernel for {projection.format}")
     bias = None if projection.bias is None else arena.zeros((count, 1, PANEL_WIDTH), torch.float32)
     for index, part in enumerate(parts):
         columns = slice(index * width, (index + 1) * width)
-        if part.scales is None:
-            _fill(panels[..., columns], part.weight)
-        else:  # a pair of weights is as wide as a scale, so both move as int16
-            words = panels.view(torch.int16)[..., columns, 0]
-            _fill(words[:, :, :PAIRS], in_groups(part.weight).view(torch.int16))
-            _fill(words[:, :, PAIRS], part.scales.view(torch.int16))
+        fill(panels, columns, part)
         if bias is not None and part.bias is not None:
-            _fill(bias[..., columns], part.bias[:, None])
-    return PackedMatrix(panels, bias, inputs, outputs, gated=gate is not None)
+            _transpose_into(bias[..., columns], part.bias[:, None])
+    return PackedMatrix(panels, bias, projection.format, inputs, outputs, gated=gate is not None)
 
 
-def _fill(panels: Tensor, rows: Tensor) -> None:
+def _fill_floats(panels: Tensor, columns: slice, projection: Projection) -> None:
+    _transpose_into(panels[..., columns], projection.weight)
+
+
+def _fill_int8(panels: Tensor, columns: slice, projection: Projection) -> None:
+    """Write each group's pairs of weights, and then its scale. Both are 16 bits wide, so both move as int16."""
+    assert projection.scales is not None
+    words = panels.view(torch.int16)[..., columns, 0]
+    _transpose_into(words[:, :, :PAIRS_PER_GROUP], split_into_groups(projection.weight, GROUP_DEPTH).view(torch.int16))
+    _transpose_into(words[:, :, PAIRS_PER_GROUP], projection.scales.view(torch.int16))
+
+
+def _transpose_into(panels: Tensor, rows: Tensor) -> None:
     """Copy [outputs, ...] into [panels, ..., width] with no temporary. The last panel may stay partly zero."""
     width = panels.shape[-1]
-    whole, left_over = divmod(len(rows), width)
-    panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).movedim(1, -1)
+    full, left_over = divmod(len(rows), width)
+    if full:
+        panels[:full] = rearrange(rows[: full * width], "(panel column) ... -> panel ... column", column=width)
     if left_over:
-        panels[whole, ..., :left_over] = rows[whole * width :].movedim(0, -1)
+        panels[full, ..., :left_over] = rearrange(rows[full * width :], "column ... -> ... column")

@@ -1,4 +1,4 @@
-"""The operations, written down as instructions for the kernels instead of being run."""
+"""Record the decoder's operations as instructions for the C++ kernels, instead of running them."""
 
 from __future__ import annotations
 
@@ -12,36 +12,43 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from utilities.kernels.batch import Batch
 from utilities.kernels.cpu import abi
-from utilities.kernels.cpu.memory import Arena
+from utilities.kernels.cpu.memory import Arena, round_up
 from utilities.kernels.cpu.packing import PackedMatrix
 from utilities.kernels.interface import MAX_SLOT_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
-from utilities.quantization.formats import GROUP_SIZE
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Where some activations will be on every replay."""
+    """The memory that holds some activations on every replay."""
 
-    tensor: Tensor  # fp32 [most rows, width]
+    tensor: Tensor  # fp32 [max rows, width]
     only_sampled: bool
     view_of: Buffer | None = None  # keeps that buffer from being reused
 
 
 @dataclass(frozen=True)
-class Pause:
-    """Where the native program is cut, so that Python can replace some rows."""
+class TorchCall:
+    """A point where the native program stops, so that torch code can replace some rows."""
 
     function: Callable[[Tensor], Tensor]
     tensor: Tensor
     only_sampled: bool
 
+    def run(self, batch: Batch) -> None:
+        rows = self.tensor[: len(batch.sampled_rows if self.only_sampled else batch.token_ids)]
+        if len(rows):
+            rows.copy_(self.function(rows))
+
 
 class Recorder:
+    """Implements `Operations` by appending one instruction for each call."""
+
     def __init__(self, max_tokens: int, max_sampled: int) -> None:
-        self.instructions: list[ctypes.Structure | Pause] = []
+        self.instructions: list[ctypes.Structure | TorchCall] = []
         self._max_tokens = max_tokens
         self._max_sampled = max_sampled
         self._arena = Arena()
@@ -83,8 +90,8 @@ class Recorder:
         out = self._new_buffer(matrix.outputs, x.only_sampled)
         reduced = None if lora_slot is None else self._new_buffer(MAX_SLOT_RANK, x.only_sampled)
         rounded = None
-        if matrix.panels.dtype == torch.int8:  # two int16 to a float, in whole groups, and then the row's scale
-            rounded = self._new_buffer((matrix.inputs + GROUP_SIZE) // 2 + 1, x.only_sampled)
+        if matrix.format:  # each row's inputs as int16, two to a float and in whole groups, and then the row's scale
+            rounded = self._new_buffer((matrix.inputs + matrix.format.group_size) // 2 + 1, x.only_sampled)
         self.instructions.append(
             abi.Linear(
                 input=self._rows(x),
@@ -125,7 +132,7 @@ class Recorder:
                 cache=self._address(cache),
                 slopes=self._address(attention.slopes),
                 page_stride=cache.stride(0),
-                element=abi.ELEMENTS.index(cache.dtype),
+                element=abi.element_number(cache.dtype),
                 heads=attention.heads,
                 kv_heads=attention.kv_heads,
                 head_dim=attention.head_dim,
@@ -140,13 +147,17 @@ class Recorder:
         self.instructions.append(abi.KeepSampled(self._rows(x), self._rows(out)))
         return out
 
-    def through(self, function: Callable[[Tensor], Tensor], x: Buffer) -> Buffer:
-        self.instructions.append(Pause(function, x.tensor, x.only_sampled))
+    def call_torch(self, function: Callable[[Tensor], Tensor], x: Buffer) -> Buffer:
+        self.instructions.append(TorchCall(function, x.tensor, x.only_sampled))
         return x
 
     def _new_buffer(self, width: int, only_sampled: bool) -> Buffer:
-        """Once the decoder drops a buffer, no later instruction can read it, so the next layer reuses its memory."""
-        shape = (self._max_sampled if only_sampled else self._max_tokens, width + -width % abi.PANEL_WIDTH + ROW_SKEW)
+        """Return a buffer for an operation's result.
+
+        Once the decoder drops a buffer, no later instruction can read it, so its memory goes to a later one.
+        """
+        rows = self._max_sampled if only_sampled else self._max_tokens
+        shape = (rows, round_up(width, abi.PANEL_WIDTH) + ROW_SKEW)
         spare = self._spare[shape]
         storage = spare.pop() if spare else self._arena.zeros(shape, torch.float32)
         buffer = Buffer(storage[:, :width], only_sampled)
@@ -164,7 +175,7 @@ class Recorder:
         return matrix.native()
 
     def _address(self, tensor: Tensor | None) -> int | None:
-        """Every tensor that an instruction points at lives as long as the recording."""
+        """Return the tensor's address, and keep the tensor alive for as long as the recording."""
         if tensor is None:
             return None
         self._pointed_at.append(tensor)

@@ -16,26 +16,30 @@ LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet 
 def prefill(
     queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
 ) -> None:
-    """`spans` is [spans, 4]: first row, tokens, first position, and where in `pages` its sequence's pages begin."""
+    """Attend for spans of several tokens, and write their rows of `out`.
+
+    A span is a few consecutive tokens of one sequence. `spans` is [spans, 4]: the first row, the number of tokens, the
+    first position, and where in `pages` the sequence's page table begins.
+    """
     tiling = Tiling.of(attention, gpu, cache.itemsize, decoding=False)
-    _attend(queries, cache, spans, pages, attention, tiling, out, None)
+    _launch(queries, cache, spans, pages, attention, tiling, out, None)
 
 
 def decode(
     queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
 ) -> None:
-    """For spans of one token. Each context is split between programs, and their results are merged."""
+    """Attend for spans of one token. As in flash-decoding, each context is split between programs, and then merged."""
     tiling = Tiling.of(attention, gpu, cache.itemsize, decoding=True)
     splits = decode_splits(len(spans) * tiling.head_blocks, gpu.multiprocessors)
     parts = queries.new_empty(len(spans), attention.heads, splits, attention.head_dim, dtype=torch.float32)
     log_totals = parts.new_empty(parts.shape[:-1])
-    _attend(queries, cache, spans, pages, attention, tiling, parts, log_totals)
+    _launch(queries, cache, spans, pages, attention, tiling, parts, log_totals)
     merge_kernel[len(spans), attention.heads](
         parts, log_totals, spans, out, splits, HEAD_DIM=attention.head_dim, BLOCK_DIM=tiling.dim, BLOCK=MAX_SPLITS
     )
 
 
-def _attend(
+def _launch(
     queries: Tensor,
     cache: Tensor,
     spans: Tensor,
@@ -61,7 +65,7 @@ def attention_kernel(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """One program per span, block of query heads and split of the context."""
+    """Attend with an online softmax. There is one program per span, block of query heads and split of the context."""
     span, head_block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_row = tl.load(spans + span * 4)
     tokens = tl.load(spans + span * 4 + 1)
@@ -126,7 +130,7 @@ def attention_kernel(
 def merge_kernel(
     parts, log_totals, spans, out, splits, HEAD_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """One program per token and head: the mean of its splits, weighted by their softmax totals."""
+    """Average the splits of one token and head, each weighted by its softmax total."""
     span, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     split, dim = tl.arange(0, BLOCK), tl.arange(0, BLOCK_DIM)
     part = (span * heads + head) * splits + split

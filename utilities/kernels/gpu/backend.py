@@ -1,4 +1,4 @@
-"""The GPU back end."""
+"""The Triton back end: how it stores weights and adapters, and how it builds a step."""
 
 from __future__ import annotations
 
@@ -14,44 +14,47 @@ from utilities.kernels.gpu.graphs import GraphedSteps, bucket_sizes
 from utilities.kernels.gpu.operations import FusedMatrix, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
-from utilities.kernels.interface import Attention, LoraWeights, Operations, Step
+from utilities.kernels.interface import HeadShape, LoraWeights, Operations, Step
 from utilities.kernels.reference import TensorStorage
 from utilities.quantization.formats import Projection
 
 
-class AddressedAdapter:
-    """`address` is that of a table on the device: per site, the rank and the addresses of `down` and `up`."""
+class DeviceAdapter:
+    """A LoRA adapter on the device. `address` points at its table of each slot's rank, `down` and `up`."""
 
     def __init__(self, lora_slots: Sequence[tuple[Tensor, Tensor] | None], device: torch.device) -> None:
-        self._sites = lora_slots
-        entries = [
-            (len(lora_slot[0]), lora_slot[0].data_ptr(), lora_slot[1].data_ptr()) if lora_slot else (0, 0, 0)
-            for lora_slot in lora_slots
-        ]
+        self._lora_slots = lora_slots  # keeps alive what the table points at
+        entries = [(0, 0, 0)] * len(lora_slots)
+        for slot, weights in enumerate(lora_slots):
+            if weights:
+                down, up = weights
+                entries[slot] = (len(down), down.data_ptr(), up.data_ptr())
         self._table = torch.tensor(entries, dtype=torch.int64, device=device)
         self.address = self._table.data_ptr()
 
 
 class TritonBackend(TensorStorage):
+    """Runs steps on one GPU, or in Triton's interpreter."""
+
     samples_on_device = True
 
     def __init__(
         self,
         gpu: GpuInfo,
         dtype: torch.dtype,
-        attention: Attention,
+        head_shape: HeadShape,
         flash: FlashAttention | None = None,
         use_graphs: bool = True,
     ) -> None:
         super().__init__(gpu.device, dtype, compute_dtype=dtype)
-        self.description = f"Triton back end on {gpu.name}" + (
-            f", with flash-attn from {flash.source}" if flash else ""
-        )
+        self.description = f"Triton back end on {gpu.name}"
+        if flash:
+            self.description += f", with flash-attn from {flash.source}"
         # Otherwise cuBLAS may add up the parts of a split product in 16 bits.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         self._gpu = gpu
-        self._span_tokens = Tiling.of(attention, gpu, dtype.itemsize, decoding=False).tokens
+        self._span_tokens = Tiling.of(head_shape, gpu, dtype.itemsize, decoding=False).tokens
         self._flash_varlen = flash.varlen if flash else None
         self._use_graphs = use_graphs
 
@@ -60,11 +63,11 @@ class TritonBackend(TensorStorage):
             return FusedMatrix(self.copy(projection), gated=False)
         return FusedMatrix(Projection.stack([self.copy(gate), self.copy(projection)]), gated=True)
 
-    def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> AddressedAdapter:
-        def on_device(lora_slot: LoraWeights) -> tuple[Tensor, Tensor]:
-            return self.copy(lora_slot.down).weight, self.load_matrix(lora_slot.up, lora_slot.gate).projection.weight
+    def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> DeviceAdapter:
+        def load(lora: LoraWeights) -> tuple[Tensor, Tensor]:
+            return self.copy(lora.down).weight, self.load_matrix(lora.up, lora.gate).projection.weight
 
-        return AddressedAdapter([on_device(lora_slot) if lora_slot else None for lora_slot in lora_slots], self.device)
+        return DeviceAdapter([load(lora) if lora else None for lora in lora_slots], self.device)
 
     def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
         def run(batch: DeviceBatch) -> Tensor:

@@ -14,18 +14,19 @@ import torch
 from utilities.errors import UnavailableError
 from utilities.kernels.gpu import flash_wheels
 from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
-from utilities.kernels.interface import Attention
+from utilities.kernels.interface import HeadShape
 
 
 @dataclass(frozen=True)
 class FlashAttention:
-    varlen: Callable[..., torch.Tensor]
-    source: str
+    varlen: Callable[..., torch.Tensor]  # flash_attn_varlen_func
+    source: str  # where it was found, for the log
 
 
 def load_flash_attention(
-    gpu: GpuInfo, dtype: torch.dtype, attention: Attention, folders: Sequence[Path]
+    gpu: GpuInfo, dtype: torch.dtype, head_shape: HeadShape, folders: Sequence[Path]
 ) -> FlashAttention:
+    """Import a flash-attn that can run this model, or raise `UnavailableError` with the reason and the remedy."""
     if gpu.capability < AMPERE:
         capability = ".".join(map(str, gpu.capability))
         raise UnavailableError(
@@ -34,21 +35,21 @@ def load_flash_attention(
         )
     if dtype == torch.float32:
         raise UnavailableError("it has no fp32 kernels. Set option.dtype to fp16 or bf16")
-    if attention.head_dim > 256 or attention.head_dim % 8:
-        raise UnavailableError(f"it needs a head size that is a multiple of 8 up to 256, not {attention.head_dim}")
+    if head_shape.head_dim > 256 or head_shape.head_dim % 8:
+        raise UnavailableError(f"it needs a head size that is a multiple of 8 up to 256, not {head_shape.head_dim}")
 
     reasons = []
     if _is_installed():
         try:
             flash_wheels.probe()
-            return _imported("the installed package")
+            return _import_flash_attn("the installed package")
         except UnavailableError as reason:
             reasons.append(f"the installed package {reason}")
     found = flash_wheels.survey(folders)
     for wheel in found.fitting:
         try:
             sys.path.insert(0, str(flash_wheels.install(wheel)))
-            return _imported(str(wheel))
+            return _import_flash_attn(str(wheel))
         except (UnavailableError, OSError) as reason:
             reasons.append(f"{wheel.name} {reason}")
     why = "; ".join(reasons + found.rejected) or "it is not installed, and there is no wheel"
@@ -59,6 +60,6 @@ def _is_installed() -> bool:
     return importlib.util.find_spec("flash_attn") is not None
 
 
-def _imported(source: str) -> FlashAttention:
+def _import_flash_attn(source: str) -> FlashAttention:
     importlib.invalidate_caches()
     return FlashAttention(importlib.import_module("flash_attn").flash_attn_varlen_func, source)

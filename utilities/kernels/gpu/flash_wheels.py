@@ -33,7 +33,7 @@ BUILD_TAG = re.compile(r"cu(?P<cuda>\d\d)\d?torch(?P<torch>\d+\.\d+)(\.\d+)?(cxx
 
 CHILD_SECONDS = 300
 DRAFT_PREFIX = "draft-"
-# torch first: the extension links against it. The path is given as an argument, so the child's is the same as ours.
+# It imports torch first, because the extension links against it. Its arguments are the parent's sys.path.
 PROBE = """
 import inspect, sys
 sys.path[:] = sys.argv[1:]
@@ -65,13 +65,18 @@ class Survey:
 
 
 def fitting_name() -> str:
-    build, python = Build.of_this_torch(), f"cp{sys.version_info.major}{sys.version_info.minor}"
+    """Return the file name that a wheel for this environment would have."""
+    build = Build.of_this_torch()
+    python = f"cp{sys.version_info.major}{sys.version_info.minor}"
     local = f"cu{build.cuda}torch{build.torch}cxx11abi{build.abi}"
     return f"flash_attn-<version>+{local}-{python}-{python}-linux_{platform.machine()}.whl"
 
 
 def survey(folders: Sequence[Path]) -> Survey:
-    """A wheel whose name does not say how it was built, as after `pip wheel`, comes last. Its import decides."""
+    """Sort the folders' wheels into those that fit and those that do not. pip would check only Python and the platform.
+
+    A wheel whose name does not say how it was built, as after `pip wheel`, comes last. Importing it is its only test.
+    """
     ranked, rejected = [], []
     for wheel in sorted({wheel.resolve() for folder in folders for wheel in folder.glob("flash_attn*.whl")}):
         try:
@@ -82,6 +87,7 @@ def survey(folders: Sequence[Path]) -> Survey:
 
 
 def _rank(wheel: Path) -> tuple[bool, Version]:
+    """Return a key that is larger for a better wheel, or raise `ValueError` with the reason that it does not fit."""
     try:
         name, version, _, tags = parse_wheel_filename(wheel.name)
     except InvalidWheelFilename:
@@ -90,15 +96,16 @@ def _rank(wheel: Path) -> tuple[bool, Version]:
         raise ValueError(f"is not flash-attn {FIRST_WITH_ALIBI} or a later 2.x, which ALiBi needs")
     if tags.isdisjoint(sys_tags()):
         raise ValueError("is for another Python or platform")
-    stated, ours = BUILD_TAG.search(version.local or ""), Build.of_this_torch()
+    stated = BUILD_TAG.search(version.local or "")
+    build = Build.of_this_torch()
     if stated:
-        for label, theirs, needed in [
-            ("CUDA", stated["cuda"], ours.cuda),
-            ("torch", stated["torch"], ours.torch),
-            ("cxx11abi", (stated["abi"] or ours.abi).upper(), ours.abi),
+        for label, found, needed in [
+            ("CUDA", stated["cuda"], build.cuda),
+            ("torch", stated["torch"], build.torch),
+            ("cxx11abi", (stated["abi"] or build.abi).upper(), build.abi),
         ]:
-            if theirs != needed:
-                raise ValueError(f"is for {label} {theirs}, not {needed}")
+            if found != needed:
+                raise ValueError(f"is for {label} {found}, not {needed}")
     return stated is not None, version
 
 
@@ -108,7 +115,10 @@ def probe(folder: Path | None = None) -> None:
 
 
 def install(wheel: Path) -> Path:
-    """The folder to put on the path. It exists only once the wheel in it has been seen to import."""
+    """Install the wheel, once, and return the folder to put on `sys.path`.
+
+    The folder appears only after a child process has imported the wheel from it.
+    """
     root = cache_directory() / "flash-attn"
     root.mkdir(exist_ok=True)
     target = root / _fingerprint(wheel)
@@ -128,7 +138,7 @@ def install(wheel: Path) -> Path:
 
 
 def _fingerprint(wheel: Path) -> str:
-    """Covers the environment too, since an import that worked says nothing about another torch."""
+    """Hash the wheel with the environment, since an import that worked says nothing about another torch."""
     return sha256_of([wheel], salt=f"{sys.version} {torch.__version__} {torch.version.cuda}")[:16]
 
 
@@ -148,6 +158,5 @@ def _run_python(arguments: list[str], failure: str, **environment: str) -> None:
         raise UnavailableError(f"{failure} within {CHILD_SECONDS} s") from None
     if child.returncode != 0:
         lines = child.stderr.strip().splitlines()
-        raise UnavailableError(
-            f"{failure} ({lines[-1] if lines and child.returncode > 0 else f'status {child.returncode}'})"
-        )
+        reason = lines[-1] if lines and child.returncode > 0 else f"status {child.returncode}"
+        raise UnavailableError(f"{failure} ({reason})")

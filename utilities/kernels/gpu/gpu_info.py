@@ -12,6 +12,8 @@ AMPERE = (8, 0)
 
 @dataclass(frozen=True)
 class GpuInfo:
+    """The properties of a GPU that decide which kernels and tile sizes suit it."""
+
     name: str
     device: torch.device
     capability: tuple[int, int]
@@ -19,7 +21,7 @@ class GpuInfo:
     has_bf16: bool
 
 
-# Its tl.dot returns garbage for bf16, with no error.
+# It has no bf16, because the interpreter's tl.dot returns garbage for that type, with no error.
 INTERPRETER = GpuInfo("Triton's interpreter", torch.device("cpu"), AMPERE, multiprocessors=1, has_bf16=False)
 
 

@@ -5,24 +5,27 @@ import triton.language as tl
 from torch import Tensor
 
 from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
-from utilities.kernels.gpu.tiling import MIN_ROWS
-from utilities.quantization.formats import GROUP_SIZE, Projection
+from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
+from utilities.quantization.formats import Projection
 
 # Rows, columns and depth. With few rows memory is the limit, and narrow blocks make enough programs to saturate it.
-DECODING_BLOCK = (MIN_ROWS, 32, 256)
+DECODING_BLOCK = (TENSOR_CORE_ROWS, 32, 256)
 PREFILLING_BLOCK = (64, 128, 64)
-BLOCK_WITHOUT_TENSOR_CORES = (MIN_ROWS, 32, 32)
+BLOCK_WITHOUT_TENSOR_CORES = (TENSOR_CORE_ROWS, 32, 32)
 
 
 def int8_linear(x: Tensor, projection: Projection, gpu: GpuInfo) -> Tensor:
+    """Return `x @ weight.T + bias` for a projection in the int8 format."""
+    assert projection.format is not None
     outputs, inputs = projection.weight.shape
     out = x.new_empty(len(x), outputs)
-    rows, columns, depth = DECODING_BLOCK if len(x) <= 2 * MIN_ROWS else PREFILLING_BLOCK
+    rows, columns, depth = DECODING_BLOCK if len(x) <= 2 * TENSOR_CORE_ROWS else PREFILLING_BLOCK
     if gpu.capability < AMPERE or x.itemsize > 2:
         rows, columns, depth = BLOCK_WITHOUT_TENSOR_CORES
     int8_linear_kernel[triton.cdiv(len(x), rows), triton.cdiv(outputs, columns)](
         x, projection.weight, projection.scales, projection.bias, out, len(x), outputs, x.stride(0),
-        INPUTS=inputs, GROUP=GROUP_SIZE, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
+        INPUTS=inputs, GROUP=projection.format.group_size,
+        BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
     )  # fmt: skip
     return out
 
@@ -32,7 +35,7 @@ def int8_linear_kernel(
     x, weights, scales, bias, out, rows, outputs, x_stride, INPUTS: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """One program per block of the output. Neighbouring programs read the same weights, so most hit the cache."""
+    """Compute one block of the output. Neighbouring programs read the same weights, so most reads hit the cache."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     BLOCK_GROUPS: tl.constexpr = BLOCK_DEPTH // GROUP
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from utilities.kernels.gpu.tiling import MIN_ROWS
+from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
 from utilities.kernels.interface import MAX_SLOT_RANK
 
 REDUCING_BLOCK = (32, 64)  # columns and depth
@@ -12,14 +12,17 @@ EXPANDING_BLOCK = (128, 16)
 
 
 def add_lora(x: Tensor, y: Tensor, spans: Tensor, lora_slot: int) -> None:
-    """`y += x @ down.T @ up.T`. `spans` is int64 [spans, 3]: first row, rows, and the address of an adapter's table."""
+    """Add `x @ down.T @ up.T` to `y`, with each row's own adapter.
+
+    `spans` is int64 [spans, 3]: the first row, the number of rows, and the address of their adapter's table.
+    """
     reduced = x.new_empty(len(x), MAX_SLOT_RANK)
     for source, out, expands in [(x, reduced, False), (reduced, y, True)]:
         columns, depth = EXPANDING_BLOCK if expands else REDUCING_BLOCK
         lora_kernel[len(spans), triton.cdiv(out.shape[1], columns)](
             source, out, spans, lora_slot, source.stride(0), out.stride(0),
             FULL=(y if expands else x).shape[1], EXPANDS=expands,
-            BLOCK_ROWS=MIN_ROWS, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
+            BLOCK_ROWS=TENSOR_CORE_ROWS, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
         )  # fmt: skip
 
 
@@ -28,7 +31,7 @@ def lora_kernel(
     x, out, spans, lora_slot, x_stride, out_stride, FULL: tl.constexpr, EXPANDS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """One program per span and block of columns. It reduces FULL columns to the rank, or expands the rank to FULL."""
+    """Reduce FULL columns to the rank, or expand the rank to FULL, for one span and one block of columns."""
     span, first_column = spans + tl.program_id(0) * 3, tl.program_id(1) * BLOCK_COLUMNS
     rows = tl.load(span + 1)
     if rows == 0:  # a graph's padding

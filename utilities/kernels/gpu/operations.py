@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
@@ -28,14 +29,16 @@ class FusedMatrix:
 
 
 @dataclass
-class Sum:
-    """A residual connection that is not added up yet. The norm that follows does that on its way."""
+class PendingAdd:
+    """A residual connection that has not been added yet, so that the next norm can do that in its own pass."""
 
     value: Tensor
     residual: Tensor | None
 
 
 class TritonOperations(TensorOperations):
+    """The operations of one step, over a batch that is already on the device."""
+
     def __init__(
         self, batch: DeviceBatch, gpu: GpuInfo, dtype: torch.dtype, flash_varlen: Callable[..., Tensor] | None
     ) -> None:
@@ -44,8 +47,8 @@ class TritonOperations(TensorOperations):
         self._gpu = gpu
         self._flash_varlen = flash_varlen
 
-    def norm(self, x: Tensor | Sum, norm: Norm) -> Tensor:
-        terms = x if isinstance(x, Sum) else Sum(x, None)
+    def norm(self, x: Tensor | PendingAdd, norm: Norm) -> Tensor:
+        terms = x if isinstance(x, PendingAdd) else PendingAdd(x, None)
         terms.value, normalised = rowwise.normalise(terms.value, terms.residual, norm)
         terms.residual = None
         return normalised
@@ -59,21 +62,22 @@ class TritonOperations(TensorOperations):
         scale: float = 1.0,
         clip: float = math.inf,
         activation: Activation = "none",
-        residual: Tensor | Sum | None = None,
-    ) -> Tensor | Sum:
-        if matrix.projection.scales is None:
+        residual: Tensor | PendingAdd | None = None,
+    ) -> Tensor | PendingAdd:
+        if matrix.projection.format is None:
             y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
         else:
             y = int8_linear(x, matrix.projection, self._gpu)
-        if lora_slot is not None and self._batch.adapted:
-            add_lora(x, y, self._batch.adapted[self._only_sampled], lora_slot)
+        if lora_slot is not None and self._batch.lora_spans:
+            spans = self._batch.lora_spans.sampled_rows if self._only_sampled else self._batch.lora_spans.rows
+            add_lora(x, y, spans, lora_slot)
         if scale != 1:
             y.mul_(scale)
         if clip != math.inf:
             y.clamp_(-clip, clip)
         if matrix.gated or activation != "none":
             y = rowwise.activate(y, activation, matrix.gated)
-        return y if residual is None else Sum(y, _added(residual))
+        return y if residual is None else PendingAdd(y, _finish_add(residual))
 
     def attend(
         self,
@@ -92,24 +96,31 @@ class TritonOperations(TensorOperations):
         if len(batch.prefill_spans):
             paged.prefill(queries, cache, batch.prefill_spans, batch.pages, attention, out, self._gpu)
         if batch.fresh and self._flash_varlen:
-            out[batch.fresh.first_row :] = _flash(self._flash_varlen, (queries, keys, values), batch.fresh, attention)
+            out[batch.fresh.first_row :] = _flash_attend(
+                self._flash_varlen, (queries, keys, values), batch.fresh, attention
+            )
         return out
 
-    def through(self, function: Callable[[Tensor], Tensor], x: Tensor | Sum) -> Tensor:
-        return function(_added(x))
+    def call_torch(self, function: Callable[[Tensor], Tensor], x: Tensor | PendingAdd) -> Tensor:
+        return function(_finish_add(x))
 
-    def keep_sampled(self, x: Tensor | Sum) -> Tensor:
-        return super().keep_sampled(_added(x))
+    def keep_sampled(self, x: Tensor | PendingAdd) -> Tensor:
+        return super().keep_sampled(_finish_add(x))
 
 
-def _added(x: Tensor | Sum) -> Tensor:
-    if not isinstance(x, Sum):
+def _finish_add(x: Tensor | PendingAdd) -> Tensor:
+    if not isinstance(x, PendingAdd):
         return x
     return x.value if x.residual is None else x.value + x.residual
 
 
-def _flash(varlen: Callable[..., Tensor], qkv: tuple[Tensor, ...], fresh: FreshPrompts, attention: Attention) -> Tensor:
-    queries, keys, values = (x[fresh.first_row :].unflatten(-1, (-1, attention.head_dim)) for x in qkv)
+def _flash_attend(
+    varlen: Callable[..., Tensor], qkv: tuple[Tensor, ...], fresh: FreshPrompts, attention: Attention
+) -> Tensor:
+    """Attend for the fresh prompts in flash-attn. They have no earlier keys, so the cache is not read."""
+    queries, keys, values = (
+        rearrange(x[fresh.first_row :], "token (head dim) -> token head dim", dim=attention.head_dim) for x in qkv
+    )
     return varlen(
         queries,
         keys,
@@ -120,6 +131,6 @@ def _flash(varlen: Callable[..., Tensor], qkv: tuple[Tensor, ...], fresh: FreshP
         max_seqlen_k=fresh.longest,
         softmax_scale=attention.scale,
         causal=True,
-        window_size=(attention.window - 1, 0) if attention.window else (-1, -1),  # without the query's own key
+        window_size=(attention.window - 1, 0) if attention.window else (-1, -1),  # flash-attn leaves out the own key
         alibi_slopes=attention.slopes,
     ).flatten(1)

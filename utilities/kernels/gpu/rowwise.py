@@ -10,7 +10,7 @@ ACTIVATION_BLOCK = 1024
 
 
 def normalise(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    """`x + residual` and its norm, in one pass."""
+    """Return `x + residual` and its norm, computed in one pass."""
     size = len(norm.weight)
     block = triton.next_power_of_2(size)
     out = x.new_empty(x.shape)
@@ -27,7 +27,7 @@ def norm_kernel(
     x, residual, total, out, weight, bias, x_stride, eps,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, SUBTRACT_MEAN: tl.constexpr,
 ):  # fmt: skip
-    """One program per run of SIZE columns. Only `x` may be a view into wider rows."""
+    """Normalise one run of SIZE columns. Only `x` may be a view into wider rows."""
     row, run = tl.program_id(0).to(tl.int64), tl.program_id(1)
     column = tl.arange(0, BLOCK)
     inside = column < SIZE
@@ -46,7 +46,7 @@ def norm_kernel(
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    """A gated `x` is [tokens, gates then the values that they gate]."""
+    """Apply the activation. Each row of a gated `x` holds the gates, and then the values that they multiply."""
     width = x.shape[1] // (2 if gated else 1)
     out = x.new_empty(len(x), width)
     activation_kernel[len(x), triton.cdiv(width, ACTIVATION_BLOCK)](
@@ -84,26 +84,26 @@ def rotate_and_store(
     attention: Attention,
 ) -> tuple[Tensor, Tensor]:
     """Write each token's key and value to its slot, and return the queries and keys as RoPE leaves them."""
-    group = attention.heads // attention.kv_heads
-    turned = (queries, keys) if rotation is None else (queries.new_empty(queries.shape), keys.new_empty(keys.shape))
+    group = attention.queries_per_kv_head
+    rotated = (queries, keys) if rotation is None else (queries.new_empty(queries.shape), keys.new_empty(keys.shape))
     store_kernel[len(keys), attention.kv_heads](
-        queries, keys, values, rotation, *turned, cache[0], cache[1], slots,
+        queries, keys, values, rotation, *rotated, cache[0], cache[1], slots,
         queries.stride(0), keys.stride(0), values.stride(0),
         KV_HEADS=attention.kv_heads, GROUP=group, HEAD_DIM=attention.head_dim,
         PAIRS=0 if rotation is None else rotation.shape[1] // 2,
         BLOCK_GROUP=triton.next_power_of_2(group), BLOCK_DIM=triton.next_power_of_2(attention.head_dim),
     )  # fmt: skip
-    return turned
+    return rotated
 
 
 @triton.jit
 def store_kernel(
-    queries, keys, values, rotation, turned_queries, turned_keys, key_cache, value_cache, slots,
+    queries, keys, values, rotation, rotated_queries, rotated_keys, key_cache, value_cache, slots,
     query_stride, key_stride, value_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """One program per token and KV head, with the query heads that share it."""
+    """Rotate and store one token's KV head, and rotate the query heads that share it."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dim = tl.arange(0, BLOCK_DIM)
     inside = dim < HEAD_DIM
@@ -111,19 +111,19 @@ def store_kernel(
     key = tl.load(key_head + dim, inside, 0.0).to(tl.float32)
 
     if rotation is not None:
-        turns, partner = dim < 2 * PAIRS, (dim + PAIRS) % (2 * PAIRS)
+        rotates, partner = dim < 2 * PAIRS, (dim + PAIRS) % (2 * PAIRS)
         angle = rotation + row * 2 * PAIRS + dim % PAIRS
-        cosine = tl.load(angle, turns, 1.0)
-        sine = tl.load(angle + PAIRS, turns, 0.0) * tl.where(dim < PAIRS, -1.0, 1.0)
+        cosine = tl.load(angle, rotates, 1.0)
+        sine = tl.load(angle + PAIRS, rotates, 0.0) * tl.where(dim < PAIRS, -1.0, 1.0)
         key = key * cosine + tl.load(key_head + partner).to(tl.float32) * sine
-        tl.store(turned_keys + (row * KV_HEADS + kv_head) * HEAD_DIM + dim, key, inside)
+        tl.store(rotated_keys + (row * KV_HEADS + kv_head) * HEAD_DIM + dim, key, inside)
 
         member = tl.arange(0, BLOCK_GROUP)[:, None]
         head, live = kv_head * GROUP + member, (member < GROUP) & inside[None, :]
         query_heads = queries + row * query_stride + head * HEAD_DIM  # [group, 1]
         query = tl.load(query_heads + dim[None, :], live, 0.0).to(tl.float32) * cosine[None, :]
         query += tl.load(query_heads + partner[None, :], live, 0.0).to(tl.float32) * sine[None, :]
-        tl.store(turned_queries + (row * KV_HEADS * GROUP + head) * HEAD_DIM + dim[None, :], query, live)
+        tl.store(rotated_queries + (row * KV_HEADS * GROUP + head) * HEAD_DIM + dim[None, :], query, live)
 
     slot = tl.load(slots + row).to(tl.int64)
     if slot >= 0:  # a graph's padding rows have no slot

@@ -1,10 +1,10 @@
-"""Carry a batch to the device in one copy, to addresses that never change, as CUDA graphs need."""
+"""Upload a batch to the device in one copy, to addresses that never change, as CUDA graphs need."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.gpu.tiling import MIN_ROWS
+from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
 
 SPAN_FIELDS = 4
-ADAPTED_WORDS = 6  # three int64
-ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer that is not on 16 bytes
+LORA_SPAN_WORDS = 6  # three int64, in a buffer of int32 words
+ALIGNMENT = 4  # in words, because Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 NO_SLOT = -1
 
 Span: TypeAlias = tuple[int, int, int, int]
@@ -24,16 +24,23 @@ Span: TypeAlias = tuple[int, int, int, int]
 
 @dataclass(frozen=True)
 class FreshPrompts:
-    """The batch's last sequences, when they start at position 0 and so need nothing from the cache."""
+    """The prompts at the end of a batch that start at position 0. They need no cached keys, so flash-attn can run."""
 
     first_row: int
     starts: Tensor  # [sequences + 1], counted from first_row
     longest: int
 
 
+class LoraSpans(NamedTuple):
+    """The runs of rows that have an adapter, as gpu/lora.py describes them."""
+
+    rows: Tensor
+    sampled_rows: Tensor  # the same, counted among the sampled rows alone
+
+
 @dataclass(frozen=True)
 class DeviceBatch:
-    """Views into the static buffer."""
+    """A batch on the device, as views into the static buffer."""
 
     token_ids: Tensor
     positions: Tensor
@@ -41,13 +48,13 @@ class DeviceBatch:
     sampled_rows: Tensor
     decode_spans: Tensor  # [spans, SPAN_FIELDS], as gpu/attention.py describes them
     prefill_spans: Tensor
-    pages: Tensor  # every sequence's, one after another
+    pages: Tensor  # every sequence's page table, one after another
     fresh: FreshPrompts | None
-    adapted: tuple[Tensor, Tensor] | None  # spans as gpu/low_rank.py describes them: of all rows, and of the sampled
+    lora_spans: LoraSpans | None
 
 
 class Stager:
-    """The buffer has a fixed place for each field, then the pages. Only its used part is copied."""
+    """Owns a pinned buffer and its twin on the device. Each field has a fixed place, and the page tables come last."""
 
     def __init__(self, device: torch.device, limits: StepLimits, span_tokens: int, separate_fresh: bool) -> None:
         self._span_tokens = span_tokens
@@ -60,8 +67,8 @@ class Stager:
             "fresh_starts": limits.sequences + 1,
             "decode_spans": limits.sequences * SPAN_FIELDS,
             "prefill_spans": (limits.tokens // span_tokens + limits.sequences) * SPAN_FIELDS,
-            "adapted_rows": (limits.tokens // MIN_ROWS + limits.sequences) * ADAPTED_WORDS,
-            "adapted_sampled_rows": (limits.sampled // MIN_ROWS + limits.sequences) * ADAPTED_WORDS,
+            "lora_rows": (limits.tokens // TENSOR_CORE_ROWS + limits.sequences) * LORA_SPAN_WORDS,
+            "lora_sampled_rows": (limits.sampled // TENSOR_CORE_ROWS + limits.sequences) * LORA_SPAN_WORDS,
             "pages": limits.pages,
         }
         self._offsets: dict[str, int] = {}
@@ -75,17 +82,17 @@ class Stager:
         self._copied = torch.cuda.Event() if device.type == "cuda" else None
 
     def upload(self, batch: Batch, padded_rows: int | None = None) -> DeviceBatch:
-        """`padded_rows` pads a batch of one-token sequences to a graph's size."""
+        """Start copying the batch to the device. `padded_rows` pads a decode batch to the size of a graph."""
         if self._copied:
-            self._copied.synchronize()  # long past, unless the last step sampled nothing and so never waited
+            self._copied.synchronize()  # the last copy is long done, unless its step sampled nothing
         lengths = np.diff(batch.first_rows)
         page_counts = batch.positions[batch.first_rows[1:] - 1] // PAGE_TOKENS + 1
         pages = batch.page_table[np.arange(batch.page_table.shape[1]) < page_counts[:, None]]
         first_pages = page_counts.cumsum() - page_counts
-        slots = pages[first_pages.repeat(lengths) + batch.positions // PAGE_TOKENS] * PAGE_TOKENS
-        slots += batch.positions % PAGE_TOKENS
+        page_of_row = pages[first_pages.repeat(lengths) + batch.positions // PAGE_TOKENS]
+        slots = page_of_row * PAGE_TOKENS + batch.positions % PAGE_TOKENS
 
-        paged = self._paged_sequences(batch)
+        paged = self._count_paged_sequences(batch)
         decode, prefill = self._spans(batch, first_pages, paged)
         rows = padded_rows or len(batch.token_ids)
         # A padding row stores nothing, and attends to the first key of the first sequence.
@@ -95,6 +102,9 @@ class Stager:
             first_row = int(batch.first_rows[paged])
             starts = self._put("fresh_starts", batch.first_rows[paged:] - first_row)
             fresh = FreshPrompts(first_row, starts, int(lengths[paged:].max()))
+        lora_spans = None
+        if batch.adapter_runs:
+            lora_spans = LoraSpans(*(self._put_lora_spans(batch, field, padded_rows) for field in LoraSpans._fields))
         self._put("pages", pages)
         staged = DeviceBatch(
             token_ids=self._put("token_ids", batch.token_ids, rows),
@@ -105,43 +115,45 @@ class Stager:
             prefill_spans=self._put("prefill_spans", prefill).view(-1, SPAN_FIELDS),
             pages=self._device[self._offsets["pages"] :],
             fresh=fresh,
-            adapted=(self._adapted(batch, "rows", padded_rows), self._adapted(batch, "sampled_rows", padded_rows))
-            if batch.adapter_runs
-            else None,
+            lora_spans=lora_spans,
         )
         self._send(self._offsets["pages"] + len(pages))
         return staged
 
-    def _paged_sequences(self, batch: Batch) -> int:
-        """How many sequences come before the fresh prompts."""
+    def _count_paged_sequences(self, batch: Batch) -> int:
+        """Count the sequences that our own attention kernel computes. Any after them are fresh prompts."""
         sequences = len(batch.first_rows) - 1
-        cached = np.flatnonzero(batch.positions[batch.first_rows[:-1]])
-        paged = int(cached[-1]) + 1 if len(cached) else 0
-        fresh_tokens = len(batch.token_ids) - batch.first_rows[paged]
-        return paged if self._separate_fresh and fresh_tokens > sequences - paged else sequences
+        with_cached_keys = np.flatnonzero(batch.positions[batch.first_rows[:-1]])
+        paged = int(with_cached_keys[-1]) + 1 if len(with_cached_keys) else 0
+        has_a_longer_prompt = len(batch.token_ids) - batch.first_rows[paged] > sequences - paged  # than one token
+        return paged if self._separate_fresh and has_a_longer_prompt else sequences
 
     def _spans(self, batch: Batch, first_pages: NDArray[np.int64], sequences: int) -> tuple[list[Span], list[Span]]:
+        """Cut the first `sequences` into the spans of the decode kernel, and those of the prefill kernel."""
         decode: list[Span] = []
         prefill: list[Span] = []
         bounds = pairwise(batch.first_rows[: sequences + 1].tolist())
         for (first, end), first_page in zip(bounds, first_pages.tolist(), strict=False):
+            spans = decode if end - first == 1 else prefill
             for row in range(first, end, self._span_tokens):
                 span = (row, min(self._span_tokens, end - row), int(batch.positions[row]), first_page)
-                (decode if end - first == 1 else prefill).append(span)
+                spans.append(span)
         return decode, prefill
 
-    def _adapted(self, batch: Batch, which: str, padded_rows: int | None) -> Tensor:
-        runs = [(getattr(run, which), run.adapter.address) for run in batch.adapter_runs]
+    def _put_lora_spans(self, batch: Batch, field: str, padded_rows: int | None) -> Tensor:
+        runs = [(getattr(run, field), run.adapter.address) for run in batch.adapter_runs]
         spans = [
-            (row, min(MIN_ROWS, rows.stop - row), address)
+            (row, min(TENSOR_CORE_ROWS, rows.stop - row), address)
             for rows, address in runs
-            for row in range(rows.start, rows.stop, MIN_ROWS)
+            for row in range(rows.start, rows.stop, TENSOR_CORE_ROWS)
         ]
         words = np.array(spans, np.int64).view(np.int32)
-        return self._put(f"adapted_{which}", words, (padded_rows or 1) * ADAPTED_WORDS).view(torch.int64).view(-1, 3)
+        return self._put(f"lora_{field}", words, (padded_rows or 1) * LORA_SPAN_WORDS).view(torch.int64).view(-1, 3)
 
     def _put(self, field: str, values: ArrayLike, length: int = 0, padding: int = 0) -> Tensor:
-        words, start = np.ravel(values), self._offsets[field]
+        """Write a field to the host's buffer, padded to `length`, and return where it will be on the device."""
+        words = np.ravel(values)
+        start = self._offsets[field]
         self._words[start : start + len(words)] = words
         self._words[start + len(words) : start + length] = padding
         return self._device[start : start + max(length, len(words))]

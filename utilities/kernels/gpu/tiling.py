@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
-from utilities.kernels.interface import Attention
+from utilities.kernels.interface import HeadShape
 
-MIN_ROWS = 16  # that tensor cores multiply
+TENSOR_CORE_ROWS = 16  # the fewest rows that tensor cores multiply
 MAX_ROWS = 64
 MAX_SPLITS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4
-# Of keys, and of values. Two stages of both, and twice this of queries, fit the 99 KiB of sm_86.
+# The size of one tile of keys or of values. Two pipeline stages of each, beside a tile of queries twice as large, fit
+# the 99 KiB of shared memory on sm_86.
 TILE_BYTES = 16 << 10
 TILE_BYTES_BEFORE_AMPERE = 4 << 10  # Triton uses no tensor cores there, and more would spill from the registers
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A program's rows are some of the query heads that share a KV head, for each of some tokens."""
+    """The block sizes of the attention kernel.
+
+    A program's rows are a few tokens times a few of the query heads that share one KV head. So grouped queries fill
+    the tensor cores even when decoding.
+    """
 
     rows: int
     heads: int
@@ -31,19 +37,24 @@ class Tiling:
         return self.rows // self.heads
 
     @classmethod
-    def of(cls, attention: Attention, gpu: GpuInfo, element_bytes: int, decoding: bool) -> Tiling:
-        dim = max(16, 1 << (attention.head_dim - 1).bit_length())
-        modern = gpu.capability >= AMPERE
-        per_tile = (TILE_BYTES if modern else TILE_BYTES_BEFORE_AMPERE) // (dim * element_bytes)
-        rows = min(max(2 * per_tile, MIN_ROWS), MAX_ROWS) if modern and not decoding else MIN_ROWS
-        group = attention.heads // attention.kv_heads
-        heads = min(group, rows)
-        return cls(rows, heads, attention.kv_heads * -(-group // heads), min(max(per_tile, 16), 64), dim)
+    def of(cls, head_shape: HeadShape, gpu: GpuInfo, element_bytes: int, decoding: bool) -> Tiling:
+        """Choose the largest blocks that fit this GPU's shared memory."""
+        dim = max(16, 1 << (head_shape.head_dim - 1).bit_length())  # a power of two
+        uses_tensor_cores = gpu.capability >= AMPERE
+        tile_bytes = TILE_BYTES if uses_tensor_cores else TILE_BYTES_BEFORE_AMPERE
+        keys_per_tile = tile_bytes // (dim * element_bytes)
+        rows = TENSOR_CORE_ROWS
+        if uses_tensor_cores and not decoding:
+            rows = min(max(2 * keys_per_tile, TENSOR_CORE_ROWS), MAX_ROWS)
+        heads = min(head_shape.queries_per_kv_head, rows)
+        head_blocks = head_shape.kv_heads * math.ceil(head_shape.queries_per_kv_head / heads)
+        return cls(rows, heads, head_blocks, keys=min(max(keys_per_tile, 16), 64), dim=dim)
 
 
 def decode_splits(programs: int, multiprocessors: int) -> int:
-    """Enough to fill the card, and always a few, for the one long context in a large batch.
+    """Return how many programs each context is split between in a decode step.
 
-    It depends on the batch's size alone, because a CUDA graph fixes the grid.
+    That is enough to fill the GPU, and at least two, for the one long context in a large batch. It depends only on the
+    batch's size, because a CUDA graph fixes the grid.
     """
     return min(max(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // programs, 2), MAX_SPLITS)

@@ -1,4 +1,4 @@
-"""What Triton needs at run time. Slim and read-only containers lack it, and Triton's own errors do not say so."""
+"""Check for what Triton needs at run time. Slim or read-only containers lack it, and Triton's errors do not say so."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from utilities.machine import cache_directory
 
 
 def prepare_toolchain(compiles: bool) -> None:
+    """Raise `UnavailableError` unless Triton can run. `compiles` is false in its interpreter, which needs less."""
     if not importlib.util.find_spec("triton"):
         raise UnavailableError("Triton is not installed. Run: pip install triton")
     if not compiles:

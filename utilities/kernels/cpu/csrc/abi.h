@@ -1,4 +1,4 @@
-// What Python hands to the kernels. abi.py mirrors these structures field by field.
+// What Python hands to the kernels. abi.py mirrors these structures field by field, and a test compares them.
 #pragma once
 
 #include <cstdint>
@@ -78,7 +78,7 @@ struct Embed {
 };
 
 struct Norm {
-  Rows in, out;
+  Rows input, out;
   const float* weight;  // [size]
   const float* bias;    // [size], or null
   Index size;           // each run of `size` columns is normalised by itself
@@ -87,9 +87,9 @@ struct Norm {
 };
 
 struct Linear {
-  Rows in, out, residual;
-  Rows reduced;  // room for `in` times its adapter's `down`, or null if no adapter can change this matrix
-  Rows rounded;  // room for `in` as int16, or null unless the matrix is int8
+  Rows input, out, residual;
+  Rows reduced;  // room for `input` times its adapter's `down`, or null if no adapter can change this matrix
+  Rows rounded;  // room for `input` as int16, or null unless the matrix is int8
   Matrix matrix;
   Index lora_slot;
   Activation activation;
@@ -114,7 +114,7 @@ struct Attention {
 };
 
 struct KeepSampled {
-  Rows in, out;
+  Rows input, out;
 };
 
 enum class Kind : Index { embed, norm, linear, rotation, attention, keep_sampled };

@@ -27,7 +27,7 @@ inline void round_row(const float* __restrict row, Index depth, float* __restric
   scale_of(rounded, depth) = peak / INT16_MAX;
 }
 
-// One register fewer than in fp32 is free, since a product waits in one until it is added.
+// The width of a tile, in vectors. There is one register less to spare than in fp32, since each product waits in one.
 constexpr Index tile_vecs(Index rows) { return (rows + 1) * kPanelVecs + 1 < kRegisters ? kPanelVecs : 2; }
 
 }  // namespace integer

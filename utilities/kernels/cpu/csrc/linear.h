@@ -36,8 +36,8 @@ template <class Body>
 void for_each_adapted(const Linear& op, const Batch& batch, Index begin, Index end, Body body) {
   for (Index i = 0; op.reduced && i < batch.adapter_runs; ++i) {
     const AdapterRun& run = batch.runs[i];
-    const Index first = std::max(begin, op.in.only_sampled ? run.sampled_begin : run.begin);
-    const Index rows = std::min(end, op.in.only_sampled ? run.sampled_end : run.end) - first;
+    const Index first = std::max(begin, op.input.only_sampled ? run.sampled_begin : run.begin);
+    const Index rows = std::min(end, op.input.only_sampled ? run.sampled_end : run.end) - first;
     if (rows > 0 && run.lora_slots[op.lora_slot].down.data) body(run.lora_slots[op.lora_slot], first, rows);
   }
 }
@@ -52,15 +52,15 @@ inline void multiply_lora(const Matrix& matrix, Index panel, const float* left, 
   });
 }
 
-// What must be ready, row by row, before any panel: the rounded inputs, and the adapters' reduced ones.
+// Computes what every panel needs from each row: its inputs rounded to int16, and its adapter's `down` product.
 inline void prepare(const Linear& op, const Batch& batch, Team& team) {
-  const Index count = op.in.count(batch);
+  const Index count = op.input.count(batch);
   team.share(ceil_div(count, kTileRows), [&](Index task) {
     const Index begin = task * kTileRows, end = std::min(begin + kTileRows, count);
-    for (Index row = begin; op.rounded && row < end; ++row) integer::round_row(op.in[row], op.in.width, op.rounded[row]);
+    for (Index row = begin; op.rounded && row < end; ++row) integer::round_row(op.input[row], op.input.width, op.rounded[row]);
     for_each_adapted(op, batch, begin, end, [&](const LoraWeights& lora, Index row, Index rows) {
       for (Index panel = 0; panel < lora.down.panels; ++panel) {
-        multiply_lora(lora.down, panel, op.in[row], op.in.stride, rows, op.reduced[row] + panel * kPanelWidth,
+        multiply_lora(lora.down, panel, op.input[row], op.input.stride, rows, op.reduced[row] + panel * kPanelWidth,
                           op.reduced.stride, false);
       }
     });
@@ -75,7 +75,7 @@ void with_operands(const Linear& op, Index panel, Body body) {
     return body(static_cast<const Int8Group*>(op.matrix.data) + panel * groups, groups, op.rounded);
   }
   with_element(op.matrix.element, [&](auto weight) {
-    body(static_cast<const decltype(weight)*>(op.matrix.data) + panel * op.matrix.depth * kPanelWidth, op.matrix.depth, op.in);
+    body(static_cast<const decltype(weight)*>(op.matrix.data) + panel * op.matrix.depth * kPanelWidth, op.matrix.depth, op.input);
   });
 }
 
@@ -99,7 +99,7 @@ inline void multiply_in_passes(const float* left, Index left_stride, Index rows,
   }
 }
 
-// From the sums[rows, kPanelWidth] of one panel to its outputs.
+// Turns the sums[rows, kPanelWidth] of one panel into its outputs.
 inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel, float* sums) {
   for (Index row = 0; op.rounded && row < rows; ++row) {
     const float scale = integer::scale_of(op.rounded[first_row + row], op.matrix.depth);
@@ -135,7 +135,7 @@ inline void run_lone_row(const Linear& op, const Batch& batch, Index first_panel
 }
 
 inline void run(const Linear& op, const Batch& batch, Team& team) {
-  const Index rows = op.in.count(batch), blocks = ceil_div(rows, kBlockRows), panels = op.matrix.panels;
+  const Index rows = op.input.count(batch), blocks = ceil_div(rows, kBlockRows), panels = op.matrix.panels;
   if (op.rounded || (op.reduced && batch.adapter_runs)) prepare(op, batch, team);
   if (rows == 1 && panels >= lone_row::kPanels * team.size()) {  // with fewer, some threads would have no task
     return team.share(ceil_div(panels, lone_row::kPanels), [&](Index task) { run_lone_row(op, batch, task * lone_row::kPanels); });

@@ -11,7 +11,7 @@ namespace lone_row {
 constexpr Index kPanels = 3, kVecs = kPanels * kPanelVecs;
 constexpr Index kBytesAhead = 768;
 
-// `read` is in the first panel. Near their ends, what comes next is in the following kPanels.
+// Prefetches ahead of `read`, which is in the first panel, in all kPanels. Near their ends it moves on to the next kPanels.
 inline void prefetch(const void* read, const void* first_panel, Index panel_bytes) {
   const char* ahead = static_cast<const char*>(read) + kBytesAhead;
   if (ahead >= static_cast<const char*>(first_panel) + panel_bytes) ahead += (kPanels - 1) * panel_bytes;

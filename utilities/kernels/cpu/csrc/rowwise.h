@@ -16,6 +16,7 @@ void for_each_row(const Rows& rows, const Batch& batch, Team& team, Body body) {
   });
 }
 
+// Adds one entry of an embedding table to `out`.
 // Tables are packed like any matrix, so a tied output head shares the embedding's memory.
 inline void add_entry(const Matrix& table, Index entry, float* out) {
   const Index panel = entry / kPanelWidth, column = entry % kPanelWidth;
@@ -63,8 +64,8 @@ inline void normalise(const Norm& op, const float* __restrict in, float* __restr
 }
 
 inline void run(const Norm& op, const Batch& batch, Team& team) {
-  for_each_row(op.in, batch, team, [&](Index row) {
-    for (Index column = 0; column < op.in.width; column += op.size) normalise(op, op.in[row] + column, op.out[row] + column);
+  for_each_row(op.input, batch, team, [&](Index row) {
+    for (Index column = 0; column < op.input.width; column += op.size) normalise(op, op.input[row] + column, op.out[row] + column);
   });
 }
 
@@ -80,7 +81,7 @@ inline void run(const Rotation& op, const Batch& batch, Team& team) {
 }
 
 inline void run(const KeepSampled& op, const Batch& batch, Team& team) {
-  for_each_row(op.out, batch, team, [&](Index row) { std::copy_n(op.in[batch.sampled_rows[row]], op.in.width, op.out[row]); });
+  for_each_row(op.out, batch, team, [&](Index row) { std::copy_n(op.input[batch.sampled_rows[row]], op.input.width, op.out[row]); });
 }
 
 }  // namespace rowwise

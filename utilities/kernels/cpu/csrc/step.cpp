@@ -7,6 +7,7 @@
 
 namespace {
 
+// How often an instruction may call `Team::share`, which traps if a step has used up its counters.
 constexpr Index kMaxLoopsPerInstruction = 2;
 
 template <class Op>
@@ -33,7 +34,7 @@ void run_step(const Instruction* program, Index length, const Batch* batch, Inde
   auto counters = Team::counters_for(length * kMaxLoopsPerInstruction, threads);
 #pragma omp parallel num_threads(threads)
   {
-    Team team(counters.data(), omp_get_thread_num(), omp_get_num_threads());
+    Team team(counters, omp_get_thread_num(), omp_get_num_threads());
     for (Index i = 0; i < length; ++i) execute(program[i], *batch, spans, team);
   }
 }

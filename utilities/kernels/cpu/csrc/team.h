@@ -22,12 +22,15 @@ class Team {
   // Per loop: one counter of finished tasks, then one of claimed tasks for each member.
   static std::vector<Counter> counters_for(Index loops, Index size) { return std::vector<Counter>(loops * (size + 1)); }
 
-  Team(Counter* counters, Index member, Index size) : counters_(counters), member_(member), size_(size) {}
+  Team(std::vector<Counter>& counters, Index member, Index size)
+      : counters_(counters.data()), end_(counters_ + counters.size()), member_(member), size_(size) {}
 
   Index size() const { return size_; }
 
+  // Calls `body(task)` for each task on some member, and returns when all of them are done.
   template <class Body>
   void share(Index tasks, Body body) {
+    if (counters_ + size_ >= end_) __builtin_trap();  // there are more loops than `counters_for` was told of
     std::atomic<Index>& finished = counters_[0].value;
     Index mine = 0;
     for (Index offset = 0; offset < size_; ++offset) {
@@ -52,6 +55,6 @@ class Team {
  private:
   static constexpr Index kSpinsBeforeYield = 2000;
 
-  Counter* counters_;
+  Counter *counters_, *end_;
   Index member_, size_;
 };

@@ -1,0 +1,31 @@
+"""abi.py against abi.h, as the C++ compiler sees it."""
+
+import ctypes
+import re
+import subprocess
+
+from utilities.kernels.batch import PAGE_TOKENS
+from utilities.kernels.cpu import abi
+from utilities.kernels.cpu.build import SOURCES
+
+
+def claims():
+    """Yield, as C++ conditions, all that the Python side assumes."""
+    yield f"kPanelWidth == {abi.PANEL_WIDTH} && kGroupDepth == {abi.GROUP_DEPTH} && kPageTokens == {PAGE_TOKENS}"
+    kinds = [re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in abi.KINDS]
+    for enum, members in {"Element": abi.ELEMENTS, "Activation": abi.ACTIVATIONS, "Kind": kinds}.items():
+        for number, member in enumerate(members):
+            yield f"Index({enum}::{member}) == {number}"
+    for name, structure in vars(abi).items():
+        if isinstance(structure, type) and issubclass(structure, ctypes.Structure):
+            yield f"sizeof({name}) == {ctypes.sizeof(structure)}"
+            for field, kind in structure._fields_:
+                yield f"offsetof({name}, {field}) == {getattr(structure, field).offset}"
+                yield f"sizeof({name}::{field}) == {ctypes.sizeof(kind)}"
+
+
+def test_python_and_cpp_agree_on_every_structure(cpp):
+    lines = ["#include <cstddef>", '#include "abi.h"', *(f'static_assert({claim}, "{claim}");' for claim in claims())]
+    command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{SOURCES}", "-xc++", "-"]
+    result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,209 @@
+"""The table of a decoder's parameters: which tensors of a checkpoint each is made from, and along which axes.
+
+Loading, tensor-parallel sharding, LoRA and the memory estimate all derive from this table. A new tensor therefore
+needs a name in `WeightNames`, a row here, and a field of the same name in the decoder.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import TypeAlias
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from utilities.model.spec import DecoderSpec, LayerSpec
+from utilities.quantization.formats import Projection, WeightFormat
+
+
+class Axis(Enum):
+    """What one dimension of a tensor runs over. That gives both its size and how ranks divide it."""
+
+    HIDDEN = auto()
+    VOCABULARY = auto()
+    POSITIONS = auto()
+    QUERIES = auto()
+    KEYS = auto()  # and values
+    FUSED_QKV = auto()
+    ONE_HEAD = auto()
+    MLP = auto()
+
+
+@dataclass(frozen=True)
+class Module:
+    """A norm, a linear layer or an embedding table, as a checkpoint stores it."""
+
+    weight: str  # the tensor's name
+    bias: str | None
+    outputs: Axis
+    inputs: Axis | None = None  # None for a norm
+    transposed: bool = False  # the weight is stored as [inputs, outputs]
+
+    @property
+    def tensor_axes(self) -> dict[str, tuple[Axis, ...]]:
+        """The axes of each of its tensors, by the tensor's name."""
+        axes = (self.outputs,) if self.inputs is None else (self.outputs, self.inputs)
+        tensors: dict[str, tuple[Axis, ...]] = {self.weight: axes[::-1] if self.transposed else axes}
+        if self.bias:
+            tensors[self.bias] = (self.outputs,)
+        return tensors
+
+
+@dataclass(frozen=True)
+class NormParameter:
+    module: Module
+
+    @property
+    def modules(self) -> Sequence[Module]:
+        return [self.module]
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixParameter:
+    """One matrix of the decoder. It may fuse several modules that read the same input."""
+
+    parts: Sequence[Module]  # their outputs are stacked in this order
+    gate: Module | None = None
+    row_order: Tensor | None = None  # where each of the decoder's rows is in that stack, if the two differ
+    lora_slot: int | None = None  # where an adapter keeps its change to this matrix, if one can change it
+
+    @property
+    def modules(self) -> Sequence[Module]:
+        return [self.gate, *self.parts] if self.gate else self.parts
+
+    def fuse(self, read: Callable[[Module], Projection]) -> tuple[Projection, Projection | None]:
+        """Arrange the modules that `read` returns as the decoder's matrix and its gate."""
+        matrix = Projection.stack([read(part) for part in self.parts])
+        if self.row_order is not None:
+            matrix = matrix.select_outputs(self.row_order)
+        return matrix, read(self.gate) if self.gate else None
+
+
+Parameter: TypeAlias = NormParameter | MatrixParameter
+ParameterTable: TypeAlias = dict[str, Parameter]  # by the field of `Decoder` or `Layer` that holds each
+
+
+def model_parameters(spec: DecoderSpec) -> ParameterTable:
+    """Return the parameters outside the layers. A head that is just the embedding table is left out."""
+    names = spec.names
+
+    def table(name: str, rows: Axis, bias: str | None = None) -> MatrixParameter:
+        return MatrixParameter([Module(f"{name}.weight", bias, rows, Axis.HIDDEN)])
+
+    parameters: ParameterTable = {"embedding": table(names.embedding, Axis.VOCABULARY)}
+    if spec.head_bias or not spec.tied_head:
+        bias = f"{names.head}.bias" if spec.head_bias else None
+        parameters["head"] = table(names.embedding if spec.tied_head else names.head, Axis.VOCABULARY, bias)
+    if names.positions:
+        parameters["positions"] = table(names.positions, Axis.POSITIONS)
+    if names.embedding_norm:
+        parameters["embedding_norm"] = _norm(spec, names.embedding_norm)
+    parameters["final_norm"] = _norm(spec, names.final_norm)
+    return parameters
+
+
+def layer_parameters(spec: DecoderSpec) -> list[ParameterTable]:
+    """Return each layer's parameters. Their matrices are numbered from 0 as LoRA slots."""
+    tables = [_layer_table(spec, index) for index in range(len(spec.layers))]
+    lora_slot = 0
+    for table in tables:
+        for field, parameter in table.items():
+            if isinstance(parameter, MatrixParameter):
+                table[field] = replace(parameter, lora_slot=lora_slot)
+                lora_slot += 1
+    return tables
+
+
+def _layer_table(spec: DecoderSpec, index: int) -> ParameterTable:
+    names = spec.names
+
+    def norm(name: str, axis: Axis = Axis.HIDDEN) -> NormParameter:
+        return _norm(spec, name.format(index), axis)
+
+    def linear(name: str, outputs: Axis, inputs: Axis, has_bias: bool) -> Module:
+        name = name.format(index)
+        return Module(f"{name}.weight", f"{name}.bias" if has_bias else None, outputs, inputs, spec.layout.transposed)
+
+    qkv_axes = [Axis.QUERIES, Axis.KEYS, Axis.KEYS] if len(names.qkv) == 3 else [Axis.FUSED_QKV]
+    qkv = [linear(name, axis, Axis.HIDDEN, spec.qkv_bias) for name, axis in zip(names.qkv, qkv_axes, strict=True)]
+    attention_output = linear(names.attention_output, Axis.HIDDEN, Axis.QUERIES, spec.attention_output_bias)
+    mlp_gate = linear(names.mlp_gate, Axis.MLP, Axis.HIDDEN, spec.mlp_bias) if names.mlp_gate else None
+    table: ParameterTable = {
+        "attention_norm": norm(names.attention_norm),
+        "qkv": MatrixParameter(qkv, row_order=_qkv_row_order(spec, spec.layers[index])),
+        "attention_output": MatrixParameter([attention_output]),
+        "mlp_up": MatrixParameter([linear(names.mlp_up, Axis.MLP, Axis.HIDDEN, spec.mlp_bias)], mlp_gate),
+        "mlp_down": MatrixParameter([linear(names.mlp_down, Axis.HIDDEN, Axis.MLP, spec.mlp_bias)]),
+    }
+    if names.mlp_norm:
+        table["mlp_norm"] = norm(names.mlp_norm)
+    if names.qk_norms:
+        table["query_norm"] = norm(names.qk_norms[0], Axis.ONE_HEAD if spec.qk_norm_per_head else Axis.QUERIES)
+        table["key_norm"] = norm(names.qk_norms[1], Axis.ONE_HEAD if spec.qk_norm_per_head else Axis.KEYS)
+    return table
+
+
+def _norm(spec: DecoderSpec, name: str, axis: Axis = Axis.HIDDEN) -> NormParameter:
+    return NormParameter(Module(f"{name}.weight", f"{name}.bias" if spec.norm_bias else None, axis))
+
+
+def _qkv_row_order(spec: DecoderSpec, layer: LayerSpec) -> Tensor | None:
+    """Return the permutation from a checkpoint's QKV rows to the decoder's, or None if they are in that order."""
+    layout, shape = spec.layout, spec.head_shape
+    if not (layout.qkv_by_group or layout.adjacent_pairs):
+        return None
+    rows = rearrange(torch.arange(sum(spec.qkv_widths)), "(head dim) -> head dim", dim=shape.head_dim)
+    if layout.qkv_by_group:
+        groups = rearrange(rows, "(group head) dim -> group head dim", group=shape.kv_heads)
+        queries, keys, values = groups[:, :-2], groups[:, -2], groups[:, -1]
+        rows = torch.cat([rearrange(queries, "group head dim -> (group head) dim"), keys, values])
+    if layout.adjacent_pairs and layer.rope:
+        # Queries and keys are permuted alike, which leaves their products as they were.
+        rotated = (slice(shape.heads + shape.kv_heads), slice(2 * len(layer.rope.frequencies)))
+        rows[rotated] = rearrange(rows[rotated].clone(), "head (pair member) -> head (member pair)", member=2)
+    return rows.flatten()
+
+
+def all_modules(spec: DecoderSpec) -> Iterator[Module]:
+    for table in (model_parameters(spec), *layer_parameters(spec)):
+        for parameter in table.values():
+            yield from parameter.modules
+
+
+def adaptable_matrices(spec: DecoderSpec) -> list[MatrixParameter]:
+    """Return the matrices that a LoRA adapter can change, in the order of their slots."""
+    parameters = (parameter for table in layer_parameters(spec) for parameter in table.values())
+    return [parameter for parameter in parameters if isinstance(parameter, MatrixParameter)]
+
+
+def axis_sizes(spec: DecoderSpec) -> dict[Axis, int]:
+    return {
+        Axis.HIDDEN: spec.hidden_size,
+        Axis.VOCABULARY: spec.vocab_size,
+        Axis.POSITIONS: spec.max_positions,
+        Axis.QUERIES: spec.head_shape.query_width,
+        Axis.KEYS: spec.head_shape.kv_width,
+        Axis.FUSED_QKV: sum(spec.qkv_widths),
+        Axis.ONE_HEAD: spec.head_shape.head_dim,
+        Axis.MLP: spec.mlp_size,
+    }
+
+
+def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
+    """Return the shape of every tensor that the model needs, by its name in a checkpoint."""
+    sizes = axis_sizes(spec)
+    return {
+        name: tuple(sizes[axis] for axis in axes)
+        for module in all_modules(spec)
+        for name, axes in module.tensor_axes.items()
+    }
+
+
+def weight_bytes(spec: DecoderSpec, dtype: torch.dtype, weight_format: WeightFormat | None = None) -> int:
+    """Estimate the memory that the weights take, in `weight_format` if they are quantized and in `dtype` if not."""
+    weights = sum(math.prod(shape) for shape in tensor_shapes(spec).values())
+    return round(weights * (weight_format.bytes_per_weight if weight_format else dtype.itemsize))
