@@ -2,21 +2,21 @@
 
 from handlers import create_handle
 from handlers.mpt import MptService
+from tests.support.runners import ObservedRunner
 
 FAILING_PROMPT_TOKENS = 7
+
+
+def fail_at_the_third_step(step):
+    """Fail the step that would produce the third token after a prompt of `FAILING_PROMPT_TOKENS`."""
+    if any(scheduled.start == FAILING_PROMPT_TOKENS + 1 for scheduled in step):
+        raise RuntimeError("injected\nfault")
 
 
 class CustomService(MptService):
     def initialize(self, properties):
         super().initialize(properties)
-        runner = self.engine.runner
-
-        def fails_at_the_third_step(step, questions):
-            if any(work.start == FAILING_PROMPT_TOKENS + 1 for work in step):
-                raise RuntimeError("injected\nfault")
-            return runner(step, questions)
-
-        self.engine.runner = fails_at_the_third_step
+        self.engine.runner = ObservedRunner(self.engine.runner, fail_at_the_third_step)
 
     def inference(self, inputs):
         if inputs.get_property("x-crash"):

@@ -1,15 +1,9 @@
-"""One rank of a tensor-parallel model. Rank 0 broadcasts each batch, and every rank runs it on its shard."""
+"""One rank of a tensor-parallel model: its shard of the decoder, and the collectives that join it to the others."""
 
 from __future__ import annotations
 
 import gc
-import itertools
-import logging
-import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from queue import SimpleQueue
 
 import numpy as np
 import torch
@@ -17,148 +11,121 @@ from torch import Tensor
 from torch.nn import functional
 
 from utilities.checkpoint.reader import Checkpoint
-from utilities.distributed.group import Group
-from utilities.engine.capacity import Capacity
-from utilities.engine.loading import load_decoder, open_weights
-from utilities.engine.runners.decoder import DecoderRunner
-from utilities.errors import LoadError, RequestError
+from utilities.distributed.group import RankGroup
+from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
+from utilities.engine.loading import compile_decoder, load_onto_backend, open_weights
+from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
-from utilities.kernels.interface import Backend, Norm
+from utilities.kernels.interface import Backend, Norm, Step
 from utilities.lora.peft import Delta
 from utilities.lora.serving import fuse_deltas, shard_deltas
-from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard, ShardedWeights, split_range
 from utilities.model.spec import DecoderSpec
-from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
-logger = logging.getLogger(__name__)
 
+class ShardCollectives:
+    """The `TensorParallelGroup` that a shard's decoder calls in the middle of a forward pass."""
 
-class Rank:
-    def __init__(self, group: Group, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> None:
-        self._group, self.shard = group, Shard(spec, group.place.rank, group.place.size)
-        self.is_leader, self.sharing_the_machine = group.place.rank == 0, group.place.local_size
-        self.vocab_size = spec.vocab_size
-        self._weight_format = find_weight_format(settings.quantize)
-        weights = ShardedWeights(open_weights(settings, checkpoint, spec), self.shard)
-        self.loaded = load_decoder(settings, self.shard.spec, weights, peers=self)
-        assert isinstance(self.loaded.runner, DecoderRunner)
-        self.runner, self._step = self.loaded.runner, self.loaded.runner.forward
-
-    def agree(self, backend: Backend, capacity: Capacity) -> Capacity:
-        """Rank 0's page numbers must exist everywhere, and graphs must be captured in step."""
-        self._backend = backend
-        types = (type(backend), backend.dtype, self._weight_format, backend.device.type)
-        plan = (*types, capacity.prefill_tokens, capacity.sequences)
-        reports = self._group.share(
-            "load", (plan, capacity, weight_bytes(self.shard.spec, backend.dtype, self._weight_format))
-        )
-        plans, capacities, self.weight_bytes = zip(*reports, strict=True)
-        if len(set(plans)) > 1:
-            raise LoadError("The ranks differ in their back end, dtype or batch limits. Give them the same options")
-        return replace(
-            capacity, context=min(each.context for each in capacities), pages=min(each.pages for each in capacities)
-        )
+    def __init__(self, group: RankGroup, shard: Shard) -> None:
+        self.is_leader = group.info.rank == 0
+        self._group = group
+        self._shard = shard
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        return self._group.sum(tensor)
+        return self._group.all_reduce(tensor)
 
     def norm_across_ranks(self, norm: Norm, of_keys: bool, x: Tensor) -> Tensor:
-        """A norm over a row of queries or keys whose other columns are on other ranks."""
-        values, width = x.float(), self.shard.whole.qkv_widths[of_keys]
-        moments = torch.stack([values.sum(-1), values.square().sum(-1)]) / (self.shard.kv_copies if of_keys else 1)
-        mean, mean_square = self.all_reduce(moments)[..., None] / width
+        """Apply a norm that spans all the heads of the queries or keys, of which this rank has only some."""
+        query_width, key_width, _ = self._shard.whole.qkv_widths
+        values = x.float()
+        sums = torch.stack([values.sum(-1), values.square().sum(-1)])
+        if of_keys:
+            sums = sums / self._shard.kv_copies  # a KV head that several ranks hold must count once
+        mean, mean_square = self._group.all_reduce(sums)[..., None] / (key_width if of_keys else query_width)
         if norm.subtract_mean:
-            values, mean_square = values - mean, (mean_square - mean.square()).clamp(min=0)
+            values = values - mean
+            mean_square = (mean_square - mean.square()).clamp(min=0)
         values = values * torch.rsqrt(mean_square + norm.eps) * norm.weight
-        return (values if norm.bias is None else values + norm.bias).to(x.dtype)
-
-    def load_adapter(self, deltas: dict[str, Delta]) -> Adapter:
-        return self._backend.load_adapter(fuse_deltas(shard_deltas(deltas, self.shard), self.shard.spec))
-
-    def drop_graphs(self) -> None:
-        """NCCL cannot shut down while a CUDA graph that captured it is alive."""
-        del self._step
-        gc.collect()
-
-    def step(self, batch: Batch) -> Tensor:
-        """Only rank 0 gets the whole logits."""
-        ours, whole, ranks = self.shard.vocabulary, self.shard.whole.vocab_size, self.shard.ranks
-        inside = (ours.start <= batch.token_ids) & (batch.token_ids < ours.stop)
-        token_ids = np.where(inside, batch.token_ids - ours.start, len(ours)).astype(np.int32)
-        logits = self._step(replace(batch, token_ids=token_ids))
-        if not len(logits):
-            return logits
-        parts = self._group.gather(functional.pad(logits, (0, whole // ranks + 2 - logits.shape[1])).contiguous())
-        columns = [part[:, : len(split_range(whole, rank, ranks))] for rank, part in enumerate(parts)]
-        return torch.cat(columns, dim=1) if parts else logits
-
-
-@dataclass(frozen=True)
-class Announcement:
-    batch: Batch  # with adapters by their numbers
-    new_adapters: dict[int, dict[str, Delta]]
-    dropped_adapters: list[int]
+        if norm.bias is not None:
+            values = values + norm.bias
+        return values.to(x.dtype)
 
 
 @dataclass
-class _SharedAdapter:
-    number: int
-    ours: Adapter
-    unsent: dict[str, Delta] | None  # it travels with the first step that uses it, so the others need no files
+class Rank:
+    """A loaded shard. Every rank must call `forward` with the same batches, in the same order."""
+
+    group: RankGroup
+    shard: Shard
+    backend: Backend
+    capacity: Capacity  # the same on every rank
+    shard_forward: Step  # takes token ids, and returns logits, in the shard's own part of the vocabulary
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Run one step. Only rank 0 gets the logits of the whole vocabulary."""
+        vocabulary = self.shard.vocabulary
+        is_local = (batch.token_ids >= vocabulary.start) & (batch.token_ids < vocabulary.stop)
+        zero_row = len(vocabulary)  # the extra row of the shard's embedding, which stands for other ranks' tokens
+        local_ids = np.where(is_local, batch.token_ids - vocabulary.start, zero_row).astype(np.int32)
+        logits = self.shard_forward(replace(batch, token_ids=local_ids))
+        if len(logits) == 0:
+            return logits
+        return self._gather_logits(logits)
+
+    def load_adapter(self, deltas: dict[str, Delta]) -> Adapter:
+        """Load this rank's shard of a LoRA adapter."""
+        return self.backend.load_adapter(fuse_deltas(shard_deltas(deltas, self.shard), self.shard.spec))
+
+    def free_graphs(self) -> None:
+        """Free the compiled forward pass. NCCL cannot shut down while a CUDA graph that captured it is alive."""
+        del self.shard_forward
+        gc.collect()
+
+    def _gather_logits(self, logits: Tensor) -> Tensor:
+        vocab_size, ranks = self.shard.whole.vocab_size, self.shard.ranks
+        # A gather needs equal shapes. The widest shard has one token more than the narrowest, and the zero row.
+        padded_width = vocab_size // ranks + 2
+        parts = self.group.gather(functional.pad(logits, (0, padded_width - logits.shape[1])).contiguous())
+        if self.shard.rank > 0:
+            return logits
+        widths = [len(split_range(vocab_size, rank, ranks)) for rank in range(ranks)]
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
-class Leader:
-    def __init__(self, group: Group, rank: Rank, whose_fault: Callable[[], str]) -> None:
-        self.failure: Future[RequestError] = Future()
-        self._group, self._rank, self._whose_fault = group, rank, whose_fault
-        self._numbers, self._dropped = itertools.count(), SimpleQueue[int]()
-        self._failing = itertools.count()
-        group.lost.add_done_callback(lambda _: self._fail())
-
-    def share_adapter(self, deltas: dict[str, Delta]) -> _SharedAdapter:
-        adapter = _SharedAdapter(next(self._numbers), self._rank.load_adapter(deltas), deltas)
-        weakref.finalize(adapter, self._dropped.put, adapter.number)
-        return adapter
-
-    def step(self, batch: Batch) -> Tensor:
-        if self.failure.done():
-            raise self.failure.result()
-        new = {run.adapter.number: run.adapter.unsent for run in batch.adapter_runs if run.adapter.unsent}
-        for run in batch.adapter_runs:
-            run.adapter.unsent = None
-        dropped = [self._dropped.get() for _ in range(self._dropped.qsize())]
-        try:
-            numbered = _with_adapters(batch, lambda adapter: adapter.number)
-            self._group.announce(Announcement(numbered, new, dropped))
-            return self._rank.step(_with_adapters(batch, lambda adapter: adapter.ours))
-        except Exception as error:  # the ranks are now out of step, whatever it was
-            logger.error("A step failed: %s: %s", type(error).__name__, str(error).partition("\n")[0])
-            self._fail()
-            raise self.failure.result() from None
-
-    def close(self) -> None:
-        if not self.failure.done():
-            self._group.announce(None)
-            self._group.close()
-            self._rank.drop_graphs()
-
-    def _fail(self) -> None:
-        if next(self._failing) == 0:  # the step and the heartbeat may both notice
-            self.failure.set_result(RequestError(f"{self._whose_fault()}, so the model must be loaded again", 503))
+def load_rank(group: RankGroup, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Rank:
+    """Load this rank's shard, and wait until every rank has. If any of them fails, all raise the first one's error."""
+    try:
+        rank = _load_shard(group, settings, checkpoint, spec)
+        group.all_gather_object("first step", None)
+    except Exception as error:
+        group.raise_if_load_failed()
+        group.report_load_failure(str(error))
+        raise
+    return rank
 
 
-def follow(group: Group, rank: Rank) -> None:
-    """Until rank 0 says that it is done."""
-    adapters: dict[int, Adapter] = {}
-    while announcement := group.listen():
-        adapters |= {number: rank.load_adapter(deltas) for number, deltas in announcement.new_adapters.items()}
-        for number in announcement.dropped_adapters:
-            adapters.pop(number, None)
-        rank.step(_with_adapters(announcement.batch, adapters.__getitem__))
-    group.close()
+def _load_shard(group: RankGroup, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Rank:
+    shard = Shard(spec, group.info.rank, group.info.size)
+    weights = ShardedWeights(open_weights(settings, checkpoint, spec), shard)
+    backend, decoder = load_onto_backend(settings, shard.spec, weights, ShardCollectives(group, shard))
+    # Rank 0 samples from the whole vocabulary, so that is what the logits need room for.
+    footprint = replace(Footprint.of(shard.spec, backend), vocab_size=spec.vocab_size)
+    own_capacity = plan_capacity(settings, footprint, Memory.of(backend.device, group.info.local_size))
+    capacity = _agree_on_capacity(group, settings, backend, own_capacity)
+    return Rank(group, shard, backend, capacity, compile_decoder(decoder, backend, capacity))
 
 
-def _with_adapters(batch: Batch, convert: Callable[[Adapter], Adapter]) -> Batch:
-    return replace(batch, adapter_runs=[run._replace(adapter=convert(run.adapter)) for run in batch.adapter_runs])
+def _agree_on_capacity(group: RankGroup, settings: Settings, backend: Backend, capacity: Capacity) -> Capacity:
+    """Return the smallest capacity of any rank, since the pages that rank 0 allocates must exist on all of them.
+
+    The ranks must also have the same back end and batch limits, so that they capture the same graphs in the same order.
+    """
+    backend_setup = (type(backend), backend.device.type, backend.dtype, settings.quantize)
+    setup = (backend_setup, capacity.prefill_tokens, capacity.sequences)
+    setups, contexts, pages = zip(
+        *group.all_gather_object("load", (setup, capacity.context, capacity.pages)), strict=True
+    )
+    if len(set(setups)) > 1:
+        raise LoadError("The ranks differ in their back end, dtype or batch limits. Give them the same options")
+    return replace(capacity, context=min(contexts), pages=min(pages))

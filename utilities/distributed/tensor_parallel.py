@@ -1,4 +1,4 @@
-"""Load a decoder across ranks: those that a launcher made, or else children of our own."""
+"""Load a decoder across tensor-parallel ranks: those that a launcher started, or else child processes of our own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -20,135 +19,183 @@ import torch
 import torch.distributed as dist
 
 from utilities.checkpoint.reader import Checkpoint
-from utilities.distributed.group import Group, launchers_store
-from utilities.distributed.launcher import RankInfo, rank_to_join
+from utilities.distributed.group import LOOPBACK, RankGroup, connect_to_store
+from utilities.distributed.launcher import RankInfo, launched_by_mpi, launched_by_torchrun, rank_to_join
+from utilities.distributed.leader import Leader, follow
 from utilities.distributed.processes import LOOPBACK_INTERFACES, ChildProcess
-from utilities.distributed.rank import Leader, Rank, follow
+from utilities.distributed.rank import load_rank
 from utilities.engine.loading import Loaded, load_adapter
+from utilities.engine.runners.decoder import DecoderRunner
 from utilities.errors import LoadError
+from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec
+from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-SOME_RANK = "A tensor-parallel rank has failed"
-DYING_SECONDS = 1  # a killed process closes its sockets a moment before its status can be read
+UNKNOWN_FAILURE = "A tensor-parallel rank has failed"
+EXIT_STATUS_TIMEOUT_SECONDS = 1  # a killed process closes its sockets a moment before its status can be read
+EXIT_STATUS_POLL_SECONDS = 0.01
 
 
 def degree_of(settings: Settings) -> int:
-    if place := rank_to_join(settings):
-        return place.size
+    """Return how many ranks the model is split over."""
+    if info := rank_to_join(settings):
+        return info.size
     if settings.tensor_parallel_degree == "max":
         return 1 if settings.device_id == -1 else max(torch.cuda.device_count(), 1)
     return settings.tensor_parallel_degree or 1
 
 
 def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Loaded:
-    """It returns only on rank 0. The launcher's other ranks follow that one, and then end their process."""
-    size = degree_of(settings)
-    Shard(spec, 0, size)  # refuses a degree that the heads do not allow, before any rank is started
-    if place := rank_to_join(settings):
-        on_loopback = place.local_size == place.size or os.environ.get("MASTER_ADDR") == "127.0.0.1"
-        group, settings = Group(launchers_store(place), place, on_loopback), _for_place(settings, place, launched=True)
-        if place.rank:
-            _follow_then_exit(group, settings, checkpoint, spec)
-        return lead(group, settings, checkpoint, spec, ExitStack())
+    """Load a shard on every rank, and return the model on rank 0.
 
-    places = [RankInfo(rank, size, rank, size) for rank in range(size)]
-    own_settings = [_for_place(settings, place, launched=False) for place in places]
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACES["NCCL_SOCKET_IFNAME"])
-    with ExitStack() as cleanup:
-        meeting = tempfile.mkdtemp(prefix="djl-llm-ranks-")
-        cleanup.callback(shutil.rmtree, meeting, ignore_errors=True)
-        children = [ChildProcess(_follow_the_parent) for _ in places[1:]]
-        for child in children:
-            cleanup.callback(child.kill)
-        for child, place, its_settings in zip(children, places[1:], own_settings[1:], strict=True):
-            # Not with `send`, whose pickler passes tensors by a handle that only multiprocessing's children can open.
-            child.connection.send_bytes(pickle.dumps((f"{meeting}/store", place, its_settings, checkpoint, spec)))
+    On a launcher's other ranks this never returns: they follow rank 0 until it shuts down, and then exit.
+    """
+    degree = degree_of(settings)
+    Shard(spec, 0, degree)  # this refuses a degree that the heads do not allow, before any rank is started
+    info = rank_to_join(settings)
+    if info is None:
+        return _load_with_child_processes(degree, settings, checkpoint, spec)
 
-        def check() -> None:
-            if (fault := _fault_among(children)) != SOME_RANK:
-                raise LoadError(f"{fault} while the model was loading")
-
-        group = Group(dist.FileStore(f"{meeting}/store", -1), places[0], on_loopback=True, check=check)
-        return lead(group, own_settings[0], checkpoint, spec, cleanup, lambda: _fault_among(children, DYING_SECONDS))
+    on_loopback = info.on_one_machine or os.environ.get("MASTER_ADDR") == LOOPBACK
+    group = RankGroup(connect_to_store(info), info, on_loopback)
+    settings = _settings_for_rank(settings, info, launched=True)
+    if info.rank > 0:
+        _follow_then_exit(group, settings, checkpoint, spec)
+    return load_leader(group, settings, checkpoint, spec, ExitStack())
 
 
-def lead(
-    group: Group,
+def load_leader(
+    group: RankGroup,
     settings: Settings,
     checkpoint: Checkpoint,
     spec: DecoderSpec,
     cleanup: ExitStack,
-    whose_fault: Callable[[], str] = lambda: SOME_RANK,
+    describe_failure: Callable[[], str] = lambda: UNKNOWN_FAILURE,
 ) -> Loaded:
-    """The result's `close` takes `cleanup` over."""
+    """Load rank 0's shard, and return a model whose steps run on the whole group.
+
+    If it succeeds, the callbacks of `cleanup` move to the result's `close`.
+    """
     rank = load_rank(group, settings, checkpoint, spec)
-    shares = ", ".join(f"{size / 1e6:.0f}" for size in rank.weight_bytes)
-    logger.info("Tensor parallelism over %d ranks, which hold %s MB of weights", group.place.size, shares)
-    leader, closing = Leader(group, rank, whose_fault), cleanup.pop_all()
-    closing.callback(leader.close)
-    rank.runner.forward = leader.step
-    adapters = partial(load_adapter, spec, leader.share_adapter)
-    changes = {"load_adapter": adapters, "failure": leader.failure, "close": closing.close}
-    return replace(rank.loaded, vocab_size=spec.vocab_size, **changes)  # type: ignore[arg-type]
+    _log_shard_sizes(settings, spec, group.info.size, rank.backend.dtype)
+    leader = Leader(rank, describe_failure)
+    on_close = cleanup.pop_all()
+    on_close.callback(leader.close)
+    return Loaded(
+        runner=DecoderRunner(leader.forward, rank.backend.samples_on_device),
+        capacity=rank.capacity,
+        backend=rank.backend,
+        vocab_size=spec.vocab_size,
+        load_adapter=partial(load_adapter, spec, leader.load_adapter),
+        failure=leader.failure,
+        close=on_close.close,
+    )
 
 
-def load_rank(group: Group, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Rank:
+def _load_with_child_processes(degree: int, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Loaded:
+    """Become rank 0, and start the other ranks as child processes that find each other through a temporary file."""
+    infos = [RankInfo(rank, degree, local_rank=rank, local_size=degree) for rank in range(degree)]
+    rank_settings = [_settings_for_rank(settings, info, launched=False) for info in infos]
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACES["NCCL_SOCKET_IFNAME"])
+    with ExitStack() as cleanup:
+        store_folder = tempfile.mkdtemp(prefix="djl-llm-ranks-")
+        cleanup.callback(shutil.rmtree, store_folder, ignore_errors=True)
+        store_path = f"{store_folder}/store"
+
+        children = []
+        for _ in range(1, degree):
+            child = ChildProcess(_follower_main)
+            cleanup.callback(child.kill)
+            children.append(child)
+        for rank, child in enumerate(children, start=1):
+            # Not with `send`, whose pickler passes tensors by a handle that only multiprocessing's children can open.
+            child.connection.send_bytes(pickle.dumps((store_path, infos[rank], rank_settings[rank], checkpoint, spec)))
+
+        def check_alive() -> None:
+            if failure := _find_failed_child(children):
+                raise LoadError(f"{failure} while the model was loading")
+
+        def describe_failure() -> str:
+            return _find_failed_child(children, timeout=EXIT_STATUS_TIMEOUT_SECONDS) or UNKNOWN_FAILURE
+
+        group = RankGroup(dist.FileStore(store_path, -1), infos[0], on_loopback=True, check_alive=check_alive)
+        return load_leader(group, rank_settings[0], checkpoint, spec, cleanup, describe_failure)
+
+
+def _follower_main(connection: Connection) -> None:
+    """Run one of our child processes as a follower."""
+    store_path, info, settings, checkpoint, spec = connection.recv()
+    group = RankGroup(dist.FileStore(store_path, -1), info, on_loopback=True)
+    _follow_then_exit(group, settings, checkpoint, spec)
+
+
+def _follow_then_exit(group: RankGroup, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> NoReturn:
+    """Load a follower's shard, run the leader's batches, and end the process when the leader ends or any rank fails."""
+
+    def exit_with_error(reason: str) -> NoReturn:
+        logger.error("Rank %d is ending: %s", group.info.rank, reason.partition("\n")[0])
+        os._exit(1)  # not sys.exit, since another thread may be stuck in a collective
+
+    group.lost.add_done_callback(lambda _: exit_with_error("another rank is gone"))
     try:
-        rank = Rank(group, settings, checkpoint, spec)
-        group.share("first step", None)
+        follow(load_rank(group, settings, checkpoint, spec))
     except Exception as error:
-        group.raise_if_another_gave_up()
-        group.give_up(str(error))
-        raise
-    return rank
-
-
-def _follow_the_parent(connection: Connection) -> None:
-    store, place, settings, checkpoint, spec = connection.recv()
-    _follow_then_exit(Group(dist.FileStore(store, -1), place, on_loopback=True), settings, checkpoint, spec)
-
-
-def _follow_then_exit(group: Group, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> NoReturn:
-    def give_up(reason: object) -> NoReturn:
-        logger.error("Rank %d is ending: %s", group.place.rank, str(reason).partition("\n")[0])
-        os._exit(1)  # another thread may be stuck in a collective
-
-    group.lost.add_done_callback(lambda _: give_up("another rank is gone"))
-    try:
-        follow(group, load_rank(group, settings, checkpoint, spec))
-    except Exception as error:
-        give_up(error)
+        exit_with_error(str(error))
     sys.stdout.flush()
     os._exit(0)  # an orderly exit might tear NCCL down before the graphs that hold it, and hang
 
 
-def _for_place(settings: Settings, place: RankInfo, launched: bool) -> Settings:
-    """With this rank's GPU, and its share of the machine's cores."""
+def _settings_for_rank(settings: Settings, info: RankInfo, launched: bool) -> Settings:
+    """Return the settings with this rank's GPU, and its share of the machine's cores.
+
+    `launched` says that a launcher started the rank, and not we.
+    """
     changes: dict[str, int] = {}
     if "num_threads" not in settings.model_fields_set:
-        changes["num_threads"] = max(settings.num_threads // place.local_size, 1)
-    # DJL's MPI mode gives every rank a device_id of -1.
-    wants_the_cpu = settings.attention_backend == "cpu" or (
-        settings.device_id == -1 and "OMPI_COMM_WORLD_RANK" not in os.environ
-    )
-    if (gpus := torch.cuda.device_count()) and not wants_the_cpu:
-        sees_only_its_own = launched and gpus == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
-        changes["device_id"] = (
-            0 if sees_only_its_own else place.local_rank + (0 if launched else settings.device_id or 0)
-        )
-        if changes["device_id"] >= gpus:
-            raise LoadError(f"tensor_parallel_degree puts {place.local_size} ranks here, but there are {gpus} GPUs")
+        changes["num_threads"] = max(settings.num_threads // info.local_size, 1)
+    # DJL's MPI mode gives every rank a device_id of -1, so there it does not ask for the CPU.
+    wants_cpu = settings.attention_backend == "cpu" or (settings.device_id == -1 and not launched_by_mpi())
+    if torch.cuda.device_count() > 0 and not wants_cpu:
+        changes["device_id"] = _select_gpu(settings, info, launched)
     return settings.model_copy(update=changes)
 
 
-def _fault_among(children: Sequence[ChildProcess], patience: float = 0) -> str:
-    """A rank that was killed is the cause, since the others then end by themselves."""
-    deadline = time.monotonic() + patience
+def _select_gpu(settings: Settings, info: RankInfo, launched: bool) -> int:
+    """Return the index of a rank's GPU."""
+    gpu_count = torch.cuda.device_count()
+    if not launched:
+        index = (settings.device_id or 0) + info.local_rank
+    elif gpu_count == 1 and not launched_by_torchrun():
+        index = 0  # SLURM and MPI can show each task only its own GPU
+    else:
+        index = info.local_rank
+    if index >= gpu_count:
+        raise LoadError(f"tensor_parallel_degree puts {info.local_size} ranks here, but there are {gpu_count} GPUs")
+    return index
+
+
+def _find_failed_child(children: Sequence[ChildProcess], timeout: float = 0) -> str | None:
+    """Say which child has failed and how, or return None if none has within `timeout` seconds.
+
+    A child that a signal killed is blamed first, since the others then exit with an error by themselves.
+    """
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline and not any(child.process.poll() for child in children):
-        time.sleep(0.01)
-    ended = [(status > 0, rank) for rank, child in enumerate(children, start=1) if (status := child.process.poll())]
-    return f"Tensor-parallel rank {min(ended)[1]} {children[min(ended)[1] - 1].describe_exit()}" if ended else SOME_RANK
+        time.sleep(EXIT_STATUS_POLL_SECONDS)
+    failed = [child for child in children if child.process.poll()]
+    if not failed:
+        return None
+    killed = [child for child in failed if child.process.returncode < 0]
+    culprit = (killed or failed)[0]
+    return f"Tensor-parallel rank {children.index(culprit) + 1} {culprit.describe_exit()}"
+
+
+def _log_shard_sizes(settings: Settings, spec: DecoderSpec, degree: int, dtype: torch.dtype) -> None:
+    weight_format = find_weight_format(settings.quantize)
+    sizes = [weight_bytes(Shard(spec, rank, degree).spec, dtype, weight_format) for rank in range(degree)]
+    megabytes = ", ".join(f"{size / 1e6:.0f}" for size in sizes)
+    logger.info("Tensor parallelism over %d ranks, which hold %s MB of weights", degree, megabytes)

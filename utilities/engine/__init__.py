@@ -1,1 +1,1 @@
-"""Continuous batching: `Request`s in, `Event`s out, one `Engine.step` at a time."""
+"""Continuous batching: `Request`s go in and `Event`s come out, one `Engine.step` at a time."""

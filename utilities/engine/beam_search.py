@@ -1,6 +1,7 @@
-"""Beam search, by transformers' rules, among the engine's other work.
+"""Beam search by transformers' rules, batched with the engine's other requests.
 
-Each round's beams are new sequences that inherit their origin's pages. The text is known only at the end.
+The search goes in rounds of one token. Each round's beams are new sequences that inherit their parents' pages. The text
+is known only at the end, so all of a request's events come at once.
 """
 
 from __future__ import annotations
@@ -13,11 +14,12 @@ from operator import attrgetter
 import numpy as np
 
 from utilities.engine.output_processor import OutputProcessor
-from utilities.engine.sampling.host_sampler import Logits, edited, filtered, top_tokens
-from utilities.engine.sampling.state import GREEDY, SampledToken, SamplingRow, SamplingState, no_token_error
+from utilities.engine.sampling.host_sampler import Logits, apply_edits, apply_filters, top_tokens
+from utilities.engine.sampling.state import SamplingState
+from utilities.engine.sampling.types import GREEDY, SampledToken, SamplingRow, no_token_error
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence
-from utilities.stopping_criteria import finish_by_token
+from utilities.stopping_criteria import finish_reason_for_token
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, FinishReason, Generated, Request
 
@@ -26,150 +28,196 @@ WHOLE_DISTRIBUTION = replace(GREEDY, wants_distribution=True)
 
 @dataclass(frozen=True)
 class Beam:
-    picks: tuple[SampledToken, ...]
-    score: float
+    """The tokens generated along one path, and their score."""
+
+    samples: tuple[SampledToken, ...]
+    score: float  # the sum of the tokens' scores, with the length penalty applied once the beam is finished
     finish_reason: FinishReason | None = None
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A live beam extended by one token."""
+
     parent: Sequence
-    pick: SampledToken
-    score: float
-    priority: float  # the score, with Gumbel noise when sampling: its top k are k draws without replacement
+    sample: SampledToken
+    score: float  # of the whole beam, this token included
+    priority: float  # the score, plus Gumbel noise when sampling: the top k are then k draws without replacement
 
 
 class BeamSearch:
-    """`requests` are alike. The first gets the best result, the second the next best, and so on."""
+    """One search, shared by identical requests. The first gets the best result, the second the next best, and so on."""
 
     def __init__(self, request: Request, beams: Beams, vocabulary: Vocabulary, scheduler: Scheduler) -> None:
         self.requests = [request]
-        self._request, self._settings, self._vocabulary, self._scheduler = request, beams, vocabulary, scheduler
-        self._arrival = time.monotonic()
+        self._request = request
+        self._settings = beams
+        self._vocabulary = vocabulary
+        self._scheduler = scheduler
+        self._arrival_time = time.monotonic()
         self._random = np.random.default_rng(request.sampling.seed)
-        # Enough that a full set of beams is left even if every beam also picks every end token.
-        self._considered = beams.width * max(2, 1 + len(request.stopping.end_tokens))
-        self._live = {self._sequence(list(request.prompt)): Beam((), 0.0)}
-        self._unanswered = 1
-        self._cached = 0
-        self._candidates: list[Candidate] = []
+        # Enough candidates that a full set of beams is left even if every beam also chooses every end token.
+        self._max_candidates = beams.width * max(2, 1 + len(request.stopping.end_tokens))
+        self._cached_tokens = 0
         self._finished: list[Beam] = []  # best first
-        scheduler.add(*self._live)
+
+        # The state of the current round.
+        root = self._new_sequence(list(request.prompt))
+        self._live = {root: Beam(samples=(), score=0.0)}
+        self._pending_beams = 1  # how many of the live beams have not had their logits yet
+        self._candidates: list[Candidate] = []
+        scheduler.add(root)
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self._live, *filter(None, (sequence.parent for sequence in self._live))]
+        parents = [sequence.parent for sequence in self._live if sequence.parent]
+        return [*self._live, *parents]
 
-    def questions(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
+    def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
         return [WHOLE_DISTRIBUTION]
 
-    def advance(self, scheduled: ScheduledSequence, picks: Iterator[SampledToken]) -> list[Generated]:
-        distribution = next(picks).distribution
-        assert distribution is not None
+    def record(self, scheduled: ScheduledSequence, samples: Iterator[SampledToken]) -> list[Generated]:
+        """Collect one beam's candidates. After the round's last beam, start the next round or finish the search."""
+        sequence = scheduled.sequence
+        logprobs = next(samples).distribution
+        assert logprobs is not None
         if scheduled.end == len(self._request.prompt):
-            self._cached = scheduled.sequence.cached
-        self._scheduler.pause(scheduled.sequence)
-        self._candidates += self._extensions(scheduled.sequence, distribution)
-        self._unanswered -= 1
-        if self._unanswered:
+            self._cached_tokens = sequence.cached_tokens
+        self._scheduler.pause(sequence)
+        self._candidates += self._expand(sequence, logprobs)
+        self._pending_beams -= 1
+        if self._pending_beams > 0:
             return []
-        survivors = self._choose()
-        if not survivors or self._cannot_improve(survivors[0]):
-            return self._results()
-        self._branch(survivors)
+
+        survivors = self._select_survivors()
+        if not survivors or self._is_done(best=survivors[0]):
+            return self._final_events()
+        self._start_round(survivors)
         return []
 
-    def _sequence(self, tokens: list[int], parent: Sequence | None = None) -> Sequence:
-        return Sequence(tokens, self, self._request.source, self._request.adapter, parent=parent)
+    def _new_sequence(self, tokens: list[int], parent: Sequence | None = None) -> Sequence:
+        return Sequence(tokens, task=self, source=self._request.source, adapter=self._request.adapter, parent=parent)
 
-    def _extensions(self, parent: Sequence, distribution: Logits) -> list[Candidate]:
-        """Unlike in sampling, penalties act on log-probabilities."""
+    def _expand(self, parent: Sequence, logprobs: Logits) -> list[Candidate]:
+        """Return the best one-token extensions of a beam.
+
+        As in transformers, the penalties act on log-probabilities here, where in ordinary sampling they act on logits.
+        """
         sampling = self._request.sampling
-        scores = priorities = edited(distribution, SamplingState(self._request).question(parent.tokens).edits)
+        edits = SamplingState(self._request).next_row(parent.tokens).edits
+        scores = apply_edits(logprobs, edits)
+        priorities = scores
         if sampling.temperature and np.isfinite(scores.max()):
-            kept, _ = filtered(scores, sampling)
+            allowed, _ = apply_filters(scores, sampling)
             scores = scores / np.float32(sampling.temperature)
             priorities = np.full_like(scores, -np.inf)
-            priorities[kept] = scores[kept] + self._random.gumbel(size=len(kept))
-        so_far, top_logprobs = self._live[parent].score, top_tokens(distribution, self._request.logprobs or 0)
+            priorities[allowed] = scores[allowed] + self._random.gumbel(size=len(allowed))
+
+        beam_score = self._live[parent].score
+        top_logprobs = top_tokens(logprobs, self._request.logprobs or 0)
         return [
             Candidate(
-                parent,
-                SampledToken(token, float(distribution[token]), top_logprobs),
-                so_far + float(scores[token]),
-                so_far + priority,
+                parent=parent,
+                sample=SampledToken(token, float(logprobs[token]), top_logprobs),
+                score=beam_score + float(scores[token]),
+                priority=beam_score + priority,
             )
-            for token, priority in top_tokens(priorities, self._considered)
+            for token, priority in top_tokens(priorities, self._max_candidates)
             if priority > -np.inf
         ]
 
-    def _choose(self) -> list[Candidate]:
-        """Put aside the candidates that end here, if they are among the best, and return those that go on."""
-        width, survivors = self._settings.width, []
-        drawn = sorted(self._candidates, key=attrgetter("priority"), reverse=True)[: self._considered]
+    def _select_survivors(self) -> list[Candidate]:
+        """Return the round's best candidates that go on, best first.
+
+        A candidate that ends here joins the finished beams instead, but only if it is among the best `width` of all.
+        """
+        width = self._settings.width
+        drawn = sorted(self._candidates, key=attrgetter("priority"), reverse=True)[: self._max_candidates]
+        survivors = []
         for rank, candidate in enumerate(sorted(drawn, key=attrgetter("score"), reverse=True)):
-            picks = (*self._live[candidate.parent].picks, candidate.pick)
-            reason = self._finish_reason(picks)
+            samples = (*self._live[candidate.parent].samples, candidate.sample)
+            reason = self._finish_reason(samples)
             if reason is None:
                 survivors.append(candidate)
             elif rank < width:
-                self._finished.append(Beam(picks, self._per_length(candidate.score, len(picks)), reason))
+                score = self._apply_length_penalty(candidate.score, len(samples))
+                self._finished.append(Beam(samples, score, reason))
         self._candidates = []
         self._finished = sorted(self._finished, key=attrgetter("score"), reverse=True)[:width]
         return survivors[:width]
 
-    def _finish_reason(self, picks: tuple[SampledToken, ...]) -> FinishReason | None:
+    def _finish_reason(self, samples: tuple[SampledToken, ...]) -> FinishReason | None:
+        """Return why a beam with these tokens ends at the last of them, or None if it goes on."""
         stopping = self._request.stopping
-        reason = finish_by_token(stopping, picks[-1].token, len(picks), time.monotonic() - self._arrival)
-        if reason or not stopping.stop_strings or len(picks) < stopping.min_new_tokens:
+        elapsed = time.monotonic() - self._arrival_time
+        reason = finish_reason_for_token(stopping, samples[-1].token, len(samples), elapsed)
+        if reason:
             return reason
-        # A stop that ends in the last token cannot span more tokens than it has bytes.
-        reach = max(len(stop.encode()) for stop in stopping.stop_strings) + 1
-        tail = [self._request.prompt[-1], *(pick.token for pick in picks)][-reach - 1 :]
-        decode = self._vocabulary.backend.decode
-        context, before, after = (decode(part, skip_special_tokens=False) for part in (tail[:1], tail[:-1], tail))
-        ended = any(
-            after.count(stop, len(context)) > before.count(stop, len(context)) for stop in stopping.stop_strings
-        )
-        return "stop_sequence" if ended else None
+        if stopping.stop_strings and len(samples) >= stopping.min_new_tokens and self._ends_a_stop_string(samples):
+            return "stop_sequence"
+        return None
 
-    def _cannot_improve(self, best: Candidate) -> bool:
+    def _ends_a_stop_string(self, samples: tuple[SampledToken, ...]) -> bool:
+        """Return whether the last token completes a stop string.
+
+        Only the tail is decoded, since a stop string cannot span more tokens than it has bytes. The tail's first token
+        is only context for the detokenizer, so its own text is not searched.
+        """
+        stop_strings = self._request.stopping.stop_strings
+        max_span = max(len(stop.encode()) for stop in stop_strings) + 1
+        tokens = [self._request.prompt[-1], *(sample.token for sample in samples)]
+        tail = tokens[-max_span - 1 :]
+        tokenizer = self._vocabulary.backend
+        start = len(tokenizer.decode(tail[:1], skip_special_tokens=False))
+        text_before = tokenizer.decode(tail[:-1], skip_special_tokens=False)
+        text_after = tokenizer.decode(tail, skip_special_tokens=False)
+        return any(text_after.count(stop, start) > text_before.count(stop, start) for stop in stop_strings)
+
+    def _is_done(self, best: Candidate) -> bool:
+        """Return whether enough beams have finished and, by `early_stopping`'s rule, no live one can beat them."""
         settings = self._settings
         if len(self._finished) < settings.width:
             return False
-        length = len(self._live[best.parent].picks) + 1
+        if settings.early_stopping is True:
+            return True
         if settings.early_stopping == "never" and settings.length_penalty > 0:
             length = self._request.stopping.max_new_tokens
-        return settings.early_stopping is True or self._per_length(best.score, length) <= self._finished[-1].score
+        else:
+            length = len(self._live[best.parent].samples) + 1
+        return self._apply_length_penalty(best.score, length) <= self._finished[-1].score
 
-    def _per_length(self, score: float, length: int) -> float:
+    def _apply_length_penalty(self, score: float, length: int) -> float:
         return float(score / length**self._settings.length_penalty)
 
-    def _branch(self, survivors: list[Candidate]) -> None:
+    def _start_round(self, survivors: list[Candidate]) -> None:
+        """Queue a new sequence for each survivor, and remove the sequences that the new round does not start from."""
         live = {}
-        for each in survivors:
-            child = self._sequence([*each.parent.tokens, each.pick.token], each.parent)
-            live[child] = Beam((*self._live[each.parent].picks, each.pick), each.score)
-            each.parent.children += 1
+        for candidate in survivors:
+            parent = candidate.parent
+            child = self._new_sequence([*parent.tokens, candidate.sample.token], parent)
+            live[child] = Beam((*self._live[parent].samples, candidate.sample), candidate.score)
             self._scheduler.add(child)
         for sequence in self._live:
             if sequence.parent:
                 self._scheduler.remove(sequence.parent)
-            if not sequence.children:
+                sequence.parent = None
+            if not sequence.waiting_children:
                 self._scheduler.remove(sequence)
-            sequence.parent = None
-        self._live, self._unanswered = live, len(live)
+        self._live = live
+        self._pending_beams = len(live)
 
-    def _results(self) -> list[Generated]:
+    def _final_events(self) -> list[Generated]:
+        """Return every token of the best finished beams, one beam for each request."""
         if not self._finished:
             raise no_token_error(logits_are_finite=True)
         events = []
         for rank, request in enumerate(self.requests):
-            beam = self._finished[min(rank, len(self._finished) - 1)]  # filters may leave fewer than were asked for
+            beam = self._finished[min(rank, len(self._finished) - 1)]  # filters may leave fewer beams than requests
             output_processor = OutputProcessor(request, self._vocabulary)
-            for count, pick in enumerate(beam.picks, start=1):
-                reason = beam.finish_reason if count == len(beam.picks) else None
-                events.append(output_processor.write_as(pick, reason, self._cached))
-                if events[-1].finish_reason:
+            for count, sample in enumerate(beam.samples, start=1):
+                reason = beam.finish_reason if count == len(beam.samples) else None
+                event = output_processor.make_event(sample, reason, self._cached_tokens)
+                events.append(event)
+                if event.finish_reason:
                     break
         return events

@@ -1,4 +1,4 @@
-"""How much the engine takes on: sequence length, batch size and KV pages."""
+"""Size the engine from the options and the free memory: the context length, the batch and the KV cache."""
 
 from __future__ import annotations
 
@@ -18,112 +18,164 @@ from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+# Enough prompt tokens in a step to be compute-bound, and few enough not to stall the sequences that are decoding.
+DEFAULT_PREFILL_TOKENS = {"cpu": 512, "cuda": 2048}
+DEFAULT_DRAFT_TOKENS = {"cpu": 5, "cuda": 0}  # a step with draft tokens cannot replay a CUDA graph
+
 KV_SHARE_OF_FREE_RAM = 0.5
-PREFILL_TOKENS = {"cpu": 512, "cuda": 2048}  # enough to be bound by arithmetic, few enough not to stall streams
-GUESSES = {"cpu": 5, "cuda": 0}  # a step with guesses cannot replay a CUDA graph
-KEPT_RAM_BYTES = 1 << 30
+PREFIX_CACHE_RAM_BYTES = 1 << 30
 GRAPHS_AND_LIBRARIES_BYTES = 512 << 20
 SAMPLING_BYTES_PER_LOGIT = 64  # sorted and cumulative copies, some of them float64
 
 
 @dataclass(frozen=True)
 class Capacity:
-    context: int  # the most tokens in one sequence, prompt included
-    sequences: int
-    prefill_tokens: int
-    pages: int
-    kept_pages: int = 0  # the most that the prefix cache keeps while nobody holds them
-    draft_tokens: int = 0  # the most in one step
+    """The limits that the engine runs within."""
+
+    context: int  # the maximum length of a sequence, prompt included
+    sequences: int  # the maximum number of sequences in a step
+    prefill_tokens: int  # the maximum number of prompt tokens in a step
+    pages: int  # the size of the KV cache
+    kept_pages: int = 0  # the maximum number of unused pages in the prefix cache, which 0 turns off
+    draft_tokens: int = 0  # the maximum number of draft tokens in a step
 
     @property
     def step_limits(self) -> StepLimits:
         return StepLimits(
-            self.prefill_tokens + self.sequences, self.sequences, self.sequences * pages_for(self.context)
+            tokens=self.prefill_tokens + self.sequences,
+            sequences=self.sequences,
+            pages=self.sequences * pages_for(self.context),
         )
 
 
 @dataclass(frozen=True)
 class Memory:
+    """A device's memory, in bytes."""
+
     free: int
-    total: int
+    total: int  # used only for a GPU, and 0 for a CPU
 
     @classmethod
-    def of(cls, device: torch.device, sharing_the_machine: int = 1) -> Memory:
+    def of(cls, device: torch.device, local_ranks: int = 1) -> Memory:
+        """Measure a device. The tensor-parallel ranks on one machine get equal shares of its RAM."""
         if device.type != "cuda":
-            return cls(available_memory() // sharing_the_machine, total=0)
+            return cls(free=available_memory() // local_ranks, total=0)
         torch.cuda.empty_cache()
-        return cls(*torch.cuda.mem_get_info(device))
+        free, total = torch.cuda.mem_get_info(device)
+        return cls(free, total)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a loaded model asks of its device."""
+    """What capacity planning needs to know about a model."""
 
     device: torch.device
-    positions: int
-    reachable_positions: float
-    page_bytes: int
-    activation_bytes: int  # per token of a step. Only one layer's are alive at a time
+    positions: int  # the context length that the config states
+    reachable_positions: float  # the longest context that the model can compute, which may be infinite
+    page_bytes: int  # over all layers
+    activation_bytes: int  # per token of a step, for one layer, since only one layer's are alive at a time
     vocab_size: int
 
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
-        activations = (6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size) * backend.dtype.itemsize
-        page_bytes = backend.page_bytes(len(spec.layers), spec.head_shape)
+        activation_width = 6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size
         return cls(
-            backend.device, spec.max_positions, spec.reachable_positions, page_bytes, activations, spec.vocab_size
+            device=backend.device,
+            positions=spec.max_positions,
+            reachable_positions=spec.reachable_positions,
+            page_bytes=backend.page_bytes(len(spec.layers), spec.head_shape),
+            activation_bytes=activation_width * backend.dtype.itemsize,
+            vocab_size=spec.vocab_size,
         )
 
 
 def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
-    """`memory` is what the weights leave."""
+    """Return the engine's limits, given the memory that is free once the weights are loaded."""
     context = settings.max_model_len or model.positions
     if context > model.reachable_positions:
         raise LoadError(
             f"option.max_model_len is {context}, but the model has only {model.reachable_positions} positions"
         )
-    sequences = settings.max_rolling_batch_size
-    prefill_tokens = settings.max_rolling_batch_prefill_tokens or PREFILL_TOKENS[model.device.type]
+    prefill_tokens = settings.max_rolling_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[model.device.type]
+    draft_tokens = settings.speculative_tokens
+    if draft_tokens is None:
+        draft_tokens = DEFAULT_DRAFT_TOKENS[model.device.type]
+    pages = _plan_pages(settings, model, memory, context, prefill_tokens)
+    return Capacity(
+        context=_fit_context(settings, model, context, cache_tokens=pages * PAGE_TOKENS),
+        sequences=settings.max_rolling_batch_size,
+        prefill_tokens=prefill_tokens,
+        pages=pages,
+        kept_pages=_plan_kept_pages(settings, model, context, pages),
+        draft_tokens=draft_tokens,
+    )
 
-    page_bytes = model.page_bytes
+
+def _plan_pages(settings: Settings, model: Footprint, memory: Memory, context: int, prefill_tokens: int) -> int:
+    """Return the size of the KV cache.
+
+    It is option.kv_cache_tokens if that is set. Otherwise it takes its share of the memory, but no more than a full
+    batch of the longest sequences can use.
+    """
+    sequences = settings.max_rolling_batch_size
     if model.device.type == "cuda":
-        usable = memory.free - _working_bytes(model, StepLimits(prefill_tokens + sequences, sequences, pages=0))
-        budget = usable - round(memory.total * (1 - settings.gpu_memory_utilization))
+        usable_bytes = memory.free - _gpu_step_bytes(model, sequences, prefill_tokens)
+        default_bytes = usable_bytes - round(memory.total * (1 - settings.gpu_memory_utilization))
+    else:
+        usable_bytes = memory.free
+        default_bytes = int(memory.free * KV_SHARE_OF_FREE_RAM)
+
+    if not settings.kv_cache_tokens:
+        return min(sequences * pages_for(context), max(default_bytes, 0) // model.page_bytes)
+    pages = pages_for(settings.kv_cache_tokens)
+    max_pages = max(usable_bytes, 0) // model.page_bytes
+    if pages > max_pages:
+        raise LoadError(
+            f"option.kv_cache_tokens is {settings.kv_cache_tokens}, but only {max_pages * PAGE_TOKENS} fit in memory"
+        )
+    return pages
+
+
+def _fit_context(settings: Settings, model: Footprint, context: int, cache_tokens: int) -> int:
+    """Return a context length at which one sequence fits in the KV cache, as the scheduler requires.
+
+    The model's own length is cut down with a warning. A length that option.max_model_len asks for is not.
+    """
+    if context <= cache_tokens:
+        return context
+    shortage = f"The KV cache holds {cache_tokens} tokens, fewer than one sequence of {context}"
+    if model.device.type == "cuda" and not settings.kv_cache_tokens:
         remedy = "Raise option.gpu_memory_utilization or lower option.max_rolling_batch_size"
     else:
-        usable, budget = memory.free, int(memory.free * KV_SHARE_OF_FREE_RAM)
         remedy = "Raise option.kv_cache_tokens"
-    if settings.kv_cache_tokens:
-        pages, remedy = pages_for(settings.kv_cache_tokens), "Raise option.kv_cache_tokens"
-        if pages * page_bytes > usable:
-            fits = max(usable, 0) // page_bytes * PAGE_TOKENS
-            raise LoadError(f"option.kv_cache_tokens is {settings.kv_cache_tokens}, but only {fits} fit in memory")
-    else:
-        pages = min(sequences * pages_for(context), max(budget, 0) // page_bytes)
-
-    held = pages * PAGE_TOKENS
-    if held < context:
-        shortage = f"The KV cache holds {held} tokens, fewer than one sequence of {context}"
-        if settings.max_model_len or not held:
-            raise LoadError(f"{shortage}. {remedy}{', or lower option.max_model_len' if held else ''}")
-        logger.warning("%s, so that is the limit per request. %s for more.", shortage, remedy)
-    draft_tokens = GUESSES[model.device.type] if settings.speculative_tokens is None else settings.speculative_tokens
-    kept_pages = _kept_pages(settings, model, context, pages)
-    return Capacity(min(context, held), sequences, prefill_tokens, pages, kept_pages, draft_tokens)
+    if cache_tokens == 0:
+        raise LoadError(f"{shortage}. {remedy}")
+    if settings.max_model_len:
+        raise LoadError(f"{shortage}. {remedy}, or lower option.max_model_len")
+    logger.warning("%s, so that is the limit per request. %s for more.", shortage, remedy)
+    return cache_tokens
 
 
-def _kept_pages(settings: Settings, model: Footprint, context: int, pages: int) -> int:
-    """A GPU's pages are paid for already. A CPU's take memory once they are used."""
+def _plan_kept_pages(settings: Settings, model: Footprint, context: int, pages: int) -> int:
+    """Return how many unused pages the prefix cache may keep.
+
+    A GPU's pages are allocated whether they are used or not, so it may keep them all. A CPU's take RAM only once they
+    are written, so there the default is a fixed size, or one sequence if that is more.
+    """
     if not settings.enable_prefix_caching:
         return 0
     if settings.prefix_cache_tokens:
         return pages_for(settings.prefix_cache_tokens)
-    return pages if model.device.type == "cuda" else max(KEPT_RAM_BYTES // model.page_bytes, pages_for(context))
+    if model.device.type == "cuda":
+        return pages
+    return max(PREFIX_CACHE_RAM_BYTES // model.page_bytes, pages_for(context))
 
 
-def _working_bytes(model: Footprint, limits: StepLimits) -> int:
-    """What a step needs beside the weights and the cache."""
-    activations = 2 * limits.tokens * model.activation_bytes  # doubled for fragmentation
-    kept_by_graphs = 2 * 4 * sum(bucket_sizes(limits.sequences))  # with adapters and without
-    logit_bytes = limits.sampled * SAMPLING_BYTES_PER_LOGIT + kept_by_graphs
-    return activations + logit_bytes * model.vocab_size + GRAPHS_AND_LIBRARIES_BYTES
+def _gpu_step_bytes(model: Footprint, sequences: int, prefill_tokens: int) -> int:
+    """Estimate the memory that the largest step needs, beside the weights and the KV cache."""
+    limits = StepLimits(tokens=prefill_tokens + sequences, sequences=sequences, pages=0)
+    activation_bytes = 2 * limits.tokens * model.activation_bytes  # doubled for fragmentation
+    sampling_bytes = limits.sampled * model.vocab_size * SAMPLING_BYTES_PER_LOGIT
+    # Every CUDA graph holds on to its logits, and each batch size has two graphs: with adapters and without.
+    graph_logit_bytes = 2 * sum(bucket_sizes(sequences)) * model.vocab_size * torch.float32.itemsize
+    return activation_bytes + sampling_bytes + graph_logit_bytes + GRAPHS_AND_LIBRARIES_BYTES

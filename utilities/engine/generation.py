@@ -1,11 +1,12 @@
-"""One request's progress: score its prompt if it asks, then pick one token after another."""
+"""Ordinary generation, greedy or sampled. beam_search.py has the other kind of task."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from utilities.engine.output_processor import OutputProcessor
-from utilities.engine.sampling.state import SampledToken, SamplingRow, SamplingState, scoring_row
+from utilities.engine.sampling.state import SamplingState, scoring_row
+from utilities.engine.sampling.types import SampledToken, SamplingRow
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.engine.speculative import PromptLookup
@@ -14,35 +15,56 @@ from utilities.types import Generated, Request
 
 
 class GenerationTask:
+    """Serves one request with one sequence: scores the prompt if asked to, then samples one token after another."""
+
     def __init__(self, request: Request, vocabulary: Vocabulary, scheduler: Scheduler) -> None:
         self.requests = [request]
-        self._sampler = SamplingState(request)
+        self._request = request
+        self._scheduler = scheduler
+        self._sampling_state = SamplingState(request)
         self._output_processor = OutputProcessor(request, vocabulary)
-        unscored = len(request.prompt) - 1 if request.scores_prompt else 0
-        final_length = len(request.prompt) + request.stopping.max_new_tokens
-        lookup = PromptLookup(final_length) if self._sampler.can_look_ahead else None
-        self.sequences = [Sequence(list(request.prompt), self, request.source, request.adapter, unscored, lookup)]
-        scheduler.add(self.sequences[0])
 
-    def questions(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
+        sequence = Sequence(list(request.prompt), task=self, source=request.source, adapter=request.adapter)
+        if request.scores_prompt:
+            sequence.unscored = len(request.prompt) - 1  # nothing predicts the first token
+        if self._sampling_state.allows_speculation:
+            sequence.proposer = PromptLookup(max_length=len(request.prompt) + request.stopping.max_new_tokens)
+        self.sequences = [sequence]
+        scheduler.add(sequence)
+
+    def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
+        """Return a row for each prompt token to score, for the next token, and for what follows each draft token."""
         tokens = scheduled.sequence.tokens
         if not scheduled.sequence.unscored:
-            return [self._sampler.question(tokens, ahead) for ahead in range(scheduled.sampled)]
-        known = tokens[scheduled.end + 1 - scheduled.sampled : scheduled.end + 1]
-        questions = [scoring_row(token, self.requests[0].logprobs or 0) for token in known]
-        return questions if scheduled.end < len(tokens) else [*questions, self._sampler.question(tokens)]
+            return [self._sampling_state.next_row(tokens, drafted) for drafted in range(scheduled.sampled)]
+        # The logits at one position score the token at the next.
+        first_position = scheduled.end - scheduled.sampled
+        scored_tokens = tokens[first_position + 1 : scheduled.end + 1]
+        rows = [scoring_row(token, self._request.logprobs or 0) for token in scored_tokens]
+        if scheduled.end == len(tokens):
+            rows.append(self._sampling_state.next_row(tokens))
+        return rows
 
-    def advance(self, scheduled: ScheduledSequence, picks: Iterator[SampledToken]) -> list[Generated]:
-        """A guess's row counts only if the guess, and every one before it, is what the model picked."""
-        sequence, draft_tokens, events = scheduled.sequence, iter(scheduled.draft_tokens), []
-        for pick in picks:
+    def record(self, scheduled: ScheduledSequence, samples: Iterator[SampledToken]) -> list[Generated]:
+        """Append the sampled tokens to the sequence, and return an event for each.
+
+        The row of a draft token counts only if the model sampled that token, and every draft token before it.
+        """
+        sequence = scheduled.sequence
+        draft_tokens = iter(scheduled.draft_tokens)
+        accepted = 0
+        events = []
+        for sample in samples:
             if sequence.unscored:
                 sequence.unscored -= 1
-                self._output_processor.note_prompt(pick)
+                self._output_processor.add_prompt_token(sample)
                 continue
-            sequence.tokens.append(pick.token)
-            events.append(self._output_processor.write(pick, sequence.cached))
-            if events[-1].finish_reason or pick.token != next(draft_tokens, None):
+            sequence.tokens.append(sample.token)
+            event = self._output_processor.process_token(sample, sequence.cached_tokens)
+            events.append(event)
+            if event.finish_reason or sample.token != next(draft_tokens, None):
                 break
-            sequence.computed += 1
+            accepted += 1
+        if accepted:
+            self._scheduler.accept_draft_tokens(sequence, accepted)
         return events

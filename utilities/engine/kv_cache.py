@@ -1,84 +1,76 @@
-"""Which pages of the KV cache are held, free, or kept in case their tokens come again. It holds no tensors."""
+"""Allocate the pages of the KV cache. Only page numbers live here: the back end holds the tensors."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterable
-from itertools import takewhile
-
+from utilities.engine.prefix_cache import PrefixCache
 from utilities.kernels.batch import PAGE_TOKENS
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    """Return how many pages it takes to hold this many tokens."""
+    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
 class PagePool:
-    """A full page never changes, so under a key that stands for all that led to it, anyone may share it."""
+    """Hands out reference-counted pages.
 
-    def __init__(self, size: int, most_kept: int = 0) -> None:
+    A page is in use by some sequences, or kept by the prefix cache in case its tokens come again, or empty. Kept pages
+    count as free, since they are evicted when the empty ones run out. With `max_kept` 0, the prefix cache is off.
+    """
+
+    def __init__(self, size: int, max_kept: int = 0) -> None:
         self.size = size
-        self.most_kept = most_kept
-        # A stack, so that recently used pages are used again and the rest never become resident.
+        self.prefix_cache = PrefixCache(max_kept)
+        # A stack, so that recently used pages are used again and the others never become resident in RAM.
         self._empty = list(reversed(range(size)))
-        self._kept: OrderedDict[int, None] = OrderedDict()  # published but not held, least recently used first
         self._ref_counts = [0] * size
-        self._pages: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._empty) + self.kept
+        return len(self._empty) + self.prefix_cache.kept
 
     @property
     def kept(self) -> int:
-        return len(self._kept)
+        return self.prefix_cache.kept
 
     def grow(self, pages: list[int], tokens: int) -> bool:
-        """Extend `pages` to hold `tokens`, or leave it alone if that cannot be done."""
+        """Append pages to a page table until it holds `tokens`. If too few are free, append none and return False."""
         missing = pages_for(tokens) - len(pages)
+        if missing <= 0:
+            return True
         if missing > self.free:
             return False
-        if missing > 0:
-            self._evict(missing - len(self._empty))
-            pages += self.share([self._empty.pop() for _ in range(missing)])
+        self._evict(missing - len(self._empty))
+        pages += self.share([self._empty.pop() for _ in range(missing)])
         return True
 
     def share(self, pages: list[int]) -> list[int]:
-        """The same pages, for one more holder."""
+        """Add a reference to each of these pages, and return them as a new list."""
         for page in pages:
             self._ref_counts[page] += 1
-            self._kept.pop(page, None)
+            self.prefix_cache.mark_used(page)
         return list(pages)
 
     def release(self, pages: list[int]) -> None:
-        """Last first, so that a prefix outlives what follows it."""
+        """Drop a reference to each of these pages, and empty the list.
+
+        The last page goes first, so that a prefix stays in the cache for longer than the tokens that follow it.
+        """
         while pages:
             page = pages.pop()
             self._ref_counts[page] -= 1
-            if self._ref_counts[page]:
+            if self._ref_counts[page] > 0:
                 continue
-            if page in self._keys:
-                self._kept[page] = None
+            if page in self.prefix_cache:
+                self.prefix_cache.mark_unused(page)
             else:
                 self._empty.append(page)
-        self._evict(self.kept - self.most_kept)
+        self._evict(self.prefix_cache.kept - self.prefix_cache.max_kept)
 
-    def cache_page(self, page: int, key: bytes) -> None:
-        if key not in self._pages and page not in self._keys:
-            self._pages[key], self._keys[page] = page, key
-
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """Their pages, up to the first that is missing."""
-        return [self._pages[key] for key in takewhile(self._pages.__contains__, keys)]
-
-    def unpublish_all(self) -> None:
-        self._evict(self.kept)
-        self._pages.clear()
-        self._keys.clear()
+    def reset_prefix_cache(self) -> None:
+        """Empty the prefix cache. Sequences keep the pages that they use."""
+        self._empty += self.prefix_cache.clear()
 
     def _evict(self, count: int) -> None:
         for _ in range(count):
-            page, _ = self._kept.popitem(last=False)
-            del self._pages[self._keys.pop(page)]
-            self._empty.append(page)
+            self._empty.append(self.prefix_cache.evict())

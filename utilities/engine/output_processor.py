@@ -1,64 +1,82 @@
-"""From one request's picks to its events: detokenize, and check the stops."""
+"""Turn one request's sampled tokens into events: detokenize them, and check the stopping criteria."""
 
 from __future__ import annotations
 
 import time
 
-from utilities.engine.sampling.state import SampledToken
-from utilities.stopping_criteria import StopStrings, finish_by_token
+from utilities.engine.sampling.types import SampledToken
+from utilities.stopping_criteria import StopStrings, finish_reason_for_token
 from utilities.text.detokenizer import Detokenizer
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import FinishReason, Generated, Request, Token
 
 
 class OutputProcessor:
+    """Holds one request's incremental detokenizer and stop-string matcher."""
+
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self._request = request
         self._vocabulary = vocabulary
-        self._arrival = time.monotonic()
+        self._arrival_time = time.monotonic()
         self._detokenizer = Detokenizer(vocabulary.backend, request.prompt, request.skip_special_tokens)
         self._stop_strings = StopStrings(request.stopping.stop_strings, request.stopping.keep_stop_string)
-        self._awaited = request.stopping.stop_strings + (request.grammar.markers if request.grammar else ())
-        self._generated = 0
+        tool_call_markers = request.grammar.markers if request.grammar else ()
+        self._watched_strings = request.stopping.stop_strings + tool_call_markers
+        self._generated_count = 0
         self._prompt_tokens: list[Token] = []
         if request.scores_prompt:
             self._prompt_detokenizer = Detokenizer(vocabulary.backend, (), skip_special_tokens=False)
-            self.note_prompt(SampledToken(request.prompt[0]))
+            self.add_prompt_token(SampledToken(request.prompt[0]))  # the first token has no log-probability
 
-    def note_prompt(self, pick: SampledToken) -> None:
-        self._prompt_tokens.append(self._describe(pick, self._prompt_detokenizer.feed(pick.token)))
+    def add_prompt_token(self, sample: SampledToken) -> None:
+        """Keep a scored token of the prompt, to be reported with the first generated token."""
+        self._prompt_tokens.append(self._make_token(sample, self._prompt_detokenizer.feed(sample.token)))
 
-    def write(self, pick: SampledToken, cached: int) -> Generated:
-        seconds = time.monotonic() - self._arrival
-        reason = finish_by_token(self._request.stopping, pick.token, self._generated + 1, seconds)
-        return self.write_as(pick, reason, cached)
+    def process_token(self, sample: SampledToken, cached_tokens: int) -> Generated:
+        """Return the event for the next generated token, with a finish reason if the request ends there."""
+        elapsed = time.monotonic() - self._arrival_time
+        reason = finish_reason_for_token(self._request.stopping, sample.token, self._generated_count + 1, elapsed)
+        return self.make_event(sample, reason, cached_tokens)
 
-    def write_as(self, pick: SampledToken, reason: FinishReason | None, cached: int) -> Generated:
-        """A stop string may still end it, whatever `reason` is."""
-        request, token_id = self._request, pick.token
-        self._generated += 1
-        hidden = reason == "eos_token" and request.skip_special_tokens
-        piece = "" if hidden else self._detokenizer.feed(token_id) + self._skipped_but_awaited(token_id)
+    def make_event(self, sample: SampledToken, reason: FinishReason | None, cached_tokens: int) -> Generated:
+        """Return the event for the next generated token, given its finish reason. A stop string overrides `reason`."""
+        request = self._request
+        self._generated_count += 1
+        if reason == "eos_token" and request.skip_special_tokens:
+            new_text = ""
+        else:
+            new_text = self._detokenizer.feed(sample.token) + self._watched_special_text(sample.token)
         if reason:
-            piece += self._detokenizer.flush()
-        text, stopped = self._stop_strings.feed(piece, armed=self._generated >= request.stopping.min_new_tokens)
+            new_text += self._detokenizer.flush()
+
+        can_stop = self._generated_count >= request.stopping.min_new_tokens
+        text, stopped = self._stop_strings.feed(new_text, can_stop)
         if stopped:
             reason = "stop_sequence"
         elif reason:
             text += self._stop_strings.flush()
-        token = self._describe(pick, text)
-        if self._generated > 1:
-            return Generated(request, token, reason)
-        return Generated(request, token, reason, tuple(self._prompt_tokens), cached)
 
-    def _skipped_but_awaited(self, token_id: int) -> str:
-        """A special token that a stop string or a tool call names is text here. Otherwise neither could match."""
-        text = self._vocabulary.special_texts.get(token_id, "") if self._request.skip_special_tokens else ""
-        return text if text and any(text in awaited for awaited in self._awaited) else ""
+        token = self._make_token(sample, text)
+        if self._generated_count == 1:
+            return Generated(request, token, reason, tuple(self._prompt_tokens), cached_tokens)
+        return Generated(request, token, reason)
 
-    def _describe(self, pick: SampledToken, text: str) -> Token:
-        special, spell = self._vocabulary.special_texts, self._vocabulary.spell
+    def _watched_special_text(self, token_id: int) -> str:
+        """Return the text of a special token that the detokenizer skips, if a stop string or tool call needs it.
+
+        Without its text, a stop string or a tool call's marker that contains the token could never match.
+        """
+        if not self._request.skip_special_tokens:
+            return ""
+        text: str = self._vocabulary.special_texts.get(token_id, "")
+        if text and any(text in watched for watched in self._watched_strings):
+            return text
+        return ""
+
+    def _make_token(self, sample: SampledToken, text: str) -> Token:
+        special_texts = self._vocabulary.special_texts
         top_logprobs = tuple(
-            Token(other, spell(other), other in special, logprob) for other, logprob in pick.top_logprobs
+            Token(token_id, self._vocabulary.spell(token_id), token_id in special_texts, logprob)
+            for token_id, logprob in sample.top_logprobs
         )
-        return Token(pick.token, text, pick.token in special, pick.logprob, top_logprobs)
+        return Token(sample.token, text, sample.token in special_texts, sample.logprob, top_logprobs)

@@ -1,4 +1,4 @@
-"""Decide what each step computes: first come, first served, within a token budget and the free pages."""
+"""Decide what each step computes: first come, first served, within a prefill budget and the free pages."""
 
 from __future__ import annotations
 
@@ -11,134 +11,217 @@ from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS
 
 
 class Scheduler:
-    """Every sequence must fit the pool by itself. Then the oldest always advances, so all of them finish."""
+    """A continuous-batching scheduler with chunked prefill, prefix caching and preemption by recomputation.
+
+    Every sequence must fit in the pool by itself. The oldest one can then always advance, so all of them finish.
+    """
 
     def __init__(self, pool: PagePool, max_sequences: int, prefill_budget: int, max_draft_tokens: int = 0) -> None:
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.paused: list[Sequence] = []  # done, but keeping pages for their heirs until someone needs the room
+        self.paused: list[Sequence] = []  # beams that keep their pages for their children, while there is room
         self.preemptions = 0
+        self._released: list[Sequence] = []
+        self._prefix_cache = pool.prefix_cache
         self._max_sequences = max_sequences
         self._prefill_budget = prefill_budget
         self._max_draft_tokens = min(max_draft_tokens, prefill_budget)
 
     def add(self, sequence: Sequence) -> None:
-        """An heir carries on work that had its turn already, so it goes first."""
-        (self.waiting.appendleft if sequence.parent else self.waiting.append)(sequence)
+        """Queue a sequence. A beam's child goes to the front, since its request has waited its turn already."""
+        if sequence.parent:
+            sequence.parent.waiting_children += 1
+            self.waiting.appendleft(sequence)
+        else:
+            self.waiting.append(sequence)
 
     def pause(self, sequence: Sequence) -> None:
+        """Take a sequence out of the batch, but keep its pages for its children to inherit."""
         self.running.remove(sequence)
         self.paused.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        for place in (self.running, self.paused, self.waiting):
-            if sequence in place:
-                place.remove(sequence)
+        """Drop a sequence and free its pages. Removing it again does no harm."""
+        for queue in (self.running, self.paused, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
                 break
-        self._forget_pages(sequence)
+        self._free_pages(sequence)
+        self._released.append(sequence)
+
+    def accept_draft_tokens(self, sequence: Sequence, count: int) -> None:
+        """Count the first `count` draft tokens of the last step as computed, since the model agreed with them."""
+        sequence.computed += count
+
+    def take_released(self) -> list[Sequence]:
+        """Return the sequences that were removed or preempted since the last call, for the runner to release."""
+        released, self._released = self._released, []
+        return released
 
     def schedule(self) -> list[ScheduledSequence]:
-        """Decoding is outside the budget, so a long prompt delays a stream by one chunk at most."""
-        while not self._has_room_for(self.running):
+        """Choose the tokens of the next step, allocate their pages, and count them as computed.
+
+        Every decoding sequence gets its token outside the prefill budget, so a long prompt delays a stream by one chunk
+        at most.
+        """
+        while not self._make_room_for(self.running):
             self._preempt_newest()
-        while self._admit():
+        while self._admit_next():
             pass
-        prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
-        step = [self._advance(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
-        return step + self._prefill(prompts) if prompts else self._with_guesses(step)
+        prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        decodes = [self._schedule_tokens(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
+        if prefilling:
+            return decodes + self._schedule_prefills(prefilling)
+        self._add_draft_tokens(decodes)
+        return decodes
 
-    def _prefill(self, prompts: list[Sequence]) -> list[ScheduledSequence]:
-        """Oldest first. But beams, and prompts far shorter than a long one, may pass it with up to half the budget."""
-        budget, (oldest, *others) = self._prefill_budget, prompts
-        short = oldest.uncomputed // 2 if oldest.uncomputed > budget else 0
-        passing = [each for each in others if each.parent or (each.uncomputed <= short and not each.unscored)]
-        ahead = self._share(sorted(passing, key=attrgetter("uncomputed")), budget // 2)
-        served = {scheduled.sequence for scheduled in ahead}
-        spent = sum(scheduled.end - scheduled.start for scheduled in ahead)
-        return ahead + self._share([each for each in prompts if each not in served], budget - spent)
+    def _make_room_for(self, sequences: list[Sequence]) -> bool:
+        """Return whether the free pages can hold every token of these sequences, dropping paused ones if that helps.
 
-    def _share(self, prompts: list[Sequence], budget: int) -> list[ScheduledSequence]:
-        step = []
-        for sequence in prompts:
-            if budget > 0:
-                self._reuse_published(sequence)
-                step.append(scheduled := self._advance(sequence, budget))
-                budget = (
-                    0 if sequence.unscored else budget - (scheduled.end - scheduled.start)
-                )  # there is room to score only one
-        return step
-
-    def _advance(self, sequence: Sequence, most: int) -> ScheduledSequence:
-        """Pages are published at once: a layer stores all of a step's keys before any row reads them."""
-        start = sequence.computed
-        end = sequence.computed = min(len(sequence.tokens), start + most, sequence.first_sampled + MAX_SCORED_ROWS)
-        self.pool.grow(sequence.pages, end)
-        while self.pool.most_kept and sequence.published < end // PAGE_TOKENS:
-            self.pool.cache_page(sequence.pages[sequence.published], sequence.page_key(sequence.published))
-            sequence.published += 1
-        return ScheduledSequence(sequence, start, end, sampled=max(end - sequence.first_sampled, 0))
-
-    def _with_guesses(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
-        """A step of a few rows waits for memory, so a few more are nearly free."""
-        spare = self._max_draft_tokens + 1 - len(step)
-        for index, scheduled in enumerate(step):
-            sequence = scheduled.sequence
-            draft_tokens = sequence.lookup.propose(sequence.tokens, spare) if sequence.lookup and spare > 0 else ()
-            if draft_tokens and self.pool.grow(sequence.pages, scheduled.end + len(draft_tokens)):
-                step[index] = scheduled._replace(sampled=1 + len(draft_tokens), draft_tokens=draft_tokens)
-                spare -= len(draft_tokens)
-        return step
-
-    def _has_room_for(self, sequences: list[Sequence]) -> bool:
-        """For all their tokens. Pages are taken only when written, since a prompt may yet find its own published."""
-        while sum(sequence.missing_pages for sequence in sequences) > self.pool.free:
+        Nothing is allocated here. Pages are taken only when written, since a prompt may yet find its own in the prefix
+        cache.
+        """
+        missing_pages = sum(sequence.missing_pages for sequence in sequences)
+        while missing_pages > self.pool.free:
             if not self.paused:
                 return False
             self.remove(self.paused[-1])
         return True
 
     def _preempt_newest(self) -> None:
+        """Free the newest sequence's pages, and put it at the front of the queue to be computed again."""
         sequence = self.running.pop()
-        self._forget_pages(sequence)
+        self._free_pages(sequence)
+        self._released.append(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _admit(self) -> bool:
-        """A prompt is promised all its pages at once, so that it is not started only to be thrown away."""
+    def _admit_next(self) -> bool:
+        """Start the first waiting sequence if there is room, and return whether there was.
+
+        There must be room for its whole prompt, so that it is not started only to be preempted halfway.
+        """
         if not self.waiting or len(self.running) == self._max_sequences:
             return False
         sequence = self.waiting[0]
         if sequence.parent and sequence.parent.pages:
-            self._inherit(sequence, sequence.parent)
-        self._reuse_published(sequence)
-        if not self._has_room_for([*self.running, sequence]):
-            self._forget_pages(sequence)
+            self._inherit_pages(sequence, sequence.parent)
+        self._reuse_cached_pages(sequence)
+        if not self._make_room_for([*self.running, sequence]):
+            self._free_pages(sequence)
             return False
         self.running.append(self.waiting.popleft())
         return True
 
-    def _reuse_published(self, sequence: Sequence) -> None:
-        """Skip ahead over the pages that someone has computed, and give back any half-written one."""
-        first, end = sequence.computed // PAGE_TOKENS, sequence.first_sampled // PAGE_TOKENS
-        if self.pool.most_kept and (found := self.pool.find(map(sequence.page_key, range(first, end)))):
-            end = first + len(found)
-            spare, sequence.pages[first:end] = sequence.pages[first:end], self.pool.share(found)
-            self.pool.release(spare)
-            sequence.cached += end * PAGE_TOKENS - sequence.computed
-            sequence.computed = end * PAGE_TOKENS
+    def _schedule_prefills(self, sequences: list[Sequence]) -> list[ScheduledSequence]:
+        """Share the prefill budget among these sequences, oldest first.
 
-    def _inherit(self, child: Sequence, parent: Sequence) -> None:
-        """Full pages never change, so all heirs share them. The last takes the open page too, and the rest redo it."""
-        parent.children -= 1
-        child.published = parent.published
-        if parent.children:
+        Two kinds of sequence may overtake the oldest: beams, and prompts far shorter than an oldest one that needs
+        several steps. They get half of the budget at most, so that they cannot starve it.
+        """
+        budget = self._prefill_budget
+        oldest, *others = sequences
+        max_short_prompt = oldest.uncomputed // 2 if oldest.uncomputed > budget else 0
+
+        def may_overtake(sequence: Sequence) -> bool:
+            is_short = sequence.uncomputed <= max_short_prompt and not sequence.unscored
+            return is_short or sequence.parent is not None
+
+        overtaking = sorted(filter(may_overtake, others), key=attrgetter("uncomputed"))
+        chunks = self._schedule_chunks(overtaking, budget // 2)
+        budget -= sum(chunk.end - chunk.start for chunk in chunks)
+        served = {chunk.sequence for chunk in chunks}
+        return chunks + self._schedule_chunks([sequence for sequence in sequences if sequence not in served], budget)
+
+    def _schedule_chunks(self, sequences: list[Sequence], budget: int) -> list[ScheduledSequence]:
+        """Give each sequence in turn as many tokens as it needs, until the budget runs out."""
+        chunks = []
+        for sequence in sequences:
+            if budget <= 0:
+                break
+            self._reuse_cached_pages(sequence)
+            chunk = self._schedule_tokens(sequence, budget)
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
+            if sequence.unscored:
+                break  # a step has room for the logits of only one prompt that is being scored
+        return chunks
+
+    def _schedule_tokens(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
+        """Schedule up to `max_tokens` of a sequence's uncomputed tokens, and allocate their pages."""
+        start = sequence.computed
+        first_sampled = sequence.first_sampled
+        end = min(len(sequence.tokens), start + max_tokens, first_sampled + MAX_SCORED_ROWS)
+        sequence.computed = end
+        self.pool.grow(sequence.pages, end)
+        if self._prefix_cache.enabled:
+            self._cache_full_pages(sequence)
+        return ScheduledSequence(sequence, start, end, sampled=max(end - first_sampled, 0))
+
+    def _add_draft_tokens(self, decodes: list[ScheduledSequence]) -> None:
+        """Add draft tokens to a small decode step, in place.
+
+        A step of a few rows is bound by memory bandwidth, so a few more rows are nearly free.
+        """
+        spare_rows = self._max_draft_tokens + 1 - len(decodes)
+        for index, scheduled in enumerate(decodes):
+            if spare_rows <= 0:
+                break
+            sequence = scheduled.sequence
+            if sequence.proposer is None:
+                continue
+            draft_tokens = sequence.proposer.propose(sequence.tokens, spare_rows)
+            if draft_tokens and self.pool.grow(sequence.pages, scheduled.end + len(draft_tokens)):
+                decodes[index] = scheduled._replace(sampled=1 + len(draft_tokens), draft_tokens=draft_tokens)
+                spare_rows -= len(draft_tokens)
+
+    def _cache_full_pages(self, sequence: Sequence) -> None:
+        """Offer the prefix cache the pages that the scheduled tokens fill.
+
+        They can be shared even within this step, because a layer stores all of a step's keys before any row reads them.
+        """
+        while sequence.registered_pages < sequence.computed // PAGE_TOKENS:
+            index = sequence.registered_pages
+            self._prefix_cache.cache_page(sequence.pages[index], sequence.page_hash(index))
+            sequence.registered_pages += 1
+
+    def _reuse_cached_pages(self, sequence: Sequence) -> None:
+        """Skip the next pages of a sequence that the prefix cache has, and free a partial page that one replaces."""
+        if not self._prefix_cache.enabled:
+            return
+        first = sequence.computed // PAGE_TOKENS
+        limit = sequence.first_sampled // PAGE_TOKENS  # a position whose logits are needed must be computed
+        hits = self._prefix_cache.lookup(sequence.page_hash(index) for index in range(first, limit))
+        if not hits:
+            return
+        end = first + len(hits)
+        replaced = sequence.pages[first:end]
+        sequence.pages[first:end] = self.pool.share(hits)
+        self.pool.release(replaced)
+        sequence.cached_tokens += end * PAGE_TOKENS - sequence.computed
+        sequence.computed = end * PAGE_TOKENS
+
+    def _inherit_pages(self, child: Sequence, parent: Sequence) -> None:
+        """Start a beam from its parent's pages.
+
+        Full pages never change, so all the children share them. The last child also takes over the partial page, and
+        the others compute its tokens again, so no page is ever copied.
+        """
+        parent.waiting_children -= 1
+        child.registered_pages = parent.registered_pages
+        if parent.waiting_children > 0:
             child.pages = self.pool.share(parent.pages[: parent.computed // PAGE_TOKENS])
             child.computed = len(child.pages) * PAGE_TOKENS
         else:
-            child.pages, child.computed = self.pool.share(parent.pages), parent.computed
-            self.remove(parent)
+            child.pages = self.pool.share(parent.pages)
+            child.computed = parent.computed
+            # The parent is not released yet: a runner with state of its own needs it until every child has run.
+            self.paused.remove(parent)
+            self._free_pages(parent)
 
-    def _forget_pages(self, sequence: Sequence) -> None:
+    def _free_pages(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.computed = sequence.cached = sequence.published = 0
+        sequence.computed = 0
+        sequence.cached_tokens = 0
+        sequence.registered_pages = 0

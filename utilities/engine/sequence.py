@@ -1,15 +1,17 @@
-"""A request's place in the engine."""
+"""The engine's units of work: a sequence of tokens, its share of one step, and the task that owns it."""
 
 from __future__ import annotations
 
-from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from hashlib import sha256
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from utilities.engine.kv_cache import pages_for
+from utilities.engine.prefix_cache import hash_page
+from utilities.engine.sampling.types import SampledToken, SamplingRow
 from utilities.engine.speculative import PromptLookup
 from utilities.kernels.batch import PAGE_TOKENS
+from utilities.types import Generated, Request
 
 if TYPE_CHECKING:
     from utilities.lora.registry import LoadedAdapter
@@ -17,21 +19,28 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Sequence:
-    """Prefill, decode and recovery from preemption are one thing: some tokens are not yet computed."""
+    """A list of tokens, and the pages that hold the keys and values computed for them so far.
 
-    tokens: list[int]  # the prompt, then what was generated
-    task: Any = None  # whose it is
-    source: tuple[int, ...] = ()  # what an encoder reads
+    Prefill, decode and recovery from preemption are all the same state: some tokens are not computed yet.
+    """
+
+    # The task writes these.
+    tokens: list[int]  # the prompt, then the generated tokens
+    task: Task
+    source: tuple[int, ...] = ()  # the encoder's input, for an encoder-decoder model
     adapter: LoadedAdapter | None = None
-    unscored: int = 0  # how many of the last tokens still want their own log-probability
-    lookup: PromptLookup | None = None  # if its next tokens may be guessed
-    parent: Sequence | None = None  # a resting sequence that this one extends by a token
-    children: int = 0  # how many that extend this one have yet to start
-    computed: int = 0  # how many tokens have their keys and values in `pages`
-    cached: int = 0  # how many of those it found there
-    pages: list[int] = field(default_factory=list)
-    published: int = 0  # how many of its pages the pool knows by their keys
-    _keys: list[bytes] = field(default_factory=list)
+    unscored: int = 0  # how many tokens at the end of the prompt still need their own log-probability
+    proposer: PromptLookup | None = None  # proposes draft tokens, if the request allows speculative decoding
+    parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
+
+    # Only the scheduler writes these.
+    pages: list[int] = field(default_factory=list)  # the page table
+    computed: int = 0  # how many tokens have their keys and values in `pages`, counting those that are scheduled
+    cached_tokens: int = 0  # how many of the computed tokens came from the prefix cache
+    registered_pages: int = 0  # how many of `pages` have been offered to the prefix cache
+    waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
+
+    _page_hashes: list[bytes] = field(default_factory=list)
 
     @property
     def uncomputed(self) -> int:
@@ -39,27 +48,48 @@ class Sequence:
 
     @property
     def missing_pages(self) -> int:
+        """How many more pages it takes to hold all of the tokens."""
         return max(pages_for(len(self.tokens)) - len(self.pages), 0)
 
     @property
     def first_sampled(self) -> int:
-        """The first position whose logits are still wanted."""
+        """The first position whose logits are still needed."""
         return len(self.tokens) - 1 - self.unscored
 
-    def page_key(self, page: int) -> bytes:
-        """A digest of all that a full page depends on: the adapter's weights, and every token up to its end."""
-        while len(self._keys) <= page:
-            start, root = len(self._keys) * PAGE_TOKENS, self.adapter.digest if self.adapter else b""
-            tokens = array("i", self.tokens[start : start + PAGE_TOKENS]).tobytes()
-            self._keys.append(sha256((self._keys[-1] if self._keys else root) + tokens).digest())
-        return self._keys[page]
+    def page_hash(self, index: int) -> bytes:
+        """Return a hash of all that a full page depends on: the adapter's weights, and every token up to its end."""
+        hashes = self._page_hashes
+        while len(hashes) <= index:
+            root_hash = self.adapter.digest if self.adapter else b""
+            start = len(hashes) * PAGE_TOKENS
+            hashes.append(hash_page(hashes[-1] if hashes else root_hash, self.tokens[start : start + PAGE_TOKENS]))
+        return hashes[index]
 
 
 class ScheduledSequence(NamedTuple):
-    """The positions of one sequence that a step computes."""
+    """What a step computes of one sequence: the tokens from `start` up to `end`, then any draft tokens."""
 
     sequence: Sequence
     start: int
     end: int
-    sampled: int  # how many of the last rows need logits
-    draft_tokens: tuple[int, ...] = ()  # further rows, for tokens that may follow `end`
+    sampled: int  # how many of the last rows need logits, the rows of draft tokens included
+    draft_tokens: tuple[int, ...] = ()
+
+
+class Task(Protocol):
+    """Produces the output of its requests by keeping sequences in the scheduler.
+
+    `GenerationTask` has one request and one sequence. `BeamSearch` may have several of each.
+    """
+
+    requests: list[Request]
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        """Every sequence that the engine must remove from the scheduler when the task ends."""
+
+    def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
+        """Say how to sample each of the `scheduled.sampled` rows of logits. It is called before the step runs."""
+
+    def record(self, scheduled: ScheduledSequence, samples: Iterator[SampledToken]) -> list[Generated]:
+        """Take the token sampled from each of those rows, and return the events that follow from them."""

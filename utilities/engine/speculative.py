@@ -1,24 +1,34 @@
-"""Guess a sequence's next tokens from what followed the last time that it ended this way."""
+"""Speculative decoding by prompt lookup, also called n-gram speculation.
+
+This file proposes draft tokens. The scheduler adds them to a step, and `GenerationTask.record` verifies them.
+"""
 
 from __future__ import annotations
 
 import sys
 from itertools import cycle, islice
 
-# How long a match is, and how many guesses it earns. A step with guesses is slower, and short matches are often chance.
-GUESSES_BY_MATCH = ((8, 32), (4, 3))
+# The length of a matching n-gram, and how many draft tokens it earns, longest first. Draft tokens make a step slower,
+# and a short match is often chance.
+DRAFT_LENGTH_BY_NGRAM = {8: 32, 4: 3}
 
 
 class PromptLookup:
-    def __init__(self, final_length: int) -> None:
-        self._final_length = final_length
-        self._text = ""  # a character per token, so that `rfind` does the searching
+    """Proposes the tokens that followed the last time that one sequence ended in the same n-gram."""
 
-    def propose(self, tokens: list[int], most: int) -> tuple[int, ...]:
+    def __init__(self, max_length: int) -> None:
+        self._max_length = max_length  # of the sequence, prompt included
+        self._text = ""  # one character per token, so that `str.rfind` does the searching
+
+    def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
+        """Return up to `max_tokens` draft tokens. `tokens` must extend those of the previous call."""
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
-        most = min(most, self._final_length - 1 - len(tokens))  # the last token is never an input
-        for length, earned in GUESSES_BY_MATCH:
-            if (start := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                followers = tokens[start + length : start + length + earned]
-                return tuple(islice(cycle(followers), min(earned, most)))  # a recent match means a loop
+        max_tokens = min(max_tokens, self._max_length - 1 - len(tokens))  # the final token is never an input
+        for ngram_size, draft_length in DRAFT_LENGTH_BY_NGRAM.items():
+            match_start = self._text.rfind(self._text[-ngram_size:], 0, -1)
+            if match_start >= 0:
+                match_end = match_start + ngram_size
+                continuation = tokens[match_end : match_end + draft_length]
+                # A continuation that runs into the end of the sequence means that the text is looping.
+                return tuple(islice(cycle(continuation), min(draft_length, max_tokens)))
         return ()

@@ -89,7 +89,7 @@ class EngineThread:
             try:
                 events = self._engine.step()
             except Exception as error:  # outside any one request's work, so there is no telling whose fault it is
-                self._engine.scheduler.pool.unpublish_all()  # some may have been promised and never written
+                self._engine.reset_prefix_cache()
                 self._fail_all(as_request_error(error, may_quote_a_prompt=False))
                 continue
             with self._admission:

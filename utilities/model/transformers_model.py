@@ -1,4 +1,4 @@
-"""A checkpoint in transformers' own classes, as a function from tokens to logits."""
+"""Load a checkpoint into transformers' own classes, and run it as a function from tokens to logits."""
 
 from __future__ import annotations
 
@@ -19,119 +19,173 @@ from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
-UNSTATED_POSITIONS = 2048  # for a model with relative positions, or none
+# Architectures differ in what they call the cache argument of `forward`, and the context length in their config.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
+DEFAULT_POSITIONS = 2048  # for a model that states no context length, because its positions are relative or absent
+MAX_REASON_LENGTH = 600
 
 
 class Past(NamedTuple):
-    length: int
-    cache: Any  # None for a model that keeps none
-    encoded: Any
+    """What a model has computed of one sequence."""
+
+    length: int  # how many tokens it covers
+    cache: Any  # None for a model that keeps no cache
+    encoder_outputs: Any  # None for a model with no encoder
 
 
 class TransformersModel:
+    """One interface over decoder-only, recurrent and encoder-decoder models, for one sequence at a time."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings, device: torch.device) -> None:
-        self._model = model = _load(checkpoint, settings, device)
-        self.device: torch.device = (
-            device if model.device.type == "meta" else model.device
-        )  # its first layer is offloaded
+        model = _load_model(checkpoint, settings, device)
+        self._model = model
+        self._forward_parameters = inspect.signature(model.forward).parameters
+        self._cache_argument = next(
+            (name for name in CACHE_ARGUMENTS if name in self._forward_parameters), "past_key_values"
+        )
+        first_layer_is_offloaded = model.device.type == "meta"
+        self.device: torch.device = device if first_layer_is_offloaded else model.device
         self.dtype: torch.dtype = model.dtype
         self.description = f"transformers' {type(model).__name__} on {self.device}"
-        self._accepted = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in CACHE_NAMES if name in self._accepted), "past_key_values")
 
         config = model.config.get_text_config(decoder=True)
         stated = stated_positions(config)
-        self.positions: int = stated or UNSTATED_POSITIONS
+        self.positions: int = stated or DEFAULT_POSITIONS
         self.reachable_positions: float = stated or math.inf
-        self.decoder_start = _decoder_start(model.generation_config) if model.config.is_encoder_decoder else ()
-        probe = list(self.decoder_start) or [0]
-        self.vocab_size: int = self.extend(None, probe, probe, rows=1)[1].shape[1]
-        # An upper estimate, since the cache's form is the model's own affair.
-        heads = getattr(config, "num_attention_heads", None) or 1
-        kv_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
-        layers, width = getattr(config, "num_hidden_layers", 1), getattr(config, "hidden_size", 1)
-        self.hidden_size: int = width
-        self.token_bytes = math.ceil(4 * layers * width * kv_share * self.dtype.itemsize)
+        self.hidden_size: int = getattr(config, "hidden_size", 1)
+        self.cache_bytes_per_token = _estimate_cache_bytes_per_token(config, self.dtype)
+        self.decoder_start = _decoder_start_tokens(model.generation_config) if model.config.is_encoder_decoder else ()
+
+        probe_tokens = list(self.decoder_start) or [0]
+        _, probe_logits = self.extend(None, probe_tokens, source=probe_tokens, rows=1)
+        self.vocab_size: int = probe_logits.shape[1]
 
     @torch.no_grad()
     def extend(
         self, past: Past | None, tokens: list[int], source: Sequence[int], rows: int
     ) -> tuple[Past, torch.Tensor]:
-        """The logits of the last `rows` of `tokens`. `past`, which is used up, covers all of them but the last."""
-        start = past.length if past and past.cache is not None else 0
-        new = torch.tensor([tokens[start:]], device=self.device)
-        positions = torch.arange(start, len(tokens), device=self.device)
-        if start and self._cache_name == "cache_params":  # transformers 4's Mamba pads a prompt to its kernel's width
-            positions += getattr(self._model.config, "conv_kernel", 0)
-        optional = {"logits_to_keep": rows, "cache_position": positions}
-        inputs: dict[str, Any] = {name: value for name, value in optional.items() if name in self._accepted}
-        inputs |= {self._cache_name: past.cache} if past and start else {}
-        encoded = None
+        """Run the model up to the end of `tokens`, and return its new state and the logits of the last `rows` tokens.
+
+        `past`, if given, covers all of the tokens but the last. The model updates it in place, so it cannot be used
+        again. `source` is the encoder's input.
+        """
+        inputs: dict[str, Any] = {"use_cache": True}
+        start = 0
+        if past is not None and past.cache is not None:
+            start = past.length
+            inputs[self._cache_argument] = past.cache
+        if "logits_to_keep" in self._forward_parameters:
+            inputs["logits_to_keep"] = rows
+        if "cache_position" in self._forward_parameters:
+            inputs["cache_position"] = self._cache_positions(start, len(tokens))
+
+        new_ids = torch.tensor([tokens[start:]], device=self.device)
         if self.decoder_start:
-            encode = self._model.get_encoder()
-            encoded = past.encoded if past else encode(input_ids=torch.tensor([source], device=self.device))
-            output = self._model(decoder_input_ids=new, encoder_outputs=encoded, use_cache=True, **inputs)
+            encoder_outputs = self._encode(source) if past is None else past.encoder_outputs
+            output = self._model(decoder_input_ids=new_ids, encoder_outputs=encoder_outputs, **inputs)
         else:
-            output = self._model(input_ids=new, use_cache=True, **inputs)
-        return Past(len(tokens), output.get(self._cache_name), encoded), output.logits[0, -rows:].to(
-            self.device, copy=True
-        )
+            encoder_outputs = None
+            output = self._model(input_ids=new_ids, **inputs)
+        # A copy, so that the logits of the other rows can be freed.
+        logits = output.logits[0, -rows:].to(self.device, copy=True)
+        return Past(len(tokens), output.get(self._cache_argument), encoder_outputs), logits
 
+    def _cache_positions(self, start: int, end: int) -> torch.Tensor:
+        positions = torch.arange(start, end, device=self.device)
+        if start > 0 and self._cache_argument == "cache_params":
+            # The Mamba of transformers 4 pads a prompt to the width of its convolution.
+            positions += getattr(self._model.config, "conv_kernel", 0)
+        return positions
 
-def _decoder_start(generation: Any) -> tuple[int, ...]:
-    start = generation.bos_token_id if generation.decoder_start_token_id is None else generation.decoder_start_token_id
-    return (start,) if generation.forced_bos_token_id is None else (start, generation.forced_bos_token_id)
+    def _encode(self, source: Sequence[int]) -> Any:
+        encoder = self._model.get_encoder()
+        return encoder(input_ids=torch.tensor([source], device=self.device))
 
 
 def stated_positions(config: Any) -> int | None:
-    return next(filter(None, (getattr(config, key, None) for key in LENGTH_KEYS)), None)
+    """Return the context length that a transformers config states, or None if it states none."""
+    for key in CONTEXT_LENGTH_KEYS:
+        if length := getattr(config, key, None):
+            return int(length)
+    return None
 
 
 def pretrained(model_class: Any, checkpoint: Checkpoint, settings: Settings, **options: Any) -> Any:
-    with _explained(checkpoint):
-        model, report = model_class.from_pretrained(
+    """Call `from_pretrained`, and refuse a checkpoint that lacks tensors, which transformers would fill with noise."""
+    with _as_load_error(checkpoint):
+        model, loading_info = model_class.from_pretrained(
             checkpoint.folder,
             dtype="auto" if settings.dtype == "auto" else getattr(torch, settings.dtype),
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
             **options,
         )
-    # transformers fills them with random numbers. BERT's pooler is absent from many checkpoints, and feeds nothing.
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+    # BERT's pooler is absent from many checkpoints, and nothing that we use depends on it.
+    missing = sorted(name for name in loading_info["missing_keys"] if not name.startswith("pooler."))
+    if missing:
         raise LoadError(
             f"{checkpoint.folder} lacks {len(missing)} tensors of {type(model).__name__}, such as {missing[0]}"
         )
     return model.eval()
 
 
-def _load(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Any:
-    with _explained(checkpoint):
+def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Any:
+    """Load the class that generates text for this checkpoint, onto `device` or wherever option.device_map says."""
+    with _as_load_error(checkpoint):
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=settings.trust_remote_code)
-        auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        model_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         if settings.load_format == "dummy":
             dtype = checkpoint.stated_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-            return auto.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code).to(device).eval()
+            model = model_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+            return model.to(device).eval()
     if settings.places_layers:
-        limits = {int(key) if key.isdecimal() else key: size for key, size in (settings.max_memory or {}).items()}
-        folder = settings.offload_folder and settings.path(settings.offload_folder)
-        placement = {
-            "device_map": settings.device_map or "auto",
-            "max_memory": limits or None,
-            "offload_folder": folder,
-        }
-        model = pretrained(auto, checkpoint, settings, **placement)
-        places = Counter(map(str, getattr(model, "hf_device_map", {"": model.device}).values()))
-        logger.info("Modules per device: %s", ", ".join(f"{count} on {place}" for place, count in places.items()))
-        return model
-    if "quantization_config" in checkpoint.config:  # it cannot be moved once it is loaded
-        return pretrained(auto, checkpoint, settings, device_map=device)
-    return pretrained(auto, checkpoint, settings).to(device)
+        return _load_across_devices(model_class, checkpoint, settings)
+    if "quantization_config" in checkpoint.config:  # a quantized model cannot be moved once it is loaded
+        return pretrained(model_class, checkpoint, settings, device_map=device)
+    return pretrained(model_class, checkpoint, settings).to(device)
+
+
+def _load_across_devices(model_class: Any, checkpoint: Checkpoint, settings: Settings) -> Any:
+    """Let accelerate spread the layers over the GPUs, the CPU and the disk."""
+    # accelerate names a GPU by an integer, and a key in JSON is always a string.
+    max_memory = {int(key) if key.isdecimal() else key: size for key, size in (settings.max_memory or {}).items()}
+    model = pretrained(
+        model_class,
+        checkpoint,
+        settings,
+        device_map=settings.device_map or "auto",
+        max_memory=max_memory or None,
+        offload_folder=settings.path(settings.offload_folder) if settings.offload_folder else None,
+    )
+    device_map = getattr(model, "hf_device_map", {"": model.device})
+    module_counts = Counter(str(device) for device in device_map.values())
+    logger.info("Modules per device: %s", ", ".join(f"{count} on {device}" for device, count in module_counts.items()))
+    return model
+
+
+def _decoder_start_tokens(generation_config: Any) -> tuple[int, ...]:
+    """Return the tokens that an encoder-decoder model's output starts with."""
+    start = generation_config.decoder_start_token_id
+    if start is None:
+        start = generation_config.bos_token_id
+    if generation_config.forced_bos_token_id is None:
+        return (start,)
+    return (start, generation_config.forced_bos_token_id)
+
+
+def _estimate_cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Return twice the size of ordinary keys and values. It errs high, because each model has its own form of cache."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    layers: int = getattr(config, "num_hidden_layers", 1)
+    kv_width = getattr(config, "hidden_size", 1) * kv_heads / heads
+    return math.ceil(4 * layers * kv_width * dtype.itemsize)
 
 
 @contextmanager
-def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+def _as_load_error(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turn whatever transformers raises into a `LoadError`, except running out of memory, which the caller explains."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -142,4 +196,5 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
                 f"{checkpoint.folder} needs the Python code that it ships. If you trust that code, set "
                 "option.trust_remote_code=true"
             ) from error
-        raise LoadError(f"transformers cannot load {checkpoint.folder}: {one_line(error)[:600]}") from error
+        reason = one_line(error)[:MAX_REASON_LENGTH]
+        raise LoadError(f"transformers cannot load {checkpoint.folder}: {reason}") from error

@@ -24,18 +24,19 @@ GENERATE = ["-m", "handlers.cli", "generate", "--raw", "--prompt=Monday", "--max
 
 def followers_of(process):
     children = psutil.Process(process).children(recursive=True)
-    return [child for child in children if "_follow_the_parent" in str(child.as_dict(["cmdline"]))]
+    return [child for child in children if "_follower_main" in str(child.as_dict(["cmdline"]))]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_smollm_gives_one_ranks_logits_and_its_children_end_with_it(smollm, smollm_service, ranks):
     service, prompts = load(smollm, tensor_parallel_degree=ranks), [random_prompt(40), random_prompt(3)]
-    for (tokens, logits), (our_tokens, ours) in zip(
+    for (tokens, logits), (split_tokens, split_logits) in zip(
         trace(smollm_service, prompts, 8), trace(service, prompts, 8), strict=True
     ):
-        assert (our_tokens, divergence(logits, ours) < 1e-4) == (tokens, True)
+        assert split_tokens == tokens
+        assert divergence(logits, split_logits) < 1e-4
     followers = followers_of(os.getpid())
-    addresses = {each.laddr.ip for child in followers for each in child.net_connections()}
+    addresses = {connection.laddr.ip for child in followers for connection in child.net_connections()}
     assert (len(followers), addresses) == (ranks - 1, {"127.0.0.1"})
     service.close()
     assert not any(map(hosts.is_alive, followers))
@@ -54,7 +55,8 @@ def test_when_a_rank_dies_open_requests_fail_within_seconds(tiny_mpt, mpt_servic
             killed = time.monotonic()
             last = json.loads(list(lines)[-1])
         assert time.monotonic() - killed < 10
-        assert (last["code"], "rank 1 was killed" in last["error"]) == (503, True)
+        assert last["code"] == 503
+        assert "rank 1 was killed" in last["error"]
         if host == "embedded":
             assert server.process.wait(20) == 1
         else:  # DJL starts a new worker, which starts new ranks
@@ -121,7 +123,7 @@ MPI = {
 
 
 @pytest.mark.parametrize(
-    ("variables", "degree", "place"),
+    ("variables", "degree", "expected"),
     [
         (MPI, 8, RankInfo(5, 8, 1, 4)),
         (MPI | {"RANK": "5", "WORLD_SIZE": "8"}, "max", RankInfo(5, 8, 1, 4)),
@@ -129,10 +131,10 @@ MPI = {
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, 4, None),  # a batch script, where we start the ranks
     ],
 )
-def test_which_launchers_ranks_are_joined(monkeypatch, variables, degree, place):
+def test_which_launchers_ranks_are_joined(monkeypatch, variables, degree, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert rank_to_join(Settings(tensor_parallel_degree=degree)) == place
+    assert rank_to_join(Settings(tensor_parallel_degree=degree)) == expected
 
 
 def test_degrees_that_cannot_be_are_refused(tmp_path, monkeypatch):

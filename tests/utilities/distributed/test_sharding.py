@@ -10,9 +10,10 @@ from tests.support.adapters import write_adapter
 from tests.support.checkpoints import GPT_SIZES, llama_config, mpt_config, mpt_weights, write, write_llama, write_model
 from tests.support.driving import divergence, generate, load, random_prompt, token_ids, trace
 from utilities.distributed import tensor_parallel
-from utilities.distributed.group import Group
+from utilities.distributed.group import RankGroup
 from utilities.distributed.launcher import RankInfo
-from utilities.distributed.rank import follow
+from utilities.distributed.leader import follow
+from utilities.distributed.rank import load_rank
 from utilities.errors import LoadError
 from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
@@ -56,15 +57,14 @@ MODELS = {
 def on_threads(monkeypatch, folder, ranks, **options):
     def load_across_threads(settings, checkpoint, spec):
         def group(rank):
-            return Group(store, RankInfo(rank, ranks, rank, ranks), on_loopback=True)
+            return RankGroup(store, RankInfo(rank, ranks, rank, ranks), on_loopback=True)
 
         def follower(rank):
-            ours = group(rank)
-            follow(ours, tensor_parallel.load_rank(ours, settings, checkpoint, spec))
+            follow(load_rank(group(rank), settings, checkpoint, spec))
 
         for rank in range(1, ranks):
             threading.Thread(target=follower, args=[rank], daemon=True).start()
-        return tensor_parallel.lead(group(0), settings, checkpoint, spec, ExitStack())
+        return tensor_parallel.load_leader(group(0), settings, checkpoint, spec, ExitStack())
 
     store = dist.HashStore()
     monkeypatch.setattr("handlers.service.load_across_ranks", load_across_threads)
@@ -102,9 +102,11 @@ def test_beams_and_prompt_scores_survive_the_split(tmp_path, monkeypatch):
     whole = load(write_llama(tmp_path), **LIMITS)
     with on_threads(monkeypatch, tmp_path, 2) as split:
         for parameters in ({"num_beams": 3}, {"decoder_input_details": True, "temperature": 1, "seed": 1}):
-            expected, actual = (generate(each, "xyzzy" * 6, max_new_tokens=5, **parameters) for each in (whole, split))
+            expected, actual = (
+                generate(service, "xyzzy" * 6, max_new_tokens=5, **parameters) for service in (whole, split)
+            )
             assert token_ids(actual) == token_ids(expected)
-    scores = [[token["log_prob"] for token in each["details"]["prefill"][1:]] for each in (actual, expected)]
+    scores = [[token["log_prob"] for token in reply["details"]["prefill"][1:]] for reply in (actual, expected)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 

@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import write_llama
-from tests.support.driving import ask, generate, generated_by_transformers, load, token_ids
+from tests.support.driving import ask, generate, generated_by_transformers, load, rows_computed, token_ids
 from utilities.types import Beams, Request, Stopping
 
 
 def all_token_ids(reply):
     return [
         token_ids(reply),
-        *([token["id"] for token in each["tokens"]] for each in reply["details"]["best_of_sequences"]),
+        *([token["id"] for token in other["tokens"]] for other in reply["details"]["best_of_sequences"]),
     ]
 
 
@@ -28,7 +28,7 @@ def roomy(llama):
 
 @pytest.fixture(scope="module")
 def cramped(llama):
-    """Fewer places than beams, and too few pages for the beams to keep theirs."""
+    """A service with fewer batch slots than beams, and too few pages for every beam to keep its own."""
     options = {"max_rolling_batch_size": 2, "max_rolling_batch_prefill_tokens": 16, "max_model_len": 96}
     return load(llama, dtype="fp32", kv_cache_tokens=96, **options)
 
@@ -46,15 +46,15 @@ def cramped(llama):
             "min_new_tokens": st.sampled_from([0, 4]),
         }
     ),
-    eagerness=st.sampled_from([0.0, 3.0, 4.5]),
+    eos_bias=st.sampled_from([0.0, 3.0, 4.5]),
 )
-def test_matches_transformers_with_room_and_without(llama, roomy, cramped, length, search, eagerness):
+def test_matches_transformers_with_room_and_without(llama, roomy, cramped, length, search, eos_bias):
     prompt, search = ("xyzzy" * 12)[:length], search | {"num_return_sequences": 2, "max_new_tokens": 12}
     expected = generated_by_transformers(
-        llama, roomy.vocabulary.encode(prompt), sequence_bias=[[[2], eagerness]], **search
+        llama, roomy.vocabulary.encode(prompt), sequence_bias=[[[2], eos_bias]], **search
     )
     for service in (roomy, cramped):
-        assert all_token_ids(generate(service, prompt, logit_bias={2: eagerness}, **search)) == expected
+        assert all_token_ids(generate(service, prompt, logit_bias={2: eos_bias}, **search)) == expected
 
 
 def test_searches_share_the_engine_with_other_requests(cramped):
@@ -76,17 +76,14 @@ def test_a_search_that_is_cancelled_gives_every_page_back(llama, steps):
         engine.step()
     engine.remove(request)
     scheduler = engine.scheduler
-    assert (scheduler.pool.free, scheduler.running, scheduler.paused, list(scheduler.waiting)) == (
-        engine.capacity.pages, [], [], [],
-    )  # fmt: skip
+    assert scheduler.pool.free == engine.capacity.pages
+    assert (scheduler.running, scheduler.paused, list(scheduler.waiting)) == ([], [], [])
 
 
 def test_beams_share_their_prompt(llama):
-    engine, computed = load(llama).engine, []
-    runner = engine.runner
-    engine.runner = lambda step, questions: (
-        computed.extend(scheduled.end - scheduled.start for scheduled in step) or runner(step, questions)
-    )
+    service = load(llama)
+    computed = rows_computed(service)
+    engine = service.engine
     engine.add(Request((5,) * 320, Stopping(4), beams=Beams(4)))
     while not engine.idle:
         engine.step()
@@ -123,7 +120,7 @@ def test_gpt2_gives_transformers_beam_search_text(gpt2, gpt2_service, search):
     prompt = "I enjoy walking with my cute dog"
     expected = generated_by_transformers(gpt2, gpt2_service.vocabulary.encode(prompt), **search)
     (replies,) = ask(gpt2_service, {"text_inputs": prompt, **search})
-    assert [each["generated_text"] for each in replies] == gpt2_service.tokenizer.batch_decode(
+    assert [reply["generated_text"] for reply in replies] == gpt2_service.tokenizer.batch_decode(
         expected, skip_special_tokens=True
     )
 

@@ -7,7 +7,6 @@ import torch
 
 from handlers.cli.diagnosis import ORDINARY_MODEL
 from tests.support.driving import load
-from utilities.engine import loading
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.errors import LoadError
 from utilities.kernels.interface import Attention
@@ -57,12 +56,12 @@ def test_too_little_memory_names_the_option(options, advice):
 
 
 @pytest.mark.parametrize(
-    ("stage", "advice"), [("assemble_decoder", "Lower option.dtype"), ("DecoderRunner", "Lower option.gpu_memory_util")]
+    ("stage", "advice"), [("load_matrix", "Lower option.dtype"), ("new_cache", "Lower option.gpu_memory_util")]
 )
 def test_running_out_of_memory_at_load_says_what_to_lower(tiny_mpt, monkeypatch, stage, advice):
-    def allocate(*_):
+    def allocate(*args, **kwargs):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(loading, stage, allocate)
+    monkeypatch.setattr(TorchBackend, stage, allocate)
     with pytest.raises(LoadError, match=advice):
-        load(tiny_mpt, dtype="fp32")
+        load(tiny_mpt, dtype="fp32", attention_backend="torch")

@@ -9,6 +9,7 @@ import pytest
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, chunks_for, fail_at_step, generate, load, token_ids
 from utilities.engine.output_processor import OutputProcessor
+from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.sampling.state import SamplingState
 from utilities.errors import RequestError
 from utilities.hooks import Hooks
@@ -50,7 +51,7 @@ def test_broken_logits_fail_their_request_alone(tiny_mpt):
         logits[0] = math.nan
         return logits
 
-    engine.runner.forward = poisoned
+    engine.runner = DecoderRunner(poisoned, engine.runner.samples_on_device)
     first, second = Request((5, 6), Stopping(1)), Request((5, 6), Stopping(1))
     engine.add(first)
     engine.add(second)
@@ -60,25 +61,35 @@ def test_broken_logits_fail_their_request_alone(tiny_mpt):
 
 def test_a_fault_outside_any_requests_work_does_not_end_the_engine(tiny_mpt, monkeypatch):
     service = load(tiny_mpt)
-    schedule, body = service.engine.scheduler.schedule, {"inputs": "z" * 70, "parameters": {"details": True}}
+    schedule = service.engine.scheduler.schedule
+    body = {"inputs": "z" * 70, "parameters": {"details": True}}
+
+    def schedule_then_fail():
+        schedule()
+        raise RuntimeError("injected")
+
     with monkeypatch.context() as patch:
-        patch.setattr(service.engine.scheduler, "schedule", lambda: schedule() and 1 / 0)
+        patch.setattr(service.engine.scheduler, "schedule", schedule_then_fail)
         assert chunks_for(service, body)[0].status == 500
     assert ask(service, body) == ask(load(tiny_mpt), body)
 
 
-@pytest.mark.parametrize("stage", ["question", "write", "formatter"])
+@pytest.mark.parametrize("stage", ["next_row", "process_token", "formatter"])
 def test_a_fault_in_one_requests_sampling_text_or_hook_fails_it_alone(tiny_mpt, monkeypatch, stage):
     service, replies = load(tiny_mpt), SimpleQueue()
     expected = ask(service, {"inputs": "a"})
     if stage == "formatter":
         service.formatters = Hooks(for_output=lambda reply: sys.exit() if "details" in reply else reply)
     else:
-        owner = {"question": SamplingState, "write": OutputProcessor}[stage]
+        owner = {"next_row": SamplingState, "process_token": OutputProcessor}[stage]
         method = getattr(owner, stage)
-        monkeypatch.setattr(
-            owner, stage, lambda self, *a: method(self, *a) if self._request.logprobs is None else 1 / 0
-        )
+
+        def fail_if_details_are_wanted(self, *args):
+            if self._request.logprobs is not None:
+                raise RuntimeError("injected")
+            return method(self, *args)
+
+        monkeypatch.setattr(owner, stage, fail_if_details_are_wanted)
     for details in (False, True, False):
         service.submit(
             RawRequest(json.dumps({"inputs": "a", "parameters": {"details": details}}).encode()), replies.put

@@ -5,8 +5,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.sampling.host_sampler import HostSampler, edited, filtered
-from utilities.engine.sampling.state import SamplingRow, SamplingState
+from utilities.engine.sampling.host_sampler import apply_edits, apply_filters, sample_row
+from utilities.engine.sampling.state import SamplingState
+from utilities.engine.sampling.types import SamplingRow
 from utilities.types import Request, Sampling, Stopping
 
 
@@ -14,16 +15,11 @@ def random_logits(seed, size=500):
     return np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
 
 
-def sampler_for(prompt=(0,), stopping=None, **sampling):
+def state_for(prompt=(0,), stopping=None, **sampling):
     return SamplingState(Request(tuple(prompt), stopping or Stopping(1000), Sampling(**sampling)))
 
 
-def pick(question, logits):
-    (outcome,) = HostSampler([question]).sample(torch.from_numpy(logits)[None])
-    return outcome
-
-
-def through(processors, tokens, logits):
+def run_processors(processors, tokens, logits):
     return transformers.LogitsProcessorList(processors)(torch.tensor([tokens]), torch.tensor(logits)[None].double())[0]
 
 
@@ -41,10 +37,10 @@ def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p, typi
     processors += [transformers.TopKLogitsWarper(top_k)] if top_k else []
     processors += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
     processors += [transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
-    candidates, weights = filtered(logits, Sampling(temperature, top_k, top_p, min_p, typical_p))
+    candidates, weights = apply_filters(logits, Sampling(temperature, top_k, top_p, min_p, typical_p))
     actual = np.zeros(len(logits))
     actual[candidates] = weights / weights.sum()
-    np.testing.assert_allclose(actual, through(processors, [0], logits).softmax(-1), atol=1e-5)
+    np.testing.assert_allclose(actual, run_processors(processors, [0], logits).softmax(-1), atol=1e-5)
 
 
 @given(
@@ -56,7 +52,7 @@ def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p, typi
 def test_penalties_match_transformers_step_after_step(prompt, penalty, ngram, minimum):
     stopping = Stopping(100, min_new_tokens=minimum, end_tokens=frozenset({3, 4}))
     bias = {1: 9.0, 2: 8.0, 7: -2.5}
-    sampler = sampler_for(prompt, stopping, repetition_penalty=penalty, no_repeat_ngram_size=ngram, logit_bias=bias)
+    state = state_for(prompt, stopping, repetition_penalty=penalty, no_repeat_ngram_size=ngram, logit_bias=bias)
     processors = [
         transformers.SequenceBiasLogitsProcessor([[[token], value] for token, value in bias.items()]),
         transformers.RepetitionPenaltyLogitsProcessor(penalty),
@@ -66,22 +62,24 @@ def test_penalties_match_transformers_step_after_step(prompt, penalty, ngram, mi
     tokens = list(prompt)
     for step in range(15):
         logits = random_logits(step, size=30)
-        question = sampler.question(tokens)
-        np.testing.assert_allclose(edited(logits, question.edits), through(processors, tokens, logits), atol=1e-5)
-        tokens.append(pick(question, logits).token)
+        row = state.next_row(tokens)
+        np.testing.assert_allclose(
+            apply_edits(logits, row.edits), run_processors(processors, tokens, logits), atol=1e-5
+        )
+        tokens.append(sample_row(row, logits).token)
 
 
 def test_presence_and_frequency_count_generated_tokens_only():
-    edits = sampler_for([3, 3], presence_penalty=0.5, frequency_penalty=0.25).question([3, 3, 0, 0, 1]).edits
-    assert edited(np.zeros(4, np.float32), edits).tolist() == [-1.0, -0.75, 0, 0]
+    edits = state_for([3, 3], presence_penalty=0.5, frequency_penalty=0.25).next_row([3, 3, 0, 0, 1]).edits
+    assert apply_edits(np.zeros(4, np.float32), edits).tolist() == [-1.0, -0.75, 0, 0]
 
 
 def test_draws_follow_the_distribution():
     probabilities = np.array([0.5, 0.0, 0.3, 0.15, 0.05], np.float32)
     with np.errstate(divide="ignore"):
         logits = np.log(probabilities)
-    sampler = sampler_for(temperature=1, seed=(0,))
-    draws = np.bincount([pick(sampler.question([0]), logits).token for _ in range(10_000)], minlength=5)
+    state = state_for(temperature=1, seed=(0,))
+    draws = np.bincount([sample_row(state.next_row([0]), logits).token for _ in range(10_000)], minlength=5)
     np.testing.assert_allclose(draws / 10_000, probabilities, atol=0.015)
     assert draws[1] == 0
 
@@ -89,16 +87,16 @@ def test_draws_follow_the_distribution():
 def test_log_probabilities_match_torch():
     logits = random_logits(0)
     expected = torch.tensor(logits).log_softmax(-1)
-    picked = pick(SamplingRow(Sampling(temperature=5), edits=None, draw=0.5, logprobs=3), logits)
-    top_logprobs = picked.top_logprobs
-    assert picked.logprob == pytest.approx(float(expected[picked.token]), abs=1e-5)
+    sample = sample_row(SamplingRow(Sampling(temperature=5), edits=None, draw=0.5, logprobs=3), logits)
+    top_logprobs = sample.top_logprobs
+    assert sample.logprob == pytest.approx(float(expected[sample.token]), abs=1e-5)
     assert [token for token, _ in top_logprobs] == expected.topk(3).indices.tolist()
     assert [value for _, value in top_logprobs] == pytest.approx(expected.topk(3).values.tolist(), abs=1e-5)
 
 
 def test_no_token_left_is_the_clients_error_and_nan_is_ours():
-    exhausted = pick(sampler_for([0, 1], no_repeat_ngram_size=1).question([0, 1]), np.zeros(2, np.float32))
-    broken = pick(sampler_for().question([0]), np.array([0, np.nan], np.float32))
+    exhausted = sample_row(state_for([0, 1], no_repeat_ngram_size=1).next_row([0, 1]), np.zeros(2, np.float32))
+    broken = sample_row(state_for().next_row([0]), np.array([0, np.nan], np.float32))
     assert (exhausted.status, broken.status) == (400, 500)
     assert "no token" in str(exhausted)
     assert "not finite" in str(broken)

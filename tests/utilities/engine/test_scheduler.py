@@ -26,14 +26,18 @@ JOBS = st.lists(
 )
 
 
+def new_sequence(tokens, **fields):
+    return Sequence(tokens, task=None, **fields)  # the scheduler never looks at the task
+
+
 def text_of(job):
-    """All are alike up to some point, and repeat themselves often enough for guesses to be both right and wrong."""
+    """Return a job's tokens. Jobs share a prefix, and repeat enough that some draft tokens are accepted."""
     positions = range(job["prompt"] + job["new_tokens"])
     return [9 if at == job["differs_at"] or at % 23 == 0 else at % 4 for at in positions]
 
 
 def compute(step, stored):
-    """As the kernels do: store every row, then read each one's whole context. A slot holds all that it depends on."""
+    """Do what the kernels do: store every row, then check that each row's whole context is in its pages."""
 
     def slots(scheduled, start):
         sequence, tokens = scheduled.sequence, (*scheduled.sequence.tokens[: scheduled.end], *scheduled.draft_tokens)
@@ -47,8 +51,8 @@ def compute(step, stored):
     assert all(slots(scheduled, 0).items() <= stored.items() for scheduled in step)
 
 
-def advance(scheduled, scheduler, live):
-    """As a task does: note the prompt's scores, fork as a beam does, or take tokens while the guesses were right."""
+def record(scheduled, scheduler, live):
+    """Do what a task does: score the prompt, fork like a beam, or append tokens until a draft token is rejected."""
     sequence, (job, text) = scheduled.sequence, live[scheduled.sequence]
     scored = min(sequence.unscored, scheduled.sampled)
     sequence.unscored -= scored
@@ -57,17 +61,16 @@ def advance(scheduled, scheduler, live):
     if len(sequence.tokens) == job["forks_at"]:
         scheduler.pause(sequence)
         del live[sequence]
-        sequence.children = 2
         for token in (7, 8):
-            child = Sequence([*sequence.tokens, token], adapter=sequence.adapter, parent=sequence)
+            child = new_sequence([*sequence.tokens, token], adapter=sequence.adapter, parent=sequence)
             live[child] = job, [*child.tokens, *text[len(child.tokens) :]]
             scheduler.add(child)
         return
-    for propose in (*scheduled.draft_tokens, None):
+    for draft_token in (*scheduled.draft_tokens, None):
         sequence.tokens.append(text[len(sequence.tokens)])
-        if propose != sequence.tokens[-1]:
+        if draft_token != sequence.tokens[-1]:
             break
-        sequence.computed += 1
+        scheduler.accept_draft_tokens(sequence, 1)
 
 
 @given(
@@ -84,8 +87,9 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
     for now in range(20_000):
         for job in [job for job in jobs if job["arrives"] == now]:
             text = text_of(job)
-            sequence = Sequence(text[: job["prompt"]], adapter=job["adapter"], lookup=PromptLookup(len(text)))
-            sequence.unscored = (job["prompt"] - 1) * job["scores"]
+            sequence = new_sequence(text[: job["prompt"]], adapter=job["adapter"], proposer=PromptLookup(len(text)))
+            if job["scores"]:
+                sequence.unscored = job["prompt"] - 1
             live[sequence] = job, text
             scheduler.add(sequence)
 
@@ -93,22 +97,22 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
         assert bool(step) == bool(live)
         assert len(step) == len({scheduled.sequence for scheduled in step}) <= max_sequences
         assert all(scheduled.end > scheduled.start for scheduled in step)
-        assert sum(scheduled.end - scheduled.start + len(scheduled.draft_tokens) for scheduled in step) <= budget + len(
-            step
-        )
+        rows = sum(scheduled.end - scheduled.start + len(scheduled.draft_tokens) for scheduled in step)
+        assert rows <= budget + len(step)
         assert sum(scheduled.sampled for scheduled in step) <= len(step) + MAX_SCORED_ROWS
-        assert len({page for each in (*live, *scheduler.paused) for page in each.pages}) == pages - scheduler.pool.free
+        used_pages = {page for sequence in (*live, *scheduler.paused) for page in sequence.pages}
+        assert len(used_pages) == pages - scheduler.pool.free
         assert sum(sequence.missing_pages for sequence in scheduler.running) <= scheduler.pool.free
         assert scheduler.pool.kept <= kept
         compute(step, stored)
         for scheduled in filter(lambda scheduled: scheduled.sampled, step):
-            advance(scheduled, scheduler, live)
+            record(scheduled, scheduler, live)
 
         for sequence, (job, text) in list(live.items()):
             if sequence.tokens == text or job["cancelled_after"] == now - job["arrives"]:
                 scheduler.remove(sequence)
                 del live[sequence]
-                if sequence.parent and not any(each.parent is sequence.parent for each in live):
+                if sequence.parent and not any(other.parent is sequence.parent for other in live):
                     scheduler.remove(sequence.parent)
         if not live and now > 40:
             break
@@ -128,7 +132,7 @@ def sizes_of_steps(scheduler, count):
 
 def test_a_long_prompt_is_chunked_beside_a_running_stream():
     scheduler = Scheduler(PagePool(pages_for(1000)), max_sequences=4, prefill_budget=100)
-    stream, long = Sequence([0]), Sequence([0] * 250)
+    stream, long = new_sequence([0]), new_sequence([0] * 250)
     scheduler.add(stream)
     scheduler.add(long)
     assert sizes_of_steps(scheduler, 3) == [{stream: 1, long: 100}, {stream: 1, long: 100}, {stream: 1, long: 50}]
@@ -136,7 +140,7 @@ def test_a_long_prompt_is_chunked_beside_a_running_stream():
 
 def test_short_prompts_pass_long_ones_but_cannot_starve_them():
     scheduler = Scheduler(PagePool(100), max_sequences=8, prefill_budget=100)
-    oldest, long, short, shortest = (Sequence([0] * length) for length in (1000, 900, 45, 10))
+    oldest, long, short, shortest = (new_sequence([0] * length) for length in (1000, 900, 45, 10))
     for sequence in (oldest, long, short, shortest):
         scheduler.add(sequence)
     assert sizes_of_steps(scheduler, 2) == [
@@ -147,12 +151,12 @@ def test_short_prompts_pass_long_ones_but_cannot_starve_them():
 
 def test_a_beam_does_not_wait_behind_the_prompts():
     scheduler = Scheduler(PagePool(100), max_sequences=8, prefill_budget=100)
-    parent, *prompts = (Sequence([0] * length) for length in (20, 80, 100, 100))
+    parent, *prompts = (new_sequence([0] * length) for length in (20, 80, 100, 100))
     for sequence in (parent, *prompts):
         scheduler.add(sequence)
     scheduler.schedule()
     scheduler.pause(parent)
-    children, parent.children = [Sequence([0] * 21, parent=parent) for _ in range(2)], 2
+    children = [new_sequence([0] * 21, parent=parent) for _ in range(2)]
     for child in children:
         scheduler.add(child)
     assert {scheduled.sequence for scheduled in scheduler.schedule() if scheduled.sampled} >= set(children)
@@ -160,8 +164,9 @@ def test_a_beam_does_not_wait_behind_the_prompts():
 
 def test_the_newest_is_preempted_and_keeps_its_turn():
     scheduler = Scheduler(PagePool(2), max_sequences=4, prefill_budget=100)
-    oldest, newest, queued = Sequence([0] * 32), Sequence([0] * 20), Sequence([0])
+    oldest, newest, queued = new_sequence([0] * 32), new_sequence([0] * 20), new_sequence([0])
     for sequence in (oldest, newest, queued):
         scheduler.add(sequence)
     assert [list(step) for step in sizes_of_steps(scheduler, 2)] == [[oldest, newest], [oldest]]
     assert list(scheduler.waiting) == [newest, queued]
+    assert scheduler.take_released() == [newest]

@@ -15,7 +15,7 @@ def plain(smollm):
 
 
 @pytest.mark.parametrize(
-    ("text", "guessed"),
+    ("text", "proposed"),
     [
         ("abcd", ""),
         ("abcXabc", ""),
@@ -25,8 +25,8 @@ def plain(smollm):
         ("abababababab", "ababa"),
     ],
 )
-def test_a_longer_match_earns_more_guesses(text, guessed):
-    assert PromptLookup(final_length=100).propose(list(text.encode()), most=5) == tuple(guessed.encode())
+def test_a_longer_match_earns_more_draft_tokens(text, proposed):
+    assert PromptLookup(max_length=100).propose(list(text.encode()), max_tokens=5) == tuple(proposed.encode())
 
 
 def test_the_logits_are_the_same_bits_with_and_without(cpp, smollm, plain):
@@ -60,7 +60,7 @@ def test_the_reply_is_the_same(cpp, smollm_service, plain, parameters):
     assert generate(smollm_service, COPYING, **parameters) == generate(plain, COPYING, **parameters)
 
 
-def test_guesses_stay_inside_a_table_of_positions(tmp_path):
+def test_draft_tokens_stay_inside_a_table_of_positions(tmp_path):
     service = load(write_model(tmp_path, {"model_type": "gpt2", "n_layer": 1, "n_embd": 48, "n_positions": 64}))
     rows = rows_computed(service)
     reply = generate(service, "aaaa", logit_bias={100: 100}, max_length=64)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import write_llama
-from tests.support.driving import ask, chunks_for, generate, in_transformers, load, token_ids
+from tests.support.driving import ask, chunks_for, fail_at_step, generate, in_transformers, load, token_ids
 from tests.support.tools import SUPPORT
 from utilities.errors import LoadError
 
@@ -85,8 +85,7 @@ def test_tgi_keeps_the_stop_text_and_lmi_does_not(smollm, smollm_service):
 @pytest.mark.parametrize(("body", "key"), [(CHAT, "message"), (BODY, "error_type")])
 def test_a_fault_in_a_stream_is_its_formats_error_event(tiny_mpt, body, key):
     service = load(tiny_mpt, tgi_compat=True)
-    runner, steps = service.engine.runner, iter([1, 0])
-    service.engine.runner = lambda *step: (1 / next(steps)) and runner(*step)
+    fail_at_step(service, 2)
     last = chunks_for(service, body | {"stream": True, "seed": 1})[-1].data
     event = json.loads(last.removeprefix("data: "))
     assert last.endswith("\n\n")

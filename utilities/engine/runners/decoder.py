@@ -1,45 +1,37 @@
-"""Run our decoder on a step's work, and pick the next tokens where its logits are."""
+"""Run steps on our own decoder, whose keys and values are in the scheduler's pages."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
-
-from torch import Tensor
-
-from utilities.engine.capacity import Capacity
-from utilities.engine.sampling.device_sampler import DeviceSampler
-from utilities.engine.sampling.host_sampler import HostSampler
-from utilities.engine.sampling.state import SampledToken, SamplingResult, SamplingRow
-from utilities.engine.sequence import ScheduledSequence
+from utilities.engine.sampling.sampler import Sampler, launch_sampler
+from utilities.engine.sampling.types import SamplingResult, SamplingRow
+from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.kernels.batch import Batch, BatchEntry
-from utilities.kernels.interface import Backend
-from utilities.model.decoder import Decoder
+from utilities.kernels.interface import Step
 
 
 class DecoderRunner:
-    def __init__(self, decoder: Decoder, backend: Backend, capacity: Capacity) -> None:
-        cache = backend.new_cache(len(decoder.spec.layers), decoder.spec.head_shape, capacity.pages)
-        self.forward = backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
-        self._on_device = backend.samples_on_device
+    """Flattens a step into one `Batch`, and samples from the logits that `forward` returns for it.
 
-    def __call__(self, step: list[ScheduledSequence], questions: list[SamplingRow]) -> list[SamplingResult]:
-        pieces = [_piece(scheduled) for scheduled in step]
-        return answer(questions, self.forward(Batch.of(pieces)), self._on_device)
+    `forward` is the compiled decoder or, with tensor parallelism, the leader's function that runs it on every rank.
+    """
+
+    def __init__(self, forward: Step, samples_on_device: bool) -> None:
+        self.forward = forward
+        self.samples_on_device = samples_on_device
+
+    def launch(self, step: list[ScheduledSequence], rows: list[SamplingRow]) -> Sampler:
+        batch = Batch.of([_batch_entry(scheduled) for scheduled in step])
+        return launch_sampler(rows, self.forward(batch), self.samples_on_device)
+
+    def collect(self, handle: Sampler) -> list[SamplingResult]:
+        return handle.collect()
+
+    def release(self, sequence: Sequence) -> None:
+        """Do nothing: all of a sequence's state is in its pages, which the scheduler frees."""
 
 
-def _piece(scheduled: ScheduledSequence) -> BatchEntry:
+def _batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
     sequence = scheduled.sequence
     token_ids = [*sequence.tokens[scheduled.start : scheduled.end], *scheduled.draft_tokens]
-    return BatchEntry(
-        token_ids, scheduled.start, sequence.pages, scheduled.sampled, sequence.adapter and sequence.adapter.weights
-    )
-
-
-def answer(questions: list[SamplingRow], logits: Tensor, on_device: bool) -> list[SamplingResult]:
-    sampler = DeviceSampler(questions) if on_device else HostSampler(questions)
-    outcomes = sampler.sample(logits)
-    for row, (question, outcome) in enumerate(zip(questions, outcomes, strict=True)):
-        if question.wants_distribution and isinstance(outcome, SampledToken):
-            outcomes[row] = replace(outcome, distribution=logits[row].float().log_softmax(0).cpu().numpy())
-    return outcomes
+    adapter = sequence.adapter.weights if sequence.adapter else None
+    return BatchEntry(token_ids, scheduled.start, sequence.pages, scheduled.sampled, adapter)

@@ -1,4 +1,4 @@
-"""Run a transformers model on a step's work. Each sequence has a cache of its own, of whatever kind the model makes."""
+"""Run steps on a transformers model. This is the fallback for what our decoder does not implement."""
 
 from __future__ import annotations
 
@@ -7,49 +7,62 @@ from dataclasses import dataclass
 
 import torch
 
-from utilities.engine.runners.decoder import answer
-from utilities.engine.sampling.state import SamplingResult, SamplingRow
+from utilities.engine.sampling.sampler import Sampler, launch_sampler
+from utilities.engine.sampling.types import SamplingResult, SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.model.transformers_model import Past, TransformersModel
 
 
 @dataclass(frozen=True)
-class _State:
+class _SequenceState:
     past: Past
-    logits: torch.Tensor  # of the last few tokens of `past`
+    logits: torch.Tensor  # of the last few tokens that `past` covers
 
 
 class TransformersRunner:
+    """Runs a step's sequences one at a time, each with a cache of its own, of whatever kind the model makes.
+
+    The scheduler's pages hold nothing here. They only limit how many tokens these caches hold at once.
+    """
+
     def __init__(self, model: TransformersModel) -> None:
         self._model = model
-        self._states: dict[Sequence, _State] = {}
+        self._states: dict[Sequence, _SequenceState] = {}
 
-    def __call__(self, step: list[ScheduledSequence], questions: list[SamplingRow]) -> list[SamplingResult]:
-        # Recurrent models cannot take a prompt in chunks, so nothing runs until logits are needed.
-        rows = [self._logits(scheduled) for scheduled in step if scheduled.sampled]
-        self._states = {sequence: state for sequence, state in self._states.items() if self._is_wanted(sequence)}
-        if not rows:
-            return []
-        return answer(questions, torch.cat(rows).float(), on_device=rows[0].device.type != "cpu")
+    def launch(self, step: list[ScheduledSequence], rows: list[SamplingRow]) -> Sampler:
+        # Recurrent models cannot take a prompt in chunks, so a sequence does not run until its logits are needed.
+        parts = [self._logits(scheduled) for scheduled in step if scheduled.sampled]
+        logits = torch.cat(parts).float() if parts else torch.empty(0, self._model.vocab_size)
+        return launch_sampler(rows, logits, on_device=logits.device.type != "cpu")
 
-    def _is_wanted(self, sequence: Sequence) -> bool:
-        if sequence.pages:
-            return True
-        task = sequence.task  # an heir may have taken the pages, and not have had its turn yet
-        return bool(task.requests) and any(
-            each.parent is sequence and each not in self._states for each in task.sequences
-        )
+    def collect(self, handle: Sampler) -> list[SamplingResult]:
+        return handle.collect()
+
+    def release(self, sequence: Sequence) -> None:
+        self._states.pop(sequence, None)
 
     def _logits(self, scheduled: ScheduledSequence) -> torch.Tensor:
+        """Return the logits of a sequence's sampled rows, and run the model if it has not seen every token yet.
+
+        A prompt that is being scored runs once, whole. The later steps take their rows from the stored logits.
+        """
         sequence = scheduled.sequence
         state = self._states.get(sequence)
         if state is None or state.past.length < len(sequence.tokens):
-            past = state.past if state else self._inherited(sequence)
-            state = _State(*self._model.extend(past, sequence.tokens, sequence.source, 1 + sequence.unscored))
+            past = state.past if state else self._copy_parent_past(sequence)
+            past, logits = self._model.extend(past, sequence.tokens, sequence.source, rows=1 + sequence.unscored)
+            state = _SequenceState(past, logits)
             self._states[sequence] = state
-        end = len(state.logits) - (len(sequence.tokens) - scheduled.end)
+        unscheduled_tokens = len(sequence.tokens) - scheduled.end
+        end = len(state.logits) - unscheduled_tokens
         return state.logits[end - scheduled.sampled : end]
 
-    def _inherited(self, sequence: Sequence) -> Past | None:
-        state = self._states.get(sequence.parent) if sequence.parent else None
-        return state.past._replace(cache=copy.deepcopy(state.past.cache)) if state else None
+    def _copy_parent_past(self, sequence: Sequence) -> Past | None:
+        """Return the state that a beam starts from, or None if it must start from its first token.
+
+        The cache is copied because the model updates it in place, and the parent may have other children.
+        """
+        if sequence.parent is None or sequence.parent not in self._states:
+            return None
+        past = self._states[sequence.parent].past
+        return past._replace(cache=copy.deepcopy(past.cache))
