@@ -1,4 +1,4 @@
-"""Records per second of InferenceServer.map beside a plain transformers loop, on short texts.
+"""Compare the records per second of InferenceServer.map with a plain transformers loop, on short texts.
 
 Run from the repository's root: python -m benchmarks.dataset_map MODEL
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import random
 import time
+from functools import partial
 from statistics import median
 
 import torch
@@ -19,7 +20,7 @@ from utilities.machine import default_threads
 WORDS = "the a ship harbour storm sailed quietly towards north captain saw old green light and then it was gone".split()
 
 
-def pooled(output):
+def mean_pool(output):
     return output.hidden_states[-1].mean(dim=1)
 
 
@@ -29,16 +30,17 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    draw = random.Random(0)
-    texts = [" ".join(draw.choices(WORDS, k=draw.randint(3, 16))) for _ in range(arguments.records)]
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(WORDS, k=rng.randint(3, 16))) for _ in range(arguments.records)]
     model = load_model(arguments.model, with_head=False).float()
-    tokenizer, device = tokenizer_of(model), "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = tokenizer_of(model)
     torch.set_num_threads(default_threads())
 
     @torch.no_grad()
-    def loop(texts):
+    def run_loop(texts):
         encodings = (tokenizer(text, return_tensors="pt").to(device) for text in texts)
-        return [pooled(model(**encoding, output_hidden_states=True)).cpu() for encoding in encodings]
+        return [mean_pool(model(**encoding, output_hidden_states=True)).cpu() for encoding in encodings]
 
     def rate(run) -> float:
         started = time.perf_counter()
@@ -47,11 +49,13 @@ def main() -> None:
 
     with InferenceServer(model) as server:
         model.to(device)
-        contenders = [lambda texts: server.map(pooled, texts), loop]
-        torch.testing.assert_close(*(run(texts[:32]) for run in contenders), atol=1e-3, rtol=1e-3)
-        rates = [[rate(run) for run in contenders] for _ in range(arguments.rounds)]
-    ours, theirs = map(median, zip(*rates, strict=True))
-    print(f"map {ours:.0f} records/s, loop {theirs:.0f}: {median(ours / theirs for ours, theirs in rates):.2f}x")
+        run_map = partial(server.map, mean_pool)
+        # This also warms up both.
+        torch.testing.assert_close(run_map(texts[:32]), run_loop(texts[:32]), atol=1e-3, rtol=1e-3)
+        rates = [(rate(run_map), rate(run_loop)) for _ in range(arguments.rounds)]
+    map_rates, loop_rates = zip(*rates, strict=True)
+    ratio = median(map_rate / loop_rate for map_rate, loop_rate in rates)
+    print(f"map {median(map_rates):.0f} records/s, loop {median(loop_rates):.0f}: {ratio:.2f}x")
 
 
 if __name__ == "__main__":

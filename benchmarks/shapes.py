@@ -1,4 +1,4 @@
-"""Models of real shapes with random weights, which need no download."""
+"""Build models that have the shapes of real ones and random weights, so that nothing is downloaded."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MPT = {"model_type": "mpt", "max_seq_len": 2048, "attn_config": {"alibi": True},
 LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0, "tie_word_embeddings": False}
 
 
-def llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
+def llama_config(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
     return LLAMA | {
         "hidden_size": hidden,
         "intermediate_size": mlp,
@@ -30,15 +30,16 @@ def llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabul
 
 REAL_SHAPES = {
     "MPT-7B": MPT | {"d_model": 4096, "n_heads": 32, "n_layers": 32, "vocab_size": 50432},
-    "Llama-3-8B": llama(4096, 14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
+    "Llama-3-8B": llama_config(hidden=4096, mlp=14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
 }
 TINY_SHAPES = {
     "tiny MPT": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
-    "tiny Llama": llama(32, 64, layers=1, heads=2, kv_heads=1, vocabulary=320),
+    "tiny Llama": llama_config(hidden=32, mlp=64, layers=1, heads=2, kv_heads=1, vocabulary=320),
 }
 
 
 def with_random_weights(config: dict, dtype: torch.dtype, **options: object) -> EngineContender:
+    """Load this config in our engine, with random weights and these options."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | {"torch_dtype": dtype_name(dtype)}))
         tokenizers.save(tokenizers.byte_level, Path(folder))

@@ -1,4 +1,4 @@
-"""What the soak sends, and which parts of a reply must never vary."""
+"""Build the soak test's requests, and reduce a reply to the parts that must never vary."""
 
 from __future__ import annotations
 
@@ -8,29 +8,32 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 WORDS = "the a ship harbour storm sailed quietly towards north captain saw old green light and then it was gone".split()
-VARYING = ("id", "created", "prompt_tokens_details")
+VARYING_KEYS = ("id", "created", "prompt_tokens_details")
 
 
 @dataclass(frozen=True)
 class Case:
+    """A request's body, and the point at which its client disconnects, if it does."""
+
     body: bytes
-    leaves: Literal["early", "at once", "midway"] | None = None  # before its body is whole, after it, or in the reply
+    disconnect: Literal["during body", "after body", "during reply"] | None = None
 
 
-def catalogue(draw: random.Random, size: int) -> tuple[list[Case], list[Case], list[Case]]:
-    """The good requests, the bad ones, and those whose client leaves."""
+def build_cases(rng: random.Random, size: int) -> tuple[list[Case], list[Case], list[Case]]:
+    """Return three lists: `size` valid requests, the invalid ones, and those whose client disconnects."""
 
     def words(count: int) -> str:
-        return " ".join(draw.choices(WORDS, k=count))
+        return " ".join(rng.choices(WORDS, k=count))
 
-    openings = [words(draw.randint(33, 100)) for _ in range(4)]
+    prefixes = [words(rng.randint(33, 100)) for _ in range(4)]
 
     def prompt() -> str:
-        """A third share a long opening."""
-        return f"{draw.choice([*openings, *[''] * 8])} {words(draw.randint(1, 10))}".strip()
+        """Return a random prompt. A third of them start with one of the long prefixes, to use the prefix cache."""
+        prefix = rng.choice(prefixes + [""] * 8)
+        return f"{prefix} {words(rng.randint(1, 10))}".strip()
 
-    good = [_good(number, prompt(), new_tokens=draw.randint(1, 10)) for number in range(size)]
-    bad = [
+    valid = [_valid_body(number, prompt(), new_tokens=rng.randint(1, 10)) for number in range(size)]
+    invalid = [
         b'{"inputs": ',
         b"\xff\x00",
         b"[" * 1000,
@@ -43,16 +46,19 @@ def catalogue(draw: random.Random, size: int) -> tuple[list[Case], list[Case], l
         {"messages": [{"role": "nobody"}]},
         {"prompt": "a", "response_format": {"type": "regex", "value": "("}},
     ]
-    long = {"max_new_tokens": 20, "ignore_eos_token": True}
+    long_reply = {"max_new_tokens": 20, "ignore_eos_token": True}
     abandoned = [
-        Case(_bytes({"inputs": prompt(), "parameters": long, "stream": leaves == "midway"}), leaves)
-        for leaves in ("early", "at once", "midway", "midway") * 10
+        Case(_encode({"inputs": prompt(), "parameters": long_reply, "stream": when == "during reply"}), when)
+        for when in ("during body", "after body", "during reply", "during reply") * 10
     ]
-    return [Case(_bytes(body)) for body in good], [Case(_bytes(body)) for body in bad], abandoned
+    return [Case(_encode(body)) for body in valid], [Case(_encode(body)) for body in invalid], abandoned
 
 
-def _good(number: int, prompt: str, new_tokens: int) -> dict[str, Any]:
-    """With log-probabilities wherever the format has them, so that one wrong bit shows."""
+def _valid_body(number: int, prompt: str, new_tokens: int) -> dict[str, Any]:
+    """Return a valid body, cycling through the formats and features as `number` grows.
+
+    It asks for log-probabilities wherever the format has them, so that a single wrong bit shows in the reply.
+    """
     greedy = {"max_new_tokens": new_tokens, "details": True}
     sampled = {"max_tokens": new_tokens, "temperature": 0.9, "top_p": 0.9, "seed": number}
     kinds = [
@@ -75,19 +81,24 @@ def _good(number: int, prompt: str, new_tokens: int) -> dict[str, Any]:
     return kinds[number % len(kinds)]
 
 
-def _bytes(body: bytes | dict[str, Any]) -> bytes:
+def _encode(body: bytes | dict[str, Any]) -> bytes:
     return body if isinstance(body, bytes) else json.dumps(body).encode()
 
 
-def comparable(status: int, text: str) -> object:
-    """Of an error, only the message: DJL writes the rest."""
+def normalize_reply(status: int, text: str) -> object:
+    """Return the parts of a reply that must be the same on every server and under any load.
+
+    For an error that is only the message, because DJL writes the rest of the body itself.
+    """
     if status != 200:
         error = json.loads(text)["error"]
         return error["message"] if isinstance(error, dict) else error
     lines = (line.removeprefix("data: ") for line in text.split("\n") if line and line != "data: [DONE]")
-    return [json.loads(line, object_hook=_without_what_varies) for line in lines]
+    return [json.loads(line, object_hook=_drop_varying_keys) for line in lines]
 
 
-def _without_what_varies(record: dict[str, Any]) -> dict[str, Any]:
-    is_openais = "choices" in record or "total_tokens" in record
-    return {key: value for key, value in record.items() if not (is_openais and key in VARYING)}
+def _drop_varying_keys(record: dict[str, Any]) -> dict[str, Any]:
+    is_openai = "choices" in record or "total_tokens" in record
+    if not is_openai:
+        return record  # In LMI's format, `id` is a token's id, which must not vary.
+    return {key: value for key, value in record.items() if key not in VARYING_KEYS}

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.peers.report import TARGETS, table, verdict
-from benchmarks.peers.results import LLAMA_F16, OPENVINO, OURS, ROOFLINE, Peaks, Results
+from benchmarks.peers.report import TARGETS, table, targets_table, verdict
+from benchmarks.peers.results import ENGINE, LLAMA_F16, OPENVINO, ROOFLINE, Peaks, Results
 from benchmarks.peers.roofline import Shape, bound
 from handlers.bench.workloads import workloads
 
@@ -32,16 +32,23 @@ def single(*rounds):
     ],
 )
 def test_no_target_asks_for_more_than_nine_tenths_of_the_roofline(ours, roofline, expected):
-    assert verdict(TARGETS[0], single({OURS: ours, LLAMA_F16: 100, ROOFLINE: roofline}), "single") == expected
+    assert verdict(TARGETS[0], single({ENGINE: ours, LLAMA_F16: 100, ROOFLINE: roofline}), "single") == expected
 
 
 def test_a_ratio_is_the_median_over_the_rounds_that_both_ran():
-    rounds = [{OURS: 10, LLAMA_F16: 5}, {OURS: 20, LLAMA_F16: 40}, {OURS: 90, LLAMA_F16: 30}, {OURS: 1000}]
+    rounds = [{ENGINE: 10, LLAMA_F16: 5}, {ENGINE: 20, LLAMA_F16: 40}, {ENGINE: 90, LLAMA_F16: 30}, {ENGINE: 1000}]
     assert verdict(TARGETS[0], single(*rounds), "single").startswith("2.00x")
 
 
+def test_the_manuals_table_has_the_ratios_without_their_targets():
+    results = single({ENGINE: 110, LLAMA_F16: 100})
+    assert "| 16-bit / llama.cpp f16 | 1.10x | - | - |" in table([results])
+    assert "target" not in table([results])
+    assert "1.10x (1.20x, **missed**)" in targets_table([results])
+
+
 def test_a_failure_is_reported_beside_the_saved_figures_of_the_others(tmp_path):
-    results = single({OURS: 150, LLAMA_F16: 75})
+    results = single({ENGINE: 150, LLAMA_F16: 75})
     results.failures[OPENVINO] = "out of memory"
     results.save(tmp_path / "model.json")
     text = table([Results.load(tmp_path / "model.json")])

@@ -1,1 +1,1 @@
-"""Our speed beside llama.cpp, OpenVINO, transformers and DJL's stock handler: python -m benchmarks.peers --help"""
+"""Compare our speed with that of our peers: llama.cpp, OpenVINO, transformers and DJL's stock handler."""

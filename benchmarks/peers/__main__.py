@@ -1,4 +1,4 @@
-"""Run from the repository's root: python -m benchmarks.peers"""
+"""Run the comparison with other servers. From the repository's root: python -m benchmarks.peers --help"""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ TINY_SIZES = WorkloadSizes(requests=4, in_flight=4, divisor=8)
 
 def main(
     models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=", ".join(MODELS))] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Of the concurrent workload, which takes the longest.")] = 3,
-    short_rounds: Annotated[int, typer.Option(min=1, help="Of the single and prefill workloads.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds of the concurrent workload, which is the slowest.")] = 3,
+    short_rounds: Annotated[int, typer.Option(min=1, help="Rounds of the single and prefill workloads.")] = 5,
     redraw: Annotated[
         bool, typer.Option("--redraw", help="Use each model's last figures, and measure nothing.")
     ] = False,
@@ -31,19 +31,26 @@ def main(
         bool, typer.Option("--tiny", help="Only check the benchmark itself, and leave docs/ alone.")
     ] = False,
 ) -> None:
-    """Measure MODELs on us and our peers, interleaved. Print a Markdown table, and draw docs/performance.svg."""
-    folder = installation.HOME / ("tiny-results" if tiny else "results")
-    plot = (folder if tiny else installation.ROOT / "docs") / "performance.svg"
+    """Measure MODELs on our engine and its peers in turn, print Markdown tables, and draw docs/performance.svg."""
+    if tiny:
+        sizes = TINY_SIZES
+        folder = installation.HOME / "tiny-results"
+        plot = folder / "performance.svg"
+    else:
+        sizes = STANDARD_SIZES
+        folder = installation.HOME / "results"
+        plot = installation.ROOT / "docs" / "performance.svg"
     files = {model: folder / f"{Path(model).name}.json" for model in models or MODELS}
     for model, file in files.items():
         if not redraw:
-            by_workload = {"single": short_rounds, "concurrent": rounds, "prefill": short_rounds}
-            measure(model, by_workload, TINY_SIZES if tiny else STANDARD_SIZES, default_threads(), file)
+            rounds_by_workload = {"single": short_rounds, "concurrent": rounds, "prefill": short_rounds}
+            measure(model, rounds_by_workload, sizes, default_threads(), file)
         elif not file.is_file():
             raise typer.BadParameter(f"{model} has not been measured yet", param_hint="--redraw")
     measured = [Results.load(file) for file in files.values()]
     table = report.table(measured)
     print(table)
+    print(report.targets_table(measured), file=sys.stderr)
     (folder / "table.md").write_text(table)
     installation.run(installation.python(), "-m", "benchmarks.peers.plot", plot, *files.values())
     print(f"The plot is {plot}. The table and the raw figures are in {folder}.", file=sys.stderr)
@@ -54,5 +61,5 @@ def main(
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("benchmarks").setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the servers are ended
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Exit cleanly, to stop the servers.
     typer.run(main)

@@ -1,4 +1,7 @@
-"""How each contender is started, at its best settings."""
+"""Start each contender with its best settings.
+
+A contender is a context manager that yields a `Run`: a function that times some jobs at a given concurrency.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.peers import installation, results
 from benchmarks.peers.clients import run_completions, run_stock_handler
-from benchmarks.peers.processes import LOOPBACK, end, free_port, serving
+from benchmarks.peers.processes import LOOPBACK, free_port, serving, stop_process_tree
 from handlers.bench.contenders import EngineContender, TransformersContender
 from handlers.bench.workloads import NO_SHORTCUTS, Job, Timing
 
@@ -27,7 +30,7 @@ Run = Callable[[Sequence[Job], int], Timing]
 
 @dataclass(frozen=True)
 class Setup:
-    """What all contenders share."""
+    """The model and the resources that every contender is given."""
 
     checkpoint: Path
     tokenizer: Tokenizer
@@ -36,26 +39,28 @@ class Setup:
     context: int
 
     @property
-    def our_options(self) -> dict[str, str]:
+    def engine_options(self) -> dict[str, str]:
         return {"num_threads": str(self.threads), "device_id": "-1", **NO_SHORTCUTS}
 
 
 @contextmanager
-def ours_in_process(setup: Setup) -> Iterator[Run]:
-    yield EngineContender.load({"model_id": str(setup.checkpoint), **setup.our_options}).run
+def engine_in_process(setup: Setup) -> Iterator[Run]:
+    yield EngineContender.load({"model_id": str(setup.checkpoint), **setup.engine_options}).run
 
 
 @contextmanager
-def ours_served(setup: Setup, server: str, **options: str) -> Iterator[Run]:
+def engine_served(setup: Setup, server: str, **options: str) -> Iterator[Run]:
+    """Run `djl-llm serve` with this server, `djl` or `embedded`."""
     port = free_port()
     command = [sys.executable, "-m", "handlers.cli", "serve", setup.checkpoint, "--server", server]
-    pairs = [f"--option={key}={value}" for key, value in (setup.our_options | options).items()]
+    pairs = [f"--option={key}={value}" for key, value in (setup.engine_options | options).items()]
     with serving([*command, "--port", port, *pairs], port, "/ping") as url:
         yield partial(run_completions, f"{url}/invocations")
 
 
 @contextmanager
 def llama_cpp(setup: Setup, precision: str) -> Iterator[Run]:
+    """Run llama-server on the checkpoint, converted to GGUF in this precision."""
     port = free_port()
     command = [
         installation.llama_server(),
@@ -73,10 +78,11 @@ def llama_cpp(setup: Setup, precision: str) -> Iterator[Run]:
 
 @contextmanager
 def openvino(setup: Setup) -> Iterator[Run]:
+    """Run OpenVINO GenAI in a worker process, because it is installed only in the peers' environment."""
     weights = installation.openvino_weights(setup.checkpoint)
     worker = subprocess.Popen(
         [installation.python(), "-m", "benchmarks.peers.openvino_worker", weights, str(setup.threads)],
-        env=installation.variables(),
+        env=installation.offline_environment(),
         cwd=installation.ROOT,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -87,14 +93,15 @@ def openvino(setup: Setup) -> Iterator[Run]:
         assert worker.stdout
         worker.stdin.write(json.dumps([[asdict(job) for job in jobs], in_flight]).encode() + b"\n")
         worker.stdin.flush()
-        if not (line := worker.stdout.readline()):
+        line = worker.stdout.readline()
+        if not line:
             raise RuntimeError(f"Its process ended with status {worker.wait()}")
         return Timing(**json.loads(line))
 
     try:
         yield run
     finally:
-        end(worker)
+        stop_process_tree(worker)
 
 
 @contextmanager
@@ -104,6 +111,7 @@ def transformers(setup: Setup) -> Iterator[Run]:
 
 @contextmanager
 def stock_handler(setup: Setup) -> Iterator[Run]:
+    """Run DJL Serving with its own `huggingface` handler and dynamic batching."""
     if not shutil.which("djl-serving"):
         raise RuntimeError("djl-serving is not on the PATH")
     properties = {
@@ -112,7 +120,7 @@ def stock_handler(setup: Setup) -> Iterator[Run]:
         "option.model_id": str(setup.checkpoint),
         "option.task": "text-generation",
         "option.dtype": "fp32",  # its fastest type on most processors
-        "option.rolling_batch": "disable",  # which would need vLLM
+        "option.rolling_batch": "disable",  # its rolling batch would need vLLM
         "option.predict_timeout": "3600",
         "batch_size": str(setup.in_flight),
         "max_batch_delay": "50",  # milliseconds: enough for a whole batch to arrive
@@ -136,15 +144,15 @@ def stock_handler(setup: Setup) -> Iterator[Run]:
             yield partial(run_stock_handler, f"{url}/invocations", setup.tokenizer)
 
 
-# In the order of their turns, which puts each beside those that it is compared with.
+# The contenders take turns in this order, which puts each one next to those that it is compared with.
 CONTENDERS: dict[str, Callable[[Setup], AbstractContextManager[Run]]] = {
     results.TRANSFORMERS: transformers,
     results.STOCK_HANDLER: stock_handler,
-    results.OURS_ON_DJL: partial(ours_served, server="djl"),
-    results.OURS_IN_PROCESS: ours_in_process,
+    results.ENGINE_ON_DJL: partial(engine_served, server="djl"),
+    results.ENGINE_IN_PROCESS: engine_in_process,
     results.OPENVINO: openvino,
-    results.OURS: partial(ours_served, server="embedded"),
+    results.ENGINE: partial(engine_served, server="embedded"),
     results.LLAMA_F16: partial(llama_cpp, precision="f16"),
-    results.OURS_INT8: partial(ours_served, server="embedded", quantize="int8"),
+    results.ENGINE_INT8: partial(engine_served, server="embedded", quantize="int8"),
     results.LLAMA_Q8: partial(llama_cpp, precision="q8_0"),
 }

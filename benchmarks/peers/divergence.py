@@ -1,4 +1,7 @@
-"""What quantizing costs on real text, for us and for llama.cpp: python -m benchmarks.peers.divergence"""
+"""Measure how far our int8 and llama.cpp's q8_0 diverge from fp32, on real text.
+
+Run from the repository's root: python -m benchmarks.peers.divergence
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,7 @@ Passages = list[list[int]]
 
 
 def english_passages(checkpoint: Path, tokens: int) -> Passages:
+    """Return one passage of token ids for each of TOPICS, all of the same length, which is at most `tokens`."""
     tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     passages = [tokenizer.encode(" ".join(topics[topic].split())).ids for topic in TOPICS]
     length = min(tokens, *map(len, passages))
@@ -38,18 +42,21 @@ def english_passages(checkpoint: Path, tokens: int) -> Passages:
 
 @torch.no_grad()
 def reference_logits(checkpoint: Path, passages: Passages) -> torch.Tensor:
+    """Return transformers' fp32 logits at every position of the passages."""
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     return torch.cat([model(torch.tensor([passage])).logits[0] for passage in passages])
 
 
-def our_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Tensor:
+def engine_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Tensor:
+    """Return our engine's logits at every position of the passages."""
     properties = {"model_id": str(checkpoint), "device_id": "-1", **options}
     service = service_for(properties)
     service.initialize(properties)
-    runner, rows = service.engine.runner, []
+    runner = service.engine.runner
     assert isinstance(runner, DecoderRunner)
+    rows = []
     for passage in passages:
-        pages = range(pages_for(len(passage)))  # the engine is idle, so any will do
+        pages = range(pages_for(len(passage)))  # The engine is idle, so every page is free.
         for start in range(0, len(passage), MAX_SCORED_ROWS):
             tokens = passage[start : start + MAX_SCORED_ROWS]
             logits = runner.forward(Batch.of([BatchEntry(tokens, start, pages, sampled=len(tokens))]))
@@ -58,7 +65,7 @@ def our_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Te
 
 
 def llama_cpp_logits(checkpoint: Path, passages: Passages, precision: str) -> torch.Tensor:
-    """From the same libraries that its server runs on."""
+    """Return llama.cpp's logits at every position, computed by the same libraries that its server uses."""
     variables = {
         "LLAMA_CPP_LIB_PATH": str(installation.llama_server().parent),
         "PYTHONPATH": str(installation.LLAMA_CPP_PYTHON),
@@ -73,9 +80,12 @@ def llama_cpp_logits(checkpoint: Path, passages: Passages, precision: str) -> to
 
 
 def mean_divergence(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """KL, in nats. A row at a time, since doubles for all of them would take gigabytes."""
+    """Return the mean KL divergence between two sets of logits, in nats.
+
+    It works a row at a time, because all the rows in float64 would take gigabytes.
+    """
     rows = ((p.double().log_softmax(0), q.double().log_softmax(0)) for p, q in zip(expected, actual, strict=True))
-    return sum(float(p.exp() @ (p - q)) for p, q in rows) / len(expected)
+    return sum(float(log_p.exp() @ (log_p - log_q)) for log_p, log_q in rows) / len(expected)
 
 
 def main(
@@ -93,7 +103,7 @@ def main(
 
     print(f"| {Path(model).name}, {len(expected):,} tokens | mean KL divergence | same top token |")
     print("| --- | ---: | ---: |")
-    print_row("djl-llm int8", our_logits(checkpoint, passages, quantize="int8"))
+    print_row("djl-llm int8", engine_logits(checkpoint, passages, quantize="int8"))
     print_row("llama.cpp q8_0", llama_cpp_logits(checkpoint, passages, "q8_0"))
 
 

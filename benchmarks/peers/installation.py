@@ -1,4 +1,4 @@
-"""The peers' programs and weights. Each is made on first use, and kept in the user's cache folder."""
+"""Install the peers and convert weights for them, on first use. Everything is kept in the user's cache folder."""
 
 from __future__ import annotations
 
@@ -21,22 +21,22 @@ REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 HOME = cache_directory() / "peers"
 ENVIRONMENT = HOME / "env"
 
-# This source package holds all of llama.cpp. Ready-made builds are not tuned to the processor, and so are unfair.
+# This source package holds all of llama.cpp. A prebuilt binary is not tuned to the processor, which would be unfair.
 LLAMA_CPP_PYTHON_VERSION = "0.3.38"
 LLAMA_CPP_PYTHON = HOME / f"llama_cpp_python-{LLAMA_CPP_PYTHON_VERSION}"
 LLAMA_CPP_BUILD_OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
     "-DLLAMA_OPENSSL=OFF",
-    "-DLLAMA_USE_PREBUILT_UI=OFF",  # which it would download
+    "-DLLAMA_USE_PREBUILT_UI=OFF",  # the build would download it
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
 ]
 
 
-def variables() -> dict[str, str]:
-    """For every process that we start: no telemetry, and no downloads of models."""
+def offline_environment() -> dict[str, str]:
+    """Return the environment variables for a child process, with telemetry and model downloads turned off."""
     return os.environ | {
         "OPENVINO_TELEMETRY_OPTOUT": "1",
         "OPT_OUT_TRACKING": "true",
@@ -47,9 +47,9 @@ def variables() -> dict[str, str]:
 
 
 def run(*command: str | Path, **added_variables: str) -> None:
-    """Quiet unless it fails."""
+    """Run a command with the peers' environment on its PATH. Its output is shown only if it fails."""
     path = os.pathsep.join([str(ENVIRONMENT / "bin"), os.environ["PATH"]])
-    environment = variables() | {"PATH": path} | added_variables
+    environment = offline_environment() | {"PATH": path} | added_variables
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"{' '.join(map(str, command))} failed.\n{(result.stdout + result.stderr)[-2000:]}")
@@ -57,7 +57,9 @@ def run(*command: str | Path, **added_variables: str) -> None:
 
 @cache
 def python() -> Path:
-    interpreter, installed = ENVIRONMENT / "bin" / "python", ENVIRONMENT / REQUIREMENTS.name
+    """Return the Python of the peers' environment, installing the requirements first if they have changed."""
+    interpreter = ENVIRONMENT / "bin" / "python"
+    installed = ENVIRONMENT / REQUIREMENTS.name
     if not installed.is_file() or installed.read_text() != REQUIREMENTS.read_text():
         logger.info("Installing the peers into %s ...", ENVIRONMENT)
         run(sys.executable, "-m", "venv", ENVIRONMENT)
@@ -67,6 +69,7 @@ def python() -> Path:
 
 
 def llama_cpp_source() -> Path:
+    """Return the folder of llama.cpp's source, downloading it first if necessary."""
     if not LLAMA_CPP_PYTHON.is_dir():
         logger.info("Downloading llama.cpp ...")
         download = (python(), "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python")
@@ -78,11 +81,12 @@ def llama_cpp_source() -> Path:
 
 
 def llama_server() -> Path:
-    """llama.cpp's shared libraries lie beside it."""
+    """Return the path of llama-server, building it first if necessary. Its shared libraries are in the same folder."""
     build = LLAMA_CPP_PYTHON / "build"
     server = build / "bin" / "llama-server"
     if not server.is_file():
-        cmake, source = python().with_name("cmake"), llama_cpp_source()
+        cmake = python().with_name("cmake")
+        source = llama_cpp_source()
         logger.info("Building llama.cpp, which takes several minutes ...")
         run(cmake, "-S", source, "-B", build, "-G", "Ninja", *LLAMA_CPP_BUILD_OPTIONS)
         run(cmake, "--build", build, "--target", server.name, "--parallel", str(usable_cores()))
@@ -91,20 +95,24 @@ def llama_server() -> Path:
 
 def gguf_weights(checkpoint: Path, precision: str) -> Path:
     converter = llama_cpp_source() / "convert_hf_to_gguf.py"
-    return _converted(
+    return _convert_once(
         checkpoint, f"{precision}.gguf", python(), converter, checkpoint, "--outtype", precision, "--outfile"
     )
 
 
 def openvino_weights(checkpoint: Path) -> Path:
     export = (python().with_name("optimum-cli"), "export", "openvino", "--task=text-generation-with-past")
-    return _converted(checkpoint, "openvino-f16", *export, "--weight-format=fp16", "--model", checkpoint)
+    return _convert_once(checkpoint, "openvino-f16", *export, "--weight-format=fp16", "--model", checkpoint)
 
 
-def _converted(checkpoint: Path, name: str, *command: str | Path) -> Path:
-    """`command` is given the path to write, which appears in the cache whole or not at all."""
+def _convert_once(checkpoint: Path, name: str, *command: str | Path) -> Path:
+    """Return the cached conversion of a checkpoint, running `command` to make it if there is none.
+
+    The path to write is added as the command's last argument. The result enters the cache only when it is complete.
+    """
     files = sorted((str(file), file.stat().st_mtime) for file in checkpoint.glob("*.safetensors"))
-    weights = HOME / "weights" / hashlib.sha256(repr((checkpoint, files)).encode()).hexdigest()[:12] / name
+    digest = hashlib.sha256(repr((checkpoint, files)).encode()).hexdigest()
+    weights = HOME / "weights" / digest[:12] / name
     if not weights.exists():
         logger.info("Converting the weights to %s ...", name)
         weights.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""llama.cpp's logits at every position, in the peers' environment: WEIGHTS.gguf PASSAGES.npy OUT.npy"""
+"""Save llama.cpp's logits at every position of some passages.
+
+This runs in the peers' environment, with the arguments WEIGHTS.gguf PASSAGES.npy OUT.npy.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ from llama_cpp import Llama
 
 
 def main(weights: str, passages_file: str, logits_file: str) -> None:
-    passages, logits = np.load(passages_file), []
+    passages = np.load(passages_file)
     model = Llama(weights, n_ctx=passages.shape[1], logits_all=True, flash_attn=True, verbose=False)
+    logits = []
     for passage in passages:
         model.reset()
         model.eval(passage.tolist())

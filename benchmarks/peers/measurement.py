@@ -1,4 +1,7 @@
-"""Take turns between all contenders on one model. On a noisy machine only neighbouring runs can be compared."""
+"""Measure every contender on one model.
+
+The contenders take turns, because on a noisy machine only runs that are close in time can be compared.
+"""
 
 from __future__ import annotations
 
@@ -28,29 +31,35 @@ WARM_UP_TOKENS = 8
 
 
 def measure(model: str, rounds: Mapping[str, int], sizes: WorkloadSizes, threads: int, file: Path) -> None:
-    """`rounds` is by workload. `file` is written after each round."""
+    """Run each workload for its number of `rounds`, and save the results to `file` after every round."""
     checkpoint = locate(Settings(model_id=model)).resolve()
     tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     workloads = workloads_of_words(tokenizer, sizes)
-    setup = Setup(checkpoint, tokenizer, threads, sizes.in_flight, max(each.context for each in workloads) + 1)
-    results = Results(model, f"{threads} threads of {_processor()}")
+    context = max(workload.context for workload in workloads) + 1
+    setup = Setup(checkpoint, tokenizer, threads, in_flight=sizes.in_flight, context=context)
+    results = Results(model, f"{threads} threads of {_processor_name()}")
     with ExitStack() as stack:
-        runs = _start(setup, workloads[0].jobs[0], stack, results)
+        runs = _start_contenders(setup, workloads[0].jobs[0], stack, results)
         for number in range(max(rounds.values())):
-            for workload in (each for each in workloads if number < rounds[each.name]):
+            for workload in workloads:
+                if number >= rounds[workload.name]:
+                    continue
                 logger.info("%s: %s, round %d of %d", results.name, workload.name, number + 1, rounds[workload.name])
                 turns = [name for name in runs if number == 0 or name not in FIRST_ROUND_ONLY]
-                # Back and forth, so that a drift in the machine's speed favours nobody.
-                rates = _take_turns(workload, runs, turns[::-1] if number % 2 else turns, results)
-                results.rounds.setdefault(workload.name, []).append(rates | _rooflines(workload, setup, results))
+                if number % 2 == 1:
+                    turns.reverse()  # Alternate the order, so that a drift in the machine's speed favours nobody.
+                rates = _take_turns(workload, runs, turns, results)
+                rates |= _measure_rooflines(workload, setup, results)
+                results.rounds.setdefault(workload.name, []).append(rates)
                 results.save(file)
 
 
-def _start(setup: Setup, sample: Job, stack: ExitStack, results: Results) -> dict[str, Run]:
+def _start_contenders(setup: Setup, sample: Job, stack: ExitStack, results: Results) -> dict[str, Run]:
+    """Start and warm up every contender, and return those that work. `stack` stops them when it closes."""
     runs = {}
     for name, start in CONTENDERS.items():
         logger.info("Starting %s ...", name)
-        with _noting_failure(name, results):
+        with _record_failure(name, results):
             run = stack.enter_context(start(setup))
             for in_flight in (setup.in_flight, 1):
                 run([Job(sample.prompt[:WARM_UP_TOKENS], WARM_UP_TOKENS)] * in_flight, in_flight)
@@ -59,27 +68,36 @@ def _start(setup: Setup, sample: Job, stack: ExitStack, results: Results) -> dic
 
 
 def _take_turns(workload: Workload, runs: Mapping[str, Run], turns: Sequence[str], results: Results) -> Round:
+    """Run the workload once on each contender in `turns`, and return their rates."""
     rates = {}
     for name in turns:
         wait_until_idle()
-        with _noting_failure(name, results):
+        with _record_failure(name, results):
             rates[name] = workload.rate(runs[name](workload.jobs, workload.in_flight))
             logger.info("  %-34s%7.1f tokens/s", name, rates[name])
     return rates
 
 
-def _rooflines(workload: Workload, setup: Setup, results: Results) -> Round:
-    """Measured in every round, since a shared machine's bandwidth comes and goes."""
+def _measure_rooflines(workload: Workload, setup: Setup, results: Results) -> Round:
+    """Return the workload's 16-bit and int8 rooflines.
+
+    They are measured in every round, because a shared machine's bandwidth varies.
+    """
     wait_until_idle()
-    with _noting_failure(ROOFLINE, results):
-        shape, peaks = Shape.of(AutoConfig.from_pretrained(setup.checkpoint)), measure_peaks(setup.threads)
+    with _record_failure(ROOFLINE, results):
+        shape = Shape.of(AutoConfig.from_pretrained(setup.checkpoint))
+        peaks = measure_peaks(setup.threads)
         results.peaks.append(peaks)
-        return {name: bound(workload, shape, peaks, int8=name == ROOFLINE_INT8) for name in (ROOFLINE, ROOFLINE_INT8)}
+        return {
+            ROOFLINE: bound(workload, shape, peaks, int8=False),
+            ROOFLINE_INT8: bound(workload, shape, peaks, int8=True),
+        }
     return {}
 
 
 @contextmanager
-def _noting_failure(name: str, results: Results) -> Iterator[None]:
+def _record_failure(name: str, results: Results) -> Iterator[None]:
+    """Record an exception as this contender's failure, so that the others can still be measured."""
     try:
         yield
     except Exception as error:
@@ -87,7 +105,9 @@ def _noting_failure(name: str, results: Results) -> Iterator[None]:
         results.failures[name] = (str(error).strip() or repr(error)).splitlines()[0]
 
 
-def _processor() -> str:
-    description = Path("/proc/cpuinfo")
-    named = description.is_file() and re.search(r"model name\s*: (.+)", description.read_text())
-    return named[1] if named else platform.machine()
+def _processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if not cpuinfo.is_file():
+        return platform.machine()
+    match = re.search(r"model name\s*: (.+)", cpuinfo.read_text())
+    return match[1] if match else platform.machine()

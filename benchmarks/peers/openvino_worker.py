@@ -1,4 +1,7 @@
-"""OpenVINO GenAI, in the peers' environment. Each line of input is a workload, and each line of output its timing."""
+"""Run workloads on OpenVINO GenAI, in the peers' environment.
+
+Each line of stdin is a workload as JSON, and each line of stdout is its timing.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _request_ids = count()
 
 def load(weights: str, threads: int) -> genai.ContinuousBatchingPipeline:
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size = 1  # GB. Left to grow, it would do so during a measurement
+    scheduler.cache_size = 1  # In GB. Without a fixed size, the cache would grow during a measurement.
     scheduler.enable_prefix_caching = False
     scheduler.max_num_batched_tokens = 512
     properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": "f16"}
@@ -29,13 +32,15 @@ def load(weights: str, threads: int) -> genai.ContinuousBatchingPipeline:
 
 
 def run(pipeline: genai.ContinuousBatchingPipeline, jobs: Sequence[Job], in_flight: int) -> Timing:
-    """A closed loop: as one job ends, the next starts."""
-    waiting, new_tokens = deque(jobs), 0
+    """Time these jobs, starting the next one whenever fewer than `in_flight` are running."""
+    waiting = deque(jobs)
     running: list[genai.GenerationHandle] = []
-    started, first_token = time.perf_counter(), 0.0
+    new_tokens = 0
+    first_token = 0.0
+    started = time.perf_counter()
     while waiting or running:
         while waiting and len(running) < in_flight:
-            running.append(_add(pipeline, waiting.popleft()))
+            running.append(_add_request(pipeline, waiting.popleft()))
         pipeline.step()
         for handle in running:
             while handle.can_read():
@@ -43,12 +48,13 @@ def run(pipeline: genai.ContinuousBatchingPipeline, jobs: Sequence[Job], in_flig
         if new_tokens and not first_token:
             first_token = time.perf_counter() - started
         running = [handle for handle in running if handle.get_status() == genai.GenerationStatus.RUNNING]
-    if new_tokens != (wanted := sum(job.new_tokens for job in jobs)):
+    wanted = sum(job.new_tokens for job in jobs)
+    if new_tokens != wanted:
         raise RuntimeError(f"Asked for {wanted} tokens, it wrote {new_tokens}")
     return Timing(first_token, time.perf_counter() - started)
 
 
-def _add(pipeline: genai.ContinuousBatchingPipeline, job: Job) -> genai.GenerationHandle:
+def _add_request(pipeline: genai.ContinuousBatchingPipeline, job: Job) -> genai.GenerationHandle:
     greedy = genai.GenerationConfig(max_new_tokens=job.new_tokens, ignore_eos=True)
     return pipeline.add_request(next(_request_ids), openvino.Tensor(np.array([job.prompt], np.int64)), greedy)
 
@@ -57,7 +63,8 @@ def main(weights: str, threads: str) -> None:
     pipeline = load(weights, int(threads))
     for line in sys.stdin:
         jobs, in_flight = json.loads(line)
-        print(json.dumps(asdict(run(pipeline, [Job(**job) for job in jobs], in_flight))), flush=True)
+        timing = run(pipeline, [Job(**job) for job in jobs], in_flight)
+        print(json.dumps(asdict(timing)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// Prints what this machine's threads can do together, as JSON: bytes read from memory, and operations, per second.
+// Prints this machine's peak rates as JSON: bytes read from memory per second, and operations per second.
 #include <immintrin.h>
 #include <omp.h>
 #include <stdio.h>
@@ -24,14 +24,14 @@ enum { LANES = sizeof(Floats) / sizeof(float), CHAINS = 12, STREAMS = 4, STEPS =
 static const size_t BYTES = 1 << 29, HUGE_PAGE = 1 << 21;  // far more than any cache holds
 static Sums* memory;
 
-// Each returns how much one thread did.
+// Each of the next three functions returns the number of bytes or operations that the calling thread processed.
 
 static double read_memory(void) {
   const size_t length = BYTES / sizeof(Sums) / STREAMS / omp_get_num_threads();
-  const Sums* mine = memory + omp_get_thread_num() * STREAMS * length;
+  const Sums* slice = memory + omp_get_thread_num() * STREAMS * length;
   Sums sum = {0};
   for (size_t index = 0; index < length; ++index)
-    for (int stream = 0; stream < STREAMS; ++stream) sum += mine[stream * length + index];
+    for (int stream = 0; stream < STREAMS; ++stream) sum += slice[stream * length + index];
   OPAQUE(sum);
   return (double)length * STREAMS * sizeof(Sums);
 }
@@ -65,12 +65,13 @@ static double multiply_add_int16(void) {
   return 4.0 * LANES * CHAINS * STEPS;
 }
 
-static double best_rate(double (*work)(void)) {
+// Runs the kernel on all threads at once, and returns the best total rate of several tries.
+static double best_rate(double (*kernel)(void)) {
   double best = 0;
   for (int try = 0; try < TRIES; ++try) {
     double done = 0, started = omp_get_wtime();
 #pragma omp parallel reduction(+ : done)
-    done += work();
+    done += kernel();
     const double rate = done / (omp_get_wtime() - started);
     if (rate > best) best = rate;
   }

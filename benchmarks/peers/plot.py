@@ -1,4 +1,7 @@
-"""Draw the rates, in the peers' environment: python -m benchmarks.peers.plot OUT.svg RESULTS.json ..."""
+"""Draw the measured rates as bar charts.
+
+This runs in the peers' environment, which has matplotlib, with the arguments OUT.svg RESULTS.json ...
+"""
 
 from __future__ import annotations
 
@@ -9,25 +12,26 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.peers.report import OUR_ROWS, PEER_ROWS, WORKLOADS
-from benchmarks.peers.results import OURS_INT8, ROOFLINE, ROOFLINE_INT8, Results
+from benchmarks.peers.report import ENGINE_ROWS, PEER_ROWS, WORKLOADS
+from benchmarks.peers.results import ENGINE_INT8, ROOFLINE, ROOFLINE_INT8, Results
 
-ROWS = (*OUR_ROWS, *PEER_ROWS)
+ROWS = (*ENGINE_ROWS, *PEER_ROWS)
 STYLE = {
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "svg.fonttype": "none",  # text stays text, which keeps the file small
-    "svg.hashsalt": "peers",  # and the same figures give the same file
+    "svg.hashsalt": "peers",  # a fixed salt makes the same figures give the same file
 }
 
 
 def draw(axes: Axes, results: Results, workload: str) -> None:
+    """Draw one bar for each contender on this workload, and mark the roofline on our own bars."""
     rates = [results.rate(workload, name) or 0 for name in ROWS]
-    bars = axes.barh(ROWS, rates, color=["#1f6feb" if name in OUR_ROWS else "#afb8c1" for name in ROWS])
+    bars = axes.barh(ROWS, rates, color=["#1f6feb" if name in ENGINE_ROWS else "#afb8c1" for name in ROWS])
     labels = [f"{rate:.0f}" if rate else "no result" for rate in rates]
     axes.bar_label(bars, labels, padding=3, bbox={"color": "white", "pad": 0})
-    for row, name in enumerate(OUR_ROWS):
-        if roofline := results.rate(workload, ROOFLINE_INT8 if name == OURS_INT8 else ROOFLINE):
+    for row, name in enumerate(ENGINE_ROWS):
+        if roofline := results.rate(workload, ROOFLINE_INT8 if name == ENGINE_INT8 else ROOFLINE):
             axes.vlines(roofline, row - 0.5, row + 0.5, color="#cf222e", linewidth=1)
     axes.set(title=f"{results.name}: {workload}", xticks=[], ylim=(len(ROWS) - 0.5, -0.5))
     axes.margins(x=0.12)

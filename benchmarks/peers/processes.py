@@ -1,4 +1,4 @@
-"""Start contenders' processes on loopback, see that they are idle between turns, and end them."""
+"""Start contenders' processes on loopback, wait for them to be idle between turns, and stop them."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from benchmarks.peers import installation
 logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
-STARTING_SECONDS = 300
-IDLE_WINDOW_SECONDS, IDLE_WINDOWS = 0.15, 30
-IDLE_CORES = 0.1
+START_TIMEOUT_SECONDS = 300
+IDLE_WINDOW_SECONDS = 0.15
+MAX_IDLE_WINDOWS = 30
+IDLE_CORES = 0.1  # processes that keep fewer cores than this busy count as idle
 
 
 def free_port() -> int:
@@ -34,54 +35,59 @@ def free_port() -> int:
 def serving(
     command: Sequence[object], port: int, health_route: str, variables: Mapping[str, str] | None = None
 ) -> Iterator[str]:
-    """Yields the server's URL once it is healthy."""
+    """Start a server, yield its URL once it is healthy, and stop it afterwards."""
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("wb") as log:
         process = subprocess.Popen(
             [str(part) for part in command],
-            env={**installation.variables(), **(variables or {})},
+            env={**installation.offline_environment(), **(variables or {})},
             cwd=installation.ROOT,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
         try:
-            deadline = time.monotonic() + STARTING_SECONDS
+            deadline = time.monotonic() + START_TIMEOUT_SECONDS
             while not _is_healthy(port, health_route):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"It did not start.\n{Path(log.name).read_text(errors='replace')[-2000:]}")
                 time.sleep(0.2)
             yield f"http://{LOOPBACK}:{port}"
         finally:
-            end(process)
+            stop_process_tree(process)
 
 
-def end(process: subprocess.Popen[bytes]) -> None:
-    """With whatever it started."""
-    family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+def stop_process_tree(process: subprocess.Popen[bytes]) -> None:
+    """Stop a process and every process that it started."""
+    descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(10)
     process.kill()
     process.wait()
-    for member in family:
+    for descendant in descendants:
         with suppress(psutil.NoSuchProcess):
-            member.kill()
+            descendant.kill()
 
 
 def wait_until_idle() -> None:
-    """Threads that still spin, or a JVM that still compiles, would be charged to the next contender."""
-    for _ in range(IDLE_WINDOWS):
-        before = _processor_seconds()
+    """Wait until this process and its descendants stop using the CPU.
+
+    Threads that are still spinning, or a JVM that is still compiling, would slow down the next contender.
+    """
+    for _ in range(MAX_IDLE_WINDOWS):
+        before = _cpu_seconds()
         time.sleep(IDLE_WINDOW_SECONDS)
-        cores = (_processor_seconds() - before) / IDLE_WINDOW_SECONDS
+        cores = (_cpu_seconds() - before) / IDLE_WINDOW_SECONDS
         if cores < IDLE_CORES:
             return
     logger.warning("The idle contenders keep %.1f cores busy, which slows the next one.", cores)
 
 
-def _processor_seconds() -> float:
-    seconds, this = 0.0, psutil.Process()
-    for process in [this, *this.children(recursive=True)]:
+def _cpu_seconds() -> float:
+    """Return the CPU time that this process and its descendants have used."""
+    seconds = 0.0
+    current = psutil.Process()
+    for process in [current, *current.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             seconds += times.user + times.system

@@ -1,17 +1,18 @@
-"""One model's raw figures. They are kept as JSON, so that the table and the plot can be redrawn from them."""
+"""Store raw measurements as JSON, so that the tables and the plot can be redrawn without measuring again."""
 
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
-OURS = "djl-llm 16-bit, embedded server"
-OURS_INT8 = "djl-llm int8, embedded server"
-OURS_ON_DJL = "djl-llm 16-bit, DJL Serving"
-OURS_IN_PROCESS = "djl-llm 16-bit, in process"
+ENGINE = "djl-llm 16-bit, embedded server"
+ENGINE_INT8 = "djl-llm int8, embedded server"
+ENGINE_ON_DJL = "djl-llm 16-bit, DJL Serving"
+ENGINE_IN_PROCESS = "djl-llm 16-bit, in process"
 LLAMA_F16 = "llama.cpp f16"
 LLAMA_Q8 = "llama.cpp q8_0"
 OPENVINO = "OpenVINO GenAI f16"
@@ -25,15 +26,17 @@ Round = dict[str, float]  # tokens per second, by contender
 
 @dataclass(frozen=True)
 class Peaks:
-    """Per second: bytes read from memory, then operations, of which a multiply-add is two."""
+    """The machine's peak rates. A multiply-add counts as two operations."""
 
-    bandwidth: float
-    fp32: float
-    int16: float
+    bandwidth: float  # bytes read from memory per second
+    fp32: float  # operations per second
+    int16: float  # operations per second
 
 
 @dataclass
 class Results:
+    """Everything that was measured for one model."""
+
     model: str
     machine: str
     rounds: dict[str, list[Round]] = field(default_factory=dict)  # by workload
@@ -44,13 +47,19 @@ class Results:
     def name(self) -> str:
         return Path(self.model).name
 
-    def median_of(self, workload: str, figure: Callable[..., float], *contenders: str) -> float | None:
-        """`figure` of these contenders' rates, over the rounds in which they all ran."""
+    def median_of(self, workload: str, function: Callable[..., float], *contenders: str) -> float | None:
+        """Return the median of `function(*rates)` over the rounds that all these contenders ran, or None if none."""
         shared = [rates for rates in self.rounds.get(workload, ()) if rates.keys() >= set(contenders)]
-        return median(figure(*(rates[name] for name in contenders)) for rates in shared) if shared else None
+        if not shared:
+            return None
+        return median(function(*(rates[name] for name in contenders)) for rates in shared)
 
     def rate(self, workload: str, contender: str) -> float | None:
         return self.median_of(workload, float, contender)
+
+    def ratio(self, workload: str, numerator: str, denominator: str) -> float | None:
+        """Return the median of the rounds' ratios between two contenders' rates."""
+        return self.median_of(workload, operator.truediv, numerator, denominator)
 
     def save(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,4 +68,5 @@ class Results:
     @classmethod
     def load(cls, file: Path) -> Results:
         saved = json.loads(file.read_text())
-        return cls(**saved | {"peaks": [Peaks(**each) for each in saved["peaks"]]})
+        saved["peaks"] = [Peaks(**peaks) for peaks in saved["peaks"]]
+        return cls(**saved)

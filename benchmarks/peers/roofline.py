@@ -1,10 +1,11 @@
-"""The fastest that a workload could run, given this machine's measured bandwidth and arithmetic peaks."""
+"""Compute a workload's roofline: its best possible rate, given this machine's peak bandwidth and arithmetic."""
 
 from __future__ import annotations
 
 import json
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,48 +19,65 @@ from utilities.quantization.int8 import INT8
 
 @dataclass(frozen=True)
 class Shape:
-    """Counts of multiply-adds for one token, which for a matrix is also its number of weights."""
+    """The multiply-adds that a model needs for one token. A matrix needs one for each of its weights."""
 
-    every_token: int
-    sampled_token: int  # the head, and the last layer after its keys and values: no other token needs them
-    per_key: int  # of attention, in one layer
+    every_token: int  # in the matrices that every token goes through
+    sampled_token: int  # in the head and in the last layer after its QKV, which only sampled tokens go through
+    per_key: int  # in one layer's attention, for each key that the token reads
     layers: int
 
     @classmethod
     def of(cls, config: Any) -> Shape:
-        """From a config like Llama's."""
-        hidden, layers, heads = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
+        """Count the multiply-adds of a model with a Llama-style config."""
+        hidden = config.hidden_size
+        layers = config.num_hidden_layers
+        heads = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or hidden // heads
         qkv = hidden * head_dim * (heads + 2 * config.num_key_value_heads)
-        rest = hidden * (heads * head_dim + 3 * config.intermediate_size)
-        return cls(layers * qkv + (layers - 1) * rest, rest + hidden * config.vocab_size, 2 * heads * head_dim, layers)
+        output_and_mlp = hidden * (heads * head_dim + 3 * config.intermediate_size)
+        return cls(
+            every_token=layers * qkv + (layers - 1) * output_and_mlp,
+            sampled_token=output_and_mlp + hidden * config.vocab_size,
+            per_key=2 * heads * head_dim,
+            layers=layers,
+        )
 
 
 def bound(workload: Workload, shape: Shape, peaks: Peaks, int8: bool) -> float:
-    """Each phase takes the longer of its arithmetic and of reading the weights once for each step."""
-    weight_bytes = (shape.every_token + shape.sampled_token) * (INT8.bytes_per_weight if int8 else 2)
+    """Return the most tokens per second that this workload could reach.
 
-    def seconds(jobs: list[Job], steps: float) -> float:
+    Each phase takes the longer of two times: doing its arithmetic, and reading the weights once for each step.
+    """
+    bytes_per_weight = INT8.bytes_per_weight if int8 else 2
+    weight_bytes = (shape.every_token + shape.sampled_token) * bytes_per_weight
+    linear_peak = peaks.int16 if int8 else peaks.fp32
+
+    def reading_seconds(steps: float) -> float:
+        return steps * weight_bytes / peaks.bandwidth
+
+    def arithmetic_seconds(jobs: Sequence[Job]) -> float:
         lengths = [len(job.prompt) + job.new_tokens - 1 for job in jobs]
         linear = sum(lengths) * shape.every_token + sum(job.new_tokens for job in jobs) * shape.sampled_token
         attention = sum(length * (length + 1) // 2 for length in lengths) * shape.per_key * shape.layers
-        arithmetic = 2 * linear / (peaks.int16 if int8 else peaks.fp32) + 2 * attention / peaks.fp32
-        return max(arithmetic, steps * weight_bytes / peaks.bandwidth)
+        return 2 * linear / linear_peak + 2 * attention / peaks.fp32
 
-    jobs = list(workload.jobs)
-    steps = sum(job.new_tokens for job in jobs) / workload.in_flight
-    first_token = seconds([Job(jobs[0].prompt, 1)], steps=1)
-    return workload.rate(Timing(first_token, max(seconds(jobs, steps), first_token + seconds([], steps - 1))))
+    steps = sum(job.new_tokens for job in workload.jobs) / workload.in_flight
+    first_prefill = Job(workload.jobs[0].prompt, new_tokens=1)
+    first_token = max(arithmetic_seconds([first_prefill]), reading_seconds(1))
+    end = max(arithmetic_seconds(workload.jobs), first_token + reading_seconds(steps - 1))
+    return workload.rate(Timing(first_token, end))
 
 
 def measure_peaks(threads: int) -> Peaks:
-    printed = subprocess.check_output([_program()], env=os.environ | {"OMP_NUM_THREADS": str(threads)})
+    """Run peaks.c with this many threads."""
+    printed = subprocess.check_output([_build_peaks_program()], env=os.environ | {"OMP_NUM_THREADS": str(threads)})
     return Peaks(**json.loads(printed))
 
 
 @cache
-def _program() -> Path:
-    source, program = Path(__file__).with_name("peaks.c"), installation.HOME / "peaks"
+def _build_peaks_program() -> Path:
+    source = Path(__file__).with_name("peaks.c")
+    program = installation.HOME / "peaks"
     program.parent.mkdir(exist_ok=True)
     installation.run("cc", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", source, "-o", program)
     return program
