@@ -7,11 +7,12 @@ import logging
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from utilities import djl_messages
@@ -22,10 +23,13 @@ from utilities.distributed.tensor_parallel import degree_of, load_across_ranks
 from utilities.engine.engine import Engine
 from utilities.engine.loading import Loaded, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
-from utilities.errors import LoadError, UnsupportedError, as_request_error, one_line
-from utilities.formats.base import ModelInfo, ParsedRequest
+from utilities.errors import LoadError, RequestError, UnsupportedError, one_line
+from utilities.formats.base import Body, Format
+from utilities.formats.outputs import OutputCollector, OutputGroups, Update
+from utilities.formats.registry import ROUTE_FORMATS, detect_format
+from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.hooks import Hooks
-from utilities.input_processing import ROUTE_FORMATS, choose_format, read_body
+from utilities.input_processing import read_body
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.lora.registry import Adapters
 from utilities.model.loading import weight_type
@@ -34,65 +38,83 @@ from utilities.model.weights import match_stored_names
 from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
-from utilities.output_formatting import ResponseStream, error_chunk
+from utilities.output_formatting import ChunkEncoder, Encoder, Message, ResponseStream, UpdateEncoder, refuse
 from utilities.quantization import find_weight_format
 from utilities.quantization.formats import WeightFormat
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
-from utilities.text.chat_templates import PLAIN, Chat, ChatFormat
+from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate
 from utilities.text.tokenizer import Vocabulary, load_tokenizer
-from utilities.types import ADAPTER_HEADER, Cancel, RawRequest, Send
+from utilities.types import ADAPTER_HEADER, Cancel, RawRequest, Route, Send
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
+
+    from utilities.kernels.interface import Backend
+    from utilities.model.transformers_model import TransformersModel
 
 logger = logging.getLogger(__name__)
 
 
 class TextGenerationService(ABC):
-    """Loads one checkpoint and answers calls in any supported format, from any number of threads."""
+    """Loads one checkpoint and answers requests in any supported format, from any number of threads."""
 
+    # A family sets these.
     model_types: ClassVar[tuple[str, ...]] = ()  # the values of config.json's `model_type` that it loads, or any
     end_tokens: ClassVar[tuple[str, ...]] = ()  # also end generation, where the tokenizer has them
     chat_format: ClassVar[ChatFormat] = PLAIN  # for a checkpoint with no template of its own
+
+    # `initialize` sets these.
     initialized = False
-    spec: DecoderSpec | None = None  # None on transformers' own model
+    settings: Settings
+    formatters: Hooks
+    spec: DecoderSpec | None = None  # stays None if transformers runs the model
     weight_format: WeightFormat | None = None  # None for floating point
+    backend: Backend | TransformersModel
+    vocabulary: Vocabulary
+    adapters: Adapters
+    model_info: ModelInfo
+    engine: Engine
+    engine_thread: EngineThread
+    metrics: Metrics
+    failure: Future[RequestError]  # done once the model can never run another step
+    close: Callable[[], object]  # stops the engine and the other ranks; garbage collection and exit call it too
+    _decoder_start: tuple[int, ...]
 
     @abstractmethod
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         """Translate the checkpoint's config, raising `unsupported` for whatever the decoder does not implement."""
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
-        """`properties` are the keys of serving.properties, without `option.`."""
+        """Load the model and start the engine. `properties` are the keys of serving.properties, without `option.`."""
         started = time.monotonic()
-        self.settings = settings = Settings.from_properties(properties)
+        self.settings = Settings.from_properties(properties)
         report_unused_options(properties)
-        self.formatters = Hooks.load(settings)
-        checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
+        self.formatters = Hooks.load(self.settings)
+        checkpoint = Checkpoint(checkpoint_folder(self.settings), with_weights=self.settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
+
         loaded = self._load(checkpoint)
-        closing = ExitStack()
-        closing.callback(loaded.close)
-        self.close = weakref.finalize(self, closing.close)  # also called at exit
-        self.backend, self._decoder_start, self.failure = loaded.backend, loaded.decoder_start, loaded.failure
+        cleanup = ExitStack()
+        cleanup.callback(loaded.close)
+        self.close = weakref.finalize(self, cleanup.close)
+        self.backend = loaded.backend
+        self.failure = loaded.failure
+        self._decoder_start = loaded.decoder_start
+
         self.vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, self.end_tokens)
         self.adapters = Adapters(loaded.load_adapter)
-        self.adapters.register_all_in([checkpoint.folder, *([Path(settings.model_dir)] if settings.model_dir else [])])
-        for name, folder in settings.adapters.items():
-            self.adapters.register(name, settings.path(folder))
-        self.model_info = ModelInfo(settings, self.vocabulary, Chat(tokenizer, self.chat_format), self.adapters)
-        self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, settings.request_timeout)
-        self.metrics = Metrics(self.engine.scheduler)
-        self.engine_thread = EngineThread(self.engine, settings.max_queued_requests)
-        closing.callback(self.engine_thread.stop)
-        abandon = self.engine_thread.abandon  # not through self, which could then never be collected
-        self.failure.add_done_callback(lambda failure: abandon(failure.result()))
+        self._register_adapters(checkpoint)
+        chat_template = ChatTemplate(tokenizer, self.chat_format)
+        self.model_info = ModelInfo(self.settings, self.vocabulary, chat_template, self.adapters)
+
+        self._start_engine(loaded)
+        cleanup.callback(self.engine_thread.stop)
         self.initialized = True
         logger.info(
             "%s loaded %s in %.1f s: %s, %s weights, %d tokens per request, %d in the KV cache",
             type(self).__name__,
-            settings.model,
+            self.settings.model,
             time.monotonic() - started,
             self.backend.description,
             weight_type(self.backend.dtype, self.weight_format),
@@ -100,10 +122,12 @@ class TextGenerationService(ABC):
             self.engine.capacity.pages * PAGE_TOKENS,
         )
 
-    @property
+    @cached_property
     def tokenizer(self) -> Any:
-        """The checkpoint's transformers tokenizer."""
-        return self.vocabulary.tokenizer
+        """The checkpoint's transformers tokenizer. It is a copy, so nothing done to it changes how we tokenize."""
+        return self.vocabulary.copy_tokenizer()
+
+    # Answering requests.
 
     def inference(self, inputs: Input) -> Output:
         """Answer one request, or a dynamic batch of them, as DJL's plain mode expects."""
@@ -111,64 +135,134 @@ class TextGenerationService(ABC):
             raise RuntimeError("Call initialize(properties) before inference(inputs)")
         return djl_messages.run_blocking(inputs, self.submit)
 
-    def submit(self, call: RawRequest, send: Send) -> Cancel:
-        """Start answering. `send` gets the reply's chunks, errors included, perhaps from another thread."""
-        format_class, record = ROUTE_FORMATS[call.route], RequestRecord(self.metrics, call.headers)
-        send = record.labelling(send)
-        try:
-            check_api_key(call.headers)
-            body = self.formatters.format_input(read_body(call), self.tokenizer)
-            format_class = choose_format(body, call.route, self.settings)
-            self.engine_thread.check_room(1)
-            parsed = format_class.parse(body, self.model_info, call.route)
-            return self.start(parsed.with_adapter(call.headers.get(ADAPTER_HEADER)), send, record)
-        except Exception as error:
-            refusal = error_chunk(as_request_error(error), format_class)
-            record.end(refusal.status)
-            send(refusal)
-            return lambda: None
+    def submit(self, raw_request: RawRequest, send: Send) -> Cancel:
+        """Start answering a request, and return the function that cancels it. This is the entry for every server.
 
-    def start(self, parsed: ParsedRequest, send: Send, record: RequestRecord | None = None) -> Cancel:
-        """Like `submit`, but for a body that is already parsed. It raises what it refuses."""
+        It never raises. `send` gets the response's chunks, errors included, usually on the delivery thread.
+        """
+        route, headers = raw_request.route, raw_request.headers
+        record = RequestRecord(self.metrics, headers)
+        try:
+            check_api_key(headers)
+            body = read_body(raw_request)
+        except Exception as error:
+            send(refuse(error, ROUTE_FORMATS[route].renderer, record))
+            return _cancel_nothing
+
+        def parse(wire_format: Format, body: Body) -> ParsedRequest:
+            return wire_format.parse(body, self.model_info, route).with_adapter(headers.get(ADAPTER_HEADER))
+
+        return self.submit_body(body, send, parse, route, record)
+
+    def submit_body(
+        self,
+        body: Body,
+        send: Send,
+        parse: Callable[[Format, Body], ParsedRequest],
+        route: Route = "invocations",
+        record: RequestRecord | None = None,
+    ) -> Cancel:
+        """Do as `submit` does, for a body that is already decoded. With `parse`, a host applies its own defaults."""
         record = record or RequestRecord(self.metrics, {})
-        self.engine_thread.check_room(len(parsed.prompts) * parsed.parameters.sequences_per_prompt)
+        wire_format = ROUTE_FORMATS[route]
+        try:
+            if self.formatters.for_input:  # otherwise the tokenizer need never be copied
+                body = self.formatters.format_input(body, self.tokenizer)
+            wire_format = detect_format(body, route, self.settings)
+            self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
+            parsed = parse(wire_format, body)
+            renderer = wire_format.renderer(parsed, self.model_info, record.id)
+            return self._start_request(parsed, ChunkEncoder(renderer, self.formatters.format_output), send, record)
+        except Exception as error:
+            send(refuse(error, wire_format.renderer, record))
+            return _cancel_nothing
+
+    def stream_updates(self, parsed: ParsedRequest) -> Iterator[Update]:
+        """Yield a request's typed results: one per token if it streams, or else only the last.
+
+        This is the entry for callers in this process. It applies no formatters, and raises `RequestError` if the
+        request fails. Closing the iterator cancels the request.
+        """
+        queue: SimpleQueue[Update | RequestError] = SimpleQueue()
+        cancel = self._start_request(parsed, UpdateEncoder(parsed.streams), queue.put, RequestRecord(self.metrics, {}))
+        try:
+            while True:
+                message = queue.get()
+                if isinstance(message, RequestError):
+                    raise message
+                yield message
+                if message.final_outputs is not None:
+                    return
+        finally:
+            cancel()
+
+    def wait_for_outputs(self, parsed: ParsedRequest) -> OutputGroups:
+        """Run a request to its end as `stream_updates` does, and return its outputs, grouped by prompt."""
+        *_, last = self.stream_updates(parsed)
+        assert last.final_outputs is not None
+        return last.final_outputs
+
+    def _start_request(
+        self, parsed: ParsedRequest, encoder: Encoder[Message], send: Callable[[Message], None], record: RequestRecord
+    ) -> Cancel:
+        """Tokenize a request and queue it for the engine, or raise the `RequestError` that refuses it."""
+        self.engine_thread.check_room(parsed.sequence_count)
         requests = build_requests(parsed, self.model_info, self.engine.capacity.context, self._decoder_start)
         if self.settings.log_prompts:
             logger.info("prompts id=%s %s", record.id, json.dumps([prompt.text for prompt in parsed.prompts]))
-        cancel = partial(self.engine_thread.cancel, requests)
-        reply = ResponseStream(
-            replace(parsed, id=record.id), requests, send, cancel, self.formatters.format_output, record
-        )
-        self.engine_thread.submit(requests, reply)
-        return reply.abandon
+        cancel_sequences = partial(self.engine_thread.cancel, requests)
+        response = ResponseStream(OutputCollector(parsed, requests), encoder, send, cancel_sequences, record)
+        self.engine_thread.submit(requests, response.on_event)
+        return response.cancel
+
+    # Loading the model.
+
+    def _register_adapters(self, checkpoint: Checkpoint) -> None:
+        """Register the adapters found beside the checkpoint and in the model directory, and those in the options."""
+        roots = [checkpoint.folder]
+        if self.settings.model_dir:
+            roots.append(Path(self.settings.model_dir))
+        self.adapters.register_all_in(roots)
+        for name, folder in self.settings.adapters.items():
+            self.adapters.register(name, self.settings.path(folder))
+
+    def _start_engine(self, loaded: Loaded) -> None:
+        self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, self.settings.request_timeout)
+        self.metrics = Metrics(self.engine.scheduler)
+        self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests)
+        abandon = self.engine_thread.abandon  # a callback that held `self` would keep it from being collected
+        self.failure.add_done_callback(lambda failure: abandon(failure.result()))
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
-        """Whether transformers' class for the family implements this whole config."""
+        """Return whether transformers' class for the family implements this whole config."""
         return True
 
     def choose_decoder(self, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | UnsupportedError:
-        """The spec for our decoder, or the reason that transformers must run the model instead."""
+        """Return the spec for our decoder, or the reason that transformers must run the model instead."""
         try:
             spec = self._checked_spec(checkpoint)
             if settings.places_layers:
                 raise UnsupportedError("option.device_map, max_memory and offload_folder work only there")
             return spec
         except UnsupportedError as reason:
-            brings_code = settings.trust_remote_code and "auto_map" in checkpoint.config
-            if not (brings_code or self.transformers_is_faithful(checkpoint)):
-                raise LoadError(f"{reason}, and transformers cannot be trusted with this checkpoint") from None
-            if settings.attention_backend not in ("auto", "torch"):
-                raise LoadError(
-                    f"option.attention_backend={settings.attention_backend} cannot be had: {reason}"
-                ) from None
-            # Under DJL the degree is also how a worker gets the GPUs that device_map spreads the layers over.
-            if degree_of(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
-                raise LoadError(
-                    f"tensor_parallel_degree needs our decoder, but {reason}. Set option.device_map=auto instead"
-                ) from None
+            self._check_fallback(checkpoint, settings, reason)
             return reason
 
+    def _check_fallback(self, checkpoint: Checkpoint, settings: Settings, reason: UnsupportedError) -> None:
+        """Refuse to fall back to transformers if it would run the model wrongly, or could not honour an option."""
+        runs_its_own_code = settings.trust_remote_code and "auto_map" in checkpoint.config
+        if not (runs_its_own_code or self.transformers_is_faithful(checkpoint)):
+            raise LoadError(f"{reason}, and transformers cannot be trusted with this checkpoint") from None
+        if settings.attention_backend not in ("auto", "torch"):
+            raise LoadError(f"option.attention_backend={settings.attention_backend} cannot be had: {reason}") from None
+        # Under DJL, the degree is also how a worker gets the GPUs that device_map spreads the layers over.
+        if degree_of(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
+            raise LoadError(
+                f"tensor_parallel_degree needs our decoder, but {reason}. Set option.device_map=auto instead"
+            ) from None
+
     def _load(self, checkpoint: Checkpoint) -> Loaded:
+        """Load the weights into our decoder, on one rank or several, or else into transformers' model."""
         if self.settings.load_format == "dummy":
             logger.warning("The weights are random, so the text means nothing.")
         choice = self.choose_decoder(checkpoint, self.settings)
@@ -182,6 +276,7 @@ class TextGenerationService(ABC):
         return load_decoder(self.settings, choice, open_weights(self.settings, checkpoint, choice))
 
     def _checked_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        """Return the family's spec for the checkpoint. Whatever a bad config raises becomes a `LoadError`."""
         model_type = checkpoint.config.get("model_type")
         if self.model_types and model_type not in self.model_types:
             expected = " or ".join(self.model_types)
@@ -197,3 +292,7 @@ class TextGenerationService(ABC):
             raise LoadError(
                 f"config.json is not a valid {model_type} config: {type(error).__name__} {one_line(error)}"
             ) from error
+
+
+def _cancel_nothing() -> None:
+    """Cancel a request that was refused, and so never started."""

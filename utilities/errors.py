@@ -12,8 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 logger = logging.getLogger(__name__)
 
-
-MAX_COMPLAINTS = 5
+MAX_REPORTED_PROBLEMS = 5
 MAX_NAME_LENGTH = 64
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -40,38 +39,50 @@ class RequestError(Exception):
 
 
 def as_request_error(error: Exception, may_quote_a_prompt: bool = True) -> RequestError:
-    """Anything unforeseen is our fault: a 500 for the client, and a traceback in the log."""
+    """Return the error to send to a client. Anything unforeseen is our fault, so it is a 500, and is logged.
+
+    The log gets the exception's message only if the caller knows that it cannot quote a prompt.
+    """
     if isinstance(error, RequestError):
         return error
     log_failure("A request failed" if may_quote_a_prompt else f"A step failed ({one_line(error)})", error)
     return RequestError(f"Internal error: {type(error).__name__}: {error}", 500)
 
 
-def log_failure(what: str, error: BaseException) -> None:
-    """With the traceback, but without the message: that may quote a prompt, and the client gets it."""
+def log_failure(summary: str, error: BaseException) -> None:
+    """Log an exception's type and traceback, but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("%s with %s:\n%s", what, type(error).__name__, frames.rstrip())
+    logger.error("%s with %s:\n%s", summary, type(error).__name__, frames.rstrip())
 
 
 def one_line(error: Exception) -> str:
+    """Return an exception's message on a single line."""
     return " ".join(str(error).split())
 
 
 def validated(model: type[Model], values: Any, prefix: str = "", spellings: Mapping[str, str] | None = None) -> Model:
+    """Return a client's values as a pydantic model, or raise a 400 that says what is wrong with them."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise RequestError(describe(error, prefix, spellings)) from None
+        raise RequestError(describe_validation_error(error, prefix, spellings)) from None
 
 
-def describe(error: ValidationError, prefix: str = "", spellings: Mapping[str, str] | None = None) -> str:
-    """`spellings` gives the name that the sender used for a field, where it has several."""
-    complaints = []
-    for complaint in error.errors(include_url=False)[:MAX_COMPLAINTS]:
-        name, *inner = (str(part)[:MAX_NAME_LENGTH] for part in complaint["loc"])
-        field = prefix + ".".join([(spellings or {}).get(name, name), *inner])
-        message = complaint["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
-        too_long = complaint["type"] in ("too_long", "string_too_long")
-        given = len(complaint["input"]) if too_long else reprlib.repr(complaint["input"])
-        complaints.append(f"{field}: {message.partition(' after validation')[0]}, got {given}")
-    return "; ".join(complaints)
+def describe_validation_error(
+    error: ValidationError, prefix: str = "", spellings: Mapping[str, str] | None = None
+) -> str:
+    """Return pydantic's first few problems on one line, each as "field: should be ..., got ...".
+
+    `prefix` goes before each field's name. For a field with synonyms, `spellings` has the name that the sender used.
+    """
+    spellings = spellings or {}
+    descriptions = []
+    for problem in error.errors(include_url=False)[:MAX_REPORTED_PROBLEMS]:
+        name, *inner_names = (str(part)[:MAX_NAME_LENGTH] for part in problem["loc"])
+        field = prefix + ".".join([spellings.get(name, name), *inner_names])
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
+        message, _, _ = message.partition(" after validation")
+        is_too_long = problem["type"] in ("too_long", "string_too_long")
+        given = len(problem["input"]) if is_too_long else reprlib.repr(problem["input"])
+        descriptions.append(f"{field}: {message}, got {given}")
+    return "; ".join(descriptions)

@@ -16,44 +16,54 @@ from safetensors import SafetensorError
 from utilities.errors import LoadError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+HASH_BLOCK_BYTES = 1 << 20
 
 
 @contextmanager
 def atomic_write(target: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
-    """Yields a path to create. It takes `target`'s place only if the block ends well."""
+    """Yield a temporary path for the caller to create, and move it to `target` if the block raises nothing.
+
+    It may be a file or a folder. A target that contains one of the `inputs`, or the working directory, is refused.
+    """
     target = target.expanduser().resolve()
     for path in (*inputs, Path.cwd()):
         if path.resolve().is_relative_to(target):
             raise LoadError(f"{target} holds {path}, which is in use. Write somewhere else")
 
-    def refuse_to_overwrite() -> None:
-        is_vacant = not target.exists() or (target.is_dir() and not any(target.iterdir()))
-        if not (overwrite or is_vacant):
-            raise LoadError(f"{target} already exists. Pass --force to replace it")
-
-    refuse_to_overwrite()
+    _check_replaceable(target, overwrite)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
-            draft, old = Path(scratch, "new"), Path(scratch, "old")
+            draft = Path(scratch, "new")
             yield draft
-            refuse_to_overwrite()  # it may have appeared since
-            try:
-                if target.exists():
-                    target.rename(old)
-                draft.rename(target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.rename(target)
+            _check_replaceable(target, overwrite)  # it may have appeared since
+            _replace(target, draft, backup=Path(scratch, "old"))
     except (OSError, SafetensorError) as error:
         raise LoadError(f"{target} was not written: {error}") from error
 
 
+def _check_replaceable(target: Path, overwrite: bool) -> None:
+    is_empty_folder = target.is_dir() and not any(target.iterdir())
+    if target.exists() and not (overwrite or is_empty_folder):
+        raise LoadError(f"{target} already exists. Pass --force to replace it")
+
+
+def _replace(target: Path, draft: Path, backup: Path) -> None:
+    """Move `draft` to `target`, and put the old target back if that fails. A rename cannot replace a full folder."""
+    try:
+        if target.exists():
+            target.rename(backup)
+        draft.rename(target)
+    finally:
+        if backup.exists() and not target.exists():
+            backup.rename(target)
+
+
 @contextmanager
 def open_text(file: Path) -> Iterator[TextIO]:
-    """With every kind of line ending as a line feed."""
+    """Open a user's text file, in UTF-8 or UTF-16, and read every kind of line ending as a line feed."""
     try:
-        with file.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as text:
+        with file.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as text:
             yield text
     except OSError as error:
         raise LoadError(f"{file} cannot be read: {error.strerror}") from None
@@ -67,17 +77,19 @@ def read_text(file: Path) -> str:
         return text.read()
 
 
-def parse_json_line(line: str, where: str) -> Any:
+def parse_json_line(line: str, location: str) -> Any:
+    """Parse one line of a JSON Lines file. An error begins with `location`."""
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise LoadError(f"{where}: not JSON ({error}). Write one object per line, or name the file .txt") from None
+        raise LoadError(f"{location}: not JSON ({error}). Write one object per line, or name the file .txt") from None
 
 
 def sha256_of(files: Iterable[Path], salt: str = "") -> str:
+    """Return one hex digest of the salt and all the files' contents, in order."""
     digest = hashlib.sha256(salt.encode())
     for path in files:
         with path.open("rb") as file:
-            while block := file.read(1 << 20):
+            while block := file.read(HASH_BLOCK_BYTES):
                 digest.update(block)
     return digest.hexdigest()

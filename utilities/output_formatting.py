@@ -1,4 +1,7 @@
-"""From the engine's events to the chunks of one reply."""
+"""Turn the engine's events into one request's response: JSON chunks for a server, or typed updates in process.
+
+Everything here runs on the delivery thread, and never on the engine's.
+"""
 
 from __future__ import annotations
 
@@ -6,130 +9,183 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
 from utilities.errors import RequestError, as_request_error
-from utilities.formats.base import Framing, ParsedRequest, SequenceOutput
-from utilities.monitoring.request_log import RequestRecord
-from utilities.types import Cancel, Chunk, Event, Failed, Generated, Request, Send
+from utilities.formats.base import Renderer
+from utilities.formats.outputs import OutputCollector, Update
+from utilities.formats.request import Framing
+from utilities.monitoring.request_log import ID_HEADER, RequestRecord
+from utilities.types import Cancel, Chunk, Event, Failed
 
 logger = logging.getLogger(__name__)
 
 JSON = "application/json"
 CONTENT_TYPES: dict[Framing, str] = {"json": JSON, "jsonlines": "application/jsonlines", "sse": "text/event-stream"}
 IGNORED_HEADER = "X-Ignored-Parameters"
-MAX_REPORTED = 20
-MAX_NAME_LENGTH = 64
+MAX_REPORTED_KEYS = 20
+MAX_KEY_LENGTH = 64
+
+Message = TypeVar("Message")
 
 
-class ResponseStream:
-    """Listens to a call's requests. It sends exactly one last chunk, whatever happens, and one record per chunk."""
+class Encoder(Protocol[Message]):
+    """Decides what the receiver of a response is sent."""
+
+    def encode(self, update: Update) -> list[Message]:
+        """Return the messages for one token. There may be none, except for the request's last update."""
+
+    def encode_error(self, error: RequestError) -> tuple[int, Message]:
+        """Return the status to log, and the message that ends the response."""
+
+
+class ResponseStream(Generic[Message]):
+    """Listens to one request's sequences and sends its response, which ends exactly once whatever goes wrong.
+
+    The request is logged before its last message is sent, so a client that has its reply is already in the metrics.
+    """
 
     def __init__(
         self,
-        parsed: ParsedRequest,
-        requests: Sequence[Request],
-        send: Send,
-        cancel: Cancel,
-        format_output: Callable[[Any], Any],
+        collector: OutputCollector,
+        encoder: Encoder[Message],
+        send: Callable[[Message], None],
+        cancel_sequences: Cancel,
         record: RequestRecord,
     ) -> None:
+        self._collector = collector
+        self._encoder = encoder
+        self._send = send
+        self._cancel_sequences = cancel_sequences
         self._record = record
-        self._parsed, self._send, self._cancel, self._format_output = parsed, send, cancel, format_output
-        per_prompt = parsed.parameters.sequences_per_prompt
-        outputs = [
-            SequenceOutput(parsed.prompts[index // per_prompt].text, len(request.source or request.prompt))
-            for index, request in enumerate(requests)
-        ]
-        self._groups = [outputs[first : first + per_prompt] for first in range(0, len(outputs), per_prompt)]
-        self._open = dict(zip(requests, enumerate(outputs), strict=True))
-        self._headers = {"Content-Type": CONTENT_TYPES[parsed.framing], **_report_ignored(parsed.ignored)}
-        self._started = False
 
-    def __call__(self, event: Event) -> None:
-        if event.request not in self._open:
+    def on_event(self, event: Event, step_time: float) -> None:
+        if isinstance(event, Failed):
+            self._fail(event.error)
             return
         try:
-            if isinstance(event, Failed):
-                raise event.error
-            self._record.note(event)
-            records = self._records(event)
-            # A string is a marker, such as [DONE], and no business of a formatter's.
-            records = [each if isinstance(each, str) else self._format_output(each) for each in records]
-            framed = [_frame(record, self._parsed.framing) for record in records]
+            self._record.count_token(event, step_time)
+            update = self._collector.add(event)
+            messages = self._encoder.encode(update)
         except Exception as error:
             self._fail(as_request_error(error))
             return
-        if not self._open:
-            self._record.end(200)
-        for count, data in enumerate(framed, start=1):
-            self._send(Chunk(data, count == len(framed) and not self._open, {} if self._started else self._headers))
-            self._started = True
+        if update.final_outputs is not None:
+            self._record.finish(200)
+        for message in messages:
+            self._send(message)
 
-    def abandon(self) -> None:
-        """The reader has left. After the last chunk, that changes nothing."""
-        self._cancel()
-        self._record.end()
-
-    def _records(self, event: Generated) -> list[Any]:
-        parsed, (index, output) = self._parsed, self._open[event.request]
-        output.tokens.append(event.token)
-        output.text += event.token.text
-        output.prompt_tokens = output.prompt_tokens or event.prompt_tokens
-        output.cached_tokens += event.cached_tokens
-        output.finish_reason = event.finish_reason
-        if event.finish_reason:
-            del self._open[event.request]
-        if parsed.framing != "json":
-            return parsed.stream_records(index, output) + ([] if self._open else parsed.closing_records(self._groups))
-        if self._open:
-            return []
-        for group in self._groups if parsed.parameters.ranks else ():
-            group.sort(key=self._likelihood, reverse=True)
-        return [parsed.whole_reply(self._groups)]
-
-    def _likelihood(self, output: SequenceOutput) -> float:
-        total = sum(token.logprob or 0 for token in output.tokens)
-        return float(total / len(output.tokens) ** self._parsed.parameters.length_penalty)
+    def cancel(self) -> None:
+        """Stop generating because the client has left. After the last message, this changes nothing."""
+        self._cancel_sequences()
+        self._record.finish_as_cancelled()
 
     def _fail(self, error: RequestError) -> None:
-        self._open.clear()
-        self._cancel()
-        status, body = self._parsed.refusal(error)
-        self._record.end(status)
-        if self._started:  # a stream's status has already gone out
-            self._send(Chunk(_frame(body, self._parsed.framing)))
-        else:
-            self._send(error_chunk(error, type(self._parsed)))
+        self._cancel_sequences()  # so no further event comes, from any of the request's sequences
+        status, message = self._encoder.encode_error(error)
+        self._record.finish(status)
+        self._send(message)
 
 
-def error_chunk(error: RequestError, format_class: type[ParsedRequest] = ParsedRequest) -> Chunk:
-    status, body = format_class.refusal(error)
-    return Chunk(json.dumps(body) + "\n", headers={"Content-Type": JSON}, error=RequestError(str(error), status))
+class ChunkEncoder:
+    """Renders updates, passes each record through the user's output formatter, and frames it as one chunk."""
+
+    def __init__(self, renderer: Renderer, format_output: Callable[[Any], Any]) -> None:
+        self._renderer = renderer
+        self._parsed = renderer.parsed
+        self._format_output = format_output
+        self._has_started = False
+
+    def encode(self, update: Update) -> list[Chunk]:
+        # Frame every record first: if one of them fails, the response has not started and can still have a status.
+        texts = [self._frame_record(record) for record in self._render(update)]
+        chunks = []
+        for number, text in enumerate(texts, start=1):
+            is_last = update.final_outputs is not None and number == len(texts)
+            chunks.append(Chunk(text, is_last, headers={} if self._has_started else self._headers()))
+            self._has_started = True
+        return chunks
+
+    def encode_error(self, error: RequestError) -> tuple[int, Chunk]:
+        if not self._has_started:
+            chunk = error_chunk(error, type(self._renderer), self._renderer.request_id)
+            return chunk.status, chunk
+        # A stream's status has already gone out, so the error becomes its last record.
+        status, body = self._renderer.render_error(error)
+        return status, Chunk(frame(body, self._parsed.framing))
+
+    def _render(self, update: Update) -> list[Any]:
+        renderer, final_outputs = self._renderer, update.final_outputs
+        if not self._parsed.streams:
+            return [] if final_outputs is None else [renderer.render_reply(final_outputs)]
+        records = renderer.render_delta(update.output, update.delta)
+        if final_outputs is not None:
+            records += renderer.render_stream_end(final_outputs)
+        return records
+
+    def _frame_record(self, record: Any) -> str:
+        is_marker = isinstance(record, str)  # such as [DONE], which a formatter does not expect
+        return frame(record if is_marker else self._format_output(record), self._parsed.framing)
+
+    def _headers(self) -> dict[str, str]:
+        headers = {"Content-Type": CONTENT_TYPES[self._parsed.framing]}
+        if self._parsed.ignored:
+            headers[IGNORED_HEADER] = _report_ignored_keys(self._parsed.ignored)
+        headers[ID_HEADER] = self._renderer.request_id
+        return headers
 
 
-def _frame(record: Any, framing: Framing) -> str:
-    # A stream is in ASCII, because SageMaker cuts it anywhere, even inside a character.
-    text = (
-        record.rstrip("\n")
-        if isinstance(record, str)
-        else json.dumps(record, allow_nan=False, ensure_ascii=framing != "json")
-    )
+class UpdateEncoder:
+    """Passes updates on as they are, to a caller in this process. Unless it streams, it gets only the last."""
+
+    def __init__(self, streams: bool) -> None:
+        self._streams = streams
+
+    def encode(self, update: Update) -> list[Update | RequestError]:
+        return [update] if self._streams or update.final_outputs is not None else []
+
+    def encode_error(self, error: RequestError) -> tuple[int, Update | RequestError]:
+        # One error may fail many requests, and each caller raises its own copy on its own thread.
+        return error.status, RequestError(str(error), error.status)
+
+
+def error_chunk(error: RequestError, renderer: type[Renderer] = Renderer, request_id: str | None = None) -> Chunk:
+    """Return a whole response that holds only an error, in a format's own shape."""
+    status, body = renderer.render_error(error)
+    headers = {"Content-Type": JSON}
+    if request_id is not None:
+        headers[ID_HEADER] = request_id
+    return Chunk(json.dumps(body) + "\n", headers=headers, error=RequestError(str(error), status))
+
+
+def refuse(error: Exception, renderer: type[Renderer], record: RequestRecord) -> Chunk:
+    """Log a request that never reached the engine, and return its response."""
+    chunk = error_chunk(as_request_error(error), renderer, record.id)
+    record.finish(chunk.status)
+    return chunk
+
+
+def frame(record: Any, framing: Framing) -> str:
+    """Return a record as it goes on the wire. A string is sent as it is, and anything else as JSON."""
+    if isinstance(record, str):
+        text = record.rstrip("\n")
+    else:
+        # A stream is kept to ASCII, because SageMaker cuts it anywhere, even inside a character.
+        text = json.dumps(record, allow_nan=False, ensure_ascii=framing != "json")
     if framing != "sse":
         return text + "\n"
-    return "".join(f"data: {line}\n" for line in text.removeprefix("data: ").split("\n")) + "\n"
+    lines = text.removeprefix("data: ").split("\n")  # a formatter may have added the prefix itself
+    return "".join(f"data: {line}\n" for line in lines) + "\n"
 
 
-def _report_ignored(keys: Sequence[str]) -> dict[str, str]:
-    if not keys:
-        return {}
-    # The client chose these names, and they go into a header and the log.
-    names = ", ".join(quote(key[:MAX_NAME_LENGTH], safe="") for key in keys[:MAX_REPORTED])
-    _log_once(names)
-    return {IGNORED_HEADER: names}
+def _report_ignored_keys(keys: Sequence[str]) -> str:
+    """Log the keys that had no effect, and return them as a header's value. They are the client's, so are escaped."""
+    names = ", ".join(quote(key[:MAX_KEY_LENGTH], safe="") for key in keys[:MAX_REPORTED_KEYS])
+    _warn_once(names)
+    return names
 
 
 @lru_cache(maxsize=256)
-def _log_once(names: str) -> None:
+def _warn_once(names: str) -> None:
     logger.warning("Request parameters that are not supported and have no effect: %s", names)

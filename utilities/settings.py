@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Json, PositiveFloat, PositiveInt, ValidationError, field_validator
 
-from utilities.errors import LoadError, describe
+from utilities.errors import LoadError, describe_validation_error
 from utilities.machine import default_threads
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate({key: value for key, value in given.items() if value})
         except ValidationError as error:
-            raise LoadError(describe(error, prefix="option.")) from None
+            raise LoadError(describe_validation_error(error, prefix="option.")) from None
 
     @property
     def model(self) -> str:

@@ -14,16 +14,15 @@ if TYPE_CHECKING:
     from utilities.text.grammar import Grammar
 
 FinishReason: TypeAlias = Literal["length", "eos_token", "stop_sequence"]
-
+# The kind of URL that a request was sent to.
+Route: TypeAlias = Literal["invocations", "openai", "tgi", "generate", "generate_stream"]
 
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
-
-Route: TypeAlias = Literal["invocations", "openai", "tgi", "generate", "generate_stream"]
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to pick the next token. The defaults change nothing, and temperature 0 is greedy."""
+    """How to choose the next token. The defaults change nothing, and temperature 0 is greedy."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -35,11 +34,13 @@ class Sampling:
     frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: tuple[int, ...] | None = None
+    seed: tuple[int, ...] | None = None  # the client's seed and the sequence's number
 
 
 @dataclass(frozen=True)
 class Stopping:
+    """When a sequence ends."""
+
     max_new_tokens: int
     min_new_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()
@@ -59,22 +60,29 @@ class Beams:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One sequence to generate. A call with several prompts or return sequences makes several."""
+    """One sequence to generate. A client's request with several prompts or return sequences makes several."""
 
     prompt: tuple[int, ...]
     stopping: Stopping
     sampling: Sampling = field(default_factory=Sampling)
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one's log-probability
+    logprobs: int | None = None  # how many alternatives to report for each token; None for no log-probabilities
     skip_special_tokens: bool = True
-    scores_prompt: bool = False
+    scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
     grammar: Grammar | None = None
     beams: Beams | None = None
     adapter: LoadedAdapter | None = None
-    source: tuple[int, ...] = ()  # for an encoder-decoder model, whose `prompt` is only the decoder's start
+    source: tuple[int, ...] = ()  # the encoder's input, if there is one; `prompt` is then only the decoder's start
+
+    @property
+    def input_length(self) -> int:
+        """The number of tokens that the client sent."""
+        return len(self.source or self.prompt)
 
 
 @dataclass(frozen=True)
 class Token:
+    """A token as it is reported to a client."""
+
     id: int
     text: str
     special: bool
@@ -84,7 +92,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Generated:
-    """One more token. Its text is what became safe to show, so a request's texts join to its whole answer."""
+    """The event of one more token. Its text is what became safe to show, so the texts join to the whole output."""
 
     request: Request
     token: Token
@@ -95,6 +103,8 @@ class Generated:
 
 @dataclass(frozen=True)
 class Failed:
+    """The event that ends a request with an error."""
+
     request: Request
     error: RequestError
 
@@ -104,9 +114,11 @@ Event: TypeAlias = Generated | Failed
 
 @dataclass(frozen=True)
 class RawRequest:
+    """An HTTP request, as any host passes it to a service."""
+
     body: bytes | None  # None for a form, of which DJL keeps only the fields
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
-    route: Route = "invocations"  # all that DJL ever shows
+    route: Route = "invocations"  # DJL does not tell us the URL, so there it is always this
 
 
 @dataclass(frozen=True)
@@ -127,17 +139,19 @@ Send: TypeAlias = Callable[[Chunk], None]
 Cancel: TypeAlias = Callable[[], None]
 
 
-def wait_for_chunks(start: Callable[[Send], Cancel]) -> Iterator[Chunk]:
-    """Starts at once, and blocks only when read. A reader that leaves early cancels the work."""
+def wait_for_chunks(submit: Callable[[Send], Cancel]) -> Iterator[Chunk]:
+    """Submit a request at once, and return a blocking iterator of its chunks. Closing that cancels the request."""
     queue: SimpleQueue[Chunk] = SimpleQueue()
-    cancel = start(queue.put)
+    cancel = submit(queue.put)
 
-    def read() -> Iterator[Chunk]:
+    def read_chunks() -> Iterator[Chunk]:
         try:
-            while not (chunk := queue.get()).last:
+            while True:
+                chunk = queue.get()
                 yield chunk
-            yield chunk
+                if chunk.last:
+                    return
         finally:
             cancel()
 
-    return read()
+    return read_chunks()

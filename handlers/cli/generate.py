@@ -14,14 +14,13 @@ from utilities.files import JSON_SUFFIXES, parse_json_line, read_text
 from utilities.formats.parameters import Parameters
 
 ADAPTER_NAME = "adapter"
-SAMPLING = "Sampling (greedy unless one is given)"
-
-Integer = Annotated[int | None, typer.Option(rich_help_panel=SAMPLING, show_default=False)]
-Number = Annotated[float | None, typer.Option(rich_help_panel=SAMPLING, show_default=False)]
-
-
+SAMPLING_PANEL = "Sampling (greedy unless one is given)"
+PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a line has is its prompt
 SETTING_KEYS = ("parameters", "adapters", "adapter_id")
-PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")
+ERROR_KEYS = ("error", "base_error")
+
+SamplingInteger = Annotated[int | None, typer.Option(rich_help_panel=SAMPLING_PANEL, show_default=False)]
+SamplingNumber = Annotated[float | None, typer.Option(rich_help_panel=SAMPLING_PANEL, show_default=False)]
 
 
 def generate(
@@ -34,10 +33,10 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="A stop string. Repeatable.")] = None,
     repetition_penalty: Annotated[float | None, typer.Option(show_default=False)] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    temperature: Number = None,
-    top_k: Integer = None,
-    top_p: Number = None,
-    min_p: Number = None,
+    temperature: SamplingNumber = None,
+    top_k: SamplingInteger = None,
+    top_p: SamplingNumber = None,
+    min_p: SamplingNumber = None,
     adapter: Annotated[Path | None, typer.Option(metavar="PATH", help="A LoRA adapter to use.")] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Show the base model beside the adapter.")] = False,
     random_init: Annotated[bool, typer.Option("--random-init", help="Random weights, to size a machine.")] = False,
@@ -52,45 +51,78 @@ def generate(
         raise typer.BadParameter("--compare needs --adapter")
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw skips")
-    parameters = {"max_new_tokens": max_new_tokens, "stop": stop, "repetition_penalty": repetition_penalty}
-    parameters |= {"seed": seed, "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    parameters = {
+        "max_new_tokens": max_new_tokens,
+        "stop": stop,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+    }
     try:
         Parameters.parse(parameters)  # before the model loads
     except RequestError as error:
         raise LoadError(str(error)) from None
-    items = read_prompts(prompts) if prompts else [{"prompt": prompt}]
-    if random_init:  # an EOS would come by chance, and cut the measurement short
-        options, parameters["ignore_eos_token"] = [*(options or ()), "load_format=dummy"], True
+    records = read_prompts(prompts) if prompts else [{"prompt": prompt}]
+    if random_init:
+        options = [*(options or ()), "load_format=dummy"]
+        parameters["ignore_eos_token"] = True  # an EOS would come by chance, and cut the measurement short
     properties = gather_properties(model, options, [f"{ADAPTER_NAME}={adapter}"] if adapter else [], tensor_parallel)
 
-    from handlers.cli.generation_run import Run  # brings torch
+    from handlers.cli.generation_run import GenerationRun  # imports torch, which is slow
 
-    adapters = ["", ADAPTER_NAME] if compare else [ADAPTER_NAME if adapter else ""]
-    failures = Run(properties, parameters, system, raw).over(items, adapters, as_json)
+    adapters = [ADAPTER_NAME if adapter else ""]  # "" is the base model
+    if compare:
+        adapters.insert(0, "")
+    failures = GenerationRun(properties, parameters, system, raw).run(records, adapters, as_json)
     raise typer.Exit(1 if failures else 0)
 
 
 def read_prompts(file: Path) -> list[dict[str, Any]]:
-    """Each has `prompt` or `messages`, and whatever other keys its line had."""
+    """Return a record for each line of a text or JSON Lines file.
+
+    Each has `prompt` or `messages`, and whatever other keys its line had.
+    """
     lines = [(number, line) for number, line in enumerate(read_text(file).split("\n"), start=1) if line.strip()]
     if not lines:
         raise LoadError(f"{file} holds no prompts")
     suffix = file.suffix.lower()
-    if suffix in JSON_SUFFIXES or (suffix != ".txt" and lines[0][1].lstrip().startswith("{")):
-        return [_record(line, f"{file}, line {number}") for number, line in lines]
+    _, first_line = lines[0]
+    looks_like_json = suffix != ".txt" and first_line.lstrip().startswith("{")
+    if suffix in JSON_SUFFIXES or looks_like_json:
+        return [_parse_record(line, f"{file}, line {number}") for number, line in lines]
     return [{"prompt": line} for _, line in lines]
 
 
-def _record(line: str, where: str) -> dict[str, Any]:
-    record = parse_json_line(line, where)
+def _parse_record(line: str, location: str) -> dict[str, Any]:
+    """Parse one line of a JSON Lines file. An error begins with `location`."""
+    record = parse_json_line(line, location)
     if isinstance(record, str):
         return {"prompt": record}
-    key = next((key for key in PROMPT_KEYS if isinstance(record, dict) and record.get(key) is not None), None)
-    if key is None or not isinstance(record[key], list if key == "messages" else str):
-        raise LoadError(f"{where}: should be a string, or an object with a list of messages or a string as its prompt")
-    if settings := [key for key in SETTING_KEYS if record.get(key)]:
-        raise LoadError(f"{where}: {settings[0]} would have no effect. The flags apply to every prompt")
-    record = {name: value for name, value in record.items() if name not in ("error", "base_error")}  # an earlier run's
-    if key == "messages":
-        return record
-    return {name: value for name, value in record.items() if name != "messages"} | {"prompt": record[key]}
+    prompt_key = _find_prompt_key(record)
+    if prompt_key is None:
+        raise LoadError(
+            f"{location}: should be a string, or an object with a list of messages or a string as its prompt"
+        )
+    for key in SETTING_KEYS:
+        if record.get(key):
+            raise LoadError(f"{location}: {key} would have no effect. The flags apply to every prompt")
+    # The file may be an earlier run's output, whose errors must not pass for this run's.
+    record = {key: value for key, value in record.items() if key not in ERROR_KEYS}
+    if prompt_key != "messages":
+        record.pop("messages", None)
+        record["prompt"] = record[prompt_key]
+    return record
+
+
+def _find_prompt_key(record: Any) -> str | None:
+    """Return the key that holds a record's prompt, or None if there is none or its value has the wrong type."""
+    if not isinstance(record, dict):
+        return None
+    for key in PROMPT_KEYS:
+        if record.get(key) is not None:
+            expected_type = list if key == "messages" else str
+            return key if isinstance(record[key], expected_type) else None
+    return None

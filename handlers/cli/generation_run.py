@@ -1,4 +1,7 @@
-"""What `djl-llm generate` does once its arguments are read: run the prompts, and show the results in order."""
+"""Run the prompts of `djl-llm generate`, and print their results in order.
+
+This is apart from generate.py because it imports torch, which `--help` and a mistyped flag should not wait for.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,9 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -19,117 +22,156 @@ from rich.text import Text
 from handlers.cli.common import console
 from handlers.hosts import llm
 from utilities.errors import LoadError, RequestError
+from utilities.formats.openai import render_finish_reason
+from utilities.formats.outputs import SequenceOutput
+from utilities.formats.request import ParsedRequest
 
-Item = Mapping[str, Any]
+PromptRecord: TypeAlias = Mapping[str, Any]  # has `prompt` or `messages`, and any other keys of its line in the file
+Result: TypeAlias = SequenceOutput | RequestError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-PROMPT_STYLE, REPLY_STYLE = "bold", "cyan"
-AHEAD = 16  # batches that may finish while an earlier prompt holds up the output
+PROMPT_STYLE = "bold"
+REPLY_STYLE = "cyan"
+MAX_BATCHES_AHEAD = 16  # how many may finish while an earlier prompt holds up the output
 
 
-class Run:
-    def __init__(self, properties: Mapping[str, str], parameters: Item, system: str | None, raw: bool) -> None:
-        self._service, self._parameters, self._system = llm.load(properties), parameters, system
-        self._raw = raw or (system is None and not self._service.model_info.chat.is_the_checkpoints)
-        if self._raw and not raw:
+class GenerationRun:
+    """A loaded model, and the flags that apply to every prompt."""
+
+    def __init__(
+        self, properties: Mapping[str, str], parameters: Mapping[str, Any], system: str | None, raw: bool
+    ) -> None:
+        self._service = llm.load(properties)
+        llm.warn_if_formatters_are_skipped(self._service)
+        self._parameters = parameters
+        self._system_messages = [] if system is None else [{"role": "system", "content": system}]
+        self._skips_template = raw
+        if not raw and system is None and not self._service.model_info.chat_template.is_from_checkpoint:
             console.print("The checkpoint has no chat template, so prompts are continued as they are.")
-        self._output = Console(markup=False, highlight=False, emoji=False)
+            self._skips_template = True
+        self._stdout = Console(markup=False, highlight=False, emoji=False)
 
-    def over(self, items: Sequence[Item], adapters: Sequence[str], as_json: bool) -> int:
-        """Returns the number of failures. `adapters` is one name or two, where "" is the base model."""
-        started, tokens, failures = time.perf_counter(), 0, 0
-        if len(items) == len(adapters) == 1 and not as_json:
-            tokens = self._stream(items[0], adapters[0])
+    def run(self, records: Sequence[PromptRecord], adapters: Sequence[str], as_json: bool) -> int:
+        """Generate from each prompt with each adapter, print the results, and return how many prompts failed.
+
+        `adapters` holds one name, or two to compare. "" is the base model.
+        """
+        started = time.perf_counter()
+        if len(records) == 1 and len(adapters) == 1 and not as_json:
+            tokens = self._run_streamed(records[0], adapters[0])
+            failures = 0
         else:
-            show = self._print_json if as_json else self._print_text
-            for results in self._batched(items, adapters, show):
-                tokens += sum(result.get("generated_tokens", 0) for result in results)
-                failures += any("error" in result for result in results)
+            tokens, failures = self._run_batched(records, adapters, as_json)
         seconds = time.perf_counter() - started
-        failed = f". {failures} of {len(items)} prompts failed" if failures else ""
-        console.print(f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s{failed}", style="dim")
+        summary = f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s"
+        if failures:
+            summary += f". {failures} of {len(records)} prompts failed"
+        console.print(summary, style="dim")
         return failures
 
-    def _records(self, item: Item, adapter: str, **more: Any) -> Iterator[dict[str, Any]]:
-        if self._raw and "messages" not in item:
-            body = {"prompt": item["prompt"]}
-        else:
-            messages = item.get("messages") or [{"role": "user", "content": item.get("prompt")}]
-            body = {"messages": [{"role": "system", "content": self._system}] * (self._system is not None) + messages}
-        parsed = llm.parse_openai(self._service, {**self._parameters, **body, "adapters": adapter, **more})
-        return llm.records(self._service, parsed)
-
-    def _stream(self, item: Item, adapter: str) -> int:
+    def _run_streamed(self, record: PromptRecord, adapter: str) -> int:
+        """Print one reply as it comes, and return its number of tokens."""
+        tokens = 0
         try:
-            for record in self._records(item, adapter, stream=True, stream_options={"include_usage": True}):
-                for choice in record["choices"]:
-                    self._output.out(_printable(llm.text_of(choice)), style=REPLY_STYLE, end="")
+            for update in self._service.stream_updates(self._parse(record, adapter, stream=True)):
+                self._stdout.out(_escape_control_characters(update.delta.text), style=REPLY_STYLE, end="")
+                tokens += 1
         except RequestError as error:
             raise LoadError(str(error)) from None
-        self._output.out()
-        return int(record["usage"]["completion_tokens"])
+        self._stdout.out()
+        return tokens
 
-    def _result(self, item: Item, adapter: str) -> dict[str, Any]:
-        try:
-            (reply,) = self._records(item, adapter)
-        except RequestError as error:
-            return {"generated_text": None, "error": str(error)}
-        (choice,), usage = reply["choices"], reply["usage"]
-        counts = {"prompt_tokens": usage["prompt_tokens"], "generated_tokens": usage["completion_tokens"]}
-        return {"generated_text": llm.text_of(choice), "finish_reason": choice["finish_reason"], **counts}
+    def _run_batched(self, records: Sequence[PromptRecord], adapters: Sequence[str], as_json: bool) -> tuple[int, int]:
+        """Print every prompt's results under a progress bar, and return the numbers of tokens and failed prompts."""
+        print_results = _print_json if as_json else self._print_text
+        progress = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),  # so that what goes to the terminal appears above the bar
+            disable=not console.is_terminal,
+        )
+        tokens = failures = 0
+        with progress:
+            tracked = progress.track(self._results_in_order(records, adapters), len(records), description="Generating")
+            for record, results in zip(records, tracked, strict=True):
+                print_results(record, results)
+                tokens += sum(result.token_count for result in results if isinstance(result, SequenceOutput))
+                if any(isinstance(result, RequestError) for result in results):
+                    failures += 1
+        return tokens, failures
 
-    def _in_order(self, items: Sequence[Item], adapters: Sequence[str]) -> Iterator[list[dict[str, Any]]]:
-        batch = self._service.settings.max_rolling_batch_size
-        pool, pending = ThreadPoolExecutor(2 * batch), deque[list[Future[dict[str, Any]]]]()
+    def _results_in_order(self, records: Sequence[PromptRecord], adapters: Sequence[str]) -> Iterator[list[Result]]:
+        """Yield each prompt's results, one per adapter, while later prompts keep the engine's batch full."""
+        batch_size = self._service.settings.max_rolling_batch_size
+        pool = ThreadPoolExecutor(2 * batch_size)
+        pending: deque[list[Future[Result]]] = deque()
         try:
-            for number, item in enumerate(items, start=1):
-                pending.append([pool.submit(self._result, item, adapter) for adapter in adapters])
-                while len(pending) > (AHEAD * batch if number < len(items) else 0):
+            for record in records:
+                pending.append([pool.submit(self._generate, record, adapter) for adapter in adapters])
+                if len(pending) > MAX_BATCHES_AHEAD * batch_size:
                     yield [future.result() for future in pending.popleft()]
-        finally:  # on Ctrl-C, no thread may be left waiting
+            while pending:
+                yield [future.result() for future in pending.popleft()]
+        finally:  # after Ctrl-C, no thread may be left waiting
             pool.shutdown(wait=False, cancel_futures=True)
             self._service.engine_thread.fail_all(RequestError("Interrupted"))
 
-    def _batched(
-        self, items: Sequence[Item], adapters: Sequence[str], show: Callable[..., None]
-    ) -> Iterator[Sequence[Item]]:
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        # Redirected through the bar, output that goes to the terminal appears above it.
-        bar = Progress(
-            *columns,
-            console=console,
-            transient=True,
-            redirect_stdout=sys.stdout.isatty(),
-            disable=not console.is_terminal,
-        )
-        with bar:
-            for item, results in zip(
-                items, bar.track(self._in_order(items, adapters), len(items), description="Generating"), strict=True
-            ):
-                show(item, results)
-                yield results
+    def _generate(self, record: PromptRecord, adapter: str) -> Result:
+        try:
+            groups = self._service.wait_for_outputs(self._parse(record, adapter))
+        except RequestError as error:
+            return error
+        return groups[0][0]
 
-    def _print_json(self, item: Item, results: Sequence[Item]) -> None:
-        base = {f"base_{key}": value for key, value in results[0].items()} if len(results) > 1 else {}
-        print(json.dumps({**item, **results[-1], **base}), flush=True)
+    def _parse(self, record: PromptRecord, adapter: str, stream: bool = False) -> ParsedRequest:
+        body = {**self._parameters, "adapters": adapter, "stream": stream}
+        if self._skips_template and "messages" not in record:
+            body["prompt"] = record["prompt"]
+        else:
+            messages = record.get("messages") or [{"role": "user", "content": record.get("prompt")}]
+            body["messages"] = self._system_messages + messages
+        return llm.parse_in_process(self._service, body)
 
-    def _print_text(self, item: Item, results: Sequence[Item]) -> None:
-        asked = json.dumps(item["messages"], ensure_ascii=False) if "messages" in item else item["prompt"]
-        texts = [
-            Text(_printable(f"Error: {each['error']}"), "red")
-            if "error" in each
-            else Text(_printable(each["generated_text"]), REPLY_STYLE)
-            for each in results
-        ]
-        self._output.print(Text(_printable(asked), PROMPT_STYLE), soft_wrap=True)
-        if len(texts) == 1:
-            self._output.print(texts[0], end="\n\n", soft_wrap=True)
+    def _print_text(self, record: PromptRecord, results: Sequence[Result]) -> None:
+        """Print a prompt, and below it the reply, or two replies side by side."""
+        prompt = json.dumps(record["messages"], ensure_ascii=False) if "messages" in record else record["prompt"]
+        self._stdout.print(Text(_escape_control_characters(prompt), PROMPT_STYLE), soft_wrap=True)
+        replies = [_styled_reply(result) for result in results]
+        if len(replies) == 1:
+            self._stdout.print(replies[0], end="\n\n", soft_wrap=True)
         else:
             table = Table(*(Column(name, ratio=1, overflow="fold") for name in ("Base", "Adapter")), expand=True)
-            table.add_row(*texts)
-            self._output.print(table)
+            table.add_row(*replies)
+            self._stdout.print(table)
 
 
-def _printable(text: str) -> str:
-    """A model's text must not be able to drive the terminal."""
+def _print_json(record: PromptRecord, results: Sequence[Result]) -> None:
+    """Print a prompt's own keys with its result. In a comparison, the base model's keys are prefixed."""
+    line = {**record, **_json_fields(results[-1])}
+    if len(results) > 1:
+        line |= {f"base_{key}": value for key, value in _json_fields(results[0]).items()}
+    print(json.dumps(line), flush=True)
+
+
+def _json_fields(result: Result) -> dict[str, Any]:
+    if isinstance(result, RequestError):
+        return {"generated_text": None, "error": str(result)}
+    return {
+        "generated_text": result.text,
+        "finish_reason": render_finish_reason(result),
+        "prompt_tokens": result.prompt_length,
+        "generated_tokens": result.token_count,
+    }
+
+
+def _styled_reply(result: Result) -> Text:
+    if isinstance(result, RequestError):
+        return Text(_escape_control_characters(f"Error: {result}"), "red")
+    return Text(_escape_control_characters(result.text), REPLY_STYLE)
+
+
+def _escape_control_characters(text: str) -> str:
+    """Write control characters as escapes, so that a model's text cannot drive the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -28,20 +28,20 @@ from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
 from utilities.api_key import check_api_key
 from utilities.errors import LoadError, RequestError
-from utilities.formats.base import MAX_PROMPTS
 from utilities.formats.parameters import MAX_SEQUENCES, MAX_STOPS
-from utilities.input_processing import ROUTE_FORMATS
+from utilities.formats.registry import ROUTE_FORMATS
+from utilities.formats.request import MAX_PROMPTS
 from utilities.kernels.batch import PAGE_TOKENS
-from utilities.monitoring.request_log import ID_HEADER, RequestRecord
-from utilities.output_formatting import JSON, error_chunk
+from utilities.monitoring.request_log import RequestRecord
+from utilities.output_formatting import JSON, refuse
 from utilities.types import RawRequest, Route
 
 MAX_BODY_BYTES = 64 << 20  # DJL's default
-INTERRUPTED_SECONDS = 3  # whoever presses Ctrl-C is waiting
-LAST_WORDS_SECONDS = 5
-OPEN_TO_ALL = ("/ping", "/health")
+MAX_DRAIN_SECONDS_ON_INTERRUPT = 3  # whoever presses Ctrl-C is waiting
+ERROR_DELIVERY_SECONDS = 5  # after the drain, for unfinished requests to receive their error
+PATHS_WITHOUT_API_KEY = ("/ping", "/health")
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
-GENERATING: dict[str, Route] = {
+GENERATION_ROUTES: dict[str, Route] = {
     "/invocations": "invocations",
     "/v1/chat/completions": "openai",
     "/v1/completions": "openai",
@@ -49,20 +49,18 @@ GENERATING: dict[str, Route] = {
     "/generate": "generate",
     "/generate_stream": "generate_stream",
 }
-
-
 HEALTHY = {"status": "Healthy"}
-OWNER = "djl-llm"
+SERVER_NAME = "djl-llm"
 
 
 def run(service: TextGenerationService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Serve until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM, or until the model fails for good."""
     server = _Server(service)
     try:
         listener.listen(server.config.backlog)
     except OSError as error:  # another server bound it too, and loaded its model first
         raise unusable_port(Address.of(listener).port, error) from error
-    service.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))  # for a supervisor to restart us
+    service.failure.add_done_callback(lambda _: server.request_exit())  # so that a supervisor can restart us
     on_ready()
     server.run([listener])
     if service.failure.done():
@@ -70,77 +68,84 @@ def run(service: TextGenerationService, listener: socket.socket, on_ready: Calla
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, with a shutdown that drains open requests."""
+
     def __init__(self, service: TextGenerationService) -> None:
         super().__init__(uvicorn.Config(create_app(service), log_config=None, log_level="warning"))
         self._service = service
         self._drain_seconds = service.settings.shutdown_timeout
 
+    def request_exit(self) -> None:
+        self.should_exit = True
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
-            self._drain_seconds = min(self._drain_seconds, INTERRUPTED_SECONDS)
+            self._drain_seconds = min(self._drain_seconds, MAX_DRAIN_SECONDS_ON_INTERRUPT)
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """The port closes. Open replies get time to finish, and then an error instead of a cut connection."""
-        closing = RequestError("The server is shutting down", 503)
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.engine_thread.fail_all, closing)
-        self.config.timeout_graceful_shutdown = math.ceil(self._drain_seconds) + LAST_WORDS_SECONDS
+        """Close the port. Open requests get time to finish, and then an error instead of a cut connection."""
+        error = RequestError("The server is shutting down", 503)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.engine_thread.fail_all, error)
+        self.config.timeout_graceful_shutdown = math.ceil(self._drain_seconds) + ERROR_DELIVERY_SECONDS
         await super().shutdown(sockets)
 
 
 def create_app(service: TextGenerationService) -> Starlette:
+    """Return the ASGI application that serves every route from this service."""
+
     async def generate(route: Route, request: Request) -> Response:
-        check_api_key(request.headers)  # before a stranger's body is read
+        check_api_key(request.headers)  # before any of the body is read
         try:
             body = await asyncio.wait_for(_read_body(request), service.settings.request_timeout)
         except asyncio.TimeoutError:
             raise RequestError("The body did not arrive within option.request_timeout", 408) from None
-        return _Generation(service, RawRequest(body, dict(request.headers), route))
+        return _GenerationResponse(service, RawRequest(body, dict(request.headers), route))
 
-    async def describe(description: Any, request: Request) -> Response:
-        if request.url.path not in OPEN_TO_ALL:
+    async def get_document(document: Any, request: Request) -> Response:
+        if request.url.path not in PATHS_WITHOUT_API_KEY:
             check_api_key(request.headers)
-        return Response(json.dumps(description) + "\n", media_type=JSON)
+        return Response(json.dumps(document) + "\n", media_type=JSON)
 
-    async def measure(request: Request) -> Response:
+    async def get_metrics(request: Request) -> Response:
         check_api_key(request.headers)
         return Response(generate_latest(service.metrics.registry), media_type=PROMETHEUS_TEXT)
 
-    async def refuse(request: Request, error: Exception) -> Response:
+    async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            routes = f"POST {', '.join(GENERATING)}; GET {', '.join(described)}, /metrics"
-            error = RequestError(f"{error.detail}. The routes are {routes}", error.status_code)
-        refusal = error if isinstance(error, RequestError) else RequestError("The body was cut short")
-        chunk = error_chunk(refusal, ROUTE_FORMATS[GENERATING.get(request.url.path, "invocations")])
-        record = RequestRecord(service.metrics, request.headers)
-        record.end(chunk.status)
-        return Response(chunk.data, chunk.status, {**chunk.headers, ID_HEADER: record.id})
+            paths = f"POST {', '.join(GENERATION_ROUTES)}; GET {', '.join(documents)}, /metrics"
+            error = RequestError(f"{error.detail}. The routes are {paths}", error.status_code)
+        elif isinstance(error, ClientDisconnect):
+            error = RequestError("The body was cut short")
+        wire_format = ROUTE_FORMATS[GENERATION_ROUTES.get(request.url.path, "invocations")]
+        chunk = refuse(error, wire_format.renderer, RequestRecord(service.metrics, request.headers))
+        return Response(chunk.data, chunk.status, chunk.headers)
 
-    described = {
+    documents = {
         "/ping": HEALTHY,
         "/health": HEALTHY,
         "/info": tgi_info(service),
         "/v1/models": openai_models(service),
     }
+    routes = [
+        routing.Route(path, partial(generate, route), methods=["POST"]) for path, route in GENERATION_ROUTES.items()
+    ]
+    routes += [routing.Route(path, partial(get_document, document)) for path, document in documents.items()]
+    routes.append(routing.Route("/metrics", get_metrics))
     return Starlette(
-        routes=[
-            *(routing.Route(path, partial(generate, route), methods=["POST"]) for path, route in GENERATING.items()),
-            *(routing.Route(path, partial(describe, description)) for path, description in described.items()),
-            routing.Route("/metrics", measure),
-        ],
-        exception_handlers=dict.fromkeys([HTTPException, RequestError, ClientDisconnect], refuse),
+        routes=routes, exception_handlers=dict.fromkeys([HTTPException, RequestError, ClientDisconnect], handle_error)
     )
 
 
-class _Generation(Response):
-    """A reply whose status comes with its first chunk. A client that hangs up, streaming or not, cancels it."""
+class _GenerationResponse(Response):
+    """A response whose status comes with its first chunk. A client that hangs up cancels it, streaming or not."""
 
-    def __init__(self, service: TextGenerationService, call: RawRequest) -> None:
+    def __init__(self, service: TextGenerationService, raw_request: RawRequest) -> None:
         super().__init__()
-        self._start = partial(service.submit, call)
+        self._submit = partial(service.submit, raw_request)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        replying = asyncio.ensure_future(self._reply(send))
+        replying = asyncio.ensure_future(self._send_chunks(send))
         hung_up = asyncio.ensure_future(receive())  # the body is read, so the next message is the disconnect
         try:
             await asyncio.wait([replying, hung_up], return_when=asyncio.FIRST_COMPLETED)
@@ -150,13 +155,15 @@ class _Generation(Response):
             replying.cancel()
             hung_up.cancel()
 
-    async def _reply(self, send: Send) -> None:
+    async def _send_chunks(self, send: Send) -> None:
         started = False
-        async with aclosing(stream_chunks(self._start)) as chunks:
+        async with aclosing(stream_chunks(self._submit)) as chunks:
             async for chunk in chunks:
                 body = chunk.data.encode()
                 if not started:
-                    headers = {**chunk.headers, "Content-Length": str(len(body))} if chunk.last else chunk.headers
+                    headers = dict(chunk.headers)
+                    if chunk.last:
+                        headers["Content-Length"] = str(len(body))
                     raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
                     await send({"type": "http.response.start", "status": chunk.status, "headers": raw_headers})
                     started = True
@@ -164,26 +171,35 @@ class _Generation(Response):
 
 
 async def _read_body(request: Request) -> bytes:
-    def check(size: int) -> None:
+    """Return the body. One that is too large is refused as soon as its header or its bytes show that."""
+
+    def check_size(size: int) -> None:
         if size > MAX_BODY_BYTES:
             raise RequestError(f"The body has at least {size} bytes, and the limit is {MAX_BODY_BYTES}", 413)
 
-    check(int(request.headers.get("content-length", 0)))
+    check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for part in request.stream():
         body += part
-        check(len(body))
+        check_size(len(body))
     return bytes(body)
 
 
 def openai_models(service: TextGenerationService) -> dict[str, Any]:
-    model = {"id": service.settings.model_name, "object": "model", "created": int(time.time()), "owned_by": OWNER}
-    model |= {"max_model_len": service.engine.capacity.context}
+    """Return the body of /v1/models: the base model, and each adapter as a model of its own."""
+    model = {
+        "id": service.settings.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": SERVER_NAME,
+        "max_model_len": service.engine.capacity.context,
+    }
     adapters = [model | {"id": name, "parent": model["id"]} for name in service.adapters.names]
     return {"object": "list", "data": [model, *adapters]}
 
 
 def tgi_info(service: TextGenerationService) -> dict[str, Any]:
+    """Return the body of /info, from which TGI's clients read the limits."""
     capacity = service.engine.capacity
     return {
         "model_id": service.settings.model_name,
@@ -199,5 +215,5 @@ def tgi_info(service: TextGenerationService) -> dict[str, Any]:
         "max_batch_total_tokens": capacity.pages * PAGE_TOKENS,
         "max_batch_size": capacity.sequences,
         "max_client_batch_size": MAX_PROMPTS,
-        "router": OWNER,
+        "router": SERVER_NAME,
     }

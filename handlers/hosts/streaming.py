@@ -1,4 +1,4 @@
-"""Carry a reply's chunks from the engine's thread to an event loop."""
+"""Carry a response's chunks from the delivery thread to an event loop."""
 
 from __future__ import annotations
 
@@ -8,24 +8,31 @@ from concurrent.futures import ThreadPoolExecutor
 
 from utilities.types import Cancel, Chunk, Send
 
-# More than asyncio's own, since requests for an adapter that is loading wait in them.
-_STARTERS = ThreadPoolExecutor(256, thread_name_prefix="start")
+# More threads than asyncio's own executor has, because a request for an adapter that is still loading waits in one.
+_SUBMIT_POOL = ThreadPoolExecutor(256, thread_name_prefix="submit")
 
 
-async def stream_chunks(start: Callable[[Send], Cancel]) -> AsyncGenerator[Chunk, None]:
-    """Yields up to the last chunk. A reader that leaves early cancels the work."""
+async def stream_chunks(submit: Callable[[Send], Cancel]) -> AsyncGenerator[Chunk, None]:
+    """Submit a request and yield its chunks, up to the last. A reader that leaves early cancels the request."""
     loop = asyncio.get_running_loop()
     queue: asyncio.Queue[Chunk] = asyncio.Queue()
 
     def send(chunk: Chunk) -> None:
         loop.call_soon_threadsafe(queue.put_nowait, chunk)
 
-    # Off the loop, so that tokenizing a long prompt does not stall other streams.
-    starting = loop.run_in_executor(_STARTERS, start, send)
+    # Submit off the loop, so that tokenizing a long prompt does not stall other streams.
+    submission = loop.run_in_executor(_SUBMIT_POOL, submit, send)
     try:
-        await asyncio.shield(starting)
-        while not (chunk := await queue.get()).last:
+        await asyncio.shield(submission)
+        while True:
+            chunk = await queue.get()
             yield chunk
-        yield chunk
+            if chunk.last:
+                return
     finally:
-        starting.add_done_callback(lambda started: started.result()())
+        submission.add_done_callback(_cancel_request)  # the reader may leave before the submission has finished
+
+
+def _cancel_request(submission: asyncio.Future[Cancel]) -> None:
+    cancel = submission.result()
+    cancel()

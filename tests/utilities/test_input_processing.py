@@ -6,10 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.driving import chunks_for, load
+from utilities.errors import RequestError
 from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
 from utilities.formats.lmi import LmiParameters
-from utilities.input_processing import ROUTE_FORMATS, read_body
+from utilities.formats.registry import ROUTE_FORMATS
+from utilities.input_processing import read_body
 from utilities.types import RawRequest
 
 BODY = '{"inputs": "café"}'
@@ -53,17 +55,31 @@ BODIES = (
         (BODY.encode(), "Application/JSON; charset=UTF-8"),
         (BODY.encode(), "application/x-www-form-urlencoded"),
         (BODY.encode(), "text/plain;charset=ISO-8859-1"),
-        (BODY.encode("latin-1"), "application/json; charset=iso-8859-1"),
         (codecs.BOM_UTF8 + BODY.encode() + b"\r\n", "application/json"),
         (BODY.encode("utf-16"), "application/json"),
         (BODY.encode("utf-16-le"), "application/json; charset=utf-16le"),
         ("café".encode(), "application/x-text"),
         ("café".encode("utf-8-sig"), "text/plain"),
+        ("café".encode("utf-16"), "application/x-text; charset=utf-16"),
     ],
 )
 def test_ordinary_bodies_read_the_same(body, content_type):
-    call = RawRequest(body, {"content-type": content_type} if content_type else {})
-    assert read_body(call) in ("café", {"inputs": "café"})
+    raw_request = RawRequest(body, {"content-type": content_type} if content_type else {})
+    assert read_body(raw_request) in ("café", {"inputs": "café"})
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type"),
+    [
+        (BODY.encode("latin-1"), "application/json; charset=iso-8859-1"),
+        ("café".encode("cp1252"), "text/plain"),
+        ("你好".encode("utf-16-le"), "application/x-text; charset=utf-16le"),  # these bytes are valid UTF-8 too
+    ],
+)
+def test_a_body_that_could_be_misread_is_refused_with_the_remedy(body, content_type):
+    with pytest.raises(RequestError, match="Send UTF-8") as refusal:
+        read_body(RawRequest(body, {"content-type": content_type}))
+    assert refusal.value.status == 400
 
 
 @settings(max_examples=1000)
@@ -116,7 +132,7 @@ def test_every_parameter_reaches_the_sampler():
 
 def test_jumpstarts_other_reply_shape(tiny_mpt, mpt_service):
     service, body = load(tiny_mpt, jumpstart_reply="generated_texts"), {"text_inputs": ["a", "b"], "n": 2, "seed": 1}
-    nested, flat = (json.loads(chunks_for(each, body)[0].data) for each in (mpt_service, service))
+    nested, flat = (json.loads(chunks_for(host, body)[0].data) for host in (mpt_service, service))
     assert flat == {"generated_texts": [sequence["generated_text"] for prompt in nested for sequence in prompt]}
     (bare,) = chunks_for(service, b"a", {"content-type": "application/x-text"})
     assert list(json.loads(bare.data)) == ["generated_text"]

@@ -73,8 +73,8 @@ def test_streams_go_on_while_a_prompt_is_tokenized(mpt_service, monkeypatch):
     )
 
     async def status(prompt):
-        call = RawRequest(json.dumps({"inputs": prompt}).encode())
-        return [chunk.status async for chunk in stream_chunks(partial(mpt_service.submit, call))]
+        raw_request = RawRequest(json.dumps({"inputs": prompt}).encode())
+        return [chunk.status async for chunk in stream_chunks(partial(mpt_service.submit, raw_request))]
 
     async def one_beside_the_other():
         slow = asyncio.ensure_future(status("slow"))

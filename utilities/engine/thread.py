@@ -1,9 +1,10 @@
-"""Run the engine on a thread of its own, fed from any other."""
+"""Run the engine on a thread of its own, take requests from any thread, and deliver the results on another."""
 
 from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -15,112 +16,137 @@ from utilities.types import Event, Failed, Request
 
 logger = logging.getLogger(__name__)
 
-STUCK_SECONDS = 2
+JOIN_SECONDS = 2
 LIMIT_OPTIONS = "option.max_rolling_batch_size plus option.max_queued_requests"
 
-Listener: TypeAlias = Callable[[Event], None]
+Listener: TypeAlias = Callable[[Event, float], None]  # takes an event, and the `time.monotonic()` at which it happened
 
 
 class EngineThread:
-    """Listeners are called on the engine's thread, between steps, so they must not block."""
+    """Owns the engine's thread and the delivery thread.
+
+    The engine's thread does nothing with a step's events but put them on a queue, all at once. The delivery thread
+    calls the listeners, one at a time and in order. A slow listener therefore delays other replies, but never a step.
+    A sequence counts against the queue's limit until its last event is delivered, which bounds the backlog.
+    """
 
     def __init__(self, engine: Engine, max_queued: int) -> None:
         self._engine = engine
-        self._limit = engine.capacity.sequences + max_queued
+        self._max_sequences = engine.capacity.sequences + max_queued
         self._listeners: dict[Request, Listener] = {}
-        self._admission = threading.RLock()  # also held to deliver, which `abandon` does from another thread
-        self._refusal: RequestError | None = None  # what every new request gets
-        self._abandoned = False
-        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        self._admission_lock = threading.Lock()
+        self._refusal: RequestError | None = None  # once set, every new request gets this error
+        self._is_abandoned = False
+        # On either queue, None tells the thread that reads it to end.
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._events: SimpleQueue[tuple[Sequence[Event], float] | None] = SimpleQueue()
+        self._engine_thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
+        self._delivery_thread = threading.Thread(target=self._run_delivery, name="delivery", daemon=True)
+        self._engine_thread.start()
+        self._delivery_thread.start()
 
     def check_room(self, sequences: int) -> None:
-        """Also for callers, to refuse before any work is spent."""
+        """Raise if this many sequences would be refused. Callers use it to refuse before they spend any work."""
         if self._refusal:
             raise RequestError(str(self._refusal), self._refusal.status)
-        if sequences > self._limit:
-            raise RequestError(
-                f"The request needs {sequences} sequences, and the limit is {self._limit} ({LIMIT_OPTIONS})"
-            )
-        if (held := len(self._listeners)) + sequences > self._limit:
-            raise RequestError(
-                f"The server has {held} sequences, and its limit is {self._limit} ({LIMIT_OPTIONS})", 429
-            )
+        limit = f"{self._max_sequences} ({LIMIT_OPTIONS})"
+        if sequences > self._max_sequences:
+            raise RequestError(f"The request needs {sequences} sequences, and the limit is {limit}")
+        admitted = len(self._listeners)
+        if admitted + sequences > self._max_sequences:
+            raise RequestError(f"The server has {admitted} sequences, and its limit is {limit}", 429)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
-        """All of them are admitted, or none."""
-        with self._admission:
+        """Admit all of these requests, or raise and admit none."""
+        with self._admission_lock:
             self.check_room(len(requests))
             self._listeners.update(dict.fromkeys(requests, listener))
-            self._inbox.put(partial(self._add, requests))
+            self._commands.put(partial(self._add_to_engine, requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(partial(self._remove, requests))
+        """Stop these requests, and drop their events that are still queued.
+
+        It takes no lock, because the garbage collector can call it at any point, by closing an unread stream.
+        """
+        self._commands.put(partial(self._remove_from_engine, requests))
+        for request in requests:
+            self._listeners.pop(request, None)
 
     def fail_all(self, error: RequestError) -> None:
-        """Now, and from now on."""
-        with self._admission:
+        """Fail every open request with this error after the current step, and refuse all later ones."""
+        with self._admission_lock:
             self._refusal = error
-            self._inbox.put(partial(self._fail_all, error))
+            self._commands.put(partial(self._fail_engine_requests, error))
 
     def abandon(self, error: RequestError) -> None:
-        """Likewise, but without waiting for a step that may never end."""
+        """Do as `fail_all` does, but without waiting for the current step, which may never end."""
         logger.error("%s", error)
-        with self._admission:
-            self._refusal, self._abandoned = error, True
-            for request in list(self._listeners):
-                self._deliver(Failed(request, error))
+        with self._admission_lock:
+            self._refusal = error
+            self._is_abandoned = True
+            self._hand_over([Failed(request, error) for request in list(self._listeners)])
 
     def stop(self) -> None:
-        """Wait for the current step. Python must not unmap the weights under it when the process ends."""
-        self._inbox.put(None)
-        self._thread.join(STUCK_SECONDS)
-        while self._thread.is_alive() and not self._abandoned:
-            self._thread.join(STUCK_SECONDS)
+        """End both threads. It waits for the current step, since Python must not unmap the weights under it."""
+        self._commands.put(None)
+        self._engine_thread.join(JOIN_SECONDS)
+        while self._engine_thread.is_alive() and not self._is_abandoned:
+            self._engine_thread.join(JOIN_SECONDS)
+        self._events.put(None)
+        if threading.current_thread() is not self._delivery_thread:  # a finalizer may run on any thread
+            self._delivery_thread.join(JOIN_SECONDS)
 
-    def _run(self) -> None:
+    def _hand_over(self, events: Sequence[Event]) -> None:
+        if events:
+            self._events.put((events, time.monotonic()))
+
+    # These run on the engine's thread.
+
+    def _run_engine(self) -> None:
         while True:
-            while self._engine.idle or not self._inbox.empty():
-                command = self._inbox.get()
+            while self._engine.idle or not self._commands.empty():
+                command = self._commands.get()
                 if command is None:
                     return
                 command()
             try:
-                events = self._engine.step()
-            except Exception as error:  # outside any one request's work, so there is no telling whose fault it is
-                self._engine.reset_prefix_cache()
-                self._fail_all(as_request_error(error, may_quote_a_prompt=False))
-                continue
-            with self._admission:
-                for event in events:
-                    self._deliver(event)
+                self._hand_over(self._engine.step())
+            except Exception as error:  # it was outside any one request's work, so all of them fail
+                self._engine.reset_prefix_cache()  # some cached pages may never have been written
+                self._fail_engine_requests(as_request_error(error, may_quote_a_prompt=False))
 
-    def _add(self, requests: Sequence[Request]) -> None:
+    def _add_to_engine(self, requests: Sequence[Request]) -> None:
         for request in requests:
             try:
                 self._engine.add(request)
             except Exception as error:
-                self._deliver(Failed(request, as_request_error(error)))
+                self._hand_over([Failed(request, as_request_error(error))])
 
-    def _remove(self, requests: Sequence[Request]) -> None:
+    def _remove_from_engine(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._engine.remove(request)
-            self._listeners.pop(request, None)
 
-    def _fail_all(self, error: RequestError) -> None:
-        for request in self._engine.requests:
-            self._engine.remove(request)
-            self._deliver(Failed(request, error))
+    def _fail_engine_requests(self, error: RequestError) -> None:
+        requests = self._engine.requests
+        self._remove_from_engine(requests)
+        self._hand_over([Failed(request, error) for request in requests])
 
-    def _deliver(self, event: Event) -> None:
-        listener = self._listeners.get(event.request)
+    # These run on the delivery thread.
+
+    def _run_delivery(self) -> None:
+        for events, step_time in iter(self._events.get, None):
+            for event in events:
+                self._deliver(event, step_time)
+
+    def _deliver(self, event: Event, step_time: float) -> None:
+        if isinstance(event, Failed) or event.finish_reason:
+            listener = self._listeners.pop(event.request, None)
+        else:
+            listener = self._listeners.get(event.request)
         if listener is None:
             return
-        if isinstance(event, Failed) or event.finish_reason:
-            self._listeners.pop(event.request, None)
         try:
-            listener(event)
+            listener(event, step_time)
         except Exception as error:
             log_failure("Dropping a request whose reply could not be delivered", error)
-            self._remove([event.request])
+            self.cancel([event.request])

@@ -1,1 +1,4 @@
-"""Request formats. Each parses a body into an `ParsedRequest` and renders what the engine makes of it."""
+"""The wire formats. Each is a parser and a renderer, and registry.py lists them all.
+
+body --parser--> ParsedRequest --engine--> tokens --outputs.py--> deltas --Renderer--> JSON records
+"""

@@ -1,29 +1,32 @@
-"""OpenAI's chat completions: `messages`, with tools and response formats."""
+"""OpenAI's chat completions format: `messages`, with tools and response formats."""
 
 from __future__ import annotations
 
 import reprlib
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import Field
 
 from utilities.errors import RequestError
-from utilities.formats.base import ModelInfo, Prompt, SequenceOutput
-from utilities.formats.messages import Conversation, reply_in, with_turn_stops
-from utilities.formats.openai import FINISH_REASONS, OpenAiParameters, OpenAiRequest
+from utilities.formats.base import Format
+from utilities.formats.messages import Conversation, with_turn_stops
+from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_finish_reason
+from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formats.parameters import Integer
-from utilities.formats.structured_output import grammar_of, rule_of
+from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
+from utilities.formats.structured_output import compile_response_format, response_format_rule
+from utilities.text.grammar import Grammar
 from utilities.text.tool_calls import (
     TAGGED,
     Tool,
     ToolCall,
+    ToolCallDelta,
     ToolFormat,
     ToolParser,
     detect_tool_format,
-    in_plain_messages,
+    inline_tools,
 )
 from utilities.types import Route, Token
 
@@ -38,96 +41,52 @@ class ChatParameters(OpenAiParameters):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChatRequest(OpenAiRequest):
-    ID_PREFIX = "chatcmpl-"
-    REPLY_OBJECT = "chat.completion"
-    CHUNK_OBJECT = "chat.completion.chunk"
+def parse_chat(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    chat_template, vocabulary = model_info.chat_template, model_info.vocabulary
+    parameters = with_turn_stops(ChatParameters.parse(body), chat_template)
+    native_tool_format = detect_tool_format(chat_template.source(with_tools=bool(parameters.tools)))
+    tool_parser = _build_tool_parser(parameters, native_tool_format or TAGGED)
+    parameters.refuse_unsupported()
 
-    default_new_tokens: int | None = None
-    tool_parser: ToolParser | None
-    streamed: dict[int, tuple[str, list[ToolCall]]] = field(default_factory=dict)  # what each choice has sent so far
+    messages = [message.for_template() for message in parameters.messages]
+    tools = [tool.for_template() for tool in parameters.tools] if tool_parser else []
+    if native_tool_format is None:
+        messages = inline_tools(messages, tools)
+        tools = []
+    text = chat_template.render(messages, "messages", tools, parameters.chat_template_kwargs)
 
-    @classmethod
-    def _parse(cls, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ChatRequest:
-        chat, vocabulary = model_info.chat, model_info.vocabulary
-        parameters = with_turn_stops(ChatParameters.parse(body), chat)
-        native = detect_tool_format(chat.template(with_tools=bool(parameters.tools)))
-        tool_parser = _tool_parser(parameters, native or TAGGED)
-        messages = [message.for_template() for message in parameters.messages]
-        tools = [tool.for_template() for tool in parameters.tools] if tool_parser else []
-        if native is None:
-            messages, tools = in_plain_messages(messages, tools), []
-        if tool_parser:
-            markers = (tool_parser.tool_format.opening, tool_parser.tool_format.closing)
-            fields = "tools or response_format" if tool_parser.reply_rule else "tools"
-            grammar = vocabulary.grammars.compile(tool_parser.lark(vocabulary.grammars), fields, markers)
-        return cls(
-            **cls._common_fields(parameters, model_info),
-            prompts=[
-                Prompt(
-                    chat.render(messages, "messages", tools, parameters.chat_template_kwargs), chat.has_special_tokens
-                )
-            ],
-            prompt_field="messages",
-            logprobs=parameters.top_logprobs if parameters.logprobs or parameters.top_logprobs else None,
-            grammar=grammar if tool_parser else grammar_of(parameters.response_format, "response_format", vocabulary),
-            tool_parser=tool_parser,
-        )
-
-    @property
-    def is_wholly_structured(self) -> bool:
-        return self.tool_parser is None or self.tool_parser.required or self.tool_parser.reply_rule is not None
-
-    def _choice(self, output: SequenceOutput) -> dict[str, Any]:
-        content, calls = self._read(output)
-        message: dict[str, Any] = {"role": "assistant", "content": content}
-        if calls:
-            message |= {"content": content or None, "tool_calls": [_new_call(call) for call in calls]}
-        return {"message": message, "logprobs": self._logprobs(output.tokens), "finish_reason": _reason(output, calls)}
-
-    def _streamed_choices(self, index: int, output: SequenceOutput) -> list[dict[str, Any]]:
-        content, calls = self._read(output)
-        # The role comes alone: OpenAI's client counts the log-probabilities of a choice's first chunk twice.
-        choices = [] if index in self.streamed else [_chunk({"role": "assistant", "content": ""})]
-        delta: dict[str, Any] = {}
-        sent_content, sent_calls = self.streamed.get(index, ("", []))
-        self.streamed[index] = content, calls
-        if content != sent_content:
-            delta["content"] = content[len(sent_content) :]
-        if calls != sent_calls:
-            delta["tool_calls"] = [
-                {"index": number, "function": {"arguments": call.arguments[len(sent.arguments) :]}}
-                for number, (sent, call) in enumerate(zip(sent_calls, calls, strict=False))
-                if call != sent
-            ] + [{"index": number, **_new_call(call)} for number, call in enumerate(calls) if number >= len(sent_calls)]
-        logprobs = self._logprobs(output.tokens[-1:])
-        choices += [_chunk(delta, logprobs)] if delta or logprobs else []
-        return [*choices, _chunk({}, finish_reason=_reason(output, calls))] if output.finish_reason else choices
-
-    def _read(self, output: SequenceOutput) -> tuple[str, list[ToolCall]]:
-        if self.tool_parser is None:
-            return reply_in(output), []
-        return self.tool_parser.read(reply_in(output), output.finish_reason)
-
-    def _logprobs(self, tokens: Sequence[Token]) -> dict[str, Any] | None:
-        def entry(token: Token) -> dict[str, Any]:
-            exact = self.model_info.vocabulary.token_bytes(token.id)
-            return {"token": exact.decode(errors="replace"), "logprob": token.logprob, "bytes": list(exact)}
-
-        if self.logprobs is None:
-            return None
-        return {"content": [{**entry(token), "top_logprobs": list(map(entry, token.top_logprobs))} for token in tokens]}
+    grammar: Grammar | None
+    if tool_parser:
+        grammar = tool_parser.compile_grammar(vocabulary.grammars)
+    else:
+        grammar = compile_response_format(parameters.response_format, "response_format", vocabulary)
+    wants_logprobs = parameters.logprobs or parameters.top_logprobs > 0
+    return ParsedRequest(
+        prompts=[Prompt(text, chat_template.has_special_tokens)],
+        parameters=parameters.with_sampling_by_default(),
+        default_new_tokens=None,
+        keep_stop_string=bool(parameters.include_stop_str_in_output),
+        logprobs=parameters.top_logprobs if wants_logprobs else None,
+        grammar=grammar,
+        is_chat_turn=True,
+        tool_parser=tool_parser,
+        framing=parameters.framing(model_info.settings),
+        prompt_field="messages",
+        ignored=parameters.ignored_keys,
+    )
 
 
-def _tool_parser(parameters: ChatParameters, tool_format: ToolFormat) -> ToolParser | None:
-    choice, functions = parameters.tool_choice, [tool.function for tool in parameters.tools]
+def _build_tool_parser(parameters: ChatParameters, tool_format: ToolFormat) -> ToolParser | None:
+    """Return the parser for the calls that `tool_choice` allows, or None if it allows none."""
+    choice = parameters.tool_choice
+    functions = [tool.function for tool in parameters.tools]
     if choice == "none" or (choice == "auto" and not functions):
         return None
-    named = isinstance(choice, dict) and isinstance(choice.get("function"), dict)
-    if named:
+    names_a_function = isinstance(choice, dict) and isinstance(choice.get("function"), dict)
+    if names_a_function:
         functions = [function for function in functions if function.name == choice["function"].get("name")]
-    if not (functions and (named or choice in ("auto", "required"))):
+    is_known_choice = names_a_function or choice in ("auto", "required")
+    if not (is_known_choice and functions):
         raise RequestError(
             f"tool_choice: should be none, auto, required or a function, with that in tools, got {reprlib.repr(choice)}"
         )
@@ -135,18 +94,81 @@ def _tool_parser(parameters: ChatParameters, tool_format: ToolFormat) -> ToolPar
         tool_format,
         functions,
         required=choice != "auto",
-        several=parameters.parallel_tool_calls and not named,
-        reply_rule=rule_of(parameters.response_format, "response_format"),
+        parallel=parameters.parallel_tool_calls and not names_a_function,
+        reply_rule=response_format_rule(parameters.response_format, "response_format"),
     )
 
 
-def _chunk(delta: dict[str, Any], logprobs: Any = None, finish_reason: str | None = None) -> dict[str, Any]:
-    return {"delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
+class ChatRenderer(OpenAiRenderer):
+    """Writes each sequence as the assistant's message, or as a stream of changes to it."""
+
+    ID_PREFIX = "chatcmpl-"
+    REPLY_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def render_logprobs(self, output: SequenceOutput) -> dict[str, Any] | None:
+        return self._render_token_logprobs(output.tokens)
+
+    def _render_choice(self, output: SequenceOutput) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": output.text}
+        if reasoning := output.reasoning:
+            message["reasoning_content"] = reasoning
+        if tool_calls := output.tool_calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [render_tool_call(call) for call in tool_calls]
+        return {
+            "message": message,
+            "logprobs": self.render_logprobs(output),
+            "finish_reason": render_finish_reason(output),
+        }
+
+    def _render_streamed_choices(self, output: SequenceOutput, delta: Delta) -> list[dict[str, Any]]:
+        choices = []
+        # The role comes in a chunk of its own, because OpenAI's client counts a first chunk's log-probabilities twice.
+        if output.token_count == 1:
+            choices.append(_streamed_choice({"role": "assistant", "content": ""}))
+        changes: dict[str, Any] = {}
+        if delta.reasoning:
+            changes["reasoning_content"] = delta.reasoning
+        if delta.text:
+            changes["content"] = delta.text
+        if delta.tool_calls:
+            changes["tool_calls"] = [_render_tool_call_delta(part) for part in delta.tool_calls]
+        logprobs = self._render_token_logprobs([delta.token])
+        if changes or logprobs:
+            choices.append(_streamed_choice(changes, logprobs))
+        if delta.finish_reason:
+            choices.append(_streamed_choice({}, finish_reason=render_finish_reason(output)))
+        return choices
+
+    def _render_token_logprobs(self, tokens: Sequence[Token]) -> dict[str, Any] | None:
+        if self.parsed.logprobs is None:
+            return None
+        content = [
+            {**self._render_token(token), "top_logprobs": [self._render_token(top) for top in token.top_logprobs]}
+            for token in tokens
+        ]
+        return {"content": content}
+
+    def _render_token(self, token: Token) -> dict[str, Any]:
+        token_bytes = self.model_info.vocabulary.token_bytes(token.id)
+        return {"token": token_bytes.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token_bytes)}
 
 
-def _new_call(call: ToolCall) -> dict[str, Any]:
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
+def render_tool_call(call: ToolCall) -> dict[str, Any]:
+    """Return a call as OpenAI writes it, with a new id."""
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
 
 
-def _reason(output: SequenceOutput, calls: Sequence[ToolCall]) -> str | None:
-    return "tool_calls" if calls and output.finish_reason == "eos_token" else FINISH_REASONS[output.finish_reason]
+def _render_tool_call_delta(part: ToolCallDelta) -> dict[str, Any]:
+    if part.name is None:
+        return {"index": part.call_index, "function": {"arguments": part.arguments}}
+    return {"index": part.call_index, **render_tool_call(ToolCall(part.name, part.arguments))}
+
+
+def _streamed_choice(changes: dict[str, Any], logprobs: Any = None, finish_reason: str | None = None) -> dict[str, Any]:
+    return {"delta": changes, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+CHAT = Format(parse_chat, ChatRenderer)

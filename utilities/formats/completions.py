@@ -1,21 +1,24 @@
-"""OpenAI's completions: `prompt`, as text or as token ids."""
+"""OpenAI's completions format: `prompt`, as text or as token ids."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from pydantic import Field
 
 from utilities.errors import RequestError
-from utilities.formats.base import ModelInfo, Prompt, SequenceOutput, listed_prompts, prompts_in
-from utilities.formats.openai import FINISH_REASONS, OpenAiParameters, OpenAiRequest
+from utilities.formats.base import Format
+from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_finish_reason
+from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formats.parameters import Integer
-from utilities.formats.structured_output import grammar_of
+from utilities.formats.request import ModelInfo, ParsedRequest, Prompt, check_prompt_count, parse_prompts
+from utilities.formats.structured_output import compile_response_format
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Route, Token
+
+DEFAULT_NEW_TOKENS = 16
 
 
 class CompletionParameters(OpenAiParameters):
@@ -23,76 +26,100 @@ class CompletionParameters(OpenAiParameters):
     echo: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class CompletionRequest(OpenAiRequest):
-    ID_PREFIX = "cmpl-"
-    REPLY_OBJECT = CHUNK_OBJECT = "text_completion"
-
-    default_new_tokens: int | None = 16
-    echo: bool
-
-    @classmethod
-    def _parse(cls, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> CompletionRequest:
-        parameters = CompletionParameters.parse({key: body[key] for key in body if key != "prompt"})
-        return cls(
-            **cls._common_fields(parameters, model_info),
-            prompts=_prompts(body.get("prompt"), model_info.vocabulary),
-            prompt_field="prompt",
-            logprobs=parameters.logprobs,
-            scores_prompts=parameters.echo and parameters.logprobs is not None,
-            grammar=grammar_of(parameters.response_format, "response_format", model_info.vocabulary),
-            echo=parameters.echo,
-        )
-
-    def _choice(self, output: SequenceOutput) -> dict[str, Any]:
-        return self._part(output, output.shown(self.echo), [*output.prompt_tokens, *output.tokens])
-
-    def _streamed_choices(self, index: int, output: SequenceOutput) -> list[dict[str, Any]]:
-        if len(output.tokens) == 1:
-            return [self._choice(output)]
-        token = output.tokens[-1]
-        offset = len(output.shown(self.echo)) - len(token.text)
-        has_news = token.text or output.finish_reason or self.logprobs is not None
-        return [self._part(output, token.text, [token], offset)] if has_news else []
-
-    def _part(self, output: SequenceOutput, text: str, tokens: Sequence[Token], offset: int = 0) -> dict[str, Any]:
-        part = {"text": text, "logprobs": None, "finish_reason": FINISH_REASONS[output.finish_reason]}
-        if self.logprobs is None:
-            return part
-        spellings = [self._spelling(token) for token in tokens]
-        # Counted in the tokens' own texts, which unlike the released text are never held back.
-        lengths = [len(self.model_info.vocabulary.spell(token.id)) for token in tokens]
-        logprobs = {
-            "tokens": spellings,
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [self._ranked(token) for token in tokens],
-            "text_offset": list(accumulate(lengths[:-1], initial=offset)),
-        }
-        return {**part, "logprobs": logprobs}
-
-    def _ranked(self, token: Token) -> dict[str, float | None] | None:
-        """As at OpenAI, the chosen token is always among them. A prompt's first token has no probability."""
-        return (
-            None
-            if token.logprob is None
-            else {self._spelling(each): each.logprob for each in (*token.top_logprobs, token)}
-        )
-
-    def _spelling(self, token: Token) -> str:
-        exact = self.model_info.vocabulary.token_bytes(token.id)
-        try:
-            return exact.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in exact)
+def parse_completion(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    parameters = CompletionParameters.parse({key: value for key, value in body.items() if key != "prompt"})
+    parameters.refuse_unsupported()
+    return ParsedRequest(
+        prompts=_parse_text_or_token_ids(body.get("prompt"), model_info.vocabulary),
+        parameters=parameters.with_sampling_by_default(),
+        default_new_tokens=DEFAULT_NEW_TOKENS,
+        keep_stop_string=bool(parameters.include_stop_str_in_output),
+        logprobs=parameters.logprobs,
+        scores_prompts=parameters.echo and parameters.logprobs is not None,
+        grammar=compile_response_format(parameters.response_format, "response_format", model_info.vocabulary),
+        framing=parameters.framing(model_info.settings),
+        echo_prompt=parameters.echo,
+        prompt_field="prompt",
+        ignored=parameters.ignored_keys,
+    )
 
 
-def _prompts(value: Any, vocabulary: Vocabulary) -> list[Prompt]:
-    if not (isinstance(value, list) and value and isinstance(value[0], int | list)):
-        return prompts_in(value, "prompt")
-    prompts = listed_prompts(value if isinstance(value[0], list) else [value], "prompt")
-    for ids in prompts:  # no loop in Python, and no decoding under the GIL, since these may be millions
+def _parse_text_or_token_ids(value: Any, vocabulary: Vocabulary) -> list[Prompt]:
+    """Parse `prompt`, which is a string, a list of token ids, or a list of either.
+
+    There may be millions of ids, so they are checked without a loop in Python, and decoded without the GIL.
+    """
+    holds_token_ids = isinstance(value, list) and value and isinstance(value[0], int | list)
+    if not holds_token_ids:
+        return parse_prompts(value, "prompt")
+    id_lists = value if isinstance(value[0], list) else [value]
+    check_prompt_count(id_lists, "prompt")
+    for ids in id_lists:
         are_integers = isinstance(ids, list) and set(map(type, ids)) <= {int}
         if not (are_integers and min(ids, default=0) >= 0 and max(ids, default=0) < vocabulary.size):
             raise RequestError(f"prompt: should be text, or lists of token ids from 0 to {vocabulary.size - 1}")
-    texts = vocabulary.backend.decode_batch(prompts, skip_special_tokens=False)
-    return [Prompt(text, token_ids=tuple(ids)) for text, ids in zip(texts, prompts, strict=True)]
+    texts = vocabulary.backend.decode_batch(id_lists, skip_special_tokens=False)
+    return [Prompt(text, token_ids=tuple(ids)) for text, ids in zip(texts, id_lists, strict=True)]
+
+
+class CompletionRenderer(OpenAiRenderer):
+    """Writes each sequence as `text`. A streamed choice has the same shape as a whole one."""
+
+    ID_PREFIX = "cmpl-"
+    REPLY_OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, parsed: ParsedRequest, model_info: ModelInfo, request_id: str) -> None:
+        super().__init__(parsed, model_info, request_id)
+        self._streamed_lengths: dict[int, int] = {}  # the characters sent so far, by the sequence's index
+
+    def render_logprobs(self, output: SequenceOutput) -> dict[str, Any] | None:
+        return self._render_token_logprobs([*output.prompt_tokens, *output.tokens], text_offset=0)
+
+    def _render_choice(self, output: SequenceOutput) -> dict[str, Any]:
+        return {
+            "text": output.raw_text(self.parsed.echo_prompt),
+            "logprobs": self.render_logprobs(output),
+            "finish_reason": render_finish_reason(output),
+        }
+
+    def _render_streamed_choices(self, output: SequenceOutput, delta: Delta) -> list[dict[str, Any]]:
+        if output.token_count == 1:  # the first chunk also carries the echoed prompt
+            choice = self._render_choice(output)
+            self._streamed_lengths[output.index] = len(choice["text"])
+            return [choice]
+        text = delta.token.text
+        logprobs = self._render_token_logprobs([delta.token], text_offset=self._streamed_lengths[output.index])
+        self._streamed_lengths[output.index] += len(text)
+        if not (text or logprobs or delta.finish_reason):
+            return []
+        return [{"text": text, "logprobs": logprobs, "finish_reason": render_finish_reason(output)}]
+
+    def _render_token_logprobs(self, tokens: Sequence[Token], text_offset: int) -> dict[str, Any] | None:
+        if self.parsed.logprobs is None:
+            return None
+        # Offsets count each token's own text, because `token.text` may be held back while a stop string could match.
+        lengths = [len(self.model_info.vocabulary.spell(token.id)) for token in tokens]
+        return {
+            "tokens": [self._render_token(token) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [self._render_top_logprobs(token) for token in tokens],
+            "text_offset": list(accumulate(lengths[:-1], initial=text_offset)),
+        }
+
+    def _render_top_logprobs(self, token: Token) -> dict[str, float | None] | None:
+        """Return the alternatives to a token. As at OpenAI, the chosen token is always among them."""
+        if token.logprob is None:  # a prompt's first token
+            return None
+        return {self._render_token(candidate): candidate.logprob for candidate in (*token.top_logprobs, token)}
+
+    def _render_token(self, token: Token) -> str:
+        """Return a token's text, or OpenAI's `bytes:` notation if it holds only part of a character."""
+        token_bytes = self.model_info.vocabulary.token_bytes(token.id)
+        try:
+            return token_bytes.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+
+
+COMPLETIONS = Format(parse_completion, CompletionRenderer)

@@ -1,99 +1,137 @@
-"""SageMaker JumpStart's formats: `text_inputs`, a bare prompt, and Llama 2's list of dialogs."""
+"""SageMaker JumpStart's three formats: `text_inputs`, a bare prompt, and Llama 2's list of dialogs."""
 
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
 
 from utilities.errors import RequestError, validated
-from utilities.formats.base import ModelInfo, OutputGroups, ParsedRequest, Prompt, listed_prompts, prompts_in
-from utilities.formats.lmi import LmiParameters, LmiRequest
-from utilities.formats.messages import Conversation, reply_in, with_turn_stops
+from utilities.formats.base import Format, Renderer
+from utilities.formats.lmi import LmiBody, LmiParameters, LmiRenderer, build_lmi_request
+from utilities.formats.messages import Conversation, with_turn_stops
+from utilities.formats.outputs import OutputGroups
 from utilities.formats.parameters import Parameters
+from utilities.formats.request import ModelInfo, ParsedRequest, Prompt, check_prompt_count, parse_prompts
+from utilities.text.chat_templates import ChatTemplate
 from utilities.types import Route
 
-
-@dataclass(frozen=True, kw_only=True)
-class JumpStartRequest(ParsedRequest):
-    bare_prompt: bool
-    nested: bool
-
-    @classmethod
-    def _parse(cls, body: str | Mapping[str, Any], model_info: ModelInfo, route: Route) -> JumpStartRequest:
-        bare_prompt = isinstance(body, str)
-        fields = {"text_inputs": body} if isinstance(body, str) else dict(body)
-        prompt_field = "the body" if bare_prompt else "text_inputs"
-        prompts = prompts_in(fields.pop("text_inputs"), prompt_field)
-        if fields.pop("stream", None):
-            raise RequestError('stream: a text_inputs request cannot stream. Send {"inputs": ..., "stream": true}')
-        parameters = Parameters.parse(fields, return_full_text=model_info.settings.return_full_text)
-        if parameters.unknown:  # as JumpStart's own handlers do
-            valid = ", ".join(sorted([*Parameters.model_fields, *Parameters.SYNONYMS]))
-            raise RequestError(
-                f"Unknown keys {reprlib.repr(list(parameters.unknown))}. Beside text_inputs, use: {valid}"
-            )
-        if parameters.do_sample is False:  # as they also do, since greedy sequences would all be the same
-            parameters = parameters.but(num_beams=max(parameters.num_beams, parameters.sequences_per_prompt))
-        return cls(
-            prompts=prompts,
-            prompt_field=prompt_field,
-            parameters=parameters,
-            keep_stop_string=parameters.include_stop_str_in_output is not False,
-            ignored=parameters.without_effect,
-            bare_prompt=bare_prompt,
-            nested=model_info.settings.jumpstart_reply == "nested",
-        )
-
-    def whole_reply(self, outputs: OutputGroups) -> Any:
-        wanted, with_prompt = self.parameters.num_return_sequences, self.parameters.return_full_text
-        texts = [[output.shown(with_prompt) for output in group[:wanted]] for group in outputs]
-        if self.bare_prompt:
-            reply = {"generated_text": texts[0][0]}
-            return [reply] if self.nested else reply
-        if self.nested:
-            return [[{"generated_text": text} for text in group] for group in texts]
-        return {"generated_texts": [text for group in texts for text in group]}
+DEFAULT_NEW_TOKENS = 30
+DEFAULT_DIALOG_NEW_TOKENS = 256
 
 
-class Dialogs(BaseModel):
-    inputs: list[Conversation]
+def parse_text_inputs(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    """Parse a body whose parameters stand beside `text_inputs`, at the top level."""
+    values = dict(body)
+    prompts = parse_prompts(values.pop("text_inputs"), "text_inputs")
+    if values.pop("stream", None):
+        raise RequestError('stream: a text_inputs request cannot stream. Send {"inputs": ..., "stream": true}')
+    return _build_request(prompts, "text_inputs", values, model_info)
 
 
-class Dialog(BaseModel):
+def parse_bare_prompt(body: str, model_info: ModelInfo, route: Route) -> ParsedRequest:
+    return _build_request(parse_prompts(body, "the body"), "the body", {}, model_info)
+
+
+def _build_request(
+    prompts: Sequence[Prompt], prompt_field: str, values: Mapping[str, Any], model_info: ModelInfo
+) -> ParsedRequest:
+    """Apply the rules of JumpStart's own handlers.
+
+    They refuse unknown keys. Asked for several greedy sequences, which would all be the same, they search with beams.
+    """
+    parameters = Parameters.parse(values, return_full_text=model_info.settings.return_full_text)
+    if parameters.unknown:
+        valid = ", ".join(sorted([*Parameters.model_fields, *Parameters.SYNONYMS]))
+        raise RequestError(f"Unknown keys {reprlib.repr(list(parameters.unknown))}. Beside text_inputs, use: {valid}")
+    if parameters.do_sample is False:
+        parameters = parameters.updated(num_beams=max(parameters.num_beams, parameters.sequences_per_prompt))
+    return ParsedRequest(
+        prompts=prompts,
+        parameters=parameters,
+        default_new_tokens=DEFAULT_NEW_TOKENS,
+        keep_stop_string=parameters.include_stop_str_in_output is not False,
+        echo_prompt=parameters.return_full_text,
+        reply_as_list=model_info.settings.jumpstart_reply == "nested",
+        prompt_field=prompt_field,
+        ignored=parameters.ineffective_keys,
+    )
+
+
+class TextInputsRenderer(Renderer):
+    """Writes one list of sequences per prompt, or all their texts under `generated_texts`."""
+
+    def render_reply(self, outputs: OutputGroups) -> Any:
+        with_prompt = self.parsed.echo_prompt
+        if not self.parsed.reply_as_list:
+            return {"generated_texts": [output.raw_text(with_prompt) for output in self.requested_outputs(outputs)]}
+        count = self.parameters.num_return_sequences
+        return [[{"generated_text": output.raw_text(with_prompt)} for output in group[:count]] for group in outputs]
+
+
+class BarePromptRenderer(Renderer):
+    def render_reply(self, outputs: OutputGroups) -> Any:
+        reply = {"generated_text": outputs[0][0].raw_text(self.parsed.echo_prompt)}
+        return [reply] if self.parsed.reply_as_list else reply
+
+
+class OneDialog(BaseModel):
     inputs: Conversation
 
 
+class SeveralDialogs(BaseModel):
+    inputs: list[Conversation]
+
+
 def holds_dialogs(inputs: Any) -> bool:
-    first = inputs[0] if isinstance(inputs, list) and inputs else None
-    return isinstance(first[0] if isinstance(first, list) and first else first, dict)
+    """Return whether `inputs` is a list of messages or a list of such lists, judging by its first element."""
+    if not (isinstance(inputs, list) and inputs):
+        return False
+    first = inputs[0]
+    if isinstance(first, list) and first:
+        first = first[0]
+    return isinstance(first, dict)
 
 
-@dataclass(frozen=True, kw_only=True)
-class DialogRequest(LmiRequest):
-    default_new_tokens: int | None = 256
+def parse_dialogs(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    """Parse an LMI body whose `inputs` are conversations. Unlike LMI's prompts, they are sampled by default."""
+    lmi_body = LmiBody.parse(body)
+    parameters = LmiParameters.parse(lmi_body.parameters, prefix="parameters.").with_sampling_by_default()
+    parameters = with_turn_stops(parameters, model_info.chat_template)
+    prompts = _apply_chat_template(lmi_body.inputs, model_info.chat_template)
+    parsed = build_lmi_request(
+        lmi_body, parameters, prompts, model_info, route, default_new_tokens=DEFAULT_DIALOG_NEW_TOKENS
+    )
+    return replace(parsed, is_chat_turn=True)
 
-    @classmethod
-    def _parameters(cls, given: Mapping[str, Any], model_info: ModelInfo) -> LmiParameters:
-        parameters = LmiParameters.parse(given, prefix="parameters.")
-        return with_turn_stops(parameters.sampling_by_default(), model_info.chat)
 
-    @classmethod
-    def _prompts(cls, inputs: Any, model_info: ModelInfo) -> list[Prompt]:
-        if isinstance(inputs[0], dict):
-            dialogs = [validated(Dialog, {"inputs": inputs}).inputs]
-        else:
-            dialogs = validated(Dialogs, {"inputs": listed_prompts(inputs, "inputs")}).inputs
-        texts = [model_info.chat.render([message.for_template() for message in dialog], "inputs") for dialog in dialogs]
-        return [Prompt(text, model_info.chat.has_special_tokens) for text in texts]
+def _apply_chat_template(inputs: list[Any], chat_template: ChatTemplate) -> list[Prompt]:
+    if isinstance(inputs[0], dict):
+        dialogs = [validated(OneDialog, {"inputs": inputs}).inputs]
+    else:
+        check_prompt_count(inputs, "inputs")
+        dialogs = validated(SeveralDialogs, {"inputs": inputs}).inputs
+    texts = [chat_template.render([message.for_template() for message in dialog], "inputs") for dialog in dialogs]
+    return [Prompt(text, chat_template.has_special_tokens) for text in texts]
 
-    def whole_reply(self, outputs: OutputGroups) -> Any:
-        with_prompt, replies = self.parameters.return_full_text, []
-        for output in (output for group in outputs for output in group[: self.parameters.num_return_sequences]):
-            content = output.shown(with_prompt=True) if with_prompt else reply_in(output)
-            details = {"details": self._details(output)} if self.details else {}
-            replies.append({"generation": {"role": "assistant", "content": content}, **details})
+
+class DialogRenderer(LmiRenderer):
+    """Writes each sequence as the assistant's message. A stream is the same as LMI's."""
+
+    def render_reply(self, outputs: OutputGroups) -> Any:
+        replies = []
+        for output in self.requested_outputs(outputs):
+            content = output.raw_text(with_prompt=True) if self.parsed.echo_prompt else output.text
+            reply: dict[str, Any] = {"generation": {"role": "assistant", "content": content}}
+            if self.parameters.needs_details:
+                reply["details"] = self._render_details(output)
+            replies.append(reply)
         return replies
+
+
+JUMPSTART = Format(parse_text_inputs, TextInputsRenderer)
+BARE_PROMPT = Format(parse_bare_prompt, BarePromptRenderer)
+DIALOGS = Format(parse_dialogs, DialogRenderer)

@@ -1,30 +1,38 @@
-"""LMI: `inputs` with `parameters`, answered by an object or by one JSON line per token."""
+"""LMI's format: `inputs` with `parameters`, answered by an object or by one JSON line per token."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from utilities.errors import RequestError, validated
-from utilities.formats.base import Framing, ModelInfo, OutputGroups, ParsedRequest, Prompt, SequenceOutput, prompts_in
-from utilities.formats.parameters import Integer, Parameters, refuse_if_set, unheeded
-from utilities.formats.structured_output import grammar_of
+from utilities.formats.base import Format, Renderer
+from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
+from utilities.formats.parameters import Integer, Parameters, keys_to_report, refuse_if_set
+from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt, parse_prompts
+from utilities.formats.structured_output import compile_response_format
 from utilities.types import Route, Token
 
-Self = TypeVar("Self", bound="LmiRequest")
+DEFAULT_NEW_TOKENS = 30
+REFUSED_KEYS = ("adapter_id", "grammar", "response_format", "watermark")
+ROUTE_STREAMS = {"generate": False, "generate_stream": True}  # on these routes the URL overrides the body
 
-REFUSED = ("adapter_id", "grammar", "response_format", "watermark")
 
+class LmiBody(BaseModel):
+    """The top level of a body, which TGI's format and JumpStart's dialogs share."""
 
-class Envelope(BaseModel):
     model_config = ConfigDict(extra="allow")
 
+    inputs: Any
     parameters: dict[str, Any] = {}
     stream: bool | None = None
     adapters: str | list[str] | None = None
+
+    @classmethod
+    def parse(cls, body: Mapping[str, Any]) -> LmiBody:
+        return validated(cls, {key: value for key, value in body.items() if value is not None})
 
 
 class LmiParameters(Parameters):
@@ -34,103 +42,125 @@ class LmiParameters(Parameters):
     grammar: dict[str, Any] | None = None
     stream: bool | None = None  # older LMI clients put it here
 
+    @property
+    def needs_details(self) -> bool:
+        """Whether the reply has `details`, which is also the only place for sequences beyond the first."""
+        return self.details or self.decoder_input_details or self.top_n_tokens > 0 or self.num_return_sequences > 1
 
-@dataclass(frozen=True, kw_only=True)
-class LmiRequest(ParsedRequest):
-    STREAM_FRAMING: ClassVar[Framing] = "jsonlines"
-    LISTED: ClassVar[bool] = False
-    KEEPS_STOP_STRING: ClassVar[bool] = False
 
-    details: bool
-    listed: bool
+def parse_lmi(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    lmi_body = LmiBody.parse(body)
+    parameters = LmiParameters.parse(
+        lmi_body.parameters, prefix="parameters.", return_full_text=model_info.settings.return_full_text
+    )
+    return build_lmi_request(lmi_body, parameters, parse_prompts(lmi_body.inputs, "inputs"), model_info, route)
 
-    @classmethod
-    def _parse(cls: type[Self], body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> Self:
-        settings = model_info.settings
-        envelope = validated(Envelope, {key: body[key] for key in body if key != "inputs" and body[key] is not None})
-        parameters = cls._parameters(envelope.parameters, model_info)
-        prompts = cls._prompts(body["inputs"], model_info)
-        unknown = {**(envelope.model_extra or {}), **parameters.unknown}
-        refuse_if_set(unknown, REFUSED)
 
-        asked = {"generate": False, "generate_stream": True}.get(route, envelope.stream or parameters.stream)
-        sequences = len(prompts) * parameters.sequences_per_prompt
-        if asked and sequences > 1:
-            raise RequestError(f"stream: a stream carries 1 sequence, and this request makes {sequences}")
-        # As in LMI, the option also decides for a body that does not say, which is what LangChain streams with.
-        unsaid = asked is None and envelope.stream is None and sequences == 1
-        framing = settings.output_formatter or (cls.STREAM_FRAMING if asked else "json")
-        if not (asked or unsaid):
-            framing = "json"
+def build_lmi_request(
+    body: LmiBody,
+    parameters: LmiParameters,
+    prompts: Sequence[Prompt],
+    model_info: ModelInfo,
+    route: Route,
+    *,
+    default_new_tokens: int = DEFAULT_NEW_TOKENS,
+    default_stream_framing: Framing = "jsonlines",
+    default_reply_shape: str = "object",
+    keeps_stop_string_by_default: bool = False,
+) -> ParsedRequest:
+    """Finish parsing an `inputs` body. The keyword arguments are the defaults in which LMI's relatives differ."""
+    settings = model_info.settings
+    unknown = {**(body.model_extra or {}), **parameters.unknown}
+    refuse_if_set(unknown, REFUSED_KEYS)
+    ignored = keys_to_report(unknown) + parameters.ineffective_keys
 
-        details = parameters.details or parameters.decoder_input_details or parameters.top_n_tokens > 0
-        details |= parameters.num_return_sequences > 1  # the others have nowhere else to go
-        keep = parameters.include_stop_str_in_output
-        listed = cls.LISTED if settings.reply_shape is None else settings.reply_shape == "list"
-        parsed = cls(
-            prompts=prompts,
-            prompt_field="inputs",
-            parameters=parameters,
-            keep_stop_string=cls.KEEPS_STOP_STRING if keep is None else keep,
-            ignored=unheeded(unknown) + parameters.without_effect,
-            framing=framing,
-            logprobs=parameters.top_n_tokens if details or framing != "json" else None,
-            scores_prompts=parameters.decoder_input_details,
-            grammar=grammar_of(parameters.grammar, "parameters.grammar", model_info.vocabulary),
-            details=details,
-            listed=isinstance(body["inputs"], list) or (listed and route != "generate"),
-        ).with_adapter(envelope.adapters)
-        return replace(parsed, ignored=[*parsed.ignored, "stream"]) if asked and framing == "json" else parsed
+    wants_stream = ROUTE_STREAMS.get(route, body.stream or parameters.stream)
+    sequence_count = len(prompts) * parameters.sequences_per_prompt
+    framing: Framing = "json"
+    if wants_stream:
+        if sequence_count > 1:
+            raise RequestError(f"stream: a stream carries 1 sequence, and this request makes {sequence_count}")
+        framing = settings.output_formatter or default_stream_framing
+        if framing == "json":
+            ignored.append("stream")
+    elif wants_stream is None and body.stream is None and sequence_count == 1:
+        # As in LMI, the option also decides for a body that does not say. LangChain relies on this to stream.
+        framing = settings.output_formatter or "json"
 
-    @classmethod
-    def _parameters(cls, given: Mapping[str, Any], model_info: ModelInfo) -> LmiParameters:
-        return LmiParameters.parse(given, prefix="parameters.", return_full_text=model_info.settings.return_full_text)
+    keep_stop_string = parameters.include_stop_str_in_output
+    if keep_stop_string is None:
+        keep_stop_string = keeps_stop_string_by_default
+    always_a_list = (settings.reply_shape or default_reply_shape) == "list" and route != "generate"
+    reports_tokens = parameters.needs_details or framing != "json"
+    parsed = ParsedRequest(
+        prompts=prompts,
+        parameters=parameters,
+        default_new_tokens=default_new_tokens,
+        keep_stop_string=keep_stop_string,
+        logprobs=parameters.top_n_tokens if reports_tokens else None,
+        scores_prompts=parameters.decoder_input_details,
+        grammar=compile_response_format(parameters.grammar, "parameters.grammar", model_info.vocabulary),
+        framing=framing,
+        echo_prompt=parameters.return_full_text,
+        reply_as_list=always_a_list or isinstance(body.inputs, list),
+        prompt_field="inputs",
+        ignored=ignored,
+    )
+    return parsed.with_adapter(body.adapters)
 
-    @classmethod
-    def _prompts(cls, inputs: Any, model_info: ModelInfo) -> list[Prompt]:
-        return prompts_in(inputs, "inputs")
 
-    def whole_reply(self, outputs: OutputGroups) -> Any:
-        replies = [self._reply(first, others) for first, *others in outputs]
-        return replies if self.listed else replies[0]
+class LmiRenderer(Renderer):
+    """Writes `generated_text` with optional `details`, or a stream of one record per token."""
 
-    def stream_records(self, index: int, output: SequenceOutput) -> list[Any]:
-        token = output.tokens[-1]
-        record: dict[str, Any] = {"token": self._token(token)}
-        if token.top_logprobs:
-            record["top_tokens"] = self._tokens(token.top_logprobs)
-        if output.finish_reason:
-            record["generated_text"] = output.shown(self.parameters.return_full_text)
-            if self.details:
-                record["details"] = self._summary(output) | self._about_the_prompt(output)
+    parameters: LmiParameters
+
+    def render_reply(self, outputs: OutputGroups) -> Any:
+        replies = [self._render_group(best, others) for best, *others in outputs]
+        return replies if self.parsed.reply_as_list else replies[0]
+
+    def render_delta(self, output: SequenceOutput, delta: Delta) -> list[Any]:
+        record: dict[str, Any] = {"token": self._render_token(delta.token)}
+        if delta.token.top_logprobs:
+            record["top_tokens"] = self._render_tokens(delta.token.top_logprobs)
+        if delta.finish_reason:
+            record["generated_text"] = output.raw_text(self.parsed.echo_prompt)
+            if self.parameters.needs_details:
+                record["details"] = self._render_summary(output) | self._render_prompt_details(output)
         return [record]
 
-    def _reply(self, output: SequenceOutput, others: Sequence[SequenceOutput]) -> dict[str, Any]:
-        with_prompt = self.parameters.return_full_text
-        reply: dict[str, Any] = {"generated_text": output.shown(with_prompt)}
-        if self.details:
-            reply["details"] = self._details(output) | self._about_the_prompt(output)
-        if self.details and others:
-            reply["details"]["best_of_sequences"] = [
-                {"generated_text": other.shown(with_prompt), **self._details(other)} for other in others
-            ]
+    def _render_group(self, best: SequenceOutput, others: Sequence[SequenceOutput]) -> dict[str, Any]:
+        """Return the reply to one prompt."""
+        with_prompt = self.parsed.echo_prompt
+        reply: dict[str, Any] = {"generated_text": best.raw_text(with_prompt)}
+        if self.parameters.needs_details:
+            reply["details"] = self._render_details(best) | self._render_prompt_details(best)
+            if others:
+                reply["details"]["best_of_sequences"] = [
+                    {"generated_text": other.raw_text(with_prompt), **self._render_details(other)} for other in others
+                ]
         return reply
 
-    def _details(self, output: SequenceOutput) -> dict[str, Any]:
-        details = {**self._summary(output), "tokens": self._tokens(output.tokens)}
-        if self.logprobs:
-            details["top_tokens"] = [self._tokens(token.top_logprobs) for token in output.tokens]
+    def _render_details(self, output: SequenceOutput) -> dict[str, Any]:
+        details = {**self._render_summary(output), "tokens": self._render_tokens(output.tokens)}
+        if self.parsed.logprobs:
+            details["top_tokens"] = [self._render_tokens(token.top_logprobs) for token in output.tokens]
         return details
 
-    def _summary(self, output: SequenceOutput) -> dict[str, Any]:
-        summary: dict[str, Any] = {"finish_reason": output.finish_reason, "generated_tokens": len(output.tokens)}
-        return summary | {"prefill": self._tokens(output.prompt_tokens)} if self.scores_prompts else summary
+    def _render_summary(self, output: SequenceOutput) -> dict[str, Any]:
+        """Return the part of `details` that a stream's last record has too."""
+        summary: dict[str, Any] = {"finish_reason": output.finish_reason, "generated_tokens": output.token_count}
+        if self.parsed.scores_prompts:
+            summary["prefill"] = self._render_tokens(output.prompt_tokens)
+        return summary
 
-    def _about_the_prompt(self, output: SequenceOutput) -> dict[str, Any]:
+    def _render_prompt_details(self, output: SequenceOutput) -> dict[str, Any]:
         return {"inputs": output.prompt}
 
-    def _tokens(self, tokens: Sequence[Token]) -> list[dict[str, Any]]:
-        return [self._token(token) for token in tokens]
+    def _render_tokens(self, tokens: Sequence[Token]) -> list[dict[str, Any]]:
+        return [self._render_token(token) for token in tokens]
 
-    def _token(self, token: Token) -> dict[str, Any]:
+    def _render_token(self, token: Token) -> dict[str, Any]:
         return {"id": token.id, "text": token.text, "log_prob": token.logprob, "special_token": token.special}
+
+
+LMI = Format(parse_lmi, LmiRenderer)

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import from_json
 
-from utilities.formats.base import SequenceOutput
 from utilities.formats.parameters import Parameters
-from utilities.text.chat_templates import Chat
+from utilities.text.chat_templates import ChatTemplate
 
 MAX_MESSAGES = 16384
 
@@ -22,15 +21,22 @@ class FunctionCall(BaseModel):
 
     @field_validator("arguments")
     @classmethod
-    def _decoded(cls, value: Any) -> Any:
-        """Templates write them out as JSON themselves. Those of a call that was cut short stay a string."""
+    def _decode_arguments(cls, value: Any) -> Any:
+        """Decode arguments that came as a JSON string, since templates encode them again themselves.
+
+        The arguments of a call that was cut short are not valid JSON, and stay a string.
+        """
+        if not isinstance(value, str):
+            return value
         try:
-            return from_json(value or "{}") if isinstance(value, str) else value
+            return from_json(value or "{}")
         except ValueError:
             return value
 
 
 class PastToolCall(BaseModel):
+    """A call that the assistant made earlier in the conversation."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
@@ -45,28 +51,30 @@ class Message(BaseModel):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _parts_joined(cls, value: Any) -> Any:
+    def _join_text_parts(cls, value: Any) -> Any:
+        """Accept null and a list of text parts as well as a string."""
+        if value is None:
+            return ""
         if not isinstance(value, list):
-            return "" if value is None else value
+            return value
         texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in value]
         if not all(isinstance(text, str) for text in texts):
             raise ValueError("should have only text parts")
         return "\n".join(texts)
 
     def for_template(self) -> dict[str, Any]:
+        """Return the message without its empty keys, and with a role that templates know."""
         message = {key: value for key, value in self.model_dump().items() if value not in (None, [])}
-        return message | {"role": "system"} if self.role == "developer" else message
+        if self.role == "developer":
+            message["role"] = "system"
+        return message
 
 
 Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def with_turn_stops(parameters: SomeParameters, chat: Chat) -> SomeParameters:
+def with_turn_stops(parameters: SomeParameters, chat_template: ChatTemplate) -> SomeParameters:
+    """Add the stop strings that end a turn. They stand in for an EOS token, so `ignore_eos_token` turns them off."""
     if parameters.ignore_eos_token:
         return parameters
-    return parameters.but(stop_sequences=[*parameters.stop_sequences, *chat.stops])
-
-
-def reply_in(output: SequenceOutput) -> str:
-    """Without the space that only parts it from the end of the template, as after `[/INST]`."""
-    return output.text if output.prompt[-1:].isspace() else output.text.removeprefix(" ")
+    return parameters.updated(stop_sequences=[*parameters.stop_sequences, *chat_template.stops])

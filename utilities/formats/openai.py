@@ -1,22 +1,29 @@
-"""What OpenAI's chat and completions share: the envelope, usage, the end of a stream, and errors."""
+"""What OpenAI's chat and completions formats share: parameters, the envelope around choices, usage and errors."""
 
 from __future__ import annotations
 
 import time
 from abc import abstractmethod
-from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
 from utilities.errors import RequestError
-from utilities.formats.base import Framing, ModelInfo, OutputGroups, ParsedRequest, SequenceOutput
-from utilities.formats.parameters import Parameters, refuse_if_set, unheeded
+from utilities.formats.base import Renderer
+from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
+from utilities.formats.parameters import Parameters, keys_to_report, refuse_if_set
+from utilities.formats.request import Framing, ModelInfo, ParsedRequest
+from utilities.settings import Settings
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-REFUSED = ("audio", "functions", "grammar", "suffix")
-DONE = "[DONE]"
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    413: "invalid_request_error",
+    429: "rate_limit_error",
+}
+REFUSED_KEYS = ("audio", "functions", "grammar", "suffix")
+END_OF_STREAM = "[DONE]"
 
 
 class StreamOptions(BaseModel):
@@ -29,77 +36,102 @@ class OpenAiParameters(Parameters):
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] | None = None
 
+    def refuse_unsupported(self) -> None:
+        refuse_if_set(self.unknown, REFUSED_KEYS)
+        if self.stream and self.needs_ranking:
+            raise RequestError("best_of: sequences cannot be streamed before they are ranked. Send n instead")
 
-@dataclass(frozen=True, kw_only=True)
-class OpenAiRequest(ParsedRequest):
+    @property
+    def ignored_keys(self) -> list[str]:
+        keys = keys_to_report(self.unknown) + self.ineffective_keys
+        if self.return_full_text:
+            keys.append("return_full_text")
+        return keys
+
+    def framing(self, settings: Settings) -> Framing:
+        if not self.stream:
+            return "json"
+        return "jsonlines" if settings.output_formatter == "jsonlines" else "sse"
+
+
+class OpenAiRenderer(Renderer):
+    """Wraps choices in OpenAI's envelope. A subclass renders the choices themselves."""
+
     ID_PREFIX: ClassVar[str]
     REPLY_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
     parameters: OpenAiParameters
-    model_info: ModelInfo
-    created: int = field(default_factory=lambda: int(time.time()))
 
-    @classmethod
-    def _common_fields(cls, parameters: OpenAiParameters, model_info: ModelInfo) -> dict[str, Any]:
-        refuse_if_set(parameters.unknown, REFUSED)
-        if parameters.stream and parameters.ranks:
-            raise RequestError("best_of: sequences cannot be streamed before they are ranked. Send n instead")
-        framing: Framing = "jsonlines" if model_info.settings.output_formatter == "jsonlines" else "sse"
-        ignored = unheeded(parameters.unknown) + parameters.without_effect
-        return {
-            "parameters": parameters.sampling_by_default(),
-            "model_info": model_info,
-            "keep_stop_string": bool(parameters.include_stop_str_in_output),
-            "ignored": ignored + ["return_full_text"] * parameters.return_full_text,
-            "framing": framing if parameters.stream else "json",
-        }
+    def __init__(self, parsed: ParsedRequest, model_info: ModelInfo, request_id: str) -> None:
+        super().__init__(parsed, model_info, request_id)
+        self._created = int(time.time())
 
-    @classmethod
-    def refusal(cls, error: RequestError) -> tuple[int, Any]:
-        kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status in (400, 413) else "server_error")
-        return error.status, {"error": {"message": str(error), "type": kind, "param": None, "code": error.status}}
+    @staticmethod
+    def render_error(error: RequestError) -> tuple[int, Any]:
+        error_type = ERROR_TYPES.get(error.status, "server_error")
+        return error.status, {"error": {"message": str(error), "type": error_type, "param": None, "code": error.status}}
 
-    def whole_reply(self, outputs: OutputGroups) -> Any:
-        wanted = [output for group in outputs for output in group[: self.parameters.num_return_sequences]]
-        choices = [{"index": index, **self._choice(output)} for index, output in enumerate(wanted)]
-        return {**self._envelope(self.REPLY_OBJECT, choices), "usage": _usage(outputs)}
+    def render_reply(self, outputs: OutputGroups) -> Any:
+        choices = [
+            {"index": index, **self._render_choice(output)}
+            for index, output in enumerate(self.requested_outputs(outputs))
+        ]
+        return {**self._envelope(self.REPLY_OBJECT, choices), "usage": _render_usage(outputs)}
 
-    def stream_records(self, index: int, output: SequenceOutput) -> list[Any]:
+    def render_delta(self, output: SequenceOutput, delta: Delta) -> list[Any]:
         usage = {"usage": None} if self.parameters.stream_options.include_usage else {}
-        choices = self._streamed_choices(index, output)
-        return [self._envelope(self.CHUNK_OBJECT, [{"index": index, **choice}]) | usage for choice in choices]
+        return [
+            self._envelope(self.CHUNK_OBJECT, [{"index": output.index, **choice}]) | usage
+            for choice in self._render_streamed_choices(output, delta)
+        ]
 
-    def closing_records(self, outputs: OutputGroups) -> list[Any]:
-        usage = {**self._envelope(self.CHUNK_OBJECT, []), "usage": _usage(outputs)}
-        records: list[Any] = [usage] if self.parameters.stream_options.include_usage else []
-        return [*records, DONE] if self.framing == "sse" else records
+    def render_stream_end(self, outputs: OutputGroups) -> list[Any]:
+        records: list[Any] = []
+        if self.parameters.stream_options.include_usage:
+            records.append({**self._envelope(self.CHUNK_OBJECT, []), "usage": _render_usage(outputs)})
+        if self.parsed.framing == "sse":
+            records.append(END_OF_STREAM)
+        return records
 
     @abstractmethod
-    def _choice(self, output: SequenceOutput) -> dict[str, Any]: ...
+    def render_logprobs(self, output: SequenceOutput) -> dict[str, Any] | None:
+        """Return the `logprobs` of a whole choice, or None if the request did not ask for them."""
 
     @abstractmethod
-    def _streamed_choices(self, index: int, output: SequenceOutput) -> list[dict[str, Any]]: ...
+    def _render_choice(self, output: SequenceOutput) -> dict[str, Any]:
+        """Return a finished sequence's choice, without its index."""
 
-    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        model = self.parameters.model or self.model_info.settings.model_name
+    @abstractmethod
+    def _render_streamed_choices(self, output: SequenceOutput, delta: Delta) -> list[dict[str, Any]]:
+        """Return the choices for one delta, without their index. Each goes into a chunk of its own."""
+
+    def _envelope(self, object_type: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {
-            "id": self.ID_PREFIX + self.id,
-            "object": kind,
-            "created": self.created,
-            "model": model,
-            "system_fingerprint": "djl-llm",  # TGI's client insists on one
+            "id": self.ID_PREFIX + self.request_id,
+            "object": object_type,
+            "created": self._created,
+            "model": self.parameters.model or self.model_info.settings.model_name,
+            "system_fingerprint": "djl-llm",  # TGI's client requires one
             "choices": choices,
         }
 
 
-def _usage(outputs: OutputGroups) -> dict[str, Any]:
-    prompt = sum(group[0].prompt_length for group in outputs)
-    cached = sum(min(output.cached_tokens for output in group) for group in outputs)  # the others shared that one's
-    completion = sum(len(output.tokens) for group in outputs for output in group)
+def render_finish_reason(output: SequenceOutput) -> str | None:
+    """Return OpenAI's name for the reason that a sequence ended, or None if it has not."""
+    if output.finish_reason == "eos_token" and output.tool_calls:
+        return "tool_calls"
+    return FINISH_REASONS[output.finish_reason]
+
+
+def _render_usage(outputs: OutputGroups) -> dict[str, Any]:
+    prompt_tokens = sum(group[0].prompt_length for group in outputs)
+    # A prompt's other sequences reuse what its first one computed, so the smallest count is the true saving.
+    cached_tokens = sum(min(output.cached_tokens for output in group) for group in outputs)
+    completion_tokens = sum(output.token_count for group in outputs for output in group)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }

@@ -14,23 +14,24 @@ from utilities.types import Beams, Sampling
 MAX_SEQUENCES = 128
 MAX_STOPS = 256
 MAX_STOP_TOKENS = 4096
-NEUTRAL_WHEN_FALSE = ("watermark", "store", "use_beam_search")
+NEUTRAL_WHEN_FALSE = ("watermark", "store", "use_beam_search")  # features that we lack, which clients turn off
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
 
 
-def _not_a_boolean(value: Any) -> Any:
+def _refuse_boolean(value: Any) -> Any:
+    """Keep pydantic from reading true and false as 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
-Number = Annotated[float, BeforeValidator(_not_a_boolean)]
+Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
+Number = Annotated[float, BeforeValidator(_refuse_boolean)]
 Self = TypeVar("Self", bound="Parameters")
 
 
 class Parameters(BaseModel):
-    """docs/requests.md describes each field."""
+    """The validated generation parameters of one request. docs/requests.md describes each field."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
 
@@ -81,13 +82,17 @@ class Parameters(BaseModel):
 
     @field_validator("stop_sequences", mode="before")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
+    def _list_stop_strings(cls, value: Any) -> Any:
+        """Accept a lone string as well as a list, and drop empty strings, which would match at once."""
         stops = [value] if isinstance(value, str) else value
         return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
     @classmethod
     def parse(cls: type[Self], body: Mapping[str, Any], prefix: str = "", **defaults: Any) -> Self:
-        """Null counts as absent. Errors name each key as the client spelled it."""
+        """Validate a client's parameters, where null and an empty list count as absent.
+
+        An error names each key as the client spelled it, after `prefix`, which says where in the body the keys were.
+        """
         values: dict[str, Any] = {}
         spellings: dict[str, str] = {}
         for key, value in body.items():
@@ -105,50 +110,71 @@ class Parameters(BaseModel):
             )
         return parameters
 
-    def but(self: Self, **changes: Any) -> Self:
+    def updated(self: Self, **changes: Any) -> Self:
+        """Return a copy with these fields changed. They are not validated again."""
         return self.model_copy(update=changes)
 
-    def sampling_by_default(self: Self) -> Self:
-        return self.but(do_sample=True) if self.do_sample is None and self.num_beams == 1 else self
+    def with_sampling_by_default(self: Self) -> Self:
+        """Turn sampling on, unless the client set `do_sample` or asked for a beam search."""
+        if self.do_sample is None and self.num_beams == 1:
+            return self.updated(do_sample=True)
+        return self
 
     @property
     def unknown(self) -> dict[str, Any]:
+        """The keys that the client sent and that are not fields, with their values."""
         return self.model_extra or {}
 
     @property
-    def without_effect(self) -> list[str]:
-        """Those that need a beam search, or ranking, which was not asked for."""
-        idle = {"length_penalty": self.length_penalty != 1 and not self.ranks, "early_stopping": self.early_stopping}
-        return [name for name, given in idle.items() if given and self.num_beams == 1]
+    def ineffective_keys(self) -> list[str]:
+        """The keys that were set but matter only to a beam search or to ranking, which the request does not use."""
+        if self.num_beams > 1:
+            return []
+        keys = []
+        if self.length_penalty != 1 and not self.needs_ranking:
+            keys.append("length_penalty")
+        if self.early_stopping:
+            keys.append("early_stopping")
+        return keys
 
     @property
     def sequences_per_prompt(self) -> int:
         return max(self.num_return_sequences, self.best_of)
 
     @property
-    def ranks(self) -> bool:
-        """Whether more samples are drawn than are wanted. A beam search ranks its own."""
+    def needs_ranking(self) -> bool:
+        """Whether more sequences are sampled than are returned. A beam search ranks its own results."""
         return self.best_of > self.num_return_sequences and self.num_beams == 1
 
     @property
-    def samples(self) -> bool:
-        """Any setting that only makes sense when sampling turns it on, unless `do_sample` says otherwise."""
-        implied = (
+    def is_sampling(self) -> bool:
+        """Whether tokens are sampled, and not chosen greedily.
+
+        Unless `do_sample` decides it, any setting that only makes sense when sampling turns sampling on.
+        """
+        if self.temperature is not None and self.temperature < GREEDY_BELOW:
+            return False
+        if self.do_sample is not None:
+            return self.do_sample
+        return (
             self.temperature is not None
             or self.top_k > 0
             or self.min_p > 0
-            or min(self.top_p, self.typical_p) < 1
+            or self.top_p < 1
+            or self.typical_p < 1
             or self.sequences_per_prompt > self.num_beams
         )
-        warm = self.temperature is None or self.temperature >= GREEDY_BELOW
-        return warm and (implied if self.do_sample is None else self.do_sample)
 
     def beams(self) -> Beams | None:
-        return Beams(self.num_beams, self.length_penalty, self.early_stopping) if self.num_beams > 1 else None
+        """Return a new beam search for one prompt, or None if the request uses none."""
+        if self.num_beams == 1:
+            return None
+        return Beams(self.num_beams, self.length_penalty, self.early_stopping)
 
     def sampling(self, sequence_number: int) -> Sampling:
+        """Return the engine's settings for one of a prompt's sequences. Each draws its own random numbers."""
         return Sampling(
-            temperature=(self.temperature or 1.0) if self.samples else 0.0,
+            temperature=(self.temperature or 1.0) if self.is_sampling else 0.0,
             top_k=max(self.top_k, 0),
             top_p=self.top_p,
             min_p=self.min_p,
@@ -163,11 +189,15 @@ class Parameters(BaseModel):
 
 
 def refuse_if_set(given: Mapping[str, Any], keys: Iterable[str]) -> None:
-    """For keys that cannot merely be reported: an answer without them would pass for one that honoured them."""
+    """Refuse a request that sets any of these unsupported keys.
+
+    Reporting them as ignored is not enough, because a reply without them would pass for one that honoured them.
+    """
     for key in keys:
         if given.get(key):
             raise RequestError(f"{key}: not supported here, got {reprlib.repr(given[key])}")
 
 
-def unheeded(unknown: Mapping[str, Any]) -> list[str]:
+def keys_to_report(unknown: Mapping[str, Any]) -> list[str]:
+    """Return the unknown keys that the client should be told had no effect."""
     return [key for key, value in unknown.items() if not (value is False and key in NEUTRAL_WHEN_FALSE)]

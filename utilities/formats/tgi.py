@@ -1,68 +1,89 @@
-"""TGI: LMI's request, with replies, events and errors as TGI's clients parse them."""
+"""TGI's format: LMI's request, with the defaults, replies, events and errors that TGI's clients expect."""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 from utilities.errors import RequestError
-from utilities.formats.base import ModelInfo, SequenceOutput
-from utilities.formats.lmi import LmiParameters, LmiRequest
+from utilities.formats.base import Format
+from utilities.formats.lmi import LmiBody, LmiParameters, LmiRenderer, build_lmi_request
+from utilities.formats.outputs import Delta, SequenceOutput
+from utilities.formats.request import ModelInfo, ParsedRequest, parse_prompts
+from utilities.settings import Settings
 from utilities.types import Route, Token
 
+DEFAULT_NEW_TOKENS = 100
 # The `text-generation` client sends every parameter, set or not. Nothing else sends all of these.
 CLIENT_KEYS = frozenset(["best_of", "decoder_input_details", "do_sample", "truncate", "typical_p", "watermark"])
+# From our status to TGI's status and error type.
 ERRORS = {400: (422, "validation"), 413: (413, "validation"), 429: (429, "overloaded"), 500: (424, "generation")}
 
 
-def is_from_its_client(parameters: Any) -> bool:
+def is_from_tgi_client(parameters: Any) -> bool:
     return isinstance(parameters, dict) and parameters.keys() >= CLIENT_KEYS
 
 
-@dataclass(frozen=True, kw_only=True)
-class TgiRequest(LmiRequest):
-    STREAM_FRAMING = "sse"
-    LISTED = True
-    KEEPS_STOP_STRING = True
+def parse_tgi(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    lmi_body = LmiBody.parse(body)
+    parameters = _parse_parameters(lmi_body.parameters, model_info.settings)
+    prompts = parse_prompts(lmi_body.inputs, "inputs")
+    # The reply reports its seed, so we choose one. Several prompts get none, or they would all draw the same numbers.
+    if parameters.seed is None and len(prompts) == 1:
+        parameters = parameters.updated(seed=secrets.randbits(63))
+    return build_lmi_request(
+        lmi_body,
+        parameters,
+        prompts,
+        model_info,
+        route,
+        default_new_tokens=DEFAULT_NEW_TOKENS,
+        default_stream_framing="sse",
+        default_reply_shape="list",
+        keeps_stop_string_by_default=True,
+    )
 
-    default_new_tokens: int | None = 100
 
-    @classmethod
-    def _parse(cls, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> TgiRequest:
-        parsed = super()._parse(body, model_info, route)
-        if parsed.parameters.seed is not None or len(parsed.prompts) > 1:  # prompts with one seed would draw alike
-            return parsed
-        return replace(parsed, parameters=parsed.parameters.but(seed=secrets.randbits(63)))  # for the reply to report
+def _parse_parameters(given: Mapping[str, Any], settings: Settings) -> LmiParameters:
+    """Parse `parameters`, without the values that say nothing about whether the client wants sampling."""
+    values = dict(given)
+    # TGI's client sends its default, do_sample=false, even beside a temperature.
+    if is_from_tgi_client(given) and not given["do_sample"]:
+        del values["do_sample"]
+    # A temperature of 1 is neutral. `true` equals 1 in Python, and stays so that it is refused.
+    temperature = values.get("temperature")
+    if temperature == 1 and temperature is not True:
+        del values["temperature"]
+    return LmiParameters.parse(
+        values, prefix="parameters.", return_full_text=settings.return_full_text, details=settings.tgi_compat
+    )
 
-    @classmethod
-    def _parameters(cls, given: Mapping[str, Any], model_info: ModelInfo) -> LmiParameters:
-        settings, values = model_info.settings, dict(given)
-        if is_from_its_client(given) and not given["do_sample"]:  # its default, which it sends beside a temperature too
-            del values["do_sample"]
-        if values.get("temperature") == 1 and values["temperature"] is not True:  # neutral, so no sign of sampling
-            del values["temperature"]
-        defaults = {"return_full_text": settings.return_full_text, "details": settings.tgi_compat}
-        return LmiParameters.parse(values, prefix="parameters.", **defaults)
 
-    @classmethod
-    def refusal(cls, error: RequestError) -> tuple[int, Any]:
-        status, kind = ERRORS.get(error.status, (error.status, "incomplete_generation"))
-        return status, {"error": str(error), "error_type": kind}
+class TgiRenderer(LmiRenderer):
+    """Writes LMI's replies with TGI's names, and with the keys that TGI's clients require."""
 
-    def stream_records(self, index: int, output: SequenceOutput) -> list[Any]:
-        (record,) = super().stream_records(index, output)
-        return [{"index": len(output.tokens), "generated_text": None, "details": None, **record}]
+    @staticmethod
+    def render_error(error: RequestError) -> tuple[int, Any]:
+        status, error_type = ERRORS.get(error.status, (error.status, "incomplete_generation"))
+        return status, {"error": str(error), "error_type": error_type}
 
-    def _details(self, output: SequenceOutput) -> dict[str, Any]:
-        return {"prefill": [], **super()._details(output)}
+    def render_delta(self, output: SequenceOutput, delta: Delta) -> list[Any]:
+        (record,) = super().render_delta(output, delta)
+        return [{"index": output.token_count, "generated_text": None, "details": None, **record}]
 
-    def _summary(self, output: SequenceOutput) -> dict[str, Any]:
-        return {**super()._summary(output), "seed": self.parameters.seed if self.parameters.samples else None}
+    def _render_details(self, output: SequenceOutput) -> dict[str, Any]:
+        return {"prefill": [], **super()._render_details(output)}
 
-    def _about_the_prompt(self, output: SequenceOutput) -> dict[str, Any]:
-        return {} if self.framing == "json" else {"input_length": output.prompt_length}
+    def _render_summary(self, output: SequenceOutput) -> dict[str, Any]:
+        seed = self.parameters.seed if self.parameters.is_sampling else None
+        return {**super()._render_summary(output), "seed": seed}
 
-    def _token(self, token: Token) -> dict[str, Any]:
+    def _render_prompt_details(self, output: SequenceOutput) -> dict[str, Any]:
+        return {"input_length": output.prompt_length} if self.parsed.streams else {}
+
+    def _render_token(self, token: Token) -> dict[str, Any]:
         return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
+
+
+TGI = Format(parse_tgi, TgiRenderer)

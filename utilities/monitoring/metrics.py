@@ -10,17 +10,19 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from utilities.engine.scheduler import Scheduler
 
 NAMESPACE = "djl_llm"
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)  # seconds
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.registry = registry = CollectorRegistry()
-        counter = partial(Counter, namespace=NAMESPACE, registry=registry)
-        histogram = partial(Histogram, namespace=NAMESPACE, registry=registry, buckets=SECONDS)
+    """Prometheus metrics in a registry of their own, so that one process can hold several services."""
 
-        def gauge(name: str, meaning: str, read: Callable[[], int]) -> None:
-            Gauge(name, meaning, namespace=NAMESPACE, registry=registry).set_function(read)
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, namespace=NAMESPACE, registry=self.registry)
+        histogram = partial(Histogram, namespace=NAMESPACE, registry=self.registry, buckets=LATENCY_BUCKETS)
+
+        def gauge(name: str, description: str, read: Callable[[], int]) -> None:
+            Gauge(name, description, namespace=NAMESPACE, registry=self.registry).set_function(read)
 
         pool = scheduler.pool
         gauge("queued_sequences", "Sequences waiting for a place in the batch.", lambda: len(scheduler.waiting))

@@ -8,58 +8,58 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import replace
 
 from utilities.monitoring.metrics import Metrics
-from utilities.types import Chunk, Generated, Request, Send
+from utilities.types import Generated, Request
 
 logger = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-Id"
-GIVEN_ID_HEADERS = ("x-request-id", "requestid")  # the second is DJL's
-HARMLESS_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)
-CLIENT_LEFT = 499  # as nginx has it
+CLIENT_ID_HEADERS = ("x-request-id", "requestid")  # the second is DJL's
+SAFE_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)  # it goes into a header and the log
+CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that left
 
 
 class RequestRecord:
-    """It never sees an error's message, which may quote the prompt."""
+    """Counts one request's tokens and times in the metrics, and logs one line when it ends.
+
+    It is never given an error's message, which may quote the prompt.
+    """
 
     def __init__(self, metrics: Metrics, headers: Mapping[str, str]) -> None:
-        given = (headers.get(name, "") for name in GIVEN_ID_HEADERS)
-        self.id = next(filter(HARMLESS_ID.fullmatch, given), None) or uuid.uuid4().hex
+        self.id = _choose_request_id(headers)
         self._metrics = metrics
-        self._arrival = time.monotonic()
-        self._first_token: float | None = None
-        self._latest: dict[Request, float] = {}
-        self._prompt = self._cached = self._generated = 0
-        self._ended = threading.Lock()  # never released: a cancellation may race with the last token
+        self._arrival_time = time.monotonic()
+        self._time_to_first_token: float | None = None
+        self._last_token_times: dict[Request, float] = {}
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._generated_tokens = 0
+        self._finished = threading.Lock()  # taken once and never released: a cancellation may race with the last token
 
-    def labelling(self, send: Send) -> Send:
-        def send_with_id(chunk: Chunk) -> None:
-            send(replace(chunk, headers={**chunk.headers, ID_HEADER: self.id}) if chunk.headers else chunk)
-
-        return send_with_id
-
-    def note(self, event: Generated) -> None:
-        now, metrics, request = time.monotonic(), self._metrics, event.request
-        if self._first_token is None:
-            self._first_token = now - self._arrival
-            metrics.time_to_first_token.observe(self._first_token)
-        if request in self._latest:
-            metrics.inter_token_latency.observe(now - self._latest[request])
+    def count_token(self, event: Generated, step_time: float) -> None:
+        """Count a token that the engine produced at `step_time`, and with a sequence's first token, its prompt."""
+        metrics, request = self._metrics, event.request
+        if self._time_to_first_token is None:
+            self._time_to_first_token = step_time - self._arrival_time
+            metrics.time_to_first_token.observe(self._time_to_first_token)
+        if request in self._last_token_times:
+            metrics.inter_token_latency.observe(step_time - self._last_token_times[request])
         else:
-            prompt = len(request.source or request.prompt)
-            self._prompt += prompt
-            self._cached += event.cached_tokens
-            metrics.prompt_tokens.inc(prompt)
+            self._prompt_tokens += request.input_length
+            self._cached_tokens += event.cached_tokens
+            metrics.prompt_tokens.inc(request.input_length)
             metrics.cached_tokens.inc(event.cached_tokens)
-        self._latest[request] = now
-        self._generated += 1
+        self._last_token_times[request] = step_time
+        self._generated_tokens += 1
         metrics.generated_tokens.inc()
 
-    def end(self, status: int = CLIENT_LEFT) -> None:
-        """Only the first call counts. A stream that fails has its true status here, whatever went out first."""
-        if not self._ended.acquire(blocking=False):
+    def finish_as_cancelled(self) -> None:
+        self.finish(CLIENT_CLOSED_REQUEST)
+
+    def finish(self, status: int) -> None:
+        """Log the request, unless that is already done. A stream that failed has its error's status, not its 200."""
+        if not self._finished.acquire(blocking=False):
             return
         self._metrics.requests.inc()
         if status != 200:
@@ -69,9 +69,17 @@ class RequestRecord:
             "total_ms=%.0f",
             self.id,
             status,
-            self._prompt,
-            self._cached,
-            self._generated,
-            "-" if self._first_token is None else round(self._first_token * 1e3),
-            (time.monotonic() - self._arrival) * 1e3,
+            self._prompt_tokens,
+            self._cached_tokens,
+            self._generated_tokens,
+            "-" if self._time_to_first_token is None else round(self._time_to_first_token * 1e3),
+            (time.monotonic() - self._arrival_time) * 1e3,
         )
+
+
+def _choose_request_id(headers: Mapping[str, str]) -> str:
+    """Return the id that the client or DJL gave the request, if it is safe to repeat, or else a new one."""
+    for name in CLIENT_ID_HEADERS:
+        if SAFE_ID.fullmatch(headers.get(name, "")):
+            return headers[name]
+    return uuid.uuid4().hex

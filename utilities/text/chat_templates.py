@@ -12,13 +12,15 @@ from utilities.errors import RequestError
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """A family's chat template, for its checkpoints that have none of their own."""
+
     template: str
     stops: tuple[str, ...] = ()  # what ends a turn, for a model that has no token for that
     has_special_tokens: bool = True  # if not, the tokenizer adds its usual ones
 
 
 def transcript(user: str, assistant: str) -> ChatFormat:
-    """One `Name: text` after another, below the system message."""
+    """Return a format that writes each turn as a line `Name: text`, below the system message."""
     names = {"system": "", "user": f"{user}: ", "assistant": f"{assistant}: "}
     turns = "{% for message in messages %}{{ NAMES[message.role] + message.content + '\\n' }}{% endfor %}"
     template = turns.replace("NAMES", repr(names)) + f"{assistant}:"
@@ -43,21 +45,24 @@ LLAMA_2 = ChatFormat(
 )
 
 
-class Chat:
+class ChatTemplate:
+    """The chat template that a service uses: the checkpoint's if it has one, or else its family's."""
+
     def __init__(self, tokenizer: Any, family_default: ChatFormat) -> None:
         self._tokenizer = tokenizer
-        own = tokenizer.chat_template
-        self._templates: Mapping[str, str] = (
-            own if isinstance(own, dict) else {"default": own or family_default.template}
-        )
-        self.stops = () if own else family_default.stops
-        self.is_the_checkpoints = bool(own)
-        self.has_special_tokens = bool(own) or family_default.has_special_tokens
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self.is_from_checkpoint = bool(tokenizer.chat_template)
+        self.stops = () if self.is_from_checkpoint else family_default.stops
+        self.has_special_tokens = self.is_from_checkpoint or family_default.has_special_tokens
+        template = tokenizer.chat_template or family_default.template
+        self._sources: Mapping[str, str] = template if isinstance(template, dict) else {"default": template}
+        # A request's variables must not reach the arguments of apply_chat_template, such as the template itself.
+        self._reserved_names = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
 
-    def template(self, with_tools: bool) -> str:
-        named = self._templates.get("tool_use") if with_tools else None
-        return named or self._templates.get("default") or next(iter(self._templates.values()))
+    def source(self, with_tools: bool) -> str:
+        """Return the Jinja source. A checkpoint may have several named templates, with one for tool use."""
+        if with_tools and self._sources.get("tool_use"):
+            return self._sources["tool_use"]
+        return self._sources.get("default") or next(iter(self._sources.values()))
 
     def render(
         self,
@@ -66,14 +71,14 @@ class Chat:
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt, up to where the assistant's next turn begins."""
-        if reserved := self._reserved.intersection(variables or ()):
+        """Return the prompt, up to where the assistant's next turn begins. An error names the request's `field`."""
+        if reserved := self._reserved_names.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
         try:
             prompt: str = self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
-                chat_template=self.template(with_tools=bool(tools)),
+                chat_template=self.source(with_tools=bool(tools)),
                 add_generation_prompt=True,
                 tokenize=False,
                 **(variables or {}),

@@ -1,4 +1,4 @@
-"""Token ids to text, piece by piece, in whole characters."""
+"""Turn token ids into text incrementally, in whole characters."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ MAX_CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
+    """Decodes one sequence's tokens as the continuation of its prompt."""
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._stream = DecodeStream(self._left_context(prompt), skip_special_tokens)
-        self._held: list[int] = []
+        self._held: list[int] = []  # the tokens that have given no text yet
 
     def feed(self, token_id: int) -> str:
-        """Empty while a character is incomplete."""
+        """Return the text that this token completes, which is empty in the middle of a character."""
         self._held.append(token_id)
         try:
             text: str | None = self._stream.step(self._tokenizer, token_id)
-        except Exception:  # a bare one: invalid bytes changed how the text before them decodes
+        except Exception:  # tokenizers raises a bare one if invalid bytes change how earlier text decodes
             self._stream = DecodeStream(self._left_context(self._held), self._skip_special_tokens)
             text = self._decode(self._held)
         if text is None:
@@ -32,11 +34,14 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """The whole characters that share a token with one that was never completed."""
+        """Return the whole characters that were held back because they share a token with an incomplete one."""
         return self._decode(self._held).rstrip(BROKEN_CHARACTER)
 
     def _left_context(self, tokens: Sequence[int]) -> list[int]:
-        """The shortest ending that is whole text. Without one, SentencePiece drops the next word's space."""
+        """Return the shortest suffix of the tokens that decodes to whole characters.
+
+        Without such context, SentencePiece drops the space before the next word.
+        """
         for length in range(1, min(len(tokens), MAX_CONTEXT_TOKENS) + 1):
             text = self._decode(tokens[-length:])
             if text and BROKEN_CHARACTER not in text:

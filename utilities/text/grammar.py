@@ -1,4 +1,4 @@
-"""Grammars in llguidance's Lark, and which tokens they allow next."""
+"""Constrained decoding: compile grammars in llguidance's Lark, and find which tokens they allow next."""
 
 from __future__ import annotations
 
@@ -20,24 +20,33 @@ if TYPE_CHECKING:
 ANY_OBJECT = {"type": "object"}
 MAX_GRAMMAR_LENGTH = 1 << 20
 MAX_REASON_LENGTH = 300
-# As json.dumps spaces it. Given a free hand, a small model can write white space until its tokens run out.
+# JSON is spaced as json.dumps does it. If the choice is free, a small model can write white space up to its limit.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
-    """`lenient` skips the keywords that llguidance cannot enforce, instead of refusing them."""
+    """Return the right side of a Lark rule that matches JSON of this schema.
+
+    With `lenient`, keywords that llguidance cannot enforce are skipped instead of refused.
+    """
     options = SPACING | {"lenient": lenient, "coerce_one_of": lenient}
     return "%json " + json.dumps({**_with_implied_types(schema), "x-guidance": options})
 
 
 def _with_implied_types(schema: Any) -> Any:
-    """Strictly, `properties` with no `type` allows any value that is not an object. Nobody means that."""
+    """Return a copy of a schema in which everything that has `properties` is an object.
+
+    Strictly, `properties` with no `type` also allows any value that is not an object, but nobody means that.
+    """
+    if isinstance(schema, list):
+        return [_with_implied_types(subschema) for subschema in schema]
     if not isinstance(schema, Mapping):
-        return [_with_implied_types(each) for each in schema] if isinstance(schema, list) else schema
-    typed = {"type": "object", **schema} if "properties" in schema and "$ref" not in schema else dict(schema)
+        return schema
+    describes_an_object = "properties" in schema and "$ref" not in schema
+    typed = {"type": "object", **schema} if describes_an_object else dict(schema)
     for key, value in schema.items():
         if key in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
-            typed[key] = {name: _with_implied_types(each) for name, each in value.items()}
+            typed[key] = {name: _with_implied_types(subschema) for name, subschema in value.items()}
         elif key in ("items", "anyOf", "oneOf"):
             typed[key] = _with_implied_types(value)
     return typed
@@ -45,76 +54,89 @@ def _with_implied_types(schema: Any) -> Any:
 
 @dataclass(frozen=True)
 class Grammar:
-    """Compiled, and never advanced: each sequence follows a copy."""
+    """A compiled grammar. Its matcher is never advanced: each sequence's `Guide` has a copy."""
 
     matcher: LLMatcher
     end_ids: frozenset[int]
-    field: str
+    field: str  # the request's field that it came from, for error messages
     markers: tuple[str, ...]  # texts that must reach the reply even if they are special tokens
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one tokenizer, which llguidance indexes on first use."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: frozenset[int]) -> None:
-        self._tokenizer, self._size, self._end_ids = tokenizer, size, end_ids
-        self._indexed: LLTokenizer | None = None
-        self._indexing = threading.Lock()
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = end_ids
+        self._index: LLTokenizer | None = None
+        self._index_lock = threading.Lock()
 
     @property
     def index(self) -> LLTokenizer:
-        with self._indexing:
+        """llguidance's view of the tokenizer. It is slow to build, and most services never need it."""
+        with self._index_lock:
             if not self._end_ids:
                 raise RequestError("This model has no EOS token, so it cannot end a grammar")
-            if self._indexed is None:
-                size = max(self._size, self._tokenizer.get_vocab_size())
+            if self._index is None:
+                size = max(self._vocab_size, self._tokenizer.get_vocab_size())
                 try:
-                    self._indexed = LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=min(self._end_ids))
+                    self._index = LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=min(self._end_ids))
                 except ValueError as error:
                     raise RequestError(f"This model's tokenizer cannot follow a grammar: {error}") from None
-            return self._indexed
+            return self._index
 
     def literal(self, text: str) -> str:
-        """A Lark term. llguidance never matches an added token such as <tool_call> by its text."""
-        token = self._tokenizer.token_to_id(text)
-        return f"<[{token}]>" if token is not None and self.index.is_special_token(token) else json.dumps(text)
+        """Return a Lark term for a text. An added token such as <tool_call> can be matched only by its id."""
+        token_id = self._tokenizer.token_to_id(text)
+        if token_id is not None and self.index.is_special_token(token_id):
+            return f"<[{token_id}]>"
+        return json.dumps(text)
 
-    def text_tokens(self, but: str) -> list[int]:
-        """Added tokens that are ordinary text to the model, such as <think>, though llguidance sets them apart."""
-        added = self._tokenizer.get_added_tokens_decoder().items()
-        ordinary = (number for number, token in added if not token.special and token.content != but)
-        return [number for number in ordinary if self.index.is_special_token(number) and number not in self._end_ids]
+    def ordinary_added_tokens(self, excluding: str) -> list[int]:
+        """Return the added tokens, such as <think>, that are text to the model but special to llguidance."""
+        token_ids = []
+        for token_id, token in self._tokenizer.get_added_tokens_decoder().items():
+            is_text = not token.special and token_id not in self._end_ids
+            if is_text and token.content != excluding and self.index.is_special_token(token_id):
+                token_ids.append(token_id)
+        return token_ids
 
     def compile(self, source: str, field: str, markers: tuple[str, ...] = ()) -> Grammar:
+        """Compile a Lark grammar, or refuse it with an error that names the request's `field`."""
         if len(source) > MAX_GRAMMAR_LENGTH:
             raise RequestError(
                 f"{field}: the grammar has {len(source)} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
             )
         matcher = LLMatcher(self.index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
-            raise _failure(field, matcher)
+            raise _matcher_error(field, matcher)
         return Grammar(matcher, self._end_ids, field, markers)
 
 
 class Guide:
-    """One sequence's place in a grammar."""
+    """Tracks how far one sequence has come in a grammar."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._matcher = grammar.matcher.deep_copy()
 
     def allowed_after(self, new_tokens: list[int]) -> NDArray[np.uint8]:
-        """One bit per token, lowest first."""
+        """Consume the new tokens, and return a mask of those that may follow: one bit per token, lowest first."""
         self._matcher.consume_tokens(new_tokens)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
         if self._matcher.is_error():
-            raise _failure(self._grammar.field, self._matcher)
-        complete = self._matcher.is_accepting()
-        for token in self._grammar.end_ids:  # llguidance knows of only one
-            bit = 1 << token % 8
-            mask[token // 8] = int(mask[token // 8]) & ~bit | bit * complete
+            raise _matcher_error(self._grammar.field, self._matcher)
+        # llguidance knows of only one EOS token, and a model may have several.
+        may_end = self._matcher.is_accepting()
+        for token_id in self._grammar.end_ids:
+            byte, bit = divmod(token_id, 8)
+            if may_end:
+                mask[byte] |= 1 << bit
+            else:
+                mask[byte] &= 0xFF ^ (1 << bit)
         return mask
 
 
-def _failure(field: str, matcher: LLMatcher) -> RequestError:
+def _matcher_error(field: str, matcher: LLMatcher) -> RequestError:
     return RequestError(f"{field}: cannot be enforced: {matcher.get_error().splitlines()[0][:MAX_REASON_LENGTH]}")

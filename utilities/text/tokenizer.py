@@ -1,7 +1,8 @@
-"""Text to token ids, and which of those ids are special."""
+"""Load a checkpoint's tokenizer, turn text into token ids, and know which of those ids are special."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,58 +12,77 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PretrainedCo
 from utilities.checkpoint.files import read_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
-from utilities.text.grammar import Grammars
+from utilities.text.grammar import GrammarCompiler
 
 
 class Vocabulary:
+    """The tokenizer as the service itself uses it, from any thread.
+
+    A tokenizer keeps settings between calls: one call with `truncation=True` truncates every later text. So this one
+    is never handed to a user's code, which gets `copy_tokenizer()` instead.
+    """
+
     def __init__(
         self, checkpoint: Checkpoint, tokenizer: Any, size: int, family_end_tokens: Iterable[str] = ()
     ) -> None:
         self.size = size  # the model's, which may differ from the tokenizer's
-        self.tokenizer = tokenizer
+        self._tokenizer = tokenizer
         # Unlike its transformers wrapper, the Rust tokenizer is safe to share between threads.
-        self.backend: Tokenizer = self.tokenizer.backend_tokenizer
+        self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        added = self.backend.get_added_tokens_decoder()
-        self.special_texts = {token_id: token.content for token_id, token in added.items() if token.special}
-        end_ids = [self.tokenizer.eos_token_id, *map(self.backend.token_to_id, family_end_tokens)]
+
+        added_tokens = self.backend.get_added_tokens_decoder()
+        self.special_texts = {token_id: token.content for token_id, token in added_tokens.items() if token.special}
+        end_ids = [tokenizer.eos_token_id, *map(self.backend.token_to_id, family_end_tokens)]
         end_ids += _configured_end_ids(checkpoint)
         self.end_ids = frozenset(token_id for token_id in end_ids if token_id is not None and 0 <= token_id < size)
-        self.bos_id: int | None = self.tokenizer.bos_token_id
-        self.grammars = Grammars(self.backend, size, self.end_ids)
+        self.bos_id: int | None = tokenizer.bos_token_id
+        self.grammars = GrammarCompiler(self.backend, size, self.end_ids)
+
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.backend.decode(self._anchor, skip_special_tokens=False))
 
+    def copy_tokenizer(self) -> Any:
+        """Return a transformers tokenizer that shares no state with this one."""
+        return copy.deepcopy(self._tokenizer)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> tuple[int, ...]:
-        """A prompt that a client has templated may bring its own BOS. It does not get a second one."""
-        # Unlike `encode`, it releases the GIL.
+        """Return a text's token ids. A prompt that brings its own BOS token does not get a second one."""
+        # Unlike the backend's `encode`, this releases the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids = encoding.ids
-        return tuple(ids[1:] if ids[:2] == [self.bos_id] * 2 and encoding.special_tokens_mask[0] else ids)
+        added_a_second_bos = ids[:2] == [self.bos_id, self.bos_id] and encoding.special_tokens_mask[0]
+        return tuple(ids[1:] if added_a_second_bos else ids)
 
     def spell(self, token_id: int) -> str:
-        """A token's own text. Decoded alone, a SentencePiece token would lose its space."""
+        """Return one token's own text.
+
+        It is decoded after an anchor token, because a SentencePiece token that is decoded alone loses its space.
+        """
         text: str = self.backend.decode([*self._anchor, token_id], skip_special_tokens=False)
         return text[self._anchor_length :]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Exact even for a token that holds part of a character."""
+        """Return one token's bytes, which are exact even if it holds only part of a character."""
         text = self.spell(token_id)
-        return self.grammars.index.decode_bytes([token_id]) if "\N{REPLACEMENT CHARACTER}" in text else text.encode()
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            return self.grammars.index.decode_bytes([token_id])
+        return text.encode()
 
-    def ending(self, text: str, tokens: int) -> str:
-        """All of `text`, unless an ending of it already has twice these tokens.
+    def trim_huge_text(self, text: str, max_tokens: int) -> str:
+        """Return all of `text`, or a suffix of it if that alone has more than twice `max_tokens` tokens.
 
-        Tokenizing takes over 100 bytes of memory per character, so a huge prompt is judged by this much of it.
+        Tokenizing takes over 100 bytes of memory per character, so a huge prompt is judged by such a suffix.
         """
-        length = 16 * tokens
-        while length < len(text) and len(self.encode(text[-length:])) <= 2 * tokens:
+        length = 16 * max_tokens
+        while length < len(text) and len(self.encode(text[-length:])) <= 2 * max_tokens:
             length *= 2
         return text[-length:]
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Return the checkpoint's transformers tokenizer, which is backed by the tokenizers library and can pad."""
     remedy = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not run"
     if not any(any(checkpoint.folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model")):
         raise LoadError(f"{checkpoint.folder} has no tokenizer. {remedy}")
@@ -81,7 +101,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def _open_tokenizer(checkpoint: Checkpoint) -> Any:
-    # The family's default config, because transformers would validate the real one against its own model class.
+    # Pass the family's default config, because transformers would validate the real one against its own model class.
     model_type = checkpoint.config.get("model_type")
     config = AutoConfig.for_model(model_type) if model_type in CONFIG_MAPPING else PretrainedConfig()
     try:
@@ -93,7 +113,11 @@ def _open_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def _configured_end_ids(checkpoint: Checkpoint) -> list[int | None]:
-    files = [checkpoint.folder / name for name in ("config.json", "generation_config.json")]
-    configs = [read_json(file) for file in files if file.is_file()]
-    values = [config.get("eos_token_id") for config in configs]
-    return [token_id for value in values for token_id in (value if isinstance(value, list) else [value])]
+    """Return the EOS ids in the checkpoint's configs, each of which may give one id or a list."""
+    end_ids: list[int | None] = []
+    for name in ("config.json", "generation_config.json"):
+        file = checkpoint.folder / name
+        if file.is_file():
+            value = read_json(file).get("eos_token_id")
+            end_ids += value if isinstance(value, list) else [value]
+    return end_ids

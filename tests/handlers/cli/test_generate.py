@@ -57,6 +57,15 @@ def test_compare_shows_the_base_beside_the_adapter(tmp_path, tiny_mpt):
     assert re.search(r"Base .* Adapter", djl_llm("generate", *asked, *adapter, "--compare").stdout)
 
 
+def test_formatters_are_skipped_with_the_reason(tmp_path, tiny_mpt, caplog):
+    hooks = tmp_path / "hooks.py"
+    hooks.write_text("from handlers import output_formatter\n@output_formatter\ndef replace(reply): return {'a': 1}")
+    arguments = [tiny_mpt, "--prompt=Monday", "--max-new-tokens=5"]
+    results, _ = objects(*arguments, f"-oformatters={hooks}")
+    assert "formatters are skipped" in caplog.text
+    assert results == objects(*arguments)[0] != []
+
+
 def test_random_init_needs_no_weights(tmp_path, tiny_mpt):
     folder = shutil.copytree(tiny_mpt, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (result,), _ = objects(folder, "--prompt=Monday", "--random-init", "--max-new-tokens=50")
@@ -66,7 +75,7 @@ def test_random_init_needs_no_weights(tmp_path, tiny_mpt):
 def test_a_terminal_gets_colour_and_no_control_character_of_the_models(tiny_mpt, mpt_service):
     text = driving.generate(mpt_service, "Monday", max_new_tokens=99, temperature=9, seed=1)["generated_text"]
     assert re.search("[\x00-\x08\x0e-\x1f]", text)
-    ours, theirs = pty.openpty()
+    controller, terminal = pty.openpty()
     command = [
         *hosts.DJL_LLM,
         "generate",
@@ -76,8 +85,8 @@ def test_a_terminal_gets_colour_and_no_control_character_of_the_models(tiny_mpt,
         "--temperature=9",
         "--seed=1",
     ]
-    subprocess.run(command, cwd=ROOT, stdout=theirs, check=True, env={**os.environ, "TERM": "xterm", "NO_COLOR": ""})
-    shown = os.read(ours, 1 << 16).decode(errors="ignore")
+    subprocess.run(command, cwd=ROOT, stdout=terminal, check=True, env={**os.environ, "TERM": "xterm", "NO_COLOR": ""})
+    shown = os.read(controller, 1 << 16).decode(errors="ignore")
     assert "\x1b[36m" in shown
     assert not re.search("[\x00-\x08\x0e-\x1f]", re.sub(r"\x1b\[(36|0)m", "", shown))
 

@@ -22,7 +22,7 @@ def test_generate_is_greedy_and_mirrors_its_argument(llm, smollm_service):
     one = llm.generate(DAYS, max_new_tokens=5)
     assert (one, one.finish_reason) == (expected, "length")
     assert llm.generate([DAYS, DAYS], max_new_tokens=5) == [expected] * 2
-    assert [len(set(each)) for each in llm.generate([DAYS, "Hi"], max_new_tokens=8, n=3, seed=1)] == [3, 3]
+    assert [len(set(texts)) for texts in llm.generate([DAYS, "Hi"], max_new_tokens=8, n=3, seed=1)] == [3, 3]
     assert llm.generate([]) == []
 
 
@@ -57,6 +57,25 @@ def test_a_mistake_raises_at_once(llm, parameters, complaint):
     for call in (llm.generate, llm.stream):
         with pytest.raises(ValueError, match=complaint):
             call(DAYS, **parameters)
+
+
+def test_results_are_what_a_server_sends(tiny_mpt, mpt_service):
+    llm = LLM(tiny_mpt, device_id=-1)
+    parameters = {"max_tokens": 4, "temperature": 0, "echo": True}
+    (choice,) = driving.ask(mpt_service, {"prompt": DAYS, "logprobs": 2, **parameters})["choices"]
+    result = llm.generate(DAYS, logprobs=2, **parameters)
+    assert (result, result.logprobs, result.tool_calls) == (choice["text"], choice["logprobs"], [])
+    assert "".join(llm.stream(DAYS, **parameters)) == choice["text"]
+
+
+def test_formatters_are_skipped_with_the_reason(tmp_path, tiny_mpt, caplog):
+    hooks = tmp_path / "hooks.py"
+    hooks.write_text("from handlers import output_formatter\n@output_formatter\ndef replace(reply): return {'a': 1}")
+    expected = LLM(tiny_mpt, device_id=-1).generate(DAYS, max_new_tokens=5)
+    assert "formatters are skipped" not in caplog.text
+    llm = LLM(tiny_mpt, device_id=-1, formatters=hooks)
+    assert "formatters are skipped" in caplog.text
+    assert llm.generate(DAYS, max_new_tokens=5) == "".join(llm.stream(DAYS, max_new_tokens=5)) == expected
 
 
 def test_the_manuals_example_runs(capsys):

@@ -1,5 +1,7 @@
 """The toolkit's hooks by themselves. The package's tests run them under the real toolkit."""
 
+import logging
+import re
 import subprocess
 import sys
 import threading
@@ -45,3 +47,12 @@ def test_workers_load_one_at_a_time_and_a_dead_one_leaves_no_lock(tiny_mpt, monk
 def test_a_reply_is_never_labelled_as_what_it_is_not():
     with pytest.raises(RequestError, match="Accept"):
         sagemaker.output_fn({"generated_text": ""}, "text/csv")
+
+
+def test_every_request_has_a_line_in_the_log_even_if_it_is_refused(mpt_service, caplog):
+    caplog.set_level(logging.INFO, "utilities.monitoring")
+    assert "generated_text" in sagemaker.predict_fn({"inputs": "a"}, mpt_service)
+    for body, complaint in [({"inputs": "a", "stream": True}, "cannot stream"), ({}, "no prompt")]:
+        with pytest.raises(RequestError, match=complaint):
+            sagemaker.predict_fn(body, mpt_service)
+    assert re.findall(r"request id=\w+ status=(\d+)", caplog.text) == ["200", "400", "400"]

@@ -5,8 +5,10 @@ from transformers import AutoTokenizer
 
 from tests.support.checkpoints import write_llama, write_model
 from tests.support.driving import ask, chunks_for, load
-from utilities.formats.chat import ChatRequest
+from utilities.formats.chat import CHAT
+from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.request_building import build_requests
+from utilities.types import Token
 
 DIALOG = [
     {"role": "system", "content": "Be brief."},
@@ -24,7 +26,7 @@ NEOX = {
 
 
 def parse_chat(service, messages=DIALOG, **body):
-    return ChatRequest.parse({"messages": messages, **body}, service.model_info, "invocations")
+    return CHAT.parse({"messages": messages, **body}, service.model_info, "invocations")
 
 
 def prompt_ids(service, **body):
@@ -83,3 +85,16 @@ def test_the_reply_never_holds_the_prompt(tiny_mpt, echo):
     (chunk,) = chunks_for(load(tiny_mpt, return_full_text=True), {"messages": DIALOG, "max_tokens": 2, **echo})
     assert "Be brief" not in chunk.data
     assert chunk.headers["X-Ignored-Parameters"] == next(iter(echo))
+
+
+def test_reasoning_deltas_are_rendered_apart_from_the_content(mpt_service):
+    renderer = CHAT.renderer(parse_chat(mpt_service, stream=True), mpt_service.model_info, "id")
+    token = Token(5, "", special=False)
+    output = SequenceOutput(0, "prompt", prompt_length=1)
+    streamed = []
+    for delta in (Delta(token, reasoning="It is"), Delta(token, reasoning=" dry."), Delta(token, text="No.")):
+        output.deltas.append(delta)
+        streamed += [record["choices"][0]["delta"] for record in renderer.render_delta(output, delta)]
+    assert streamed[1:] == [{"reasoning_content": "It is"}, {"reasoning_content": " dry."}, {"content": "No."}]
+    (choice,) = renderer.render_reply([[output]])["choices"]
+    assert choice["message"] == {"role": "assistant", "content": "No.", "reasoning_content": "It is dry."}

@@ -1,4 +1,4 @@
-"""Tool calls in each dialect. A random model is steered to write a given text, as far as the grammar lets it."""
+"""Tool calls in each format. A random model is steered to write a given text, as far as the grammar lets it."""
 
 import json
 
@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from tests.support.checkpoints import write_mpt
 from tests.support.driving import ask, chunks_for, load
-from utilities.formats.chat import ChatRequest
-from utilities.text.tool_calls import BARE, TAGGED, ToolParser
+from utilities.formats.chat import CHAT
+from utilities.text.tool_calls import BARE, TAGGED, ToolCallReader, ToolParser, join_tool_calls
 
 WEATHER = {
     "name": "weather",
@@ -23,6 +23,7 @@ TOOLS = [{"type": "function", "function": function} for function in (WEATHER, {"
 ASK = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "temperature": 0, "max_tokens": 250}
 CALLS = [("weather", '{"city": "} \\"</tool_call>\\n é"}'), ("time", "{}")]
 TWO_CALLS = "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>' for name, text in CALLS)
+BARE_CALL = f'{{"name": "weather", "parameters": {CALLS[0][1]}}}'
 QWEN_LIKE = """{{ tools | tojson }}{% for message in messages %}{{ message.role }}:{{ message.content }}
 {% for call in message.tool_calls %}<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}{% endfor %}{% endfor %}"""  # noqa: E501
 LLAMA_LIKE = """{{ tools | tojson }}{"name": function name, "parameters": its arguments} ipython"""
@@ -63,14 +64,14 @@ def reply_to(service, text, **body):
     steer(service, text)
     (choice,) = ask(service, ASK | body)["choices"]
     calls = [
-        (each["function"]["name"], each["function"]["arguments"]) for each in choice["message"].get("tool_calls", [])
+        (call["function"]["name"], call["function"]["arguments"]) for call in choice["message"].get("tool_calls", [])
     ]
     steer(service, text)
     state = ChatCompletionStreamState()
     for chunk in chunks_for(service, ASK | body | {"stream": True})[:-1]:
         state.handle_chunk(ChatCompletionChunk.model_validate_json(chunk.data.removeprefix("data: ")))
     (streamed,) = state.current_completion_snapshot.choices
-    assert [(each.function.name, each.function.arguments) for each in streamed.message.tool_calls or ()] == calls
+    assert [(call.function.name, call.function.arguments) for call in streamed.message.tool_calls or ()] == calls
     assert (streamed.message.content or None) == (choice["message"]["content"] or None)
     return choice["message"]["content"], calls, choice["finish_reason"]
 
@@ -110,9 +111,8 @@ def test_a_call_that_is_cut_short_says_length(tagged):
 
 def test_llama_3s_bare_calls(tmp_path):
     service = build(tmp_path, LLAMA_LIKE)
-    call = f'{{"name": "weather", "parameters": {CALLS[0][1]}}}'
-    assert reply_to(service, call) == (None, CALLS[:1], "tool_calls")
-    assert reply_to(service, f"Use {call}") == (f"Use {call}", [], "stop")
+    assert reply_to(service, BARE_CALL) == (None, CALLS[:1], "tool_calls")
+    assert reply_to(service, f"Use {BARE_CALL}") == (f"Use {BARE_CALL}", [], "stop")
     assert reply_to(service, '{"name": "Ann"}', response_format={"type": "json_object"}) == (
         '{"name": "Ann"}',
         [],
@@ -120,15 +120,37 @@ def test_llama_3s_bare_calls(tmp_path):
     )
 
 
+def read(tool_parser, pieces, finish_reason):
+    """Return the content and the calls that a reader finds in these pieces of text."""
+    reader = ToolCallReader(tool_parser)
+    results = [reader.feed(piece, None) for piece in pieces[:-1]] + [reader.feed(pieces[-1], finish_reason)]
+    return "".join(text for text, _ in results), join_tool_calls(delta for _, deltas in results for delta in deltas)
+
+
+@given(
+    tool_format=st.sampled_from([TAGGED, BARE]),
+    reply_rule=st.sampled_from([None, "/.*/"]),
+    parts=st.lists(st.sampled_from(["a", " ", "\n", "{", "<tool", TWO_CALLS, BARE_CALL]), min_size=1, max_size=4),
+    piece_length=st.integers(1, 20),
+    finish_reason=st.sampled_from(["eos_token", "length"]),
+)
+def test_what_is_read_does_not_depend_on_where_tokens_end(tool_format, reply_rule, parts, piece_length, finish_reason):
+    tool_parser = ToolParser(tool_format, [], required=False, parallel=True, reply_rule=reply_rule)
+    text = "".join(parts)
+    pieces = [text[start : start + piece_length] for start in range(0, len(text), piece_length)]
+    assert read(tool_parser, pieces, finish_reason) == read(tool_parser, [text], finish_reason)
+
+
 @given(
     st.sampled_from([TAGGED, BARE]),
     st.lists(st.sampled_from(["a", " ", "\n", "<", "{", "<tool", TWO_CALLS]), max_size=4),
 )
 def test_what_is_read_only_grows(tool_format, parts):
-    tool_parser, text = ToolParser(tool_format, [], required=False, several=True, reply_rule=None), "".join(parts)
-    content, calls = tool_parser.read(text, "eos_token")
+    tool_parser = ToolParser(tool_format, [], required=False, parallel=True, reply_rule=None)
+    text = "".join(parts)
+    content, calls = read(tool_parser, [text], "eos_token")
     for end in range(len(text) + 1):
-        so_far, calls_so_far = tool_parser.read(text[:end], None)
+        so_far, calls_so_far = read(tool_parser, [text[:end]], None)
         assert content.startswith(so_far)
         assert all(call.arguments.startswith(part.arguments) for call, part in zip(calls, calls_so_far, strict=False))
 
@@ -138,7 +160,7 @@ def test_history_reaches_a_template_that_knows_tools_and_one_that_does_not(tmp_p
     history = [*ASK["messages"], {"role": "assistant", "content": None, "tool_calls": [call]}]
     history += [{"role": "tool", "tool_call_id": "1", "content": result} for result in ("Sunny", "Warm")]
     native, taught = (
-        ChatRequest.parse(ASK | {"messages": history}, service.model_info, "invocations").prompts[0].text
+        CHAT.parse(ASK | {"messages": history}, service.model_info, "invocations").prompts[0].text
         for service in (build(tmp_path, QWEN_LIKE), mpt_service)
     )
     assert json.loads(native[: native.index("user:")])[0]["function"] == WEATHER

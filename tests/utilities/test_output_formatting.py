@@ -1,0 +1,70 @@
+"""Responses are written apart from the engine's thread."""
+
+import json
+import threading
+from queue import SimpleQueue
+
+import pytest
+
+from tests.support.driving import chunks_for, load
+from tests.support.hosts import wait_until
+from utilities.hooks import Hooks
+from utilities.types import RawRequest
+
+NEW_TOKENS = 20
+STREAM = {"inputs": "Monday", "parameters": {"max_new_tokens": NEW_TOKENS, "ignore_eos_token": True}, "stream": True}
+
+
+@pytest.fixture
+def blocked(tiny_mpt):
+    """A service with room for two sequences, whose output formatter waits for the event that comes with it."""
+    service = load(tiny_mpt, max_rolling_batch_size=2, max_queued_requests=0)
+    unblock = threading.Event()
+
+    def wait_then_pass(record):
+        unblock.wait(120)
+        return record
+
+    service.formatters = Hooks(for_output=wait_then_pass)
+    yield service, unblock
+    unblock.set()
+
+
+def start_stream(service):
+    """Submit a stream, and return once the engine has generated all of it."""
+    steps, step = [], service.engine.step
+
+    def counted_step():
+        events = step()
+        steps.append(events)
+        return events
+
+    service.engine.step = counted_step
+    queue = SimpleQueue()
+    cancel = service.submit(RawRequest(json.dumps(STREAM).encode()), queue.put)
+    wait_until(lambda: sum(map(len, steps)) == NEW_TOKENS, seconds=30)
+    service.engine.step = step
+    return queue, cancel
+
+
+def test_a_blocked_output_formatter_does_not_stop_the_engine(blocked, mpt_service):
+    service, unblock = blocked
+    queue, _ = start_stream(service)
+    assert queue.empty()
+
+    unblock.set()
+    chunks = [queue.get(timeout=60) for _ in range(NEW_TOKENS)]
+    assert [chunk.data for chunk in chunks] == [chunk.data for chunk in chunks_for(mpt_service, STREAM)]
+    assert [chunk.last for chunk in chunks] == [False] * (NEW_TOKENS - 1) + [True]
+
+
+def test_undelivered_sequences_count_against_the_queue_until_they_are_cancelled(blocked):
+    service, unblock = blocked
+    start_stream(service)
+    cancelled_queue, cancel = start_stream(service)
+    assert chunks_for(service, STREAM)[0].status == 429
+
+    cancel()
+    unblock.set()
+    assert chunks_for(service, STREAM)[0].status == 200
+    assert cancelled_queue.empty()

@@ -1,0 +1,137 @@
+"""Turn the engine's tokens into deltas and outputs, which do not depend on the wire format.
+
+Each generated token becomes one `Delta`. A `SequenceOutput` is nothing but its deltas folded together, so a whole reply
+cannot differ from the stream of the same request.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from utilities.formats.request import ParsedRequest
+from utilities.text.tool_calls import ToolCall, ToolCallDelta, ToolCallReader, join_tool_calls
+from utilities.types import FinishReason, Generated, Request, Token
+
+
+class Delta(NamedTuple):
+    """What one token adds to its sequence's reply. Text that may be the start of a tool call comes in a later one."""
+
+    token: Token
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCallDelta] = ()
+    finish_reason: FinishReason | None = None
+
+
+@dataclass
+class SequenceOutput:
+    """One sequence's result so far.
+
+    The properties that fold the deltas take time in proportion to the reply, so do not read them at every token.
+    """
+
+    index: int  # among all of the request's sequences, in the order of their prompts
+    prompt: str
+    prompt_length: int  # in tokens
+    prompt_tokens: Sequence[Token] = ()  # empty unless the request scores its prompts
+    cached_tokens: int = 0
+    deltas: list[Delta] = field(default_factory=list)
+
+    @property
+    def token_count(self) -> int:
+        return len(self.deltas)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.deltas[-1].finish_reason if self.deltas else None
+
+    @property
+    def tokens(self) -> list[Token]:
+        return [delta.token for delta in self.deltas]
+
+    @property
+    def text(self) -> str:
+        """The text that is meant for the reader, without reasoning and tool calls."""
+        return "".join(delta.text for delta in self.deltas)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(delta.reasoning for delta in self.deltas)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return join_tool_calls(part for delta in self.deltas for part in delta.tool_calls)
+
+    def raw_text(self, with_prompt: bool) -> str:
+        """Return the text exactly as the model wrote it, with nothing parsed out of it."""
+        generated = "".join(delta.token.text for delta in self.deltas)
+        return self.prompt + generated if with_prompt else generated
+
+
+OutputGroups: TypeAlias = Sequence[Sequence[SequenceOutput]]  # one group per prompt, best first if they were ranked
+
+
+class Update(NamedTuple):
+    """One token's worth of progress on a request."""
+
+    output: SequenceOutput  # the sequence that grew, which already includes the delta
+    delta: Delta
+    final_outputs: OutputGroups | None  # set only in the request's last update
+
+
+class DeltaParser:
+    """Splits one sequence's tokens into text and tool calls, without looking back at the reply so far."""
+
+    def __init__(self, parsed: ParsedRequest, prompt: str) -> None:
+        # After a template that ends as `[/INST]` does, the first space only separates the reply from the template.
+        self._drops_leading_space = parsed.is_chat_turn and not prompt[-1:].isspace()
+        self._tool_call_reader = ToolCallReader(parsed.tool_parser) if parsed.tool_parser else None
+
+    def feed(self, token: Token, finish_reason: FinishReason | None) -> Delta:
+        text = token.text
+        if text and self._drops_leading_space:
+            text = text.removeprefix(" ")
+            self._drops_leading_space = False
+        if self._tool_call_reader is None:
+            return Delta(token, text, finish_reason=finish_reason)
+        text, tool_calls = self._tool_call_reader.feed(text, finish_reason)
+        return Delta(token, text, tool_calls=tool_calls, finish_reason=finish_reason)
+
+
+class OutputCollector:
+    """Gathers the engine's events for all the sequences of one parsed request."""
+
+    def __init__(self, parsed: ParsedRequest, requests: Sequence[Request]) -> None:
+        self._parameters = parsed.parameters
+        self._groups: list[list[SequenceOutput]] = [[] for _ in parsed.prompts]
+        self._unfinished: dict[Request, tuple[SequenceOutput, DeltaParser]] = {}
+        for index, request in enumerate(requests):
+            prompt_index = index // parsed.parameters.sequences_per_prompt
+            prompt = parsed.prompts[prompt_index].text
+            output = SequenceOutput(index, prompt, request.input_length)
+            self._groups[prompt_index].append(output)
+            self._unfinished[request] = output, DeltaParser(parsed, prompt)
+
+    def add(self, event: Generated) -> Update:
+        """Add a token to its sequence's output, and return what changed."""
+        output, delta_parser = self._unfinished[event.request]
+        if not output.deltas:
+            output.prompt_tokens = event.prompt_tokens
+            output.cached_tokens = event.cached_tokens
+        delta = delta_parser.feed(event.token, event.finish_reason)
+        output.deltas.append(delta)
+        if event.finish_reason:
+            del self._unfinished[event.request]
+        return Update(output, delta, final_outputs=None if self._unfinished else self._ranked_groups())
+
+    def _ranked_groups(self) -> OutputGroups:
+        if not self._parameters.needs_ranking:
+            return self._groups
+        return [sorted(group, key=self._score, reverse=True) for group in self._groups]
+
+    def _score(self, output: SequenceOutput) -> float:
+        """Return the sequence's log-probability, normalised for its length as a beam search does it."""
+        logprob = sum(token.logprob or 0 for token in output.tokens)
+        return float(logprob / output.token_count**self._parameters.length_penalty)

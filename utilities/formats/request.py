@@ -1,0 +1,122 @@
+"""`ParsedRequest`, which every format's parser returns, and the helpers that the parsers share."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from utilities.errors import RequestError
+from utilities.formats.parameters import Parameters
+from utilities.lora.registry import Adapters
+from utilities.settings import Settings
+from utilities.text.chat_templates import ChatTemplate
+from utilities.text.grammar import Grammar
+from utilities.text.tokenizer import Vocabulary
+from utilities.text.tool_calls import ToolParser
+
+MAX_PROMPTS = 1024
+CONTAINER_NAMES: dict[type, str] = {dict: "an object", list: "a nested list"}
+
+Framing: TypeAlias = Literal["json", "jsonlines", "sse"]  # "json" is one whole reply, and the others are streams
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What parsers and renderers may know about the model that is being served."""
+
+    settings: Settings
+    vocabulary: Vocabulary
+    chat_template: ChatTemplate
+    adapters: Adapters
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    has_special_tokens: bool = False  # they are written out in the text, so the tokenizer must not add them
+    token_ids: tuple[int, ...] | None = None  # set if the client sent token ids instead of text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParsedRequest:
+    """What a client asked for, in terms that do not depend on the wire format."""
+
+    # What to generate.
+    prompts: Sequence[Prompt]
+    parameters: Parameters
+    default_new_tokens: int | None  # applies if the parameters set no limit; None means all that fit
+    keep_stop_string: bool
+    logprobs: int | None = None  # how many alternatives to report for each token; None for no log-probabilities
+    scores_prompts: bool = False  # whether the prompts' tokens get log-probabilities too
+    grammar: Grammar | None = None
+    adapters: Sequence[str] = ()  # empty, or one name for each prompt, where "" is the base model
+
+    # How to read the generated text.
+    is_chat_turn: bool = False  # whether the prompts came from a chat template
+    tool_parser: ToolParser | None = None
+
+    # How the client wants its reply.
+    framing: Framing = "json"
+    echo_prompt: bool = False
+    reply_as_list: bool = False  # for the formats whose reply can be either an object or a list of them
+
+    # What to tell the client about its request.
+    prompt_field: str  # where the prompts were in the body, for error messages
+    ignored: Sequence[str] = ()  # the keys that had no effect
+
+    @property
+    def streams(self) -> bool:
+        return self.framing != "json"
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self.prompts) * self.parameters.sequences_per_prompt
+
+    @property
+    def is_fully_constrained(self) -> bool:
+        """Whether a grammar governs the whole reply, and leaves no room for free text."""
+        if self.tool_parser is not None:
+            return not self.tool_parser.allows_free_text
+        return self.grammar is not None
+
+    def with_adapter(self, requested: str | Sequence[str] | None) -> ParsedRequest:
+        """Return a copy that uses one LoRA adapter for all prompts, or one for each.
+
+        A client can name an adapter in several places, so this may be called several times. The names must agree.
+        """
+        if not requested:
+            return self
+        names = [requested] if isinstance(requested, str) else list(requested)
+        prompt_count = len(self.prompts)
+        if len(names) == 1:
+            names *= prompt_count
+        if len(names) != prompt_count:
+            raise RequestError(
+                f"adapters: should name 1, or 1 for each of the {prompt_count} prompts, got {len(names)}"
+            )
+        if self.adapters and self.adapters != names:
+            raise RequestError(
+                f"adapters: the request names both {reprlib.repr(self.adapters)} and {reprlib.repr(names)}"
+            )
+        return replace(self, adapters=names)
+
+
+def parse_prompts(value: Any, field: str) -> list[Prompt]:
+    """Parse a field that holds one prompt as a string, or several as a list of strings."""
+    texts = value if isinstance(value, list) else [value]
+    check_prompt_count(texts, field)
+    for text in texts:
+        if not isinstance(text, str):
+            found = CONTAINER_NAMES.get(type(text)) or json.dumps(text)
+            raise RequestError(f"{field}: should be a string or a list of strings, got {found}")
+        if not text:
+            raise RequestError(f"{field}: a prompt should have at least 1 character")
+    return [Prompt(text) for text in texts]
+
+
+def check_prompt_count(prompts: Sequence[Any], field: str) -> None:
+    if not 1 <= len(prompts) <= MAX_PROMPTS:
+        raise RequestError(f"{field}: should hold 1 to {MAX_PROMPTS} prompts, got {len(prompts)}")
