@@ -1,3 +1,6 @@
+"""The manual lists every option and parameter, and what it quotes or links to exists."""
+
+import ast
 import re
 
 import pytest
@@ -27,8 +30,40 @@ def test_the_manual_lists_no_option_that_does_not_exist():
     assert set(names) <= set(Settings.model_fields)
 
 
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", ROOT / "lib/extra_dependencies/README.md", *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
-            assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], page
+            target = page.parent / file if file else page
+            assert anchor in ["", *anchors_in(target)], page
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}) |" not in readme] == []
+
+
+@pytest.fixture(scope="module")
+def source_nodes():
+    files = [ROOT / "model.py", *ROOT.glob("handlers/**/*.py"), *ROOT.glob("utilities/**/*.py")]
+    return [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+
+
+def test_troubleshooting_quotes_real_messages(source_nodes):
+    strings = "\n".join(str(node.value) for node in source_nodes if isinstance(node, ast.Constant))
+    messages = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    fixed_parts = [part.strip(" .,") for message in messages for part in message.split("...")]
+    assert messages
+    assert [part for part in fixed_parts if part not in strings] == []
+
+
+def test_the_glossary_names_real_classes(source_nodes):
+    classes = {node.name for node in source_nodes if isinstance(node, ast.ClassDef)}
+    section = (ROOT / "docs/glossary.md").read_text().partition("## Names in the code")[2]
+    names = set(re.findall(r"`(\w+)`", section))
+    assert names
+    assert names - classes == set()
