@@ -19,9 +19,9 @@ from utilities import djl_messages
 from utilities.api_key import check_api_key
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.launcher import rank_to_join
-from utilities.distributed.tensor_parallel import degree_of, load_across_ranks
+from utilities.distributed.tensor_parallel import load_across_ranks, resolve_degree
 from utilities.engine.engine import Engine
-from utilities.engine.loading import Loaded, load_decoder, load_with_transformers, open_weights
+from utilities.engine.loading import LoadedModel, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
 from utilities.errors import LoadError, RequestError, UnsupportedError, one_line
 from utilities.formats.base import Body, Format
@@ -226,7 +226,7 @@ class TextGenerationService(ABC):
         for name, folder in self.settings.adapters.items():
             self.adapters.register(name, self.settings.path(folder))
 
-    def _start_engine(self, loaded: Loaded) -> None:
+    def _start_engine(self, loaded: LoadedModel) -> None:
         self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, self.settings.request_timeout)
         self.metrics = Metrics(self.engine.scheduler)
         self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests)
@@ -256,12 +256,12 @@ class TextGenerationService(ABC):
         if settings.attention_backend not in ("auto", "torch"):
             raise LoadError(f"option.attention_backend={settings.attention_backend} cannot be had: {reason}") from None
         # Under DJL, the degree is also how a worker gets the GPUs that device_map spreads the layers over.
-        if degree_of(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
+        if resolve_degree(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
             raise LoadError(
                 f"tensor_parallel_degree needs our decoder, but {reason}. Set option.device_map=auto instead"
             ) from None
 
-    def _load(self, checkpoint: Checkpoint) -> Loaded:
+    def _load(self, checkpoint: Checkpoint) -> LoadedModel:
         """Load the weights into our decoder, on one rank or several, or else into transformers' model."""
         if self.settings.load_format == "dummy":
             logger.warning("The weights are random, so the text means nothing.")
@@ -271,7 +271,7 @@ class TextGenerationService(ABC):
             return load_with_transformers(self.settings, checkpoint)
         self.spec = choice
         self.weight_format = find_weight_format(self.settings.quantize)
-        if degree_of(self.settings) > 1:
+        if resolve_degree(self.settings) > 1:
             return load_across_ranks(self.settings, checkpoint, choice)
         return load_decoder(self.settings, choice, open_weights(self.settings, checkpoint, choice))
 

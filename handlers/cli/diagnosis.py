@@ -12,7 +12,7 @@ import torch
 
 from handlers.families import service_for
 from utilities.checkpoint.reader import Checkpoint
-from utilities.distributed.tensor_parallel import degree_of
+from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.engine.loading import weights_remedy
 from utilities.errors import LoadError, UnsupportedError
@@ -57,7 +57,7 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
         spec, stored_dtype = _describe(properties, settings) if settings.model_id else (ORDINARY_MODEL, torch.float16)
         if isinstance(spec, UnsupportedError):  # only a load shows what transformers makes of it
             return report | {"backend": {"name": "transformers", "why": str(spec)}}
-        if settings.model_id and (degree := degree_of(settings)) > 1:  # what the rank with the most would hold
+        if settings.model_id and (degree := resolve_degree(settings)) > 1:  # what the rank with the most would hold
             spec = max(
                 (Shard(spec, rank, degree).spec for rank in range(degree)),
                 key=lambda each: weight_bytes(each, stored_dtype),

@@ -11,7 +11,7 @@ from handlers.families import service_for
 from utilities.checkpoint.files import locate
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
-from utilities.model.transformers_model import pretrained
+from utilities.model.transformers_model import load_pretrained
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
 from utilities.text.tokenizer import load_tokenizer
@@ -25,7 +25,7 @@ def load_model(name: str, with_head: bool = True) -> Any:
         raise LoadError(f"The dataset map runs on transformers, which cannot be trusted with the config of {name}")
     saved_as = (checkpoint.config.get("architectures") or [""])[0] if with_head else ""
     by_kind = transformers.AutoModelForCausalLM if saved_as.endswith("CausalLM") else transformers.AutoModel
-    return pretrained(getattr(transformers, saved_as, by_kind), checkpoint, settings)
+    return load_pretrained(getattr(transformers, saved_as, by_kind), checkpoint, settings)
 
 
 def tokenizer_of(model: Any) -> Any:

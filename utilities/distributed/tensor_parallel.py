@@ -24,7 +24,7 @@ from utilities.distributed.launcher import RankInfo, launched_by_mpi, launched_b
 from utilities.distributed.leader import Leader, follow
 from utilities.distributed.processes import LOOPBACK_INTERFACES, ChildProcess
 from utilities.distributed.rank import load_rank
-from utilities.engine.loading import Loaded, load_adapter
+from utilities.engine.loading import LoadedModel, load_adapter
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.errors import LoadError
 from utilities.model.parameters import weight_bytes
@@ -40,7 +40,7 @@ EXIT_STATUS_TIMEOUT_SECONDS = 1  # a killed process closes its sockets a moment 
 EXIT_STATUS_POLL_SECONDS = 0.01
 
 
-def degree_of(settings: Settings) -> int:
+def resolve_degree(settings: Settings) -> int:
     """Return how many ranks the model is split over."""
     if info := rank_to_join(settings):
         return info.size
@@ -49,12 +49,12 @@ def degree_of(settings: Settings) -> int:
     return settings.tensor_parallel_degree or 1
 
 
-def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Loaded:
+def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> LoadedModel:
     """Load a shard on every rank, and return the model on rank 0.
 
     On a launcher's other ranks this never returns: they follow rank 0 until it shuts down, and then exit.
     """
-    degree = degree_of(settings)
+    degree = resolve_degree(settings)
     Shard(spec, 0, degree)  # this refuses a degree that the heads do not allow, before any rank is started
     info = rank_to_join(settings)
     if info is None:
@@ -75,7 +75,7 @@ def load_leader(
     spec: DecoderSpec,
     cleanup: ExitStack,
     describe_failure: Callable[[], str] = lambda: UNKNOWN_FAILURE,
-) -> Loaded:
+) -> LoadedModel:
     """Load rank 0's shard, and return a model whose steps run on the whole group.
 
     If it succeeds, the callbacks of `cleanup` move to the result's `close`.
@@ -85,7 +85,7 @@ def load_leader(
     leader = Leader(rank, describe_failure)
     on_close = cleanup.pop_all()
     on_close.callback(leader.close)
-    return Loaded(
+    return LoadedModel(
         runner=DecoderRunner(leader.forward, rank.backend.samples_on_device),
         capacity=rank.capacity,
         backend=rank.backend,
@@ -96,7 +96,9 @@ def load_leader(
     )
 
 
-def _load_with_child_processes(degree: int, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Loaded:
+def _load_with_child_processes(
+    degree: int, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec
+) -> LoadedModel:
     """Become rank 0, and start the other ranks as child processes that find each other through a temporary file."""
     infos = [RankInfo(rank, degree, local_rank=rank, local_size=degree) for rank in range(degree)]
     rank_settings = [_settings_for_rank(settings, info, launched=False) for info in infos]

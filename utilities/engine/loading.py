@@ -41,7 +41,7 @@ ACTIVATIONS_PER_HIDDEN_UNIT = 24  # an estimate for any transformers model: that
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     """A model that is ready to serve, and what the service needs to know about it."""
 
     runner: Runner
@@ -54,7 +54,7 @@ class Loaded:
     close: Callable[[], None] = lambda: None
 
 
-def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loaded:
+def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> LoadedModel:
     """Load our decoder on one device. A tensor-parallel `Rank` goes through the same stages with its shard."""
     backend, decoder = load_onto_backend(settings, spec, weights)
     capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
@@ -63,7 +63,7 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
     def upload_adapter(deltas: dict[str, Delta]) -> Adapter:
         return backend.load_adapter(fuse_deltas(deltas, spec))
 
-    return Loaded(
+    return LoadedModel(
         runner=DecoderRunner(forward, backend.samples_on_device),
         capacity=capacity,
         backend=backend,
@@ -100,7 +100,7 @@ def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> S
         return backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
 
 
-def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded:
+def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> LoadedModel:
     """Load transformers' own model, which has no prefix cache, speculative decoding or unmerged adapters."""
     with _explain_out_of_memory("loading the weights. Lower option.dtype, or set option.device_map=auto"):
         model = TransformersModel(checkpoint, settings, select_device(settings))
@@ -114,7 +114,7 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
         vocab_size=model.vocab_size,
     )
     capacity = plan_capacity(settings, footprint, Memory.of(model.device))
-    return Loaded(
+    return LoadedModel(
         runner=TransformersRunner(model),
         capacity=replace(capacity, kept_pages=0, draft_tokens=0),
         backend=model,

@@ -111,7 +111,7 @@ def stated_positions(config: Any) -> int | None:
     return None
 
 
-def pretrained(model_class: Any, checkpoint: Checkpoint, settings: Settings, **options: Any) -> Any:
+def load_pretrained(model_class: Any, checkpoint: Checkpoint, settings: Settings, **options: Any) -> Any:
     """Call `from_pretrained`, and refuse a checkpoint that lacks tensors, which transformers would fill with noise."""
     with _as_load_error(checkpoint):
         model, loading_info = model_class.from_pretrained(
@@ -142,15 +142,15 @@ def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device
     if settings.places_layers:
         return _load_across_devices(model_class, checkpoint, settings)
     if "quantization_config" in checkpoint.config:  # a quantized model cannot be moved once it is loaded
-        return pretrained(model_class, checkpoint, settings, device_map=device)
-    return pretrained(model_class, checkpoint, settings).to(device)
+        return load_pretrained(model_class, checkpoint, settings, device_map=device)
+    return load_pretrained(model_class, checkpoint, settings).to(device)
 
 
 def _load_across_devices(model_class: Any, checkpoint: Checkpoint, settings: Settings) -> Any:
     """Let accelerate spread the layers over the GPUs, the CPU and the disk."""
     # accelerate names a GPU by an integer, and a key in JSON is always a string.
     max_memory = {int(key) if key.isdecimal() else key: size for key, size in (settings.max_memory or {}).items()}
-    model = pretrained(
+    model = load_pretrained(
         model_class,
         checkpoint,
         settings,
