@@ -77,7 +77,7 @@ def test_a_wrong_kernel_fails_the_self_check(models, load_on_gpu, gpu, no_flash_
     monkeypatch.setattr(rowwise, "activate", lambda x, _, gated: activate(x, "relu", gated))
     with pytest.raises(LoadError, match=r"attention_backend=triton cannot be had.*self-check"):
         load_on_gpu(models["llama"][0], attention_backend="triton")
-    monkeypatch.setattr(backend_selection, "find_card", lambda _: gpu)
+    monkeypatch.setattr(backend_selection, "find_gpu", lambda _: gpu)
     assert load_on_gpu(models["llama"][0], device_id=0).backend.description.startswith("torch")
     assert "slower than triton: it failed the self-check" in caplog.text
 
@@ -87,7 +87,7 @@ def test_a_kernel_that_raises_steps_down(tiny_mpt, load_on_gpu, gpu, no_flash_at
         raise RuntimeError("no kernel image is available")
 
     monkeypatch.setattr(rowwise, "normalise", no_image)
-    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(gpu, has_bf16=False))
+    monkeypatch.setattr(backend_selection, "find_gpu", lambda _: replace(gpu, has_bf16=False))
     service = load_on_gpu(tiny_mpt, device_id=0)
     assert "slower than triton: it raised RuntimeError: no kernel image" in caplog.text
     assert len(token_ids(generate(service, "Monday", max_new_tokens=2, ignore_eos_token=True))) == 2
@@ -96,7 +96,7 @@ def test_a_kernel_that_raises_steps_down(tiny_mpt, load_on_gpu, gpu, no_flash_at
 def test_bf16_becomes_fp16_on_a_card_without_it(tiny_mpt, load_on_gpu, gpu, monkeypatch, caplog):
     asked = []
     monkeypatch.setattr(
-        backend_selection, "find_card", lambda index: asked.append(index) or replace(gpu, has_bf16=False)
+        backend_selection, "find_gpu", lambda index: asked.append(index) or replace(gpu, has_bf16=False)
     )
     assert load_on_gpu(tiny_mpt, device_id=3, attention_backend="torch").backend.dtype == torch.float16
     assert "has no bf16" in caplog.text

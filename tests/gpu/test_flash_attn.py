@@ -21,7 +21,7 @@ PROMPTS = [random_prompt(35), random_prompt(7)]
 @pytest.fixture
 def load_automatically(load_on_gpu, gpu, monkeypatch):
     """As on an Ampere card, with nothing forced."""
-    monkeypatch.setattr(backend_selection, "find_card", lambda _: replace(gpu, capability=(8, 0)))
+    monkeypatch.setattr(backend_selection, "find_gpu", lambda _: replace(gpu, capability=(8, 0)))
     return partial(load_on_gpu, device_id=0, enforce_eager=True)
 
 
