@@ -76,7 +76,7 @@ class OutputProcessor:
     def _make_token(self, sample: SampledToken, text: str) -> Token:
         special_texts = self._vocabulary.special_texts
         top_logprobs = tuple(
-            Token(token_id, self._vocabulary.spell(token_id), token_id in special_texts, logprob)
+            Token(token_id, self._vocabulary.token_text(token_id), token_id in special_texts, logprob)
             for token_id, logprob in sample.top_logprobs
         )
         return Token(sample.token, text, sample.token in special_texts, sample.logprob, top_logprobs)

@@ -99,7 +99,7 @@ class CompletionRenderer(OpenAiRenderer):
         if self.parsed.logprobs is None:
             return None
         # Offsets count each token's own text, because `token.text` may be held back while a stop string could match.
-        lengths = [len(self.model_info.vocabulary.spell(token.id)) for token in tokens]
+        lengths = [len(self.model_info.vocabulary.token_text(token.id)) for token in tokens]
         return {
             "tokens": [self._render_token(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],

@@ -55,7 +55,7 @@ class Vocabulary:
         added_a_second_bos = ids[:2] == [self.bos_id, self.bos_id] and encoding.special_tokens_mask[0]
         return tuple(ids[1:] if added_a_second_bos else ids)
 
-    def spell(self, token_id: int) -> str:
+    def token_text(self, token_id: int) -> str:
         """Return one token's own text.
 
         It is decoded after an anchor token, because a SentencePiece token that is decoded alone loses its space.
@@ -65,7 +65,7 @@ class Vocabulary:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return one token's bytes, which are exact even if it holds only part of a character."""
-        text = self.spell(token_id)
+        text = self.token_text(token_id)
         if "\N{REPLACEMENT CHARACTER}" in text:
             return self.grammars.index.decode_bytes([token_id])
         return text.encode()
