@@ -89,19 +89,22 @@ def test_every_way_to_name_one(service):
         assert (chunk.status, complaint in chunk.data) == (400, True)
 
 
-def test_a_request_in_flight_keeps_its_weights_and_then_they_are_freed(service, folders):
+def test_a_request_in_flight_keeps_its_weights_and_then_they_are_freed(service, folders, monkeypatch):
     parameters = {"max_new_tokens": 20, "ignore_eos_token": True, "adapters": "one"}
     before, queue = generate(service, "my garden", **parameters)["generated_text"], SimpleQueue()
 
-    def send(chunk):  # on the engine's thread, between two steps
-        if chunk.headers:
-            service.adapters.register("one", folders["two"])
-            gc.collect()
-        queue.put(chunk)
+    step = service.engine.step
 
-    service.submit(
-        RawRequest(json.dumps({"inputs": "my garden", "parameters": parameters, "stream": True}).encode()), send
-    )
+    def step_then_replace_the_adapter():
+        monkeypatch.setattr(service.engine, "step", step)
+        events = step()
+        service.adapters.register("one", folders["two"])
+        gc.collect()
+        return events
+
+    monkeypatch.setattr(service.engine, "step", step_then_replace_the_adapter)
+    body = {"inputs": "my garden", "parameters": parameters, "stream": True}
+    service.submit(RawRequest(json.dumps(body).encode()), queue.put)
     while not (chunk := queue.get(timeout=60)).last:
         pass
     assert (
