@@ -93,7 +93,7 @@ def test_flan_t5_streams_stops_and_counts_lengths_on_the_decoder(flan):
 
 def test_flan_t5s_encoder_gets_its_end_token_in_chat_too(flan):
     messages = [{"role": "user", "content": "Hi"}]
-    rendered = flan.tokenizer.encode(flan.model_info.chat.render(messages, "messages"))
+    rendered = flan.tokenizer.encode(flan.model_info.chat_template.render(messages, "messages"))
     assert ask(flan, {"messages": messages, "max_tokens": 1})["usage"]["prompt_tokens"] == len(rendered)
 
 
