@@ -16,7 +16,7 @@ from torch import Tensor
 from utilities.distributed.rank import Rank
 from utilities.errors import RequestError
 from utilities.kernels.batch import Adapter, Batch
-from utilities.lora.peft import Delta
+from utilities.lora.peft import LoraDelta
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class StepMessage:
     """What the leader broadcasts for each step. It broadcasts None to shut the followers down."""
 
     batch: Batch  # with each adapter replaced by its id
-    new_adapters: dict[int, dict[str, Delta]]  # they travel with their first step, so the followers need no files
+    new_adapters: dict[int, dict[str, LoraDelta]]  # they travel with their first step, so the followers need no files
     dropped_adapters: list[int]
 
 
@@ -36,7 +36,7 @@ class _LeaderAdapter:
 
     id: int
     shard: Adapter  # rank 0's own part, on its device
-    unsent_deltas: dict[str, Delta] | None  # the whole adapter, until the followers have it
+    unsent_deltas: dict[str, LoraDelta] | None  # the whole adapter, until the followers have it
 
 
 class Leader:
@@ -53,7 +53,7 @@ class Leader:
         self._failure_lock = threading.Lock()
         self._group.lost.add_done_callback(lambda _: self._fail())
 
-    def load_adapter(self, deltas: dict[str, Delta]) -> _LeaderAdapter:
+    def load_adapter(self, deltas: dict[str, LoraDelta]) -> _LeaderAdapter:
         """Load rank 0's shard of an adapter. The followers load theirs at its first step, and drop them when we do."""
         adapter = _LeaderAdapter(next(self._adapter_ids), self._rank.load_adapter(deltas), unsent_deltas=deltas)
         weakref.finalize(adapter, self._dropped_adapter_ids.put, adapter.id)

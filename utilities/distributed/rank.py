@@ -17,7 +17,7 @@ from utilities.engine.loading import compile_decoder, load_onto_backend, open_we
 from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
 from utilities.kernels.interface import Backend, Norm, Step
-from utilities.lora.peft import Delta
+from utilities.lora.peft import LoraDelta
 from utilities.lora.serving import fuse_deltas, shard_deltas
 from utilities.model.sharding import Shard, ShardedWeights, split_range
 from utilities.model.spec import DecoderSpec
@@ -73,7 +73,7 @@ class Rank:
             return logits
         return self._gather_logits(logits)
 
-    def load_adapter(self, deltas: dict[str, Delta]) -> Adapter:
+    def load_adapter(self, deltas: dict[str, LoraDelta]) -> Adapter:
         """Load this rank's shard of a LoRA adapter."""
         return self.backend.load_adapter(fuse_deltas(shard_deltas(deltas, self.shard), self.shard.spec))
 

@@ -20,7 +20,7 @@ from utilities.engine.runners.transformers import TransformersRunner
 from utilities.errors import LoadError, RequestError
 from utilities.kernels.batch import PAGE_TOKENS, Adapter
 from utilities.kernels.interface import Backend, Step
-from utilities.lora.peft import Delta, PeftAdapter
+from utilities.lora.peft import LoraDelta, PeftAdapter
 from utilities.lora.registry import LoadedAdapter
 from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
 from utilities.model.backend_selection import select_backend, select_device
@@ -60,7 +60,7 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
     capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
     forward = compile_decoder(decoder, backend, capacity)
 
-    def upload_adapter(deltas: dict[str, Delta]) -> Adapter:
+    def upload_adapter(deltas: dict[str, LoraDelta]) -> Adapter:
         return backend.load_adapter(fuse_deltas(deltas, spec))
 
     return LoadedModel(
@@ -124,7 +124,7 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
     )
 
 
-def load_adapter(spec: DecoderSpec, upload: Callable[[dict[str, Delta]], Adapter], folder: Path) -> LoadedAdapter:
+def load_adapter(spec: DecoderSpec, upload: Callable[[dict[str, LoraDelta]], Adapter], folder: Path) -> LoadedAdapter:
     """Read a LoRA adapter, check it against the model, and put it on the device with `upload`."""
     deltas = servable_deltas(PeftAdapter(folder), spec)
     with _explain_out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):

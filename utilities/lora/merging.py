@@ -17,7 +17,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from utilities.checkpoint.files import TOKENIZER_FILES, read_json, small_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
-from utilities.lora.peft import HEADS, Delta, PeftAdapter, find_stored_name
+from utilities.lora.peft import HEADS, LoraDelta, PeftAdapter, find_stored_name
 
 SHARD_BYTES = 1 << 30  # about as much as is in memory at once
 
@@ -97,7 +97,7 @@ class _Merge:
                 tensor = tensor.float() + self._biases[name]
             yield name, tensor.to(stored.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _apply_delta(self, name: str, weight: Tensor, delta: Delta) -> Tensor:
+    def _apply_delta(self, name: str, weight: Tensor, delta: LoraDelta) -> Tensor:
         transposed = delta.of_embedding or (self._transposed and not _is_head(name))
         if transposed:
             weight = weight.t()

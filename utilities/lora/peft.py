@@ -40,7 +40,7 @@ HEADS = ("lm_head", "embed_out")
 
 
 @dataclass(frozen=True)
-class Delta:
+class LoraDelta:
     """An adapter's change to one module, in fp32. `up @ down` is added to a weight of [outputs, inputs]."""
 
     down: Tensor  # lora_A
@@ -82,7 +82,7 @@ class PeftAdapter:
             raise LoadError(f"{file} holds no LoRA tensors")
         self.deltas = {module: self._build_delta(module, tensors) for module, tensors in parts.items()}
 
-    def _build_delta(self, module: str, tensors: Mapping[str, Tensor]) -> Delta:
+    def _build_delta(self, module: str, tensors: Mapping[str, Tensor]) -> LoraDelta:
         of_embedding = "embedding_A" in tensors
         down, up = (tensors.get(f"embedding_{part}" if of_embedding else part) for part in "AB")
         rank = self._module_setting(module, "r", "rank_pattern")
@@ -93,7 +93,7 @@ class PeftAdapter:
             raise LoadError(f"{module} should have a lora_magnitude_vector if, and only if, use_dora is set")
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         bias = tensors["B.bias"] * scale if "B.bias" in tensors else None
-        return Delta(down, up * scale, bias, tensors.get("magnitude_vector"), of_embedding)
+        return LoraDelta(down, up * scale, bias, tensors.get("magnitude_vector"), of_embedding)
 
     def _module_setting(self, module: str, key: str, patterns: str) -> float:
         """Return the config's `key` for one module, which the first match in `patterns` overrides."""

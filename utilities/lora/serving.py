@@ -10,7 +10,7 @@ import torch
 
 from utilities.errors import LoadError
 from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
-from utilities.lora.peft import Delta, PeftAdapter, find_stored_name
+from utilities.lora.peft import LoraDelta, PeftAdapter, find_stored_name
 from utilities.model.parameters import MatrixParameter, Module, adaptable_matrices, axis_sizes, tensor_shapes
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec
@@ -20,7 +20,7 @@ MAX_RANK = MAX_SLOT_RANK // 3  # one matrix fuses three modules at most: the que
 NEEDS_A_MERGE = "so it cannot be served unmerged. Serve its folder as the model, or run djl-llm merge"
 
 
-def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str, Delta]:
+def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str, LoraDelta]:
     """Return the adapter's deltas by the weight that each changes, or raise if it cannot be served unmerged.
 
     `spec` is None for a model that runs on transformers.
@@ -52,12 +52,12 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
     return deltas
 
 
-def fuse_deltas(deltas: Mapping[str, Delta], spec: DecoderSpec) -> list[LoraWeights | None]:
+def fuse_deltas(deltas: Mapping[str, LoraDelta], spec: DecoderSpec) -> list[LoraWeights | None]:
     """Return the adapter's change to the matrix in each LoRA slot, or None where it changes nothing."""
     return [_fuse_slot(matrix, deltas, spec) for matrix in adaptable_matrices(spec)]
 
 
-def shard_deltas(deltas: Mapping[str, Delta], shard: Shard) -> dict[str, Delta]:
+def shard_deltas(deltas: Mapping[str, LoraDelta], shard: Shard) -> dict[str, LoraDelta]:
     """Return one tensor-parallel rank's part of the deltas.
 
     Where a module's inputs are split, each rank expands its own partial `down` product. The all-reduce after that
@@ -74,7 +74,7 @@ def shard_deltas(deltas: Mapping[str, Delta], shard: Shard) -> dict[str, Delta]:
     }
 
 
-def hash_deltas(deltas: Mapping[str, Delta]) -> bytes:
+def hash_deltas(deltas: Mapping[str, LoraDelta]) -> bytes:
     """Hash an adapter's weights for the prefix cache. Its files would not do, since they may have changed by now."""
     digest = hashlib.sha256()
     for name, delta in sorted(deltas.items()):
@@ -84,7 +84,7 @@ def hash_deltas(deltas: Mapping[str, Delta]) -> bytes:
     return digest.digest()
 
 
-def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, Delta], spec: DecoderSpec) -> LoraWeights | None:
+def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, LoraDelta], spec: DecoderSpec) -> LoraWeights | None:
     """Join the deltas of one matrix's modules into one pair, whose rank is the sum of theirs.
 
     Their `down`s are stacked. `up` is block-diagonal, so each module's outputs read only its own rows of that stack.
