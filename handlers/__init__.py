@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,7 +28,31 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `djl-llm --help` and the DJL launcher do not wait for torch."""
+    """Import a public name on first use, so that `djl-llm --help` and the DJL launcher do not wait for torch."""
     if name not in _MODULES:
         raise AttributeError(f"module 'handlers' has no attribute {name!r}")
     return getattr(import_module(_MODULES[name]), name)
+
+
+def _check_for_name_clashes() -> None:
+    """Report a module of the user's that has the name of one of our two packages.
+
+    DJL searches the model directory before the installed packages, so a utilities.py there hides ours. A handlers.py
+    would hide this very file, so the shipped model.py checks for that.
+    """
+    spec = find_spec("utilities")
+    if spec is None:
+        return
+    folders = list(spec.submodule_search_locations or ())
+    if not any(Path(folder, "djl_messages.py").is_file() for folder in folders):
+        culprit = folders[0] if folders else spec.origin
+        raise ImportError(f"{culprit} hides the package 'utilities' of djl-llm-handlers. Rename it, and its imports")
+
+    # Where our packages were copied into the model directory, it is the user's file that is hidden.
+    for package in (Path(__file__).parent, Path(folders[0])):
+        file = package.with_suffix(".py")
+        if file.is_file():
+            logging.getLogger(__name__).warning("%s cannot be imported, because %s hides it. Rename it.", file, package)
+
+
+_check_for_name_clashes()

@@ -1,37 +1,105 @@
-"""Pick the service for a checkpoint. A family's file in this package is found without being registered."""
+"""Choose the service for a checkpoint by its `model_type`.
+
+A family is a module of this package that has a `TextGenerationService` subclass with `model_types`. It is found
+without being registered.
+"""
 
 from __future__ import annotations
 
 import inspect
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import transformers
+
+import handlers
 from handlers.generic import GenericService
 from handlers.service import TextGenerationService
 from utilities.checkpoint.files import read_config
-from utilities.errors import LoadError
+from utilities.errors import LoadError, one_line
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
 
+NOT_FAMILIES = ("families", "generic", "service")
+
+
+@dataclass(frozen=True)
+class BrokenFamily:
+    """A family whose module cannot be imported, typically because this transformers lacks its config class.
+
+    Only its source is left to say which checkpoints it is for.
+    """
+
+    module_name: str
+    source: str
+    error: Exception
+
+    def names(self, model_type: str) -> bool:
+        return f'"{model_type}"' in self.source or f"'{model_type}'" in self.source
+
+    @property
+    def distrusts_transformers(self) -> bool:
+        """Whether the family knows of configs that transformers gets wrong."""
+        return f"def {TextGenerationService.transformers_is_faithful.__name__}" in self.source
+
+    @property
+    def reason(self) -> str:
+        return (
+            f"{self.module_name} cannot be imported with transformers {transformers.__version__}, and may need a "
+            f"later one ({type(self.error).__name__}: {one_line(self.error)})"
+        )
+
 
 def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
-    """A new service, not yet initialized."""
+    """Return a new service for the checkpoint that the properties name. It is not initialized yet."""
     settings = Settings.from_properties(properties)
     model_type = read_config(checkpoint_folder(settings, with_weights=False)).get("model_type")
     if not isinstance(model_type, str):
         raise LoadError(f"{settings.model}: config.json should name a model_type, got {model_type!r}")
-    return find_families().get(model_type, GenericService)()
+
+    service_classes, broken_families = import_families()
+    if model_type in service_classes:
+        return service_classes[model_type]()
+
+    service = GenericService()
+    for family in broken_families:
+        if family.names(model_type):
+            if family.distrusts_transformers:
+                raise LoadError(f"model_type {model_type!r} cannot be served: {family.reason}") from family.error
+            service.fallback_reason = family.reason
+    return service
 
 
-def find_families() -> dict[str, type[TextGenerationService]]:
-    files = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if not found.ispkg]
-    return {
-        model_type: member
-        for file in files
-        for _, member in inspect.getmembers(import_module(f"handlers.{file}"), inspect.isclass)
-        if issubclass(member, TextGenerationService)
-        for model_type in vars(member).get("model_types", ())
-    }
+def import_families() -> tuple[dict[str, type[TextGenerationService]], list[BrokenFamily]]:
+    """Import every family. Return the service class of each `model_type`, and the families that failed to import."""
+    service_classes: dict[str, type[TextGenerationService]] = {}
+    broken_families = []
+    for module_name in _family_module_names():
+        try:
+            module = import_module(module_name)
+        except Exception as error:
+            broken_families.append(BrokenFamily(module_name, _read_source(module_name), error))
+            continue
+        for _, member in inspect.getmembers(module, inspect.isclass):
+            if issubclass(member, TextGenerationService):
+                own_model_types = vars(member).get("model_types", ())  # not those that it inherits
+                service_classes |= dict.fromkeys(own_model_types, member)
+    return service_classes, broken_families
+
+
+def _family_module_names() -> list[str]:
+    return [
+        f"handlers.{module.name}"
+        for module in pkgutil.iter_modules(handlers.__path__)
+        if not (module.ispkg or module.name in NOT_FAMILIES or module.name.startswith("_"))
+    ]
+
+
+def _read_source(module_name: str) -> str:
+    spec = find_spec(module_name)
+    return Path(spec.origin).read_text("utf-8", errors="replace") if spec and spec.origin else ""

@@ -1,4 +1,4 @@
-"""Every other model that transformers can generate with."""
+"""Serve any model that transformers can generate with, and that no family file covers."""
 
 from __future__ import annotations
 
@@ -11,5 +11,8 @@ from utilities.model.spec import DecoderSpec
 class GenericService(TextGenerationService):
     """Runs transformers' own model, whatever the checkpoint, behind our scheduler, sampler and formats."""
 
+    fallback_reason: str | None = None  # set when the checkpoint has a family, but that cannot be used
+
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        raise UnsupportedError(f"model_type {checkpoint.config.get('model_type')!r} is left to the generic service")
+        model_type = checkpoint.config.get("model_type")
+        raise UnsupportedError(self.fallback_reason or f"model_type {model_type!r} is left to the generic service")

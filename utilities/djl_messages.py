@@ -1,6 +1,6 @@
-"""DJL's `Input` and `Output`, to and from calls and chunks.
+"""Convert DJL's `Input` to a `RawRequest`, and reply chunks to and from DJL's `Output`.
 
-This is the only module that imports `djl_python`, and it waits until it must, so the rest runs where DJL is absent.
+This is the only module that imports `djl_python`. It does so on first use, so the rest runs where DJL is absent.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from utilities.errors import RequestError
@@ -21,8 +22,8 @@ Submit: TypeAlias = Callable[[RawRequest, Send], Cancel]
 
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 MAX_REASON_LENGTH = 1000
-# DJL kills a worker that sends it more than 20 MiB in one piece, and a character takes up to 4 bytes.
-MAX_PIECE_LENGTH = 4 << 20
+# In characters. DJL kills a worker that sends it more than 20 MiB at once, and a character takes up to 4 bytes.
+MAX_CHUNK_LENGTH = 4 << 20
 
 
 def new_output() -> Output:
@@ -31,113 +32,128 @@ def new_output() -> Output:
     return Output()
 
 
-def start(inputs: Input, send: Send, submit: Submit) -> Cancel:
-    """Submit one DJL request."""
+def submit_input(inputs: Input, send: Send, submit: Submit) -> Cancel:
+    """Submit one DJL request without waiting for it. `send` gets the reply's chunks."""
     headers = {str(name).lower(): str(value) for name, value in inputs.get_properties().items()}
-    if headers.get("content-type", "").lower().startswith(FORM_TYPES):
+    if headers.get("content-type", "").lower().startswith(FORM_TYPES):  # DJL has split the body into fields
         return submit(RawRequest(None, headers), send)
     if inputs.contains_key("adapter"):  # a query parameter, or a workflow's choice
         headers.setdefault(ADAPTER_HEADER, inputs.get_as_string("adapter"))
-    return submit(RawRequest(bytes(inputs.get_as_bytes() or b""), headers), in_pieces(send))
+    body = bytes(inputs.get_as_bytes() or b"")
+    return submit(RawRequest(body, headers), split_long_chunks(send))
 
 
-def in_pieces(send: Send) -> Send:
-    def send_in_pieces(chunk: Chunk) -> None:
-        while len(chunk.data) > MAX_PIECE_LENGTH and not chunk.error:
-            send(Chunk(chunk.data[:MAX_PIECE_LENGTH], last=False, headers=chunk.headers))
-            chunk = Chunk(chunk.data[MAX_PIECE_LENGTH:], chunk.last)
+def split_long_chunks(send: Send) -> Send:
+    """Wrap `send` so that a chunk that is too long for DJL goes out as several."""
+
+    def send_split(chunk: Chunk) -> None:
+        while len(chunk.data) > MAX_CHUNK_LENGTH and not chunk.error:
+            send(Chunk(chunk.data[:MAX_CHUNK_LENGTH], last=False, headers=chunk.headers))
+            chunk = Chunk(chunk.data[MAX_CHUNK_LENGTH:], chunk.last)
         send(chunk)
 
-    return send_in_pieces
+    return send_split
 
 
 def run_blocking(inputs: Input, submit: Submit) -> Output:
-    """Plain mode: wait for the reply, or for the start of its stream."""
-    # A client can set a batch_size property, but DJL puts its body under "data".
+    """Serve a call in DJL's plain mode: wait for the whole reply, or for the start of its stream."""
+    # A client can set a batch_size property too, but then DJL puts its body under "data".
     if inputs.is_batch() and not inputs.contains_key("data"):
-        # Everyone is submitted before anyone is awaited. The batch shares one status, so errors are only bodies.
-        replies = [_chunks(item, submit) for item in inputs.get_batches()]
-        output = new_output().add_property("Content-Type", JSON)
-        for index, chunks in enumerate(replies):
-            output.add(_whole(chunks), key="data", batch_index=index)
-        return output
+        return _run_dynamic_batch(inputs, submit)
 
-    chunks = _chunks(inputs, submit)
+    chunks = _submit_and_iterate(inputs, submit)
     first = next(chunks)
     if first.last:
-        return whole_output(first)
-    output = _with_headers(new_output(), first.headers)
-    return output.add_stream_content(
-        (chunk.data for part in ([first], chunks) for chunk in part), output_formatter=None
-    )
+        return plain_output(first)
+    output = new_output()
+    _add_headers(output, first.headers)
+    return output.add_stream_content((chunk.data for chunk in chain([first], chunks)), output_formatter=None)
 
 
-def whole_output(chunk: Chunk) -> Output:
-    output = _with_headers(new_output(), chunk.headers)
+def _run_dynamic_batch(inputs: Input, submit: Submit) -> Output:
+    """Return one result for each request of a batch. They share one status, so an error can only be a body."""
+    # All are submitted before any is awaited, so that they run together.
+    replies = [_submit_and_iterate(request, submit) for request in inputs.get_batches()]
+    output = new_output().add_property("Content-Type", JSON)
+    for index, chunks in enumerate(replies):
+        body = "".join(chunk.data for chunk in chunks)
+        if len(body) > MAX_CHUNK_LENGTH:
+            message = f"The reply has {len(body)} characters, and the limit in a dynamic batch is {MAX_CHUNK_LENGTH}"
+            body = error_chunk(RequestError(f"{message}. Ask for less")).data
+        output.add(body, key="data", batch_index=index)
+    return output
+
+
+def _submit_and_iterate(inputs: Input, submit: Submit) -> Iterator[Chunk]:
+    return wait_for_chunks(lambda send: submit_input(inputs, send, submit))
+
+
+def plain_output(chunk: Chunk) -> Output:
+    """Return a reply of one chunk in plain mode's form, which allows any status with any body."""
+    output = new_output()
+    _add_headers(output, chunk.headers)
     if chunk.error:
         output.set_code(chunk.status).set_message(_reason_phrase(chunk.error))
     return output.add(chunk.data, key="data")
 
 
 def add_frame(output: Output, chunk: Chunk, batch_index: int | None = None) -> Output:
-    """Async and rolling modes. Given a code, DJL writes the error's body itself."""
+    """Add a chunk to `output` as the binary frame that the async and rolling-batch modes use.
+
+    When a frame has a code, DJL discards its data and writes the error's body itself.
+    """
     frame: dict[str, Any] = {"data": chunk.data, "last": chunk.last}
     if chunk.error:
         frame |= {"code": chunk.status, "error": _reason_phrase(chunk.error)}
-    _with_headers(output, chunk.headers, prefix="" if batch_index is None else f"batch_{batch_index}_")
+    _add_headers(output, chunk.headers, prefix="" if batch_index is None else f"batch_{batch_index}_")
     return output.add(output.binary_encode(frame), key="data", batch_index=batch_index)
 
 
-def chunks_of(output: Output | None) -> Iterator[Chunk]:
-    """Take apart what someone else's `inference` returned in plain mode's form."""
-    if output is None:
-        yield Chunk("\n")
-        return
-    headers = dict(output.properties)
-    if output.stream_content is None:
-        body = "" if output.content.is_empty() else _text(output.content.value_at(0))
-        error = RequestError(_error_in(body) or output.message, output.code) if output.code >= 300 else None
-        yield Chunk(body or "\n", headers=headers, error=error)
-        return
-    formatter = output.stream_output_formatter or (lambda item: item)
-    for item in output.stream_content:
-        yield Chunk(_text(formatter(item)), last=False, headers=headers)
-        headers = {}
-    yield Chunk("", headers=headers)
-
-
-def _chunks(inputs: Input, submit: Submit) -> Iterator[Chunk]:
-    return wait_for_chunks(lambda send: start(inputs, send, submit))
-
-
-def _whole(chunks: Iterator[Chunk]) -> str:
-    data = "".join(chunk.data for chunk in chunks)
-    if len(data) <= MAX_PIECE_LENGTH:
-        return data
-    message = (
-        f"The reply has {len(data)} characters, and the limit in a dynamic batch is {MAX_PIECE_LENGTH}. Ask for less"
-    )
-    return error_chunk(RequestError(message)).data
-
-
-def _with_headers(output: Output, headers: Mapping[str, str], prefix: str = "") -> Output:
+def _add_headers(output: Output, headers: Mapping[str, str], prefix: str = "") -> None:
     for name, value in headers.items():
         output.add_property(prefix + name, value)
-    return output
 
 
 def _reason_phrase(error: RequestError) -> str:
-    """DJL also puts the message in the HTTP status line, where a line break would turn the reply into a 500."""
-    return re.sub(r"[^ -~]", lambda match: ascii(match[0])[1:-1], str(error))[:MAX_REASON_LENGTH]
+    """Return the error's message with all but printable ASCII escaped.
+
+    DJL also puts it in the HTTP status line, where a line break would turn the reply into a 500.
+    """
+    escaped = re.sub(r"[^ -~]", lambda match: ascii(match[0])[1:-1], str(error))
+    return escaped[:MAX_REASON_LENGTH]
 
 
-def _text(data: Any) -> str:
+def output_to_chunks(output: Output | None) -> Iterator[Chunk]:
+    """Convert the plain-mode `Output` that a user's own `inference` returned into chunks, for any mode."""
+    if output is None:
+        yield Chunk("\n")
+        return
+
+    headers = dict(output.properties)
+    if output.stream_content is None:
+        body = "" if output.content.is_empty() else _to_text(output.content.value_at(0))
+        error = None
+        if output.code >= 300:
+            error = RequestError(_error_message(body) or output.message, output.code)
+        yield Chunk(body or "\n", headers=headers, error=error)
+        return
+
+    formatter = output.stream_output_formatter
+    for item in output.stream_content:
+        yield Chunk(_to_text(formatter(item) if formatter else item), last=False, headers=headers)
+        headers = {}  # only the first chunk has them
+    yield Chunk("", headers=headers)
+
+
+def _to_text(data: Any) -> str:
+    """Serialise an item of an `Output`, which may be bytes, a string or any JSON value."""
     if isinstance(data, bytes | bytearray):
         return data.decode()
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
 
-def _error_in(body: str) -> str:
+def _error_message(body: str) -> str:
+    """Return the `error` field of an error's body, or the whole body if it has none."""
     try:
         return str(json.loads(body)["error"])
     except (ValueError, TypeError, KeyError):

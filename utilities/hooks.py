@@ -1,93 +1,174 @@
-"""LMI's `@input_formatter` and `@output_formatter`, in their dict-in, dict-out form."""
+"""Find and apply a user's `@input_formatter` and `@output_formatter`, in LMI's dict-in, dict-out form."""
 
 from __future__ import annotations
 
 import inspect
+import logging
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from utilities.errors import LoadError, RequestError, log_failure
+from utilities.interpreter import OUR_PACKAGES
 from utilities.settings import Settings
 
+logger = logging.getLogger(__name__)
+
+FORMATTER_FAILED = 424  # the status that DJL gives to a failure in the user's code
+# LMI's rolling-batch formatters annotate their first parameter with one of these.
 ROLLING_BATCH_TYPES = ("Input", "RequestOutput", "TextGenerationOutput", "Token")
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def input_formatter(function: Function) -> Function:
-    """Marks the function as djl_python's decorator does, and needs no DJL."""
+    """Mark a function that rewrites each request's body. The mark is the one that `djl_python`'s decorator sets."""
     vars(function)["is_input_formatter"] = True
     return function
 
 
 def output_formatter(function: Function) -> Function:
-    """Marks the function as djl_python's decorator does, and needs no DJL."""
+    """Mark a function that rewrites each reply or streamed record. The mark is the one that `djl_python` sets."""
     vars(function)["is_output_formatter"] = True
     return function
 
 
 @dataclass(frozen=True)
 class Hooks:
+    """The user's formatters. Either may be absent."""
+
     for_input: Callable[..., Any] | None = None
     for_output: Callable[[Any], Any] | None = None
 
     @classmethod
     def load(cls, settings: Settings) -> Hooks:
-        """From the option's file, or else from the model.py that DJL runs. Never from the checkpoint's folder."""
-        file = settings.path(settings.formatters or "model.py")
-        if not (
-            settings.formatters or (settings.model_dir and file.is_file() and b"put_formatter" in file.read_bytes())
-        ):
+        """Find the formatters in the file that `option.formatters` names, or else in the model directory's model.py.
+
+        As under DJL, any marked function among the file's global names counts, wherever it was defined. A model.py
+        that merely lies in a checkpoint's folder is never run.
+        """
+        if settings.formatters:
+            file = settings.path(settings.formatters)
+            hooks = cls._from_namespace(_load_namespace(file))
+            if hooks.for_input is None and hooks.for_output is None:
+                raise LoadError(f"option.formatters: {file} has no @input_formatter and no @output_formatter")
+            return hooks
+
+        file = settings.path("model.py")
+        if not (settings.model_dir and file.is_file()):
             return cls()
-        sys.path.append(str(file.parent))  # for the files beside it, as under DJL
         try:
-            members = list(runpy.run_path(str(file), run_name="djl_llm_formatters").values())
-        except Exception as error:
-            hint = ". Without DJL, import the decorators from handlers" if "djl_python" in str(error) else ""
-            raise LoadError(
-                f"The formatters in {file} cannot be loaded: {type(error).__name__}: {error}{hint}"
-            ) from error
-        found = cls(_marked(members, "input_formatter"), _marked(members, "output_formatter"))
-        if settings.formatters and found == cls():
-            raise LoadError(f"option.formatters: {file} has no @input_formatter and no @output_formatter")
-        return found
+            namespace = _load_namespace(file)
+        except LoadError as error:
+            # A model.py may need DJL for reasons of its own. That matters only if it was meant to have formatters.
+            if b"put_formatter" in file.read_bytes():
+                raise
+            logger.warning("%s. If it has none, nothing is lost.", error)
+            return cls()
+        return cls._from_namespace(namespace)
+
+    @classmethod
+    def _from_namespace(cls, namespace: Mapping[str, Any]) -> Hooks:
+        return cls(_find_formatter(namespace, "input_formatter"), _find_formatter(namespace, "output_formatter"))
 
     def format_input(self, body: Any, tokenizer: Any) -> Any:
+        """Return the request's body as the input formatter rewrites it. Only JSON objects are passed to it."""
         if self.for_input is None or not isinstance(body, dict):
             return body
-        accepted = inspect.signature(self.for_input).parameters
-        takes_it = "tokenizer" in accepted or any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-        formatted = _call(self.for_input, body, **{"tokenizer": tokenizer} if takes_it else {})
+        keywords = {"tokenizer": tokenizer} if _accepts_tokenizer(self.for_input) else {}
+        formatted = _call_formatter(self.for_input, body, **keywords)
         if not isinstance(formatted, dict):
-            raise RequestError(f"{self.for_input.__name__} should return a dict, got {type(formatted).__name__}", 424)
+            message = f"{_name(self.for_input)} should return a dict, got {type(formatted).__name__}"
+            raise RequestError(message, FORMATTER_FAILED)
         return formatted
 
     def format_output(self, record: Any) -> Any:
-        return record if self.for_output is None else _call(self.for_output, record)
+        """Return a whole reply, or one record of a stream, as the output formatter rewrites it."""
+        return record if self.for_output is None else _call_formatter(self.for_output, record)
 
 
-def _marked(members: list[Any], mark: str) -> Callable[..., Any] | None:
-    found = list({id(each): each for each in members if getattr(each, f"is_{mark}", None) is True}.values())
-    if len(found) > 1:
-        raise LoadError(f"Only one function may be an @{mark}, got {' and '.join(each.__name__ for each in found)}")
-    for function in found:
-        first, *others = inspect.signature(function).parameters.values()
-        needs_more = any(
-            each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "tokenizer"
-            for each in others
-        )
-        if needs_more or getattr(first.annotation, "__name__", first.annotation) in ROLLING_BATCH_TYPES:
-            raise LoadError(
-                f"The @{mark} {function.__name__} has LMI's rolling-batch form. It should take and return a dict"
-            )
-    return found[0] if found else None
+def _load_namespace(file: Path) -> Mapping[str, Any]:
+    """Return a Python file's global names. The file is run only if this process has not imported it.
 
+    DJL imports model.py before its first call, in every mode and whatever the entry point. The module's name differs
+    between DJL's versions, so it is recognised by its file.
+    """
+    for module in reversed(list(sys.modules.values())):
+        namespace = getattr(module, "__dict__", {})  # reading `__file__` itself can make a lazy module import things
+        module_file = namespace.get("__file__")
+        if isinstance(module_file, str) and _is_same_file(Path(module_file), file):
+            return namespace
 
-def _call(function: Callable[..., Any], value: Any, **keywords: Any) -> Any:
+    sys.path.append(str(file.parent))  # so that it can import the files beside it, as under DJL
     try:
-        return function(value, **keywords)
-    except (Exception, SystemExit) as error:  # the second would end the engine's thread
-        log_failure(f"The formatter {function.__name__} failed", error)
-        raise RequestError(f"The formatter {function.__name__} failed: {type(error).__name__}: {error}", 424) from error
+        return runpy.run_path(str(file), run_name="djl_llm_formatters")
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}{_import_hint(file, error)}"
+        raise LoadError(f"The formatters in {file} cannot be loaded: {reason}") from error
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    return first.name == second.name and first.resolve() == second.resolve()
+
+
+def _import_hint(file: Path, error: Exception) -> str:
+    """Return the remedy for a known cause of a failed import, or an empty string."""
+    if "djl_python" in str(error):
+        return ". Without DJL, import the decorators from handlers"
+    if isinstance(error, ImportError) and error.name in OUR_PACKAGES:
+        neighbor = file.with_name(f"{error.name}.py")
+        if neighbor.is_file():
+            return f". Rename {neighbor}, because djl-llm-handlers has a package of that name"
+    return ""
+
+
+def _find_formatter(namespace: Mapping[str, Any], decorator: str) -> Callable[..., Any] | None:
+    """Return the one function that carries the decorator's mark, if there is one."""
+    marked = [value for value in namespace.values() if getattr(value, f"is_{decorator}", None) is True]
+    functions = list({id(function): function for function in marked}.values())  # one may have several names
+    if not functions:
+        return None
+    if len(functions) > 1:
+        raise LoadError(f"Only one function may be an @{decorator}, got {' and '.join(map(_name, functions))}")
+    formatter: Callable[..., Any] = functions[0]
+    _check_signature(formatter, decorator)
+    return formatter
+
+
+def _check_signature(formatter: Callable[..., Any], decorator: str) -> None:
+    """Refuse a formatter that cannot be called with a dict."""
+    parameters = list(inspect.signature(formatter).parameters.values())
+    if not parameters:
+        raise LoadError(f"The @{decorator} {_name(formatter)} has no parameter. It should take and return a dict")
+    first, *others = parameters
+    first_type = getattr(first.annotation, "__name__", first.annotation)  # an annotation may be a string
+    needs_more_arguments = any(
+        other.default is other.empty and other.kind is other.POSITIONAL_OR_KEYWORD and other.name != "tokenizer"
+        for other in others
+    )
+    if needs_more_arguments or first_type in ROLLING_BATCH_TYPES:
+        raise LoadError(
+            f"The @{decorator} {_name(formatter)} has LMI's rolling-batch form. It should take and return a dict"
+        )
+
+
+def _accepts_tokenizer(formatter: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(formatter).parameters.values()
+    return any(parameter.name == "tokenizer" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _call_formatter(formatter: Callable[..., Any], value: Any, **keywords: Any) -> Any:
+    """Call a formatter, and turn whatever it raises into a failure of this one request."""
+    try:
+        return formatter(value, **keywords)
+    except (Exception, SystemExit) as error:  # SystemExit would end a thread that serves other requests too
+        failure = f"The formatter {_name(formatter)} failed"
+        log_failure(failure, error)
+        raise RequestError(f"{failure}: {type(error).__name__}: {error}", FORMATTER_FAILED) from error
+
+
+def _name(formatter: Callable[..., Any]) -> str:
+    return getattr(formatter, "__name__", type(formatter).__name__)

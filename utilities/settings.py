@@ -1,4 +1,4 @@
-"""The `option.` keys of serving.properties, validated once."""
+"""Validate the `option.` keys of serving.properties, and report those that have no effect."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ DTYPE_SPELLINGS = {
     "bfloat16": ("bf16", "bfloat16"),
 }
 
-# DJL acts on these itself, or adds them, and passes them on with ours.
+# Keys that DJL acts on itself, or adds. It passes them to the handler together with our options.
 DJL_KEYS = frozenset(
     """
     async_mode batch_size batchifier cluster_size enable_lora enable_venv engine entrypoint env handler job_queue_size
@@ -34,8 +34,9 @@ DJL_KEYS = frozenset(
     pythonexecutable retry_threshold rolling_batch
     """.split()
 )
+# Options whose value is a file or a folder.
 PATH_OPTIONS = ("flash_attn_wheel_dir", "formatters", "offload_folder")
-# What these keys are when they ask for nothing.
+# LMI options that we do not implement, each with the value that asks for nothing and so needs no warning.
 NEUTRAL_VALUES = {
     "pipeline_parallel_degree": "1",
     "task": "text-generation",
@@ -43,7 +44,7 @@ NEUTRAL_VALUES = {
 
 
 class Settings(BaseModel):
-    """docs/options.md describes each field."""
+    """Holds the validated options. docs/options.md describes each field."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
@@ -79,7 +80,8 @@ class Settings(BaseModel):
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | Json[dict[str, int | str]] | None = None
     max_memory: Json[dict[str, int | str]] | None = None
     offload_folder: str | None = None
-    use_passive_workers: Literal["true"] = "true"  # DJL's. Otherwise it waits for ranks that only ever follow rank 0
+    # DJL's own option. Set to false, DJL would wait for a reply from every rank, and only rank 0 sends one.
+    use_passive_workers: Literal["true"] = "true"
 
     jumpstart_reply: Literal["nested", "generated_texts"] = "nested"
     tgi_compat: bool = False
@@ -95,7 +97,8 @@ class Settings(BaseModel):
 
     @field_validator("dtype")
     @classmethod
-    def _as_torch_spells_it(cls, value: str) -> str:
+    def _normalize_dtype(cls, value: str) -> str:
+        """Return torch's name for any spelling that DJL or torch uses."""
         for name, spellings in DTYPE_SPELLINGS.items():
             if value.lower().removeprefix("torch.") in spellings:
                 return name
@@ -103,15 +106,18 @@ class Settings(BaseModel):
 
     @field_validator("quantize", mode="before")
     @classmethod
-    def _int8_or_nothing(cls, value: str | None) -> str | None:
-        """LMI's other methods do not stop a load: they may only be describing the checkpoint."""
+    def _ignore_other_quantization_methods(cls, value: str | None) -> str | None:
+        """Keep only int8. LMI's other methods do not stop a load, since they may only describe the checkpoint."""
         return "int8" if str(value).lower() == "int8" else None
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
-        given = {key: as_text(value) for key, value in properties.items() if value is not None}
+        """Validate properties whose keys lack the `option.` prefix. An empty value counts as unset."""
+        given = {key: _to_property_value(value) for key, value in properties.items() if value is not None}
         if given.get("tp_dimensions"):
-            given["tensor_parallel_degree"] = _degree_in(given["tp_dimensions"], given.get("tensor_parallel_degree"))
+            given["tensor_parallel_degree"] = _degree_from_dimensions(
+                given["tp_dimensions"], given.get("tensor_parallel_degree")
+            )
         try:
             return cls.model_validate({key: value for key, value in given.items() if value})
         except ValidationError as error:
@@ -119,44 +125,51 @@ class Settings(BaseModel):
 
     @property
     def model(self) -> str:
-        """A Hub id or a folder."""
-        model = self.model_id or (str(self.path(self.checkpoint)) if self.checkpoint else self.model_dir)
-        if model is None:
+        """The Hub id or the folder to load the weights from."""
+        if self.model_id:
+            return self.model_id
+        if self.checkpoint:
+            return str(self.path(self.checkpoint))
+        if self.model_dir is None:
             raise LoadError("No model to load: set option.model_id to a Hub id or a folder")
-        return model
+        return self.model_dir
 
     @property
     def places_layers(self) -> bool:
+        """Whether accelerate is asked to spread the layers over devices, or to offload some."""
         return bool(self.device_map or self.max_memory or self.offload_folder)
 
     def path(self, given: str) -> Path:
-        """A relative path starts at the model directory."""
+        """Resolve a path from an option. A relative one starts at the model directory."""
         return Path(self.model_dir or "", Path(given).expanduser())
 
     @cached_property
     def model_name(self) -> str:
-        """What clients see. A folder's path is not theirs to know."""
+        """The name that clients see. For a folder it is the last component, so that replies reveal no path."""
         folder = Path(self.model).expanduser()
         return self.served_model_name or (folder.resolve().name if folder.is_dir() else self.model)
 
 
-def _degree_in(dimensions: str, also_given: str | None) -> str:
-    """AxoNN's [x, y, z]. Its third dimension shards the batch and not a layer."""
+def _degree_from_dimensions(dimensions: str, stated_degree: str | None) -> str:
+    """Convert AxoNN's [x, y, z] to a tensor-parallel degree. z must be 1, since it shards the batch and not a layer."""
     match = re.fullmatch(r"[\[(]?\s*([1-9]\d*)[,\s]+([1-9]\d*)[,\s]+1\s*[])]?", dimensions)
     if not match:
         raise LoadError(f"option.tp_dimensions: should be [x, y, 1], got {dimensions!r}")
     degree = str(int(match[1]) * int(match[2]))
-    if also_given not in (None, "", "1", degree):  # the shipped serving.properties says 1
-        raise LoadError(f"option.tp_dimensions makes {degree} ranks, but option.tensor_parallel_degree is {also_given}")
+    if stated_degree not in (None, "", "1", degree):  # the shipped serving.properties says 1
+        raise LoadError(
+            f"option.tp_dimensions makes {degree} ranks, but option.tensor_parallel_degree is {stated_degree}"
+        )
     return degree
 
 
-def as_text(value: Any) -> str:
-    """As serving.properties would have it."""
+def _to_property_value(value: Any) -> str:
+    """Return a Python value as the text that serving.properties would hold."""
     return json.dumps(value, default=str) if isinstance(value, Mapping) else str(value).strip()
 
 
 def is_djl_option(key: str) -> bool:
+    """Whether DJL acts on this key. Some of its keys take a device's prefix, as in `gpu.maxWorkers`."""
     return key.lower().removeprefix("gpu.").removeprefix("cpu.") in DJL_KEYS
 
 
@@ -165,8 +178,10 @@ def is_known_option(key: str) -> bool:
 
 
 def report_unused_options(properties: Mapping[str, Any]) -> None:
+    """Warn about each option that asks for something that we do not implement."""
     for key, value in properties.items():
-        if not is_known_option(key) and value is not None and NEUTRAL_VALUES.get(key) != str(value).lower():
+        asks_for_something = value is not None and str(value).lower() != NEUTRAL_VALUES.get(key)
+        if asks_for_something and not is_known_option(key):
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
         if key == "quantize" and str(value).strip().lower() not in ("", "none", "int8"):
@@ -174,10 +189,10 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
 
 
 def report_overridden_variables(properties: Mapping[str, Any]) -> None:
-    """For DJL's properties, in which its file has beaten the environment."""
+    """Warn about each `OPTION_*` variable that DJL ignored because serving.properties sets the same key."""
     for key, value in properties.items():
         variable = f"OPTION_{key.upper()}"
-        asked = os.environ.get(variable)
+        requested = os.environ.get(variable)
         # DJL replaces an s3:// model_id with the folder that it downloaded.
-        if asked and asked != str(value) and not asked.startswith("s3://"):
+        if requested and requested != str(value) and not requested.startswith("s3://"):
             logger.warning("%s has no effect: option.%s is also set, and serving.properties wins.", variable, key)

@@ -34,9 +34,9 @@ def load(properties: Mapping[str, str], peer_device: str | None = None) -> Loade
     global _contender
     # Here, so that the parent process never imports torch.
     from handlers.bench.contenders import EngineContender, TransformersContender
-    from handlers.families import find_families
+    from handlers.families import import_families
 
-    find_families()  # imports them
+    import_families()  # imports them
     imports_bytes = psutil.Process().memory_info().rss
     _contender = loaded = (
         TransformersContender.load(properties, peer_device) if peer_device else EngineContender.load(properties)

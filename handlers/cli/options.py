@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 
 from handlers.cli.common import console
-from handlers.hosts.model_directory import options_in_environment, read_options, shipped
+from handlers.hosts.model_directory import options_in_environment, read_options, shipped_file
 from handlers.packaging.targets import TARGETS
 from utilities.distributed.launcher import rank_to_join
 from utilities.lora.registry import adapters_in
@@ -81,7 +81,7 @@ def options_stored_in(folder: Path) -> dict[str, str]:
 
 def _harmless_in(file: Path) -> dict[str, str]:
     """A folder may come from anywhere, so its file cannot make us run code, or change how DJL starts."""
-    stored, usual = read_options(file), read_options(shipped("serving.properties")) | TARGETS["djl"].options
+    stored, usual = read_options(file), read_options(shipped_file("serving.properties")) | TARGETS["djl"].options
     withheld = [key for key in stored if key in RUN_CODE or is_djl_option(key)]
     if notable := [key for key in withheld if stored[key] not in (usual.get(key), "false")]:
         logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))

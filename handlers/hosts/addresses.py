@@ -1,4 +1,4 @@
-"""Where a server listens."""
+"""Choose and bind the addresses that a server listens on."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ LOOPBACK = "127.0.0.1"
 
 
 class Address(NamedTuple):
-    host: str  # an IP address
+    """An IP address and a port."""
+
+    host: str
     port: int
 
     @property
@@ -30,7 +32,7 @@ class Address(NamedTuple):
 
     @property
     def reachable(self) -> Address:
-        """For a client on this machine."""
+        """The address that a client on this machine connects to. A wildcard becomes loopback."""
         return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
 
     @classmethod
@@ -39,8 +41,10 @@ class Address(NamedTuple):
 
 
 def bind(host: str, port: int, port_flag: str = "--port") -> socket.socket:
+    """Return a socket bound to the address, or raise a `LoadError` that names the flag to change."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # asyncio turns Nagle's delay off only for sockets that name their protocol.
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
@@ -57,12 +61,17 @@ def unusable_port(port: int, error: OSError, flag: str = "--port") -> LoadError:
 
 
 def warn_if_exposed(address: Address, has_key: bool) -> None:
+    """Warn if other machines can reach the server and it requires no API key."""
     if not (address.is_loopback or has_key):
         logger.warning("Anyone who can reach %s can use the model. Set %s to require a key.", address.url, KEY_VARIABLE)
 
 
 def management_address(inference: Address, port: int | None, has_key: bool) -> Address:
-    """DJL's management API takes no key and can load any file, so it shares only a private address."""
+    """Choose the address of DJL's management API, which is always on loopback.
+
+    That API checks no key and can load any file. So it shares the inference address only if that is on loopback and
+    needs no key either.
+    """
     if port is None and inference.is_loopback and not has_key:
         return inference
     if port == inference.port:

@@ -13,52 +13,67 @@ from utilities.errors import LoadError
 from utilities.files import read_text
 
 SOURCE_ROOT = Path(__file__).parents[2]
-PACKAGED = Path(__file__).parent / "shipped"  # where setup.py puts the two files in a wheel
+SHIPPED_FOLDER = Path(__file__).parent / "shipped"  # exists only in a wheel, where setup.py puts the two files
 
-# The keys that DJL reads without the `option.` prefix.
-PLAIN_KEYS = frozenset(
-    """
+# The keys that DJL reads without the `option.` prefix, by their lower-case spelling.
+UNPREFIXED_KEYS = {
+    key.lower(): key
+    for key in """
     batch_size engine job_queue_size load_on_devices max_batch_delay max_idle_time maxWorkers minWorkers
     retry_threshold
     """.split()
-)
+}
 
 
-def shipped(name: str) -> Path:
-    return (PACKAGED if PACKAGED.is_dir() else SOURCE_ROOT) / name
-
-
-def write_model_directory(folder: Path, options: Mapping[str, str]) -> None:
-    folder.mkdir(parents=True)
-    shutil.copy(shipped("model.py"), folder)
-    (folder / "serving.properties").write_text(properties_text(options))
-
-
-def properties_text(options: Mapping[str, str], for_djl: bool = True) -> str:
-    options = dict(options)
-    if options.get("rolling_batch", "disable") != "disable" or options.get("batch_size", "1") != "1":
-        options.setdefault("async_mode", "false")  # asking for another mode is enough to leave the default one
-    entries = {_spelling(key): value for key, value in sorted(options.items())}
-    file = javaproperties.PropertiesFile.loads(shipped("serving.properties").read_text() if for_djl else "")
-    file.update(entries)
-    return file.dumps()
-
-
-def _spelling(key: str) -> str:
-    device, dot, name = key.lower().rpartition(".")
-    plain = {each.lower(): each for each in PLAIN_KEYS}.get(name)
-    return f"{device}{dot}{plain}" if plain else f"option.{key}"
+def shipped_file(name: str) -> Path:
+    """Return the path of our own model.py or serving.properties, in a wheel or in a clone."""
+    folder = SHIPPED_FOLDER if SHIPPED_FOLDER.is_dir() else SOURCE_ROOT
+    return folder / name
 
 
 def read_options(file: Path) -> dict[str, str]:
-    """Without the `option.` prefix. Empty if there is no such file."""
+    """Return the entries of a serving.properties without their `option.` prefix. A missing file has none."""
+    if not file.is_file():
+        return {}
     try:
-        entries = javaproperties.loads(read_text(file)) if file.is_file() else {}
+        entries = javaproperties.loads(read_text(file))
     except javaproperties.InvalidUEscapeError as error:
         raise LoadError(f"{file}: {error}. A backslash must be doubled") from None
     return {key.removeprefix("option."): value.strip() for key, value in entries.items()}
 
 
 def options_in_environment() -> dict[str, str]:
-    named = ((name, value) for name, value in os.environ.items() if name.startswith("OPTION_") and value)
-    return {name.removeprefix("OPTION_").lower(): value for name, value in named}
+    """Return the options that `OPTION_*` variables set. As in DJL, an empty variable sets nothing."""
+    return {
+        name.removeprefix("OPTION_").lower(): value
+        for name, value in os.environ.items()
+        if name.startswith("OPTION_") and value
+    }
+
+
+def write_model_directory(folder: Path, options: Mapping[str, str]) -> None:
+    """Create a model directory that runs these handlers with these options."""
+    folder.mkdir(parents=True)
+    shutil.copy(shipped_file("model.py"), folder)
+    (folder / "serving.properties").write_text(format_properties(options))
+
+
+def format_properties(options: Mapping[str, str], for_djl: bool = True) -> str:
+    """Return the text of a serving.properties. For DJL, the options are laid over the shipped file."""
+    options = dict(options)
+    rolling_batch = options.get("rolling_batch", "disable") != "disable"
+    dynamic_batch = options.get("batch_size", "1") != "1"
+    if rolling_batch or dynamic_batch:
+        options.setdefault("async_mode", "false")  # asking for another mode is enough to leave the default one
+    defaults = shipped_file("serving.properties").read_text() if for_djl else ""
+    properties = javaproperties.PropertiesFile.loads(defaults)
+    properties.update({_key_in_file(key): value for key, value in sorted(options.items())})
+    return properties.dumps()
+
+
+def _key_in_file(key: str) -> str:
+    """Spell a key as DJL expects it, such as `option.dtype` or `gpu.maxWorkers`."""
+    device, dot, name = key.lower().rpartition(".")
+    if name in UNPREFIXED_KEYS:
+        return f"{device}{dot}{UNPREFIXED_KEYS[name]}"
+    return f"option.{key}"

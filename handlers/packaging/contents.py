@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from handlers.families import service_for
-from handlers.hosts.model_directory import SOURCE_ROOT, properties_text, shipped
+from handlers.hosts.model_directory import SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
 from utilities.checkpoint.files import ADAPTER_CONFIG, small_files, weight_files
@@ -57,9 +57,11 @@ def contents_of(properties: Mapping[str, str], target: Target, flash_wheels: Seq
     if settings.formatters:
         options["formatters"] = f"{target.code}formatters.py"
         contents[options["formatters"]] = Path(settings.formatters)
-    contents |= {name: text.encode() if text else shipped("model.py") for name, text in target.entry_points.items()}
+    contents |= {
+        name: text.encode() if text else shipped_file("model.py") for name, text in target.entry_points.items()
+    }
     properties_file = "serving.properties" if target.runs_djl else f"{target.code}serving.properties"
-    return contents | {properties_file: properties_text(options, for_djl=target.runs_djl).encode()}
+    return contents | {properties_file: format_properties(options, for_djl=target.runs_djl).encode()}
 
 
 def _files_of(checkpoint: Checkpoint, settings: Settings) -> list[Path]:

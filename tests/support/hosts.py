@@ -16,7 +16,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from handlers.hosts.djl.server import is_worker
+from handlers.hosts.djl.worker import is_worker
 from tests.support.tools import ROOT, SUPPORT, djl_engine, require_djl_serving
 
 DJL_LLM = [sys.executable, "-m", "handlers.cli"]

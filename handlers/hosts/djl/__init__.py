@@ -1,4 +1,4 @@
-"""Everything that knows DJL Serving: its entry points for every mode, and a launcher for its server."""
+"""Run under DJL Serving. This package has the entry points for each of its modes, and a launcher for its server."""
 
 from __future__ import annotations
 

@@ -1,23 +1,25 @@
-"""Load the service on DJL's first call, and route the later ones by mode."""
+"""Load the service on DJL's first call, and serve later calls in the mode that DJL runs in.
+
+In async mode DJL awaits `handle` once for each request. In rolling-batch mode it polls `handle` with all the open
+requests. In plain mode it makes one blocking call for a request, or for a dynamic batch of them.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
-import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from handlers.families import service_for
-from handlers.hosts.djl.lora_replay import AdapterMemory
+from handlers.hosts.djl.lora_replay import AdapterJournal
 from handlers.hosts.djl.metrics import start_reporting
-from handlers.hosts.djl.properties import as_written
+from handlers.hosts.djl.properties import repair_encoding
 from handlers.hosts.djl.rolling_batch import RollingBatch
-from handlers.hosts.djl.server import is_worker
-from handlers.hosts.djl.stream_end import with_lone_end
-from handlers.hosts.djl.submission import Service, starter_for
+from handlers.hosts.djl.stream_end import guard_stream_end
+from handlers.hosts.djl.submission import Service, make_submitter
+from handlers.hosts.djl.worker import exit_for_restart, is_worker
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
 from utilities.api_key import KEY_VARIABLE, api_key
@@ -28,55 +30,17 @@ from utilities.settings import report_overridden_variables
 if TYPE_CHECKING:
     from djl_python import Input, Output
 
-LAST_REPLIES_SECONDS = 1
 
-_loaded: list[Modes] = []  # in a worker there is one, and DJL's adapter calls do not say which handle they are for
+class Dispatcher:
+    """Initializes a service, and passes DJL's calls to it in the form that DJL's mode needs."""
 
+    # The one that loaded last. DJL's adapter calls do not say which `handle` they are for, but a worker has only one.
+    _current: Dispatcher | None = None
 
-def loaded_modes() -> Modes:
-    if not _loaded:
-        raise LoadError("The model is not loaded yet")
-    return _loaded[-1]
-
-
-def create_handle(service: Service) -> Callable[[Input], Any]:
-    """A DJL entry point for anything with `initialized`, `initialize(properties)` and `inference(inputs)`."""
-    return _handle_for(lambda _: service)
-
-
-def _handle_for(choose_service: Callable[[Mapping[str, Any]], Service]) -> Callable[[Input], Any]:
-    modes: Modes | None = None
-
-    def loaded(inputs: Input, asynchronous: bool) -> Modes:
-        nonlocal modes
-        if modes is None:  # settings come with the first call alone: later properties are a client's headers
-            # DJL adds model.py's formatters, one under the name of an option. We find them ourselves.
-            properties = as_written(
-                {key: value for key, value in inputs.get_properties().items() if not callable(value)}
-            )
-            report_overridden_variables(properties)
-            modes = Modes(choose_service(properties), properties, asynchronous)
-            _loaded[:] = [modes]
-        return modes
-
-    async def handle_async(inputs: Input) -> AsyncIterator[Output] | None:
-        ready = loaded(inputs, asynchronous=True)
-        return None if _is_warm_up(inputs) else ready.frames(inputs)
-
-    def handle(inputs: Input) -> Any:
-        """A coroutine under DJL's async engine, which awaits it, and an `Output` otherwise."""
-        if _in_async_engine(inputs, modes):
-            return handle_async(inputs)
-        ready = loaded(inputs, asynchronous=False)
-        return None if _is_warm_up(inputs) else with_lone_end(ready.call(inputs))
-
-    return handle
-
-
-class Modes:
-    def __init__(self, service: Service, properties: Mapping[str, Any], asynchronous: bool) -> None:
-        rolling = properties.get("rolling_batch", "disable") != "disable"
-        if asynchronous + rolling + (int(properties.get("batch_size", 1)) > 1) > 1:
+    def __init__(self, service: Service, properties: Mapping[str, Any], async_mode: bool) -> None:
+        rolling_batch = properties.get("rolling_batch", "disable") != "disable"
+        dynamic_batch = int(properties.get("batch_size", 1)) > 1
+        if [async_mode, rolling_batch, dynamic_batch].count(True) > 1:
             raise LoadError(
                 "DJL can run only one of option.async_mode=true, option.rolling_batch (any value but disable) "
                 "and a batch_size above 1"
@@ -85,38 +49,98 @@ class Modes:
             raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService checks it")
         if not service.initialized:
             service.initialize(properties)
-        self.adapter_memory: AdapterMemory | None = None
-        if isinstance(service, TextGenerationService):
-            service.failure.add_done_callback(lambda _: _have_djl_restart_us())
-            if is_worker(sys.argv):  # and not a program that calls `handle` itself
-                start_reporting(service.metrics.registry, service.settings.metrics_interval)
-                self.adapter_memory = AdapterMemory()
-                self.adapter_memory.replay(service.adapters)
-        self.service, self.asynchronous = service, asynchronous
-        self._start = starter_for(service)
-        self.call: Callable[[Input], Output] = RollingBatch(self._start).step if rolling else service.inference
 
-    async def frames(self, inputs: Input) -> AsyncIterator[Output]:
-        async for chunk in stream_chunks(partial(self._start, inputs)):
+        self.service = service
+        self.async_mode = async_mode
+        self.adapter_journal: AdapterJournal | None = None
+        if isinstance(service, TextGenerationService) and is_worker(sys.argv):
+            self._set_up_worker(service)
+        self._submit = make_submitter(service)
+        self._rolling_batch = RollingBatch(self._submit) if rolling_batch else None
+        Dispatcher._current = self
+
+    @classmethod
+    def current(cls) -> Dispatcher:
+        if cls._current is None:
+            raise LoadError("The model is not loaded yet")
+        return cls._current
+
+    def _set_up_worker(self, service: TextGenerationService) -> None:
+        """Do what is right only in a process that DJL owns, and not in a program that calls `handle` itself."""
+        service.failure.add_done_callback(lambda _: exit_for_restart())
+        start_reporting(service.metrics.registry, service.settings.metrics_interval)
+        self.adapter_journal = AdapterJournal()
+        self.adapter_journal.replay(service.adapters)
+
+    def call(self, inputs: Input) -> Output:
+        """Serve one call in rolling-batch or plain mode."""
+        if self._rolling_batch:
+            return self._rolling_batch.step(inputs)
+        return guard_stream_end(self.service.inference(inputs))
+
+    async def stream_frames(self, inputs: Input) -> AsyncIterator[Output]:
+        """Serve one request in async mode."""
+        async for chunk in stream_chunks(partial(self._submit, inputs)):
             yield add_frame(new_output(), chunk)
 
 
-def _have_djl_restart_us() -> None:
-    threading.Timer(LAST_REPLIES_SECONDS, os._exit, [1]).start()
+def create_handle(service: Service) -> Callable[[Input], Any]:
+    """Return a DJL entry point for any object with `initialized`, `initialize(properties)` and `inference(inputs)`."""
+    return _make_handle(lambda _: service)
 
 
-def _in_async_engine(inputs: Input, modes: Modes | None) -> bool:
-    """A running loop is not enough: a notebook has one too, and its caller expects an `Output`."""
+def _make_handle(choose_service: Callable[[Mapping[str, Any]], Service]) -> Callable[[Input], Any]:
+    """Return a DJL entry point that chooses and loads its service on the first call."""
+    dispatcher: Dispatcher | None = None
+
+    def load_once(inputs: Input, async_mode: bool) -> Dispatcher:
+        nonlocal dispatcher
+        if dispatcher is None:
+            properties = _read_options(inputs)
+            dispatcher = Dispatcher(choose_service(properties), properties, async_mode)
+        return dispatcher
+
+    async def handle_async(inputs: Input) -> AsyncIterator[Output] | None:
+        loaded = load_once(inputs, async_mode=True)
+        return None if _is_warm_up(inputs) else loaded.stream_frames(inputs)
+
+    def handle(inputs: Input) -> Any:
+        """Return a coroutine under DJL's async engine, which awaits it, and an `Output` otherwise."""
+        if _is_async_call(inputs, dispatcher):
+            return handle_async(inputs)
+        loaded = load_once(inputs, async_mode=False)
+        return None if _is_warm_up(inputs) else loaded.call(inputs)
+
+    return handle
+
+
+def _read_options(first_call: Input) -> dict[str, Any]:
+    """Return the options that DJL sends with its first call. The properties of later calls are a client's headers."""
+    # DJL adds model.py's formatters as callables, one of them under the name of the option `output_formatter`.
+    # `Hooks` takes them from the module itself, because DJL leaves that one out when the option is set.
+    properties = {key: value for key, value in first_call.get_properties().items() if not callable(value)}
+    properties = repair_encoding(properties)
+    report_overridden_variables(properties)
+    return properties
+
+
+def _is_async_call(inputs: Input, dispatcher: Dispatcher | None) -> bool:
+    """Whether DJL's async engine is calling.
+
+    A running event loop is not proof: a notebook has one too, and a caller there expects an `Output`.
+    """
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         return False
-    return modes.asynchronous if modes else str(inputs.get_property("async_mode")).lower() == "true"
+    if dispatcher is not None:
+        return dispatcher.async_mode
+    return str(inputs.get_property("async_mode")).lower() == "true"
 
 
 def _is_warm_up(inputs: Input) -> bool:
-    """An empty form from a client has no content either, but it has a content type."""
+    """Whether this is DJL's empty call at load. A client's empty form has no content either, but has a content type."""
     return bool(inputs.is_empty()) and inputs.get_property("content-type") is None
 
 
-handle = _handle_for(service_for)
+handle = _make_handle(service_for)

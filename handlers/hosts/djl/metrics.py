@@ -1,4 +1,4 @@
-"""Report the metrics as DJL takes them: any line of our output that has its marker goes to its metric log."""
+"""Report our metrics to DJL, which copies any line of a worker's output that has its marker to its metric log."""
 
 from __future__ import annotations
 
@@ -7,60 +7,74 @@ import threading
 import time
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Metric
 
 from utilities.monitoring.metrics import NAMESPACE
 
 logger = logging.getLogger(__name__)
 
 MARKER = "[METRICS]"
+COUNTER_SUFFIX = "|c"
+GAUGE_SUFFIX = "|g"
 
 
 def start_reporting(registry: CollectorRegistry, interval: float) -> None:
-    """While nothing changes, nothing is written."""
+    """Log the metrics every `interval` seconds from a background thread. While nothing changes, nothing is logged."""
     logger.setLevel(logging.INFO)
     for handler in logging.getLogger().handlers:
-        handler.setFormatter(_WithoutStrayMarkers(handler.formatter or logging.Formatter()))
+        handler.setFormatter(_MarkerEscapingFormatter(handler.formatter or logging.Formatter()))
 
-    def report() -> None:
-        lines = MetricLines(registry)
-        last: list[str] = []
+    def report_forever() -> None:
+        converter = MetricConverter(registry)
+        previous_lines: list[str] = []
         while True:
             time.sleep(interval)
-            current = list(lines)
-            for line in current if current != last or any(each.endswith("|c") for each in current) else ():
-                logger.info("%s%s", MARKER, line)
-            last = current
+            lines = converter.collect()
+            # A counter's line is an increase, so it is news even when it repeats the last one.
+            if lines != previous_lines or any(line.endswith(COUNTER_SUFFIX) for line in lines):
+                for line in lines:
+                    logger.info("%s%s", MARKER, line)
+            previous_lines = lines
 
-    threading.Thread(target=report, name="metrics", daemon=True).start()
+    threading.Thread(target=report_forever, name="metrics", daemon=True).start()
 
 
-class MetricLines:
-    """Each pass gives the gauges, and since the last pass the counters' increases and the latencies' means."""
+class MetricConverter:
+    """Converts Prometheus metrics, which are running totals, to DJL's lines, which each cover one interval."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._registry = registry
-        self._totals: dict[tuple[str, ...], float] = {}
+        self._previous_values: dict[tuple[str, ...], float] = {}
 
-    def __iter__(self) -> Iterator[str]:
-        for family in self._registry.collect():
-            name = family.name.removeprefix(f"{NAMESPACE}_").removesuffix("_seconds").title().replace("_", "")
-            increases = {}
-            for sample in family.samples:
-                key = (sample.name, *sample.labels.values())
-                increases[sample.name] = increase = sample.value - self._totals.get(key, 0)
-                self._totals[key] = sample.value
-                if family.type == "gauge":
-                    yield f"{name}.Count:{sample.value:.0f}|#Model:model|g"
-                elif sample.name.endswith("_total") and increase:
-                    labels = "".join(f",{label.title()}:{value}" for label, value in sample.labels.items())
-                    yield f"{name}.Count:{increase:.0f}|#Model:model{labels}|c"
-            if count := increases.get(f"{family.name}_count"):
-                yield f"{name}.Milliseconds:{increases[f'{family.name}_sum'] / count * 1e3:.2f}|#Model:model|g"
+    def collect(self) -> list[str]:
+        """Return lines for the gauges' values, and for the counters' increases and mean latencies since last time."""
+        return [line for metric in self._registry.collect() for line in self._convert(metric)]
+
+    def _convert(self, metric: Metric) -> Iterator[str]:
+        snake_case_name = metric.name.removeprefix(f"{NAMESPACE}_").removesuffix("_seconds")
+        name = snake_case_name.title().replace("_", "")
+        increases = {}
+        for sample in metric.samples:
+            key = (sample.name, *sample.labels.values())
+            increase = sample.value - self._previous_values.get(key, 0)
+            increases[sample.name] = increase
+            self._previous_values[key] = sample.value
+            if metric.type == "gauge":
+                yield f"{name}.Count:{sample.value:.0f}|#Model:model{GAUGE_SUFFIX}"
+            elif sample.name.endswith("_total") and increase:
+                labels = "".join(f",{label.title()}:{value}" for label, value in sample.labels.items())
+                yield f"{name}.Count:{increase:.0f}|#Model:model{labels}{COUNTER_SUFFIX}"
+
+        if observations := increases.get(f"{metric.name}_count"):  # only a histogram has any
+            mean_seconds = increases[f"{metric.name}_sum"] / observations
+            yield f"{name}.Milliseconds:{mean_seconds * 1e3:.2f}|#Model:model{GAUGE_SUFFIX}"
 
 
-class _WithoutStrayMarkers(logging.Formatter):
-    """A line can quote a client. With the marker in it, DJL would fail to parse it and stop reading our output."""
+class _MarkerEscapingFormatter(logging.Formatter):
+    """Lower-cases the marker in every log line that is not a metric.
+
+    A log line can quote a client. With the marker in it, DJL would fail to parse it and stop reading our output.
+    """
 
     def __init__(self, inner: logging.Formatter) -> None:
         super().__init__()

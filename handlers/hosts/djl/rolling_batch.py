@@ -1,4 +1,7 @@
-"""Rolling-batch mode: Java polls with every live request, and a request is known only by its position."""
+"""Serve DJL's rolling-batch mode, in which Java polls with a list of all the open requests.
+
+Requests have no ids. The ones that were open at the last poll come first, in the same order, and new ones follow.
+"""
 
 from __future__ import annotations
 
@@ -7,54 +10,64 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from handlers.hosts.djl.submission import Start
+from handlers.hosts.djl.submission import SubmitInput
 from utilities.djl_messages import add_frame, new_output
 from utilities.types import Cancel, Chunk
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
 
-# Java hands over new requests only between polls, and each poll takes some CPU from the engine.
+# A longer wait would delay new requests, which Java hands over only between polls. A shorter one would take CPU time
+# from the engine.
 MAX_POLL_SECONDS = 0.025
-NOTHING_YET = Chunk("", last=False)
+EMPTY_CHUNK = Chunk("", last=False)
 
 
 @dataclass(frozen=True)
-class _Slot:
-    chunks: deque[Chunk]
+class _OpenRequest:
+    unsent_chunks: deque[Chunk]
     cancel: Cancel
 
 
 class RollingBatch:
-    def __init__(self, start: Start) -> None:
-        self._start = start
-        self._slots: list[_Slot] = []
-        self._news = threading.Event()
+    """Mirrors Java's list of open requests, and buffers their chunks between polls."""
+
+    def __init__(self, submit: SubmitInput) -> None:
+        self._submit = submit
+        self._requests: list[_OpenRequest] = []
+        self._chunk_arrived = threading.Event()
 
     def step(self, inputs: Input) -> Output:
-        """One frame per request, with one record at most: some clients drop a write that holds two."""
-        if inputs.get_property("reset_rollingbatch"):  # Java has failed and forgotten every live request
-            for slot in self._slots:
-                slot.cancel()
-            self._slots = []
-        self._slots += [self._open(item) for item in inputs.get_batches()[len(self._slots) :]]
+        """Submit the poll's new requests, and return one frame for every open request.
 
-        self._news.clear()
-        if not any(slot.chunks for slot in self._slots):
-            self._news.wait(MAX_POLL_SECONDS)
-        chunks = [slot.chunks.popleft() if slot.chunks else NOTHING_YET for slot in self._slots]
-        self._slots = [slot for slot, chunk in zip(self._slots, chunks, strict=True) if not chunk.last]
+        A frame holds one chunk at most, because some clients drop a write that holds two records.
+        """
+        if inputs.get_property("reset_rollingbatch"):  # after a failure, Java has forgotten every open request
+            for request in self._requests:
+                request.cancel()
+            self._requests = []
+        new_inputs = inputs.get_batches()[len(self._requests) :]
+        self._requests += [self._open(new_input) for new_input in new_inputs]
+
+        self._chunk_arrived.clear()
+        if not any(request.unsent_chunks for request in self._requests):
+            self._chunk_arrived.wait(MAX_POLL_SECONDS)
 
         output = new_output()
-        for index, chunk in enumerate(chunks):
+        still_open = []
+        for index, request in enumerate(self._requests):
+            chunk = request.unsent_chunks.popleft() if request.unsent_chunks else EMPTY_CHUNK
             add_frame(output, chunk, batch_index=index)
+            if not chunk.last:
+                still_open.append(request)
+        self._requests = still_open
         return output
 
-    def _open(self, item: Input) -> _Slot:
+    def _open(self, inputs: Input) -> _OpenRequest:
         chunks: deque[Chunk] = deque()
 
         def send(chunk: Chunk) -> None:
             chunks.append(chunk)
-            self._news.set()
+            self._chunk_arrived.set()
 
-        return _Slot(chunks, self._start(item, send))
+        return _OpenRequest(chunks, self._submit(inputs, send))

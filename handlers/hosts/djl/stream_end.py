@@ -1,7 +1,7 @@
-"""Let a plain-mode stream's last frame reach Java by itself.
+"""Hold back the last frame of a plain-mode stream until DJL's Java side has read all the others.
 
-If one of Java's reads ends inside that frame, its decoder takes the rest for a new reply. The stream then never ends,
-and every later reply is misread. A read can only end there when earlier frames have piled up ahead of it.
+If one of Java's reads ends inside the last frame, its decoder takes the remainder for a new reply. The stream then
+never ends, and every later reply is misread. A read can end there only when earlier frames have piled up ahead of it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import termios
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from djl_python import Output
@@ -21,25 +22,38 @@ POLL_SECONDS = 0.001
 MAX_WAIT_SECONDS = 10
 
 
-def with_lone_end(output: Output) -> Output:
-    if (pieces := getattr(output, "stream_content", None)) is None:  # a user's `inference` may return anything
+def guard_stream_end(output: Output) -> Output:
+    """Return a copy of a streamed `Output` that sends its last frame by itself. Anything else is returned as it is."""
+    if getattr(output, "stream_content", None) is None:  # a user's `inference` may return anything
         return output
-    send = output.send
-
-    def pieces_then_wait(connection: socket.socket) -> Iterator[object]:
-        yield from pieces
-        _wait_until_read(connection)
-
-    def send_with_lone_end(connection: socket.socket) -> None:
-        output.stream_content = pieces_then_wait(connection)
-        send(connection)
-
-    output.send = send_with_lone_end  # the only place where DJL shows us its socket
-    return output
+    guarded = object.__new__(_guarded_subclass(output.__class__))
+    vars(guarded).update(vars(output))
+    return guarded
 
 
-def _wait_until_read(connection: socket.socket) -> None:
+@cache
+def _guarded_subclass(output_class: type[Output]) -> type[Output]:
+    """Subclass `Output`, or a user's subclass of it. Its `send` is the only place where DJL shows us its socket."""
+
+    class GuardedOutput(output_class):  # type: ignore[misc]
+        stream_content: Iterator[Any]
+
+        def send(self, connection: socket.socket) -> None:
+            self.stream_content = _yield_then_wait(self.stream_content, connection)
+            super().send(connection)
+
+    return GuardedOutput
+
+
+def _yield_then_wait(items: Iterator[Any], connection: socket.socket) -> Iterator[Any]:
+    """Yield the items, then wait until Java has read them. DJL sends the last frame once this iterator ends."""
+    yield from items
     deadline = time.monotonic() + MAX_WAIT_SECONDS
     with suppress(OSError):  # not every kernel will count a socket's unread bytes
-        while any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))) and time.monotonic() < deadline:
+        while _has_unread_bytes(connection) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
+
+
+def _has_unread_bytes(connection: socket.socket) -> bool:
+    zero = bytes(4)  # a C int
+    return fcntl.ioctl(connection, termios.TIOCOUTQ, zero) != zero

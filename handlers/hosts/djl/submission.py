@@ -1,4 +1,4 @@
-"""Start a request without waiting for it, as the async and rolling modes must."""
+"""Submit a DJL request to a service without waiting for it, as the async and rolling-batch modes must."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ from utilities.types import Cancel, Chunk, Send
 if TYPE_CHECKING:
     from djl_python import Input, Output
 
-Start: TypeAlias = Callable[["Input", Send], Cancel]
+SubmitInput: TypeAlias = Callable[["Input", Send], Cancel]
 
 
 class Service(Protocol):
+    """What `create_handle` needs of a service. It has the shape of DJL's own `HuggingFaceService`."""
+
     initialized: bool
 
     def initialize(self, properties: Mapping[str, Any]) -> None: ...
@@ -28,31 +30,39 @@ class Service(Protocol):
     def inference(self, inputs: Input) -> Output: ...
 
 
-def starter_for(service: Service) -> Start:
-    """Straight to the engine, unless the service has an `inference` of its own, which then runs on a thread."""
+def make_submitter(service: Service) -> SubmitInput:
+    """Return the function that submits a request to this service.
+
+    Requests go straight to the engine, unless the service has an `inference` of its own. That blocks, so it runs on a
+    thread.
+    """
     if not isinstance(service, TextGenerationService):
-        return partial(_start_inference, service, ThreadPoolExecutor(1))  # it never promised to be thread-safe
-    if getattr(service.inference, "__func__", None) is TextGenerationService.inference:
-        return partial(djl_messages.start, submit=service.submit)
-    # A thread for all that the engine admits, and one more to tell the rest so.
+        return partial(_submit_to_thread, service, ThreadPoolExecutor(1))  # it never promised to be thread-safe
+    inherits_inference = getattr(service.inference, "__func__", None) is TextGenerationService.inference
+    if inherits_inference:
+        return partial(djl_messages.submit_input, submit=service.submit)
+    # A thread for each request that the engine can admit, and one more to refuse the others.
     threads = service.settings.max_rolling_batch_size + service.settings.max_queued_requests + 1
-    return partial(_start_inference, service, ThreadPoolExecutor(threads))
+    return partial(_submit_to_thread, service, ThreadPoolExecutor(threads))
 
 
-def _start_inference(service: Service, pool: ThreadPoolExecutor, inputs: Input, send: Send) -> Cancel:
-    cancelled, send = threading.Event(), djl_messages.in_pieces(send)
+def _submit_to_thread(service: Service, pool: ThreadPoolExecutor, inputs: Input, send: Send) -> Cancel:
+    """Call the service's `inference` on the pool, and pass what it returns to `send` as chunks."""
+    cancelled = threading.Event()
+    send = djl_messages.split_long_chunks(send)
 
-    def relay() -> None:
-        started = False
+    def run_inference() -> None:
+        stream_started = False
         try:
-            for chunk in djl_messages.chunks_of(service.inference(inputs)):
+            for chunk in djl_messages.output_to_chunks(service.inference(inputs)):
                 if cancelled.is_set():
                     return
                 send(chunk)
-                started = True
+                stream_started = True
         except Exception as error:
             failure = error_chunk(as_request_error(error))
-            send(Chunk(failure.data) if started else failure)
+            # Once a stream has started its status is fixed, so the error goes out as ordinary data.
+            send(Chunk(failure.data) if stream_started else failure)
 
-    pool.submit(relay)
+    pool.submit(run_inference)
     return cancelled.set

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from handlers.cli.options import gather_properties
-from handlers.hosts.djl.properties import as_written
+from handlers.hosts.djl.properties import repair_encoding
 from handlers.hosts.model_directory import write_model_directory
 from tests.support import hosts
 from tests.support.checkpoints import write_mpt
@@ -44,7 +44,7 @@ def test_djl_reads_a_mark_crlf_and_accents_the_same(tmp_path, host):
 def test_under_djl_a_mark_that_hides_a_key_is_named_as_the_cause(tmp_path):
     (tmp_path / "serving.properties").write_bytes(SAVED.encode("utf-8-sig"))
     with pytest.raises(LoadError, match="byte order mark"):
-        as_written({"model_dir": str(tmp_path)})
+        repair_encoding({"model_dir": str(tmp_path)})
 
 
 def test_a_model_directory_may_point_at_its_weights_and_hold_adapters(tmp_path):

@@ -1,7 +1,10 @@
 import asyncio
 import json
+import os
 import shutil
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
@@ -11,7 +14,7 @@ from handlers import create_handle
 from handlers.mpt import MptService
 from tests.support import driving, hosts
 from tests.support.custom_model import FAILING_PROMPT_TOKENS
-from tests.support.tools import ROOT, SUPPORT
+from tests.support.tools import ROOT, SUPPORT, djl_engine
 from utilities.errors import LoadError
 
 LONG_ENOUGH = "z" * 20
@@ -175,8 +178,34 @@ def test_a_reply_beyond_djls_limit_for_one_piece_arrives_whole(tiny_mpt, mode):
 
 
 def test_in_a_dynamic_batch_such_a_reply_fails_alone(make_input, mpt_service, monkeypatch):
-    monkeypatch.setattr("utilities.djl_messages.MAX_PIECE_LENGTH", 500)
+    monkeypatch.setattr("utilities.djl_messages.MAX_CHUNK_LENGTH", 500)
     small, large = '{"inputs": "a"}', '{"inputs": "a", "parameters": {"top_n_tokens": 20}}'
-    model_info, refused = bodies(mpt_service.inference(make_input(small, large, batch_size="2")))
-    assert "generated_text" in model_info
+    served, refused = bodies(mpt_service.inference(make_input(small, large, batch_size="2")))
+    assert "generated_text" in served
     assert "limit in a dynamic batch is 500" in refused["error"]
+
+
+PROGRAM_WHOSE_RANK_DIES = """
+import sys
+import psutil
+from djl_python import Input
+from handlers import create_handle
+from handlers.mpt import MptService
+
+service = MptService()
+handle, inputs = create_handle(service), Input()
+inputs.properties.update(model_id=sys.argv[1], device_id="-1", tensor_parallel_degree="2")
+handle(inputs)
+for rank in psutil.Process().children():
+    rank.kill()
+service.failure.result(timeout=60)
+inputs.content.add("data", b'{"inputs": "Monday"}')
+print(handle(inputs).code)
+"""
+
+
+def test_a_rank_that_dies_does_not_end_a_program_that_calls_handle_itself(tiny_mpt):
+    environment = os.environ | {"PYTHONPATH": str(djl_engine() / "python")}
+    command = [sys.executable, "-c", PROGRAM_WHOSE_RANK_DIES, tiny_mpt]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "503\n"), result.stderr
