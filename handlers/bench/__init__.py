@@ -1,1 +1,1 @@
-"""What `djl-llm bench` measures, and how."""
+"""Measure a model against transformers, or put load on a running endpoint, for `djl-llm bench`."""

@@ -11,11 +11,11 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 from urllib.parse import urlsplit
 
-PATIENCE_SECONDS = 600  # of silence, which a request in a long queue may well meet
-MAX_QUOTE = 300
+READ_TIMEOUT_SECONDS = 600  # a request in a long queue may hear nothing for minutes
+MAX_QUOTED_BYTES = 300
 
 
-class ReplyError(Exception):
+class StreamError(Exception):
     """A request failed. `status` is set if the server refused it outright."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -24,8 +24,8 @@ class ReplyError(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
-    """Times are `time.perf_counter`'s."""
+class TimedStream:
+    """When a request was sent and when its tokens arrived, by `time.perf_counter`."""
 
     sent: float
     arrivals: list[float]  # of the records that carry tokens
@@ -37,52 +37,58 @@ class Reply:
 
 
 def post(url: str, body: Mapping[str, Any], api_key: str | None = None) -> Iterator[bytes]:
-    """The reply's lines, as they arrive."""
+    """Post a JSON body, and yield the reply's lines as they arrive."""
     parts = urlsplit(url)
-    connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    connection_class = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    headers = {"Content-Type": "application/json"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
     try:
-        with closing(connect(parts.netloc, timeout=PATIENCE_SECONDS)) as connection:
+        with closing(connection_class(parts.netloc, timeout=READ_TIMEOUT_SECONDS)) as connection:
             target = f"{parts.path}?{parts.query}" if parts.query else parts.path
             connection.request("POST", target, json.dumps(body).encode(), headers)
             with connection.getresponse() as response:
                 _require_success(response)
                 yield from response
     except (OSError, HTTPException, UnicodeError) as error:
-        raise ReplyError(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}") from None
+        raise StreamError(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}") from None
 
 
-def stream(url: str, body: Mapping[str, Any], api_key: str | None = None) -> Reply:
-    """Reads OpenAI's, LMI's and TGI's records, as server-sent events or as JSON lines."""
+def stream(url: str, body: Mapping[str, Any], api_key: str | None = None) -> TimedStream:
+    """Time a stream of OpenAI's, LMI's or TGI's records, framed as server-sent events or as JSON lines."""
     arrivals: list[float] = []
     usage: Mapping[str, Any] = {}
-    sent, finished = time.perf_counter(), False
+    finished = False
+    sent = time.perf_counter()
     for line in post(url, body, api_key):
-        arrived, payload = time.perf_counter(), line.removeprefix(b"data:").strip()
+        arrived = time.perf_counter()
+        payload = line.removeprefix(b"data:").strip()
         if not payload.startswith(b"{"):  # a blank line, a comment, an event's name or [DONE]
             continue
         try:
             record = json.loads(payload)
-            carries_tokens, finish_reason = _read(record)
+            carries_tokens, finish_reason = _parse_record(record)
         except (ValueError, LookupError, AttributeError):
-            raise ReplyError(f"the reply is not a stream of tokens: {_quote(payload)}") from None
+            raise StreamError(f"the reply is not a stream of tokens: {_quote(payload)}") from None
         if record.get("error") or finish_reason == "error":
-            raise ReplyError(f"the stream ended in an error: {_quote(payload)}")
-        # OpenAI's last record may or may not hold a token. If it is the only sign of one, it did.
+            raise StreamError(f"the stream ended in an error: {_quote(payload)}")
+        # OpenAI's last record may or may not hold a token. If no earlier record held one, it did.
         if carries_tokens or (finish_reason and not arrivals):
             arrivals.append(arrived)
         usage = record.get("usage") or usage
-        finished |= bool(finish_reason)
+        if finish_reason:
+            finished = True
     if not finished:
-        raise ReplyError("the stream was cut short" if arrivals else "the reply is not a stream of tokens")
-    return Reply(sent, arrivals, usage)
+        raise StreamError("the stream was cut short" if arrivals else "the reply is not a stream of tokens")
+    return TimedStream(sent, arrivals, usage)
 
 
-def _read(record: Mapping[str, Any]) -> tuple[bool, str | None]:
-    """Whether a record carries tokens, and why it is the last, if it is."""
-    if "token" in record:
-        unexplained = None if record.get("generated_text") is None else "unknown"
-        return True, (record.get("details") or {}).get("finish_reason", unexplained)
+def _parse_record(record: Mapping[str, Any]) -> tuple[bool, str | None]:
+    """Return whether a record carries tokens, and its finish reason if it is the last."""
+    if "token" in record:  # LMI or TGI, whose last record has the whole text but gives a reason only with details
+        is_last = record.get("generated_text") is not None
+        details = record.get("details") or {}
+        return True, details.get("finish_reason", "unknown" if is_last else None)
     if not record.get("choices"):
         return False, None
     choice = record["choices"][0]
@@ -95,9 +101,10 @@ def _read(record: Mapping[str, Any]) -> tuple[bool, str | None]:
 
 def _require_success(response: HTTPResponse) -> None:
     if response.status != 200:
-        raise ReplyError(f"HTTP {response.status} {_quote(response.read(MAX_QUOTE))}", response.status)
+        raise StreamError(f"HTTP {response.status} {_quote(response.read(MAX_QUOTED_BYTES))}", response.status)
 
 
 def _quote(data: bytes) -> str:
-    """What a server says goes to a terminal, so control characters stay behind."""
-    return "".join(each if each.isprintable() else " " for each in data[:MAX_QUOTE].decode(errors="replace"))
+    """Return the start of a server's reply, without the control characters that a terminal would act on."""
+    text = data[:MAX_QUOTED_BYTES].decode(errors="replace")
+    return "".join(character if character.isprintable() else " " for character in text)

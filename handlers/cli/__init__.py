@@ -1,4 +1,7 @@
-"""The `djl-llm` command: one file per subcommand."""
+"""Define the `djl-llm` command, with one module for each subcommand.
+
+The subcommands import torch only once they run, so that `--help` and the DJL launcher start quickly.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from handlers.cli.common import configure_logging, console
 from handlers.cli.map import map_texts
 from utilities.errors import LoadError
 
-EXIT_SECONDS = 20
+EXIT_TIMEOUT_SECONDS = 20
 
 app = typer.Typer(
     help="Serve, package and measure LLMs on DJL Serving.",
@@ -30,11 +33,13 @@ app.command()(doctor.doctor)
 
 
 def main() -> None:
+    """Run the command, and print a `LoadError` as one line with no traceback."""
     configure_logging()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
+    # Exiting by an exception lets half-written outputs be removed.
+    signal.signal(signal.SIGTERM, lambda signal_number, _: sys.exit(128 + signal_number))
     try:
         app(prog_name="djl-llm")
     except LoadError as error:
         console.print(f"Error: {error}", style="red")
-        signal.alarm(EXIT_SECONDS)  # a GPU that still waits for a dead rank must not keep us alive
+        signal.alarm(EXIT_TIMEOUT_SECONDS)  # a GPU that still waits for a dead rank must not keep us alive
         sys.exit(1)

@@ -1,3 +1,5 @@
+"""Run `djl-llm` as `python -m handlers.cli`."""
+
 from handlers.cli import main
 
 if __name__ == "__main__":

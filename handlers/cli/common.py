@@ -1,4 +1,4 @@
-"""The arguments and the output that the subcommands share."""
+"""Define the arguments, the console and the logging that the subcommands share."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 def configure_logging() -> None:
+    """Log our own packages from INFO, and other libraries from WARNING."""
     logging.basicConfig(format="%(levelname)s %(message)s")
     for package in ("handlers", "utilities"):
         logging.getLogger(package).setLevel(logging.INFO)
-    logging.getLogger(REQUEST_LOGGER).setLevel(logging.WARNING)  # a line per request is for servers
+    logging.getLogger(REQUEST_LOGGER).setLevel(logging.WARNING)  # only `serve` logs a line for each request

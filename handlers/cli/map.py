@@ -1,4 +1,4 @@
-"""`djl-llm map`."""
+"""Define `djl-llm map`, which writes a model's hidden states for a file of texts."""
 
 from __future__ import annotations
 
@@ -39,24 +39,25 @@ def map_texts(
 ) -> None:
     """Write MODEL's pooled hidden states for each text of DATA."""
     try:
-        chosen = [int(layer) for layer in layers.split(",")]
+        layer_indices = [int(layer) for layer in layers.split(",")]
     except ValueError:
         raise typer.BadParameter(f"expected numbers and commas, got {layers!r}", param_hint="--layers") from None
 
-    # These bring torch.
-    from handlers.dataset_map.hidden_states import Job, write_hidden_states
+    # These import torch.
+    from handlers.dataset_map.hidden_states import MapJob, write_hidden_states
     from handlers.dataset_map.pool import WorkerError
 
-    options = {"num_workers": workers or -1, "fsdp": fsdp or cpu_offload, "cpu_offload": cpu_offload}
+    server_options = {"num_workers": workers or -1, "fsdp": fsdp or cpu_offload, "cpu_offload": cpu_offload}
     progress = partial(track, description="Mapping", console=console, transient=True, disable=not console.is_terminal)
-    job = Job(
-        str(Path(model).resolve()) if Path(model).is_dir() else model, chosen, pooling.value, max_length, part_rows
+    model_id = str(Path(model).resolve()) if Path(model).is_dir() else model
+    job = MapJob(
+        model=model_id, layers=layer_indices, pooling=pooling.value, max_length=max_length, part_rows=part_rows
     )
     try:
-        description = write_hidden_states(job, data, column, out, options, progress)
+        description = write_hidden_states(job, data, column, out, server_options, progress)
     except WorkerError as error:
         raise LoadError(f"{error}. Run the same command to go on from the last part") from None
-    written = sum((out / part).exists() for part in description["parts"])
-    console.print(f"{out} has {written} of {len(description['parts'])} parts, for {description['rows']} rows.")
+    written = [part for part in description["parts"] if (out / part).exists()]
+    console.print(f"{out} has {len(written)} of {len(description['parts'])} parts, for {description['rows']} rows.")
     if as_json:
         print(json.dumps(description, indent=1))

@@ -1,4 +1,4 @@
-"""`djl-llm merge`."""
+"""Define `djl-llm merge`, which folds a LoRA adapter into its base model."""
 
 from __future__ import annotations
 

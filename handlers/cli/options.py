@@ -1,4 +1,7 @@
-"""Gather a command's options. Later wins: MODEL's own serving.properties, `OPTION_*` variables, `-o`."""
+"""Gather a command's options.
+
+They come from MODEL's own serving.properties, from `OPTION_*` variables and from `-o`. A later source wins.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,52 @@ from utilities.settings import PATH_OPTIONS, Settings, is_djl_option
 
 logger = logging.getLogger(__name__)
 
+PROPERTIES_FILES = ("serving.properties", "code/serving.properties")  # where the kinds of package keep theirs
+OPTIONS_THAT_RUN_CODE = ("formatters", "model_dir", "trust_remote_code")  # a model_dir's model.py is imported
 
-PLACES = ("serving.properties", "code/serving.properties")
-RUN_CODE = ("formatters", "trust_remote_code")
+
+def gather_properties(
+    model: str, options: Sequence[str] | None, adapters: Sequence[str] | None = None, tensor_parallel: int | None = None
+) -> dict[str, str]:
+    """Download the model if need be, and return the properties to initialize a service with.
+
+    Every path in them is absolute, since DJL's worker runs in another directory.
+    """
+    properties = options_for_model(model, options)
+    if tensor_parallel:
+        properties["tensor_parallel_degree"] = str(tensor_parallel)
+    settings = Settings.from_properties(properties)  # a bad option should not wait for a download
+    if settings.tp_dimensions:  # DJL gives a worker its GPUs by the degree
+        properties["tensor_parallel_degree"] = str(settings.tensor_parallel_degree)
+
+    launched = rank_to_join(settings)
+    if launched and launched.rank > 0:  # only rank 0 logs
+        logging.disable(logging.WARNING)
+    else:
+        console.print(f"Loading {model} ...")
+
+    for key in PATH_OPTIONS:
+        if properties.get(key):
+            properties[key] = _absolute(properties[key])
+    adapter_folders = settings.adapters | _parse_pairs(adapters, "--adapter", "NAME=PATH")
+    if adapter_folders:
+        properties["adapters"] = json.dumps({name: _absolute(folder) for name, folder in adapter_folders.items()})
+    properties["model_id"] = _absolute(checkpoint_folder(settings))
+    properties["served_model_name"] = settings.model_name
+    return properties
 
 
-def gather_options(options: Sequence[str] | None) -> dict[str, str]:
-    given = {key.removeprefix("option."): value for key, value in _pairs(options, "-o", "KEY=VALUE").items()}
+def options_for_model(model: str, options: Sequence[str] | None) -> dict[str, str]:
+    """Return the options from all three sources, with `model_id` naming the weights. Nothing is downloaded."""
+    stored = _stored_options(Path(model).expanduser())
+    properties = stored | user_options(options) | {"model_id": stored.get("model_id", model)}
+    properties.pop("checkpoint", None)
+    return properties
+
+
+def user_options(options: Sequence[str] | None) -> dict[str, str]:
+    """Return the options from `OPTION_*` variables and `-o`."""
+    given = _parse_options(options)
     if "model_id" in given:
         raise typer.BadParameter("give the model as MODEL, not as model_id", param_hint="-o")
     if "checkpoint" in given:
@@ -33,39 +75,24 @@ def gather_options(options: Sequence[str] | None) -> dict[str, str]:
     return options_in_environment() | given
 
 
-def options_for(model: str, options: Sequence[str] | None) -> dict[str, str]:
-    stored = options_stored_in(Path(model).expanduser())
-    properties = stored | gather_options(options) | {"model_id": stored.get("model_id", model)}
-    properties.pop("checkpoint", None)
-    return properties
+def options_as_written(model: str, options: Sequence[str] | None) -> dict[str, str]:
+    """Return the options from all three sources exactly as they were given, with no path resolved."""
+    file = _find_properties_file(Path(model).expanduser())
+    stored = read_options(file) if file else {}
+    return stored | options_in_environment() | _parse_options(options)
 
 
-def gather_properties(
-    model: str, options: Sequence[str] | None, adapters: Sequence[str] | None = None, tensor_parallel: int | None = None
-) -> dict[str, str]:
-    """With the model fetched, and every path made absolute, since DJL's worker runs elsewhere."""
-    properties = options_for(model, options)
-    if tensor_parallel:
-        properties["tensor_parallel_degree"] = str(tensor_parallel)
-    settings = Settings.from_properties(properties)  # a bad option should not wait for a download
-    if settings.tp_dimensions:  # DJL gives a worker its GPUs by the degree
-        properties["tensor_parallel_degree"] = str(settings.tensor_parallel_degree)
-    if (place := rank_to_join(settings)) and place.rank:  # rank 0 speaks for all
-        logging.disable(logging.WARNING)
-    else:
-        console.print(f"Loading {model} ...")
-    properties |= {key: _absolute(properties[key]) for key in PATH_OPTIONS if properties.get(key)}
-    if named := settings.adapters | _pairs(adapters, "--adapter", "NAME=PATH"):
-        properties["adapters"] = json.dumps({name: _absolute(folder) for name, folder in named.items()})
-    return properties | {"model_id": _absolute(checkpoint_folder(settings)), "served_model_name": settings.model_name}
+def _parse_options(options: Sequence[str] | None) -> dict[str, str]:
+    return {key.removeprefix("option."): value for key, value in _parse_pairs(options, "-o", "KEY=VALUE").items()}
 
 
-def _pairs(arguments: Sequence[str] | None, flag: str, form: str) -> dict[str, str]:
+def _parse_pairs(arguments: Sequence[str] | None, flag: str, expected_form: str) -> dict[str, str]:
+    """Parse the values of a repeatable flag, each of which is a key, `=` and a value."""
     pairs = {}
     for argument in arguments or ():
         key, equals, value = argument.partition("=")
         if not (key.strip() and equals):
-            raise typer.BadParameter(f"expected {form}, got {argument!r}", param_hint=flag)
+            raise typer.BadParameter(f"expected {expected_form}, got {argument!r}", param_hint=flag)
         pairs[key.strip()] = value
     return pairs
 
@@ -74,27 +101,45 @@ def _absolute(path: str | Path) -> str:
     return str(Path(path).expanduser().resolve())
 
 
-def options_stored_in(folder: Path) -> dict[str, str]:
-    file = next((folder / place for place in PLACES if (folder / place).is_file()), None)
-    return _with_paths_from(folder, _harmless_in(file)) if file else {}
+def _stored_options(folder: Path) -> dict[str, str]:
+    """Return the options of the folder's own serving.properties, if it has one."""
+    file = _find_properties_file(folder)
+    return _resolve_paths(_read_safe_options(file), folder) if file else {}
 
 
-def _harmless_in(file: Path) -> dict[str, str]:
-    """A folder may come from anywhere, so its file cannot make us run code, or change how DJL starts."""
-    stored, usual = read_options(file), read_options(shipped_file("serving.properties")) | TARGETS["djl"].options
-    withheld = [key for key in stored if key in RUN_CODE or is_djl_option(key)]
-    if notable := [key for key in withheld if stored[key] not in (usual.get(key), "false")]:
+def _find_properties_file(folder: Path) -> Path | None:
+    return next((folder / name for name in PROPERTIES_FILES if (folder / name).is_file()), None)
+
+
+def _read_safe_options(file: Path) -> dict[str, str]:
+    """Read a serving.properties without the options that run code or change how DJL starts.
+
+    A model's folder may come from anywhere. A warning names what is left out, unless we would have set it so ourselves.
+    """
+    stored = read_options(file)
+    defaults = read_options(shipped_file("serving.properties")) | TARGETS["djl"].options
+    unsafe = [key for key in stored if key in OPTIONS_THAT_RUN_CODE or is_djl_option(key)]
+    if notable := [key for key in unsafe if stored[key] not in (defaults.get(key), "false")]:
         logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))
-    return {key: value for key, value in stored.items() if key not in withheld and value}
+    return {key: value for key, value in stored.items() if key not in unsafe and value}
 
 
-def _with_paths_from(folder: Path, options: dict[str, str]) -> dict[str, str]:
+def _resolve_paths(stored: dict[str, str], folder: Path) -> dict[str, str]:
+    """Return the stored options with their relative paths starting at the folder, as they would under DJL."""
+    options = dict(stored)
     settings = Settings.from_properties(options | {"model_dir": str(folder)})
     if settings.checkpoint:
         options.setdefault("model_id", settings.checkpoint)
-    models = [key for key in ("model_id", "base_model") if key in options and settings.path(options[key]).is_dir()]
-    paths = {key: str(settings.path(options[key])) for key in (*models, *PATH_OPTIONS) if key in options}
-    # Beside the weights, the service finds them by itself.
+    for key in ("model_id", "base_model"):
+        if key in options and settings.path(options[key]).is_dir():  # otherwise it is a Hub id
+            options[key] = str(settings.path(options[key]))
+    for key in PATH_OPTIONS:
+        if key in options:
+            options[key] = str(settings.path(options[key]))
+
+    # The service finds the folder's adapters by itself only when the weights are in the same folder.
     adapters = adapters_in([folder]) if "model_id" in options else {}
     adapters |= {name: settings.path(path) for name, path in settings.adapters.items()}
-    return options | paths | ({"adapters": json.dumps(adapters, default=str)} if adapters else {})
+    if adapters:
+        options["adapters"] = json.dumps(adapters, default=str)
+    return options

@@ -1,24 +1,28 @@
-"""`djl-llm package`."""
+"""Define `djl-llm package`, which builds a model package for DJL or SageMaker."""
 
 from __future__ import annotations
 
 import enum
 import json
+import logging
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from handlers.cli.common import Adapters, Force, Model, Options, console
-from handlers.cli.options import gather_properties
-from handlers.packaging import dependencies
-from handlers.packaging.archive import write_package
+from handlers.cli.options import gather_properties, options_as_written
+from handlers.packaging.archive import Contents, write_package
+from handlers.packaging.dependencies import download_wheels
 from handlers.packaging.targets import IMAGE_PYTHON, TARGETS
 from utilities.checkpoint.files import is_adapter
 from utilities.files import atomic_write
 from utilities.model_source import base_of
 from utilities.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 class TargetName(str, enum.Enum):
@@ -41,20 +45,44 @@ def package(
     """Build a package of MODEL and these handlers that runs with no network."""
     if out.suffix in (".gz", ".tar", ".zip") and not out.name.endswith(".tar.gz"):
         raise typer.BadParameter("an archive's name should end in .tar.gz", param_hint="OUT")
-    layout, properties = TARGETS[target.value], gather_properties(model, options, adapters)
+    layout = TARGETS[target.value]
+    properties = gather_properties(model, options, adapters)
+    if properties.get("offload_folder"):
+        properties["offload_folder"] = _offload_folder_on_endpoint(model, options)
 
-    from handlers.packaging.contents import contents_of  # brings torch
+    from handlers.packaging.contents import contents_of  # imports torch
 
     contents = contents_of(properties, layout, flash_attn_wheel or [])
-    inputs = [source for source in contents.values() if isinstance(source, Path)]
-    if (given := Path(model).expanduser()).is_dir():  # an adapter, whose merged copy is what the contents name
-        inputs += [given, *([base_of(given, Settings.from_properties(properties))] if is_adapter(given) else [])]
+    inputs = _input_paths(model, properties, contents)
     description = {"target": target.value, "model": properties["served_model_name"]}
     with atomic_write(out, overwrite=force, inputs=inputs) as draft, tempfile.TemporaryDirectory() as scratch:
-        wheels = dependencies.download(layout.lacks, python_version, Path(scratch))
-        contents = {**contents, **{layout.code + name: source for name, source in wheels.items()}}
+        wheels = download_wheels(layout.missing_requirements, python_version, Path(scratch))
+        contents = {**contents, **{layout.code_prefix + name: source for name, source in wheels.items()}}
         manifest = write_package(contents, description, draft, as_tar=out.name.endswith((".tar.gz", ".tgz")))
     size = sum(file["bytes"] for file in manifest["files"].values())
     console.print(f"Wrote {out}: {len(contents)} files, {size / 1e6:.0f} MB unpacked. docs/sagemaker.md deploys it.")
     if as_json:
         print(json.dumps(manifest, indent=1))
+
+
+def _offload_folder_on_endpoint(model: str, options: list[str] | None) -> str:
+    """Return `offload_folder` as it was given. It names a folder on the endpoint, so it must not be resolved here."""
+    folder = options_as_written(model, options)["offload_folder"]
+    if not Path(folder).expanduser().is_absolute():
+        logger.warning(
+            "option.offload_folder=%s is inside the package, which SageMaker mounts read-only. There, name a folder "
+            "under /tmp.",
+            folder,
+        )
+    return folder
+
+
+def _input_paths(model: str, properties: Mapping[str, str], contents: Contents) -> list[Path]:
+    """Return the paths that the package is made from, which writing it must not replace."""
+    paths = [source for source in contents.values() if isinstance(source, Path)]
+    model_folder = Path(model).expanduser()
+    if model_folder.is_dir():
+        paths.append(model_folder)
+        if is_adapter(model_folder):  # the contents name its merged copy, and not the adapter or its base
+            paths.append(base_of(model_folder, Settings.from_properties(properties)))
+    return paths

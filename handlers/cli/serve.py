@@ -1,4 +1,4 @@
-"""`djl-llm serve`."""
+"""Define `djl-llm serve`, which serves a model on DJL Serving or on the embedded server."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import sys
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +17,7 @@ from typing import Annotated
 import typer
 
 from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Options, TensorParallel, console
-from handlers.cli.options import gather_options, gather_properties
+from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
 from utilities.api_key import KEY_VARIABLE
@@ -51,11 +53,11 @@ def serve(
     """Serve MODEL at /invocations until Ctrl-C."""
     _exit_on_signals()
     logging.getLogger(REQUEST_LOGGER).setLevel(logging.INFO)
-    asked = gather_options(options) | ({"tensor_parallel_degree": str(tensor_parallel)} if tensor_parallel else {})
-    place = rank_to_join(Settings.from_properties(asked))
-    if place and server is Server.djl:
-        raise LoadError("Under a launcher, use the embedded server. DJL Serving starts its own ranks")
-    server = Server.embedded if place else _choose(server)
+    requested = user_options(options)
+    if tensor_parallel:
+        requested["tensor_parallel_degree"] = str(tensor_parallel)
+    launched = rank_to_join(Settings.from_properties(requested))
+    server = _choose_server(server, under_launcher=launched is not None)
     if server is Server.embedded and (management_port is not None or djl_home):
         logger.warning("--management-port and --djl-home have no effect on the embedded server.")
     if api_key is not None and not api_key.strip():
@@ -64,51 +66,66 @@ def serve(
         raise LoadError("DJL Serving cannot listen on an IPv6 address. Use another --host, or --server embedded")
     if api_key:
         os.environ[KEY_VARIABLE] = api_key
-    # First, so that a port in use is reported at once.
-    with bind(LOOPBACK, 0) if place and place.rank else bind(host, port) as listener:
+    has_key = bool(api_key)
+    if launched and launched.rank > 0:  # only rank 0 serves, so the others must leave its port free
+        host = LOOPBACK
+        port = 0
+
+    # Binding comes before the download and the load, so that a port in use is reported at once.
+    with bind(host, port) as listener:
         address = Address.of(listener)
-        warn_if_exposed(address, has_key=bool(api_key))
-        announce = partial(_announce, address, bool(api_key))
+        warn_if_exposed(address, has_key)
+        announce = partial(_announce, address, has_key)
         if server is Server.djl:
-            management = management_address(address, management_port, has_key=bool(api_key))
+            management = management_address(address, management_port, has_key)
             properties = gather_properties(model, options, adapters, tensor_parallel)
-            listener.close()
-            djl_serving.run(properties, address, management, djl_home, partial(announce, management))
-            return
+            listener.close()  # DJL binds the port itself
+            djl_serving.run(properties, address, management, djl_home, on_ready=partial(announce, management))
+        else:
+            _serve_embedded(gather_properties(model, options, adapters, tensor_parallel), listener, announce)
 
-        properties = gather_properties(model, options, adapters, tensor_parallel)
-        # These bring torch, which the DJL launcher has no use for.
-        from handlers.families import service_for
-        from handlers.hosts import embedded
 
-        if djl_only := sorted(key for key in properties if is_djl_option(key)):
-            logger.warning("Only DJL acts on these options, so they have no effect here: %s", ", ".join(djl_only))
-        service = service_for(properties)
-        service.initialize(properties)
-        embedded.run(service, listener, announce)
+def _serve_embedded(properties: Mapping[str, str], listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Load the model in this process, and serve it on the socket."""
+    # These import torch, which the DJL launcher has no use for.
+    from handlers.families import service_for
+    from handlers.hosts import embedded
+
+    if djl_only := sorted(key for key in properties if is_djl_option(key)):
+        logger.warning("Only DJL acts on these options, so they have no effect here: %s", ", ".join(djl_only))
+    service = service_for(properties)
+    service.initialize(properties)
+    embedded.run(service, listener, on_ready)
 
 
 def _exit_on_signals() -> None:
-    """By an exception, so that what we started is cleaned up."""
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: sys.exit(0))
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    """Turn Ctrl-C, SIGTERM and a hang-up into `SystemExit`, so that whatever we started is cleaned up."""
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, lambda *_: sys.exit(0))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it must stay ignored
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
-def _choose(asked: Server | None) -> Server:
+def _choose_server(requested: Server | None, under_launcher: bool) -> Server:
+    """Return the requested server. The default is DJL Serving where it can be used, and otherwise the embedded one."""
+    if under_launcher:
+        if requested is Server.djl:
+            raise LoadError("Under a launcher, use the embedded server. DJL Serving starts its own ranks")
+        return Server.embedded
     if shutil.which(djl_serving.COMMAND):
-        return asked or Server.djl
-    if asked is Server.djl:
+        return requested or Server.djl
+    if requested is Server.djl:
         raise LoadError(f"--server djl needs DJL Serving. To get it, {HOW_TO_GET_DJL}")
-    if asked is None:
+    if requested is None:
         console.print(f"Using the embedded server. For DJL Serving, {HOW_TO_GET_DJL}")
     return Server.embedded
 
 
 def _announce(address: Address, has_key: bool, management: Address | None = None) -> None:
-    url, key = address.reachable.url, f' -H "Authorization: Bearer ${KEY_VARIABLE}"' * has_key
+    """Print that the server is ready, with a curl command to try."""
+    url = address.reachable.url
+    key_header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if has_key else ""
     if management and management != address:
         print(f"\nDJL's management API is at {management.url}")
-    example = f"curl {url}/invocations{key} -H 'Content-Type: application/json' -d '{EXAMPLE_BODY}'"
+    example = f"curl {url}/invocations{key_header} -H 'Content-Type: application/json' -d '{EXAMPLE_BODY}'"
     print(f"\nReady at {url}. Try:\n  {example}\n", flush=True)

@@ -1,1 +1,1 @@
-"""Run a transformers model over a whole dataset: `InferenceServer` and `djl-llm map`."""
+"""Run a transformers model over a whole dataset, for `InferenceServer` and `djl-llm map`."""

@@ -1,10 +1,14 @@
-"""Write pooled hidden states in parts. A part is whole or absent, so a rerun takes up where a kill left off."""
+"""Write the pooled hidden states of a file's texts, for `djl-llm map`.
+
+The output is a folder of parts. A part is either whole or absent, so a rerun resumes where a killed run stopped.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -19,7 +23,7 @@ from handlers.dataset_map.models import load_model, tokenizer_of
 from handlers.dataset_map.server import InferenceServer
 from handlers.dataset_map.texts import read_texts
 from utilities.checkpoint.files import read_json, weight_files
-from utilities.distributed.launcher import RankInfo, launched_rank
+from utilities.distributed.launcher import launched_rank
 from utilities.errors import LoadError
 from utilities.files import sha256_of
 from utilities.model.transformers_model import stated_positions
@@ -29,13 +33,13 @@ from utilities.settings import Settings
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-DESCRIPTION = "map.json"
-ALONE = RankInfo(0, 1, 0, 1)
+DESCRIPTION_FILE = "map.json"
+MAX_TOKENS = 1 << 20  # a tokenizer that has no limit states one that is too large to truncate to
 
 
 @dataclass(frozen=True)
-class Job:
-    """All that decides the output."""
+class MapJob:
+    """The arguments that decide the output. They are stored with it, and a rerun must have the same."""
 
     model: str
     layers: list[int]
@@ -45,95 +49,112 @@ class Job:
 
 
 def write_hidden_states(
-    job: Job, data: Path, column: str, out: Path, server_options: dict[str, Any], progress: Callable[..., Any]
+    job: MapJob, data: Path, column: str, out: Path, server_options: dict[str, Any], progress: Callable[..., Any]
 ) -> dict[str, Any]:
-    """Returns the folder's description. Under a launcher, each rank takes every nth part."""
-    digest, rows = hashlib.sha256(), 0
-    for text in read_texts(data, column):  # so a bad line is found before hours of work, and not after
-        digest.update(json.dumps(text).encode())
-        rows += 1
-    if not rows:
-        raise LoadError(f"{data} holds no texts")
-    files = [f"part-{number:05}.safetensors" for number in range(-(-rows // job.part_rows))]
-    description = {
-        "format_version": FORMAT_VERSION,
-        **asdict(job),
-        "rows": rows,
-        "texts_sha256": digest.hexdigest(),
-        "weights_sha256": _digest_of_weights(job.model),
-        "parts": files,
-    }
-    _check_that_it_is_ours(out, description)
+    """Write the parts that `out` lacks, and return its description. Each of a launcher's n ranks takes every nth."""
+    description = _describe_run(job, data, column)
+    _check_resumable(out, description)
 
-    place = launched_rank() or ALONE
-    todo = {number for number in range(place.rank, len(files), place.size) if not (out / files[number]).exists()}
-    if not todo:
+    launched = launched_rank()
+    rank, world_size = (launched.rank, launched.size) if launched else (0, 1)
+    files = [out / name for name in description["parts"]]
+    missing_parts = {part for part in range(rank, len(files), world_size) if not files[part].exists()}
+    if not missing_parts:
         return description
+
     model = load_model(job.model, with_head=False)
-    model = model.get_encoder() if model.config.is_encoder_decoder else model
+    if model.config.is_encoder_decoder:
+        model = model.get_encoder()
     _check_layers(job.layers, model.config.get_text_config().num_hidden_layers)
-    _write(out / DESCRIPTION, json.dumps(description, indent=1).encode(), place)
-    numbers = [
-        row for part in sorted(todo) for row in range(part * job.part_rows, min((part + 1) * job.part_rows, rows))
-    ]
-    texts = (text for row, text in enumerate(read_texts(data, column)) if row // job.part_rows in todo)
+    _write_atomically(out / DESCRIPTION_FILE, json.dumps(description, indent=1).encode(), rank)
+
+    rows = [row for row in range(description["rows"]) if row // job.part_rows in missing_parts]
+    texts = (text for row, text in enumerate(read_texts(data, column)) if row // job.part_rows in missing_parts)
     with InferenceServer(model, **server_options) as server:
-        results = server.imap(
-            partial(_pooled, job.layers, job.pooling), _encoded(texts, model, job.max_length), progress=False
-        )
-        pairs = zip(numbers, progress(results, total=len(numbers)), strict=True)
-        for part in sorted(todo):
-            its_rows, states = zip(*islice(pairs, job.part_rows), strict=True)
-            _write(
-                out / files[part], save({"rows": torch.tensor(its_rows), "hidden_states": torch.stack(states)}), place
-            )
+        pool = partial(_pool_hidden_states, job.layers, job.pooling)
+        results = server.imap(pool, _tokenize(texts, model, job.max_length), progress=False)
+        rows_with_states = zip(rows, progress(results, total=len(rows)), strict=True)
+        for part in sorted(missing_parts):
+            part_rows, states = zip(*islice(rows_with_states, job.part_rows), strict=True)
+            tensors = {"rows": torch.tensor(part_rows), "hidden_states": torch.stack(states)}
+            _write_atomically(files[part], save(tensors), rank)
     return description
 
 
-def _digest_of_weights(model: str) -> str:
-    """A name or a path stays the same when the model is trained again."""
-    return sha256_of(weight_files(checkpoint_folder(Settings(model_id=model))))
+def _describe_run(job: MapJob, data: Path, column: str) -> dict[str, Any]:
+    """Return the contents of map.json. All the texts are read, so a bad line is found before hours of work."""
+    texts_digest = hashlib.sha256()
+    row_count = 0
+    for text in read_texts(data, column):
+        texts_digest.update(json.dumps(text).encode())
+        row_count += 1
+    if row_count == 0:
+        raise LoadError(f"{data} holds no texts")
+    # The model's name or path does not identify it: that stays the same when it is trained again.
+    weights = weight_files(checkpoint_folder(Settings(model_id=job.model)))
+    return {
+        "format_version": FORMAT_VERSION,
+        **asdict(job),
+        "rows": row_count,
+        "texts_sha256": texts_digest.hexdigest(),
+        "weights_sha256": sha256_of(weights),
+        "parts": [f"part-{part:05}.safetensors" for part in range(math.ceil(row_count / job.part_rows))],
+    }
 
 
-def _pooled(layers: Sequence[int], pooling: str, output: Any) -> torch.Tensor:
-    states = torch.cat([output.hidden_states[layer] for layer in layers]).float()  # [layers, tokens, hidden]
-    return states.mean(dim=1) if pooling == "mean" else states[:, {"first": 0, "last": -1}[pooling]]
-
-
-def _encoded(texts: Iterator[str], model: Any, max_length: int | None) -> Iterator[Any]:
-    tokenizer, cut = tokenizer_of(model), 0
-    if tokenizer is None:
-        raise LoadError(f"{model.name_or_path} has no tokenizer.json")
-    positions = stated_positions(model.config) or tokenizer.model_max_length
-    if max_length and max_length > (stated_positions(model.config) or max_length):
-        raise LoadError(f"--max-length is {max_length}, but the model has only {positions} positions")
-    limit = max_length or min(positions, tokenizer.model_max_length, 1 << 20)
-    for text in texts:
-        encoding = tokenizer(text, truncation=True, max_length=limit)
-        cut += bool(encoding.encodings[0].overflowing)
-        yield encoding
-    if cut:
-        logger.warning("%d texts were cut to their first %d tokens.", cut, limit)
-
-
-def _check_layers(layers: Sequence[int], count: int) -> None:
-    if wrong := [layer for layer in layers if not -count - 1 <= layer <= count]:
-        raise LoadError(f"--layers: should be 0 (the embeddings) to {count}, or count back from -1, got {wrong[0]}")
-
-
-def _check_that_it_is_ours(out: Path, description: dict[str, Any]) -> None:
-    if (out / DESCRIPTION).is_file():
-        stored = read_json(out / DESCRIPTION)
+def _check_resumable(out: Path, description: dict[str, Any]) -> None:
+    """Refuse an output folder that holds anything but an earlier run of the same job."""
+    if (out / DESCRIPTION_FILE).is_file():
+        stored = read_json(out / DESCRIPTION_FILE)
         if changed := [key for key in description if stored.get(key) != description[key]]:
             raise LoadError(
                 f"{out} holds a run with another {' and '.join(changed)}. Write somewhere else, or delete it"
             )
-    elif out.is_file() or any(path.name != DESCRIPTION for path in out.glob("[!.]*")):  # another rank may be writing it
+        return
+    # Another rank may be writing a hidden draft of the description, or may just have finished it.
+    if out.is_file() or any(path.name != DESCRIPTION_FILE for path in out.glob("[!.]*")):
         raise LoadError(f"{out} exists, and is not an earlier run's folder. Write somewhere else")
 
 
-def _write(file: Path, content: bytes, place: RankInfo) -> None:
-    draft = file.with_name(f".partial-{place.rank}")  # one name, so a killed run's is overwritten
+def _check_layers(layers: Sequence[int], layer_count: int) -> None:
+    state_count = layer_count + 1  # with the embeddings
+    for layer in layers:
+        if layer not in range(-state_count, state_count):
+            raise LoadError(
+                f"--layers: should be 0 (the embeddings) to {layer_count}, or count back from -1, got {layer}"
+            )
+
+
+def _tokenize(texts: Iterator[str], model: Any, max_length: int | None) -> Iterator[Any]:
+    """Yield each text's encoding, truncated to `max_length` or else to what the model and its tokenizer allow."""
+    tokenizer = tokenizer_of(model)
+    if tokenizer is None:
+        raise LoadError(f"{model.name_or_path} has no tokenizer.json")
+    positions = stated_positions(model.config)
+    if max_length and positions and max_length > positions:
+        raise LoadError(f"--max-length is {max_length}, but the model has only {positions} positions")
+    limit = max_length or min(positions or MAX_TOKENS, tokenizer.model_max_length, MAX_TOKENS)
+
+    truncated_count = 0
+    for text in texts:
+        encoding = tokenizer(text, truncation=True, max_length=limit)
+        if encoding.encodings[0].overflowing:
+            truncated_count += 1
+        yield encoding
+    if truncated_count:
+        logger.warning("%d texts were cut to their first %d tokens.", truncated_count, limit)
+
+
+def _pool_hidden_states(layers: Sequence[int], pooling: str, output: Any) -> torch.Tensor:
+    """Reduce one record's hidden states to [layers, hidden]."""
+    states = torch.cat([output.hidden_states[layer] for layer in layers]).float()  # [layers, tokens, hidden]
+    if pooling == "mean":
+        return states.mean(dim=1)
+    return states[:, 0] if pooling == "first" else states[:, -1]
+
+
+def _write_atomically(file: Path, content: bytes, rank: int) -> None:
+    draft = file.with_name(f".partial-{rank}")  # a fixed name, so that a killed run's draft is overwritten
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content)

@@ -1,8 +1,7 @@
-"""A transformers model and its tokenizer, by name."""
+"""Load a transformers model and its tokenizer for the dataset map."""
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -18,21 +17,28 @@ from utilities.text.tokenizer import load_tokenizer
 
 
 def load_model(name: str, with_head: bool = True) -> Any:
-    """As the class that saved it, so that it has its own head and loss."""
+    """Load a Hub id or a folder. With its head, the model has the class that saved it, and so that class's loss."""
     settings = Settings(model_id=name)
     checkpoint = Checkpoint(checkpoint_folder(settings))
     if not service_for({"model_id": name}).transformers_is_faithful(checkpoint):
         raise LoadError(f"The dataset map runs on transformers, which cannot be trusted with the config of {name}")
-    saved_as = (checkpoint.config.get("architectures") or [""])[0] if with_head else ""
-    by_kind = transformers.AutoModelForCausalLM if saved_as.endswith("CausalLM") else transformers.AutoModel
-    return load_pretrained(getattr(transformers, saved_as, by_kind), checkpoint, settings)
+    architectures = checkpoint.config.get("architectures")
+    model_class = _find_class(architectures[0]) if with_head and architectures else transformers.AutoModel
+    return load_pretrained(model_class, checkpoint, settings)
+
+
+def _find_class(architecture: str) -> Any:
+    """Return transformers' class of this name, or else the auto class of the same kind."""
+    auto_class = transformers.AutoModelForCausalLM if architecture.endswith("CausalLM") else transformers.AutoModel
+    return getattr(transformers, architecture, auto_class)
 
 
 def tokenizer_of(model: Any) -> Any:
-    """None if it has none, which matters only to records that are texts."""
+    """Load the tokenizer that was saved with the model. Return None if there is none, which only texts need."""
     if not model.name_or_path:
         return None
     try:
-        return load_tokenizer(Checkpoint(Path(locate(Settings(model_id=model.name_or_path), with_weights=False))))
+        folder = locate(Settings(model_id=model.name_or_path), with_weights=False)
+        return load_tokenizer(Checkpoint(folder))
     except LoadError:
         return None

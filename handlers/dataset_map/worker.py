@@ -1,4 +1,8 @@
-"""A worker of the dataset map: it holds a replica or an FSDP shard, and answers one batch at a time."""
+"""Run one worker of the dataset map, which holds a replica or an FSDP shard of the model.
+
+The parent sends a `WorkerConfig`, and then any number of closures and batches. Each message gets one reply: a list of
+results, which is empty unless the message was a batch, or a `WorkerFailure`.
+"""
 
 from __future__ import annotations
 
@@ -19,127 +23,160 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from handlers.dataset_map.batching import RecordBatch, split_output
+from handlers.dataset_map.batching import ModelInputs, RecordBatch, split_output
 
 
 @dataclass(frozen=True)
-class Setup:
-    model_file: Path
+class WorkerConfig:
+    model_file: Path  # as `save_model` wrote it
     device: torch.device
     threads: int
     rank: int
-    size: int
+    world_size: int
     fsdp: bool
     cpu_offload: bool
 
 
 @dataclass(frozen=True)
-class Failure:
-    error: BaseException | None  # None if it cannot be sent
+class WorkerFailure:
+    """An exception in a worker, in a form that can be sent to the parent."""
+
+    error: BaseException | None  # None if it does not survive pickling
     traceback: str
-    in_the_model: bool  # then the other ranks of an FSDP model may be left waiting
+    in_model: bool  # if so, the other ranks of an FSDP model may be left waiting
 
     @classmethod
-    def of(cls, error: Exception, in_the_model: bool, where: str) -> Failure:
-        text = f"{where}\n{traceback.format_exc()}"
+    def capture(cls, error: Exception, stage: str, in_model: bool) -> WorkerFailure:
+        """Describe the exception that is being handled. `stage` heads its traceback."""
+        text = f"{stage}\n{traceback.format_exc()}"
         try:
-            return cls(pickle.loads(cloudpickle.dumps(error)), text, in_the_model)
+            copied_error = pickle.loads(cloudpickle.dumps(error))
         except Exception:
-            return cls(None, text, in_the_model)
+            copied_error = None
+        return cls(copied_error, text, in_model)
 
 
-def work(connection: Connection) -> None:
-    """A message is a `RecordBatch`, or the closure for the batches that follow. Each gets one reply."""
-    setup: Setup = connection.recv()
+def run_worker(connection: Connection) -> None:
+    """Load the model, and reply to messages until this process is killed."""
+    config: WorkerConfig = connection.recv()
     try:
-        model = _load(setup)
+        worker = _Worker(_load_on_device(config), config.device)
     except Exception as error:
-        connection.send_bytes(cloudpickle.dumps(Failure.of(error, True, "While loading the model:")))
+        failure = WorkerFailure.capture(error, "While loading the model:", in_model=True)
+        connection.send_bytes(cloudpickle.dumps(failure))
         return
-    connection.send(None)
-    closure: Callable[[Any], Any] | None = None
+    connection.send([])
     while True:
-        payload, where, in_the_model = connection.recv_bytes(), "While reading the closure:", False
+        connection.send_bytes(worker.reply_to(connection.recv_bytes()))
+
+
+class _Worker:
+    """Runs the model on each batch, and the latest closure on each record's output."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._model = model
+        self._device = device
+        self._closure: Callable[[Any], Any] | None = None
+        self._stage = ""  # what it is doing, for the report of a failure
+        self._in_model = False
+
+    def reply_to(self, payload: bytes) -> bytes:
+        """Return the pickled reply to a pickled closure or batch."""
+        self._stage = "While reading the closure:"
+        self._in_model = False
         try:
-            message, results = pickle.loads(payload), []
+            message = pickle.loads(payload)
             if isinstance(message, RecordBatch):
-                where, in_the_model = f"In the model, on records {message.numbers}:", True
-                inputs = {name: tensor.to(setup.device) for name, tensor in message.inputs.items()}
-                outputs, in_the_model = split_output(_forward(model, inputs), inputs, message.label_shift), False
-                for number, output in zip(message.numbers, outputs, strict=False):  # a filler has no numbers
-                    where = f"In the closure, on record {number}:"
-                    results.append(_on_the_cpu(closure(output) if closure else output))
-            else:
-                closure = message
-            reply = cloudpickle.dumps(results)
+                return bytes(cloudpickle.dumps(self._run_batch(message)))
+            self._closure = message
+            return pickle.dumps([])
         except Exception as error:
-            reply = cloudpickle.dumps(Failure.of(error, in_the_model, where))
-        connection.send_bytes(reply)
+            return bytes(cloudpickle.dumps(WorkerFailure.capture(error, self._stage, self._in_model)))
 
+    def _run_batch(self, batch: RecordBatch) -> list[Any]:
+        self._stage = f"In the model, on records {batch.indices}:"
+        self._in_model = True
+        inputs = {name: tensor.to(self._device) for name, tensor in batch.inputs.items()}
+        outputs = split_output(self._forward(inputs), inputs, batch.label_shift)
+        self._in_model = False
 
-def _load(setup: Setup) -> Any:
-    torch.set_num_threads(setup.threads)
-    torch.set_grad_enabled(False)
-    if setup.device.type == "cuda":
-        torch.cuda.set_device(setup.device)
-    model = map_model(setup.model_file)
-    return _sharded(model, setup) if setup.fsdp else model.to(setup.device)
+        results = []
+        for index, output in zip(batch.indices, outputs, strict=False):  # a spare FSDP rank's batch has no indices
+            self._stage = f"In the closure, on record {index}:"
+            result = self._closure(output) if self._closure else output
+            results.append(tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), result))
+        return results
 
-
-def _sharded(model: Any, setup: Setup) -> Any:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-
-    on_a_gpu, store = setup.device.type == "cuda", dist.FileStore(str(setup.model_file.with_name("store")), -1)
-    dist.init_process_group(
-        "nccl" if on_a_gpu else "gloo",
-        store=store,
-        rank=setup.rank,
-        world_size=setup.size,
-        device_id=setup.device if on_a_gpu else None,
-    )
-    options: dict[str, Any] = {
-        "mesh": init_device_mesh(setup.device.type, (setup.size,)),
-        "offload_policy": CPUOffloadPolicy(pin_memory=on_a_gpu) if setup.cpu_offload else OffloadPolicy(),
-    }
-    for layer in _layers(model):
-        fully_shard(layer, **options)
-    return fully_shard(model, **options)
-
-
-def _layers(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The members of the outermost lists. Every input passes through them all, unlike the experts inside them."""
-    if isinstance(module, torch.nn.ModuleList):
-        return list(module)
-    return [layer for child in module.children() for layer in _layers(child)]
-
-
-def _forward(model: Any, inputs: dict[str, torch.Tensor]) -> Any:
-    uncached = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    return model(**inputs, **uncached, output_hidden_states=True, return_dict=True)
-
-
-def _on_the_cpu(result: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), result)
+    def _forward(self, inputs: ModelInputs) -> Any:
+        options = {"output_hidden_states": True, "return_dict": True}
+        if "use_cache" in inspect.signature(self._model.forward).parameters:
+            options["use_cache"] = False
+        return self._model(**inputs, **options)
 
 
 def save_model(model: Any, file: Path) -> None:
-    structure = copy.deepcopy(model, memo={id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    """Save the model, code included, to a file that all the workers map into memory. This runs in the parent."""
+    tensors = (*model.parameters(), *model.buffers())
+    model_copy = copy.deepcopy(model, memo={id(tensor): tensor for tensor in tensors})  # it shares the weights
     # transformers 5 leaves hooks on a model that has run. They work only in this process, and it adds them again.
-    for module in structure.modules():
+    for module in model_copy.modules():
         vars(module).pop("_output_capturing_hooks_installed", None)
         for key, hook in list(module._forward_hooks.items()):
             if getattr(hook, "__name__", "") == "output_capturing_hook":
                 del module._forward_hooks[key]
-    torch.save(structure, file, pickle_module=cloudpickle)
+    torch.save(model_copy, file, pickle_module=cloudpickle)
 
 
-def map_model(file: Path) -> Any:
-    """Only for a file that our parent wrote, since it holds code."""
+def _load_saved_model(file: Path) -> Any:
+    """Map a file from `save_model` into memory. It holds code, so it must be one that our parent wrote."""
     model = torch.load(file, map_location="cpu", mmap=True, weights_only=False)
     # transformers reports hidden states only for the classes whose constructor has run in this process.
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
+            model_class = type(module)
             with contextlib.suppress(Exception), torch.device("meta"):  # a user's class may want more arguments
-                type(module)(copy.deepcopy(module.config))
+                model_class(copy.deepcopy(module.config))
     return model.eval()
+
+
+def _load_on_device(config: WorkerConfig) -> Any:
+    """Set up torch for this worker, and return its replica or its shard of the model."""
+    torch.set_num_threads(config.threads)
+    torch.set_grad_enabled(False)
+    if config.device.type == "cuda":
+        torch.cuda.set_device(config.device)
+    model = _load_saved_model(config.model_file)
+    return _shard_with_fsdp(model, config) if config.fsdp else model.to(config.device)
+
+
+def _shard_with_fsdp(model: Any, config: WorkerConfig) -> Any:
+    """Join the other workers, and keep only this rank's share of each layer's weights."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+    on_gpu = config.device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=dist.FileStore(str(config.model_file.with_name("store")), -1),
+        rank=config.rank,
+        world_size=config.world_size,
+        device_id=config.device if on_gpu else None,
+    )
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(config.device.type, (config.world_size,)),
+        "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu) if config.cpu_offload else OffloadPolicy(),
+    }
+    for layer in _find_layers(model):
+        fully_shard(layer, **options)
+    return fully_shard(model, **options)
+
+
+def _find_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the members of the outermost module lists.
+
+    Every input passes through all of those, so the ranks gather them in step. That is not true of an inner list, such
+    as a layer's experts.
+    """
+    if isinstance(module, torch.nn.ModuleList):
+        return list(module)
+    return [layer for child in module.children() for layer in _find_layers(child)]

@@ -1,1 +1,1 @@
-"""Model packages that run under network isolation."""
+"""Build model packages that run with no network, for `djl-llm package`."""

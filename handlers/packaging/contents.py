@@ -46,21 +46,23 @@ def contents_of(properties: Mapping[str, str], target: Target, flash_wheels: Seq
     options = {key: value for key, value in properties.items() if is_known_option(key) and key not in LOCAL_OPTIONS}
     options |= target.options
     contents: dict[str, Path | bytes] = {
-        target.checkpoint + file.name: file for file in _files_of(checkpoint, settings)
+        target.checkpoint_prefix + file.name: file for file in _files_of(checkpoint, settings)
     }
-    contents |= {target.code + name: file for name, file in _code().items()}
+    contents |= {target.code_prefix + name: file for name, file in _code().items()}
     contents |= _adapters(
         adapters_in([checkpoint.folder]) | {name: Path(path) for name, path in settings.adapters.items()}, spec
     )
     bundled = [wheel for folder in wheel_folders(settings) for wheel in folder.glob("flash_attn*.whl")]
-    contents |= {f"{target.code}{WHEEL_FOLDER}/{_wheel_name(wheel)}": wheel for wheel in (*bundled, *flash_wheels)}
+    contents |= {
+        f"{target.code_prefix}{WHEEL_FOLDER}/{_wheel_name(wheel)}": wheel for wheel in (*bundled, *flash_wheels)
+    }
     if settings.formatters:
-        options["formatters"] = f"{target.code}formatters.py"
+        options["formatters"] = f"{target.code_prefix}formatters.py"
         contents[options["formatters"]] = Path(settings.formatters)
     contents |= {
         name: text.encode() if text else shipped_file("model.py") for name, text in target.entry_points.items()
     }
-    properties_file = "serving.properties" if target.runs_djl else f"{target.code}serving.properties"
+    properties_file = "serving.properties" if target.runs_djl else f"{target.code_prefix}serving.properties"
     return contents | {properties_file: format_properties(options, for_djl=target.runs_djl).encode()}
 
 

@@ -1,9 +1,8 @@
-"""Wheels of what an image lacks, for pip to install there with no network."""
+"""Download wheels of the libraries that an image lacks, for pip to install there with no network."""
 
 from __future__ import annotations
 
 import subprocess
-import sys
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -12,37 +11,49 @@ from packaging.requirements import Requirement
 
 from handlers.packaging.archive import Contents
 from utilities.errors import LoadError
+from utilities.interpreter import pip_command
 
-FOLDER = "wheels"
+WHEELS_FOLDER = "wheels"
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 36))]
 
 
-def download(requirements: Sequence[str], python: str, scratch: Path) -> Contents:
-    """The versions are those installed here, so the package holds what was tried, and the same each time."""
+def download_wheels(requirements: Sequence[str], python_version: str, scratch: Path) -> Contents:
+    """Download the requirements and their dependencies. Return the wheels, with a requirements.txt that installs them.
+
+    The versions are those installed here, so that a package holds what was tried, and is the same each time.
+    """
     if not requirements:
         return {}
-    pins = [f"{name}=={metadata.version(name)}" for name in sorted(_with_dependencies(requirements, python))]
-    wanted = [
+    names = sorted(_with_dependencies(requirements, python_version))
+    pins = [f"{name}=={metadata.version(name)}" for name in names]
+    command = [
+        *pip_command(),
+        "download",
+        "--quiet",
+        "--disable-pip-version-check",
         "--no-deps",
         "--only-binary=:all:",
-        f"--python-version={python}",
-        *(f"--platform={each}" for each in PLATFORMS),
+        f"--python-version={python_version}",
+        *(f"--platform={platform}" for platform in PLATFORMS),
+        f"--dest={scratch}",
+        *pins,
     ]
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check", *wanted]
-    result = subprocess.run([*command, f"--dest={scratch}", *pins], capture_output=True, text=True, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        reason = result.stderr.strip().rpartition("\n")[2]
-        raise LoadError(f"pip cannot fetch the wheels that the image lacks ({' '.join(pins)}): {reason}")
-    listing = "\n".join(["--no-index", f"--find-links {FOLDER}", *requirements, ""])  # the folder is relative to it
-    return {"requirements.txt": listing.encode(), **{f"{FOLDER}/{wheel.name}": wheel for wheel in scratch.iterdir()}}
+        last_line = result.stderr.strip().rpartition("\n")[2]
+        raise LoadError(f"pip cannot fetch the wheels that the image lacks ({' '.join(pins)}): {last_line}")
+
+    # pip takes the folder as relative to requirements.txt.
+    requirements_txt = "\n".join(["--no-index", f"--find-links {WHEELS_FOLDER}", *requirements, ""])
+    wheels = {f"{WHEELS_FOLDER}/{wheel.name}": wheel for wheel in scratch.iterdir()}
+    return {"requirements.txt": requirements_txt.encode(), **wheels}
 
 
-def _with_dependencies(requirements: Iterable[str], python: str) -> set[str]:
+def _with_dependencies(requirements: Iterable[str], python_version: str) -> set[str]:
+    """Return the names of the requirements that apply to this Python version, and of all that they depend on."""
     names = set()
     for requirement in map(Requirement, requirements):
-        if requirement.marker is None or requirement.marker.evaluate({"extra": "", "python_version": python}):
-            names |= {
-                requirement.name.lower().replace("_", "-"),
-                *_with_dependencies(metadata.requires(requirement.name) or (), python),
-            }
+        if requirement.marker is None or requirement.marker.evaluate({"extra": "", "python_version": python_version}):
+            names.add(requirement.name.lower().replace("_", "-"))
+            names |= _with_dependencies(metadata.requires(requirement.name) or (), python_version)
     return names

@@ -1,4 +1,4 @@
-"""Where things go in each kind of package, and what its image lacks."""
+"""Describe each kind of package: where its files go, and which of our dependencies its image lacks."""
 
 from __future__ import annotations
 
@@ -24,25 +24,36 @@ __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
 
 @dataclass(frozen=True)
 class Target:
-    """Folders are prefixes, so the top is ""."""
+    """The layout of one kind of package. A prefix is a folder with its trailing slash, or "" for the top."""
 
-    checkpoint: str
-    code: str
-    entry_points: dict[str, str | None]  # each file's source, or None for that of the shipped model.py
-    options: dict[str, str] = field(default_factory=dict)
+    checkpoint_prefix: str
+    code_prefix: str
+    entry_points: dict[str, str | None]  # each file's source code, or None for a copy of the shipped model.py
+    options: dict[str, str] = field(default_factory=dict)  # added to the package's serving.properties
     runs_djl: bool = True
-    lacks: tuple[str, ...] = ()  # LMI's images have all that we import under DJL
+    # These are bundled as wheels. LMI's images need none, because vLLM requires all else that we import under DJL:
+    # einops, llguidance, prometheus-client, psutil and pydantic.
+    missing_requirements: tuple[str, ...] = ()
 
 
 TARGETS = {
     # With config.json out of DJL's sight, its adapter API also works on a host that has no GPU.
-    "djl": Target("checkpoint/", "", {"model.py": None}, {"checkpoint": "checkpoint", "enable_lora": "true"}),
-    "jumpstart": Target("", "code/", {"model.py": JUMPSTART_LOADER, "code/inference.py": None}),
+    "djl": Target(
+        checkpoint_prefix="checkpoint/",
+        code_prefix="",
+        entry_points={"model.py": None},
+        options={"checkpoint": "checkpoint", "enable_lora": "true"},
+    ),
+    "jumpstart": Target(
+        checkpoint_prefix="",
+        code_prefix="code/",
+        entry_points={"model.py": JUMPSTART_LOADER, "code/inference.py": None},
+    ),
     "sagemaker-hf": Target(
-        "",
-        "code/",
-        {"code/inference.py": TOOLKIT_ENTRY},
+        checkpoint_prefix="",
+        code_prefix="code/",
+        entry_points={"code/inference.py": TOOLKIT_ENTRY},
         runs_djl=False,
-        lacks=("javaproperties", "llguidance>=1.3", "prometheus-client", "pydantic>=2.8"),
+        missing_requirements=("einops", "javaproperties", "llguidance>=1.3", "prometheus-client", "pydantic>=2.8"),
     ),
 }

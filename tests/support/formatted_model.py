@@ -15,4 +15,4 @@ def read_question(payload, tokenizer=None, **kwargs):
 
 @output_formatter
 def sign(reply):
-    return [each | {"signed": True} for each in reply] if isinstance(reply, list) else reply | {"signed": True}
+    return [item | {"signed": True} for item in reply] if isinstance(reply, list) else reply | {"signed": True}

@@ -75,11 +75,13 @@ def joined(records):
 
 
 def metrics(server, headers=None):
-    """By name and labels. Under DJL, from its log: each counter's sum, and each gauge's last value."""
+    """Return the metrics by name and labels. From DJL's log, counters are summed and gauges give their last value."""
     if server.host == "embedded":
         families = text_string_to_metric_families(server.client.get("/metrics", headers=headers).text)
         return {
-            " ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples
+            " ".join([sample.name, *sample.labels.values()]): sample.value
+            for family in families
+            for sample in family.samples
         }
     file, values = server.log_file.with_name("logs") / "model_metric.log", {}
     text = file.read_text() if server.host == "serving" else server.log
@@ -93,7 +95,7 @@ def metrics(server, headers=None):
 
 def djl_worker(server):
     family = psutil.Process(server.process.pid).children(recursive=True)
-    return next(each for each in family if is_alive(each) and is_worker(each.cmdline()))
+    return next(process for process in family if is_alive(process) and is_worker(process.cmdline()))
 
 
 def is_alive(process):
@@ -193,7 +195,8 @@ def start(host, model, mode="async", model_directory=ROOT, variables=None, **opt
     if host == "serving":
         require_djl_serving()
     command = [*DJL_LLM, "serve", model, "--port", port, "--server", "djl" if host == "serving" else "embedded"]
-    command += ["--djl-home={scratch}"] * (host == "serving")
+    if host == "serving":
+        command.append("--djl-home={scratch}")
     return running([*command, *(f"--option={pair}" for pair in pairs)], port, variables, host=host, mode=mode)
 
 

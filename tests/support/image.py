@@ -25,4 +25,4 @@ while waiting:
             (linked / top).symlink_to(distribution.locate_file(top))
     for needed in map(Requirement, [] if name.endswith("!") else distribution.requires or []):
         if needed.marker is None or needed.marker.evaluate({"extra": extra}):
-            waiting += {(needed.name, each) for each in ("", *needed.extras)} - done
+            waiting += {(needed.name, its_extra) for its_extra in ("", *needed.extras)} - done

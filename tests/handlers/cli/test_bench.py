@@ -1,15 +1,19 @@
 import json
 import subprocess
+import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import islice
 
 import pytest
 from typer.testing import CliRunner
 
-from handlers.bench.load import Latency, distinct_prompts
+from handlers.bench.serving import Latency, distinct_prompts
+from handlers.bench.worker import ContenderProcess
 from handlers.bench.workloads import NO_SHORTCUTS, Timing, workloads
 from handlers.cli import app
+from handlers.cli.common import configure_logging
 from tests.support import hosts
 from tests.support.checkpoints import write_mpt
 from tests.support.tools import ROOT
@@ -27,9 +31,9 @@ def test_json_has_rates_ratios_and_memory(tiny_mpt):
     for result in report["workloads"].values():
         rates = result["tokens_per_second"]
         assert result["ratio"] == pytest.approx(rates["djl-llm"] / rates["transformers"])
-    ours, peer = report["contenders"]["djl-llm"], report["contenders"]["transformers"]
-    assert peer["weight_bytes"] == 2 * ours["weight_bytes"]
-    assert ours["imports_bytes"] < ours["loading_peak_bytes"] <= ours["peak_bytes"]
+    engine, peer = report["contenders"]["djl-llm"], report["contenders"]["transformers"]
+    assert peer["weight_bytes"] == 2 * engine["weight_bytes"]
+    assert engine["imports_bytes"] < engine["loading_peak_bytes"] <= engine["peak_bytes"]
 
 
 def test_it_says_what_it_cannot_measure(tmp_path):
@@ -99,7 +103,10 @@ TOKEN, LAST_TOKEN = '{"token": {"text": "a"}}\n', '{"token": {"text": "b"}, "gen
 )
 def test_every_streaming_route_is_measured(url, path):
     levels = json.loads(load(url + path, "--concurrency", "1,3", "--json").stdout)["levels"]
-    assert [(each["concurrency"], each["failed"], each["output_tokens"]) for each in levels] == [(1, 0, 24), (3, 0, 24)]
+    assert [(level["concurrency"], level["failed"], level["output_tokens"]) for level in levels] == [
+        (1, 0, 24),
+        (3, 0, 24),
+    ]
     for level in levels:
         assert level["output_tokens_per_second"] > 0
         for latency in (level["time_to_first_token_ms"], level["inter_token_latency_ms"]):
@@ -157,3 +164,11 @@ def test_prompts_differ_from_their_first_word():
 
 def test_latencies_are_a_median_and_a_nearest_rank():
     assert Latency.of(range(200, 0, -1)) == Latency(median=100_500, p99=198_000)
+
+
+def test_its_processes_ignore_a_module_in_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "socket.py").write_text("raise SystemExit('the wrong socket was imported')")
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry])
+    monkeypatch.chdir(tmp_path)
+    with closing(ContenderProcess(configure_logging)) as process:
+        assert process.peak_bytes() > 0

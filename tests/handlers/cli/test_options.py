@@ -24,6 +24,7 @@ def test_a_folders_own_options_count_unless_overridden(tmp_path, encoding):
 
 def test_they_cannot_make_us_run_code(tmp_path, caplog):
     risky = {"trust_remote_code": "true", "formatters": "x.py", "entryPoint": "x.py", "pythonExecutable": "./x"}
+    risky["model_dir"] = "."  # whose model.py would be imported
     (write_mpt(tmp_path) / "serving.properties").write_text("".join(f"option.{key}={risky[key]}\n" for key in risky))
     assert not risky.keys() & gather_properties(str(tmp_path), [])
     assert ", ".join(risky) in caplog.text

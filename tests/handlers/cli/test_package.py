@@ -13,15 +13,16 @@ from pathlib import Path
 
 import pytest
 
+from handlers.hosts.model_directory import read_options
 from handlers.packaging.archive import write_package
 from tests.support import driving, hosts, wheels
 from tests.support.adapters import write_adapter
-from tests.support.checkpoints import mpt_config, mpt_weights, write
+from tests.support.checkpoints import mpt_config, mpt_weights, write, write_mpt
 from tests.support.tools import ROOT, SUPPORT, djl_llm, lmi_python
 from utilities.errors import LoadError
 
-# What we import of each image. The toolkit's has neither pydantic nor llguidance.
-LMI_IMAGE = ["torch", "transformers", "psutil", "pydantic", "llguidance", "prometheus-client", "pip"]
+# What we import of each image. The toolkit's has no einops, llguidance or pydantic.
+LMI_IMAGE = ["torch", "transformers", "psutil", "einops", "pydantic", "llguidance", "prometheus-client", "pip"]
 TOOLKIT = ["sagemaker-huggingface-inference-toolkit!", "sagemaker-inference!", "multi-model-server!"]
 TOOLKIT_IMAGE = ["torch", "transformers", "psutil", "pillow", "scipy", "six", "pip", *TOOLKIT]
 COMPILER = re.compile(r"(^|-)(cc|gcc|g\+\+|c\+\+|clang)")
@@ -42,7 +43,7 @@ def image(folder, distributions):
     """The variables of a machine with those distributions, no compiler and no Hub."""
     subprocess.run([lmi_python(), "-m", "tests.support.image", folder / "image", *distributions], cwd=ROOT, check=True)
     (folder / "bin").mkdir()
-    for program in (found for place in os.environ["PATH"].split(os.pathsep) for found in Path(place).glob("*")):
+    for program in (found for entry in os.environ["PATH"].split(os.pathsep) for found in Path(entry).glob("*")):
         if not (COMPILER.search(program.name) or os.path.lexists(folder / "bin" / program.name)):
             (folder / "bin" / program.name).symlink_to(program)
     variables = {
@@ -157,3 +158,14 @@ def test_what_would_not_load_is_refused_and_leaves_nothing(tmp_path, tiny_mpt):
         with pytest.raises(LoadError, match=complaint):
             djl_llm("package", arguments[0], tmp_path / "out.tar.gz", *arguments[1:])
     assert list(tmp_path.iterdir()) == [mismatched]
+
+
+@pytest.mark.parametrize(("folder", "warns"), [("offload", True), ("/tmp/offload", False), ("~/offload", False)])
+@pytest.mark.parametrize("stored", [False, True])
+def test_the_offload_folder_is_not_resolved_on_this_machine(tmp_path, caplog, folder, warns, stored):
+    model = write_mpt(tmp_path / "model")
+    if stored:
+        (model / "serving.properties").write_text(f"option.offload_folder={folder}")
+    djl_llm("package", model, tmp_path / "out", *([] if stored else [f"-ooffload_folder={folder}"]))
+    assert read_options(tmp_path / "out/serving.properties")["offload_folder"] == folder
+    assert ("read-only" in caplog.text) == warns

@@ -59,7 +59,8 @@ def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, 
     ):
         launcher = psutil.Process(server.process.pid)
         family = [launcher, *launcher.children(recursive=True)]
-        listening = {each.laddr.ip for member in family for each in member.net_connections() if each.status == "LISTEN"}
+        connections = [connection for member in family for connection in member.net_connections()]
+        listening = {connection.laddr.ip for connection in connections if connection.status == "LISTEN"}
         assert listening in ({"127.0.0.1"}, {"::ffff:127.0.0.1"})
         server.process.send_signal(stop)
         if host == "embedded":
@@ -132,3 +133,14 @@ def test_it_generates_on_the_triton_back_end(tmp_path, write):
     with hosts.start("embedded", tmp_path, attention_backend="triton", dtype="fp32") as server:
         assert "Triton back end" in server.log
         assert token_ids(server.generate("my garden", max_new_tokens=4, details=True)) == token_ids(expected)
+
+
+def test_neither_the_command_nor_the_djl_launcher_imports_torch(tiny_mpt):
+    script = f"""
+import sys
+from handlers.cli.options import gather_properties
+from handlers.hosts.djl import server
+gather_properties({str(tiny_mpt)!r}, [])
+print({{"torch", "transformers"}} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"

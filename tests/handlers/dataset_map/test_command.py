@@ -33,10 +33,10 @@ def stored(out):
 @torch.no_grad()
 def assert_matches_a_loop(states, folder, texts, pool, layers=(-1,), **limit):
     model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    for text, ours in zip(texts, states, strict=True):
+    for text, pooled in zip(texts, states, strict=True):
         hidden = model(torch.tensor([tokenizer.encode(text, **limit)]), output_hidden_states=True).hidden_states
         torch.testing.assert_close(
-            ours, torch.stack([pool(hidden[layer][0]) for layer in layers]), atol=1e-4, rtol=1e-4
+            pooled, torch.stack([pool(hidden[layer][0]) for layer in layers]), atol=1e-4, rtol=1e-4
         )
 
 
@@ -84,7 +84,7 @@ def test_two_torchrun_nodes_share_the_parts(tmp_path, llama):
     ]
     nodes = [hosts.torchrun_node(tmp_path, command) for _ in range(2)]
     assert [
-        node.wait(120) for node in [subprocess.Popen(each, cwd=ROOT, env=os.environ | added) for each, added in nodes]
+        node.wait(120) for node in [subprocess.Popen(line, cwd=ROOT, env=os.environ | added) for line, added in nodes]
     ] == [0, 0]
     assert_matches_a_loop(stored(tmp_path / "out"), llama, TEXTS, lambda states: states[-1])
 
@@ -96,7 +96,7 @@ def test_each_kind_of_file_gives_the_same_texts(tmp_path, encoding):
 
     with saved("a.txt") as text, saved("a.jsonl") as lines:
         text.write("\r\n\r\n".join(TEXTS))
-        lines.writelines(json.dumps({"text": each}, ensure_ascii=False) + "\r\n" for each in TEXTS)
+        lines.writelines(json.dumps({"text": record}, ensure_ascii=False) + "\r\n" for record in TEXTS)
     for name, delimiter in [("a.csv", ","), ("b.CSV", ";"), ("a.tsv", "\t")]:
         with saved(name) as table:
             csv.writer(table, delimiter=delimiter).writerows([["id", " Text"], *enumerate(TEXTS), []])

@@ -35,14 +35,16 @@ T5 = {"model_type": "t5", "d_model": 16, "d_ff": 16, "num_layers": 2, "decoder_s
 @torch.no_grad()
 def loop(model, records):
     inputs = ({name: torch.tensor([value]) for name, value in record.items() if name != "id"} for record in records)
-    return [model(**each, output_hidden_states=True) for each in inputs]
+    return [model(**tensors, output_hidden_states=True) for tensors in inputs]
 
 
 def assert_same(outputs, expected):
-    for ours, theirs in zip(outputs, expected, strict=True):
-        assert type(ours) is type(theirs)
-        wanted = {name: value for name, value in theirs.items() if isinstance(value, torch.Tensor) or "hidden" in name}
-        torch.testing.assert_close({name: ours[name] for name in wanted}, wanted, atol=1e-4, rtol=1e-4)
+    for output, reference in zip(outputs, expected, strict=True):
+        assert type(output) is type(reference)
+        wanted = {
+            name: value for name, value in reference.items() if isinstance(value, torch.Tensor) or "hidden" in name
+        }
+        torch.testing.assert_close({name: output[name] for name in wanted}, wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +124,7 @@ KINDS = {
     "masked": (lambda _: transformers.BertForMaskedLM(BERT), LABELLED),
     "classifier": (
         lambda _: transformers.BertForSequenceClassification(BERT),
-        [each | {"labels": row % 2} for row, each in enumerate(IDS_ONLY)],
+        [record | {"labels": row % 2} for row, record in enumerate(IDS_ONLY)],
     ),
     "encoder-decoder": (
         lambda folder: transformers.AutoModelForSeq2SeqLM.from_pretrained(write_model(folder, T5)),
@@ -152,10 +154,10 @@ def test_a_record_loses_its_padding_and_keeps_its_inputs_whatever_their_type():
 
     record = {"input_ids": [0, 7, 8, 0], "attention_mask": [0, 1, 1, 0], "labels": [-100, 7, 8, -100]}
     (batch,) = Batcher(Wrapped(BERT), None, 512).batches([{name: np.array(record[name], np.int16) for name in record}])
-    assert {name: each.tolist() for name, each in batch.inputs.items()} == {
+    assert {name: tensor.tolist() for name, tensor in batch.inputs.items()} == {
         name: [record[name][1:3]] for name in record
     }
-    assert {each.dtype for each in batch.inputs.values()} == {torch.long}
+    assert {tensor.dtype for tensor in batch.inputs.values()} == {torch.long}
 
 
 def test_a_model_that_has_run_here_gives_the_same_there(llama):
