@@ -1,4 +1,4 @@
-"""Our engine and transformers' `generate`, behind one interface."""
+"""Put our engine and transformers' `generate` behind one interface, so that the same jobs can be timed on both."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from handlers.bench.workloads import Job, Timing
 from handlers.families import service_for
 from handlers.service import TextGenerationService
-from utilities.errors import LoadError
+from utilities.errors import LoadError, one_line
 from utilities.kernels.interface import dtype_name
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
@@ -23,6 +23,8 @@ from utilities.types import Failed, Request, Stopping
 
 
 class EngineContender:
+    """Steps our engine directly, with no server or request format in the way."""
+
     @classmethod
     def load(cls, properties: Mapping[str, str]) -> EngineContender:
         service = service_for(properties)
@@ -43,9 +45,12 @@ class EngineContender:
         self.device = str(backend.device)
 
     def run(self, jobs: Sequence[Job], in_flight: int) -> Timing:
-        """A closed loop: as one job ends, the next starts."""
-        engine, waiting, running = self._service.engine, deque(jobs), 0
-        started, first_token = time.perf_counter(), 0.0
+        """Time the jobs in a closed loop: as one ends, the next starts."""
+        engine = self._service.engine
+        waiting = deque(jobs)
+        running = 0
+        first_token = 0.0
+        started = time.perf_counter()
         while waiting or running:
             while waiting and running < in_flight:
                 job = waiting.popleft()
@@ -55,11 +60,14 @@ class EngineContender:
                 if isinstance(event, Failed):
                     raise LoadError(f"A benchmark request failed: {event.error}")
                 first_token = first_token or time.perf_counter() - started
-                running -= event.finish_reason is not None
+                if event.finish_reason is not None:
+                    running -= 1
         return Timing(first_token, time.perf_counter() - started)
 
 
 class TransformersContender:
+    """Calls transformers' `generate` on left-padded batches."""
+
     @classmethod
     def load(cls, properties: Mapping[str, str], device: str) -> TransformersContender:
         settings = Settings.from_properties(properties)
@@ -68,7 +76,7 @@ class TransformersContender:
         try:
             model: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype, trust_remote_code=False)
         except Exception as error:
-            raise LoadError(f"transformers cannot load this checkpoint: {' '.join(str(error).split())}") from None
+            raise LoadError(f"transformers cannot load this checkpoint: {one_line(error)}") from None
         return cls(model.to(device))
 
     def __init__(self, model: Any) -> None:
@@ -81,9 +89,10 @@ class TransformersContender:
         self.device = str(model.device)
 
     def run(self, jobs: Sequence[Job], in_flight: int) -> Timing:
-        clock = _Clock()
-        for first in range(0, len(jobs), in_flight):
-            batch = jobs[first : first + in_flight]
+        """Time the jobs in batches of `in_flight`. Each batch runs until its longest job is done."""
+        clock = _StepClock()
+        for start in range(0, len(jobs), in_flight):
+            batch = jobs[start : start + in_flight]
             width = max(len(job.prompt) for job in batch)
             ids = [[0] * (width - len(job.prompt)) + list(job.prompt) for job in batch]
             mask = [[0] * (width - len(job.prompt)) + [1] * len(job.prompt) for job in batch]
@@ -93,18 +102,18 @@ class TransformersContender:
                 max_new_tokens=max(job.new_tokens for job in batch),
                 streamer=clock,
             )
-        return Timing(first_token=clock.marks[1], end=clock.marks[-1])
+        return Timing(first_token=clock.times[1], end=clock.times[-1])
 
 
-class _Clock:
-    """A transformers streamer. It is given the prompt, then each step's tokens."""
+class _StepClock:
+    """A transformers streamer that notes the time of each call. The first is for the prompt, and the rest for steps."""
 
     def __init__(self) -> None:
-        self.marks: list[float] = []
+        self.times: list[float] = []
         self._started = time.perf_counter()
 
     def put(self, _: torch.Tensor) -> None:
-        self.marks.append(time.perf_counter() - self._started)
+        self.times.append(time.perf_counter() - self._started)
 
     def end(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""What `djl-llm doctor` reports: the choices that a load would make here, made for real but without the weights."""
+"""Build the report of `djl-llm doctor`, by making the choices that a load would make, but without the weights."""
 
 from __future__ import annotations
 
@@ -30,9 +30,19 @@ from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 PACKAGES = ("djl-llm-handlers", "torch", "transformers", "triton", "flash-attn")
-# Stands in when no model is named.
+# The back end is chosen for this model when none is named.
 ORDINARY_MODEL = DecoderSpec(
-    names=WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head"),
+    names=WeightNames(
+        embedding="embedding",
+        attention_norm="{}.norm_1",
+        qkv=("{}.qkv",),
+        attention_output="{}.out",
+        mlp_norm="{}.norm_2",
+        mlp_up="{}.up",
+        mlp_down="{}.down",
+        final_norm="norm",
+        head="head",
+    ),
     vocab_size=128,
     hidden_size=256,
     mlp_size=256,
@@ -46,48 +56,61 @@ ORDINARY_MODEL = DecoderSpec(
 
 
 def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
+    """Return the report's sections. A `LoadError` is listed under "problems", with all that was found before it."""
     settings = Settings.from_properties(properties)
     report: dict[str, Any] = {
-        "hardware": _hardware(),
-        "versions": _versions(),
-        "flash_attn_wheel": _wheels(settings),
+        "hardware": _describe_hardware(),
+        "versions": _installed_versions(),
+        "flash_attn_wheel": _describe_flash_wheels(settings),
         "problems": [],
     }
     try:
-        spec, stored_dtype = _describe(properties, settings) if settings.model_id else (ORDINARY_MODEL, torch.float16)
-        if isinstance(spec, UnsupportedError):  # only a load shows what transformers makes of it
-            return report | {"backend": {"name": "transformers", "why": str(spec)}}
-        if settings.model_id and (degree := resolve_degree(settings)) > 1:  # what the rank with the most would hold
-            spec = max(
-                (Shard(spec, rank, degree).spec for rank in range(degree)),
-                key=lambda each: weight_bytes(each, stored_dtype),
-            )
-        selection = select_backend(settings, spec, stored_dtype)
-        report["backend"] = {
-            "name": selection.name,
-            "description": selection.backend.description,
-            "why": selection.why,
-            "passed_over": selection.passed_over,
-        }
         if settings.model_id:
-            report["model"] = {}
-            _fit(settings, spec, selection.backend, report["model"])
+            _diagnose_model(properties, settings, report)
+        else:
+            _diagnose_backend(settings, ORDINARY_MODEL, torch.float16, report)
     except LoadError as error:
         report["problems"] = [str(error)]
     return report
 
 
-def _describe(properties: Mapping[str, str], settings: Settings) -> tuple[DecoderSpec | UnsupportedError, torch.dtype]:
+def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: dict[str, Any]) -> None:
+    """Add the back end that the model would run on, and whether it would fit, to the report."""
     checkpoint = Checkpoint(checkpoint_folder(settings, with_weights=False), with_weights=False)
-    return service_for(properties).choose_decoder(checkpoint, settings), checkpoint.stated_dtype
+    spec = service_for(properties).choose_decoder(checkpoint, settings)
+    stored_dtype = checkpoint.stated_dtype
+    if isinstance(spec, UnsupportedError):  # only a load would show how much memory transformers takes
+        report["backend"] = {"name": "transformers", "why": str(spec)}
+        return
+    degree = resolve_degree(settings)
+    if degree > 1:  # the largest shard is the one that must fit
+        shards = [Shard(spec, rank, degree).spec for rank in range(degree)]
+        spec = max(shards, key=lambda shard: weight_bytes(shard, stored_dtype))
+    backend = _diagnose_backend(settings, spec, stored_dtype, report)
+    _diagnose_memory(settings, spec, backend, report)
 
 
-def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[str, Any]) -> None:
+def _diagnose_backend(
+    settings: Settings, spec: DecoderSpec, stored_dtype: torch.dtype, report: dict[str, Any]
+) -> Backend:
+    """Select a back end, add the choice and its reasons to the report, and return it."""
+    selection = select_backend(settings, spec, stored_dtype)
+    report["backend"] = {
+        "name": selection.name,
+        "description": selection.backend.description,
+        "why": selection.why,
+        "passed_over": selection.passed_over,
+    }
+    return selection.backend
+
+
+def _diagnose_memory(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[str, Any]) -> None:
+    """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
     weight_format = find_weight_format(settings.quantize)
     memory = Memory.of(backend.device)
     weights = weight_bytes(spec, backend.dtype, weight_format)
     token_bytes = backend.page_bytes(len(spec.layers), spec.head_shape) // PAGE_TOKENS
-    report |= {
+    report["model"] = {
         "dtype": weight_type(backend.dtype, weight_format),
         "weight_bytes": weights,
         "free_bytes": memory.free,
@@ -97,11 +120,15 @@ def _fit(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[s
     if weights > memory.free:
         raise LoadError(f"The weights do not fit. {weights_remedy(spec, backend.dtype, weight_format)}")
     capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory(memory.free - weights, memory.total))
-    report |= {"fits": True, "kv_cache_tokens": capacity.pages * PAGE_TOKENS, "tokens_per_request": capacity.context}
+    report["model"] |= {
+        "fits": True,
+        "kv_cache_tokens": capacity.pages * PAGE_TOKENS,
+        "tokens_per_request": capacity.context,
+    }
 
 
-def _hardware() -> dict[str, Any]:
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+def _describe_hardware() -> dict[str, Any]:
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return {
         "processor": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
         "usable_cores": usable_cores(),
@@ -110,7 +137,7 @@ def _hardware() -> dict[str, Any]:
     }
 
 
-def _versions() -> dict[str, str | None]:
+def _installed_versions() -> dict[str, str | None]:
     def version(package: str) -> str | None:
         try:
             return metadata.version(package)
@@ -125,7 +152,7 @@ def _versions() -> dict[str, str | None]:
     }
 
 
-def _wheels(settings: Settings) -> dict[str, Any]:
+def _describe_flash_wheels(settings: Settings) -> dict[str, Any]:
     folders = wheel_folders(settings)
     found = flash_wheels.survey(folders)
     return {

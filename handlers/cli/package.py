@@ -50,9 +50,9 @@ def package(
     if properties.get("offload_folder"):
         properties["offload_folder"] = _offload_folder_on_endpoint(model, options)
 
-    from handlers.packaging.contents import contents_of  # imports torch
+    from handlers.packaging.contents import list_contents  # imports torch
 
-    contents = contents_of(properties, layout, flash_attn_wheel or [])
+    contents = list_contents(properties, layout, flash_attn_wheel or [])
     inputs = _input_paths(model, properties, contents)
     description = {"target": target.value, "model": properties["served_model_name"]}
     with atomic_write(out, overwrite=force, inputs=inputs) as draft, tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""List a package's files. Nothing large is read."""
+"""List the files of a package, and check that it will load. No weights are read."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
-
 from handlers.families import service_for
-from handlers.hosts.model_directory import SOURCE_ROOT, format_properties, shipped_file
+from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
 from utilities.checkpoint.files import ADAPTER_CONFIG, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
-from utilities.errors import LoadError, UnsupportedError
+from utilities.errors import LoadError
+from utilities.interpreter import OUR_PACKAGES
 from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
 from utilities.kernels.cpu.library import library_file
+from utilities.kernels.gpu.flash_wheels import parse_wheel_name
 from utilities.lora.peft import PeftAdapter
 from utilities.lora.registry import FOLDER, adapters_in, refusal
 from utilities.lora.serving import servable_deltas
@@ -28,84 +28,98 @@ from utilities.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-# They say where things are on this machine. In the package those things have places of their own.
+# These options point at files on this machine, or on the Hub. In a package those files have fixed places.
 LOCAL_OPTIONS = ("adapters", "base_model", "checkpoint", "flash_attn_wheel_dir", "formatters", "model_id", "revision")
 CODE_SUFFIXES = (".py", ".h", ".cpp")
 
 
-def contents_of(properties: Mapping[str, str], target: Target, flash_wheels: Sequence[Path]) -> Contents:
-    """What would keep the package from loading is refused now, and not on the endpoint."""
+def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: Sequence[Path]) -> Contents:
+    """Return the package's files. Whatever would keep it from loading is refused here, and not on the endpoint."""
     settings = Settings.from_properties(properties)
     checkpoint = Checkpoint(Path(settings.model))
-    load_tokenizer(checkpoint)
-    spec = service_for(properties).choose_decoder(checkpoint, settings)
-    if isinstance(spec, DecoderSpec):
-        StoredWeights(checkpoint, spec).check()
+    spec = _check_loadable(checkpoint, properties, settings)
 
     report_unused_options(properties)  # they stay out of the package, since they may be secrets
     options = {key: value for key, value in properties.items() if is_known_option(key) and key not in LOCAL_OPTIONS}
     options |= target.options
-    contents: dict[str, Path | bytes] = {
-        target.checkpoint_prefix + file.name: file for file in _files_of(checkpoint, settings)
-    }
-    contents |= {target.code_prefix + name: file for name, file in _code().items()}
-    contents |= _adapters(
-        adapters_in([checkpoint.folder]) | {name: Path(path) for name, path in settings.adapters.items()}, spec
-    )
-    bundled = [wheel for folder in wheel_folders(settings) for wheel in folder.glob("flash_attn*.whl")]
-    contents |= {
-        f"{target.code_prefix}{WHEEL_FOLDER}/{_wheel_name(wheel)}": wheel for wheel in (*bundled, *flash_wheels)
-    }
+
+    contents: dict[str, Path | bytes] = {}
+    contents |= {target.checkpoint_prefix + file.name: file for file in _checkpoint_files(checkpoint.folder, settings)}
+    contents |= {target.code_prefix + name: file for name, file in _code_files().items()}
+    contents |= _adapter_files(checkpoint.folder, settings, spec)
+    for wheel in _flash_attn_wheels(settings, flash_wheels):
+        contents[f"{target.code_prefix}{WHEEL_FOLDER}/{wheel.name}"] = wheel
     if settings.formatters:
         options["formatters"] = f"{target.code_prefix}formatters.py"
         contents[options["formatters"]] = Path(settings.formatters)
-    contents |= {
-        name: text.encode() if text else shipped_file("model.py") for name, text in target.entry_points.items()
-    }
+    for name, source_code in target.entry_points.items():
+        contents[name] = source_code.encode() if source_code else shipped_file("model.py")
     properties_file = "serving.properties" if target.runs_djl else f"{target.code_prefix}serving.properties"
-    return contents | {properties_file: format_properties(options, for_djl=target.runs_djl).encode()}
+    contents[properties_file] = format_properties(options, for_djl=target.runs_djl).encode()
+    return contents
 
 
-def _files_of(checkpoint: Checkpoint, settings: Settings) -> list[Path]:
-    weights, folder = weight_files(checkpoint.folder), checkpoint.folder
+def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], settings: Settings) -> DecoderSpec | None:
+    """Check the tokenizer, the config and the weights' shapes. Return the spec, or None if transformers will run it."""
+    load_tokenizer(checkpoint)
+    spec = service_for(properties).choose_decoder(checkpoint, settings)
+    if not isinstance(spec, DecoderSpec):
+        return None
+    StoredWeights(checkpoint, spec).check()
+    return spec
+
+
+def _checkpoint_files(folder: Path, settings: Settings) -> list[Path]:
+    """Return the files that a load reads, and the licences. Weights in a second format are left out."""
+    weights = weight_files(folder)
     indexes = [index for index in folder.glob("*.index.json") if weights[0].suffix in index.suffixes]
     licences = [file for pattern in ("LICEN[SC]E*", "NOTICE*") for file in folder.glob(pattern) if file.is_file()]
     return [*weights, *indexes, *licences, *small_files(folder, with_code=settings.trust_remote_code)]
 
 
-def _code() -> dict[str, Path]:
-    files = (file for package in ("handlers", "utilities") for file in (SOURCE_ROOT / package).rglob("*"))
-    code = {
+def _code_files() -> dict[str, Path]:
+    """Return our source files by relative path, and the C++ kernels, which are built first if need be."""
+    files = {
         file.relative_to(SOURCE_ROOT).as_posix(): file
-        for file in files
-        if file.suffix in CODE_SUFFIXES and "shipped" not in file.parts[-2:]
+        for package in OUR_PACKAGES
+        for file in (SOURCE_ROOT / package).rglob("*")
+        if file.suffix in CODE_SUFFIXES and file.parent != SHIPPED_FOLDER
     }
     try:
-        return code | {
-            f"utilities/kernels/cpu/{file.name}": file for file in map(library_file, buildable_instruction_sets())
-        }
+        libraries = [library_file(instruction_set) for instruction_set in buildable_instruction_sets()]
     except BuildError as error:
         logger.warning("The package has no C++ kernels, so a CPU will be slower, because %s", error)
-        return code
+        return files
+    return files | {f"utilities/kernels/cpu/{library.name}": library for library in libraries}
 
 
-def _adapters(folders: Mapping[str, Path], spec: DecoderSpec | UnsupportedError) -> dict[str, Path]:
-    files: dict[str, Path] = {}
+def _adapter_files(checkpoint_folder: Path, settings: Settings, spec: DecoderSpec | None) -> dict[str, Path]:
+    """Check that each LoRA adapter can be served with this model, and return its config and weights."""
+    folders = adapters_in([checkpoint_folder]) | {name: Path(path) for name, path in settings.adapters.items()}
+    files = {}
     for name, folder in folders.items():
         try:
             if "/" in name or name.startswith("."):
                 raise LoadError("its name should be fit for a folder")
-            servable_deltas(adapter := PeftAdapter(folder), spec if isinstance(spec, DecoderSpec) else None)
+            adapter = PeftAdapter(folder)
+            servable_deltas(adapter, spec)
         except LoadError as error:
             raise refusal(name, error) from None
-        files |= {f"{FOLDER}/{name}/{file.name}": file for file in (folder / ADAPTER_CONFIG, adapter.file)}
+        for file in (folder / ADAPTER_CONFIG, adapter.file):
+            files[f"{FOLDER}/{name}/{file.name}"] = file
     return files
 
 
-def _wheel_name(wheel: Path) -> str:
-    try:
-        if wheel.is_file() and parse_wheel_filename(wheel.name)[0] == "flash-attn":
-            return wheel.name
-    except InvalidWheelFilename:
-        pass
-    raise LoadError(f"{wheel} should be a flash-attn wheel, under the name that it was released with")
+def _flash_attn_wheels(settings: Settings, named_wheels: Sequence[Path]) -> list[Path]:
+    """Return the wheels in the configured folders and the named ones. Which of them fits is decided on the endpoint."""
+    wheels = [wheel for folder in wheel_folders(settings) for wheel in folder.glob("flash_attn*.whl")]
+    wheels += named_wheels
+    for wheel in wheels:
+        complaint = f"{wheel} should be a flash-attn wheel, under the name that it was released with"
+        if not wheel.is_file():
+            raise LoadError(f"{complaint}. There is no such file")
+        try:
+            parse_wheel_name(wheel)
+        except ValueError as reason:
+            raise LoadError(f"{complaint}. It {reason}") from None
+    return wheels

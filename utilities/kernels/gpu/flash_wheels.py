@@ -16,27 +16,29 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from packaging.tags import sys_tags
+from packaging.tags import Tag, sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from utilities.errors import UnavailableError
 from utilities.files import sha256_of
+from utilities.interpreter import pip_command, python_command
 from utilities.machine import cache_directory
 
 logger = logging.getLogger(__name__)
 
 FIRST_WITH_ALIBI = Version("2.4")
+WRONG_RELEASE = f"is not flash-attn {FIRST_WITH_ALIBI} or a later 2.x, which ALiBi needs"
 # Older wheels give CUDA's minor version too, as in cu122.
 BUILD_TAG = re.compile(r"cu(?P<cuda>\d\d)\d?torch(?P<torch>\d+\.\d+)(\.\d+)?(cxx11abi(?P<abi>true|false))?")
 
 
 CHILD_SECONDS = 300
 DRAFT_PREFIX = "draft-"
-# It imports torch first, because the extension links against it. Its arguments are the parent's sys.path.
+# It imports torch first, because the extension links against it. Its argument is a folder to search first.
 PROBE = """
 import inspect, sys
-sys.path[:] = sys.argv[1:]
+sys.path[:0] = sys.argv[1:]
 import torch, flash_attn
 if "alibi_slopes" not in inspect.signature(flash_attn.flash_attn_varlen_func).parameters:
     sys.exit("it is too old to have ALiBi")
@@ -86,14 +88,22 @@ def survey(folders: Sequence[Path]) -> Survey:
     return Survey([wheel for _, wheel in sorted(ranked, reverse=True)], rejected)
 
 
-def _rank(wheel: Path) -> tuple[bool, Version]:
-    """Return a key that is larger for a better wheel, or raise `ValueError` with the reason that it does not fit."""
+def parse_wheel_name(wheel: Path) -> tuple[Version, frozenset[Tag]]:
+    """Return a flash-attn wheel's version and tags. For any other name, raise `ValueError` with the reason."""
     try:
         name, version, _, tags = parse_wheel_filename(wheel.name)
     except InvalidWheelFilename:
         raise ValueError("is not named like a wheel") from None
-    if name != "flash-attn" or version < FIRST_WITH_ALIBI:
-        raise ValueError(f"is not flash-attn {FIRST_WITH_ALIBI} or a later 2.x, which ALiBi needs")
+    if name != "flash-attn":
+        raise ValueError(WRONG_RELEASE)
+    return version, tags
+
+
+def _rank(wheel: Path) -> tuple[bool, Version]:
+    """Return a key that is larger for a better wheel, or raise `ValueError` with the reason that it does not fit."""
+    version, tags = parse_wheel_name(wheel)
+    if version < FIRST_WITH_ALIBI:
+        raise ValueError(WRONG_RELEASE)
     if tags.isdisjoint(sys_tags()):
         raise ValueError("is for another Python or platform")
     stated = BUILD_TAG.search(version.local or "")
@@ -111,7 +121,7 @@ def _rank(wheel: Path) -> tuple[bool, Version]:
 
 def probe(folder: Path | None = None) -> None:
     """Import flash-attn in a child process, where a mismatched extension can crash without harm."""
-    _run_python(["-c", PROBE, *([str(folder)] if folder else []), *sys.path], "fails to import")
+    _run_python([*python_command(PROBE), *([str(folder)] if folder else [])], "fails to import")
 
 
 def install(wheel: Path) -> Path:
@@ -130,7 +140,7 @@ def install(wheel: Path) -> Path:
             with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=root) as scratch:
                 draft = Path(scratch, "site")
                 offline = ["--isolated", "--no-index", "--no-deps", "--no-cache-dir", "--disable-pip-version-check"]
-                pip = ["-m", "pip", "install", *offline, "--no-compile", "--target", str(draft), str(wheel)]
+                pip = [*pip_command(), "install", *offline, "--no-compile", "--target", str(draft), str(wheel)]
                 _run_python(pip, "cannot be installed", TMPDIR=scratch)
                 probe(draft)
                 draft.rename(target)
@@ -142,10 +152,10 @@ def _fingerprint(wheel: Path) -> str:
     return sha256_of([wheel], salt=f"{sys.version} {torch.__version__} {torch.version.cuda}")[:16]
 
 
-def _run_python(arguments: list[str], failure: str, **environment: str) -> None:
+def _run_python(command: list[str], failure: str, **environment: str) -> None:
     try:
         child = subprocess.run(
-            [sys.executable, *arguments],
+            command,
             env={**os.environ, **environment},
             stdin=subprocess.DEVNULL,
             capture_output=True,
