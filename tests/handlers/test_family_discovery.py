@@ -4,7 +4,7 @@ import pytest
 
 import handlers
 from handlers.mpt import MptService
-from tests.support.checkpoints import llama_config, write_model
+from tests.support.checkpoints import write_model
 from tests.support.driving import generate, load
 from utilities.errors import LoadError
 
@@ -29,7 +29,8 @@ def family_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def stablelm(tmp_path):
-    return write_model(tmp_path / "stablelm", llama_config(model_type="stablelm"))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    return write_model(tmp_path / "stablelm", {"model_type": "stablelm", "num_hidden_layers": 1, **sizes})
 
 
 def test_other_families_load_and_its_own_checkpoints_fall_back_with_the_cause(

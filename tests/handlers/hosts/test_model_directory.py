@@ -41,7 +41,7 @@ def test_imported_formatters_are_found_and_only_djl_runs_model_py(tmp_path, tiny
     (folder / "model.py").rename(folder / "other.py")
     (folder / "model.py").write_text(MODEL_PY)
     shutil.copy(SUPPORT / "formatted_model.py", folder / "my_hooks.py")
-    with hosts.start_on_directory(host, folder, {"PYTHONPATH": str(ROOT)}) as server:
+    with hosts.start_on_directory(host, folder, {}) as server:
         assert server.ask({"question": "Monday"})["signed"]
     run_by_initialize = (folder / "model.py.runs").read_text().split()
     assert set(run_by_initialize) == {"False"}
