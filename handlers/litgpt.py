@@ -6,12 +6,11 @@ import math
 from typing import Any
 
 import torch
-from transformers import LlamaConfig
 
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Activation, Attention, Rope
-from utilities.model.positions import rope_from_config
+from utilities.model.positions import scaled_rope
 from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, unsupported
 from utilities.text.chat_templates import LLAMA_2
 
@@ -126,8 +125,7 @@ def _rope(config: dict[str, Any], columns: int) -> Rope:
         scaling["rope_type"] = "llama3" if "low_freq_factor" in scaling else "linear"
     if "original_max_seq_len" in scaling:
         scaling["original_max_position_embeddings"] = scaling.pop("original_max_seq_len")
-    positions = {"max_position_embeddings": config["block_size"], "rope_theta": float(config["rope_base"])}
-    rope = rope_from_config(LlamaConfig(head_dim=columns, rope_scaling=scaling or None, **positions), columns)
+    rope = scaled_rope(config["rope_base"], scaling, columns, config["block_size"])
     return Rope(rope.frequencies / config["rope_condense_ratio"])
 
 

@@ -1,16 +1,17 @@
-"""Llama 2 and 3, SmolLM2 and Mistral."""
+"""Llama 2 and 3, SmolLM2 and Mistral, and the parts that the families descended from Llama share."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from transformers import LlamaConfig, MistralConfig
 
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
-from utilities.kernels.interface import Attention
+from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.model.positions import rope_from_config
-from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, unsupported
+from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames, find_activation, unsupported
 from utilities.text.chat_templates import LLAMA_2
 
 CONFIGS = {"llama": LlamaConfig, "mistral": MistralConfig}
@@ -27,6 +28,7 @@ NAMES = WeightNames(
     final_norm="model.norm",
     head="lm_head",
 )
+QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")
 
 
 class LlamaService(TextGenerationService):
@@ -36,24 +38,29 @@ class LlamaService(TextGenerationService):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
-        return llama_spec(config, window=config.sliding_window if config.model_type == "mistral" else None)
+        return llama_spec(config, has_window=config.model_type == "mistral")
 
 
-def llama_spec(config: Any, window: int | None) -> DecoderSpec:
-    """Translate a config in Llama's terms. The families that descend from Llama start from this."""
-    if len(set(getattr(config, "layer_types", None) or ())) > 1:
-        raise unsupported("layer_types", "a mix of kinds")
+def llama_spec(
+    config: Any, *, has_window: bool = False, rope: Rope | None = None, activation_key: str = "hidden_act"
+) -> DecoderSpec:
+    """Translate a transformers config that is in Llama's terms.
+
+    `has_window` is for a family that honours `sliding_window`. `rope` is for one whose RoPE is not read as Llama's is.
+    """
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    attention = Attention(heads, config.num_key_value_heads, head_dim, scale=head_dim**-0.5, window=window)
+    attention = Attention(heads, config.num_key_value_heads, head_dim, scale=head_dim**-0.5)
+    rope = rope or rope_from_config(config, head_dim)
+    windows = _sliding_windows(config) if has_window else [None] * config.num_hidden_layers
     return DecoderSpec(
         names=NAMES,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
-        layers=[LayerSpec(attention, rope_from_config(config, head_dim))] * config.num_hidden_layers,
+        layers=[LayerSpec(replace(attention, window=window), rope) for window in windows],
         max_positions=config.max_position_embeddings,
-        activation=find_activation(config.hidden_act, "hidden_act"),
+        activation=find_activation(getattr(config, activation_key), activation_key),
         norm_eps=config.rms_norm_eps,
         rms_norm=True,
         qkv_bias=getattr(config, "attention_bias", False),
@@ -61,3 +68,18 @@ def llama_spec(config: Any, window: int | None) -> DecoderSpec:
         mlp_bias=getattr(config, "mlp_bias", False),
         tied_head=config.tie_word_embeddings,
     )
+
+
+def llama_experts(routing: Routing, mlp_size: int) -> ExpertsSpec:
+    """Describe experts that are each stored like Llama's MLP, as Qwen's and OLMoE's are."""
+    gate, up, down = (f"{LAYER}mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down"))
+    return ExpertsSpec(routing, mlp_size, router=LAYER + "mlp.gate.weight", gate=gate, up=up, down=down)
+
+
+def _sliding_windows(config: Any) -> list[int | None]:
+    """Return each layer's window. With no `layer_types` in the config, all layers are alike."""
+    window_by_type = {"sliding_attention": config.sliding_window, "full_attention": None}
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if unknown := set(layer_types) - window_by_type.keys():
+        raise unsupported("layer_types", min(unknown))
+    return [window_by_type[layer_type] for layer_type in layer_types]

@@ -1,19 +1,19 @@
-"""Qwen 2, 2.5 and 3: Llama's decoder, with biases on QKV (2) or a norm on each head's query and key (3)."""
+"""Qwen 2, 2.5, 3 and 3 MoE: Llama's decoder, with biases on QKV (2) or a norm on each head's query and key (3)."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from transformers import Qwen2Config, Qwen3Config
+from transformers import Qwen2Config, Qwen3Config, Qwen3MoeConfig
 
-from handlers.llama import LAYER, llama_spec
+from handlers.llama import QK_NORMS, llama_experts, llama_spec
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
+from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec
 from utilities.text.chat_templates import CHATML
 
-CONFIGS = {"qwen2": Qwen2Config, "qwen3": Qwen3Config}
-QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")
+CONFIGS = {"qwen2": Qwen2Config, "qwen3": Qwen3Config, "qwen3_moe": Qwen3MoeConfig}
 
 
 class QwenService(TextGenerationService):
@@ -23,7 +23,13 @@ class QwenService(TextGenerationService):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
-        spec = llama_spec(config, window=config.sliding_window if "sliding_attention" in config.layer_types else None)
+        spec = replace(llama_spec(config, has_window=True), mlp_bias=False)
         if config.model_type == "qwen2":
-            return replace(spec, qkv_bias=True, attention_output_bias=False, mlp_bias=False)
-        return replace(spec, names=replace(spec.names, qk_norms=QK_NORMS), qk_norm_per_head=True, mlp_bias=False)
+            return replace(spec, qkv_bias=True, attention_output_bias=False)
+        spec = replace(spec, names=replace(spec.names, qk_norms=QK_NORMS), qk_norm_per_head=True)
+        if config.model_type == "qwen3" or not config.num_experts:
+            return spec
+        routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+        step = config.decoder_sparse_step
+        sparse_layers = set(range(step - 1, len(spec.layers), step)) - set(config.mlp_only_layers)
+        return spec.with_experts(llama_experts(routing, config.moe_intermediate_size), sparse_layers)

@@ -109,7 +109,7 @@ def _diagnose_memory(settings: Settings, spec: DecoderSpec, backend: Backend, re
     weight_format = find_weight_format(settings.quantize)
     memory = Memory.of(backend.device)
     weights = weight_bytes(spec, backend.dtype, weight_format)
-    token_bytes = backend.page_bytes(len(spec.layers), spec.head_shape) // PAGE_TOKENS
+    token_bytes = backend.page_bytes(spec.cached_layers, spec.head_shape) // PAGE_TOKENS
     report["model"] = {
         "dtype": weight_type(backend.dtype, weight_format),
         "weight_bytes": weights,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support import operations
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
-from utilities.kernels.interface import Attention
+from utilities.kernels.interface import Attention, Routing
 from utilities.quantization.formats import Projection
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -17,7 +17,10 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 HAS_BF16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 DTYPES = st.sampled_from([dtype for dtype in TOLERANCES if dtype != torch.bfloat16 or HAS_BF16])
 UNUSED = Attention(1, 1, 16, 1.0)
-INT8_WITH_EVERYTHING = {"activation": "silu", **dict.fromkeys(["bias", "gate", "residual", "clip", "int8"], True)}
+INT8_WITH_EVERYTHING = {
+    "activation": "silu",
+    **dict.fromkeys(["bias", "gate", "residual", "clip", "soft_cap", "int8"], True),
+}
 NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 
 
@@ -32,6 +35,19 @@ NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 def test_linear_with_its_activation(gpu, rows, outputs, dtype, options):
     backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
     operations.check_linear(backend, rows, 300 if options["int8"] else 40, outputs, options, 3 * TOLERANCES[dtype])
+
+
+@settings(max_examples=8)
+@given(
+    rows=st.integers(1, 5) | st.just(70),
+    routing=st.builds(Routing, st.integers(3, 5), st.integers(1, 3), st.booleans()),
+    dtype=DTYPES,
+    int8=st.booleans(),
+)
+@example(rows=70, routing=Routing(3, 2), dtype=torch.float16, int8=True)
+def test_experts(gpu, rows, routing, dtype, int8):
+    backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
+    operations.check_experts(backend, rows, 70, 40, routing, int8, 3 * TOLERANCES[dtype])
 
 
 @settings(max_examples=15)
@@ -57,6 +73,11 @@ def test_norm(gpu, size, runs, subtract_mean, bias, dtype):
 def test_attention_over_ragged_batches_and_page_boundaries(gpu, heads, head_dim, window, positions, dtype, chunks):
     attention, rope = operations.attention_of(*heads, head_dim, window, positions, gpu.device)
     operations.check_attention(TritonBackend(gpu, dtype, attention), attention, rope, chunks, TOLERANCES[dtype])
+
+
+def test_attention_with_a_soft_cap_and_temperature_tuning(gpu):
+    attention, rope = operations.attention_of(2, 2, 64, None, "alibi", gpu.device, sharpened=True)
+    operations.check_attention(TritonBackend(gpu, torch.float32, attention), attention, rope, [(33, 5), (1, 1)], 1e-4)
 
 
 def test_a_context_of_65536_positions(gpu):

@@ -20,8 +20,8 @@ def randomised(shapes):
 
     def draw(name, shape):
         noise = torch.randn(shape, generator=generator)
-        if len(shape) == 2:
-            return noise * 1.5 * shape[1] ** -0.5
+        if len(shape) > 1:
+            return noise * 1.5 * shape[-1] ** -0.5
         return noise * 0.3 + name.endswith(".weight")
 
     return {name: draw(name, tuple(shape)) for name, shape in shapes.items()}
@@ -132,6 +132,23 @@ def llama_config(**changes):
         "eos_token_id": 2,
         **changes,
     }
+
+
+EXPERTS = {"num_experts_per_tok": 2, "pad_token_id": 0}
+GEMMA = {"head_dim": 16, "sliding_window": 9, "query_pre_attn_scalar": 20, "tie_word_embeddings": True}
+# The descendants of Llama, each with what makes it its own family turned on.
+LLAMA_DESCENDANTS = {
+    "gemma2": llama_config(model_type="gemma2", attn_logit_softcapping=2.0, final_logit_softcapping=3.0, **GEMMA),
+    "gemma3": llama_config(model_type="gemma3_text", sliding_window_pattern=2, rope_local_base_freq=100.0, **GEMMA),
+    "phi3": llama_config(model_type="phi3", pad_token_id=0),
+    "granite": llama_config(model_type="granite", attention_multiplier=0.2),
+    "granitemoe": llama_config(model_type="granitemoe", attention_multiplier=0.2, num_local_experts=5, **EXPERTS),
+    "olmo2": llama_config(model_type="olmo2"),
+    "olmoe": llama_config(model_type="olmoe", num_experts=5, **EXPERTS),
+    "smollm3": llama_config(model_type="smollm3", no_rope_layer_interval=2, pad_token_id=0),
+    "mixtral": llama_config(model_type="mixtral", num_local_experts=5, **EXPERTS),
+    "qwen3_moe": llama_config(model_type="qwen3_moe", head_dim=16, num_experts=5, moe_intermediate_size=44, **EXPERTS),
+}
 
 
 def write_llama(folder, dtype=torch.float32, **changes):

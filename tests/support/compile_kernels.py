@@ -94,7 +94,7 @@ def launches(capability):
         gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
         backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.head_shape)
         loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), spec, backend, weight_format)
-        cache = backend.new_cache(len(spec.layers), spec.head_shape, 8)
+        cache = backend.new_cache(spec.cached_layers, spec.head_shape, 8)
         step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8))
         step(
             Batch.of(

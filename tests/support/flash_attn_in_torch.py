@@ -38,6 +38,8 @@ def flash_attn_varlen_func(
         i, j = (torch.arange(len(each), device=q.device) for each in (queries, keys))
         distance = i[:, None] + len(keys) - len(queries) - j
         scores = torch.einsum("ihd,jhd->hij", queries.float(), keys.float()) * (softmax_scale or q.shape[-1] ** -0.5)
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
             scores -= SLOPE_FACTOR * alibi_slopes[:, None, None] * distance.abs()
         if causal:

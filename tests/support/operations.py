@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from utilities.engine.kv_cache import pages_for
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
-from utilities.kernels.interface import Attention, Norm, Rope
+from utilities.kernels.interface import Attention, ExpertWeights, Norm, Rope, TemperatureTuning
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.model.positions import alibi_slopes
 from utilities.quantization.formats import Projection
@@ -19,7 +19,7 @@ from utilities.quantization.int8 import INT8
 LINEAR_OPTIONS = st.fixed_dictionaries(
     {
         "activation": st.sampled_from(list(ACTIVATIONS)),
-        **dict.fromkeys(["bias", "gate", "residual", "clip", "int8"], st.booleans()),
+        **dict.fromkeys(["bias", "gate", "residual", "clip", "soft_cap", "int8"], st.booleans()),
     }
 )
 
@@ -61,9 +61,33 @@ def check_linear(backend, rows, inputs, outputs, options, tolerance):
         def linear(ops, x):
             residual = ops.linear(x, skip_matrix) if options["residual"] else None
             clip = 2.0 if options["clip"] else math.inf
-            return ops.linear(x, matrix, scale=1.25, clip=clip, activation=options["activation"], residual=residual)
+            limits = {"scale": 1.25, "clip": clip, "soft_cap": 1.5 if options["soft_cap"] else None}
+            return ops.linear(x, matrix, **limits, activation=options["activation"], residual=residual)
 
         return apply(backend, x, linear)
+
+    compare(run, backend, tolerance)
+
+
+def check_experts(backend, rows, hidden, mlp_size, routing, int8, tolerance):
+    """The router's logits are each row's first columns. They are far apart, so rounding cannot change a choice."""
+    torch.manual_seed(0)
+    x = torch.randn(rows, hidden)
+    x[:, : routing.experts] = torch.rand(rows, routing.experts).argsort() / 4
+    router = Projection(torch.eye(routing.experts, hidden))
+
+    def matrix(outputs, inputs):
+        projection = Projection(torch.randn(outputs, inputs) / inputs**0.5)
+        return INT8.quantize(projection, backend.device) if int8 else projection
+
+    shapes = [(mlp_size, hidden), (mlp_size, hidden), (hidden, mlp_size)]
+    experts = [ExpertWeights(*(matrix(*shape) for shape in shapes)) for _ in range(routing.experts)]
+
+    def run(backend):
+        matrices = backend.load_experts(router, experts)
+        return apply(
+            backend, x, lambda ops, x: ops.experts(x, matrices, routing, activation="silu", scale=0.5, residual=x)
+        )
 
     compare(run, backend, tolerance)
 
@@ -88,12 +112,15 @@ def check_norm(backend, size, runs, subtract_mean, bias, tolerance):
     compare(lambda each: apply(each, x, partial(of_a_view, each.load_matrix(wide))), backend, tolerance)
 
 
-def attention_of(kv_heads, group, head_dim, window, positions, device):
+def attention_of(kv_heads, group, head_dim, window, positions, device, sharpened=False):
     heads = kv_heads * group
     slopes = alibi_slopes(heads, 8).to(device) if positions == "alibi" else None
     pairs = {"rope": head_dim // 2, "partial rope": max(head_dim // 6, 1)}.get(positions)
     rope = pairs and Rope(torch.linspace(1, 0.01, pairs, device=device), scale=1.1)
-    return Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, slopes), rope
+    attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, slopes)
+    if sharpened:
+        attention = replace(attention, soft_cap=2.0, temperature_tuning=TemperatureTuning(period=8, strength=0.3))
+    return attention, rope
 
 
 def check_attention(backend, attention, rope, chunks, tolerance):

@@ -83,7 +83,7 @@ class Footprint:
             device=backend.device,
             positions=spec.max_positions,
             reachable_positions=spec.reachable_positions,
-            page_bytes=backend.page_bytes(len(spec.layers), spec.head_shape),
+            page_bytes=backend.page_bytes(spec.cached_layers, spec.head_shape),
             activation_bytes=activation_width * backend.dtype.itemsize,
             vocab_size=spec.vocab_size,
         )

@@ -24,6 +24,7 @@ class BatchEntry(NamedTuple):
     pages: Sequence[int]  # the sequence's page table
     sampled: int  # how many of the last tokens need logits
     adapter: Adapter | None = None
+    long_context: bool = False  # whether the whole sequence is longer than `Rope.long_after`
 
 
 class AdapterRun(NamedTuple):
@@ -43,6 +44,7 @@ class Batch:
     first_rows: NDArray[np.int32]  # [sequences + 1], like flash-attn's cu_seqlens
     page_table: NDArray[np.int32]  # [sequences, pages of the longest]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
+    long_context: NDArray[np.int32]  # [tokens]: 1 in the rows that take LongRoPE's long frequencies, and otherwise 0
     adapter_runs: Sequence[AdapterRun] = ()
 
     @classmethod
@@ -53,17 +55,21 @@ class Batch:
         token_ids: list[int] = []
         positions: list[int] = []
         sampled_rows: list[int] = []
+        long_context = np.zeros(first_rows[-1], np.int32)
         for index, entry in enumerate(entries):
             token_ids += entry.token_ids
             positions += range(entry.start, entry.start + len(entry.token_ids))
             sampled_rows += range(len(token_ids) - entry.sampled, len(token_ids))
             page_table[index, : len(entry.pages)] = entry.pages
+            if entry.long_context:
+                long_context[first_rows[index] : first_rows[index + 1]] = 1
         return cls(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
             first_rows=np.array(first_rows, np.int32),
             page_table=page_table,
             sampled_rows=np.array(sampled_rows, np.int32),
+            long_context=long_context,
             adapter_runs=_find_adapter_runs(entries),
         )
 

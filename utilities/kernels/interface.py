@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -15,11 +15,26 @@ from utilities.quantization.formats import Projection
 MAX_SLOT_RANK = 768  # the sum of the LoRA ranks of the modules that one matrix fuses
 UNLIMITED_WINDOW = 1 << 30  # what the kernels get for attention with no sliding window
 
-Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+Activation: TypeAlias = Literal[
+    "none",
+    "relu",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "quick_gelu",
+    "mish",
+    "elu",
+    "leaky_relu",
+    "relu6",
+    "hardswish",
+    "sigmoid",
+    "tanh",
+]
 
 # Each back end has its own forms of these. The decoder only passes them along.
 Rows: TypeAlias = Any  # activations, [tokens, width]
 Matrix: TypeAlias = Any
+ExpertMatrices: TypeAlias = Any
 LayerCache: TypeAlias = Any
 
 # One forward pass. Its logits, [sampled rows, vocabulary], are on the device and valid until the next call.
@@ -58,6 +73,9 @@ class Rope:
     frequencies: torch.Tensor  # fp32
     scale: float = 1.0  # multiplies the cosines and sines, as YaRN does
     stretch: float = 1.0  # how many times its config's positions the model may reach
+    # LongRoPE: a sequence of more than `long_after` tokens uses these frequencies instead, at all of its positions.
+    long_frequencies: torch.Tensor | None = None
+    long_after: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,16 @@ class HeadShape:
         return self.heads // self.kv_heads
 
 
+class TemperatureTuning(NamedTuple):
+    """Llama 4's sharpening of attention in long contexts.
+
+    The query at position p is multiplied by `1 + strength * log(1 + floor((p + 1) / period))`.
+    """
+
+    period: float
+    strength: float
+
+
 @dataclass(frozen=True)
 class Attention(HeadShape):
     """How one layer attends."""
@@ -88,15 +116,35 @@ class Attention(HeadShape):
     scale: float  # multiplies each product of a query and a key
     window: int | None = None  # how many keys a query sees, its own included
     slopes: torch.Tensor | None = None  # ALiBi: fp32 [heads]
+    soft_cap: float | None = None  # each score becomes `cap * tanh(score / cap)`, before ALiBi's bias is added
+    temperature_tuning: TemperatureTuning | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a mixture of experts chooses the experts for a row, and weighs them by the softmax of the router's logits."""
+
+    experts: int
+    top_k: int
+    renormalize: bool = True  # whether the chosen experts' weights are scaled to add up to 1
+
+
+class ExpertWeights(NamedTuple):
+    """One expert, which is a gated MLP with no biases."""
+
+    gate: Projection
+    up: Projection
+    down: Projection
 
 
 class Operations(Protocol):
     """The operations of one step, over that step's batch. None changes its inputs, unless it says so."""
 
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
-        """Look up each token's embedding, and add that of its position if the model has learned ones."""
+    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
+        """Look up each token's embedding and scale it, then add that of its position if the model has learned ones."""
 
-    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+    def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+        """Normalise each row, and then add the residual."""
 
     def linear(
         self,
@@ -106,6 +154,7 @@ class Operations(Protocol):
         lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
+        soft_cap: float | None = None,
         activation: Activation = "none",
         residual: Rows | None = None,
     ) -> Rows:
@@ -115,6 +164,21 @@ class Operations(Protocol):
         the activation to its gate, and multiplies its outputs by that.
         """
 
+    def experts(
+        self,
+        x: Rows,
+        matrices: ExpertMatrices,
+        routing: Routing,
+        *,
+        activation: Activation,
+        scale: float = 1.0,
+        residual: Rows | None = None,
+    ) -> Rows:
+        """Run a mixture of experts: route each row, and return `residual + scale *` its experts' weighted sum.
+
+        Routing is inside the operation because it depends on the batch, which the decoder must not branch on.
+        """
+
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Cut the columns into views of these widths."""
 
@@ -122,9 +186,18 @@ class Operations(Protocol):
         """Return the cosines, and then the sines, of each token's RoPE angles."""
 
     def attend(
-        self, queries: Rows, keys: Rows, values: Rows, rotation: Rows | None, cache: LayerCache, attention: Attention
+        self,
+        queries: Rows,
+        keys: Rows | None,
+        values: Rows | None,
+        rotation: Rows | None,
+        cache: LayerCache,
+        attention: Attention,
     ) -> Rows:
-        """Apply RoPE, store the new keys and values in their pages, and attend causally over what is stored."""
+        """Apply RoPE, store the new keys and values in their pages, and attend causally over what is stored.
+
+        A layer that shares an earlier layer's cache passes no keys and no values.
+        """
 
     def keep_sampled(self, x: Rows) -> Rows:
         """Drop the rows that need no logits. Every later operation must be on rows that were kept."""
@@ -139,10 +212,14 @@ class Backend(Protocol):
     description: str
     device: torch.device
     dtype: torch.dtype  # of the weights that are not quantized
+    cache_dtype: torch.dtype
     samples_on_device: bool
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
         """Copy a linear layer, with its gate if it has one, into the back end's own memory."""
+
+    def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> ExpertMatrices:
+        """Copy a mixture of experts into the back end's own memory, one expert at a time."""
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> Adapter:
         """Copy a LoRA adapter into memory that is freed with the result. It may be called while a step runs."""

@@ -6,7 +6,7 @@ It is the reference that the other back ends are checked against. The Triton bac
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,7 +18,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.interface import Activation, Attention, HeadShape, LoraWeights, Norm, Operations, Rope, Step
+from utilities.kernels.interface import (
+    Activation,
+    Attention,
+    ExpertWeights,
+    HeadShape,
+    LoraWeights,
+    Norm,
+    Operations,
+    Rope,
+    Routing,
+    Step,
+)
 from utilities.quantization.formats import Projection
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -27,6 +38,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "mish": functional.mish,
+    "elu": functional.elu,
+    "leaky_relu": functional.leaky_relu,
+    "relu6": functional.relu6,
+    "hardswish": functional.hardswish,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 CHUNK_ELEMENTS = 1 << 20  # weights are converted in chunks that stay in the processor's cache
 MAX_SPAN_QUERIES = 128  # bounds the [heads, queries, keys] mask of a long context
@@ -39,14 +58,15 @@ class TensorStorage:
         self.device = device
         self.dtype = dtype
         self.compute_dtype = compute_dtype
+        self.cache_dtype = compute_dtype
 
     def page_bytes(self, layers: int, head_shape: HeadShape) -> int:
-        return layers * 2 * PAGE_TOKENS * head_shape.kv_width * self.compute_dtype.itemsize
+        return layers * 2 * PAGE_TOKENS * head_shape.kv_width * self.cache_dtype.itemsize
 
     def new_cache(self, layers: int, head_shape: HeadShape, pages: int) -> Sequence[Tensor]:
         """Allocate one tensor of [keys then values, slots, kv_heads, head_dim] for each layer."""
         shape = (layers, 2, pages * PAGE_TOKENS, head_shape.kv_heads, head_shape.head_dim)
-        return torch.empty(shape, dtype=self.compute_dtype, device=self.device).unbind()
+        return torch.empty(shape, dtype=self.cache_dtype, device=self.device).unbind()
 
     def copy(self, projection: Projection) -> Projection:
         """Copy a layer to the device, so that it no longer depends on the checkpoint's mapped file."""
@@ -61,15 +81,20 @@ class TensorStorage:
 class TensorOperations:
     """The operations that are too light to need a kernel of their own."""
 
-    def __init__(self, token_ids: Tensor, positions: Tensor, sampled_rows: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, token_ids: Tensor, positions: Tensor, long_context: Tensor, sampled_rows: Tensor, dtype: torch.dtype
+    ) -> None:
         self._token_ids = token_ids
         self._positions = positions
+        self._long_context = long_context
         self._sampled_rows = sampled_rows
         self._dtype = dtype
         self._only_sampled = False  # whether `keep_sampled` has been called
 
-    def embed(self, tokens: Any, positions: Any | None) -> Tensor:
+    def embed(self, tokens: Any, positions: Any | None, scale: float = 1.0) -> Tensor:
         x: Tensor = tokens.projection.select_outputs(self._token_ids).dense_weight(self._dtype)
+        if scale != 1:
+            x = x * scale
         if positions is not None:
             x = x + positions.projection.select_outputs(self._positions).dense_weight(self._dtype)
         return x
@@ -78,7 +103,10 @@ class TensorOperations:
         return x.split_with_sizes(widths, dim=-1)
 
     def rotation(self, rope: Rope) -> Tensor:
-        angles = self._positions[:, None] * rope.frequencies
+        frequencies = rope.frequencies
+        if rope.long_frequencies is not None:
+            frequencies = torch.where(self._long_context[:, None] != 0, rope.long_frequencies, frequencies)
+        angles = self._positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
 
     def call_torch(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -88,11 +116,34 @@ class TensorOperations:
         self._only_sampled = True
         return x.index_select(0, self._sampled_rows)
 
+    def _tune_temperature(self, queries: Tensor, attention: Attention) -> Tensor:
+        if attention.temperature_tuning is None:
+            return queries
+        period, strength = attention.temperature_tuning
+        factors = 1 + strength * torch.log1p(torch.floor((self._positions + 1) / period))
+        return (queries * factors[:, None]).to(queries.dtype)
+
+
+def route(router_logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Return the weights and the numbers of each row's experts, both as [rows, top_k]."""
+    weights, chosen = router_logits.softmax(dim=-1, dtype=torch.float32).topk(routing.top_k)
+    return (weights / weights.sum(dim=-1, keepdim=True) if routing.renormalize else weights), chosen
+
+
+def apply_soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
 
 @dataclass(frozen=True)
 class TorchMatrix:
     projection: Projection
     gate: Projection | None
+
+
+@dataclass(frozen=True)
+class TorchExperts:
+    router: Projection
+    experts: Sequence[ExpertWeights]
 
 
 class TorchBackend(TensorStorage):
@@ -106,6 +157,9 @@ class TorchBackend(TensorStorage):
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> TorchMatrix:
         return TorchMatrix(self.copy(projection), self.copy(gate) if gate else None)
+
+    def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> TorchExperts:
+        return TorchExperts(self.copy(router), [ExpertWeights(*map(self.copy, expert)) for expert in experts])
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> list[LoraWeights | None]:
         def load(lora: LoraWeights) -> LoraWeights:
@@ -125,24 +179,25 @@ class TorchOperations(TensorOperations):
     """The operations of one step, in plain torch."""
 
     def __init__(self, batch: Batch, device: torch.device, dtype: torch.dtype) -> None:
-        token_ids, positions, page_table, sampled_rows = (
+        token_ids, positions, long_context, page_table, sampled_rows = (
             torch.from_numpy(array).to(device, torch.long)
-            for array in (batch.token_ids, batch.positions, batch.page_table, batch.sampled_rows)
+            for array in (batch.token_ids, batch.positions, batch.long_context, batch.page_table, batch.sampled_rows)
         )
-        super().__init__(token_ids, positions, sampled_rows, dtype)
+        super().__init__(token_ids, positions, long_context, sampled_rows, dtype)
         self._batch = batch
         # [sequences, positions]: the slot of the cache that holds each position of each sequence
         self._slots = (page_table[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS, device=device)).flatten(1)
         self._new_slots = torch.cat([self._slots[sequence, positions[rows]] for sequence, rows in self._spans()])
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         runs: Tensor = x.float().unflatten(-1, (-1, len(norm.weight)))
         if norm.subtract_mean:
             runs = runs - runs.mean(-1, keepdim=True)
         runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
         if norm.bias is not None:
             runs = runs + norm.bias
-        return runs.flatten(-2).to(x.dtype)
+        y = runs.flatten(-2).to(x.dtype)
+        return y if residual is None else y + residual
 
     def linear(
         self,
@@ -152,6 +207,7 @@ class TorchOperations(TensorOperations):
         lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
+        soft_cap: float | None = None,
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
@@ -162,7 +218,7 @@ class TorchOperations(TensorOperations):
                 y[rows] += _multiply(_multiply(x[rows], lora.down), up)
             if scale != 1 or clip != math.inf:
                 y = (y * scale).clamp(-clip, clip)
-            return y
+            return apply_soft_cap(y, soft_cap) if soft_cap else y
 
         activate = ACTIVATIONS[activation]
         if matrix.gate is None:
@@ -171,22 +227,42 @@ class TorchOperations(TensorOperations):
             y = activate(project(matrix.gate, is_gate=True)) * project(matrix.projection)
         return y if residual is None else y + residual
 
+    def experts(
+        self,
+        x: Tensor,
+        matrices: TorchExperts,
+        routing: Routing,
+        *,
+        activation: Activation,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        weights, chosen = route(_multiply(x, matrices.router), routing)
+        results = x.new_empty(*chosen.shape, x.shape[1])  # [rows, top_k, hidden]
+        for number in chosen.unique().tolist():
+            gate, up, down = matrices.experts[number]
+            rows, ranks = torch.where(chosen == number)
+            hidden = ACTIVATIONS[activation](_multiply(x[rows], gate)) * _multiply(x[rows], up)
+            results[rows, ranks] = _multiply(hidden, down)
+        y = ((results * weights[..., None]).sum(dim=1) * scale).to(x.dtype)
+        return y if residual is None else y + residual
+
     def attend(
         self,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
         rotation: Tensor | None,
         cache: Tensor,
         attention: Attention,
     ) -> Tensor:
-        queries, keys, values = (
-            rearrange(x, "token (head dim) -> token head dim", dim=attention.head_dim) for x in (queries, keys, values)
-        )
-        if rotation is not None:
-            queries, keys = _apply_rope(queries, rotation), _apply_rope(keys, rotation)
-        cache[0, self._new_slots] = keys
-        cache[1, self._new_slots] = values
+        def split_heads(x: Tensor) -> Tensor:
+            return rearrange(x, "token (head dim) -> token head dim", dim=attention.head_dim)
+
+        queries = apply_rope(split_heads(self._tune_temperature(queries, attention)), rotation)
+        if keys is not None and values is not None:
+            cache[0, self._new_slots] = apply_rope(split_heads(keys), rotation)
+            cache[1, self._new_slots] = split_heads(values)
         outputs = [
             self._attend_span(queries[rows], sequence, rows, cache, attention) for sequence, rows in self._spans()
         ]
@@ -218,10 +294,23 @@ class TorchOperations(TensorOperations):
         if attention.slopes is not None:
             mask = torch.where(mask, -attention.slopes[:, None, None] * distance, -math.inf).to(queries.dtype)
         queries = rearrange(queries, "token head dim -> 1 head token dim")
-        outputs = functional.scaled_dot_product_attention(
-            queries, keys, values, mask, scale=attention.scale, enable_gqa=True
-        )
+        if attention.soft_cap:
+            outputs = _attend_with_soft_cap(queries, keys, values, mask, attention.scale, attention.soft_cap)
+        else:
+            outputs = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, scale=attention.scale, enable_gqa=True
+            )
         return rearrange(outputs, "1 head token dim -> token (head dim)")
+
+
+def _attend_with_soft_cap(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
+) -> Tensor:
+    """Do what `scaled_dot_product_attention` does, with the soft cap on the scores that it lacks."""
+    keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
+    scores = apply_soft_cap((queries @ keys.mT).float() * scale, cap)
+    scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(dim=-1).to(values.dtype) @ values
 
 
 def _multiply(x: Tensor, projection: Projection) -> Tensor:
@@ -235,8 +324,10 @@ def _multiply(x: Tensor, projection: Projection) -> Tensor:
     return y if projection.bias is None else y + projection.bias
 
 
-def _apply_rope(x: Tensor, rotation: Tensor) -> Tensor:
-    """Rotate `x`, which is [tokens, heads, head_dim], by each token's angles."""
+def apply_rope(x: Tensor, rotation: Tensor | None) -> Tensor:
+    """Rotate `x`, which is [tokens, heads, head_dim], by each token's angles, if the layer has RoPE."""
+    if rotation is None:
+        return x
     cosines, sines = rotation[:, None].chunk(2, dim=-1)
     pairs = cosines.shape[-1]
     first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from utilities.errors import LoadError
-from utilities.kernels.interface import Backend, Norm, Rope, dtype_name
+from utilities.kernels.interface import Backend, ExpertMatrices, ExpertWeights, Norm, Rope, dtype_name
 from utilities.model.decoder import Decoder, Layer, Linear, TensorParallelGroup
 from utilities.model.parameters import (
+    Axis,
+    ExpertsParameter,
     MatrixParameter,
     Module,
     NormParameter,
+    Parameter,
     ParameterTable,
+    all_modules,
     layer_parameters,
     model_parameters,
 )
 from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import Projection, WeightFormat
+
+logger = logging.getLogger(__name__)
+
+FP16 = torch.finfo(torch.float16)
 
 
 def assemble_decoder(
@@ -54,6 +64,8 @@ def _move_to_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
 
     @cache  # layers that share a Rope must go on sharing it
     def move_rope(rope: Rope) -> Rope:
+        if rope.long_frequencies is not None:
+            rope = replace(rope, long_frequencies=rope.long_frequencies.to(device, torch.float32))
         return replace(rope, frequencies=rope.frequencies.to(device, torch.float32))
 
     def move_layer(layer: LayerSpec) -> LayerSpec:
@@ -75,42 +87,85 @@ class _Loader:
         self._spec = spec
         self._backend = backend
         self._weight_format = weight_format
+        self._kv_weights = {
+            module.weight for module in all_modules(spec) if module.outputs in (Axis.KEYS, Axis.FUSED_QKV)
+        }
+        self._warned_of_small_values = False
 
     def load(self, table: ParameterTable) -> dict[str, Any]:
-        return {
-            field: self._load_norm(parameter) if isinstance(parameter, NormParameter) else self._load_linear(parameter)
-            for field, parameter in table.items()
-        }
+        return {field: self._load_parameter(parameter) for field, parameter in table.items()}
+
+    def _load_parameter(self, parameter: Parameter) -> Norm | Linear | ExpertMatrices:
+        match parameter:
+            case NormParameter():
+                return self._load_norm(parameter)
+            case MatrixParameter():
+                matrix, gate = self._read_matrix(parameter, self._read_tensor)
+                return Linear(self._backend.load_matrix(matrix, gate), parameter.lora_slot)
+            case ExpertsParameter():
+                # The router is never quantized: it is tiny, and its rounding would change which experts run.
+                router = _read_module(self._read_tensor, parameter.router)
+                return self._backend.load_experts(router, self._read_experts(parameter))
 
     def _load_norm(self, parameter: NormParameter) -> Norm:
         def load_vector(name: str) -> torch.Tensor:
             return self._weights.read(name).to(self._backend.device, torch.float32, copy=True)
 
         module = parameter.module
+        weight = load_vector(module.weight) + self._spec.layout.norm_offset
         bias = load_vector(module.bias) if module.bias else None
-        return Norm(load_vector(module.weight), bias, self._spec.norm_eps, subtract_mean=not self._spec.rms_norm)
+        return Norm(weight, bias, self._spec.norm_eps, subtract_mean=not self._spec.rms_norm)
 
-    def _load_linear(self, parameter: MatrixParameter) -> Linear:
-        matrix, gate = parameter.fuse(self._read_module)
-        loaded = self._backend.load_matrix(self._quantize(matrix), self._quantize(gate) if gate else None)
-        return Linear(loaded, parameter.lora_slot)
+    def _read_experts(self, parameter: ExpertsParameter) -> Iterator[ExpertWeights]:
+        # A tensor that holds all the experts is read, and checked, only once.
+        is_stacked = self._spec.experts and self._spec.experts.is_stacked
+        read_tensor = cache(self._read_tensor) if is_stacked else self._read_tensor
+        for gated_up, down in parameter.experts:
+            up, gate = self._read_matrix(gated_up, read_tensor)
+            assert gate is not None
+            yield ExpertWeights(gate, up, self._read_matrix(down, read_tensor)[0])
+
+    def _read_matrix(
+        self, parameter: MatrixParameter, read_tensor: Callable[[str], torch.Tensor]
+    ) -> tuple[Projection, Projection | None]:
+        """Return the matrix and its gate, fused and in the weight format."""
+        matrix, gate = parameter.fuse(partial(_read_module, read_tensor))
+        return self._quantize(matrix), self._quantize(gate) if gate else None
 
     def _quantize(self, projection: Projection) -> Projection:
         if self._weight_format is None:
             return projection
         return self._weight_format.quantize(projection, self._backend.device)
 
-    def _read_module(self, module: Module) -> Projection:
-        weight = self._read_tensor(module.weight)
-        bias = self._read_tensor(module.bias) if module.bias else None
-        return Projection(weight.T if module.transposed else weight, bias)
-
     def _read_tensor(self, name: str) -> torch.Tensor:
-        """Read a tensor, and refuse it if converting it to fp16 would overflow."""
+        """Read a tensor, and check that its values are within the range of the types that will hold them."""
         tensor = self._weights.read(name)
-        narrows_to_fp16 = self._backend.dtype == torch.float16 and tensor.dtype != torch.float16
-        if narrows_to_fp16:
-            lowest, highest = tensor.aminmax()
-            if max(-float(lowest), float(highest)) > torch.finfo(torch.float16).max:
-                raise LoadError(f"{name} has values too large for fp16. Set option.dtype to bf16 or fp32")
+        if tensor.dtype == torch.float16 or not self._passes_through_fp16(name):
+            return tensor
+        lowest, highest = tensor.aminmax()
+        peak = max(-float(lowest), float(highest))
+        if peak > FP16.max and (self._backend.dtype == torch.float16 or self._weight_format):
+            remedy = "Remove option.quantize" if self._weight_format else "Set option.dtype to bf16 or fp32"
+            raise LoadError(f"{name} has values too large for fp16. {remedy}")
+        if tensor.ndim > 1 and 0 < peak < FP16.smallest_normal and not self._warned_of_small_values:
+            # Only a warning, because real models have dead experts and layers whose tiny values do not matter.
+            logger.warning(
+                "%s has values too small for fp16 to hold exactly. If the replies are poor, set option.dtype=fp32 and "
+                "remove any option.quantize.",
+                name,
+            )
+            self._warned_of_small_values = True
         return tensor
+
+    def _passes_through_fp16(self, name: str) -> bool:
+        """Whether fp16 will hold this tensor, or its quantization scales, or the keys and values that it computes."""
+        if self._backend.dtype == torch.float16 or self._weight_format:
+            return True
+        return self._backend.cache_dtype == torch.float16 and name in self._kv_weights
+
+
+def _read_module(read_tensor: Callable[[str], torch.Tensor], module: Module) -> Projection:
+    weight = read_tensor(module.weight)
+    if module.expert is not None:
+        weight = weight[module.expert]
+    return Projection(weight.T if module.transposed else weight, read_tensor(module.bias) if module.bias else None)

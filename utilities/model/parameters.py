@@ -16,7 +16,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from utilities.model.spec import DecoderSpec, LayerSpec
+from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec
 from utilities.quantization.formats import Projection, WeightFormat
 
 
@@ -31,6 +31,10 @@ class Axis(Enum):
     FUSED_QKV = auto()
     ONE_HEAD = auto()
     MLP = auto()
+    FUSED_GATE_UP = auto()
+    EXPERTS = auto()
+    EXPERT_MLP = auto()
+    EXPERT_FUSED_GATE_UP = auto()
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,14 @@ class Module:
     outputs: Axis
     inputs: Axis | None = None  # None for a norm
     transposed: bool = False  # the weight is stored as [inputs, outputs]
+    expert: int | None = None  # its index along the first dimension, if the tensor holds all the experts
 
     @property
     def tensor_axes(self) -> dict[str, tuple[Axis, ...]]:
         """The axes of each of its tensors, by the tensor's name."""
         axes = (self.outputs,) if self.inputs is None else (self.outputs, self.inputs)
-        tensors: dict[str, tuple[Axis, ...]] = {self.weight: axes[::-1] if self.transposed else axes}
+        axes = axes[::-1] if self.transposed else axes
+        tensors: dict[str, tuple[Axis, ...]] = {self.weight: axes if self.expert is None else (Axis.EXPERTS, *axes)}
         if self.bias:
             tensors[self.bias] = (self.outputs,)
         return tensors
@@ -78,12 +84,27 @@ class MatrixParameter:
     def fuse(self, read: Callable[[Module], Projection]) -> tuple[Projection, Projection | None]:
         """Arrange the modules that `read` returns as the decoder's matrix and its gate."""
         matrix = Projection.stack([read(part) for part in self.parts])
+        if self.parts[0].outputs in (Axis.FUSED_GATE_UP, Axis.EXPERT_FUSED_GATE_UP):
+            half = len(matrix.weight) // 2
+            return matrix.select_outputs(slice(half, None)), matrix.select_outputs(slice(half))
         if self.row_order is not None:
             matrix = matrix.select_outputs(self.row_order)
         return matrix, read(self.gate) if self.gate else None
 
 
-Parameter: TypeAlias = NormParameter | MatrixParameter
+@dataclass(frozen=True)
+class ExpertsParameter:
+    """A mixture of experts: its router, and each expert's gated up projection and its down projection."""
+
+    router: Module
+    experts: Sequence[tuple[MatrixParameter, MatrixParameter]]
+
+    @property
+    def modules(self) -> Sequence[Module]:
+        return [self.router, *(module for expert in self.experts for matrix in expert for module in matrix.modules)]
+
+
+Parameter: TypeAlias = NormParameter | MatrixParameter | ExpertsParameter
 ParameterTable: TypeAlias = dict[str, Parameter]  # by the field of `Decoder` or `Layer` that holds each
 
 
@@ -119,32 +140,59 @@ def layer_parameters(spec: DecoderSpec) -> list[ParameterTable]:
 
 
 def _layer_table(spec: DecoderSpec, index: int) -> ParameterTable:
-    names = spec.names
-
-    def norm(name: str, axis: Axis = Axis.HIDDEN) -> NormParameter:
-        return _norm(spec, name.format(index), axis)
+    names, layer = spec.names, spec.layers[index]
 
     def linear(name: str, outputs: Axis, inputs: Axis, has_bias: bool) -> Module:
         name = name.format(index)
         return Module(f"{name}.weight", f"{name}.bias" if has_bias else None, outputs, inputs, spec.layout.transposed)
 
+    table: ParameterTable = {}
     qkv_axes = [Axis.QUERIES, Axis.KEYS, Axis.KEYS] if len(names.qkv) == 3 else [Axis.FUSED_QKV]
     qkv = [linear(name, axis, Axis.HIDDEN, spec.qkv_bias) for name, axis in zip(names.qkv, qkv_axes, strict=True)]
+    if layer.kv_cache_from is not None:
+        table["qkv"] = MatrixParameter(
+            [linear(names.lone_query or names.qkv[0], Axis.QUERIES, Axis.HIDDEN, spec.qkv_bias)]
+        )
+    elif layer.kv_input_from is not None:
+        table["qkv"], table["kv"] = MatrixParameter(qkv[:1]), MatrixParameter(qkv[1:])
+    else:
+        table["qkv"] = MatrixParameter(qkv, row_order=_qkv_row_order(spec, layer))
     attention_output = linear(names.attention_output, Axis.HIDDEN, Axis.QUERIES, spec.attention_output_bias)
-    mlp_gate = linear(names.mlp_gate, Axis.MLP, Axis.HIDDEN, spec.mlp_bias) if names.mlp_gate else None
-    table: ParameterTable = {
-        "attention_norm": norm(names.attention_norm),
-        "qkv": MatrixParameter(qkv, row_order=_qkv_row_order(spec, spec.layers[index])),
-        "attention_output": MatrixParameter([attention_output]),
-        "mlp_up": MatrixParameter([linear(names.mlp_up, Axis.MLP, Axis.HIDDEN, spec.mlp_bias)], mlp_gate),
-        "mlp_down": MatrixParameter([linear(names.mlp_down, Axis.HIDDEN, Axis.MLP, spec.mlp_bias)]),
-    }
-    if names.mlp_norm:
-        table["mlp_norm"] = norm(names.mlp_norm)
-    if names.qk_norms:
-        table["query_norm"] = norm(names.qk_norms[0], Axis.ONE_HEAD if spec.qk_norm_per_head else Axis.QUERIES)
-        table["key_norm"] = norm(names.qk_norms[1], Axis.ONE_HEAD if spec.qk_norm_per_head else Axis.KEYS)
-    return table
+    table["attention_output"] = MatrixParameter([attention_output])
+
+    if spec.experts and layer.has_experts:
+        table["experts"] = _experts(spec.experts, index)
+    else:
+        up_axis = Axis.FUSED_GATE_UP if spec.layout.fused_gate_up else Axis.MLP
+        gate = linear(names.mlp_gate, Axis.MLP, Axis.HIDDEN, spec.mlp_bias) if names.mlp_gate else None
+        table["mlp_up"] = MatrixParameter([linear(names.mlp_up, up_axis, Axis.HIDDEN, spec.mlp_bias)], gate)
+        table["mlp_down"] = MatrixParameter([linear(names.mlp_down, Axis.HIDDEN, Axis.MLP, spec.mlp_bias)])
+
+    query_norm, key_norm = names.qk_norms or (None, None)
+    norms = [
+        ("attention_norm", names.attention_norm, Axis.HIDDEN),
+        ("attention_output_norm", names.attention_output_norm, Axis.HIDDEN),
+        ("mlp_norm", names.mlp_norm, Axis.HIDDEN),
+        ("mlp_output_norm", names.mlp_output_norm, Axis.HIDDEN),
+        ("query_norm", query_norm, Axis.ONE_HEAD if spec.qk_norm_per_head else Axis.QUERIES),
+    ]
+    if layer.kv_cache_from is None:
+        norms.append(("key_norm", key_norm, Axis.ONE_HEAD if spec.qk_norm_per_head else Axis.KEYS))
+    return table | {field: _norm(spec, name.format(index), axis) for field, name, axis in norms if name}
+
+
+def _experts(spec: ExpertsSpec, layer_index: int) -> ExpertsParameter:
+    def module(name: str, expert: int, outputs: Axis, inputs: Axis) -> Module:
+        stacked_at = expert if spec.is_stacked else None
+        return Module(name.format(layer_index, expert), None, outputs, inputs, expert=stacked_at)
+
+    experts = []
+    for expert in range(spec.routing.experts):
+        gate = module(spec.gate, expert, Axis.EXPERT_MLP, Axis.HIDDEN) if spec.gate else None
+        up = module(spec.up, expert, Axis.EXPERT_MLP if gate else Axis.EXPERT_FUSED_GATE_UP, Axis.HIDDEN)
+        down = module(spec.down, expert, Axis.HIDDEN, Axis.EXPERT_MLP)
+        experts.append((MatrixParameter([up], gate), MatrixParameter([down])))
+    return ExpertsParameter(Module(spec.router.format(layer_index), None, Axis.EXPERTS, Axis.HIDDEN), experts)
 
 
 def _norm(spec: DecoderSpec, name: str, axis: Axis = Axis.HIDDEN) -> NormParameter:
@@ -181,7 +229,7 @@ def adaptable_matrices(spec: DecoderSpec) -> list[MatrixParameter]:
 
 
 def axis_sizes(spec: DecoderSpec) -> dict[Axis, int]:
-    return {
+    sizes = {
         Axis.HIDDEN: spec.hidden_size,
         Axis.VOCABULARY: spec.vocab_size,
         Axis.POSITIONS: spec.max_positions,
@@ -190,7 +238,13 @@ def axis_sizes(spec: DecoderSpec) -> dict[Axis, int]:
         Axis.FUSED_QKV: sum(spec.qkv_widths),
         Axis.ONE_HEAD: spec.head_shape.head_dim,
         Axis.MLP: spec.mlp_size,
+        Axis.FUSED_GATE_UP: 2 * spec.mlp_size,
     }
+    if spec.experts:
+        sizes[Axis.EXPERTS] = spec.experts.routing.experts
+        sizes[Axis.EXPERT_MLP] = spec.experts.mlp_size
+        sizes[Axis.EXPERT_FUSED_GATE_UP] = 2 * spec.experts.mlp_size
+    return sizes
 
 
 def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:

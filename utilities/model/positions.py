@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from utilities.kernels.interface import Rope
 from utilities.model.spec import unsupported
 
-# The scalings whose frequencies do not depend on a sequence's length. `dynamic` is one of them, because it starts to
-# scale only past max_position_embeddings, where we stop.
-STATIC_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+# `dynamic` needs nothing of its own, because it starts to scale only past max_position_embeddings, where we stop.
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
 
 def alibi_slopes(heads: int, bias_max: float) -> torch.Tensor:
@@ -34,16 +35,50 @@ def rope_from_config(config: Any, head_dim: int, allow_partial: bool = False) ->
     """
     parameters = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     rope_type = parameters.get("rope_type", parameters.get("type", "default"))
-    if rope_type not in STATIC_ROPE_TYPES:
-        raise unsupported("rope_type", rope_type, f"it has {', '.join(STATIC_ROPE_TYPES)}")
+    if rope_type not in ROPE_TYPES:
+        raise unsupported("rope_type", rope_type, f"it has {', '.join(ROPE_TYPES)}")
     rotated_share = parameters.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None)) or 1
     if rotated_share != 1 and not allow_partial:
         raise unsupported("partial_rotary_factor", rotated_share)
     if rope_type == "default":
         return plain_rope(parameters.get("rope_theta") or config.rope_theta, int(head_dim * rotated_share))
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, None)
-    # Linearly scaled checkpoints differ on whether max_position_embeddings is before or after the scaling.
-    return Rope(frequencies, float(scale), stretch=parameters["factor"] if rope_type == "linear" else 1)
+    compute = ROPE_INIT_FUNCTIONS[rope_type]
+    frequencies, scale = compute(config, None)
+    if rope_type == "longrope":
+        limit = (
+            getattr(config, "original_max_position_embeddings", None) or parameters["original_max_position_embeddings"]
+        )
+        long_frequencies, _ = compute(config, None, seq_len=limit + 1)
+        return Rope(frequencies, float(scale), long_frequencies=long_frequencies, long_after=limit)
+    return Rope(frequencies, float(scale), stretch=_stretch(rope_type, parameters, config.max_position_embeddings))
+
+
+def scaled_rope(theta: float, scaling: Mapping[str, Any] | None, columns: int, max_positions: int) -> Rope:
+    """Return RoPE over the first `columns` of each head, for a family that does not keep it as Llama's config does.
+
+    `scaling` is a `rope_scaling` section in transformers' terms.
+    """
+    config = LlamaConfig(
+        head_dim=columns,
+        max_position_embeddings=max_positions,
+        rope_theta=float(theta),
+        rope_scaling=dict(scaling) if scaling else None,
+    )
+    return rope_from_config(config, columns)
+
+
+def _stretch(rope_type: str, parameters: Mapping[str, Any], max_positions: int) -> float:
+    """Return how many times `max_positions` the scaling reaches.
+
+    Checkpoints differ on whether max_position_embeddings is before or after the scaling. Qwen's model cards, for one,
+    tell users to add a YaRN section and leave it as it was.
+    """
+    if rope_type == "linear":
+        return float(parameters["factor"])
+    if rope_type == "yarn":
+        original = parameters.get("original_max_position_embeddings") or max_positions
+        return max(float(original * (parameters.get("factor") or 1) / max_positions), 1.0)
+    return 1.0
 
 
 def plain_rope(theta: float, columns: int) -> Rope:

@@ -18,6 +18,7 @@ from utilities.model.weights import RandomWeights
 from utilities.quantization.formats import Projection, WeightFormat
 
 VOCAB_SIZE = 128
+MLP_SIZE = 256
 PAGE_TABLES = ([4, 1, 3], [0, 5], [2])  # of three sequences, the last of which has a LoRA adapter
 # The (start, end) positions of each sequence in each step.
 STEPS = (
@@ -53,12 +54,21 @@ def _shrink(spec: DecoderSpec) -> DecoderSpec:
     The kernels are specialised on the heads and the hidden size, so those stay the model's own.
     """
     layers = [*dict.fromkeys(spec.layers), spec.layers[-1]]
-    return replace(spec, layers=layers, vocab_size=VOCAB_SIZE, mlp_size=256, max_positions=128)
+    for index, layer in enumerate(layers):
+        if layer.kv_cache_from is not None:
+            layers[index] = replace(layer, kv_cache_from=0)
+        elif layer.kv_input_from is not None:
+            layers[index] = replace(layer, kv_input_from=0)
+    small = replace(spec, layers=layers, vocab_size=VOCAB_SIZE, mlp_size=MLP_SIZE, max_positions=128)
+    if spec.experts:  # every row takes every expert, since rounding may rightly change a choice between two
+        routing = replace(spec.experts.routing, experts=spec.experts.routing.top_k)
+        small = replace(small, experts=replace(spec.experts, routing=routing, mlp_size=MLP_SIZE))
+    return small
 
 
 def _compute_logits(backend: Backend, spec: DecoderSpec, weight_format: WeightFormat | None) -> torch.Tensor:
     decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend, weight_format)
-    cache = backend.new_cache(len(spec.layers), spec.head_shape, LIMITS.pages)
+    cache = backend.new_cache(spec.cached_layers, spec.head_shape, LIMITS.pages)
     step = backend.compile(partial(decoder.forward, cache=cache), LIMITS)
     adapters = [None, None, backend.load_adapter(_random_adapter(spec))]
     logits = []

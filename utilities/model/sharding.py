@@ -1,4 +1,4 @@
-"""One tensor-parallel rank's part of a decoder: some heads, some of the MLP's columns and some of the vocabulary.
+"""One tensor-parallel rank's part of a decoder: some heads, some of each MLP's columns and some of the vocabulary.
 
 A shard is a smaller decoder with the same names and layout, so the rest of the code loads it like any other.
 """
@@ -57,7 +57,13 @@ class Shard:
             Axis.KEYS: _as_slice(self._heads.kv, width=shape.head_dim),
             Axis.FUSED_QKV: self._fused_qkv_rows(),
             Axis.MLP: _as_slice(mlp),
+            Axis.FUSED_GATE_UP: _gate_and_up_rows(mlp, whole.mlp_size),
         }
+        if whole.experts:  # every rank routes alike, and holds a part of every expert
+            expert_mlp = split_range(whole.experts.mlp_size, rank, ranks)
+            self.spec = replace(self.spec, experts=replace(whole.experts, mlp_size=len(expert_mlp)))
+            self._indices[Axis.EXPERT_MLP] = _as_slice(expert_mlp)
+            self._indices[Axis.EXPERT_FUSED_GATE_UP] = _gate_and_up_rows(expert_mlp, whole.experts.mlp_size)
 
     def is_split(self, axis: Axis | None) -> bool:
         return axis in self._indices
@@ -127,6 +133,12 @@ def _assign_heads(shape: HeadShape, rank: int, ranks: int) -> _RankHeads:
     first_query = kv_head * group_size
     queries = range(first_query + members.start, first_query + members.stop)
     return _RankHeads(queries, range(kv_head, kv_head + 1), kv_copies=len(sharing))
+
+
+def _gate_and_up_rows(columns: range, mlp_size: int) -> Tensor:
+    """Return the rows that compute these columns of an MLP, in a tensor that holds its gate and then its up."""
+    gate_rows = torch.arange(columns.start, columns.stop)
+    return torch.cat([gate_rows, mlp_size + gate_rows])
 
 
 def _as_slice(items: range, width: int = 1) -> slice:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from utilities.errors import LoadError, UnsupportedError
-from utilities.kernels.interface import Activation, Attention, HeadShape, Rope
+from utilities.kernels.interface import Activation, Attention, HeadShape, Rope, Routing
 
 # By the names that transformers' configs use.
 ACTIVATIONS: dict[str, Activation] = {
@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
 }
 
 
@@ -29,10 +30,10 @@ class WeightNames:
     """
 
     embedding: str
-    attention_norm: str
+    attention_norm: str | None
     qkv: tuple[str] | tuple[str, str, str]  # one fused module, or three
     attention_output: str
-    mlp_norm: str | None  # None where the MLP reads the output of the attention's norm
+    mlp_norm: str | None  # without one, a parallel MLP reads the output of the attention's norm
     mlp_up: str
     mlp_down: str
     final_norm: str
@@ -41,6 +42,34 @@ class WeightNames:
     positions: str | None = None  # learned position embeddings
     embedding_norm: str | None = None
     qk_norms: tuple[str, str] | None = None
+    attention_output_norm: str | None = None  # these two act on a block's result, before the residual is added
+    mlp_output_norm: str | None = None
+    lone_query: str | None = None  # for a layer that computes no keys or values, where `qkv` is one fused module
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """A mixture of experts, which takes the place of the MLP in the layers that have `has_experts`.
+
+    Its names are those of whole tensors, with `{}` for the layer's index. Where each expert has tensors of its own, a
+    second `{}` stands for the expert's. Otherwise a tensor holds all the experts, along its first dimension.
+    """
+
+    routing: Routing
+    mlp_size: int  # of one expert
+    router: str
+    gate: str | None  # None where `up` holds the gate's rows, and then its own
+    up: str
+    down: str
+
+    def __post_init__(self) -> None:
+        experts, top_k = self.routing.experts, self.routing.top_k
+        if not 1 <= top_k <= experts:
+            raise LoadError(f"config.json: a token should go to 1 to {experts} experts, got {top_k}")
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.up.count("{}") == 1
 
 
 @dataclass(frozen=True)
@@ -50,6 +79,8 @@ class Layout:
     transposed: bool = False  # a layer's weights are [inputs, outputs]
     qkv_by_group: bool = False  # each KV head's queries, key and value stand together, not [queries | keys | values]
     adjacent_pairs: bool = False  # RoPE pairs column 2i of a head with 2i + 1
+    fused_gate_up: bool = False  # `mlp_up` holds the gate's rows, and then its own
+    norm_offset: float = 0.0  # is added to each norm's weight
 
 
 @dataclass(frozen=True)
@@ -58,6 +89,9 @@ class LayerSpec:
 
     attention: Attention
     rope: Rope | None = None
+    has_experts: bool = False
+    kv_cache_from: int | None = None  # an earlier layer whose keys and values this one reads, having none of its own
+    kv_input_from: int | None = None  # an earlier layer whose input this one computes its keys and values from
 
     def __post_init__(self) -> None:
         heads, kv_heads, head_dim = self.attention.heads, self.attention.kv_heads, self.attention.head_dim
@@ -89,13 +123,23 @@ class DecoderSpec:
     parallel_residual: bool = False  # the MLP reads the layer's input, not the attention's result
     qk_norm_per_head: bool = False  # otherwise a QK norm spans all heads
     clip_qkv: float = math.inf
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies each block's result before the residual is added
     logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
+    experts: ExpertsSpec | None = None
     layout: Layout = Layout()
 
     def __post_init__(self) -> None:
         shapes = {(layer.attention.heads, layer.attention.kv_heads, layer.attention.head_dim) for layer in self.layers}
         if len(shapes) != 1:
             raise LoadError("config.json: there should be at least 1 layer, and all with heads of the same shape")
+        if self.residual_scale != 1 and (self.names.attention_output_norm or self.names.mlp_output_norm):
+            raise unsupported("residual_scale", self.residual_scale, "beside norms on the blocks' results")
+        for index, layer in enumerate(self.layers):
+            for source in (layer.kv_cache_from, layer.kv_input_from):
+                if source is not None and not 0 <= source < index:
+                    raise LoadError(f"config.json: layer {index} can reuse only an earlier layer, got {source}")
 
     @property
     def head_shape(self) -> HeadShape:
@@ -106,12 +150,35 @@ class DecoderSpec:
         return self.head_shape.query_width, self.head_shape.kv_width, self.head_shape.kv_width
 
     @property
+    def cached_layers(self) -> int:
+        """How many layers have a KV cache of their own."""
+        return sum(layer.kv_cache_from is None for layer in self.layers)
+
+    @property
+    def max_window(self) -> int | None:
+        """How many keys the widest layer sees, or None if some layer has no sliding window."""
+        windows = [layer.attention.window for layer in self.layers]
+        return None if None in windows else max(filter(None, windows))
+
+    @property
+    def long_rope_after(self) -> int | None:
+        """The length beyond which LongRoPE gives a whole sequence other frequencies, if the model has it."""
+        return next((layer.rope.long_after for layer in self.layers if layer.rope and layer.rope.long_after), None)
+
+    @property
     def reachable_positions(self) -> float:
         """How far `option.max_model_len` may raise `max_positions`. With ALiBi alone there is no limit."""
         if self.names.positions:
             return self.max_positions
         limits = [int(self.max_positions * layer.rope.stretch) for layer in self.layers if layer.rope]
         return min(limits, default=math.inf)
+
+    def with_experts(self, experts: ExpertsSpec, layers: Container[int] | None = None) -> DecoderSpec:
+        """Return this spec with the experts in place of the MLP: in the layers with these indices, or in all."""
+        changed = [
+            replace(layer, has_experts=layers is None or index in layers) for index, layer in enumerate(self.layers)
+        ]
+        return replace(self, experts=experts, layers=changed)
 
     def map_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> DecoderSpec:
         """Return this spec with every layer changed. Layers that were alike still share one `LayerSpec`."""

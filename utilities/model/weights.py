@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import zlib
 from dataclasses import replace
 from typing import Any, Protocol
@@ -94,14 +95,30 @@ def match_stored_names(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec
     if f"{bare_embedding}.weight" in checkpoint.tensor_names:
         names = {field: _remove_prefix(name, f"{prefix}.") for field, name in vars(spec.names).items()}
         spec = replace(spec, names=WeightNames(**names))
-    return _match_tied_head(spec, checkpoint)
+        if spec.experts:
+            fields = ("router", "gate", "up", "down")
+            names = {field: _remove_prefix(getattr(spec.experts, field), f"{prefix}.") for field in fields}
+            spec = replace(spec, experts=replace(spec.experts, **names))
+    return _match_tied_head(_match_stacked_experts(spec, checkpoint), checkpoint)
 
 
 def _remove_prefix(name: Any, prefix: str) -> Any:
-    """Remove the prefix from one field of `WeightNames`, which is a name, a tuple of them or None."""
+    """Remove the prefix from a name, from a tuple of them, or from None."""
     if isinstance(name, tuple):
         return tuple(part.removeprefix(prefix) for part in name)
     return None if name is None else name.removeprefix(prefix)
+
+
+def _match_stacked_experts(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
+    """Use transformers 5's own names for the experts, if a trainer saved them so instead of as they were published."""
+    stacked = next((name for name in checkpoint.tensor_names if name.endswith(".experts.gate_up_proj")), None)
+    if spec.experts is None or stacked is None:
+        return spec
+    block = stacked.removesuffix("experts.gate_up_proj")
+    router = "gate.weight" if f"{block}gate.weight" in checkpoint.tensor_names else "router.weight"
+    block = re.sub(r"\d+", "{}", block)
+    up, down = f"{block}experts.gate_up_proj", f"{block}experts.down_proj"
+    return replace(spec, experts=replace(spec.experts, router=block + router, gate=None, up=up, down=down))
 
 
 def _match_tied_head(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:

@@ -7,7 +7,16 @@ import pytest
 import torch.distributed as dist
 
 from tests.support.adapters import write_adapter
-from tests.support.checkpoints import GPT_SIZES, llama_config, mpt_config, mpt_weights, write, write_llama, write_model
+from tests.support.checkpoints import (
+    GPT_SIZES,
+    LLAMA_DESCENDANTS,
+    llama_config,
+    mpt_config,
+    mpt_weights,
+    write,
+    write_llama,
+    write_model,
+)
 from tests.support.driving import divergence, generate, load, random_prompt, token_ids, trace
 from utilities.distributed import tensor_parallel
 from utilities.distributed.group import RankGroup
@@ -50,6 +59,7 @@ MODELS = {
     "gpt_neox": model({"model_type": "gpt_neox", "intermediate_size": 100, **SIZES}),
     "falcon with 5 heads and 1 KV head": model({"model_type": "falcon", **SIZES}),
     "bloom": model({"model_type": "bloom", "n_embed": 80, "n_head": 5, "n_layer": 2}),
+    **{name: model(config) for name, config in LLAMA_DESCENDANTS.items()},
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import write_llama, write_mpt
+from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, load, random_prompt, trace
 
 NEW_TOKENS = 40
@@ -21,6 +21,8 @@ CIRCUMSTANCES = {
 MODELS = {
     "mpt": lambda folder: write_mpt(folder, torch.bfloat16, d_model=120, n_heads=3, attn_config={"qk_ln": True}),
     "mistral": lambda folder: write_llama(folder, torch.float16, model_type="mistral", sliding_window=50),
+    "gemma2": lambda folder: write_model(folder, LLAMA_DESCENDANTS["gemma2"], torch.bfloat16),
+    "granitemoe": lambda folder: write_model(folder, LLAMA_DESCENDANTS["granitemoe"], torch.bfloat16),
 }
 
 
@@ -35,7 +37,11 @@ def assert_same(backend, alone, together):
 
 @pytest.mark.parametrize(
     ("backend", "model", "quantize"),
-    [*((backend, model, None) for backend in ("cpu", "torch") for model in MODELS), ("cpu", "mistral", "int8")],
+    [
+        *(("cpu", model, None) for model in MODELS),
+        *(("torch", model, None) for model in ("mpt", "mistral")),
+        *(("cpu", model, "int8") for model in ("mistral", "granitemoe")),
+    ],
     indirect=["backend"],
 )
 def test_tiny_models(tmp_path, backend, model, quantize):

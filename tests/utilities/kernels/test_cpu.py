@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.support import operations
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
+from utilities.kernels.interface import Routing
 from utilities.kernels.reference import ACTIVATIONS
 from utilities.quantization.formats import Projection
 
@@ -29,6 +30,20 @@ def library(request, cpp):
 )
 def test_linear(library, rows, inputs, outputs, dtype, options):
     operations.check_linear(CpuBackend(library, dtype, threads=2), rows, inputs, outputs, options, tolerance=1e-4)
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.just(1) | st.integers(1, 30) | st.just(400),
+    hidden=st.integers(9, 130),
+    mlp_size=st.integers(1, 100),
+    routing=st.builds(Routing, st.integers(3, 9), st.integers(1, 3), st.booleans()),
+    dtype=DTYPES,
+    int8=st.booleans(),
+)
+def test_experts(library, rows, hidden, mlp_size, routing, dtype, int8):
+    backend = CpuBackend(library, dtype, threads=2)
+    operations.check_experts(backend, rows, hidden, mlp_size, routing, int8, tolerance=1e-3 if int8 else 1e-5)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -57,8 +72,9 @@ def test_norm(library, size, runs, subtract_mean, bias):
     positions=st.sampled_from(["alibi", "rope", "partial rope", "none"]),
     dtype=DTYPES,
     chunks=st.lists(st.tuples(st.integers(1, 290), st.integers(1, 40)), min_size=1, max_size=4),
+    sharpened=st.booleans(),
 )
-def test_attention(library, kv_heads, group, head_dim, window, positions, dtype, chunks):
-    attention, rope = operations.attention_of(kv_heads, group, head_dim, window, positions, "cpu")
+def test_attention(library, kv_heads, group, head_dim, window, positions, dtype, chunks, sharpened):
+    attention, rope = operations.attention_of(kv_heads, group, head_dim, window, positions, "cpu", sharpened)
     tolerance = 2e-5 if dtype == torch.float32 else 3e-3
     operations.check_attention(CpuBackend(library, dtype, threads=2), attention, rope, chunks, tolerance)

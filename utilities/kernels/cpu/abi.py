@@ -6,9 +6,11 @@ A test compiles assertions on every size, offset and value here, so the two file
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, get_args
 
 import torch
+
+from utilities.kernels.interface import Activation
 
 Index = ctypes.c_int64
 Pointer = ctypes.c_void_p
@@ -18,7 +20,7 @@ PANEL_WIDTH = 32
 GROUP_DEPTH = 32
 # The values of the enums, in order. Each element also has the torch type that it is stored in.
 ELEMENTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
-ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")
+ACTIVATIONS = get_args(Activation)
 
 
 def element_number(dtype: torch.dtype) -> int:
@@ -37,7 +39,7 @@ class AdapterRun(ctypes.Structure):
 class Batch(ctypes.Structure):
     _fields_ = (
         *_fields(Index, "tokens sequences sampled page_table_width adapter_runs"),
-        *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows runs"),
+        *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows long_context runs"),
     )
 
 
@@ -54,12 +56,12 @@ class LoraWeights(ctypes.Structure):
 
 
 class Embed(ctypes.Structure):
-    _fields_ = (*_fields(Matrix, "tokens positions"), ("out", Rows))
+    _fields_ = (*_fields(Matrix, "tokens positions"), ("out", Rows), ("scale", Float))
 
 
 class Norm(ctypes.Structure):
     _fields_ = (
-        *_fields(Rows, "input out"),
+        *_fields(Rows, "input out residual"),
         *_fields(Pointer, "weight bias"),
         *_fields(Index, "size subtract_mean"),
         ("eps", Float),
@@ -71,12 +73,21 @@ class Linear(ctypes.Structure):
         *_fields(Rows, "input out residual reduced rounded"),
         ("matrix", Matrix),
         *_fields(Index, "lora_slot activation"),
-        *_fields(Float, "scale clip"),
+        *_fields(Float, "scale clip soft_cap"),
+    )
+
+
+class Experts(ctypes.Structure):
+    _fields_ = (
+        *_fields(Rows, "input out residual router_logits choices sorted hidden rounded"),
+        *_fields(Pointer, "up down"),
+        *_fields(Index, "top_k renormalize activation"),
+        ("scale", Float),
     )
 
 
 class Rotation(ctypes.Structure):
-    _fields_ = (("out", Rows), ("frequencies", Pointer), ("scale", Float))
+    _fields_ = (("out", Rows), *_fields(Pointer, "frequencies long_frequencies"), ("scale", Float))
 
 
 class Attention(ctypes.Structure):
@@ -84,7 +95,7 @@ class Attention(ctypes.Structure):
         *_fields(Rows, "queries keys values rotation out"),
         *_fields(Pointer, "cache slopes"),
         *_fields(Index, "page_stride element heads kv_heads head_dim window"),
-        ("scale", Float),
+        *_fields(Float, "scale soft_cap tuning_period tuning_strength"),
     )
 
 
@@ -97,4 +108,4 @@ class Instruction(ctypes.Structure):
 
 
 # The operations, in the order of the enum `Kind`.
-KINDS = (Embed, Norm, Linear, Rotation, Attention, KeepSampled)
+KINDS = (Embed, Norm, Linear, Experts, Rotation, Attention, KeepSampled)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -13,9 +13,9 @@ from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena, round_up
-from utilities.kernels.cpu.packing import PackedAdapter, PackedMatrix, pack
+from utilities.kernels.cpu.packing import PackedAdapter, PackedExperts, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder, TorchCall
-from utilities.kernels.interface import HeadShape, LoraWeights, Operations, Step
+from utilities.kernels.interface import ExpertWeights, HeadShape, LoraWeights, Operations, Step
 from utilities.quantization.formats import Projection
 
 
@@ -33,20 +33,23 @@ class CpuBackend:
         self._threads = threads
         self._arena = Arena()
         # The KV cache is fp16 even beside bf16 weights, because keys and values need precision more than range.
-        self._cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
         return pack(projection, gate, self.dtype, self._arena)
+
+    def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> PackedExperts:
+        return PackedExperts(router, experts, self.dtype, self._arena)
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> PackedAdapter:
         return PackedAdapter(lora_slots, self.dtype)
 
     def page_bytes(self, layers: int, head_shape: HeadShape) -> int:
-        return layers * _page_elements(head_shape) * self._cache_dtype.itemsize
+        return layers * _page_elements(head_shape) * self.cache_dtype.itemsize
 
     def new_cache(self, layers: int, head_shape: HeadShape, pages: int) -> Sequence[torch.Tensor]:
         # Pages outermost, so that only the pages in use become resident.
-        return self._arena.zeros((pages, layers, _page_elements(head_shape)), self._cache_dtype).unbind(1)
+        return self._arena.zeros((pages, layers, _page_elements(head_shape)), self.cache_dtype).unbind(1)
 
     def compile(self, forward: Callable[[Operations], Buffer], limits: StepLimits) -> Step:
         recorder = Recorder(limits.tokens, limits.sampled)
@@ -82,6 +85,7 @@ class Replay:
             first_rows=batch.first_rows.ctypes.data,
             page_table=batch.page_table.ctypes.data,
             sampled_rows=batch.sampled_rows.ctypes.data,
+            long_context=batch.long_context.ctypes.data,
             runs=ctypes.addressof(adapter_runs),
         )
         for segment in self._segments:

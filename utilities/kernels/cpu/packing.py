@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.abi import GROUP_DEPTH, PANEL_WIDTH
 from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
-from utilities.kernels.interface import LoraWeights
+from utilities.kernels.interface import ExpertWeights, LoraWeights
 from utilities.quantization.formats import Projection, WeightFormat
 from utilities.quantization.int8 import Int8Format, split_into_groups
 
@@ -42,6 +42,20 @@ class PackedMatrix:
             element=abi.element_number(self.panels.dtype),
             gated=self.gated,
         )
+
+
+class PackedExperts:
+    """A mixture of experts in panels. `up_table` and `down_table` describe each expert's matrices to the kernels."""
+
+    def __init__(self, router: Projection, experts: Iterable[ExpertWeights], dtype: torch.dtype, arena: Arena) -> None:
+        self.router = pack(router, None, dtype, arena)
+        self.up: list[PackedMatrix] = []
+        self.down: list[PackedMatrix] = []
+        for expert in experts:
+            self.up.append(pack(expert.up, expert.gate, dtype, arena))
+            self.down.append(pack(expert.down, None, dtype, arena))
+        self.up_table = (abi.Matrix * len(self.up))(*(matrix.native() for matrix in self.up))
+        self.down_table = (abi.Matrix * len(self.down))(*(matrix.native() for matrix in self.down))
 
 
 class PackedAdapter:

@@ -8,6 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from torch import Tensor
 from utilities.kernels.batch import Batch
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.memory import Arena, round_up
-from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.interface import MAX_SLOT_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope
+from utilities.kernels.cpu.packing import PackedExperts, PackedMatrix
+from utilities.kernels.interface import MAX_SLOT_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope, Routing
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
 
@@ -53,20 +54,21 @@ class Recorder:
         self._max_sampled = max_sampled
         self._arena = Arena()
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
-        self._pointed_at: list[Tensor | PackedMatrix] = []
+        self._pointed_at: list[Tensor | PackedMatrix | PackedExperts] = []
 
-    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> Buffer:
+    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None, scale: float = 1.0) -> Buffer:
         out = self._new_buffer(tokens.inputs, only_sampled=False)
         position_table = self._matrix(positions) if positions else abi.Matrix()
-        self.instructions.append(abi.Embed(self._matrix(tokens), position_table, self._rows(out)))
+        self.instructions.append(abi.Embed(self._matrix(tokens), position_table, self._rows(out), scale))
         return out
 
-    def norm(self, x: Buffer, norm: Norm) -> Buffer:
+    def norm(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
         out = self._new_buffer(x.tensor.shape[1], x.only_sampled)
         self.instructions.append(
             abi.Norm(
                 input=self._rows(x),
                 out=self._rows(out),
+                residual=self._rows(residual),
                 weight=self._address(norm.weight),
                 bias=self._address(norm.bias),
                 size=len(norm.weight),
@@ -84,14 +86,13 @@ class Recorder:
         lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
+        soft_cap: float | None = None,
         activation: Activation = "none",
         residual: Buffer | None = None,
     ) -> Buffer:
         out = self._new_buffer(matrix.outputs, x.only_sampled)
         reduced = None if lora_slot is None else self._new_buffer(MAX_SLOT_RANK, x.only_sampled)
-        rounded = None
-        if matrix.format:  # each row's inputs as int16, two to a float and in whole groups, and then the row's scale
-            rounded = self._new_buffer((matrix.inputs + matrix.format.group_size) // 2 + 1, x.only_sampled)
+        rounded = self._new_buffer(_rounded_width(matrix), x.only_sampled) if matrix.format else None
         self.instructions.append(
             abi.Linear(
                 input=self._rows(x),
@@ -104,6 +105,44 @@ class Recorder:
                 activation=abi.ACTIVATIONS.index(activation),
                 scale=scale,
                 clip=clip,
+                soft_cap=soft_cap or 0,
+            )
+        )
+        return out
+
+    def experts(
+        self,
+        x: Buffer,
+        matrices: PackedExperts,
+        routing: Routing,
+        *,
+        activation: Activation,
+        scale: float = 1.0,
+        residual: Buffer | None = None,
+    ) -> Buffer:
+        up, down = matrices.up[0], matrices.down[0]
+        per_choice = partial(self._new_buffer, only_sampled=x.only_sampled, rows_per_token=routing.top_k)
+        out = self._new_buffer(down.outputs, x.only_sampled)
+        buffers = {
+            "input": x,
+            "out": out,
+            "residual": residual,
+            "router_logits": self.linear(x, matrices.router),
+            "choices": self._new_buffer(2 * routing.top_k, x.only_sampled),
+            "sorted": per_choice(up.inputs),
+            "hidden": per_choice(up.outputs),
+            "rounded": per_choice(max(_rounded_width(up), _rounded_width(down))) if up.format else None,
+        }
+        self._pointed_at.append(matrices)
+        self.instructions.append(
+            abi.Experts(
+                **{field: self._rows(buffer) for field, buffer in buffers.items()},
+                up=ctypes.addressof(matrices.up_table),
+                down=ctypes.addressof(matrices.down_table),
+                top_k=routing.top_k,
+                renormalize=routing.renormalize,
+                activation=abi.ACTIVATIONS.index(activation),
+                scale=scale,
             )
         )
         return out
@@ -113,19 +152,21 @@ class Recorder:
 
     def rotation(self, rope: Rope) -> Buffer:
         out = self._new_buffer(2 * len(rope.frequencies), only_sampled=False)
-        self.instructions.append(abi.Rotation(self._rows(out), self._address(rope.frequencies), rope.scale))
+        frequencies = self._address(rope.frequencies), self._address(rope.long_frequencies)
+        self.instructions.append(abi.Rotation(self._rows(out), *frequencies, rope.scale))
         return out
 
     def attend(
         self,
         queries: Buffer,
-        keys: Buffer,
-        values: Buffer,
+        keys: Buffer | None,
+        values: Buffer | None,
         rotation: Buffer | None,
         cache: Tensor,
         attention: Attention,
     ) -> Buffer:
         out = self._new_buffer(queries.tensor.shape[1], only_sampled=False)
+        tuning_period, tuning_strength = attention.temperature_tuning or (0, 0)
         self.instructions.append(
             abi.Attention(
                 *map(self._rows, (queries, keys, values, rotation, out)),
@@ -138,6 +179,9 @@ class Recorder:
                 head_dim=attention.head_dim,
                 window=attention.window or UNLIMITED_WINDOW,
                 scale=attention.scale,
+                soft_cap=attention.soft_cap or 0,
+                tuning_period=tuning_period,
+                tuning_strength=tuning_strength,
             )
         )
         return out
@@ -151,12 +195,12 @@ class Recorder:
         self.instructions.append(TorchCall(function, x.tensor, x.only_sampled))
         return x
 
-    def _new_buffer(self, width: int, only_sampled: bool) -> Buffer:
+    def _new_buffer(self, width: int, only_sampled: bool, rows_per_token: int = 1) -> Buffer:
         """Return a buffer for an operation's result.
 
         Once the decoder drops a buffer, no later instruction can read it, so its memory goes to a later one.
         """
-        rows = self._max_sampled if only_sampled else self._max_tokens
+        rows = rows_per_token * (self._max_sampled if only_sampled else self._max_tokens)
         shape = (rows, round_up(width, abi.PANEL_WIDTH) + ROW_SKEW)
         spare = self._spare[shape]
         storage = spare.pop() if spare else self._arena.zeros(shape, torch.float32)
@@ -180,3 +224,8 @@ class Recorder:
             return None
         self._pointed_at.append(tensor)
         return tensor.data_ptr()
+
+
+def _rounded_width(matrix: PackedMatrix) -> int:
+    """Count the floats that hold a row's inputs to an int8 matrix: as int16 in whole groups, and then their scale."""
+    return round_up(matrix.inputs, abi.GROUP_DEPTH) // 2 + 1

@@ -52,7 +52,7 @@ def _launch(
     splits = 1 if log_totals is None else log_totals.shape[-1]
     attention_kernel[len(spans), tiling.head_blocks, splits](
         queries, cache[0], cache[1], spans, pages, attention.slopes, out, log_totals,
-        queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW,
+        queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW, attention.soft_cap,
         HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim, PAGE=PAGE_TOKENS,
         BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
         num_warps=4 if tiling.rows * tiling.dim <= 64 * 128 else 8, num_stages=2,
@@ -61,7 +61,7 @@ def _launch(
 
 @triton.jit
 def attention_kernel(
-    queries, key_cache, value_cache, spans, pages, slopes, out, log_totals, query_stride, scale, window,
+    queries, key_cache, value_cache, spans, pages, slopes, out, log_totals, query_stride, scale, window, soft_cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -104,6 +104,8 @@ def attention_kernel(
 
         keys = tl.load(key_cache + stored, readable, 0.0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale  # [rows, keys]
+        if soft_cap is not None:
+            scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)  # which is tanh
         distance = position[:, None] - key_position[None, :]
         if slopes is not None:
             scores -= slope[:, None] * distance

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from utilities.kernels.batch import StepLimits
 from utilities.kernels.gpu.flash_attention import FlashAttention
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.graphs import GraphedSteps, bucket_sizes
-from utilities.kernels.gpu.operations import FusedMatrix, TritonOperations
+from utilities.kernels.gpu.operations import FusedMatrix, StackedExperts, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
-from utilities.kernels.interface import HeadShape, LoraWeights, Operations, Step
+from utilities.kernels.interface import ExpertWeights, HeadShape, LoraWeights, Operations, Step
 from utilities.kernels.reference import TensorStorage
 from utilities.quantization.formats import Projection
 
@@ -62,6 +62,13 @@ class TritonBackend(TensorStorage):
         if gate is None:
             return FusedMatrix(self.copy(projection), gated=False)
         return FusedMatrix(Projection.stack([self.copy(gate), self.copy(projection)]), gated=True)
+
+    def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> StackedExperts:
+        gates_and_ups, downs = [], []
+        for expert in experts:
+            gates_and_ups += [self.copy(expert.gate), self.copy(expert.up)]
+            downs.append(self.copy(expert.down))
+        return StackedExperts(self.copy(router), Projection.stack(gates_and_ups), Projection.stack(downs))
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> DeviceAdapter:
         def load(lora: LoraWeights) -> tuple[Tensor, Tensor]:

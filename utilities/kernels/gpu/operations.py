@@ -13,12 +13,13 @@ from torch.nn import functional
 
 from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import rowwise
+from utilities.kernels.gpu.experts import group_by_expert, grouped_linear
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.int8_linear import int8_linear
 from utilities.kernels.gpu.lora import add_lora
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
-from utilities.kernels.interface import Activation, Attention, Norm
-from utilities.kernels.reference import TensorOperations
+from utilities.kernels.interface import Activation, Attention, Norm, Routing
+from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
 from utilities.quantization.formats import Projection
 
 
@@ -26,6 +27,15 @@ from utilities.quantization.formats import Projection
 class FusedMatrix:
     projection: Projection  # when gated, the gate's rows come first
     gated: bool
+
+
+@dataclass(frozen=True)
+class StackedExperts:
+    """A mixture of experts, with each kind of matrix stacked expert below expert."""
+
+    router: Projection
+    gate_up: Projection  # each expert's gate, and then its up projection
+    down: Projection
 
 
 @dataclass
@@ -42,28 +52,32 @@ class TritonOperations(TensorOperations):
     def __init__(
         self, batch: DeviceBatch, gpu: GpuInfo, dtype: torch.dtype, flash_varlen: Callable[..., Tensor] | None
     ) -> None:
-        super().__init__(batch.token_ids, batch.positions, batch.sampled_rows, dtype)
+        super().__init__(batch.token_ids, batch.positions, batch.long_context, batch.sampled_rows, dtype)
         self._batch = batch
         self._gpu = gpu
         self._flash_varlen = flash_varlen
 
-    def norm(self, x: Tensor | PendingAdd, norm: Norm) -> Tensor:
+    def norm(
+        self, x: Tensor | PendingAdd, norm: Norm, residual: Tensor | PendingAdd | None = None
+    ) -> Tensor | PendingAdd:
         terms = x if isinstance(x, PendingAdd) else PendingAdd(x, None)
         terms.value, normalised = rowwise.normalise(terms.value, terms.residual, norm)
         terms.residual = None
-        return normalised
+        return _add_later(normalised, residual)
 
     def linear(
         self,
-        x: Tensor,
+        x: Tensor | PendingAdd,
         matrix: FusedMatrix,
         *,
         lora_slot: int | None = None,
         scale: float = 1.0,
         clip: float = math.inf,
+        soft_cap: float | None = None,
         activation: Activation = "none",
         residual: Tensor | PendingAdd | None = None,
     ) -> Tensor | PendingAdd:
+        x = _finish_add(x)
         if matrix.projection.format is None:
             y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
         else:
@@ -75,21 +89,45 @@ class TritonOperations(TensorOperations):
             y.mul_(scale)
         if clip != math.inf:
             y.clamp_(-clip, clip)
+        if soft_cap:
+            y = apply_soft_cap(y, soft_cap)
         if matrix.gated or activation != "none":
             y = rowwise.activate(y, activation, matrix.gated)
-        return y if residual is None else PendingAdd(y, _finish_add(residual))
+        return _add_later(y, residual)
+
+    def experts(
+        self,
+        x: Tensor,
+        matrices: StackedExperts,
+        routing: Routing,
+        *,
+        activation: Activation,
+        scale: float = 1.0,
+        residual: Tensor | PendingAdd | None = None,
+    ) -> Tensor | PendingAdd:
+        weights, chosen = route(functional.linear(x, matrices.router.weight), routing)
+        grouping = group_by_expert(chosen, routing.experts)
+        hidden = rowwise.activate(grouped_linear(x, matrices.gate_up, grouping, self._gpu), activation, gated=True)
+        results = grouped_linear(hidden, matrices.down, grouping, self._gpu).view(*chosen.shape, -1)
+        y = torch.bmm((weights * scale).to(x.dtype)[:, None], results)[:, 0]  # each row's weighted sum
+        return _add_later(y, residual)
 
     def attend(
         self,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
         rotation: Tensor | None,
         cache: Tensor,
         attention: Attention,
     ) -> Tensor:
         batch = self._batch
-        queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache, batch.slots, attention)
+        queries = self._tune_temperature(queries, attention)
+        if keys is None or values is None:
+            keys, values = cache[:, batch.slots].flatten(2)  # as the earlier layer stored them, for flash-attn
+            queries = apply_rope(queries.unflatten(1, (attention.heads, -1)), rotation).flatten(1)
+        else:
+            queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache, batch.slots, attention)
         out = queries.new_empty(queries.shape)
         if len(batch.decode_spans):
             paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._gpu)
@@ -108,10 +146,16 @@ class TritonOperations(TensorOperations):
         return super().keep_sampled(_finish_add(x))
 
 
+def _add_later(value: Tensor, residual: Tensor | PendingAdd | None) -> Tensor | PendingAdd:
+    return value if residual is None else PendingAdd(value, _finish_add(residual))
+
+
 def _finish_add(x: Tensor | PendingAdd) -> Tensor:
     if not isinstance(x, PendingAdd):
         return x
-    return x.value if x.residual is None else x.value + x.residual
+    if x.residual is not None:
+        x.value, x.residual = x.value + x.residual, None
+    return x.value
 
 
 def _flash_attend(
@@ -121,6 +165,7 @@ def _flash_attend(
     queries, keys, values = (
         rearrange(x[fresh.first_row :], "token (head dim) -> token head dim", dim=attention.head_dim) for x in qkv
     )
+    soft_cap = {"softcap": attention.soft_cap} if attention.soft_cap else {}  # before 2.6 there is no such argument
     return varlen(
         queries,
         keys,
@@ -133,4 +178,5 @@ def _flash_attend(
         causal=True,
         window_size=(attention.window - 1, 0) if attention.window else (-1, -1),  # flash-attn leaves out the own key
         alibi_slopes=attention.slopes,
+        **soft_cap,
     ).flatten(1)

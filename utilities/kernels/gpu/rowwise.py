@@ -69,6 +69,22 @@ def activation_kernel(x, out, x_stride, width, ACTIVATION: tl.constexpr, GATED: 
         values *= 0.5 + 0.5 * tl.erf(values * 0.70710678)
     elif ACTIVATION == "gelu_tanh":
         values *= tl.sigmoid(1.59576912 * (values + 0.044715 * values * values * values))
+    elif ACTIVATION == "quick_gelu":
+        values *= tl.sigmoid(1.702 * values)
+    elif ACTIVATION == "mish":
+        values *= 2 * tl.sigmoid(2 * tl.log(1 + tl.exp(tl.minimum(values, 20.0)))) - 1
+    elif ACTIVATION == "elu":
+        values = tl.where(values > 0, values, tl.exp(tl.minimum(values, 0.0)) - 1)
+    elif ACTIVATION == "leaky_relu":
+        values = tl.where(values > 0, values, 0.01 * values)
+    elif ACTIVATION == "relu6":
+        values = tl.minimum(tl.maximum(values, 0.0), 6.0)
+    elif ACTIVATION == "hardswish":
+        values *= tl.minimum(tl.maximum(values + 3, 0.0), 6.0) / 6
+    elif ACTIVATION == "sigmoid":
+        values = tl.sigmoid(values)
+    elif ACTIVATION == "tanh":
+        values = 2 * tl.sigmoid(2 * values) - 1
     if GATED:
         values *= tl.load(x + row * x_stride + width + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + column, values, inside)

@@ -44,6 +44,7 @@ class DeviceBatch:
 
     token_ids: Tensor
     positions: Tensor
+    long_context: Tensor
     slots: Tensor
     sampled_rows: Tensor
     decode_spans: Tensor  # [spans, SPAN_FIELDS], as gpu/attention.py describes them
@@ -62,6 +63,7 @@ class Stager:
         sizes = {
             "token_ids": limits.tokens,
             "positions": limits.tokens,
+            "long_context": limits.tokens,
             "slots": limits.tokens,
             "sampled_rows": limits.sampled,
             "fresh_starts": limits.sequences + 1,
@@ -109,6 +111,7 @@ class Stager:
         staged = DeviceBatch(
             token_ids=self._put("token_ids", batch.token_ids, rows),
             positions=self._put("positions", batch.positions, rows),
+            long_context=self._put("long_context", batch.long_context, rows),
             slots=self._put("slots", slots, rows, NO_SLOT),
             sampled_rows=self._put("sampled_rows", batch.sampled_rows, padded_rows or max(len(batch.sampled_rows), 1)),
             decode_spans=self._put("decode_spans", decode).view(-1, SPAN_FIELDS),

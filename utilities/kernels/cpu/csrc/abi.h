@@ -26,7 +26,9 @@ struct Int8Group {
 };
 
 enum class Element : Index { fp32, fp16, bf16, int8 };
-enum class Activation : Index { none, relu, silu, gelu, gelu_tanh };
+enum class Activation : Index {
+  none, relu, silu, gelu, gelu_tanh, quick_gelu, mish, elu, leaky_relu, relu6, hardswish, sigmoid, tanh
+};
 
 struct LoraWeights;
 
@@ -45,6 +47,7 @@ struct Batch {
   const int32_t* first_rows;    // [sequences + 1]
   const int32_t* page_table;    // [sequences, page_table_width]
   const int32_t* sampled_rows;  // [sampled]
+  const int32_t* long_context;  // [tokens]
   const AdapterRun* runs;       // [adapter_runs]
 };
 
@@ -75,10 +78,11 @@ struct LoraWeights {
 struct Embed {
   Matrix tokens, positions;  // positions.data may be null
   Rows out;
+  float scale;
 };
 
 struct Norm {
-  Rows input, out;
+  Rows input, out, residual;
   const float* weight;  // [size]
   const float* bias;    // [size], or null
   Index size;           // each run of `size` columns is normalised by itself
@@ -94,16 +98,32 @@ struct Linear {
   Index lora_slot;
   Activation activation;
   float scale, clip;
+  float soft_cap;  // 0 for none
+};
+
+struct Experts {
+  Rows input, out, residual;
+  Rows router_logits;  // [rows, experts]
+  Rows choices;        // room for each row's top_k experts and their weights
+  // These have a row for each choice, sorted by expert.
+  Rows sorted;   // the experts' inputs, and later their results
+  Rows hidden;   // between an expert's two matrices
+  Rows rounded;  // room for either as int16, or null unless the matrices are int8
+  const Matrix *up, *down;  // [experts]. `up` is gated
+  Index top_k, renormalize;
+  Activation activation;
+  float scale;
 };
 
 struct Rotation {
-  Rows out;                  // [tokens, cosines then sines]
-  const float* frequencies;  // [out.width / 2]
+  Rows out;                       // [tokens, cosines then sines]
+  const float* frequencies;       // [out.width / 2]
+  const float* long_frequencies;  // for the batch's long_context rows, or null
   float scale;
 };
 
 struct Attention {
-  Rows queries, keys, values, rotation, out;
+  Rows queries, keys, values, rotation, out;  // keys and values are null if an earlier layer stored them
   void* cache;          // [pages, kv_heads, keys then values]
   const float* slopes;  // [heads], or null
   Index page_stride;    // in elements
@@ -111,13 +131,15 @@ struct Attention {
   Index heads, kv_heads, head_dim;
   Index window;  // how many keys a query sees, its own included
   float scale;
+  float soft_cap;                        // 0 for none
+  float tuning_period, tuning_strength;  // of temperature tuning, or 0
 };
 
 struct KeepSampled {
   Rows input, out;
 };
 
-enum class Kind : Index { embed, norm, linear, rotation, attention, keep_sampled };
+enum class Kind : Index { embed, norm, linear, experts, rotation, attention, keep_sampled };
 
 struct Instruction {
   Kind kind;

@@ -1,10 +1,11 @@
-// Causal attention over the paged KV cache, with RoPE, ALiBi, grouped queries and a sliding window.
+// Causal attention over the paged KV cache, with RoPE, ALiBi, grouped queries, a sliding window and a soft cap.
 //
 // New keys and values are stored first and always read back from the cache. The running softmax moves in blocks that
 // start at fixed positions, and a masked key weighs exactly zero. So a query gives the same bits whether it is
 // decoded alone or sits anywhere in a prefill chunk.
 #pragma once
 
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -108,6 +109,11 @@ class Task {
   float* outputs(Index row) const { return &scratch_.outputs[row * padded_dim_]; }
   static Index page_start(Index key) { return key / kPageTokens * kPageTokens; }
 
+  float score_scale(Index position) const {
+    if (!op_.tuning_strength) return op_.scale;
+    return op_.scale * (1 + op_.tuning_strength * std::log1p(std::floor((position + 1) / op_.tuning_period)));
+  }
+
   void gather_queries() {
     scratch_.queries.resize(rows_ * op_.head_dim);
     scratch_.scores.resize(std::max<size_t>(scratch_.scores.size(), rows_ * kScoreStride));
@@ -134,14 +140,16 @@ class Task {
     const Index position = span_.first_position + row / group_, first = page_start(begin);
     const Index length = end - first;
     const int32_t reach = position - oldest_key(position);
-    const Vec slope = splat(op_.slopes ? -op_.slopes[head(row)] : 0), scale = splat(op_.scale);
+    const Vec slope = splat(op_.slopes ? -op_.slopes[head(row)] : 0), scale = splat(score_scale(position));
     const Vec masked = splat(-std::numeric_limits<float>::infinity());
     float* values = scores(row, first);
 
     Vec peaks = splat(scratch_.peaks[row]);
     IntVec distance = int32_t(position - first) - lane_numbers();
     for (Index i = 0; i < length; i += kLanes, distance -= int32_t{kLanes}) {
-      Vec value = fma(slope, __builtin_convertvector(distance, Vec), load(values + i) * scale);
+      Vec value = load(values + i) * scale;
+      if (op_.soft_cap) value = soft_cap(value, op_.soft_cap);
+      value = fma(slope, __builtin_convertvector(distance, Vec), value);
       value = distance < 0 ? masked : value;
       value = distance > reach ? masked : value;
       store(values + i, value);
@@ -186,7 +194,7 @@ void run_as(const Attention& op, const std::vector<Span>& spans, Team& team) {
   const Index count = spans.size();
   // Head by head, so that a thread's tasks read the same keys one after another.
   const auto task = [&](Index index) { return Task<Stored>(op, spans[index % count], index / count, scratch); };
-  team.share(count * op.kv_heads, [&](Index index) { task(index).store_keys_and_values(); });
+  if (op.keys) team.share(count * op.kv_heads, [&](Index index) { task(index).store_keys_and_values(); });
   team.share(count * op.kv_heads, [&](Index index) { task(index).attend(); });
 }
 

@@ -25,6 +25,23 @@ inline Vec exp(Vec x) {
 
 inline Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
+// Near zero it uses the Taylor series, because the formula with the sigmoid cancels there.
+inline Vec tanh(Vec x) {
+  const Vec square = x * x;
+  const Vec series = x * polynomial(square, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f);
+  return square < 0.0625f ? series : 2.f * sigmoid(2.f * x) - 1.f;
+}
+
+inline Vec soft_cap(Vec x, float cap) { return cap * tanh(x / cap); }
+
+// x * tanh(log(1 + e^x)), in a form that needs no logarithm.
+inline Vec mish(Vec x) {
+  const Vec power = exp(min(splat(20), x)), product = power * (power + 2.f);
+  return x * (product / (product + 2.f));
+}
+
+inline Vec relu6(Vec x) { return min(splat(6), max(Vec{}, x)); }
+
 // Through erf as in Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
 inline Vec normal_cdf(Vec x) {
   const Vec z = max(x, -x) * 0.70710678f;
@@ -41,6 +58,14 @@ inline Vec activate(Vec x, Activation activation) {
     case Activation::silu: return x * sigmoid(x);
     case Activation::gelu: return x * normal_cdf(x);
     case Activation::gelu_tanh: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case Activation::quick_gelu: return x * sigmoid(1.702f * x);
+    case Activation::mish: return mish(x);
+    case Activation::elu: return x > 0.f ? x : exp(x) - 1.f;
+    case Activation::leaky_relu: return x > 0.f ? x : 0.01f * x;
+    case Activation::relu6: return relu6(x);
+    case Activation::hardswish: return x * (relu6(x + 3.f) / 6.f);
+    case Activation::sigmoid: return sigmoid(x);
+    case Activation::tanh: return tanh(x);
   }
   return x;
 }

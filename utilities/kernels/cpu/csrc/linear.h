@@ -1,4 +1,4 @@
-// A linear layer with its adapters, bias, clamp, activation, gate and residual.
+// A linear layer with its adapters, bias, clamp, soft cap, activation, gate and residual.
 #pragma once
 
 #include "functions.h"
@@ -20,7 +20,8 @@ inline void finish_row(const Linear& op, const float* sums, Index row, Index pan
   const auto output = [&](Index column) {
     Vec value = load(sums + column);
     if (op.matrix.bias) value += load(op.matrix.bias + panel * kPanelWidth + column);
-    return min(splat(op.clip), max(splat(-op.clip), value * op.scale));
+    value = min(splat(op.clip), max(splat(-op.clip), value * op.scale));
+    return op.soft_cap ? soft_cap(value, op.soft_cap) : value;
   };
   const Index width = op.matrix.gated ? kPanelWidth / 2 : kPanelWidth;
   for (Index column = 0; column < width; column += kLanes) {
@@ -121,24 +122,24 @@ inline void run_block(const Linear& op, const Batch& batch, Index first_row, Ind
   finish_panel(op, batch, first_row, rows, panel, sums);
 }
 
-inline void run_lone_row(const Linear& op, const Batch& batch, Index first_panel) {
+inline void run_lone_row(const Linear& op, const Batch& batch, Index row, Index first_panel) {
   const Index count = std::min(lone_row::kPanels, op.matrix.panels - first_panel);
   if (count < lone_row::kPanels) {
-    for (Index i = 0; i < count; ++i) run_block(op, batch, 0, 1, first_panel + i);
+    for (Index i = 0; i < count; ++i) run_block(op, batch, row, 1, first_panel + i);
     return;
   }
   alignas(64) float sums[lone_row::kPanels * kPanelWidth];
   with_operands(op, first_panel, [&](const auto* weights, Index depth, const Rows& in) {
-    lone_row::multiply(in[0], weights, depth, sums);
+    lone_row::multiply(in[row], weights, depth, sums);
   });
-  for (Index i = 0; i < count; ++i) finish_panel(op, batch, 0, 1, first_panel + i, sums + i * kPanelWidth);
+  for (Index i = 0; i < count; ++i) finish_panel(op, batch, row, 1, first_panel + i, sums + i * kPanelWidth);
 }
 
 inline void run(const Linear& op, const Batch& batch, Team& team) {
   const Index rows = op.input.count(batch), blocks = ceil_div(rows, kBlockRows), panels = op.matrix.panels;
   if (op.rounded || (op.reduced && batch.adapter_runs)) prepare(op, batch, team);
   if (rows == 1 && panels >= lone_row::kPanels * team.size()) {  // with fewer, some threads would have no task
-    return team.share(ceil_div(panels, lone_row::kPanels), [&](Index task) { run_lone_row(op, batch, task * lone_row::kPanels); });
+    return team.share(ceil_div(panels, lone_row::kPanels), [&](Index task) { run_lone_row(op, batch, 0, task * lone_row::kPanels); });
   }
   team.share(blocks * panels, [&](Index task) {
     const Index block = task / panels;

@@ -38,6 +38,7 @@ inline void run(const Embed& op, const Batch& batch, Team& team) {
   for_each_row(op.out, batch, team, [&](Index row) {
     std::fill_n(op.out[row], op.out.width, 0.f);
     add_entry(op.tokens, batch.token_ids[row], op.out[row]);
+    for (Index k = 0; k < op.out.width; ++k) op.out[row][k] *= op.scale;
     if (op.positions.data) add_entry(op.positions, batch.positions[row], op.out[row]);
   });
 }
@@ -66,14 +67,18 @@ inline void normalise(const Norm& op, const float* __restrict in, float* __restr
 inline void run(const Norm& op, const Batch& batch, Team& team) {
   for_each_row(op.input, batch, team, [&](Index row) {
     for (Index column = 0; column < op.input.width; column += op.size) normalise(op, op.input[row] + column, op.out[row] + column);
+    if (op.residual) {
+      for (Index column = 0; column < op.input.width; ++column) op.out[row][column] += op.residual[row][column];
+    }
   });
 }
 
 inline void run(const Rotation& op, const Batch& batch, Team& team) {
   const Index pairs = op.out.width / 2;
   for_each_row(op.out, batch, team, [&](Index row) {
+    const float* frequencies = op.long_frequencies && batch.long_context[row] ? op.long_frequencies : op.frequencies;
     for (Index pair = 0; pair < pairs; ++pair) {
-      const float angle = batch.positions[row] * op.frequencies[pair];
+      const float angle = batch.positions[row] * frequencies[pair];
       op.out[row][pair] = std::cos(angle) * op.scale;
       op.out[row][pairs + pair] = std::sin(angle) * op.scale;
     }

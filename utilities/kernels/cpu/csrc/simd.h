@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "abi.h"
@@ -59,9 +60,12 @@ inline float widen(Bf16 value) {
 }
 
 inline void narrow(float value, float& to) { to = value; }
+// A value beyond fp16's range becomes NaN, which reaches the logits and fails its request. Clamping it, or an infinite key
+// whose weight is zero, would give a wrong answer in silence.
 inline void narrow(float value, Fp16& to) {
-  constexpr float kLargest = 65504;  // saturate: an infinity would turn a masked key's zero weight into NaN
-  to.bits = _cvtss_sh(std::clamp(value, -kLargest, kLargest), _MM_FROUND_TO_NEAREST_INT);
+  constexpr float kLargest = 65504;
+  constexpr uint16_t kNan = 0x7e00;
+  to.bits = std::abs(value) <= kLargest ? _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT) : kNan;
 }
 
 inline Vec splat(float value) { return INTRINSIC(set1_ps)(value); }

@@ -2,24 +2,27 @@
 #include <omp.h>
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
 
 namespace {
 
 // How often an instruction may call `Team::share`, which traps if a step has used up its counters.
-constexpr Index kMaxLoopsPerInstruction = 2;
+constexpr Index kMaxLoopsPerInstruction = 7;
 
 template <class Op>
 const Op& as(const Instruction& instruction) {
   return *static_cast<const Op*>(instruction.arguments);
 }
 
-void execute(const Instruction& instruction, const Batch& batch, const std::vector<attention::Span>& spans, Team& team) {
+void execute(const Instruction& instruction, const Batch& batch, const std::vector<attention::Span>& spans,
+             experts::Grouping& grouping, Team& team) {
   switch (instruction.kind) {
     case Kind::embed: return rowwise::run(as<Embed>(instruction), batch, team);
     case Kind::norm: return rowwise::run(as<Norm>(instruction), batch, team);
     case Kind::linear: return linear::run(as<Linear>(instruction), batch, team);
+    case Kind::experts: return experts::run(as<Experts>(instruction), batch, grouping, team);
     case Kind::rotation: return rowwise::run(as<Rotation>(instruction), batch, team);
     case Kind::attention: return attention::run(as<Attention>(instruction), spans, team);
     case Kind::keep_sampled: return rowwise::run(as<KeepSampled>(instruction), batch, team);
@@ -31,10 +34,11 @@ void execute(const Instruction& instruction, const Batch& batch, const std::vect
 extern "C" __attribute__((visibility("default")))
 void run_step(const Instruction* program, Index length, const Batch* batch, Index threads) {
   const auto spans = attention::cut_into_spans(*batch);
+  std::vector<experts::Grouping> groupings(length);  // empty, but for the instructions that are experts
   auto counters = Team::counters_for(length * kMaxLoopsPerInstruction, threads);
 #pragma omp parallel num_threads(threads)
   {
     Team team(counters, omp_get_thread_num(), omp_get_num_threads());
-    for (Index i = 0; i < length; ++i) execute(program[i], *batch, spans, team);
+    for (Index i = 0; i < length; ++i) execute(program[i], *batch, spans, groupings[i], team);
   }
 }

@@ -17,6 +17,7 @@ struct alignas(64) Counter {
 };
 
 // One thread's place in the team. Every member must make the same sequence of `share` calls.
+// A member may be many loops behind, so outside a task it must read nothing that a later loop overwrites.
 class Team {
  public:
   // Per loop: one counter of finished tasks, then one of claimed tasks for each member.

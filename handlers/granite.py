@@ -1,0 +1,45 @@
+"""Granite and Granite MoE: Llama's decoder, with constant multipliers on its parts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from transformers import GraniteConfig, GraniteMoeConfig
+
+from handlers.llama import LAYER, llama_spec
+from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
+from utilities.kernels.interface import Routing
+from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec
+
+CONFIGS = {"granite": GraniteConfig, "granitemoe": GraniteMoeConfig}
+MOE = LAYER + "block_sparse_moe."
+
+
+class GraniteService(TextGenerationService):
+    model_types = tuple(CONFIGS)
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
+
+        def with_scale(layer: LayerSpec) -> LayerSpec:
+            return replace(layer, attention=replace(layer.attention, scale=config.attention_multiplier))
+
+        spec = replace(
+            llama_spec(config).map_layers(with_scale),
+            embedding_scale=config.embedding_multiplier,
+            residual_scale=config.residual_multiplier,
+            logit_scale=1 / config.logits_scaling,
+        )
+        if config.model_type == "granite":
+            return spec
+        return spec.with_experts(
+            ExpertsSpec(
+                Routing(config.num_local_experts, config.num_experts_per_tok),
+                mlp_size=config.intermediate_size,
+                router=MOE + "router.layer.weight",
+                gate=None,
+                up=MOE + "input_linear.weight",
+                down=MOE + "output_linear.weight",
+            )
+        )

@@ -1,0 +1,34 @@
+"""Mixtral: Mistral's decoder, with a mixture of experts in every layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from transformers import MixtralConfig
+
+from handlers.llama import LAYER, llama_spec
+from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
+from utilities.kernels.interface import Routing
+from utilities.model.spec import DecoderSpec, ExpertsSpec
+from utilities.text.chat_templates import LLAMA_2
+
+MOE = LAYER + "block_sparse_moe."
+
+
+class MixtralService(TextGenerationService):
+    model_types = ("mixtral",)
+    chat_format = LLAMA_2
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = MixtralConfig(**checkpoint.config)
+        experts = ExpertsSpec(
+            Routing(config.num_local_experts, config.num_experts_per_tok),
+            mlp_size=config.intermediate_size,
+            router=MOE + "gate.weight",
+            gate=MOE + "experts.{}.w1.weight",
+            up=MOE + "experts.{}.w3.weight",
+            down=MOE + "experts.{}.w2.weight",
+        )
+        spec = replace(llama_spec(config, has_window=True), qkv_bias=False, attention_output_bias=False)
+        return spec.with_experts(experts)

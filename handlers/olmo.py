@@ -1,0 +1,36 @@
+"""OLMo 2 and OLMoE: Llama's decoder, with a norm across all the heads' queries and another across their keys."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from transformers import Olmo2Config, OlmoeConfig
+
+from handlers.llama import LAYER, NAMES, QK_NORMS, llama_experts, llama_spec
+from handlers.service import TextGenerationService
+from utilities.checkpoint.reader import Checkpoint
+from utilities.kernels.interface import Routing
+from utilities.model.spec import DecoderSpec, require_defaults
+
+OLMOE_NAMES = replace(NAMES, qk_norms=QK_NORMS)
+# OLMo 2 normalises each block's result instead of its input.
+OLMO_2_NAMES = replace(
+    OLMOE_NAMES,
+    attention_norm=None,
+    attention_output_norm=LAYER + "post_attention_layernorm",
+    mlp_norm=None,
+    mlp_output_norm=LAYER + "post_feedforward_layernorm",
+)
+
+
+class OlmoService(TextGenerationService):
+    model_types = ("olmo2", "olmoe")
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        if checkpoint.config["model_type"] == "olmo2":
+            return replace(llama_spec(Olmo2Config(**checkpoint.config)), names=OLMO_2_NAMES, mlp_bias=False)
+        config = OlmoeConfig(**checkpoint.config)
+        require_defaults(config, clip_qkv=None)  # it clips after the norms, and our decoder before them
+        routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+        spec = replace(llama_spec(config), names=OLMOE_NAMES)
+        return spec.with_experts(llama_experts(routing, config.intermediate_size))

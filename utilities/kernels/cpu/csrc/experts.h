@@ -1,0 +1,131 @@
+// A mixture of experts: route each row, run each chosen expert once on all of its rows, and add up each row's results.
+//
+// An expert that no row chose is never read. The experts' matrices use the kernels of linear.h, and a row's results are
+// added in the order of its own choices, so it does not depend on the rows beside it.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "linear.h"
+#include "rowwise.h"
+
+namespace experts {
+
+// One of the top_k experts that a row chose. They are kept, row by row, in `op.choices`.
+struct __attribute__((may_alias)) Choice {
+  int32_t expert;
+  float weight;
+};
+
+inline Choice* choices_of(const Experts& op, Index row) { return reinterpret_cast<Choice*>(op.choices[row]); }
+
+// Chooses a row's top_k experts, best first, and weighs each by its softmax probability. It overwrites the logits.
+inline void route(const Experts& op, Index row) {
+  float *logits = op.router_logits[row], *end = logits + op.router_logits.width;
+  const float peak = *std::max_element(logits, end);
+  float all = 0, chosen = 0;
+  for (const float* logit = logits; logit < end; ++logit) all += std::exp(*logit - peak);
+  Choice* choices = choices_of(op, row);
+  for (Index k = 0; k < op.top_k; ++k) {
+    float* best = std::max_element(logits, end);
+    choices[k] = {int32_t(best - logits), std::exp(*best - peak)};
+    chosen += choices[k].weight;
+    *best = -std::numeric_limits<float>::infinity();
+  }
+  for (Index k = 0; k < op.top_k; ++k) choices[k].weight /= op.renormalize ? chosen : all;
+}
+
+// Some consecutive rows of the sorted buffers, all for one expert.
+struct Block {
+  Index expert, first_row, rows;
+};
+
+// One layer's choices, sorted by expert. It lasts the whole step, because a thread that has fallen behind still reads it
+// to learn how many tasks each loop had.
+struct Grouping {
+  std::vector<Index> sorted_rows;  // [rows, top_k]: each choice's row in the sorted buffers
+  std::vector<Block> blocks;
+
+  void sort(const Experts& op, Index rows) {
+    const Index count = op.router_logits.width;
+    std::vector<Index> next_row(count + 1);  // by expert
+    for (Index row = 0; row < rows; ++row) {
+      for (Index k = 0; k < op.top_k; ++k) ++next_row[choices_of(op, row)[k].expert + 1];
+    }
+    std::partial_sum(next_row.begin(), next_row.end(), next_row.begin());
+
+    for (Index expert = 0; expert < count; ++expert) {
+      const Index first = next_row[expert], length = next_row[expert + 1] - first;
+      const Index parts = ceil_div(length, linear::kBlockRows);
+      for (Index part = 0; part < parts; ++part) {
+        const Index begin = length * part / parts, end = length * (part + 1) / parts;
+        blocks.push_back({expert, first + begin, end - begin});
+      }
+    }
+
+    sorted_rows.reserve(rows * op.top_k);
+    for (Index row = 0; row < rows; ++row) {
+      for (Index k = 0; k < op.top_k; ++k) sorted_rows.push_back(next_row[choices_of(op, row)[k].expert]++);
+    }
+  }
+};
+
+// Multiplies each block of `input` by its expert's matrix. A task is one block and a few neighbouring panels.
+inline void multiply_blocks(const Experts& op, const Batch& batch, Team& team, const std::vector<Block>& blocks,
+                            const Matrix* matrices, const Rows& input, const Rows& out, Activation activation) {
+  const Index panels = matrices[0].panels, tasks_per_block = ceil_div(panels, lone_row::kPanels);
+  team.share(blocks.size() * tasks_per_block, [&](Index task) {
+    const Block& block = blocks[task / tasks_per_block];
+    Linear layer{};
+    layer.input = input, layer.out = out, layer.rounded = op.rounded;
+    layer.matrix = matrices[block.expert];
+    layer.activation = activation, layer.scale = 1, layer.clip = std::numeric_limits<float>::infinity();
+
+    const Index first_panel = task % tasks_per_block * lone_row::kPanels;
+    if (block.rows == 1) return linear::run_lone_row(layer, batch, block.first_row, first_panel);
+    for (Index panel = first_panel; panel < std::min(first_panel + lone_row::kPanels, panels); ++panel) {
+      linear::run_block(layer, batch, block.first_row, block.rows, panel);
+    }
+  });
+}
+
+// out = residual + scale * the weighted sum of a row's results
+inline void combine(const Experts& op, Index row, const Index* sorted_rows) {
+  const Choice* choices = choices_of(op, row);
+  for (Index column = 0; column < op.out.width; column += kLanes) {
+    Vec sum{};
+    for (Index k = 0; k < op.top_k; ++k) sum = fma(splat(choices[k].weight), load(op.sorted[sorted_rows[k]] + column), sum);
+    sum *= op.scale;
+    if (op.residual) sum += load(op.residual[row] + column);
+    store(op.out[row] + column, sum);
+  }
+}
+
+inline void run(const Experts& op, const Batch& batch, Grouping& grouping, Team& team) {
+  rowwise::for_each_row(op.input, batch, team, [&](Index row) { route(op, row); });
+  team.share(1, [&](Index) { grouping.sort(op, op.input.count(batch)); });
+  const auto sorted_rows = [&](Index row) { return &grouping.sorted_rows[row * op.top_k]; };
+  const auto for_each_choice = [&](auto body) {
+    rowwise::for_each_row(op.input, batch, team, [&](Index row) {
+      for (Index k = 0; k < op.top_k; ++k) body(row, sorted_rows(row)[k]);
+    });
+  };
+
+  for_each_choice([&](Index row, Index sorted_row) {
+    if (op.rounded) integer::round_row(op.input[row], op.input.width, op.rounded[sorted_row]);
+    else std::copy_n(op.input[row], op.input.width, op.sorted[sorted_row]);
+  });
+  multiply_blocks(op, batch, team, grouping.blocks, op.up, op.sorted, op.hidden, op.activation);
+  if (op.rounded) {
+    for_each_choice([&](Index, Index sorted_row) {
+      integer::round_row(op.hidden[sorted_row], op.hidden.width, op.rounded[sorted_row]);
+    });
+  }
+  multiply_blocks(op, batch, team, grouping.blocks, op.down, op.hidden, op.sorted, Activation::none);
+  rowwise::for_each_row(op.input, batch, team, [&](Index row) { combine(op, row, sorted_rows(row)); });
+}
+
+}  // namespace experts
