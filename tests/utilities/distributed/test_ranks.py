@@ -144,7 +144,7 @@ def test_degrees_that_cannot_be_are_refused(tmp_path, monkeypatch):
     with pytest.raises(LoadError, match=r"\[x, y, 1\]"):
         Settings.from_properties({"tp_dimensions": "[2, 1, 2]"})
     with pytest.raises(LoadError, match="device_map"):
-        load(write_model(tmp_path, llama_config(model_type="mixtral")), tensor_parallel_degree=2)
+        load(write_model(tmp_path, llama_config(model_type="stablelm")), tensor_parallel_degree=2)
     for name, value in MPI.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(LoadError, match="the launcher made 8"):

@@ -174,7 +174,7 @@ def test_an_adapter_of_another_size_or_for_the_fallback_is_refused(tmp_path, fol
     with pytest.raises(LoadError, match=r"for a layer of \[72, 100\], but this model's is \[72, 60\]"):
         load(write_llama(tmp_path / "narrow", intermediate_size=60), adapters=folders)
     with pytest.raises(LoadError, match="runs on transformers"):
-        load(write_model(tmp_path / "moe", llama_config(model_type="mixtral")), adapters=folders)
+        load(write_model(tmp_path / "other", llama_config(model_type="stablelm")), adapters=folders)
 
 
 def test_the_adapters_folder_is_registered_and_a_bad_one_fails_alone(tmp_path, base, folders):
