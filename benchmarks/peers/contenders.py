@@ -63,7 +63,7 @@ def llama_cpp(setup: Setup, precision: str) -> Iterator[Run]:
     """Run llama-server on the checkpoint, converted to GGUF in this precision."""
     port = free_port()
     command = [
-        installation.llama_server(),
+        installation.llama_program("llama-server"),
         *("--model", installation.gguf_weights(setup.checkpoint, precision)),
         *("--host", LOOPBACK, "--port", port, "--offline", "--no-ui"),
         *("--threads", setup.threads, "--threads-batch", setup.threads),

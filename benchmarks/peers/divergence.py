@@ -67,7 +67,7 @@ def engine_logits(checkpoint: Path, passages: Passages, **options: str) -> torch
 def llama_cpp_logits(checkpoint: Path, passages: Passages, precision: str) -> torch.Tensor:
     """Return llama.cpp's logits at every position, computed by the same libraries that its server uses."""
     variables = {
-        "LLAMA_CPP_LIB_PATH": str(installation.llama_server().parent),
+        "LLAMA_CPP_LIB_PATH": str(installation.llama_program("llama-server").parent),
         "PYTHONPATH": str(installation.LLAMA_CPP_PYTHON),
     }
     command = (installation.python(), "-m", "benchmarks.peers.llama_logits")

@@ -80,17 +80,17 @@ def llama_cpp_source() -> Path:
     return LLAMA_CPP_PYTHON / "vendor" / "llama.cpp"
 
 
-def llama_server() -> Path:
-    """Return the path of llama-server, building it first if necessary. Its shared libraries are in the same folder."""
+def llama_program(name: str) -> Path:
+    """Return the path of one of llama.cpp's programs, building it first if necessary. Its libraries lie beside it."""
     build = LLAMA_CPP_PYTHON / "build"
-    server = build / "bin" / "llama-server"
-    if not server.is_file():
+    program = build / "bin" / name
+    if not program.is_file():
         cmake = python().with_name("cmake")
         source = llama_cpp_source()
-        logger.info("Building llama.cpp, which takes several minutes ...")
+        logger.info("Building %s, which takes several minutes ...", name)
         run(cmake, "-S", source, "-B", build, "-G", "Ninja", *LLAMA_CPP_BUILD_OPTIONS)
-        run(cmake, "--build", build, "--target", server.name, "--parallel", str(usable_cores()))
-    return server
+        run(cmake, "--build", build, "--target", name, "--parallel", str(usable_cores()))
+    return program
 
 
 def gguf_weights(checkpoint: Path, precision: str) -> Path:
