@@ -17,10 +17,10 @@ from triton.compiler import ASTSource
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
-from utilities.kernels.interface import Attention, Rope
+from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.model.loading import assemble_decoder
 from utilities.model.parameters import tensor_shapes
-from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
+from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames
 from utilities.quantization.int8 import INT8
 
 POINTERS = {
@@ -45,11 +45,16 @@ def mpt(heads, head_dim, **changes):
     return decoder(Attention(heads, heads, head_dim, head_dim**-0.5, slopes=torch.ones(heads)), **changes)
 
 
-def llama(heads, kv_heads, head_dim, mlp_size, window=None, activation="silu"):
-    attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window)
+def llama(heads, kv_heads, head_dim, mlp_size, window=None, activation="silu", soft_cap=None):
+    attention = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, soft_cap=soft_cap)
     names = replace(NAMES, mlp_gate="{}.gate")
     rope = Rope(torch.ones(head_dim // 2))
     return decoder(attention, rope, names=names, mlp_size=mlp_size, rms_norm=True, activation=activation)
+
+
+def mixture(spec, experts, top_k):
+    names = {"router": "{}.router", "gate": None, "up": "{}.experts.up", "down": "{}.experts.down"}
+    return spec.with_experts(ExpertsSpec(Routing(experts, top_k), spec.mlp_size, **names))
 
 
 class Model(NamedTuple):
@@ -64,11 +69,12 @@ MODELS = [
     Model(
         mpt(32, 80, norm_bias=True, names=replace(NAMES, qk_norms=("{}.q", "{}.k"))), torch.float16
     ),  # replit's heads
-    Model(llama(32, 8, 128, 14336), torch.bfloat16),  # Llama-3-8B
+    Model(mixture(llama(32, 8, 128, 14336), experts=8, top_k=2), torch.bfloat16),  # Mixtral, with Llama 3's attention
     Model(llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
     Model(llama(9, 3, 64, 1536), torch.bfloat16, INT8),  # SmolLM2-135M
+    Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, INT8),  # Granite's experts
     Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
-    Model(llama(16, 8, 256, 14336, activation="gelu_tanh"), torch.bfloat16),  # the largest head
+    Model(llama(16, 8, 256, 14336, activation="gelu_tanh", soft_cap=50.0), torch.bfloat16),  # Gemma 2
 ]
 
 

@@ -79,6 +79,8 @@ class Footprint:
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
         activation_width = 6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size
+        if spec.experts:  # a token has a row for each expert that it goes to
+            activation_width += spec.experts.routing.top_k * (3 * spec.experts.mlp_size + 3 * spec.hidden_size)
         return cls(
             device=backend.device,
             positions=spec.max_positions,

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import driving
 from tests.support.adapters import in_peft, write_adapter
-from tests.support.checkpoints import GPT_SIZES, llama_config, write_llama, write_model, write_mpt
+from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, llama_config, write_llama, write_model, write_mpt
 from tests.support.driving import ask, chunks_for, divergence, generate, load, random_prompt, token_ids, trace
 from utilities.errors import LoadError
 from utilities.types import ADAPTER_HEADER, RawRequest
@@ -44,6 +44,18 @@ def test_a_batch_of_several_adapters_and_the_base_matches_peft(tmp_path, any_bac
         errors = {other: divergence(oracle(tokens[:-1])[-3:], logits) for other, oracle in oracles.items()}
         assert errors.pop(name) < 1e-8
         assert min(errors.values()) > 1e-5
+
+
+@pytest.mark.parametrize("family", LLAMA_DESCENDANTS)
+def test_llamas_descendants_match_peft_on_their_dense_layers(tmp_path, backend, family):
+    config = LLAMA_DESCENDANTS[family]
+    base = write_model(tmp_path / "base", config)
+    dense_modules = r".*self_attn\.\w+_proj" if "num_experts_per_tok" in config else "all-linear"
+    adapter = write_adapter(tmp_path / "adapter", base, target_modules=dense_modules)
+    service = load(base, dtype="fp32", adapters={"a": adapter}, attention_backend=backend)
+    ((tokens, logits),) = trace(service, PROMPTS[:1], 3, ["a"])
+    assert divergence(in_peft(adapter, base)(tokens[:-1])[-3:], logits) < 1e-8
+    assert divergence(driving.in_transformers(base)(tokens[:-1])[-3:], logits) > 1e-5
 
 
 @pytest.fixture(scope="module")

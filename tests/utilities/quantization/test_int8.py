@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import in_peft, write_adapter
-from tests.support.checkpoints import GPT_SIZES, write_llama, write_model, write_mpt
+from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
 from utilities.engine.kv_cache import pages_for
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
@@ -36,8 +36,9 @@ def round_the_checkpoint(folder):
     """To values that int8 holds exactly, so that only the kernels' own error is left."""
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
-        if tensor.ndim == 2:
-            tensors[name] = INT8.quantize(Projection(tensor), tensor.device).dense_weight(torch.float32)
+        if tensor.ndim > 1:
+            rows = Projection(tensor.flatten(0, -2))  # stacked experts have three dimensions
+            tensors[name] = INT8.quantize(rows, tensor.device).dense_weight(torch.float32).reshape(tensor.shape)
     save_file(
         {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
     )
@@ -51,6 +52,14 @@ def test_the_kernels_add_next_to_nothing_to_the_rounding_with_an_adapter_or_with
     oracles = [in_transformers(base), in_peft(adapter, base)]
     for oracle, (tokens, logits) in zip(oracles, trace(service, PROMPTS, 3, [None, "a"]), strict=True):
         assert divergence(oracle(tokens[:-1])[-3:], logits) < 1e-6
+
+
+@pytest.mark.parametrize("family", LLAMA_DESCENDANTS)
+def test_the_kernels_add_next_to_nothing_in_llamas_descendants(tmp_path, backend, family):
+    folder = round_the_checkpoint(write_model(tmp_path, LLAMA_DESCENDANTS[family]))
+    service = load(folder, dtype="fp32", quantize="int8", attention_backend=backend)
+    assert service.weight_format is INT8
+    assert divergence_from(in_transformers(folder), service, PROMPTS, new_tokens=3) < 1e-6
 
 
 @pytest.mark.parametrize("family", ["mpt", "gpt2"])
