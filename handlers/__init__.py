@@ -12,10 +12,28 @@ if TYPE_CHECKING:
     from handlers.dataset_map.server import InferenceServer
     from handlers.hosts.djl import create_handle
     from handlers.hosts.llm import LLM
+    from handlers.llama import llama_spec
     from handlers.service import TextGenerationService
     from utilities.hooks import input_formatter, output_formatter
+    from utilities.kernels.interface import Attention
+    from utilities.model.positions import rope_from_config
+    from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, unsupported
 
-__all__ = ["LLM", "InferenceServer", "TextGenerationService", "create_handle", "input_formatter", "output_formatter"]
+__all__ = [
+    "LLM",
+    "Attention",
+    "DecoderSpec",
+    "InferenceServer",
+    "LayerSpec",
+    "TextGenerationService",
+    "WeightNames",
+    "create_handle",
+    "input_formatter",
+    "llama_spec",
+    "output_formatter",
+    "rope_from_config",
+    "unsupported",
+]
 
 _MODULES = {
     "InferenceServer": "handlers.dataset_map.server",
@@ -24,6 +42,14 @@ _MODULES = {
     "create_handle": "handlers.hosts.djl",
     "input_formatter": "utilities.hooks",
     "output_formatter": "utilities.hooks",
+    # For a user's own model family.
+    "Attention": "utilities.kernels.interface",
+    "DecoderSpec": "utilities.model.spec",
+    "LayerSpec": "utilities.model.spec",
+    "WeightNames": "utilities.model.spec",
+    "llama_spec": "handlers.llama",
+    "rope_from_config": "utilities.model.positions",
+    "unsupported": "utilities.model.spec",
 }
 
 

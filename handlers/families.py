@@ -1,13 +1,14 @@
 """Choose the service for a checkpoint by its `model_type`.
 
 A family is a module of this package that has a `TextGenerationService` subclass with `model_types`. It is found
-without being registered.
+without being registered. A user's own family is a file anywhere, which `option.family` names.
 """
 
 from __future__ import annotations
 
 import inspect
 import pkgutil
+import runpy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -62,6 +63,9 @@ def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
     if not isinstance(model_type, str):
         raise LoadError(f"{settings.model}: config.json should name a model_type, got {model_type!r}")
 
+    if settings.family:
+        return _users_service_class(settings.path(settings.family), model_type)()
+
     service_classes, broken_families = import_families()
     if model_type in service_classes:
         return service_classes[model_type]()
@@ -85,11 +89,29 @@ def import_families() -> tuple[dict[str, type[TextGenerationService]], list[Brok
         except Exception as error:
             broken_families.append(BrokenFamily(module_name, _read_source(module_name), error))
             continue
-        for _, member in inspect.getmembers(module, inspect.isclass):
-            if issubclass(member, TextGenerationService):
-                own_model_types = vars(member).get("model_types", ())  # not those that it inherits
-                service_classes |= dict.fromkeys(own_model_types, member)
+        service_classes |= _service_classes_in(vars(module))
     return service_classes, broken_families
+
+
+def _users_service_class(file: Path, model_type: str) -> type[TextGenerationService]:
+    """Run the file that `option.family` names, and return its service class for this `model_type`."""
+    try:
+        namespace = runpy.run_path(str(file))
+    except Exception as error:
+        raise LoadError(f"option.family: {file} cannot be loaded: {type(error).__name__}: {error}") from error
+    service_classes = _service_classes_in(namespace)
+    if model_type not in service_classes:
+        raise LoadError(f"option.family: {file} has no service whose model_types include {model_type!r}")
+    return service_classes[model_type]
+
+
+def _service_classes_in(namespace: Mapping[str, Any]) -> dict[str, type[TextGenerationService]]:
+    """Return a module's service class for each `model_type`. A later class wins, as over the one that it imports."""
+    service_classes: dict[str, type[TextGenerationService]] = {}
+    for member in namespace.values():
+        if inspect.isclass(member) and issubclass(member, TextGenerationService):
+            service_classes |= dict.fromkeys(member.model_types, member)
+    return service_classes
 
 
 def _family_module_names() -> list[str]:

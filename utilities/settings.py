@@ -35,7 +35,7 @@ DJL_KEYS = frozenset(
     """.split()
 )
 # Options whose value is a file or a folder.
-PATH_OPTIONS = ("flash_attn_wheel_dir", "formatters", "offload_folder")
+PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
 # LMI options that we do not implement, each with the value that asks for nothing and so needs no warning.
 NEUTRAL_VALUES = {
     "pipeline_parallel_degree": "1",
@@ -90,6 +90,7 @@ class Settings(BaseModel):
     return_full_text: bool = False
     served_model_name: str | None = None
     formatters: str | None = None
+    family: str | None = None
 
     # DJL supplies these.
     model_dir: str | None = None

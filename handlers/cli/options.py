@@ -23,7 +23,8 @@ from utilities.settings import PATH_OPTIONS, Settings, is_djl_option
 logger = logging.getLogger(__name__)
 
 PROPERTIES_FILES = ("serving.properties", "code/serving.properties")  # where the kinds of package keep theirs
-OPTIONS_THAT_RUN_CODE = ("formatters", "model_dir", "trust_remote_code")  # a model_dir's model.py is imported
+# model_dir is among them because its model.py is imported.
+OPTIONS_THAT_RUN_CODE = ("family", "formatters", "model_dir", "trust_remote_code")
 
 
 def gather_properties(

@@ -29,7 +29,8 @@ from utilities.text.tokenizer import load_tokenizer
 logger = logging.getLogger(__name__)
 
 # These options point at files on this machine, or on the Hub. In a package those files have fixed places.
-LOCAL_OPTIONS = ("adapters", "base_model", "checkpoint", "flash_attn_wheel_dir", "formatters", "model_id", "revision")
+CODE_OPTIONS = ("family", "formatters")
+LOCAL_OPTIONS = (*CODE_OPTIONS, "adapters", "base_model", "checkpoint", "flash_attn_wheel_dir", "model_id", "revision")
 CODE_SUFFIXES = (".py", ".h", ".cpp")
 
 
@@ -49,9 +50,10 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
     contents |= _adapter_files(checkpoint.folder, settings, spec)
     for wheel in _flash_attn_wheels(settings, flash_wheels):
         contents[f"{target.code_prefix}{WHEEL_FOLDER}/{wheel.name}"] = wheel
-    if settings.formatters:
-        options["formatters"] = f"{target.code_prefix}formatters.py"
-        contents[options["formatters"]] = Path(settings.formatters)
+    for option in CODE_OPTIONS:
+        if python_file := getattr(settings, option):
+            options[option] = f"{target.code_prefix}{option}.py"
+            contents[options[option]] = Path(python_file)
     for name, source_code in target.entry_points.items():
         contents[name] = source_code.encode() if source_code else shipped_file("model.py")
     properties_file = "serving.properties" if target.runs_djl else f"{target.code_prefix}serving.properties"

@@ -1,11 +1,16 @@
-"""A family file that cannot be imported affects only its own checkpoints."""
+"""A family file that cannot be imported affects only its own checkpoints, and a user can add one of their own."""
+
+import re
 
 import pytest
 
 import handlers
 from handlers.mpt import MptService
+from handlers.packaging.contents import list_contents
+from handlers.packaging.targets import TARGETS
 from tests.support.checkpoints import write_model
-from tests.support.driving import generate, load
+from tests.support.driving import divergence_from, generate, in_transformers, load, random_prompt
+from tests.support.tools import ROOT
 from utilities.errors import LoadError
 
 TOO_NEW = """
@@ -54,3 +59,40 @@ def test_a_private_module_is_not_imported(family_folder, tiny_mpt):
     (family_folder / "_script.py").write_text("open(__file__ + '.ran', 'w').close()")
     load(tiny_mpt)
     assert not (family_folder / "_script.py.ran").exists()
+
+
+@pytest.fixture
+def family_file(tmp_path):
+    """The manual's example, saved outside the package."""
+    section = (ROOT / "docs/python.md").read_text().split("## Adding a model family")[1]
+    file = tmp_path / "starcoder2.py"
+    file.write_text(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1])
+    return file
+
+
+@pytest.fixture
+def starcoder2(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = {"model_type": "starcoder2", "num_hidden_layers": 2, "sliding_window": 9, **sizes}
+    return write_model(tmp_path / "starcoder2", config)
+
+
+def test_a_users_family_runs_on_our_decoder_and_matches_transformers(family_file, starcoder2):
+    service = load(starcoder2, family=str(family_file), dtype="fp32")
+    assert service.spec is not None
+    assert divergence_from(in_transformers(starcoder2), service, [random_prompt(30)]) < 1e-8
+
+
+def test_a_users_family_travels_in_a_package(family_file, starcoder2):
+    for target in TARGETS.values():
+        contents = list_contents({"model_id": str(starcoder2), "family": str(family_file)}, target, [])
+        (properties,) = (text for name, text in contents.items() if name.endswith("serving.properties"))
+        assert contents[re.search(r"option\.family=(.*)", properties.decode())[1]] == family_file
+
+
+def test_a_family_file_that_does_not_fit_says_why(family_file, stablelm):
+    with pytest.raises(LoadError, match=r"option\.family.*no service whose model_types include 'stablelm'"):
+        load(stablelm, family=str(family_file))
+    family_file.write_text(TOO_NEW)
+    with pytest.raises(LoadError, match=r"option\.family.*cannot be loaded.*ConfigOfTheFuture"):
+        load(stablelm, family=str(family_file))
