@@ -33,18 +33,18 @@ NOT_FAMILIES = ("families", "generic", "service")
 class BrokenFamily:
     """A family whose module cannot be imported, typically because this transformers lacks its config class.
 
-    Only its source is left to say which checkpoints it is for.
+    So we search the text of its source to learn which checkpoints it is for.
     """
 
     module_name: str
     source: str
     error: Exception
 
-    def names(self, model_type: str) -> bool:
+    def source_mentions(self, model_type: str) -> bool:
         return f'"{model_type}"' in self.source or f"'{model_type}'" in self.source
 
     @property
-    def distrusts_transformers(self) -> bool:
+    def overrides_faithfulness_check(self) -> bool:
         """Whether the family knows of configs that transformers gets wrong."""
         return f"def {TextGenerationService.transformers_is_faithful.__name__}" in self.source
 
@@ -72,8 +72,8 @@ def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
 
     service = GenericService()
     for family in broken_families:
-        if family.names(model_type):
-            if family.distrusts_transformers:
+        if family.source_mentions(model_type):
+            if family.overrides_faithfulness_check:
                 raise LoadError(f"model_type {model_type!r} cannot be served: {family.reason}") from family.error
             service.fallback_reason = family.reason
     return service

@@ -35,7 +35,7 @@ class GptjService(TextGenerationService):
         layer = LayerSpec(Attention(heads, heads, head_dim, scale=head_dim**-0.5), rope)
         return DecoderSpec(
             names=NAMES,
-            layout=Layout(adjacent_pairs=True),
+            layout=Layout(interleaved_rope=True),
             vocab_size=config.vocab_size,
             hidden_size=config.n_embd,
             mlp_size=config.n_inner or 4 * config.n_embd,

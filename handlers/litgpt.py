@@ -63,7 +63,7 @@ class LitGptService(TextGenerationService):
         layer = LayerSpec(attention, _rope(config, int(config["rotary_percentage"] * head_dim)))
         return DecoderSpec(
             names=names,
-            layout=Layout(qkv_by_group=by_group, adjacent_pairs=config.get("rope_interleave", False)),
+            layout=Layout(qkv_by_group=by_group, interleaved_rope=config.get("rope_interleave", False)),
             vocab_size=_padded_vocab_size(config),
             hidden_size=hidden,
             mlp_size=config.get("intermediate_size") or 4 * hidden,

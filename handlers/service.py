@@ -242,7 +242,7 @@ class TextGenerationService(ABC):
         try:
             spec = self._checked_spec(checkpoint)
             if settings.places_layers:
-                raise UnsupportedError("option.device_map, max_memory and offload_folder work only there")
+                raise UnsupportedError("option.device_map, max_memory and offload_folder work only with transformers")
             return spec
         except UnsupportedError as reason:
             self._check_fallback(checkpoint, settings, reason)
@@ -254,7 +254,9 @@ class TextGenerationService(ABC):
         if not (runs_its_own_code or self.transformers_is_faithful(checkpoint)):
             raise LoadError(f"{reason}, and transformers cannot be trusted with this checkpoint") from None
         if settings.attention_backend not in ("auto", "torch"):
-            raise LoadError(f"option.attention_backend={settings.attention_backend} cannot be had: {reason}") from None
+            raise LoadError(
+                f"option.attention_backend={settings.attention_backend} is not available: {reason}"
+            ) from None
         # Under DJL, the degree is also how a worker gets the GPUs that device_map spreads the layers over.
         if resolve_degree(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
             raise LoadError(

@@ -38,15 +38,17 @@ class RequestError(Exception):
         self.status = status
 
 
-def as_request_error(error: Exception, may_quote_a_prompt: bool = True) -> RequestError:
-    """Return the error to send to a client. Anything unforeseen is our fault, so it is a 500, and is logged.
-
-    The log gets the exception's message only if the caller knows that it cannot quote a prompt.
-    """
+def as_request_error(error: Exception, summary: str = "A request failed") -> RequestError:
+    """Return the error to send to a client. Anything unforeseen is our fault, so it is a 500, and is logged."""
     if isinstance(error, RequestError):
         return error
-    log_failure("A request failed" if may_quote_a_prompt else f"A step failed ({one_line(error)})", error)
+    log_failure(summary, error)
     return RequestError(f"Internal error: {type(error).__name__}: {error}", 500)
+
+
+def as_step_error(error: Exception) -> RequestError:
+    """Return the error for the requests of a failed step. Its message is logged too, since it holds no prompt text."""
+    return as_request_error(error, summary=f"A step failed ({one_line(error)})")
 
 
 def log_failure(summary: str, error: BaseException) -> None:

@@ -69,7 +69,7 @@ def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> 
         base_settings = Settings(model_id=base, revision=revision, trust_remote_code=settings.trust_remote_code)
         return locate(base_settings, with_weights=with_weights)
     except LoadError as error:
-        raise LoadError(f"The adapter's base model cannot be had: {error}. {remedy}") from error
+        raise LoadError(f"The adapter's base model is not available: {error}. {remedy}") from error
 
 
 def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> None:

@@ -81,7 +81,7 @@ def _check_parameters(parsed: ParsedRequest, vocabulary: Vocabulary, is_encoder_
         raise RequestError(f"{parsed.grammar.field}: cannot be combined with num_beams or ignore_eos_token")
     if parsed.scores_prompts and (uses_beams or is_encoder_decoder):
         raise RequestError(
-            "The prompt's log-probabilities cannot be had with num_beams, or from an encoder-decoder model"
+            "The prompt's log-probabilities are not available with num_beams, or from an encoder-decoder model"
         )
 
 

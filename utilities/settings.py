@@ -34,9 +34,10 @@ DJL_KEYS = frozenset(
     pythonexecutable retry_threshold rolling_batch
     """.split()
 )
+QUANTIZE_VALUES = ("int8",)  # the names of WEIGHT_FORMATS, which cannot be imported without torch
 # Options whose value is a file or a folder.
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
-# LMI options that we do not implement, each with the value that asks for nothing and so needs no warning.
+# LMI options that we do not implement, with their no-op values. Any other value logs a warning.
 NEUTRAL_VALUES = {
     "pipeline_parallel_degree": "1",
     "task": "text-generation",
@@ -56,7 +57,7 @@ class Settings(BaseModel):
     load_format: Literal["auto", "dummy"] = "auto"
     trust_remote_code: bool = False
     dtype: str = "auto"
-    quantize: Literal["int8"] | None = None
+    quantize: str | None = None  # one of QUANTIZE_VALUES
     attention_backend: Literal["auto", "torch", "cpu", "triton", "flash_attn"] = "auto"
     num_threads: PositiveInt = Field(default_factory=default_threads, le=1024)
     max_model_len: int | None = Field(None, ge=2)
@@ -108,8 +109,9 @@ class Settings(BaseModel):
     @field_validator("quantize", mode="before")
     @classmethod
     def _ignore_other_quantization_methods(cls, value: str | None) -> str | None:
-        """Keep only int8. LMI's other methods do not stop a load, since they may only describe the checkpoint."""
-        return "int8" if str(value).lower() == "int8" else None
+        """Drop a method that we lack. LMI's others do not stop a load, since they may only describe the checkpoint."""
+        name = str(value).lower()
+        return name if name in QUANTIZE_VALUES else None
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
@@ -185,8 +187,11 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
         if asks_for_something and not is_known_option(key):
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
-        if key == "quantize" and str(value).strip().lower() not in ("", "none", "int8"):
-            logger.warning("option.quantize has no effect unless it is int8. A quantized checkpoint needs no option.")
+        if key == "quantize" and str(value).strip().lower() not in ("", "none", *QUANTIZE_VALUES):
+            values = " or ".join(QUANTIZE_VALUES)
+            logger.warning(
+                "option.quantize has no effect unless it is %s. A quantized checkpoint needs no option.", values
+            )
 
 
 def report_overridden_variables(properties: Mapping[str, Any]) -> None:

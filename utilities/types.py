@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from utilities.errors import RequestError
 
@@ -51,7 +51,10 @@ class Stopping:
 
 @dataclass(frozen=True, eq=False)
 class Beams:
-    """One beam search. The requests that share this object get its best results, in the order that they came."""
+    """The settings of one beam search, compared by identity.
+
+    Requests that hold the same instance share the search: the first gets the best beam, and the second the next best.
+    """
 
     width: int
     length_penalty: float = 1.0
@@ -92,7 +95,11 @@ class Token:
 
 @dataclass(frozen=True)
 class Generated:
-    """The event of one more token. Its text is what became safe to show, so the texts join to the whole output."""
+    """The event of one generated token.
+
+    `token.text` is the newly released text. It is empty while a partial character or a possible stop string is held
+    back, so the texts of all the tokens join to the whole output.
+    """
 
     request: Request
     token: Token
@@ -144,8 +151,9 @@ def wait_for_chunks(submit: Callable[[Send], Cancel]) -> Iterator[Chunk]:
     queue: SimpleQueue[Chunk] = SimpleQueue()
     cancel = submit(queue.put)
 
-    def read_chunks() -> Iterator[Chunk]:
+    def read_chunks() -> Iterator[Any]:
         try:
+            yield None  # Closing a generator that has not started would skip its `finally`.
             while True:
                 chunk = queue.get()
                 yield chunk
@@ -154,4 +162,6 @@ def wait_for_chunks(submit: Callable[[Send], Cancel]) -> Iterator[Chunk]:
         finally:
             cancel()
 
-    return read_chunks()
+    chunks = read_chunks()
+    next(chunks)
+    return chunks

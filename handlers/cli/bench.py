@@ -129,7 +129,7 @@ def _print_levels(title: str, levels: Iterable[ConcurrencyReport]) -> None:
 
 def _bench_model(model: str, options: Sequence[str] | None, rounds: int, as_json: bool) -> None:
     """Compare our engine with transformers on the model, and print the report."""
-    # As the first -o, these beat a stored serving.properties and lose to the user's own.
+    # These defaults override a stored serving.properties, and the user's own -o overrides them.
     defaults = [f"{key}={value}" for key, value in NO_SHORTCUTS.items()]
     properties = gather_properties(model, [*defaults, *(options or ())])
     report = compare(properties, rounds, console.print, configure_logging)

@@ -17,7 +17,7 @@ Adapters = Annotated[
 ]
 Options = Annotated[
     list[str] | None,
-    typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option. key of serving.properties. Repeatable."),
+    typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option, such as dtype=bf16. Repeatable."),
 ]
 
 REQUEST_LOGGER = "utilities.monitoring"

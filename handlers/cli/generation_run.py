@@ -127,11 +127,12 @@ class GenerationRun:
 
     def _parse(self, record: PromptRecord, adapter: str, stream: bool = False) -> ParsedRequest:
         body = {**self._parameters, "adapters": adapter, "stream": stream}
-        if self._skips_template and "messages" not in record:
+        if "messages" in record:
+            body["messages"] = self._system_messages + record["messages"]
+        elif self._skips_template:
             body["prompt"] = record["prompt"]
         else:
-            messages = record.get("messages") or [{"role": "user", "content": record.get("prompt")}]
-            body["messages"] = self._system_messages + messages
+            body["messages"] = [*self._system_messages, {"role": "user", "content": record["prompt"]}]
         return llm.parse_in_process(self._service, body)
 
     def _print_text(self, record: PromptRecord, results: Sequence[Result]) -> None:

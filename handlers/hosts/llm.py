@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 Messages = Sequence[Mapping[str, Any]]
 
 DEFAULT_NEW_TOKENS = 256
-# The caller is the only client, so there is nobody to turn away and nobody who can leave unnoticed.
+# The caller is the only client, so it needs no queue limit and no request timeout.
 UNLIMITED = {"max_queued_requests": 10**9, "request_timeout": 10**9}
 
 

@@ -64,7 +64,8 @@ def format_properties(options: Mapping[str, str], for_djl: bool = True) -> str:
     rolling_batch = options.get("rolling_batch", "disable") != "disable"
     dynamic_batch = options.get("batch_size", "1") != "1"
     if rolling_batch or dynamic_batch:
-        options.setdefault("async_mode", "false")  # asking for another mode is enough to leave the default one
+        # The shipped file turns async mode on, which conflicts with rolling and dynamic batching.
+        options.setdefault("async_mode", "false")
     defaults = shipped_file("serving.properties").read_text() if for_djl else ""
     properties = javaproperties.PropertiesFile.loads(defaults)
     properties.update({_key_in_file(key): value for key, value in sorted(options.items())})

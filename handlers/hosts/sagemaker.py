@@ -83,7 +83,7 @@ def _count_workers() -> int:
 
 def _parse_for_toolkit(model_info: ModelInfo, wire_format: Format, body: Body) -> ParsedRequest:
     """Parse a body with this host's defaults for chat, and refuse a stream."""
-    if wire_format is CHAT and isinstance(body, dict) and not body.get("num_beams"):
+    if wire_format is CHAT and isinstance(body, dict) and body.get("num_beams") in (None, 1):
         body = body | {key: value for key, value in CHAT_SAMPLING.items() if body.get(key) is None}
     parsed = wire_format.parse(body, model_info, "invocations")
     if parsed.streams:

@@ -75,7 +75,7 @@ def test_sampling_on_the_device_gives_the_hosts_tokens(crowded):
 def test_a_wrong_kernel_fails_the_self_check(models, load_on_gpu, gpu, no_flash_attn, monkeypatch, caplog):
     activate = rowwise.activate
     monkeypatch.setattr(rowwise, "activate", lambda x, _, gated: activate(x, "relu", gated))
-    with pytest.raises(LoadError, match=r"attention_backend=triton cannot be had.*self-check"):
+    with pytest.raises(LoadError, match=r"attention_backend=triton is not available.*self-check"):
         load_on_gpu(models["llama"][0], attention_backend="triton")
     monkeypatch.setattr(backend_selection, "find_gpu", lambda _: gpu)
     assert load_on_gpu(models["llama"][0], device_id=0).backend.description.startswith("torch")

@@ -91,5 +91,5 @@ def test_no_wheel_is_one_line_with_the_name_that_would_fit(tmp_path, tiny_mpt, l
 
 
 def test_forcing_it_fails_when_it_cannot_be_had(tmp_path, tiny_mpt, load_automatically):
-    with pytest.raises(LoadError, match=r"attention_backend=flash_attn cannot be had.*no wheel"):
+    with pytest.raises(LoadError, match=r"attention_backend=flash_attn is not available.*no wheel"):
         load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, attention_backend="flash_attn")

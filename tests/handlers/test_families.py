@@ -137,7 +137,7 @@ def test_what_the_decoder_lacks_falls_back_and_says_why(tmp_path, caplog, family
     assert reply["choices"][0]["text"] == load(folder).tokenizer.decode(expected, skip_special_tokens=True).rstrip(
         "\ufffd"
     )
-    with pytest.raises(LoadError, match=f"attention_backend=cpu cannot be had.*{key}"):
+    with pytest.raises(LoadError, match=f"attention_backend=cpu is not available.*{key}"):
         load(folder, attention_backend="cpu")
 
 

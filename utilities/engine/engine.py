@@ -14,7 +14,7 @@ from utilities.engine.runners.interface import Runner
 from utilities.engine.sampling.types import GREEDY, SampledToken, SamplingResult, SamplingRow
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Task
-from utilities.errors import RequestError, as_request_error
+from utilities.errors import RequestError, as_request_error, as_step_error
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, Event, Failed, Request
 
@@ -135,7 +135,7 @@ class Engine:
             results = self.runner.collect(handle)
         except Exception as error:
             self.reset_prefix_cache()
-            failure = as_request_error(error, may_quote_a_prompt=False)
+            failure = as_step_error(error)
             return _failure_events({scheduled.sequence.task: failure for scheduled in step})
 
         events = _record(sampled, results, failures)

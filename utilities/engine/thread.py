@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import TypeAlias
 
 from utilities.engine.engine import Engine
-from utilities.errors import RequestError, as_request_error, log_failure
+from utilities.errors import RequestError, as_request_error, as_step_error, log_failure
 from utilities.types import Event, Failed, Request
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class EngineThread:
                 self._hand_over(self._engine.step())
             except Exception as error:  # it was outside any one request's work, so all of them fail
                 self._engine.reset_prefix_cache()  # some cached pages may never have been written
-                self._fail_engine_requests(as_request_error(error, may_quote_a_prompt=False))
+                self._fail_engine_requests(as_step_error(error))
 
     def _add_to_engine(self, requests: Sequence[Request]) -> None:
         for request in requests:

@@ -20,7 +20,7 @@ class Delta(NamedTuple):
 
     token: Token
     text: str = ""
-    reasoning: str = ""
+    reasoning: str = ""  # `DeltaParser` does not separate any, so a model's <think> block is part of `text`
     tool_calls: Sequence[ToolCallDelta] = ()
     finish_reason: FinishReason | None = None
 
@@ -53,7 +53,7 @@ class SequenceOutput:
 
     @property
     def text(self) -> str:
-        """The text that is meant for the reader, without reasoning and tool calls."""
+        """The text that is meant for the reader, without its tool calls."""
         return "".join(delta.text for delta in self.deltas)
 
     @property

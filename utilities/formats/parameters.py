@@ -191,7 +191,7 @@ class Parameters(BaseModel):
 def refuse_if_set(given: Mapping[str, Any], keys: Iterable[str]) -> None:
     """Refuse a request that sets any of these unsupported keys.
 
-    Reporting them as ignored is not enough, because a reply without them would pass for one that honoured them.
+    These keys change the output, so ignoring them would give a wrong answer that looks right.
     """
     for key in keys:
         if given.get(key):

@@ -46,7 +46,7 @@ def parse_tgi(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> P
 
 
 def _parse_parameters(given: Mapping[str, Any], settings: Settings) -> LmiParameters:
-    """Parse `parameters`, without the values that say nothing about whether the client wants sampling."""
+    """Parse `parameters`, dropping two defaults of TGI's clients that must not decide between greedy and sampling."""
     values = dict(given)
     # TGI's client sends its default, do_sample=false, even beside a temperature.
     if is_from_tgi_client(given) and not given["do_sample"]:

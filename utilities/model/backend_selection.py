@@ -66,7 +66,7 @@ def select_backend(settings: Settings, spec: DecoderSpec, stored_dtype: torch.dt
             logger.warning("Using the %s back end, which is slower than %s: %s", name, faster, reason)
         _report_dtype_change(settings, stored_dtype, backend.dtype, gpu)
         return Selection(name, backend, why, passed_over)
-    raise LoadError(f"option.attention_backend={candidates[-1]} cannot be had: {passed_over[candidates[-1]]}")
+    raise LoadError(f"option.attention_backend={candidates[-1]} is not available: {passed_over[candidates[-1]]}")
 
 
 def select_device(settings: Settings) -> torch.device:

@@ -202,17 +202,20 @@ def _norm(spec: DecoderSpec, name: str, axis: Axis = Axis.HIDDEN) -> NormParamet
 def _qkv_row_order(spec: DecoderSpec, layer: LayerSpec) -> Tensor | None:
     """Return the permutation from a checkpoint's QKV rows to the decoder's, or None if they are in that order."""
     layout, shape = spec.layout, spec.head_shape
-    if not (layout.qkv_by_group or layout.adjacent_pairs):
+    if not (layout.qkv_by_group or layout.interleaved_rope):
         return None
     rows = rearrange(torch.arange(sum(spec.qkv_widths)), "(head dim) -> head dim", dim=shape.head_dim)
     if layout.qkv_by_group:
         groups = rearrange(rows, "(group head) dim -> group head dim", group=shape.kv_heads)
         queries, keys, values = groups[:, :-2], groups[:, -2], groups[:, -1]
         rows = torch.cat([rearrange(queries, "group head dim -> (group head) dim"), keys, values])
-    if layout.adjacent_pairs and layer.rope:
-        # Queries and keys are permuted alike, which leaves their products as they were.
-        rotated = (slice(shape.heads + shape.kv_heads), slice(2 * len(layer.rope.frequencies)))
-        rows[rotated] = rearrange(rows[rotated].clone(), "head (pair member) -> head (member pair)", member=2)
+    if layout.interleaved_rope and layer.rope:
+        # Reorder interleaved RoPE (GPT-J's) into halves (NeoX's). Queries and keys change alike, so their products
+        # stay the same.
+        query_and_key_heads = shape.heads + shape.kv_heads
+        rotary_dims = 2 * len(layer.rope.frequencies)
+        interleaved = rows[:query_and_key_heads, :rotary_dims]
+        interleaved.copy_(rearrange(interleaved.clone(), "head (pair member) -> head (member pair)", member=2))
     return rows.flatten()
 
 

@@ -19,8 +19,8 @@ ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 def alibi_slopes(heads: int, bias_max: float) -> torch.Tensor:
     """Return each head's ALiBi slope.
 
-    The slopes are a geometric series as long as the next power of two. A model with fewer heads than that takes the
-    series' even terms first, and then its odd ones.
+    The slopes are a geometric series as long as the next power of two. A model with fewer heads than that takes
+    indices 1, 3, 5 and so on, and then 0, 2, 4, as MPT's and BLOOM's own code does.
     """
     padded = 1 << (heads - 1).bit_length()
     slopes = torch.exp2(-bias_max * torch.arange(1, padded + 1, dtype=torch.float32) / padded)

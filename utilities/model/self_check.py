@@ -34,7 +34,7 @@ ERROR_FLOOR = 1e-3
 def check_backend(backend: Backend, spec: DecoderSpec, weight_format: WeightFormat | None) -> None:
     """Raise `UnavailableError` if the back end's logits are wrong.
 
-    They may stray from fp32's only a few times as far as torch's own do when it computes in the same type.
+    The error against fp32 may be at most `ALLOWED_ERROR_RATIO` times torch's in the same dtype, plus `ERROR_FLOOR`.
     """
     compute_logits = partial(_compute_logits, spec=_shrink(spec), weight_format=weight_format)
     exact = compute_logits(TorchBackend(backend.device, backend.dtype, compute_dtype=torch.float32))

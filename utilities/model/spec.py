@@ -77,8 +77,8 @@ class Layout:
     """How a checkpoint's matrices differ from the decoder's. Loading undoes it, so the kernels know one layout."""
 
     transposed: bool = False  # a layer's weights are [inputs, outputs]
-    qkv_by_group: bool = False  # each KV head's queries, key and value stand together, not [queries | keys | values]
-    adjacent_pairs: bool = False  # RoPE pairs column 2i of a head with 2i + 1
+    qkv_by_group: bool = False  # the fused QKV is stored as [q ... q k v] for each KV head
+    interleaved_rope: bool = False  # RoPE pairs column 2i of a head with 2i + 1, as GPT-J's does
     fused_gate_up: bool = False  # `mlp_up` holds the gate's rows, and then its own
     norm_offset: float = 0.0  # is added to each norm's weight
 

@@ -1,7 +1,7 @@
 """Weight formats: how a matrix is stored, and how it is rounded to fewer bits.
 
-To add a format, implement `WeightFormat`, list it here and in `Settings.quantize`, and give it a kernel in the C++ and
-Triton back ends. The torch back end needs nothing more, because it dequantizes.
+To add a format, implement `WeightFormat`, list it here and in `settings.QUANTIZE_VALUES`, and give it a kernel in the
+C++ and Triton back ends. The torch back end needs nothing more, because it dequantizes.
 """
 
 from __future__ import annotations

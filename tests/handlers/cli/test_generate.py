@@ -49,6 +49,13 @@ def test_a_file_comes_back_in_order_and_a_bad_prompt_fails_alone(tmp_path, tiny_
     assert (run.exit_code, "1 of 40 prompts failed" in run.stderr) == (1, True)
 
 
+def test_an_empty_conversation_fails_alone_and_names_the_field(tmp_path, tiny_mpt):
+    (tmp_path / "prompts.jsonl").write_text('{"messages": []}\n"Monday"')
+    (empty, other), _ = objects(tiny_mpt, "--prompts", tmp_path / "prompts.jsonl", "--max-new-tokens=2")
+    assert empty["error"].startswith("messages")
+    assert "error" not in other
+
+
 def test_compare_shows_the_base_beside_the_adapter(tmp_path, tiny_mpt):
     asked = [tiny_mpt, "--prompt=Monday", "--max-new-tokens=9"]
     adapter = ["--adapter", write_adapter(tmp_path, tiny_mpt)]

@@ -56,3 +56,12 @@ def test_every_request_has_a_line_in_the_log_even_if_it_is_refused(mpt_service, 
         with pytest.raises(RequestError, match=complaint):
             sagemaker.predict_fn(body, mpt_service)
     assert re.findall(r"request id=\w+ status=(\d+)", caplog.text) == ["200", "400", "400"]
+
+
+def test_one_beam_is_no_beam_search_so_chat_keeps_its_sampling_defaults(mpt_service):
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 12, "seed": 1}
+    plain, one_beam, greedy = (
+        sagemaker.predict_fn(body | more, mpt_service)["choices"][0]["message"]
+        for more in ({}, {"num_beams": 1}, {"temperature": 0})
+    )
+    assert plain == one_beam != greedy

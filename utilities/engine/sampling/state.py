@@ -36,14 +36,17 @@ class SamplingState:
         self._sampling = request.sampling
         self._random = np.random.default_rng(request.sampling.seed) if request.sampling.temperature else None
         self._guide = Guide(request.grammar) if request.grammar else None
-        self._tracked_length = 0  # how many of the sequence's tokens the guide and the next three have seen
+        self._tracked_length = 0  # how many tokens have been fed to the grammar and to the statistics below
         self._seen_tokens: set[int] = set()  # for the repetition penalty, which counts the prompt
         self._generated_counts: Counter[int] = Counter()  # for the presence and frequency penalties, which do not
         self._ngram_endings: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)  # by the first n - 1 tokens
 
     @property
     def allows_speculation(self) -> bool:
-        """Whether a row depends on nothing but its position, so that it can be made before earlier tokens are known."""
+        """Whether speculative decoding is allowed: only for greedy decoding with no penalty, n-gram ban or grammar.
+
+        Those need the previous token or a random draw, and the rows of draft tokens are built before the step runs.
+        """
         sampling = self._sampling
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         return not (sampling.temperature or has_penalty or sampling.no_repeat_ngram_size or self._guide)

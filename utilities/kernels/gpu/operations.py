@@ -21,6 +21,7 @@ from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
 from utilities.kernels.interface import Activation, Attention, Norm, Routing
 from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
 from utilities.quantization.formats import Projection
+from utilities.quantization.int8 import INT8
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,10 @@ class TritonOperations(TensorOperations):
         x = _finish_add(x)
         if matrix.projection.format is None:
             y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
-        else:
+        elif matrix.projection.format.name == INT8.name:
             y = int8_linear(x, matrix.projection, self._gpu)
+        else:
+            raise NotImplementedError(f"There is no Triton kernel for {matrix.projection.format.name} weights")
         if lora_slot is not None and self._batch.lora_spans:
             spans = self._batch.lora_spans.sampled_rows if self._only_sampled else self._batch.lora_spans.rows
             add_lora(x, y, spans, lora_slot)
