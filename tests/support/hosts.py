@@ -208,6 +208,7 @@ def start_on_directory(host, model_directory, variables):
     port = free_port()
     environment = {
         "PYTHON_EXECUTABLE": sys.executable,
+        "PYTHONPATH": "",  # the package is installed, or in the model directory
         "JAVA_OPTS": "-Djava.io.tmpdir={scratch}",
         "MODEL_SERVER_HOME": "{scratch}",
         "DJL_OFFLINE": "true",

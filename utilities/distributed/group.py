@@ -30,6 +30,7 @@ JOIN_TIMEOUT = timedelta(minutes=10)  # one rank may have to download the model 
 STEP_TIMEOUT = timedelta(days=3650)  # in effect none, since a follower waits for as long as the server is idle
 HEARTBEAT_TIMEOUT = timedelta(seconds=30)  # for a machine that vanishes: a closed connection is noticed at once
 HEARTBEAT_SECONDS = 0.5
+FAILED_HEARTBEAT_SECONDS = 2
 STORE_POLL_SECONDS = 0.02
 
 LENGTH_BYTES = 8  # a message starts with its length
@@ -154,6 +155,14 @@ class RankGroup:
         """Stop the heartbeat. It stops on the same beat on every rank, so that none mistakes an exit for a crash."""
         self._closing.set()
         self._heartbeat.join(HEARTBEAT_TIMEOUT.total_seconds())
+
+    def wait_for_failed_heartbeat(self) -> None:
+        """Give the heartbeat's thread time to end after a rank has died.
+
+        The process aborts if Python exits while that thread is still tearing its gloo group down.
+        """
+        if threading.current_thread() is not self._heartbeat:  # a finalizer may run on any thread
+            self._heartbeat.join(FAILED_HEARTBEAT_SECONDS)
 
     def _receive_bytes(self, count: int) -> bytes:
         data = torch.empty(count, dtype=torch.uint8)

@@ -73,10 +73,12 @@ class Leader:
 
     def close(self) -> None:
         """Shut the followers down, unless the group has failed already."""
-        if not self.failure.done():
-            self._group.broadcast_object(None)
-            self._group.close()
-            self._rank.free_graphs()
+        if self.failure.done():
+            self._group.wait_for_failed_heartbeat()
+            return
+        self._group.broadcast_object(None)
+        self._group.close()
+        self._rank.free_graphs()
 
     def _step_message(self, batch: Batch) -> StepMessage:
         new_adapters = {}
