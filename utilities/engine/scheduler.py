@@ -6,6 +6,7 @@ from collections import deque
 from operator import attrgetter
 
 from utilities.engine.kv_cache import PagePool
+from utilities.engine.kv_cache_manager import KVCacheManager
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS
 
@@ -23,7 +24,7 @@ class Scheduler:
         self.paused: list[Sequence] = []  # beams that keep their pages for their children, while there is room
         self.preemptions = 0
         self._released: list[Sequence] = []
-        self._prefix_cache = pool.prefix_cache
+        self._kv_cache = KVCacheManager(pool)
         self._max_sequences = max_sequences
         self._prefill_budget = prefill_budget
         self._max_draft_tokens = min(max_draft_tokens, prefill_budget)
@@ -47,7 +48,7 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
                 break
-        self._free_pages(sequence)
+        self._kv_cache.free(sequence)
         self._released.append(sequence)
 
     def accept_draft_tokens(self, sequence: Sequence, count: int) -> None:
@@ -82,8 +83,7 @@ class Scheduler:
         Nothing is allocated here. Pages are taken only when written, since a prompt may yet find its own in the prefix
         cache.
         """
-        missing_pages = sum(sequence.missing_pages for sequence in sequences)
-        while missing_pages > self.pool.free:
+        while self._kv_cache.count_spare_pages(sequences) < 0:
             if not self.paused:
                 return False
             self.remove(self.paused[-1])
@@ -92,7 +92,7 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         """Free the newest sequence's pages, and put it at the front of the queue to be computed again."""
         sequence = self.running.pop()
-        self._free_pages(sequence)
+        self._kv_cache.free(sequence)
         self._released.append(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
@@ -107,9 +107,9 @@ class Scheduler:
         sequence = self.waiting[0]
         if sequence.parent and sequence.parent.pages:
             self._inherit_pages(sequence, sequence.parent)
-        self._reuse_cached_pages(sequence)
+        self._kv_cache.reuse_cached_pages(sequence)
         if not self._make_room_for([*self.running, sequence]):
-            self._free_pages(sequence)
+            self._kv_cache.free(sequence)
             return False
         self.running.append(self.waiting.popleft())
         return True
@@ -140,7 +140,7 @@ class Scheduler:
         for sequence in sequences:
             if budget <= 0:
                 break
-            self._reuse_cached_pages(sequence)
+            self._kv_cache.reuse_cached_pages(sequence)
             chunk = self._schedule_tokens(sequence, budget)
             chunks.append(chunk)
             budget -= chunk.end - chunk.start
@@ -153,10 +153,7 @@ class Scheduler:
         start = sequence.computed
         first_sampled = sequence.first_sampled
         end = min(len(sequence.tokens), start + max_tokens, first_sampled + MAX_SCORED_ROWS)
-        sequence.computed = end
-        self.pool.grow(sequence.pages, end)
-        if self._prefix_cache.enabled:
-            self._cache_full_pages(sequence)
+        self._kv_cache.advance(sequence, end)
         return ScheduledSequence(sequence, start, end, sampled=max(end - first_sampled, 0))
 
     def _add_draft_tokens(self, decodes: list[ScheduledSequence]) -> None:
@@ -176,32 +173,6 @@ class Scheduler:
                 decodes[index] = scheduled._replace(sampled=1 + len(draft_tokens), draft_tokens=draft_tokens)
                 spare_rows -= len(draft_tokens)
 
-    def _cache_full_pages(self, sequence: Sequence) -> None:
-        """Offer the prefix cache the pages that the scheduled tokens fill.
-
-        They can be shared even within this step, because a layer stores all of a step's keys before any row reads them.
-        """
-        while sequence.registered_pages < sequence.computed // PAGE_TOKENS:
-            index = sequence.registered_pages
-            self._prefix_cache.cache_page(sequence.pages[index], sequence.page_hash(index))
-            sequence.registered_pages += 1
-
-    def _reuse_cached_pages(self, sequence: Sequence) -> None:
-        """Skip the next pages of a sequence that the prefix cache has, and free a partial page that one replaces."""
-        if not self._prefix_cache.enabled:
-            return
-        first = sequence.computed // PAGE_TOKENS
-        limit = sequence.first_sampled // PAGE_TOKENS  # a position whose logits are needed must be computed
-        hits = self._prefix_cache.lookup(sequence.page_hash(index) for index in range(first, limit))
-        if not hits:
-            return
-        end = first + len(hits)
-        replaced = sequence.pages[first:end]
-        sequence.pages[first:end] = self.pool.share(hits)
-        self.pool.release(replaced)
-        sequence.cached_tokens += end * PAGE_TOKENS - sequence.computed
-        sequence.computed = end * PAGE_TOKENS
-
     def _inherit_pages(self, child: Sequence, parent: Sequence) -> None:
         """Start a beam from its parent's pages.
 
@@ -209,19 +180,10 @@ class Scheduler:
         the others compute its tokens again, so no page is ever copied.
         """
         parent.waiting_children -= 1
-        child.registered_pages = parent.registered_pages
         if parent.waiting_children > 0:
-            child.pages = self.pool.share(parent.pages[: parent.computed // PAGE_TOKENS])
-            child.computed = len(child.pages) * PAGE_TOKENS
+            self._kv_cache.share_pages(parent, child, parent.computed // PAGE_TOKENS * PAGE_TOKENS)
         else:
-            child.pages = self.pool.share(parent.pages)
-            child.computed = parent.computed
+            self._kv_cache.share_pages(parent, child, parent.computed)
             # The parent is not released yet: a runner with state of its own needs it until every child has run.
             self.paused.remove(parent)
-            self._free_pages(parent)
-
-    def _free_pages(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        sequence.computed = 0
-        sequence.cached_tokens = 0
-        sequence.registered_pages = 0
+            self._kv_cache.free(parent)
