@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support import driving
-from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, llama_config, write_model
+from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, LONGROPE, llama_config, write_model
 from tests.support.driving import divergence, divergence_from, generate, in_transformers, load, random_prompt, token_ids
 from utilities.errors import LoadError
 
@@ -26,7 +26,6 @@ FAMILIES = {
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}
 YARN = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}}
-LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2, 2.5, 3, 4], "long_factor": [2.0, 4, 8, 16, 24, 32]}
 GRANITE_MULTIPLIERS = {
     "attention_multiplier": 0.05,
     "embedding_multiplier": 12.0,

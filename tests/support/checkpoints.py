@@ -134,6 +134,8 @@ def llama_config(**changes):
     }
 
 
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2, 2.5, 3, 4], "long_factor": [2.0, 4, 8, 16, 24, 32]}
+LONGROPE_AFTER = 70
 EXPERTS = {"num_experts_per_tok": 2, "pad_token_id": 0}
 GEMMA = {"head_dim": 16, "sliding_window": 9, "query_pre_attn_scalar": 20, "tie_word_embeddings": True}
 # The descendants of Llama, each with what makes it its own family turned on.
@@ -153,6 +155,12 @@ LLAMA_DESCENDANTS = {
 
 def write_llama(folder, dtype=torch.float32, **changes):
     return write_model(folder, llama_config(**changes), dtype, tokenizers.sentencepiece)
+
+
+def write_longrope_phi(folder, **changes):
+    """Write a Phi-3 that takes other RoPE frequencies beyond `LONGROPE_AFTER` tokens."""
+    longrope = {"original_max_position_embeddings": LONGROPE_AFTER, "rope_scaling": LONGROPE}
+    return write_model(folder, LLAMA_DESCENDANTS["phi3"] | longrope | changes)
 
 
 def write_model(folder, config, dtype=torch.float32, tokenizer=tokenizers.byte_level):

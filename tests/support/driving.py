@@ -98,6 +98,15 @@ def divergence_from(oracle, service, prompts, new_tokens=8):
     return max(divergence(oracle(tokens[:-1])[-new_tokens:], logits) for tokens, logits in traces)
 
 
+def divergence_token_by_token(oracle, service, prompts, new_tokens):
+    """Do as `divergence_from` does, for a model whose logits depend on the length: run the oracle once per token."""
+    divergences = []
+    for prompt, (tokens, logits) in zip(prompts, trace(service, prompts, new_tokens), strict=True):
+        expected = torch.stack([oracle(tokens[:length])[-1] for length in range(len(prompt), len(tokens))])
+        divergences.append(divergence(expected, logits))
+    return max(divergences)
+
+
 def chunks_for(service, body, headers=None, route="invocations"):
     """Submit a body, as bytes or as a value to encode in JSON, and return every chunk of the reply."""
     if not isinstance(body, bytes):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from utilities.engine.kv_cache import pages_for
+from utilities.engine.kv_cache import max_held_pages, pages_for
 from utilities.errors import LoadError
 from utilities.kernels.batch import PAGE_TOKENS, StepLimits
 from utilities.kernels.gpu.graphs import bucket_sizes
@@ -38,6 +38,8 @@ class Capacity:
     pages: int  # the size of the KV cache
     kept_pages: int = 0  # the maximum number of unused pages in the prefix cache, which 0 turns off
     draft_tokens: int = 0  # the maximum number of draft tokens in a step
+    window: int | None = None  # the widest sliding window, if every layer has one: pages behind it are freed
+    long_rope_after: int | None = None  # the length beyond which LongRoPE has a sequence computed again
 
     @property
     def step_limits(self) -> StepLimits:
@@ -75,6 +77,8 @@ class Footprint:
     page_bytes: int  # over all layers
     activation_bytes: int  # per token of a step, for one layer, since only one layer's are alive at a time
     vocab_size: int
+    window: int | None = None  # these two are as in `Capacity`
+    long_rope_after: int | None = None
 
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
@@ -88,6 +92,8 @@ class Footprint:
             page_bytes=backend.page_bytes(spec.cached_layers, spec.head_shape),
             activation_bytes=activation_width * backend.dtype.itemsize,
             vocab_size=spec.vocab_size,
+            window=spec.max_window,
+            long_rope_after=spec.long_rope_after,
         )
 
 
@@ -104,12 +110,14 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         draft_tokens = DEFAULT_DRAFT_TOKENS[model.device.type]
     pages = _plan_pages(settings, model, memory, context, prefill_tokens)
     return Capacity(
-        context=_fit_context(settings, model, context, cache_tokens=pages * PAGE_TOKENS),
+        context=_fit_context(settings, model, context, prefill_tokens, cache_tokens=pages * PAGE_TOKENS),
         sequences=settings.max_rolling_batch_size,
         prefill_tokens=prefill_tokens,
         pages=pages,
         kept_pages=_plan_kept_pages(settings, model, context, pages),
         draft_tokens=draft_tokens,
+        window=model.window,
+        long_rope_after=model.long_rope_after,
     )
 
 
@@ -128,7 +136,8 @@ def _plan_pages(settings: Settings, model: Footprint, memory: Memory, context: i
         default_bytes = int(memory.free * KV_SHARE_OF_FREE_RAM)
 
     if not settings.kv_cache_tokens:
-        return min(sequences * pages_for(context), max(default_bytes, 0) // model.page_bytes)
+        useful_pages = _count_useful_pages(model, sequences, context, prefill_tokens)
+        return min(useful_pages, max(default_bytes, 0) // model.page_bytes)
     pages = pages_for(settings.kv_cache_tokens)
     max_pages = max(usable_bytes, 0) // model.page_bytes
     if pages > max_pages:
@@ -138,10 +147,23 @@ def _plan_pages(settings: Settings, model: Footprint, memory: Memory, context: i
     return pages
 
 
-def _fit_context(settings: Settings, model: Footprint, context: int, cache_tokens: int) -> int:
+def _count_useful_pages(model: Footprint, sequences: int, context: int, prefill_tokens: int) -> int:
+    """Return how many pages a full batch of the longest sequences can hold at once.
+
+    With a sliding window it is still at least one whole sequence, so that the prefix cache can keep a prompt's start.
+    """
+    whole_sequence = pages_for(context)
+    if model.window is None:
+        return sequences * whole_sequence
+    held_pages = min(whole_sequence, max_held_pages(model.window, prefill_tokens))
+    return max(sequences * held_pages, whole_sequence)
+
+
+def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tokens: int, cache_tokens: int) -> int:
     """Return a context length at which one sequence fits in the KV cache, as the scheduler requires.
 
-    The model's own length is cut down with a warning. A length that option.max_model_len asks for is not.
+    Any length fits if the cache has a page more than the sliding window takes. Otherwise the model's own length is cut
+    down with a warning. A length that option.max_model_len asks for is not.
     """
     if context <= cache_tokens:
         return context
@@ -150,6 +172,14 @@ def _fit_context(settings: Settings, model: Footprint, context: int, cache_token
         remedy = "Raise option.gpu_memory_utilization or lower option.max_rolling_batch_size"
     else:
         remedy = "Raise option.kv_cache_tokens"
+    if model.window is not None and model.window < context:
+        chunk_tokens = cache_tokens - pages_for(model.window) * PAGE_TOKENS
+        if chunk_tokens > 0:
+            if chunk_tokens < prefill_tokens:
+                message = "Beside the sliding window, the KV cache has room for only %d prompt tokens a step. %s."
+                logger.warning(message, chunk_tokens, remedy)
+            return context
+        shortage += f" or its sliding window of {model.window} and one more page"
     if cache_tokens == 0:
         raise LoadError(f"{shortage}. {remedy}")
     if settings.max_model_len:

@@ -35,6 +35,8 @@ class Engine:
             max_sequences=capacity.sequences,
             prefill_budget=capacity.prefill_tokens,
             max_draft_tokens=capacity.draft_tokens,
+            window=capacity.window,
+            long_rope_after=capacity.long_rope_after,
         )
         self._vocabulary = vocabulary
         self._timeout = timeout

@@ -11,6 +11,11 @@ def pages_for(tokens: int) -> int:
     return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
+def max_held_pages(window: int, chunk_tokens: int) -> int:
+    """Return how many pages a sequence holds at most, if those behind this sliding window are freed."""
+    return pages_for(window) + pages_for(chunk_tokens) + 1  # a chunk may start in the middle of a page
+
+
 class PagePool:
     """Hands out reference-counted pages.
 
@@ -33,6 +38,9 @@ class PagePool:
     def kept(self) -> int:
         return self.prefix_cache.kept
 
+    def ref_count(self, page: int) -> int:
+        return self._ref_counts[page]
+
     def grow(self, pages: list[int], tokens: int) -> bool:
         """Append pages to a page table until it holds `tokens`. If too few are free, append none and return False."""
         missing = pages_for(tokens) - len(pages)
@@ -41,23 +49,23 @@ class PagePool:
         if missing > self.free:
             return False
         self._evict(missing - len(self._empty))
-        pages += self.share([self._empty.pop() for _ in range(missing)])
+        new_pages = [self._empty.pop() for _ in range(missing)]
+        self.share(new_pages)
+        pages += new_pages
         return True
 
-    def share(self, pages: list[int]) -> list[int]:
-        """Add a reference to each of these pages, and return them as a new list."""
+    def share(self, pages: list[int]) -> None:
+        """Add a reference to each of these pages."""
         for page in pages:
             self._ref_counts[page] += 1
             self.prefix_cache.mark_used(page)
-        return list(pages)
 
     def release(self, pages: list[int]) -> None:
-        """Drop a reference to each of these pages, and empty the list.
+        """Drop a reference to each of these pages.
 
         The last page goes first, so that a prefix stays in the cache for longer than the tokens that follow it.
         """
-        while pages:
-            page = pages.pop()
+        for page in reversed(pages):
             self._ref_counts[page] -= 1
             if self._ref_counts[page] > 0:
                 continue

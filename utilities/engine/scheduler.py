@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from operator import attrgetter
 
@@ -14,28 +15,46 @@ from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS
 class Scheduler:
     """A continuous-batching scheduler with chunked prefill, prefix caching and preemption by recomputation.
 
-    Every sequence must fit in the pool by itself. The oldest one can then always advance, so all of them finish.
+    Every sequence must fit in the pool by itself: all of it or, if every layer has a sliding window, the widest
+    `window` and one more page. The oldest one can then always advance, so all of them finish.
+
+    With LongRoPE, a sequence of more than `long_rope_after` tokens has other keys and values at all of its positions.
     """
 
-    def __init__(self, pool: PagePool, max_sequences: int, prefill_budget: int, max_draft_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        prefill_budget: int,
+        max_draft_tokens: int = 0,
+        window: int | None = None,
+        long_rope_after: int | None = None,
+    ) -> None:
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.paused: list[Sequence] = []  # beams that keep their pages for their children, while there is room
         self.preemptions = 0
         self._released: list[Sequence] = []
-        self._kv_cache = KVCacheManager(pool)
+        self._kv_cache = KVCacheManager(pool, window, max_chunk_tokens=prefill_budget)
         self._max_sequences = max_sequences
         self._prefill_budget = prefill_budget
         self._max_draft_tokens = min(max_draft_tokens, prefill_budget)
+        self._has_window = window is not None
+        self._long_rope_after = long_rope_after or sys.maxsize
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. A beam's child goes to the front, since its request has waited its turn already."""
-        if sequence.parent:
-            sequence.parent.waiting_children += 1
-            self.waiting.appendleft(sequence)
-        else:
+        if len(sequence.tokens) > self._long_rope_after:
+            sequence.switch_to_long_context()
+        parent = sequence.parent
+        if parent is None:
             self.waiting.append(sequence)
+            return
+        parent.waiting_children += 1
+        self.waiting.appendleft(sequence)
+        if parent.long_context != sequence.long_context:
+            self.remove(parent)  # its pages are of no use to its children
 
     def pause(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch, but keep its pages for its children to inherit."""
@@ -66,6 +85,11 @@ class Scheduler:
         Every decoding sequence gets its token outside the prefill budget, so a long prompt delays a stream by one chunk
         at most.
         """
+        for sequence in self.running:
+            if len(sequence.tokens) > self._long_rope_after and not sequence.long_context:
+                self._restart_with_long_context(sequence)
+            elif self._has_window:
+                self._kv_cache.free_behind_window(sequence)
         while not self._make_room_for(self.running):
             self._preempt_newest()
         while self._admit_next():
@@ -77,8 +101,14 @@ class Scheduler:
         self._add_draft_tokens(decodes)
         return decodes
 
+    def _restart_with_long_context(self, sequence: Sequence) -> None:
+        """Have a sequence that has outgrown LongRoPE's short frequencies computed again, in its place in the batch."""
+        self._kv_cache.free(sequence)
+        self._released.append(sequence)
+        sequence.switch_to_long_context()
+
     def _make_room_for(self, sequences: list[Sequence]) -> bool:
-        """Return whether the free pages can hold every token of these sequences, dropping paused ones if that helps.
+        """Return whether the free pages are enough for these sequences' tokens, dropping paused ones if that helps.
 
         Nothing is allocated here. Pages are taken only when written, since a prompt may yet find its own in the prefix
         cache.
@@ -100,14 +130,15 @@ class Scheduler:
     def _admit_next(self) -> bool:
         """Start the first waiting sequence if there is room, and return whether there was.
 
-        There must be room for its whole prompt, so that it is not started only to be preempted halfway.
+        There must be room for its whole prompt, or for a window and a chunk of it, so that it is not started only to be
+        preempted halfway.
         """
         if not self.waiting or len(self.running) == self._max_sequences:
             return False
         sequence = self.waiting[0]
         if sequence.parent and sequence.parent.pages:
             self._inherit_pages(sequence, sequence.parent)
-        self._kv_cache.reuse_cached_pages(sequence)
+        self._kv_cache.reuse_cached_pages(sequence, self.running)
         if not self._make_room_for([*self.running, sequence]):
             self._kv_cache.free(sequence)
             return False
@@ -140,7 +171,7 @@ class Scheduler:
         for sequence in sequences:
             if budget <= 0:
                 break
-            self._kv_cache.reuse_cached_pages(sequence)
+            self._kv_cache.reuse_cached_pages(sequence, self.running)
             chunk = self._schedule_tokens(sequence, budget)
             chunks.append(chunk)
             budget -= chunk.end - chunk.start
@@ -153,6 +184,7 @@ class Scheduler:
         start = sequence.computed
         first_sampled = sequence.first_sampled
         end = min(len(sequence.tokens), start + max_tokens, first_sampled + MAX_SCORED_ROWS)
+        end = min(end, self._kv_cache.max_end(sequence))
         self._kv_cache.advance(sequence, end)
         return ScheduledSequence(sequence, start, end, sampled=max(end - first_sampled, 0))
 
@@ -168,7 +200,10 @@ class Scheduler:
             sequence = scheduled.sequence
             if sequence.proposer is None:
                 continue
-            draft_tokens = sequence.proposer.propose(sequence.tokens, spare_rows)
+            max_end = self._kv_cache.max_end(sequence)
+            if not sequence.long_context:
+                max_end = min(max_end, self._long_rope_after)  # a row beyond it would need the long frequencies
+            draft_tokens = sequence.proposer.propose(sequence.tokens, min(spare_rows, max_end - scheduled.end))
             if draft_tokens and self.pool.grow(sequence.pages, scheduled.end + len(draft_tokens)):
                 decodes[index] = scheduled._replace(sampled=1 + len(draft_tokens), draft_tokens=draft_tokens)
                 spare_rows -= len(draft_tokens)

@@ -33,18 +33,24 @@ class Sequence:
     proposer: PromptLookup | None = None  # proposes draft tokens, if the request allows speculative decoding
     parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
 
-    # Only the scheduler writes these.
+    # Only the scheduler and its `KVCacheManager` write these.
     pages: list[int] = field(default_factory=list)  # the page table
-    computed: int = 0  # how many tokens have their keys and values in `pages`, counting those that are scheduled
+    freed_pages: int = 0  # how many of its first entries are placeholders, for pages behind the sliding window
+    computed: int = 0  # how many tokens have had their keys and values stored, counting those that are scheduled
     cached_tokens: int = 0  # how many of the computed tokens came from the prefix cache
     registered_pages: int = 0  # how many of `pages` have been offered to the prefix cache
     waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
+    long_context: bool = False  # whether it is computed with LongRoPE's long frequencies
 
     _page_hashes: list[bytes] = field(default_factory=list)
 
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def held_pages(self) -> list[int]:
+        return self.pages[self.freed_pages :]
 
     @property
     def missing_pages(self) -> int:
@@ -56,11 +62,18 @@ class Sequence:
         """The first position whose logits are still needed."""
         return len(self.tokens) - 1 - self.unscored
 
+    def switch_to_long_context(self) -> None:
+        """Take LongRoPE's long frequencies from here on. The sequence must have nothing computed."""
+        self.long_context = True
+        self._page_hashes.clear()
+
     def page_hash(self, index: int) -> bytes:
-        """Return a hash of all that a full page depends on: the adapter's weights, and every token up to its end."""
+        """Return a hash of all that a full page depends on: the adapter, RoPE's frequencies and the tokens so far."""
         hashes = self._page_hashes
         while len(hashes) <= index:
             root_hash = self.adapter.digest if self.adapter else b""
+            if self.long_context:
+                root_hash += b"long context"
             start = len(hashes) * PAGE_TOKENS
             hashes.append(hash_page(hashes[-1] if hashes else root_hash, self.tokens[start : start + PAGE_TOKENS]))
         return hashes[index]

@@ -21,7 +21,7 @@ class BatchEntry(NamedTuple):
 
     token_ids: Sequence[int]
     start: int  # the position of the first token
-    pages: Sequence[int]  # the sequence's page table
+    pages: Sequence[int]  # the sequence's page table, where entries behind every layer's window must not be read
     sampled: int  # how many of the last tokens need logits
     adapter: Adapter | None = None
     long_context: bool = False  # whether the whole sequence is longer than `Rope.long_after`

@@ -15,6 +15,7 @@ from tests.support.checkpoints import (
     mpt_weights,
     write,
     write_llama,
+    write_longrope_phi,
     write_model,
 )
 from tests.support.driving import divergence, generate, load, random_prompt, token_ids, trace
@@ -78,7 +79,7 @@ def on_threads(monkeypatch, folder, ranks, **options):
 
     store = dist.HashStore()
     monkeypatch.setattr("handlers.service.load_across_ranks", load_across_threads)
-    service = load(folder, tensor_parallel_degree=ranks, **LIMITS, **options)
+    service = load(folder, tensor_parallel_degree=ranks, **LIMITS | options)
     yield service
     service.close()
 
@@ -118,6 +119,13 @@ def test_beams_and_prompt_scores_survive_the_split(tmp_path, monkeypatch):
             assert token_ids(actual) == token_ids(expected)
     scores = [[token["log_prob"] for token in reply["details"]["prefill"][1:]] for reply in (actual, expected)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+def test_freed_pages_and_longrope_survive_the_split(tmp_path, monkeypatch):
+    whole = load(write_longrope_phi(tmp_path, sliding_window=9), dtype="fp32")
+    prompts = [random_prompt(length, seed=length) for length in (150, 68)]
+    with on_threads(monkeypatch, tmp_path, 2, max_model_len=256, kv_cache_tokens=96) as split:
+        assert_same(trace(whole, prompts, 6), trace(split, prompts, 6))
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])

@@ -8,22 +8,22 @@ from utilities.engine.speculative import PromptLookup
 from utilities.kernels.batch import MAX_SCORED_ROWS
 from utilities.lora.registry import LoadedAdapter
 
-JOBS = st.lists(
-    st.fixed_dictionaries(
-        {
-            "prompt": st.integers(1, 100),
-            "differs_at": st.integers(0, 160),
-            "adapter": st.sampled_from([None, None, LoadedAdapter(None, b"one"), LoadedAdapter(None, b"two")]),
-            "new_tokens": st.integers(1, 60),
-            "scores": st.sampled_from([False, False, True]),
-            "forks_at": st.none() | st.integers(1, 160),
-            "arrives": st.integers(0, 40),
-            "cancelled_after": st.none() | st.integers(0, 40),
-        }
-    ),
-    min_size=1,
-    max_size=12,
-)
+ADAPTERS = [None, None, LoadedAdapter(None, b"one"), LoadedAdapter(None, b"two")]
+
+
+def jobs_of(max_prompt):
+    max_length = max_prompt + 60
+    job = {
+        "prompt": st.integers(1, max_prompt),
+        "differs_at": st.integers(0, max_length),
+        "adapter": st.sampled_from(ADAPTERS),
+        "new_tokens": st.integers(1, 60),
+        "scores": st.sampled_from([False, False, True]),
+        "forks_after": st.none() | st.integers(0, 60),
+        "arrives": st.integers(0, 40),
+        "cancelled_after": st.none() | st.integers(0, 40),
+    }
+    return st.lists(st.fixed_dictionaries(job), min_size=1, max_size=12)
 
 
 def new_sequence(tokens, **fields):
@@ -36,19 +36,25 @@ def text_of(job):
     return [9 if at == job["differs_at"] or at % 23 == 0 else at % 4 for at in positions]
 
 
-def compute(step, stored):
-    """Do what the kernels do: store every row, then check that each row's whole context is in its pages."""
+def compute(step, stored, window, long_rope_after):
+    """Do what the kernels do: store every row, then check that all that each row attends to is in its pages."""
 
     def slots(scheduled, start):
         sequence, tokens = scheduled.sequence, (*scheduled.sequence.tokens[: scheduled.end], *scheduled.draft_tokens)
-        return {
-            (sequence.pages[at // 32], at % 32): (sequence.adapter, tokens[: at + 1])
+        return [
+            ((sequence.pages[at // 32], at % 32), (sequence.adapter, sequence.long_context, tokens[: at + 1]))
             for at in range(start, len(tokens))
-        }
+        ]
 
     for scheduled in step:
-        stored |= slots(scheduled, scheduled.start)
-    assert all(slots(scheduled, 0).items() <= stored.items() for scheduled in step)
+        stored.update(slots(scheduled, scheduled.start))
+    for scheduled in step:
+        sequence = scheduled.sequence
+        oldest_key = max(scheduled.start + 1 - window, 0) if window else 0
+        assert oldest_key // 32 >= sequence.freed_pages
+        assert all(stored[slot] == contents for slot, contents in slots(scheduled, oldest_key))
+        for length in (len(sequence.tokens), len(sequence.tokens) + len(scheduled.draft_tokens)):
+            assert sequence.long_context == (long_rope_after is not None and length > long_rope_after)
 
 
 def record(scheduled, scheduler, live):
@@ -58,7 +64,7 @@ def record(scheduled, scheduler, live):
     sequence.unscored -= scored
     if scored == scheduled.sampled:
         return
-    if len(sequence.tokens) == job["forks_at"]:
+    if len(sequence.tokens) - job["prompt"] == job["forks_after"]:
         scheduler.pause(sequence)
         del live[sequence]
         for token in (7, 8):
@@ -74,7 +80,7 @@ def record(scheduled, scheduler, live):
 
 
 @given(
-    jobs=JOBS,
+    jobs=jobs_of(max_prompt=100),
     pages=st.integers(5, 12),
     kept=st.integers(0, 12),
     max_sequences=st.integers(1, 6),
@@ -82,7 +88,45 @@ def record(scheduled, scheduler, live):
     draft_tokens=st.integers(0, 6),
 )
 def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences, budget, draft_tokens):
-    scheduler = Scheduler(PagePool(pages, kept), max_sequences, budget, draft_tokens)
+    run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens)
+
+
+@given(
+    jobs=jobs_of(max_prompt=300),
+    window=st.none() | st.integers(1, 100) | st.sampled_from([1, 32, 33]),
+    long_rope_after=st.none() | st.integers(1, 200),
+    extra_pages=st.integers(0, 8),
+    kept=st.integers(0, 12),
+    max_sequences=st.integers(1, 6),
+    budget=st.integers(8, 150),
+    draft_tokens=st.sampled_from([0, 3, 32]),
+)
+def test_everything_finishes_with_a_window_and_longrope(
+    jobs, window, long_rope_after, extra_pages, kept, max_sequences, budget, draft_tokens
+):
+    min_pages = pages_for(window) + 1 if window else pages_for(max(len(text_of(job)) for job in jobs))
+    run_to_the_end(jobs, min_pages + extra_pages, kept, max_sequences, budget, draft_tokens, window, long_rope_after)
+
+
+def test_a_prompt_does_not_skip_ahead_into_pages_that_others_count_on():
+    """Random jobs seldom get there: the pool is full, and the window that a cache hit would leave behind is shared."""
+    usual = {"differs_at": None, "adapter": None, "scores": False, "forks_after": None, "cancelled_after": None}
+    jobs = [
+        {"arrives": 1, "prompt": 33, "new_tokens": 5, "cancelled_after": 2},
+        {"arrives": 1, "prompt": 200, "new_tokens": 5, "differs_at": 158, "forks_after": 3},
+        {"arrives": 2, "prompt": 33, "new_tokens": 30, "cancelled_after": 2},
+        {"arrives": 3, "prompt": 33, "new_tokens": 5},
+        {"arrives": 3, "prompt": 100, "new_tokens": 30},
+        {"arrives": 3, "prompt": 200, "new_tokens": 1, "forks_after": 0},
+    ]
+    jobs = [usual | job for job in jobs]
+    run_to_the_end(jobs, pages=9, kept=2, max_sequences=6, budget=32, draft_tokens=0, window=32)
+
+
+def run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, window=None, long_rope_after=None):
+    """Play the engine's part until every job has ended, and check each step against the scheduler's promises."""
+    scheduler = Scheduler(PagePool(pages, kept), max_sequences, budget, draft_tokens, window, long_rope_after)
+    max_held = min(pages_for(window) + pages_for(budget) + 1, pages) if window else pages
     live, stored = {}, {}
     for now in range(20_000):
         for job in [job for job in jobs if job["arrives"] == now]:
@@ -100,11 +144,13 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
         rows = sum(scheduled.end - scheduled.start + len(scheduled.draft_tokens) for scheduled in step)
         assert rows <= budget + len(step)
         assert sum(scheduled.sampled for scheduled in step) <= len(step) + MAX_SCORED_ROWS
-        used_pages = {page for sequence in (*live, *scheduler.paused) for page in sequence.pages}
+        used_pages = {page for sequence in (*live, *scheduler.paused) for page in sequence.held_pages}
         assert len(used_pages) == pages - scheduler.pool.free
-        assert sum(sequence.missing_pages for sequence in scheduler.running) <= scheduler.pool.free
+        assert all(len(sequence.held_pages) <= max_held for sequence in live)
+        needed = [min(sequence.missing_pages, max_held - len(sequence.held_pages)) for sequence in scheduler.running]
+        assert sum(needed) <= scheduler.pool.free
         assert scheduler.pool.kept <= kept
-        compute(step, stored)
+        compute(step, stored, window, long_rope_after)
         for scheduled in filter(lambda scheduled: scheduled.sampled, step):
             record(scheduled, scheduler, live)
 

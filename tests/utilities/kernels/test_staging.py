@@ -47,6 +47,8 @@ def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh):
         assert captured.decode_spans[:, 0].tolist() == list(range(8))  # every padding row is written too
         for (_, _, at, first_page), page in zip(captured.decode_spans.tolist(), pages, strict=False):
             assert captured.pages[first_page + at // PAGE_TOKENS] == page
+        for _, _, at, first_page in captured.decode_spans[rows:].tolist():
+            assert (at, captured.pages[first_page]) == (0, pages[0])  # padding reads a page that cannot have been freed
 
 
 def test_decode_steps_replay_the_next_bucket_and_others_run_eagerly():

@@ -34,4 +34,4 @@ def _batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
     sequence = scheduled.sequence
     token_ids = [*sequence.tokens[scheduled.start : scheduled.end], *scheduled.draft_tokens]
     adapter = sequence.adapter.weights if sequence.adapter else None
-    return BatchEntry(token_ids, scheduled.start, sequence.pages, scheduled.sampled, adapter)
+    return BatchEntry(token_ids, scheduled.start, sequence.pages, scheduled.sampled, adapter, sequence.long_context)

@@ -97,8 +97,10 @@ class Stager:
         paged = self._count_paged_sequences(batch)
         decode, prefill = self._spans(batch, first_pages, paged)
         rows = padded_rows or len(batch.token_ids)
-        # A padding row stores nothing, and attends to the first key of the first sequence.
-        decode += [(row, 1, 0, 0) for row in range(len(batch.token_ids), rows)]
+        # A padding row stores nothing. It attends to the first key in the first row's page, since an earlier page may
+        # have been freed.
+        first_rows_page = int(batch.positions[0]) // PAGE_TOKENS
+        decode += [(row, 1, 0, first_rows_page) for row in range(len(batch.token_ids), rows)]
         fresh = None
         if paged < len(lengths):
             first_row = int(batch.first_rows[paged])
