@@ -14,12 +14,13 @@ from tests.support import hosts
 from tests.support.checkpoints import llama_config, write_llama, write_model, write_mpt
 from tests.support.driving import ask, chunks_for, generate, generated_by_transformers, in_transformers, load, token_ids
 from utilities.errors import LoadError
+from utilities.model import transformers_dtype
 
 PROMPT = "Monday, Tuesday, Wednesday. My garden is green. " * 4
 KINDS = {
-    "mixture of experts": llama_config(model_type="mixtral", num_local_experts=4, eos_token_id=0),
+    "mixture of experts": llama_config(model_type="granitemoeshared", num_local_experts=4, eos_token_id=0),
     "mixed windows": llama_config(
-        model_type="gemma2", head_dim=16, sliding_window=8, pad_token_id=0, eos_token_id=0, tie_word_embeddings=True
+        model_type="cohere2", sliding_window=8, sliding_window_pattern=2, logit_scale=1.0, eos_token_id=0
     ),
     "recurrent": {"model_type": "mamba", "hidden_size": 32, "num_hidden_layers": 2},
     "no cache": {"model_type": "openai-gpt", "n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 200},
@@ -47,6 +48,7 @@ def test_each_kind_of_model_gives_transformers_tokens_when_crowded(tmp_path, cap
     service = load(folder, max_rolling_batch_prefill_tokens=20, kv_cache_tokens=160, max_model_len=160)
     assert type(service) is GenericService
     assert "Using transformers" in caplog.text
+    assert ("take turns" in caplog.text) == (kind in ("recurrent", "no cache", "encoder-decoder"))
     cases = [(PROMPT, {}), ("Friday", {"repetition_penalty": 1.5}), (PROMPT[:40], {"num_beams": 3})]
     with ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda case: generate(service, case[0], max_new_tokens=12, **case[1]), cases))
@@ -144,3 +146,27 @@ def test_missing_tensors_are_not_filled_with_noise(tmp_path):
     edit_config(write_model(tmp_path, KINDS["recurrent"]), num_hidden_layers=3)
     with pytest.raises(LoadError, match=r"lacks \d+ tensors of MambaForCausalLM"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stored", "cpu_flags", "free_bytes", "option", "expected", "message"),
+    [
+        (torch.bfloat16, "avx2 avx512_fp16", 1e9, "auto", torch.float32, "Computing in fp32"),
+        (torch.float16, "avx2 avx512_bf16", 1e9, "auto", torch.float32, "Computing in fp32"),
+        (torch.bfloat16, "avx2", 5e5, "auto", torch.bfloat16, "Computing in bfloat16, which is slow"),
+        (torch.bfloat16, "avx2 avx512_bf16", 1e9, "auto", torch.bfloat16, None),
+        (torch.bfloat16, "avx2", 1e9, "bf16", torch.bfloat16, None),
+    ],
+)
+def test_a_cpu_computes_in_fp32_if_it_lacks_the_stored_type_and_has_room(
+    tmp_path, monkeypatch, caplog, stored, cpu_flags, free_bytes, option, expected, message
+):
+    caplog.set_level(logging.INFO)
+    (tmp_path / "cpuinfo").write_text(f"flags : {cpu_flags}")
+    monkeypatch.setattr(transformers_dtype, "CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(transformers_dtype, "available_memory", lambda: free_bytes)
+    service = load(write_model(tmp_path / "model", KINDS["mixed windows"], stored), dtype=option)
+    assert service.backend.dtype == expected
+    assert caplog.text.count("Computing in") == (1 if message else 0)
+    assert message is None or message in caplog.text
+    assert "take turns" not in caplog.text

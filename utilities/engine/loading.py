@@ -17,7 +17,7 @@ from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
 from utilities.engine.runners.transformers import TransformersRunner
-from utilities.errors import LoadError, RequestError
+from utilities.errors import LoadError, RequestError, UnsupportedError
 from utilities.kernels.batch import PAGE_TOKENS, Adapter
 from utilities.kernels.interface import Backend, Step
 from utilities.lora.peft import LoraDelta, PeftAdapter
@@ -28,6 +28,7 @@ from utilities.model.decoder import Decoder, TensorParallelGroup
 from utilities.model.loading import assemble_decoder, weight_type
 from utilities.model.parameters import weight_bytes
 from utilities.model.spec import DecoderSpec
+from utilities.model.transformers_batching import BatchedModel
 from utilities.model.transformers_model import TransformersModel
 from utilities.model.weights import RandomWeights, StoredWeights, Weights
 from utilities.quantization import find_weight_format
@@ -36,7 +37,8 @@ from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-DECODER_ONLY_OPTIONS = ("quantize", "enable_prefix_caching", "prefix_cache_tokens", "speculative_tokens")
+DECODER_ONLY_OPTIONS = ("quantize",)
+PAGED_OPTIONS = ("enable_prefix_caching", "prefix_cache_tokens", "speculative_tokens")  # need keys and values in pages
 ACTIVATIONS_PER_HIDDEN_UNIT = 24  # an estimate for any transformers model: that of a gated MLP four times as wide
 
 
@@ -101,22 +103,30 @@ def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> S
 
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> LoadedModel:
-    """Load transformers' own model, which has no prefix cache, speculative decoding or unmerged adapters."""
+    """Load transformers' own model, to run in batches on our pages or, if it cannot, one sequence at a time."""
     with _explain_out_of_memory("loading the weights. Lower option.dtype, or set option.device_map=auto"):
         model = TransformersModel(checkpoint, settings, select_device(settings))
-    _warn_about_decoder_only_options(settings)
+        batched = _try_batching(settings, model)
+    _warn_about_ignored_options(settings, DECODER_ONLY_OPTIONS if batched else DECODER_ONLY_OPTIONS + PAGED_OPTIONS)
     footprint = Footprint(
         device=model.device,
         positions=model.positions,
         reachable_positions=model.reachable_positions,
-        page_bytes=model.cache_bytes_per_token * PAGE_TOKENS,
+        page_bytes=batched.page_bytes if batched else model.cache_bytes_per_token * PAGE_TOKENS,
         activation_bytes=ACTIVATIONS_PER_HIDDEN_UNIT * model.hidden_size * model.dtype.itemsize,
         vocab_size=model.vocab_size,
     )
     capacity = plan_capacity(settings, footprint, Memory.of(model.device))
+    runner: Runner
+    if batched:
+        with _explain_out_of_memory("setting up the KV cache. Lower option.gpu_memory_utilization"):
+            runner = DecoderRunner(batched.compile(capacity.pages), samples_on_device=model.device.type != "cpu")
+    else:
+        runner = TransformersRunner(model)
+        capacity = replace(capacity, kept_pages=0, draft_tokens=0)
     return LoadedModel(
-        runner=TransformersRunner(model),
-        capacity=replace(capacity, kept_pages=0, draft_tokens=0),
+        runner=runner,
+        capacity=capacity,
         backend=model,
         vocab_size=model.vocab_size,
         load_adapter=_refuse_adapter,
@@ -145,14 +155,18 @@ def _refuse_adapter(folder: Path) -> LoadedAdapter:
     raise LoadError(f"This model runs on transformers, {NEEDS_A_MERGE}")
 
 
-def _warn_about_decoder_only_options(settings: Settings) -> None:
-    ignored = [
-        f"option.{name}"
-        for name in DECODER_ONLY_OPTIONS
-        if name in settings.model_fields_set and getattr(settings, name)
-    ]
+def _try_batching(settings: Settings, model: TransformersModel) -> BatchedModel | None:
+    try:
+        return BatchedModel(model, context=settings.max_model_len or model.positions)
+    except UnsupportedError as reason:
+        logger.warning("Requests to this model take turns, with no batching or prefix cache, because %s.", reason)
+        return None
+
+
+def _warn_about_ignored_options(settings: Settings, names: tuple[str, ...]) -> None:
+    ignored = [f"option.{name}" for name in names if name in settings.model_fields_set and getattr(settings, name)]
     if ignored:
-        logger.warning("These need our decoder, so they have no effect on transformers: %s", ", ".join(ignored))
+        logger.warning("With this model, these have no effect on transformers: %s", ", ".join(ignored))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
+from utilities.model.transformers_dtype import should_widen_to_fp32
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class TransformersModel:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, device: torch.device) -> None:
         model = _load_model(checkpoint, settings, device)
-        self._model = model
+        self.module = model
         self._forward_parameters = inspect.signature(model.forward).parameters
         self._cache_argument = next(
             (name for name in CACHE_ARGUMENTS if name in self._forward_parameters), "past_key_values"
@@ -50,6 +51,9 @@ class TransformersModel:
         self.description = f"transformers' {type(model).__name__} on {self.device}"
 
         config = model.config.get_text_config(decoder=True)
+        self.text_config = config
+        if getattr(config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default of transformers 4 leaves the soft cap out
         stated = stated_positions(config)
         self.positions: int = stated or DEFAULT_POSITIONS
         self.reachable_positions: float = stated or math.inf
@@ -83,10 +87,10 @@ class TransformersModel:
         new_ids = torch.tensor([tokens[start:]], device=self.device)
         if self.decoder_start:
             encoder_outputs = self._encode(source) if past is None else past.encoder_outputs
-            output = self._model(decoder_input_ids=new_ids, encoder_outputs=encoder_outputs, **inputs)
+            output = self.module(decoder_input_ids=new_ids, encoder_outputs=encoder_outputs, **inputs)
         else:
             encoder_outputs = None
-            output = self._model(input_ids=new_ids, **inputs)
+            output = self.module(input_ids=new_ids, **inputs)
         # A copy, so that the logits of the other rows can be freed.
         logits = output.logits[0, -rows:].to(self.device, copy=True)
         return Past(len(tokens), output.get(self._cache_argument), encoder_outputs), logits
@@ -95,11 +99,11 @@ class TransformersModel:
         positions = torch.arange(start, end, device=self.device)
         if start > 0 and self._cache_argument == "cache_params":
             # The Mamba of transformers 4 pads a prompt to the width of its convolution.
-            positions += getattr(self._model.config, "conv_kernel", 0)
+            positions += getattr(self.module.config, "conv_kernel", 0)
         return positions
 
     def _encode(self, source: Sequence[int]) -> Any:
-        encoder = self._model.get_encoder()
+        encoder = self.module.get_encoder()
         return encoder(input_ids=torch.tensor([source], device=self.device))
 
 
@@ -143,6 +147,8 @@ def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device
         return _load_across_devices(model_class, checkpoint, settings)
     if "quantization_config" in checkpoint.config:  # a quantized model cannot be moved once it is loaded
         return load_pretrained(model_class, checkpoint, settings, device_map=device)
+    if device.type == "cpu" and settings.dtype == "auto" and should_widen_to_fp32(checkpoint):
+        settings = settings.model_copy(update={"dtype": "float32"})
     return load_pretrained(model_class, checkpoint, settings).to(device)
 
 

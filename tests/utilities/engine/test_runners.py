@@ -4,15 +4,17 @@ import weakref
 
 import pytest
 
-from tests.support.checkpoints import llama_config, write_model
+from tests.support.checkpoints import write_model
 from tests.support.driving import load, random_prompt
 from utilities.model.transformers_model import TransformersModel
 from utilities.types import Beams, Request, Stopping
 
 
 @pytest.fixture(scope="module")
-def mixtral(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("mixtral"), llama_config(model_type="mixtral", num_local_experts=2))
+def xglm(tmp_path_factory):
+    """A model that takes turns, because its layers do not use the attention interface."""
+    config = {"model_type": "xglm", "d_model": 32, "ffn_dim": 64, "num_layers": 2, "attention_heads": 2}
+    return write_model(tmp_path_factory.mktemp("xglm"), config)
 
 
 class ModelCalls:
@@ -42,8 +44,8 @@ def count_live_caches(calls):
 
 @pytest.mark.parametrize("beams", [None, Beams(3)])
 @pytest.mark.parametrize("cancelled", [False, True])
-def test_no_cache_outlives_its_request(mixtral, model_calls, beams, cancelled):
-    engine = load(mixtral).engine
+def test_no_cache_outlives_its_request(xglm, model_calls, beams, cancelled):
+    engine = load(xglm).engine
     request = Request(random_prompt(40), Stopping(5), beams=beams)
     engine.add(request)
     for _ in range(3):
@@ -56,8 +58,8 @@ def test_no_cache_outlives_its_request(mixtral, model_calls, beams, cancelled):
     assert count_live_caches(model_calls) == 0
 
 
-def test_a_preempted_sequence_gives_up_its_cache(mixtral, model_calls):
-    engine = load(mixtral, kv_cache_tokens=64, max_model_len=64).engine
+def test_a_preempted_sequence_gives_up_its_cache(xglm, model_calls):
+    engine = load(xglm, kv_cache_tokens=64, max_model_len=64).engine
     for seed in range(2):
         engine.add(Request(random_prompt(30, seed), Stopping(10)))
     engine.step()
@@ -68,8 +70,8 @@ def test_a_preempted_sequence_gives_up_its_cache(mixtral, model_calls):
     assert count_live_caches(model_calls) == 1
 
 
-def test_beams_start_from_their_parents_cache_even_if_they_run_steps_later(mixtral, model_calls):
-    engine = load(mixtral, max_rolling_batch_prefill_tokens=8).engine
+def test_beams_start_from_their_parents_cache_even_if_they_run_steps_later(xglm, model_calls):
+    engine = load(xglm, max_rolling_batch_prefill_tokens=8).engine
     model_calls.new_tokens.clear()
     engine.add(Request(random_prompt(50), Stopping(4), beams=Beams(3)))
     while not engine.idle:

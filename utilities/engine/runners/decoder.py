@@ -1,4 +1,4 @@
-"""Run steps on our own decoder, whose keys and values are in the scheduler's pages."""
+"""Run steps on a model whose keys and values are in the scheduler's pages."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from utilities.kernels.interface import Step
 class DecoderRunner:
     """Flattens a step into one `Batch`, and samples from the logits that `forward` returns for it.
 
-    `forward` is the compiled decoder or, with tensor parallelism, the leader's function that runs it on every rank.
+    `forward` is our compiled decoder, the leader's function that runs it on every rank, or a batched transformers model.
     """
 
     def __init__(self, forward: Step, samples_on_device: bool) -> None:

@@ -1,4 +1,4 @@
-"""Run steps on a transformers model. This is the fallback for what our decoder does not implement."""
+"""Run steps on a transformers model that cannot be batched, such as a recurrent or an encoder-decoder model."""
 
 from __future__ import annotations
 
