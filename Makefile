@@ -6,6 +6,9 @@ BIN := .venv/bin
 TOOLKIT := sagemaker-huggingface-inference-toolkit sagemaker-inference multi-model-server
 IN_PARALLEL ?= --numprocesses 2 --dist loadgroup
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+# Lets the environment being built import what it lacks from .venv, except `kernels`, which needs the new Hub client.
+BORROW_MAIN_VENV = echo "import site, sys; site.addsitedir('$$($(BIN)/python $(SITE))'); sys.modules['kernels'] = None" \
+	> "$$($(@D)/bin/python $(SITE))/main.pth"
 
 .PHONY: serve bench gpu test test-all lint
 
@@ -21,11 +24,11 @@ gpu: .venv/installed
 # Threads that spin would starve the other worker.
 test test-all: export OMP_WAIT_POLICY = passive
 
-test: .venv-lmi/installed
+test: .venv-lmi/installed .venv-foundry/installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
 # The pytest plugin of .venv's Hub client would be found in .venv-lmi too, whose own client lacks it.
-test-all: .venv-lmi/installed
+test-all: .venv-lmi/installed .venv-foundry/installed
 	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends
 	PYTEST_ADDOPTS="$$PYTEST_ADDOPTS -p no:huggingface_hub" .venv-lmi/bin/python -m pytest $(IN_PARALLEL) \
 		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py
@@ -42,11 +45,18 @@ lint: .venv/installed
 	touch $@
 
 # The oldest LMI image's versions, and what needs them: TGI's client, and SageMaker's toolkit without its audio
-# libraries. The rest is .venv's, except its `kernels`, which needs the new Hub client.
+# libraries.
 .venv-lmi/installed: .venv/installed
 	$(PYTHON) -m venv .venv-lmi
 	$(INSTALL) "transformers==4.57.*" "llguidance==1.3.*" text-generation datasets scipy six
 	$(INSTALL) --no-deps $(TOOLKIT)
-	echo "import site, sys; site.addsitedir('$$($(BIN)/python $(SITE))'); sys.modules['kernels'] = None" \
-		> "$$(.venv-lmi/bin/python $(SITE))/main.pth"
+	$(BORROW_MAIN_VENV)
+	touch $@
+
+# MosaicML's own MPT, which is the oracle for ours, without the training stack that llm-foundry depends on.
+.venv-foundry/installed: .venv/installed
+	$(PYTHON) -m venv .venv-foundry
+	$(INSTALL) transformers==4.51.3 "huggingface-hub<0.34" catalogue einops omegaconf tabulate
+	$(INSTALL) --no-deps llm-foundry==0.22.0
+	$(BORROW_MAIN_VENV)
 	touch $@

@@ -1,42 +1,46 @@
-"""MPT, as llm-foundry defines it. transformers' MPT config drops or rejects several of these options."""
+"""MPT, as MosaicML's llm-foundry defines it. handlers/mpt_config.py has the keys of its config."""
 
 from __future__ import annotations
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
+from handlers.mpt_config import AttentionOverride, MptConfig, read_mpt_config
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
-from utilities.errors import LoadError
-from utilities.kernels.interface import Attention
-from utilities.model.positions import alibi_slopes
-from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, unsupported
+from utilities.errors import LoadError, UnsupportedError
+from utilities.kernels.interface import Activation, Attention, Rope, TemperatureTuning
+from utilities.model.positions import alibi_slopes, plain_rope, scaled_rope
+from utilities.model.spec import DecoderSpec, LayerSpec, NormSpec, WeightNames, unsupported
 from utilities.text.chat_templates import CHATML
 
 LENGTH_VARIABLE = "MAXIMUM_INPUT_SEQUENCE_LENGTH"
-LAYER = "transformer.blocks.{}."
-NORM_TYPES = ("layernorm", "low_precision_layernorm", "rmsnorm", "low_precision_rmsnorm", "triton_rmsnorm")
-UNSUPPORTED = (
-    "prefix_lm",
-    "rope",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "block_overrides",
-    "kv_dim",
-    "nope",
-)
-DEFAULTS = {
-    "alibi_bias_max": 8,
-    "attn_type": "multihead_attention",
-    "expansion_ratio": 4,
-    "ffn_act_fn": {"name": "gelu"},
-    "ffn_type": "mptmlp",
-    "fused_qkv": True,
-    "learned_pos_emb": True,
-    "norm_type": "low_precision_layernorm",
-    "sliding_window_size": -1,
-    "tie_word_embeddings": True,
+HF_ROPE_SCALINGS = ("linear", "dynamic", "llama3")
+
+# By their names in torch.nn.functional, to which llm-foundry adds `quick_gelu`.
+ACTIVATIONS: dict[str, Activation] = {
+    "celu": "elu",  # the two are the same while alpha is 1
+    "elu": "elu",
+    "gelu": "gelu",
+    "hardswish": "hardswish",
+    "leaky_relu": "leaky_relu",
+    "mish": "mish",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "relu6": "relu6",
+    "sigmoid": "sigmoid",
+    "silu": "silu",
+    "tanh": "tanh",
+}
+DEFAULT_ACTIVATION_ARGUMENTS = {"alpha": 1.0, "approximate": "none", "negative_slope": 0.01}
+
+# The keys that may leave their defaults without misleading transformers' MPT class. It ignores most others.
+SAFE_IN_TRANSFORMERS: dict[str, Any] = {
+    **dict.fromkeys("d_model n_heads n_layers max_seq_len vocab_size learned_pos_emb layer_norm_epsilon".split(), True),
+    **dict.fromkeys("no_bias attention_bias norm_type norm_eps".split(), True),  # within limits that are checked apart
+    "attn_config": {"alibi", "attn_impl", "clip_qkv", "softmax_scale"},
 }
 
 
@@ -46,117 +50,188 @@ class MptService(TextGenerationService):
     chat_format = CHATML
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = _flat_config(checkpoint)
-        _refuse_unsupported(config)
-        hidden, heads = config["d_model"], config["n_heads"]
-        head_dim = config.get("head_dim") or hidden // heads
-        rms_norm = "rmsnorm" in config["norm_type"]
-        biased = not config["no_bias"]
-        activation = config["ffn_act_fn"]["name"]
-        if config["ffn_act_fn"].get("approximate") == "tanh":
-            activation = "gelu_pytorch_tanh"
-        logit_scale = config.get("logit_scale", 1.0)
-        attention = Attention(
-            heads=heads,
-            kv_heads=_kv_heads(config),
-            head_dim=head_dim,
-            scale=config.get("softmax_scale", head_dim**-0.5),
-            slopes=alibi_slopes(heads, config["alibi_bias_max"]) if config["alibi"] else None,
-        )
-        return DecoderSpec(
+        config = read_mpt_config(checkpoint)
+        attention, hidden = config.attn_config, config.d_model
+        if attention.kv_dim not in (None, hidden):
+            raise unsupported("kv_dim", attention.kv_dim, "it is for cross-attention")
+        if attention.qk_ln and attention.qk_gn:
+            raise LoadError("config.json: only one of qk_ln and qk_gn can be set")
+        norm = _norm(config, config.norm_type, config.effective_norm_eps)
+        spec = DecoderSpec(
             names=_weight_names(config),
-            vocab_size=config["vocab_size"],
+            vocab_size=config.vocab_size,
             hidden_size=hidden,
-            mlp_size=config.get("ffn_hidden_size") or int(hidden * config["expansion_ratio"]),
-            layers=[LayerSpec(attention)] * config["n_layers"],
-            max_positions=_max_positions(config),
-            activation=find_activation(activation, "ffn_act_fn"),
-            norm_eps=config.get("norm_eps", config.get("layer_norm_epsilon", 1e-5)),
-            rms_norm=rms_norm,
-            norm_bias=biased and not rms_norm,
-            qkv_bias=config.get("attention_bias", biased),
-            attention_output_bias=config.get("attention_bias", biased),
-            mlp_bias=biased,
-            qk_norm_per_head=config.get("qk_gn", False),
-            clip_qkv=config.get("clip_qkv") or math.inf,
-            logit_scale=hidden**-0.5 if logit_scale == "inv_sqrt_d_model" else float(logit_scale),
-            tied_head=config["tie_word_embeddings"],
+            mlp_size=config.ffn_config.ffn_hidden_size or int(hidden * config.expansion_ratio),
+            layers=_layers(config),
+            max_positions=config.max_seq_len,
+            activation=_activation(config.ffn_config.ffn_act_fn),
+            norm_eps=norm.eps,
+            rms_norm=norm.rms,
+            norm_bias=norm.bias,
+            qkv_bias=config.has_qkv_bias,
+            attention_output_bias=not config.no_bias,
+            mlp_bias=not config.no_bias,
+            qk_norm=_norm(config, attention.norm_type, attention.norm_eps),
+            qk_norm_per_head=attention.qk_gn,
+            clip_qkv=attention.clip_qkv or math.inf,
+            logit_scale=hidden**-0.5 if config.logit_scale == "inv_sqrt_d_model" else config.logit_scale,
+            logit_soft_cap=config.final_logit_softcapping,
+            tied_head=config.tie_word_embeddings,
         )
+        return _apply_length_variable(spec)
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
-        """Whether the config has only mpt-7b's options. transformers' MPT class silently ignores most others."""
-        config = _flat_config(checkpoint)
-        plain = DEFAULTS | {"alibi": True, "no_bias": True, "learned_pos_emb": False, "norm_type": config["norm_type"]}
-        extras = (*UNSUPPORTED, "qk_ln", "qk_gn", "logit_scale", "norm_eps", "head_dim", "attention_bias")
-        as_plain = all(config[key] == value for key, value in plain.items()) and "layernorm" in config["norm_type"]
-        return as_plain and not any(config.get(key) for key in (*extras, "attn_temperature_tuning", "ffn_hidden_size"))
+        """Return whether the config has only the options of mpt-7b, and the few more that transformers reads."""
+        try:
+            config = read_mpt_config(checkpoint)
+        except UnsupportedError:
+            return False
+        changed = config.model_dump(exclude=SAFE_IN_TRANSFORMERS, exclude_defaults=True)
+        has_other_options = changed != {"attn_config": {}}
+        has_biases = not config.no_bias or config.has_qkv_bias
+        same_norm = "layernorm" in config.norm_type and config.effective_norm_eps == config.layer_norm_epsilon
+        return config.attn_config.alibi and same_norm and not has_biases and not has_other_options
 
 
-def _flat_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return config.json with its sections merged, its nulls dropped and llm-foundry's defaults filled in."""
-    defaults = {
-        # llm-foundry and transformers disagree on these two defaults, so the tensors decide.
-        "alibi": "transformer.wpe.weight" not in checkpoint.tensor_names,
-        "no_bias": LAYER.format(0) + "ffn.up_proj.bias" not in checkpoint.tensor_names,
-        **DEFAULTS,
+def _norm(config: MptConfig, norm_type: str, eps: float) -> NormSpec:
+    rms = "rmsnorm" in norm_type
+    return NormSpec(eps, rms, bias=not (rms or config.no_bias))
+
+
+def _activation(function: dict[str, Any]) -> Activation:
+    arguments = {
+        key: value
+        for key, value in function.items()
+        if key not in ("name", "inplace") and (key, value) not in DEFAULT_ACTIVATION_ARGUMENTS.items()
     }
-    sections = (
-        checkpoint.config,
-        checkpoint.config.get("attn_config") or {},
-        checkpoint.config.get("ffn_config") or {},
+    name = function.get("name")
+    if name == "gelu" and arguments == {"approximate": "tanh"}:
+        return "gelu_tanh"
+    if name not in ACTIVATIONS or arguments:
+        raise unsupported("ffn_act_fn", function, f"it has {', '.join(ACTIVATIONS)}, with their default arguments")
+    return ACTIVATIONS[name]
+
+
+def _layers(config: MptConfig) -> list[LayerSpec]:
+    """Return each layer's spec, with its block override applied."""
+    shared_attention = _shared_attention(config)
+    rope = _rope(config, shared_attention.head_dim) if config.attn_config.rope else None
+    layers: list[LayerSpec] = []
+    for index, layer in enumerate(config.layer_configs()):
+        _check_override(config, layer, index)
+        tuning = layer.attn_temperature_tuning
+        attention = replace(
+            shared_attention,
+            window=None if layer.sliding_window_size == -1 else layer.sliding_window_size + 1,
+            slopes=None if layer.nope else shared_attention.slopes,
+            temperature_tuning=TemperatureTuning(tuning.floor_scale, tuning.attn_scale) if tuning.attn_scale else None,
+        )
+        spec = LayerSpec(attention, rope=None if layer.nope else rope)
+        # A layer that points at one which reuses the same thing gets it from where that one does.
+        if layer.reuse_kv_layer_idx:
+            source = index + layer.reuse_kv_layer_idx
+            spec = replace(spec, kv_cache_from=_first_given(layers[source].kv_cache_from, source))
+        if layer.reuse_kv_x_layer_idx:
+            source = index + layer.reuse_kv_x_layer_idx
+            spec = replace(spec, kv_input_from=_first_given(layers[source].kv_input_from, source))
+        layers.append(spec)
+    return layers
+
+
+def _first_given(preferred: int | None, otherwise: int) -> int:
+    return otherwise if preferred is None else preferred
+
+
+def _check_override(config: MptConfig, layer: AttentionOverride, index: int) -> None:
+    """Refuse the overrides that llm-foundry refuses, since nothing says what they would mean."""
+    attention = config.attn_config
+    offset = layer.reuse_kv_layer_idx or layer.reuse_kv_x_layer_idx or 0
+    if layer.reuse_kv_layer_idx and layer.reuse_kv_x_layer_idx:
+        problem = "sets both reuse_kv_layer_idx and reuse_kv_x_layer_idx"
+    elif index + offset < 0:
+        problem = f"reuses layer {index + offset}, which does not exist"
+    elif layer.reuse_kv_x_layer_idx and attention.fused_qkv:
+        problem = "sets reuse_kv_x_layer_idx, which needs fused_qkv to be false"
+    elif layer.nope and config.has_learned_positions:
+        problem = "sets nope, which cannot undo learned_pos_emb"
+    elif layer.nope and attention.alibi and attention.attn_impl != "flash":
+        problem = "sets nope, which turns ALiBi off only if attn_impl is flash"
+    else:
+        return
+    raise LoadError(f"config.json: layer {index} of block_overrides {problem}")
+
+
+def _shared_attention(config: MptConfig) -> Attention:
+    """Return the part of attention that no block override can change."""
+    attention, heads = config.attn_config, config.n_heads
+    kv_heads = {"multihead_attention": heads, "multiquery_attention": 1}.get(attention.attn_type, attention.kv_n_heads)
+    if kv_heads is None:
+        raise LoadError("config.json: grouped_query_attention needs attn_config.kv_n_heads")
+    default_scale = (config.d_model / heads) ** -0.5  # even where `head_dim` gives the heads another size
+    return Attention(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=config.head_dim or config.d_model // heads,
+        scale=default_scale if attention.softmax_scale is None else attention.softmax_scale,
+        slopes=alibi_slopes(heads, attention.alibi_bias_max) if attention.alibi else None,
+        soft_cap=attention.attn_logit_softcapping,
     )
-    config = defaults | {key: value for section in sections for key, value in section.items() if value is not None}
-    config["learned_pos_emb"] = config["learned_pos_emb"] and not config["alibi"]  # ALiBi checkpoints set both
-    return config
 
 
-def _refuse_unsupported(config: dict[str, Any]) -> None:
-    for key in UNSUPPORTED:
-        if config.get(key):
-            raise unsupported(key, config[key])
-    if config.get("attn_temperature_tuning", {}).get("attn_scale"):
-        raise unsupported("attn_temperature_tuning", config["attn_temperature_tuning"])
-    allowed = {"norm_type": NORM_TYPES, "ffn_type": ("mptmlp", "mptglu"), "sliding_window_size": (-1,)}
-    for key, values in allowed.items():
-        if config[key] not in values:
-            raise unsupported(key, config[key])
+def _rope(config: MptConfig, head_dim: int) -> Rope:
+    """Return the RoPE of transformers (`hf`) or of flash-attn (`dail`). Both pair the two halves of what they turn."""
+    attention = config.attn_config
+    if attention.rope_impl == "hf":
+        scaling = attention.rope_hf_config.model_dump(exclude_none=True)
+        rope_type = scaling.pop("type")
+        if rope_type == "no_scaling":
+            return plain_rope(attention.rope_theta, head_dim)
+        if rope_type not in HF_ROPE_SCALINGS:
+            raise unsupported("rope_hf_config.type", rope_type, f"it has {', '.join(HF_ROPE_SCALINGS)}")
+        return scaled_rope(attention.rope_theta, {"rope_type": rope_type, **scaling}, head_dim, config.max_seq_len)
+    if attention.rope_impl != "dail":
+        raise unsupported("rope_impl", attention.rope_impl, "it has hf and dail")
+    if attention.rope_dail_config.type != "original":
+        raise unsupported("rope_dail_config.type", attention.rope_dail_config.type)
+    if not attention.rope_dail_config.pos_idx_in_fp32:
+        raise unsupported("rope_dail_config.pos_idx_in_fp32", False, "it rounds positions to an unrecorded type")
+    columns = config.d_model // config.n_heads  # whatever `head_dim` says, so a wider head is turned only in part
+    if columns > head_dim:
+        raise LoadError(f"config.json: with rope_impl dail, head_dim should be at least {columns}, got {head_dim}")
+    return plain_rope(attention.rope_theta, columns)
 
 
-def _kv_heads(config: dict[str, Any]) -> int:
-    match config["attn_type"]:
-        case "multihead_attention":
-            return int(config["n_heads"])
-        case "multiquery_attention":
-            return 1
-        case "grouped_query_attention":
-            return int(config["kv_n_heads"])
-    raise unsupported("attn_type", config["attn_type"])
-
-
-def _max_positions(config: dict[str, Any]) -> int:
-    """Return the trained length, or the one that JumpStart's environment variable asks for."""
-    trained: int = config["max_seq_len"]
+def _apply_length_variable(spec: DecoderSpec) -> DecoderSpec:
+    """Return the spec with the length that JumpStart's environment variable asks for, if it is set."""
     asked = os.environ.get(LENGTH_VARIABLE, "").strip()
     if not asked:
-        return trained
+        return spec
     if not asked.isdecimal() or int(asked) < 2:
         raise LoadError(f"{LENGTH_VARIABLE} should be an integer of at least 2, got {asked!r}")
-    if int(asked) > trained and config["learned_pos_emb"]:
-        raise LoadError(f"{LENGTH_VARIABLE} is {asked}, but the model has only {trained} learned positions")
-    return int(asked)
+    if int(asked) > spec.reachable_positions:
+        kind = "learned" if spec.names.positions else "RoPE"
+        raise LoadError(
+            f"{LENGTH_VARIABLE} is {asked}, but the model has only {spec.reachable_positions} {kind} positions"
+        )
+    return replace(spec, max_positions=int(asked))
 
 
-def _weight_names(config: dict[str, Any]) -> WeightNames:
-    attention, mlp = LAYER + "attn.", LAYER + "ffn."
+def _weight_names(config: MptConfig) -> WeightNames:
+    block = "transformer.blocks.{}."
+    first_half = block + "norm_attn_norm." if config.fuse_norm_attn_norm else block
+    attention, mlp = first_half + "attn.", block + "ffn."
+    separate_qkv = (attention + "Wq", attention + "Wk", attention + "Wv")
+    has_qk_norms = config.attn_config.qk_ln or config.attn_config.qk_gn
     return WeightNames(
         embedding="transformer.wte",
-        positions="transformer.wpe" if config["learned_pos_emb"] else None,
-        attention_norm=LAYER + "norm_1",
-        qkv=(attention + "Wqkv",) if config["fused_qkv"] else (attention + "Wq", attention + "Wk", attention + "Wv"),
-        qk_norms=(attention + "q_ln", attention + "k_ln") if config.get("qk_ln") or config.get("qk_gn") else None,
+        positions="transformer.wpe" if config.has_learned_positions else None,
+        attention_norm=first_half + "norm_1",
+        qkv=(attention + "Wqkv",) if config.attn_config.fused_qkv else separate_qkv,
+        lone_query=attention + "Wq",
+        qk_norms=(attention + "q_ln", attention + "k_ln") if has_qk_norms else None,
         attention_output=attention + "out_proj",
-        mlp_norm=LAYER + "norm_2",
-        mlp_gate=mlp + "gate_proj" if config["ffn_type"] == "mptglu" else None,
+        mlp_norm=first_half + "norm_2",
+        mlp_gate=mlp + "gate_proj" if config.ffn_config.ffn_type == "mptglu" else None,
         mlp_up=mlp + "up_proj",
         mlp_down=mlp + "down_proj",
         final_norm="transformer.norm_f",

@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from tests.support import checkpoints, driving
+from tests.support.foundry import running_foundry
 from tests.support.tools import ROOT, djl_engine, require
 from utilities.checkpoint.files import locate
 from utilities.kernels.cpu.library import usable_instruction_sets
@@ -46,6 +47,12 @@ def tiny_mpt(tmp_path_factory):
     weights = {name: tensor.bfloat16() for name, tensor in checkpoints.mpt_weights(config).items()}
     weights["transformer.wte.weight"][:2] *= 0.01  # its end tokens are never the likeliest, so its replies have text
     return checkpoints.write(tmp_path_factory.mktemp("mpt"), config, weights)
+
+
+@pytest.fixture(scope="session")
+def foundry():
+    with running_foundry() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -11,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from tests.support import driving, mpt_reference
-from tests.support.checkpoints import mpt_config, mpt_weights, write, write_llama
-from tests.support.driving import divergence_from, generate, in_transformers, random_prompt, token_ids
+from tests.support import driving
+from tests.support.checkpoints import mpt_config, mpt_weights, write, write_layered_mpt, write_llama
+from tests.support.driving import divergence_from, generate, in_torch_backend, in_transformers, random_prompt, token_ids
 from utilities.errors import LoadError
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.gpu_info import INTERPRETER
@@ -27,12 +26,12 @@ CROWDED = {"max_rolling_batch_prefill_tokens": 40, "kv_cache_tokens": 128, "max_
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """Each family's folder, and its logits from something that is not our engine."""
+    """Each family's folder, and its logits from something that is not the Triton back end."""
     config = mpt_config(d_model=48, n_heads=3, no_bias=False, attn_config={"clip_qkv": 2, "qk_ln": True})
     mpt = write(tmp_path_factory.mktemp("mpt"), config, mpt_weights(config))
     llama = write_llama(tmp_path_factory.mktemp("llama"), model_type="mistral", sliding_window=40)
     return {
-        "mpt": (mpt, partial(mpt_reference.logits, config, mpt_weights(config))),
+        "mpt": (mpt, in_torch_backend(mpt)),
         "llama": (llama, in_transformers(llama)),
     }
 
@@ -63,6 +62,12 @@ def test_fp16_stays_close(models, load_on_gpu, family):
     service = load_on_gpu(folder, attention_backend="triton", enforce_eager=family == "mpt")
     assert service.backend.dtype == torch.float16
     assert divergence_from(oracle, service, [random_prompt(35), random_prompt(3)], new_tokens=3) < 1e-3
+
+
+def test_layers_that_share_kv_or_reuse_an_input_match_the_reference(tmp_path, load_on_gpu):
+    folder = write_layered_mpt(tmp_path)
+    service = load_on_gpu(folder, attention_backend="triton", dtype="fp32", **CROWDED)
+    assert divergence_from(in_torch_backend(folder), service, [random_prompt(43), random_prompt(2)], 2) < 1e-7
 
 
 def test_sampling_on_the_device_gives_the_hosts_tokens(crowded):

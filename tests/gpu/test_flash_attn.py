@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from tests.support import mpt_reference, wheels
-from tests.support.checkpoints import mpt_config, mpt_weights, write_llama, write_mpt
+from tests.support import wheels
+from tests.support.checkpoints import write_llama, write_mpt
 from tests.support.driving import divergence_from, in_transformers, random_prompt
 from utilities.errors import LoadError
 from utilities.kernels.gpu.flash_wheels import fitting_name
@@ -40,8 +40,7 @@ def test_a_bundled_wheel_is_installed_selected_and_called(tmp_path, load_automat
 
     calls = sys.modules["flash_attn"].CALLS
     calls.clear()
-    oracle = partial(mpt_reference.logits, mpt_config(), mpt_weights(mpt_config()))
-    assert divergence_from(oracle, service, PROMPTS, new_tokens=2) < 1e-3
+    assert divergence_from(in_transformers(folder), service, PROMPTS, new_tokens=2) < 1e-3
     assert calls == [[35, 7]] * 2  # once per layer, and never to decode
 
 

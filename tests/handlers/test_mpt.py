@@ -1,84 +1,18 @@
+"""MPT beside transformers, and as a service. test_mpt_options.py compares each of its options with llm-foundry."""
+
 import json
-from functools import partial
 
 import pytest
-import torch
 from transformers import MptConfig, MptForCausalLM
 
 from handlers.mpt import MptService
-from tests.support import mpt_reference, tokenizers
-from tests.support.checkpoints import VOCAB_SIZE, mpt_config, mpt_weights, randomised, write, write_mpt
-from tests.support.driving import (
-    chunks_for,
-    divergence,
-    divergence_from,
-    generate,
-    in_transformers,
-    load,
-    random_prompt,
-)
+from tests.support import tokenizers
+from tests.support.checkpoints import VOCAB_SIZE, randomised, write_mpt
+from tests.support.driving import chunks_for, divergence_from, generate, in_transformers, load, random_prompt
 from utilities.errors import LoadError
 from utilities.model.positions import alibi_slopes
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 31, 300)]
-GROUPED = {"attn_type": "grouped_query_attention", "kv_n_heads": 2}
-
-OPTIONS = {
-    "alibi_bias_max": {"attn_config": {"alibi_bias_max": 16}},
-    "six heads": {"d_model": 60, "n_heads": 6},
-    "clip_qkv": {"attn_config": {"clip_qkv": 1}},
-    "qk_ln": {"attn_config": {"qk_ln": True}},
-    "softmax_scale": {"attn_config": {"softmax_scale": 0.6}},
-    "biases": {"no_bias": False},
-    "learned positions": {"attn_config": {"alibi": False}},
-    "multiquery": {"attn_config": {"attn_type": "multiquery_attention"}},
-    "grouped queries": {"attn_config": GROUPED},
-    "expansion_ratio": {"expansion_ratio": 2.3},
-    "logit_scale": {"logit_scale": 0.5},
-    "logit_scale by name": {"logit_scale": "inv_sqrt_d_model"},
-    "qk_gn": {"attn_config": {"qk_gn": True}},
-    "unfused qkv": {"attn_config": {"fused_qkv": False}},
-    "rmsnorm": {"norm_type": "low_precision_rmsnorm"},
-    "norm_eps": {"norm_eps": 0.1},
-    "gated silu": {"ffn_config": {"ffn_type": "mptglu", "ffn_act_fn": {"name": "silu"}}, "no_bias": False},
-    "relu": {"ffn_config": {"ffn_act_fn": {"name": "relu"}}},
-    "untied head": {"tie_word_embeddings": False},
-    "storywriter": {"attn_config": {"alibi_bias_max": 16, "clip_qkv": 2}, "max_seq_len": 65536},
-    "sea-lion": {"attn_config": {"alibi": False, "qk_ln": True}, "no_bias": False, "embedding_fraction": 0.1},
-    "replit": {"d_model": 480, "n_heads": 6, "attn_config": {**GROUPED, "qk_ln": True, "clip_qkv": 2.0}},
-}
-
-
-@pytest.mark.parametrize("option", OPTIONS)
-def test_each_option_matches_the_reference(tmp_path, backend, option):
-    config = mpt_config(**OPTIONS[option])
-    weights = mpt_weights(config)
-    service = load(write(tmp_path, config, weights), attention_backend=backend, dtype="fp32")
-    assert divergence_from(partial(mpt_reference.logits, config, weights), service, PROMPTS) < 1e-9
-
-
-@pytest.mark.parametrize(
-    ("option", "without_it"),
-    [
-        *((option, {}) for option in ("alibi_bias_max", "clip_qkv", "qk_ln", "softmax_scale", "logit_scale", "qk_gn")),
-        *((option, {}) for option in ("rmsnorm", "norm_eps", "relu", "untied head")),
-        ("learned positions", {"attn_config": {"alibi": False}, "learned_pos_emb": False}),
-    ],
-)
-def test_dropping_an_option_would_be_caught(option, without_it):
-    config = mpt_config(**OPTIONS[option])
-    weights = mpt_weights(config)
-    right, wrong = (mpt_reference.logits(each, weights, PROMPTS[-1]) for each in (config, mpt_config(**without_it)))
-    assert divergence(right[-8:], wrong[-8:]) > 1e-3
-
-
-def test_dropping_any_one_bias_would_be_caught():
-    config = mpt_config(no_bias=False)
-    weights = mpt_weights(config)
-    right = mpt_reference.logits(config, weights, PROMPTS[1])
-    for bias in [name for name in weights if name.endswith(".bias")]:
-        fewer = {name: tensor for name, tensor in weights.items() if name != bias}
-        assert divergence(right, mpt_reference.logits(config, fewer, PROMPTS[1])) > 1e-3, bias
 
 
 @pytest.mark.parametrize(
@@ -99,47 +33,21 @@ def test_loads_what_transformers_saves(tmp_path):
     assert divergence_from(in_transformers(tmp_path), load(tmp_path, dtype="fp32"), PROMPTS) < 1e-9
 
 
-@pytest.mark.parametrize(
-    ("stored", "dtype"), [(torch.bfloat16, "auto"), (torch.float16, "auto"), (torch.float32, "half")]
-)
-def test_sixteen_bit_weights_stay_close(tmp_path, backend, stored, dtype):
-    config = mpt_config(**OPTIONS["sea-lion"])
-    weights = {name: tensor.to(stored) for name, tensor in mpt_weights(config).items()}
-    service = load(write(tmp_path, config, weights), attention_backend=backend, dtype=dtype)
-    assert service.backend.dtype.itemsize == 2
-    assert divergence_from(partial(mpt_reference.logits, config, weights), service, PROMPTS) < 1e-4
+def test_the_keys_that_older_transformers_saved_in_attn_config_are_named_and_passed_over(tmp_path, caplog):
+    added = {"model_type": "", "_name_or_path": "", "return_dict": True, "long_forgotten": 1}
+    service = load(write_mpt(tmp_path / "saved", attn_config=added), dtype="fp32")
+    assert "they have no effect: long_forgotten." in caplog.text
+    assert divergence_from(in_transformers(write_mpt(tmp_path / "plain")), service, PROMPTS) < 1e-9
 
 
 def test_slopes_for_six_heads():
     assert alibi_slopes(6, 8).tolist() == [1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8]
 
 
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"attn_config": {"prefix_lm": True}}, "prefix_lm"),
-        ({"attn_config": {"rope": True}}, "rope"),
-        ({"attn_config": {"sliding_window_size": 8}}, "sliding_window_size"),
-        ({"attn_config": {"attn_type": "novel"}}, "attn_type"),
-        ({"attn_config": {**GROUPED, "kv_n_heads": 3}}, "3 KV heads"),
-        ({"ffn_config": {"ffn_type": "mb_dmoe"}}, "ffn_type"),
-        ({"ffn_config": {"ffn_act_fn": {"name": "mish"}}}, "ffn_act_fn"),
-        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
-        ({"norm_type": "novel"}, "norm_type"),
-        ({"d_model": None}, "d_model"),
-    ],
-)
-def test_what_is_not_implemented_is_refused_by_name(tmp_path, changes, named):
-    with pytest.raises(LoadError, match=named):
-        load(write(tmp_path, mpt_config(**changes), mpt_weights(mpt_config())))
-
-
 def test_the_environment_extends_alibi_past_max_seq_len(tmp_path, monkeypatch):
     monkeypatch.setenv("MAXIMUM_INPUT_SEQUENCE_LENGTH", "400")
-    config = mpt_config(max_seq_len=64)
-    weights = mpt_weights(config)
-    service = load(write(tmp_path, config, weights), dtype="fp32")
-    assert divergence_from(partial(mpt_reference.logits, config, weights), service, PROMPTS) < 1e-9
+    service = load(write_mpt(tmp_path / "short", max_seq_len=64), dtype="fp32")
+    assert divergence_from(in_transformers(write_mpt(tmp_path / "long", max_seq_len=400)), service, PROMPTS) < 1e-9
     (chunk,) = chunks_for(service, {"inputs": "a", "parameters": {"max_new_tokens": 400}})
     assert "limit is 400" in chunk.data
 
@@ -152,6 +60,16 @@ def test_the_environment_can_only_shorten_learned_positions(tmp_path, monkeypatc
         monkeypatch.setenv("MAXIMUM_INPUT_SEQUENCE_LENGTH", value)
         with pytest.raises(LoadError, match=f"MAXIMUM_INPUT_SEQUENCE_LENGTH.*{complaint}"):
             load(folder)
+
+
+def test_the_environment_extends_rope_only_as_far_as_its_scaling(tmp_path, monkeypatch):
+    rope = {"rope": True, "rope_impl": "hf", "rope_hf_config": {"type": "linear", "factor": 2.0}}
+    folder = write_mpt(tmp_path, attn_config=rope, max_seq_len=64)
+    monkeypatch.setenv("MAXIMUM_INPUT_SEQUENCE_LENGTH", "128")
+    assert load(folder).engine.capacity.context == 128
+    monkeypatch.setenv("MAXIMUM_INPUT_SEQUENCE_LENGTH", "129")
+    with pytest.raises(LoadError, match="only 128 RoPE positions"):
+        load(folder)
 
 
 def test_pad_falls_back_to_eos(mpt_service):

@@ -6,7 +6,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from handlers.mpt import MptService
 from tests.support import tokenizers
+from utilities.checkpoint.reader import Checkpoint
+from utilities.model.parameters import tensor_shapes
 
 VOCAB_SIZE = 307  # more rows than the tokenizer has tokens, as in MPT, and not a whole number of panels
 GPT_SIZES = {"n_embd": 96, "n_head": 6, "n_layer": 2, "n_positions": 128}
@@ -63,6 +66,7 @@ def mpt_config(attn_config=None, **changes):
 
 
 def mpt_weights(config):
+    """Return random tensors for a config with only the options that published checkpoints have."""
     attention, hidden, heads = config["attn_config"], config["d_model"], config["n_heads"]
     head_dim = hidden // heads
     kv_heads = {"multihead_attention": heads, "multiquery_attention": 1}.get(attention["attn_type"])
@@ -74,17 +78,10 @@ def mpt_weights(config):
         "norm_2": [hidden],
         "ffn.up_proj": [mlp, hidden],
         "ffn.down_proj": [hidden, mlp],
+        "attn.Wqkv": [hidden + 2 * kv_width, hidden],
     }
-    if attention.get("fused_qkv", True):
-        block["attn.Wqkv"] = [hidden + 2 * kv_width, hidden]
-    else:
-        block |= {"attn.Wq": [hidden, hidden], "attn.Wk": [kv_width, hidden], "attn.Wv": [kv_width, hidden]}
     if attention["qk_ln"]:
         block |= {"attn.q_ln": [hidden], "attn.k_ln": [kv_width]}
-    if attention.get("qk_gn"):
-        block |= {"attn.q_ln": [head_dim], "attn.k_ln": [head_dim]}
-    if config.get("ffn_config", {}).get("ffn_type") == "mptglu":
-        block["ffn.gate_proj"] = [mlp, hidden]
     modules = {
         f"transformer.blocks.{n}.{name}": shape for n in range(config["n_layers"]) for name, shape in block.items()
     }
@@ -96,8 +93,6 @@ def mpt_weights(config):
         shapes |= {f"{name}.bias": shape[:1] for name, shape in modules.items()}
     if not attention["alibi"]:
         shapes["transformer.wpe.weight"] = [config["max_seq_len"], hidden]
-    if not config.get("tie_word_embeddings", True):
-        shapes["lm_head.weight"] = [config["vocab_size"], hidden]
     return randomised(shapes)
 
 
@@ -112,6 +107,51 @@ def write(folder, config, weights, tokenizer=tokenizers.byte_level):
 def write_mpt(folder, dtype=torch.float32, **changes):
     config = mpt_config(**changes)
     return write(folder, config, {name: tensor.to(dtype) for name, tensor in mpt_weights(config).items()})
+
+
+# An MPT with every kind of layer: plain, with a shared KV cache, with a reused input, and with no position encoding.
+LAYERED_MPT = mpt_config(
+    d_model=48,
+    n_heads=6,
+    n_layers=4,
+    head_dim=16,
+    no_bias=False,
+    norm_type="rmsnorm",
+    final_logit_softcapping=4.0,
+    learned_pos_emb=False,
+    attn_config={
+        "alibi": False,
+        "rope": True,
+        "rope_impl": "hf",
+        "attn_type": "grouped_query_attention",
+        "kv_n_heads": 2,
+        "fused_qkv": False,
+        "qk_ln": True,
+        "attn_logit_softcapping": 3.0,
+    },
+    block_overrides={
+        "order": [{"name": name} for name in ("local", "shared_kv", "reused_input", "shared_kv")],
+        "overrides": {
+            "local": {"attn_config": {"sliding_window_size": 6}},
+            "shared_kv": {"attn_config": {"reuse_kv_layer_idx": -1, "sliding_window_size": 11}},
+            "reused_input": {
+                "attn_config": {
+                    "reuse_kv_x_layer_idx": -1,
+                    "nope": True,
+                    "attn_temperature_tuning": {"floor_scale": 4, "attn_scale": 0.3},
+                }
+            },
+        },
+    },
+)
+del LAYERED_MPT["attn_config"]["prefix_lm"]  # llm-foundry 0.22 does not know the key
+
+
+def write_layered_mpt(folder):
+    """Write `LAYERED_MPT` without llm-foundry, for the tests that compare one of our back ends with another."""
+    write(folder, LAYERED_MPT, {})
+    spec = MptService().decoder_spec(Checkpoint(folder))
+    return write(folder, LAYERED_MPT, randomised(tensor_shapes(spec)))
 
 
 def llama_config(**changes):

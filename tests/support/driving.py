@@ -10,7 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from handlers.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.runners import LogitRecorder, ObservedRunner
+from utilities.engine.kv_cache import pages_for
 from utilities.engine.runners.decoder import DecoderRunner
+from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.types import RawRequest, Request, Stopping
 
 
@@ -82,6 +84,23 @@ def in_transformers(folder):
     @torch.no_grad()
     def logits(tokens):
         return model(torch.tensor([tokens])).logits[0]
+
+    return logits
+
+
+def in_torch_backend(folder):
+    """Return a function from tokens to our torch back end's logits for them, on the CPU in fp32.
+
+    It is the oracle where llm-foundry cannot be had. tests/handlers/test_mpt.py compares the two.
+    """
+    runner = load(folder, attention_backend="torch", dtype="fp32").engine.runner
+
+    def logits(tokens):
+        pages, rows = range(pages_for(len(tokens))), []
+        for start in range(0, len(tokens), MAX_SCORED_ROWS):
+            chunk = tokens[start : start + MAX_SCORED_ROWS]
+            rows.append(runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).clone())
+        return torch.cat(rows)
 
     return logits
 

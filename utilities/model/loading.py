@@ -114,7 +114,7 @@ class _Loader:
         module = parameter.module
         weight = load_vector(module.weight) + self._spec.layout.norm_offset
         bias = load_vector(module.bias) if module.bias else None
-        return Norm(weight, bias, self._spec.norm_eps, subtract_mean=not self._spec.rms_norm)
+        return Norm(weight, bias, parameter.spec.eps, subtract_mean=not parameter.spec.rms)
 
     def _read_experts(self, parameter: ExpertsParameter) -> Iterator[ExpertWeights]:
         # A tensor that holds all the experts is read, and checked, only once.

@@ -16,7 +16,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec
+from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, NormSpec
 from utilities.quantization.formats import Projection, WeightFormat
 
 
@@ -62,6 +62,7 @@ class Module:
 @dataclass(frozen=True)
 class NormParameter:
     module: Module
+    spec: NormSpec
 
     @property
     def modules(self) -> Sequence[Module]:
@@ -196,7 +197,9 @@ def _experts(spec: ExpertsSpec, layer_index: int) -> ExpertsParameter:
 
 
 def _norm(spec: DecoderSpec, name: str, axis: Axis = Axis.HIDDEN) -> NormParameter:
-    return NormParameter(Module(f"{name}.weight", f"{name}.bias" if spec.norm_bias else None, axis))
+    is_qk_norm = axis is not Axis.HIDDEN
+    kind = spec.qk_norm if is_qk_norm and spec.qk_norm else spec.norm
+    return NormParameter(Module(f"{name}.weight", f"{name}.bias" if kind.bias else None, axis), kind)
 
 
 def _qkv_row_order(spec: DecoderSpec, layer: LayerSpec) -> Tensor | None:

@@ -13,7 +13,7 @@ from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
 from utilities.model.loading import assemble_decoder
 from utilities.model.parameters import adaptable_matrices
-from utilities.model.spec import DecoderSpec
+from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import RandomWeights
 from utilities.quantization.formats import Projection, WeightFormat
 
@@ -53,17 +53,22 @@ def _shrink(spec: DecoderSpec) -> DecoderSpec:
 
     The kernels are specialised on the heads and the hidden size, so those stay the model's own.
     """
-    layers = [*dict.fromkeys(spec.layers), spec.layers[-1]]
-    for index, layer in enumerate(layers):
-        if layer.kv_cache_from is not None:
-            layers[index] = replace(layer, kv_cache_from=0)
-        elif layer.kv_input_from is not None:
-            layers[index] = replace(layer, kv_input_from=0)
+    kinds = [_reuse_the_first_layer(layer) for layer in spec.layers]
+    layers = [*dict.fromkeys(kinds), kinds[-1]]
     small = replace(spec, layers=layers, vocab_size=VOCAB_SIZE, mlp_size=MLP_SIZE, max_positions=128)
     if spec.experts:  # every row takes every expert, since rounding may rightly change a choice between two
         routing = replace(spec.experts.routing, experts=spec.experts.routing.top_k)
         small = replace(small, experts=replace(spec.experts, routing=routing, mlp_size=MLP_SIZE))
     return small
+
+
+def _reuse_the_first_layer(layer: LayerSpec) -> LayerSpec:
+    """Point a layer that reuses an earlier one at layer 0, which the small model is sure to have."""
+    if layer.kv_cache_from is not None:
+        return replace(layer, kv_cache_from=0)
+    if layer.kv_input_from is not None:
+        return replace(layer, kv_input_from=0)
+    return layer
 
 
 def _compute_logits(backend: Backend, spec: DecoderSpec, weight_format: WeightFormat | None) -> torch.Tensor:

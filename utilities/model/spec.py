@@ -84,6 +84,15 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class NormSpec:
+    """A kind of norm: LayerNorm, or RMSNorm."""
+
+    eps: float
+    rms: bool
+    bias: bool
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """What may differ from one layer to the next. The sizes of the heads may not."""
 
@@ -121,6 +130,7 @@ class DecoderSpec:
     mlp_bias: bool = False
     head_bias: bool = False
     parallel_residual: bool = False  # the MLP reads the layer's input, not the attention's result
+    qk_norm: NormSpec | None = None  # the kind of the QK norms, if it is not that of the others
     qk_norm_per_head: bool = False  # otherwise a QK norm spans all heads
     clip_qkv: float = math.inf
     embedding_scale: float = 1.0
@@ -140,6 +150,10 @@ class DecoderSpec:
             for source in (layer.kv_cache_from, layer.kv_input_from):
                 if source is not None and not 0 <= source < index:
                     raise LoadError(f"config.json: layer {index} can reuse only an earlier layer, got {source}")
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec(self.norm_eps, self.rms_norm, self.norm_bias)
 
     @property
     def head_shape(self) -> HeadShape:

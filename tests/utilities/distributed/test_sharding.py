@@ -14,6 +14,7 @@ from tests.support.checkpoints import (
     mpt_config,
     mpt_weights,
     write,
+    write_layered_mpt,
     write_llama,
     write_longrope_phi,
     write_model,
@@ -53,6 +54,7 @@ MODELS = {
     "mpt with copies of its KV heads": mpt(
         attn_config={"qk_ln": True, "attn_type": "grouped_query_attention", "kv_n_heads": 2}
     ),
+    "mpt with shared KV and a reused input": write_layered_mpt,
     "llama": lambda folder: write_llama(folder, attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
     "qwen3": model(llama_config(model_type="qwen3", head_dim=16)),
     "gpt2": model({"model_type": "gpt2", **GPT_SIZES}),
