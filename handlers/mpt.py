@@ -86,11 +86,13 @@ class MptService(TextGenerationService):
             config = read_mpt_config(checkpoint)
         except UnsupportedError:
             return False
-        changed = config.model_dump(exclude=SAFE_IN_TRANSFORMERS, exclude_defaults=True)
-        has_other_options = changed != {"attn_config": {}}
+        other_options = config.model_dump(exclude=SAFE_IN_TRANSFORMERS, exclude_defaults=True)
+        other_attention_options = other_options.pop("attn_config")
+        if other_options or other_attention_options:
+            return False
         has_biases = not config.no_bias or config.has_qkv_bias
         same_norm = "layernorm" in config.norm_type and config.effective_norm_eps == config.layer_norm_epsilon
-        return config.attn_config.alibi and same_norm and not has_biases and not has_other_options
+        return config.attn_config.alibi and same_norm and not has_biases
 
 
 def _norm(config: MptConfig, norm_type: str, eps: float) -> NormSpec:

@@ -43,7 +43,7 @@ class LogitRecorder(DecoderRunner):
         sampled = []
         for scheduled in self._step:
             end = scheduled.end + len(scheduled.draft_tokens)
-            sampled += [(scheduled.sequence, position) for position in range(end - scheduled.sampled, end)]
+            sampled += [(scheduled.sequence, position) for position in range(end - scheduled.logit_rows, end)]
         for (sequence, position), row in zip(sampled, logits, strict=True):
             # The row of a rejected draft token is replaced when its position is computed again.
             self.logits[sequence][position] = row.to("cpu", torch.float32, copy=True)

@@ -130,7 +130,7 @@ class Engine:
             return []
 
         failures: Failures = {}
-        sampled = [scheduled for scheduled in step if scheduled.sampled]
+        sampled = [scheduled for scheduled in step if scheduled.logit_rows]
         rows = _sampling_rows(sampled, failures)
         try:
             handle = self.runner.launch(step, rows)
@@ -161,7 +161,7 @@ def _sampling_rows(sampled: list[ScheduledSequence], failures: Failures) -> list
             rows += task.sampling_rows(scheduled)
         except Exception as error:
             failures[task] = as_request_error(error)
-            rows += [GREEDY] * scheduled.sampled
+            rows += [GREEDY] * scheduled.logit_rows
     return rows
 
 
@@ -170,7 +170,7 @@ def _record(sampled: list[ScheduledSequence], results: list[SamplingResult], fai
     events: list[Event] = []
     end = 0
     for scheduled in sampled:
-        start, end = end, end + scheduled.sampled
+        start, end = end, end + scheduled.logit_rows
         task = scheduled.sequence.task
         if task in failures:
             continue

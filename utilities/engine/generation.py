@@ -26,7 +26,7 @@ class GenerationTask:
 
         sequence = Sequence(list(request.prompt), task=self, source=request.source, adapter=request.adapter)
         if request.scores_prompt:
-            sequence.unscored = len(request.prompt) - 1  # nothing predicts the first token
+            sequence.prompt_logprobs_left = len(request.prompt) - 1  # nothing predicts the first token
         if self._sampling_state.allows_speculation:
             sequence.proposer = PromptLookup(max_length=len(request.prompt) + request.stopping.max_new_tokens)
         self.sequences = [sequence]
@@ -35,10 +35,10 @@ class GenerationTask:
     def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
         """Return a row for each prompt token to score, for the next token, and for what follows each draft token."""
         tokens = scheduled.sequence.tokens
-        if not scheduled.sequence.unscored:
-            return [self._sampling_state.next_row(tokens, drafted) for drafted in range(scheduled.sampled)]
+        if not scheduled.sequence.prompt_logprobs_left:
+            return [self._sampling_state.next_row(tokens, drafted) for drafted in range(scheduled.logit_rows)]
         # The logits at one position score the token at the next.
-        first_position = scheduled.end - scheduled.sampled
+        first_position = scheduled.end - scheduled.logit_rows
         scored_tokens = tokens[first_position + 1 : scheduled.end + 1]
         rows = [scoring_row(token, self._request.logprobs or 0) for token in scored_tokens]
         if scheduled.end == len(tokens):
@@ -55,8 +55,8 @@ class GenerationTask:
         accepted = 0
         events = []
         for sample in samples:
-            if sequence.unscored:
-                sequence.unscored -= 1
+            if sequence.prompt_logprobs_left:
+                sequence.prompt_logprobs_left -= 1
                 self._output_processor.add_prompt_token(sample)
                 continue
             sequence.tokens.append(sample.token)

@@ -105,7 +105,7 @@ class KVCacheManager:
         search runs backwards, and a miss rules out every window that contains it.
         """
         first = sequence.computed // PAGE_TOKENS
-        end = sequence.first_sampled // PAGE_TOKENS  # a position whose logits are needed must be computed
+        end = sequence.first_logits_position // PAGE_TOKENS  # a position whose logits are needed must be computed
         while True:
             start = max(end - self._window_pages, first)
             hits = self._prefix_cache.lookup(sequence.page_hash(index) for index in range(start, end))

@@ -108,7 +108,7 @@ class Scheduler:
         sequence.switch_to_long_context()
 
     def _make_room_for(self, sequences: list[Sequence]) -> bool:
-        """Return whether the free pages are enough for these sequences' tokens, dropping paused ones if that helps.
+        """Evict paused beams until the free pages can hold these sequences' tokens, and return whether they can.
 
         Nothing is allocated here. Pages are taken only when written, since a prompt may yet find its own in the prefix
         cache.
@@ -148,15 +148,15 @@ class Scheduler:
     def _schedule_prefills(self, sequences: list[Sequence]) -> list[ScheduledSequence]:
         """Share the prefill budget among these sequences, oldest first.
 
-        Two kinds of sequence may overtake the oldest: beams, and prompts far shorter than an oldest one that needs
-        several steps. They get half of the budget at most, so that they cannot starve it.
+        If the oldest needs several steps, prompts of at most half its length go first, so that a short request does not
+        wait for a long one. Beams go first too. Together they get at most half of the budget, so the oldest advances.
         """
         budget = self._prefill_budget
         oldest, *others = sequences
         max_short_prompt = oldest.uncomputed // 2 if oldest.uncomputed > budget else 0
 
         def may_overtake(sequence: Sequence) -> bool:
-            is_short = sequence.uncomputed <= max_short_prompt and not sequence.unscored
+            is_short = sequence.uncomputed <= max_short_prompt and not sequence.prompt_logprobs_left
             return is_short or sequence.parent is not None
 
         overtaking = sorted(filter(may_overtake, others), key=attrgetter("uncomputed"))
@@ -175,18 +175,18 @@ class Scheduler:
             chunk = self._schedule_tokens(sequence, budget)
             chunks.append(chunk)
             budget -= chunk.end - chunk.start
-            if sequence.unscored:
+            if sequence.prompt_logprobs_left:
                 break  # a step has room for the logits of only one prompt that is being scored
         return chunks
 
     def _schedule_tokens(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
         """Schedule up to `max_tokens` of a sequence's uncomputed tokens, and allocate their pages."""
         start = sequence.computed
-        first_sampled = sequence.first_sampled
-        end = min(len(sequence.tokens), start + max_tokens, first_sampled + MAX_SCORED_ROWS)
+        first_logits_position = sequence.first_logits_position
+        end = min(len(sequence.tokens), start + max_tokens, first_logits_position + MAX_SCORED_ROWS)
         end = min(end, self._kv_cache.max_end(sequence))
         self._kv_cache.advance(sequence, end)
-        return ScheduledSequence(sequence, start, end, sampled=max(end - first_sampled, 0))
+        return ScheduledSequence(sequence, start, end, logit_rows=max(end - first_logits_position, 0))
 
     def _add_draft_tokens(self, decodes: list[ScheduledSequence]) -> None:
         """Add draft tokens to a small decode step, in place.
@@ -205,7 +205,7 @@ class Scheduler:
                 max_end = min(max_end, self._long_rope_after)  # a row beyond it would need the long frequencies
             draft_tokens = sequence.proposer.propose(sequence.tokens, min(spare_rows, max_end - scheduled.end))
             if draft_tokens and self.pool.grow(sequence.pages, scheduled.end + len(draft_tokens)):
-                decodes[index] = scheduled._replace(sampled=1 + len(draft_tokens), draft_tokens=draft_tokens)
+                decodes[index] = scheduled._replace(logit_rows=1 + len(draft_tokens), draft_tokens=draft_tokens)
                 spare_rows -= len(draft_tokens)
 
     def _inherit_pages(self, child: Sequence, parent: Sequence) -> None:

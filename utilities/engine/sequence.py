@@ -29,7 +29,7 @@ class Sequence:
     task: Task
     source: tuple[int, ...] = ()  # the encoder's input, for an encoder-decoder model
     adapter: LoadedAdapter | None = None
-    unscored: int = 0  # how many tokens at the end of the prompt still need their own log-probability
+    prompt_logprobs_left: int = 0  # how many tokens at the end of the prompt still need their log-probability
     proposer: PromptLookup | None = None  # proposes draft tokens, if the request allows speculative decoding
     parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
 
@@ -58,9 +58,9 @@ class Sequence:
         return max(pages_for(len(self.tokens)) - len(self.pages), 0)
 
     @property
-    def first_sampled(self) -> int:
+    def first_logits_position(self) -> int:
         """The first position whose logits are still needed."""
-        return len(self.tokens) - 1 - self.unscored
+        return len(self.tokens) - 1 - self.prompt_logprobs_left
 
     def switch_to_long_context(self) -> None:
         """Take LongRoPE's long frequencies from here on. The sequence must have nothing computed."""
@@ -85,7 +85,7 @@ class ScheduledSequence(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    sampled: int  # how many of the last rows need logits, the rows of draft tokens included
+    logit_rows: int  # how many of the last rows need logits, the rows of draft tokens included
     draft_tokens: tuple[int, ...] = ()
 
 
@@ -102,7 +102,7 @@ class Task(Protocol):
         """Every sequence that the engine must remove from the scheduler when the task ends."""
 
     def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
-        """Say how to sample each of the `scheduled.sampled` rows of logits. It is called before the step runs."""
+        """Say how to sample each of the `scheduled.logit_rows` rows of logits. It is called before the step runs."""
 
     def record(self, scheduled: ScheduledSequence, samples: Iterator[SampledToken]) -> list[Generated]:
         """Take the token sampled from each of those rows, and return the events that follow from them."""

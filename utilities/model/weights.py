@@ -89,7 +89,8 @@ class RandomWeights:
 def match_stored_names(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
     """Return the spec with the tensor names that this checkpoint really uses.
 
-    A checkpoint that was saved from the model without its head lacks the prefix that the others have.
+    A model that was saved without its head has no prefix on its names: `GPT2Model` stores `wte.weight` where
+    `GPT2LMHeadModel` stores `transformer.wte.weight`.
     """
     prefix, _, bare_embedding = spec.names.embedding.partition(".")
     if f"{bare_embedding}.weight" in checkpoint.tensor_names:

@@ -60,9 +60,9 @@ def compute(step, stored, window, long_rope_after):
 def record(scheduled, scheduler, live):
     """Do what a task does: score the prompt, fork like a beam, or append tokens until a draft token is rejected."""
     sequence, (job, text) = scheduled.sequence, live[scheduled.sequence]
-    scored = min(sequence.unscored, scheduled.sampled)
-    sequence.unscored -= scored
-    if scored == scheduled.sampled:
+    scored = min(sequence.prompt_logprobs_left, scheduled.logit_rows)
+    sequence.prompt_logprobs_left -= scored
+    if scored == scheduled.logit_rows:
         return
     if len(sequence.tokens) - job["prompt"] == job["forks_after"]:
         scheduler.pause(sequence)
@@ -133,7 +133,7 @@ def run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, windo
             text = text_of(job)
             sequence = new_sequence(text[: job["prompt"]], adapter=job["adapter"], proposer=PromptLookup(len(text)))
             if job["scores"]:
-                sequence.unscored = job["prompt"] - 1
+                sequence.prompt_logprobs_left = job["prompt"] - 1
             live[sequence] = job, text
             scheduler.add(sequence)
 
@@ -143,7 +143,7 @@ def run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, windo
         assert all(scheduled.end > scheduled.start for scheduled in step)
         rows = sum(scheduled.end - scheduled.start + len(scheduled.draft_tokens) for scheduled in step)
         assert rows <= budget + len(step)
-        assert sum(scheduled.sampled for scheduled in step) <= len(step) + MAX_SCORED_ROWS
+        assert sum(scheduled.logit_rows for scheduled in step) <= len(step) + MAX_SCORED_ROWS
         used_pages = {page for sequence in (*live, *scheduler.paused) for page in sequence.held_pages}
         assert len(used_pages) == pages - scheduler.pool.free
         assert all(len(sequence.held_pages) <= max_held for sequence in live)
@@ -151,7 +151,7 @@ def run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, windo
         assert sum(needed) <= scheduler.pool.free
         assert scheduler.pool.kept <= kept
         compute(step, stored, window, long_rope_after)
-        for scheduled in filter(lambda scheduled: scheduled.sampled, step):
+        for scheduled in filter(lambda scheduled: scheduled.logit_rows, step):
             record(scheduled, scheduler, live)
 
         for sequence, (job, text) in list(live.items()):
@@ -172,7 +172,7 @@ def sizes_of_steps(scheduler, count):
         step = scheduler.schedule()
         sizes.append({scheduled.sequence: scheduled.end - scheduled.start for scheduled in step})
         for scheduled in step:
-            scheduled.sequence.tokens += [0] * scheduled.sampled
+            scheduled.sequence.tokens += [0] * scheduled.logit_rows
     return sizes
 
 
@@ -205,7 +205,7 @@ def test_a_beam_does_not_wait_behind_the_prompts():
     children = [new_sequence([0] * 21, parent=parent) for _ in range(2)]
     for child in children:
         scheduler.add(child)
-    assert {scheduled.sequence for scheduled in scheduler.schedule() if scheduled.sampled} >= set(children)
+    assert {scheduled.sequence for scheduled in scheduler.schedule() if scheduled.logit_rows} >= set(children)
 
 
 def test_the_newest_is_preempted_and_keeps_its_turn():

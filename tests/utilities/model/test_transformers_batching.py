@@ -35,8 +35,7 @@ SMALL = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 BATCHED = {
     "one window": llama_config(model_type="starcoder2", sliding_window=19),
-    "chunks": LLAMA4
-    | {"attention_chunk_size": 24, "no_rope_layers": [1, 0], "attn_temperature_tuning": False},
+    "chunks": LLAMA4 | {"attention_chunk_size": 24, "no_rope_layers": [1, 0], "attn_temperature_tuning": False},
     "mixed windows": llama_config(model_type="olmo3", **MIXED_WINDOWS),
     "soft caps": llama_config(model_type="vaultgemma", head_dim=16, attn_logit_softcapping=0.5, **MIXED_WINDOWS),
     "sinks": llama_config(model_type="gpt_oss", head_dim=16, **MIXED_WINDOWS, **EXPERTS),

@@ -12,7 +12,7 @@ from utilities.kernels.interface import Step
 class DecoderRunner:
     """Flattens a step into one `Batch`, and samples from the logits that `forward` returns for it.
 
-    `forward` is our compiled decoder, the leader's function that runs it on every rank, or a batched transformers model.
+    `forward` is our compiled decoder, the leader's function that runs it on every rank, or a `BatchedModel`'s.
     """
 
     def __init__(self, forward: Step, samples_on_device: bool) -> None:
@@ -34,4 +34,4 @@ def _batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
     sequence = scheduled.sequence
     token_ids = [*sequence.tokens[scheduled.start : scheduled.end], *scheduled.draft_tokens]
     adapter = sequence.adapter.weights if sequence.adapter else None
-    return BatchEntry(token_ids, scheduled.start, sequence.pages, scheduled.sampled, adapter, sequence.long_context)
+    return BatchEntry(token_ids, scheduled.start, sequence.pages, scheduled.logit_rows, adapter, sequence.long_context)

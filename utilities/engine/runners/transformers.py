@@ -31,7 +31,7 @@ class TransformersRunner:
 
     def launch(self, step: list[ScheduledSequence], rows: list[SamplingRow]) -> Sampler:
         # Recurrent models cannot take a prompt in chunks, so a sequence does not run until its logits are needed.
-        parts = [self._logits(scheduled) for scheduled in step if scheduled.sampled]
+        parts = [self._run_for_logits(scheduled) for scheduled in step if scheduled.logit_rows]
         logits = torch.cat(parts).float() if parts else torch.empty(0, self._model.vocab_size)
         return launch_sampler(rows, logits, on_device=logits.device.type != "cpu")
 
@@ -41,7 +41,7 @@ class TransformersRunner:
     def release(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
 
-    def _logits(self, scheduled: ScheduledSequence) -> torch.Tensor:
+    def _run_for_logits(self, scheduled: ScheduledSequence) -> torch.Tensor:
         """Return the logits of a sequence's sampled rows, and run the model if it has not seen every token yet.
 
         A prompt that is being scored runs once, whole. The later steps take their rows from the stored logits.
@@ -50,12 +50,14 @@ class TransformersRunner:
         state = self._states.get(sequence)
         if state is None or state.past.length < len(sequence.tokens):
             past = state.past if state else self._copy_parent_past(sequence)
-            past, logits = self._model.extend(past, sequence.tokens, sequence.source, rows=1 + sequence.unscored)
+            past, logits = self._model.extend(
+                past, sequence.tokens, sequence.source, rows=1 + sequence.prompt_logprobs_left
+            )
             state = _SequenceState(past, logits)
             self._states[sequence] = state
         unscheduled_tokens = len(sequence.tokens) - scheduled.end
         end = len(state.logits) - unscheduled_tokens
-        return state.logits[end - scheduled.sampled : end]
+        return state.logits[end - scheduled.logit_rows : end]
 
     def _copy_parent_past(self, sequence: Sequence) -> Past | None:
         """Return the state that a beam starts from, or None if it must start from its first token.
