@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def smollm():
-    return locate(Settings(model_id=checkpoints.SMOLLM))
+    return locate(Settings(model_id=checkpoints.SMOLLM, revision=checkpoints.SMOLLM_REVISION))
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from utilities.model.parameters import tensor_shapes
 VOCAB_SIZE = 307  # more rows than the tokenizer has tokens, as in MPT, and not a whole number of panels
 GPT_SIZES = {"n_embd": 96, "n_head": 6, "n_layer": 2, "n_positions": 128}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # tests quote its exact replies
 GPT2 = "openai-community/gpt2"
 FLAN_T5 = "google/flan-t5-small"
 

@@ -38,7 +38,7 @@ def test_the_readmes_commands_work_and_the_default_server_is_named(smollm):
     command += ["--assume-old=.venv/installed"]
     if (script := Path(sys.executable).with_name("djl-llm")).exists():  # .venv-lmi has none of its own
         command += [f"BIN={script.parent}"]
-    with hosts.running(command, port, {"PATH": path_without_djl()}) as server:
+    with hosts.running(command, port, {"PATH": path_without_djl(), "OPTION_REVISION": smollm.name}) as server:
         plain, streamed, printed = (
             subprocess.check_output(line, shell=True, text=True)
             for line in re.findall(r"^ *(curl .*)$", readme + server.log, re.MULTILINE)
