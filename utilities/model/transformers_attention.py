@@ -205,7 +205,8 @@ def _attend_group(
             sink_scores = sinks.view(1, kv_heads, sharing, 1).repeat(spans, 1, query_count, 1)
             scores = torch.cat([scores, sink_scores.float()], dim=-1)
         outputs = scores.softmax(dim=-1)[..., :key_count].to(values.dtype) @ values
-    return outputs.unflatten(2, (query_count, sharing)).transpose(1, 2).reshape(spans * query_count, heads, -1)
+    outputs = outputs.reshape(spans, kv_heads, query_count, sharing, -1)
+    return outputs.transpose(1, 2).reshape(spans * query_count, heads, -1)
 
 
 def _attention_forward(
