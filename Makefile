@@ -31,7 +31,8 @@ test: .venv-lmi/installed .venv-foundry/installed
 test-all: .venv-lmi/installed .venv-foundry/installed
 	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends
 	PYTEST_ADDOPTS="$$PYTEST_ADDOPTS -p no:huggingface_hub" .venv-lmi/bin/python -m pytest $(IN_PARALLEL) \
-		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py
+		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py \
+		--ignore tests/utilities/checkpoint/test_versions.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

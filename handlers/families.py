@@ -22,6 +22,7 @@ import handlers
 from handlers.generic import GenericService
 from handlers.service import TextGenerationService
 from utilities.checkpoint.files import read_config
+from utilities.checkpoint.multimodal import text_config
 from utilities.errors import LoadError, one_line
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
@@ -59,7 +60,7 @@ class BrokenFamily:
 def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
     """Return a new service for the checkpoint that the properties name. It is not initialized yet."""
     settings = Settings.from_properties(properties)
-    model_type = read_config(checkpoint_folder(settings, with_weights=False)).get("model_type")
+    model_type = text_config(read_config(checkpoint_folder(settings, with_weights=False))).get("model_type")
     if not isinstance(model_type, str):
         raise LoadError(f"{settings.model}: config.json should name a model_type, got {model_type!r}")
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from utilities import djl_messages
 from utilities.api_key import check_api_key
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.launcher import rank_to_join
 from utilities.distributed.tensor_parallel import load_across_ranks, resolve_degree
 from utilities.engine.engine import Engine
@@ -44,7 +45,7 @@ from utilities.quantization.formats import WeightFormat
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
 from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate
-from utilities.text.tokenizer import Vocabulary, load_tokenizer
+from utilities.text.tokenizer import Vocabulary
 from utilities.types import ADAPTER_HEADER, Cancel, RawRequest, Route, Send
 
 if TYPE_CHECKING:
@@ -268,6 +269,7 @@ class TextGenerationService(ABC):
         if self.settings.load_format == "dummy":
             logger.warning("The weights are random, so the text means nothing.")
         choice = self.choose_decoder(checkpoint, self.settings)
+        checkpoint.report_unserved_parts()
         if isinstance(choice, UnsupportedError):
             logger.warning("Using transformers, which is slower: %s. docs/models.md lists what is tuned.", choice)
             return load_with_transformers(self.settings, checkpoint)

@@ -9,11 +9,11 @@ import transformers
 from handlers.families import service_for
 from utilities.checkpoint.files import locate
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.errors import LoadError
 from utilities.model.transformers_model import load_pretrained
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
-from utilities.text.tokenizer import load_tokenizer
 
 
 def load_model(name: str, with_head: bool = True) -> Any:

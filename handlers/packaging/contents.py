@@ -12,6 +12,7 @@ from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
 from utilities.checkpoint.files import ADAPTER_CONFIG, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tokenizer import load_tokenizer, needs_sentencepiece
 from utilities.errors import LoadError
 from utilities.interpreter import OUR_PACKAGES
 from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
@@ -24,7 +25,6 @@ from utilities.model.backend_selection import WHEEL_FOLDER, wheel_folders
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import StoredWeights
 from utilities.settings import Settings, is_known_option, report_unused_options
-from utilities.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
     """Return the package's files. Whatever would keep it from loading is refused here, and not on the endpoint."""
     settings = Settings.from_properties(properties)
     checkpoint = Checkpoint(Path(settings.model))
+    tokenizer = load_tokenizer(checkpoint)
     spec = _check_loadable(checkpoint, properties, settings)
 
     report_unused_options(properties)  # they stay out of the package, since they may be secrets
@@ -45,7 +46,10 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
     options |= target.options
 
     contents: dict[str, Path | bytes] = {}
-    contents |= {target.checkpoint_prefix + file.name: file for file in _checkpoint_files(checkpoint.folder, settings)}
+    for file in _checkpoint_files(checkpoint.folder, settings):
+        contents[target.checkpoint_prefix + file.relative_to(checkpoint.folder).as_posix()] = file
+    if needs_sentencepiece(checkpoint.folder):  # converted here, so that the image needs no converter
+        contents[f"{target.checkpoint_prefix}tokenizer.json"] = tokenizer.backend_tokenizer.to_str().encode()
     contents |= {target.code_prefix + name: file for name, file in _code_files().items()}
     contents |= _adapter_files(checkpoint.folder, settings, spec)
     for wheel in _flash_attn_wheels(settings, flash_wheels):
@@ -62,8 +66,7 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
 
 
 def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], settings: Settings) -> DecoderSpec | None:
-    """Check the tokenizer, the config and the weights' shapes. Return the spec, or None if transformers will run it."""
-    load_tokenizer(checkpoint)
+    """Check the config and the weights' shapes. Return the spec, or None if transformers will run it."""
     spec = service_for(properties).choose_decoder(checkpoint, settings)
     if not isinstance(spec, DecoderSpec):
         return None

@@ -60,6 +60,15 @@ def test_each_kind_of_model_gives_transformers_tokens_when_crowded(tmp_path, cap
         )
 
 
+def test_a_hybrid_model_decodes_at_the_right_positions(tmp_path):
+    mamba = {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+    folder = write_model(tmp_path, llama_config(model_type="bamba", **mamba))
+    details = generate(load(folder), PROMPT, decoder_input_details=True, max_new_tokens=4)["details"]
+    ids = [token["id"] for token in details["prefill"] + details["tokens"]]
+    expected = in_transformers(folder)(ids[:-1]).log_softmax(-1)[range(-4, 0), ids[-4:]]
+    assert [token["log_prob"] for token in details["tokens"]] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_it_scores_a_prompt(tmp_path):
     folder = write_model(tmp_path, KINDS["mixture of experts"])
     prefill = generate(load(folder), PROMPT * 3, decoder_input_details=True, max_new_tokens=1)["details"]["prefill"]

@@ -13,7 +13,9 @@ from huggingface_hub import snapshot_download
 from utilities.errors import LoadError, one_line
 from utilities.settings import Settings
 
-# These two are glob patterns. The small files are all that a model needs beside its weights.
+# These are glob patterns. The small files are all that a model needs beside its weights.
+ADDITIONAL_TEMPLATES = "additional_chat_templates/*.jinja"
+CHAT_TEMPLATE_FILES = ["chat_template.*", ADDITIONAL_TEMPLATES]
 TOKENIZER_FILES = [
     "tokenizer*",
     "special_tokens_map.json",
@@ -21,7 +23,7 @@ TOKENIZER_FILES = [
     "vocab.*",
     "merges.txt",
     "*.model",
-    "chat_template.*",
+    *CHAT_TEMPLATE_FILES,
 ]
 SMALL_FILES = ["config.json", "generation_config.json", "quant*_config.json", "model_config.yaml", *TOKENIZER_FILES]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
@@ -56,6 +58,7 @@ def _download_model(settings: Settings, with_weights: bool) -> Path:
     """Download the small files, any code that is trusted, and the weights in the first format that is there."""
     code = ["*.py"] if settings.trust_remote_code else []
     folder = _download(settings, [*SMALL_FILES, ADAPTER_CONFIG, "*.index.json", *code])
+    _download(settings, [ADDITIONAL_TEMPLATES], from_subfolders=True)
     if with_weights:
         for name in (*WEIGHT_FILES, LITGPT_WEIGHTS, *ADAPTER_FILES):
             files = _expected_files(folder, name)
@@ -129,9 +132,10 @@ def _expected_files(folder: Path, name: str) -> list[Path]:
     return sorted({folder / shard for shard in shards}) or [folder / name]
 
 
-def _download(settings: Settings, patterns: list[str]) -> Path:
+def _download(settings: Settings, patterns: list[str], from_subfolders: bool = False) -> Path:
     model, revision = settings.model, settings.revision
+    ignored = None if from_subfolders else ["*/*"]  # in the Hub's patterns, * also matches a slash
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
     except Exception as error:  # the Hub client's errors share no base class across its versions
         raise LoadError(f"{model} is not a folder, and the Hub did not supply it: {one_line(error)}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, KeysView
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,8 +13,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from utilities.checkpoint.config import translate_config
 from utilities.checkpoint.files import read_config, weight_files
-from utilities.errors import LoadError
+from utilities.checkpoint.multimodal import is_text_tensor, is_wrapper, text_config
+from utilities.errors import LoadError, one_line
+
+logger = logging.getLogger(__name__)
+
+VALUE_HEAD = "v_head."  # TRL saves one beside a model that it trained by reinforcement learning
 
 
 class Checkpoint:
@@ -25,7 +32,18 @@ class Checkpoint:
     def __init__(self, folder: Path, *, with_weights: bool = True) -> None:
         self.folder = folder
         self._with_weights = with_weights
-        self.config: dict[str, Any] = read_config(folder)
+        self.stored_config = read_config(folder)
+        self.is_multimodal = is_wrapper(self.stored_config)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The text model's config, in the spelling of the installed transformers."""
+        try:
+            return translate_config(text_config(self.stored_config))
+        except LoadError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise LoadError(f"config.json is not valid: {type(error).__name__} {one_line(error)}") from error
 
     @property
     def tensor_names(self) -> KeysView[str]:
@@ -36,6 +54,20 @@ class Checkpoint:
         """The type that the config claims for the weights, for use when there are no weights to look at."""
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(str(stated), torch.float16)
+
+    def is_served(self, name: str) -> bool:
+        """Whether this tensor has a part in generating text from text."""
+        if name.startswith(VALUE_HEAD):
+            return False
+        return is_text_tensor(name) or not self.is_multimodal
+
+    def report_unserved_parts(self) -> None:
+        """Warn of each part of the checkpoint that is left out."""
+        if self.is_multimodal:
+            model_type = self.stored_config["model_type"]
+            logger.warning("Only the text model of this %s checkpoint is served. Images are not.", model_type)
+        if value_head := sorted(name for name in self.tensor_names if name.startswith(VALUE_HEAD)):
+            logger.warning("The value head plays no part in generation, so it is left out: %s", ", ".join(value_head))
 
     def read(self, name: str) -> torch.Tensor:
         file = self._file_of.get(name)

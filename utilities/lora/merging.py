@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import json
 import shutil
@@ -14,7 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-from utilities.checkpoint.files import TOKENIZER_FILES, read_json, small_files
+from utilities.checkpoint.files import CHAT_TEMPLATE_FILES, TOKENIZER_FILES, read_json, small_files
+from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.lora.peft import HEADS, LoraDelta, PeftAdapter, find_stored_name
@@ -24,7 +26,7 @@ SHARD_BYTES = 1 << 30  # about as much as is in memory at once
 
 def write_merged(adapter: PeftAdapter, base: Checkpoint, folder: Path) -> None:
     """Write the merged model into `folder`, as an ordinary sharded transformers checkpoint."""
-    if "quantization_config" in base.config or not (base.folder / "config.json").is_file():
+    if "quantization_config" in base.stored_config or not (base.folder / "config.json").is_file():
         raise LoadError(
             f"{base.folder} should be a transformers checkpoint that is not quantized. Name one with --base or "
             "option.base_model"
@@ -35,40 +37,42 @@ def write_merged(adapter: PeftAdapter, base: Checkpoint, folder: Path) -> None:
         file = f"model-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
-    for source in _small_files(adapter.folder, base.folder):
-        shutil.copyfile(source, folder / source.name)
+    for path, source in _small_files(adapter.folder, base.folder).items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, folder / path)
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "config.json").write_text(json.dumps(merge.config, indent=2) + "\n")
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _small_files(adapter: Path, base: Path) -> list[Path]:
-    """Return the config, tokenizer and code files of the merged model. The adapter's own win over the base's.
+def _small_files(adapter: Path, base: Path) -> dict[Path, Path]:
+    """Return the config, tokenizer and code files by their path in the merged model. The adapter's win over the base's.
 
     A fine-tune may have new tokens or a new chat template, so none of the base's files may be mixed into either.
     """
-    files = {file.name: file for file in small_files(base, with_code=True)}
+    files = {file.relative_to(base): file for file in small_files(base, with_code=True)}
     if (adapter / "tokenizer_config.json").is_file():
         has_vocabulary = any((adapter / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
         config = read_json(adapter / "tokenizer_config.json")
         has_template = "chat_template" in config or any(adapter.glob("chat_template.*"))
+        base_templates = small_files(base, patterns=CHAT_TEMPLATE_FILES)
         for file in small_files(base, patterns=TOKENIZER_FILES):
-            is_replaced = has_template if file.stem == "chat_template" else has_vocabulary
+            is_replaced = has_template if file in base_templates else has_vocabulary
             if is_replaced:
-                del files[file.name]
-    files |= {file.name: file for file in small_files(adapter)}
-    return list(files.values())
+                del files[file.relative_to(base)]
+    return files | {file.relative_to(adapter): file for file in small_files(adapter)}
 
 
 class _Merge:
     """Computes the merged tensors one at a time. `config` is final once all of them have been read."""
 
     def __init__(self, adapter: PeftAdapter, base: Checkpoint) -> None:
-        self.config = dict(base.config)
+        self.config = copy.deepcopy(base.stored_config)
+        self._text_config = self.config["text_config"] if base.is_multimodal else self.config
         self._base = base
         # Each tensor to write, with the base's tensor that it starts from. They differ only for a head that is untied.
         self._sources = {name: name for name in base.tensor_names}
-        self._transposed = _stores_layers_transposed(base.config)
+        self._transposed = _stores_layers_transposed(self._text_config)
         self._untie_if_needed(adapter)
         self._deltas = {self._stored_name(f"{module}.weight"): delta for module, delta in adapter.deltas.items()}
         self._replacements = {self._stored_name(name): tensor for name, tensor in adapter.replacements.items()}
@@ -80,7 +84,7 @@ class _Merge:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each merged tensor with its name, in the type that the base stores it in."""
-        vocab_size = self._base.config.get("vocab_size")
+        vocab_size = self._text_config.get("vocab_size")
         for name, source in self._sources.items():
             stored = self._base.read(source)
             tensor = self._replacements.get(name, stored)
@@ -90,7 +94,7 @@ class _Merge:
                     raise LoadError(
                         f"The adapter's {name} is {list(tensor.shape)}, but the base's is {list(stored.shape)}"
                     )
-                self.config["vocab_size"] = len(tensor)
+                self._text_config["vocab_size"] = len(tensor)
             if name in self._deltas:
                 tensor = self._apply_delta(name, tensor.float(), self._deltas[name])
             if name in self._biases:
@@ -120,13 +124,15 @@ class _Merge:
             return
         if self.config.get("is_encoder_decoder"):
             raise LoadError("The adapter changes an encoder-decoder model's shared tables. Merge it with peft")
-        self.config["tie_word_embeddings"] = False
+        self.config["tie_word_embeddings"] = self._text_config["tie_word_embeddings"] = False
         if embeddings and find_stored_name("lm_head.weight", self._sources) is None:
             self._sources["lm_head.weight"] = embeddings[0]
 
     def _is_embedding(self, name: str) -> bool:
         if _is_head(name) or not name.endswith(".weight"):
             return False
+        if self._base.is_multimodal:  # its text config may leave the vocabulary's size unsaid
+            return unwrapped_name(name) == "model.embed_tokens.weight"
         is_named_like_one = any(word in name for word in ("embed", "wte", "shared"))
         return is_named_like_one and len(self._base.read(name)) == self.config.get("vocab_size")
 
@@ -138,7 +144,7 @@ class _Merge:
 
 
 def _is_head(tensor_name: str) -> bool:
-    return tensor_name.rpartition(".")[0] in HEADS
+    return unwrapped_name(tensor_name).rpartition(".")[0] in HEADS
 
 
 def _stores_layers_transposed(config: dict[str, Any]) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from utilities.checkpoint.files import ADAPTER_CONFIG, ADAPTER_FILES, read_json
+from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.reader import read_tensors
 from utilities.errors import LoadError
 
@@ -114,7 +115,12 @@ def find_stored_name(name: str, stored: Collection[str]) -> str | None:
     for prefix in BASE_PREFIXES:
         if name.startswith(prefix) and not any(other.startswith(prefix) for other in stored):
             spellings.append(name.removeprefix(prefix))
-    return next((spelling for spelling in spellings if spelling in stored), None)
+    for spelling in spellings:
+        if spelling in stored:
+            return spelling
+    # A multimodal model's tensors have one layout in memory, where PEFT sees them, and may be stored in another.
+    unwrapped = unwrapped_name(name)
+    return next((other for other in stored if unwrapped_name(other) == unwrapped), None)
 
 
 def _refuse_variants(config: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from utilities.checkpoint.multimodal import VISION_PREFIX
 from utilities.errors import LoadError
 from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
 from utilities.lora.peft import LoraDelta, PeftAdapter, find_stored_name
@@ -32,6 +33,8 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
     stored_names = {*tensor_shapes(spec), f"{spec.names.head}.weight"}
     deltas = {}
     for target, delta in adapter.deltas.items():
+        if VISION_PREFIX.match(target):  # it changes only what the model makes of images
+            continue
         name = find_stored_name(f"{target}.weight", stored_names)
         if name is None:
             raise LoadError(f"{target} matches no layer of this model, whose layers are named like {min(modules)}")
@@ -47,6 +50,8 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
         if shape != expected:
             raise LoadError(f"{target} is for a layer of {shape}, but this model's is {expected}")
         deltas[name] = delta
+    if not deltas:
+        raise LoadError("It adapts only the layers that read images, and only text is served")
     if adapter.replacements:
         raise LoadError(f"It replaces {min(adapter.replacements)} whole, {NEEDS_A_MERGE}")
     return deltas

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from utilities.checkpoint.pretrained import check_loaded_model, generating_class, transformers_config, version_advice
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
 from utilities.model.transformers_dtype import should_widen_to_fp32
@@ -52,6 +52,8 @@ class TransformersModel:
 
         config = model.config.get_text_config(decoder=True)
         self.text_config = config
+        # Unless it is told, the Bamba of transformers 5 rotates every new token as if it were the first.
+        self._needs_position_ids = "position_ids" in self._forward_parameters and hasattr(config, "rope_parameters")
         if getattr(config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the default of transformers 4 leaves the soft cap out
         stated = stated_positions(config)
@@ -83,6 +85,8 @@ class TransformersModel:
             inputs["logits_to_keep"] = rows
         if "cache_position" in self._forward_parameters:
             inputs["cache_position"] = self._cache_positions(start, len(tokens))
+        if start > 0 and self._needs_position_ids:
+            inputs["position_ids"] = torch.arange(start, len(tokens), device=self.device)[None]
 
         new_ids = torch.tensor([tokens[start:]], device=self.device)
         if self.decoder_start:
@@ -116,29 +120,25 @@ def stated_positions(config: Any) -> int | None:
 
 
 def load_pretrained(model_class: Any, checkpoint: Checkpoint, settings: Settings, **options: Any) -> Any:
-    """Call `from_pretrained`, and refuse a checkpoint that lacks tensors, which transformers would fill with noise."""
+    """Call `from_pretrained`, and refuse a checkpoint that transformers would not load faithfully."""
     with _as_load_error(checkpoint):
         model, loading_info = model_class.from_pretrained(
             checkpoint.folder,
+            config=transformers_config(checkpoint, settings.trust_remote_code),
             dtype="auto" if settings.dtype == "auto" else getattr(torch, settings.dtype),
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
             **options,
         )
-    # BERT's pooler is absent from many checkpoints, and nothing that we use depends on it.
-    missing = sorted(name for name in loading_info["missing_keys"] if not name.startswith("pooler."))
-    if missing:
-        raise LoadError(
-            f"{checkpoint.folder} lacks {len(missing)} tensors of {type(model).__name__}, such as {missing[0]}"
-        )
+    check_loaded_model(checkpoint, model, loading_info)
     return model.eval()
 
 
 def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Any:
     """Load the class that generates text for this checkpoint, onto `device` or wherever option.device_map says."""
     with _as_load_error(checkpoint):
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=settings.trust_remote_code)
-        model_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        config = transformers_config(checkpoint, settings.trust_remote_code)
+        model_class = generating_class(checkpoint, config)
         if settings.load_format == "dummy":
             dtype = checkpoint.stated_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
             model = model_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
@@ -194,7 +194,7 @@ def _as_load_error(checkpoint: Checkpoint) -> Iterator[None]:
     """Turn whatever transformers raises into a `LoadError`, except running out of memory, which the caller explains."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (LoadError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # a config, a quantizer or the checkpoint's own code can raise anything
         if "auto_map" in checkpoint.config and "trust_remote_code" in str(error):
@@ -203,4 +203,6 @@ def _as_load_error(checkpoint: Checkpoint) -> Iterator[None]:
                 "option.trust_remote_code=true"
             ) from error
         reason = one_line(error)[:MAX_REASON_LENGTH]
-        raise LoadError(f"transformers cannot load {checkpoint.folder}: {reason}") from error
+        raise LoadError(
+            f"transformers cannot load {checkpoint.folder}: {reason}{version_advice(checkpoint)}"
+        ) from error

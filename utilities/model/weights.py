@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.model.parameters import tensor_shapes
@@ -56,7 +57,7 @@ class StoredWeights:
 
     def _refuse_unused_tensors(self, tied_head: str) -> None:
         """Raise if the checkpoint has learned tensors that the spec does not use, other than a copy of a tied head."""
-        stored = self._checkpoint.tensor_names
+        stored = set(filter(self._checkpoint.is_served, self._checkpoint.tensor_names))
 
         def is_learned(name: str) -> bool:
             # A `.bias` with no weight beside it is a causal mask, which older checkpoints store.
@@ -90,24 +91,32 @@ def match_stored_names(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec
     """Return the spec with the tensor names that this checkpoint really uses.
 
     A model that was saved without its head has no prefix on its names: `GPT2Model` stores `wte.weight` where
-    `GPT2LMHeadModel` stores `transformer.wte.weight`.
+    `GPT2LMHeadModel` stores `transformer.wte.weight`. A multimodal model has a longer prefix.
     """
-    prefix, _, bare_embedding = spec.names.embedding.partition(".")
-    if f"{bare_embedding}.weight" in checkpoint.tensor_names:
-        names = {field: _remove_prefix(name, f"{prefix}.") for field, name in vars(spec.names).items()}
-        spec = replace(spec, names=WeightNames(**names))
-        if spec.experts:
-            fields = ("router", "gate", "up", "down")
-            names = {field: _remove_prefix(getattr(spec.experts, field), f"{prefix}.") for field in fields}
-            spec = replace(spec, experts=replace(spec.experts, **names))
+    embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
+    prefix, _, bare_embedding = embedding.partition(".")
+    if checkpoint.is_multimodal:
+        stored = {unwrapped_name(name): name for name in checkpoint.tensor_names}
+        spec = _replace_prefix(spec, f"{prefix}.", stored.get(embedding, embedding).removesuffix(bare_embedding))
+        spec = replace(spec, names=replace(spec.names, head=stored.get(head, head).removesuffix(".weight")))
+    elif bare_embedding in checkpoint.tensor_names:
+        spec = _replace_prefix(spec, f"{prefix}.", "")
     return _match_tied_head(_match_stacked_experts(spec, checkpoint), checkpoint)
 
 
-def _remove_prefix(name: Any, prefix: str) -> Any:
-    """Remove the prefix from a name, from a tuple of them, or from None."""
-    if isinstance(name, tuple):
-        return tuple(part.removeprefix(prefix) for part in name)
-    return None if name is None else name.removeprefix(prefix)
+def _replace_prefix(spec: DecoderSpec, old: str, new: str) -> DecoderSpec:
+    """Return the spec with `new` in place of `old` at the start of its tensors' names."""
+
+    def rename(name: Any) -> Any:
+        if isinstance(name, tuple):
+            return tuple(map(rename, name))
+        return new + name.removeprefix(old) if name and name.startswith(old) else name
+
+    spec = replace(spec, names=WeightNames(**{field: rename(name) for field, name in vars(spec.names).items()}))
+    if spec.experts is None:
+        return spec
+    names = {field: rename(getattr(spec.experts, field)) for field in ("router", "gate", "up", "down")}
+    return replace(spec, experts=replace(spec.experts, **names))
 
 
 def _match_stacked_experts(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:

@@ -1,4 +1,4 @@
-"""Load a checkpoint's tokenizer, turn text into token ids, and know which of those ids are special."""
+"""Turn text into token ids, and know which of those ids are special."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
 
 from utilities.checkpoint.files import read_json
 from utilities.checkpoint.reader import Checkpoint
-from utilities.errors import LoadError, one_line
 from utilities.text.grammar import GrammarCompiler
 
 
@@ -81,43 +79,12 @@ class Vocabulary:
         return text[-length:]
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    """Return the checkpoint's transformers tokenizer, which is backed by the tokenizers library and can pad."""
-    remedy = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not run"
-    if not any(any(checkpoint.folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model")):
-        raise LoadError(f"{checkpoint.folder} has no tokenizer. {remedy}")
-    try:
-        tokenizer = _open_tokenizer(checkpoint)
-    except Exception as error:  # tokenizers raises bare Exceptions
-        raise LoadError(
-            f"The tokenizer in {checkpoint.folder} cannot be loaded ({one_line(error)}). {remedy}"
-        ) from error
-    # With no vocabulary file, transformers 5 builds a tokenizer of special tokens alone.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise LoadError(f"{checkpoint.folder} has no vocabulary that the tokenizers library reads. {remedy}")
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    return tokenizer
-
-
-def _open_tokenizer(checkpoint: Checkpoint) -> Any:
-    # Pass the family's default config, because transformers would validate the real one against its own model class.
-    model_type = checkpoint.config.get("model_type")
-    config = AutoConfig.for_model(model_type) if model_type in CONFIG_MAPPING else PretrainedConfig()
-    try:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, config=config, trust_remote_code=False)
-    except ValueError:  # transformers 4, when the config names a tokenizer class that it lacks
-        if not (checkpoint.folder / "tokenizer.json").is_file():
-            raise
-        return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
-
-
 def _configured_end_ids(checkpoint: Checkpoint) -> list[int | None]:
     """Return the EOS ids in the checkpoint's configs, each of which may give one id or a list."""
+    files = [checkpoint.folder / name for name in ("config.json", "generation_config.json")]
     end_ids: list[int | None] = []
-    for name in ("config.json", "generation_config.json"):
-        file = checkpoint.folder / name
-        if file.is_file():
-            value = read_json(file).get("eos_token_id")
-            end_ids += value if isinstance(value, list) else [value]
+    # The first differs from config.json for a multimodal checkpoint, and for LitGPT's.
+    for config in (checkpoint.config, *(read_json(file) for file in files if file.is_file())):
+        value = config.get("eos_token_id")
+        end_ids += value if isinstance(value, list) else [value]
     return end_ids

@@ -1,0 +1,193 @@
+"""Prepare a checkpoint for transformers' own model classes, and check that they lose nothing of it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+)
+
+from utilities.checkpoint.config import (
+    INSTALLED_VERSION,
+    Config,
+    needs_newer_transformers,
+    translate_config,
+)
+from utilities.checkpoint.multimodal import WRAPPERS, is_text_tensor, unwrapped_name
+from utilities.checkpoint.reader import Checkpoint
+from utilities.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+# The model types whose code is known to give wrong results in some supported versions. Each has those versions, and
+# the setting that brings the fault out, if it takes one.
+FAULTY_VERSIONS = {
+    "bamba": (">=5,<5.10", None),  # rotates the whole of each head, and not half of it
+    "big_bird": (">=5.6,<5.10", None),
+    "moshi": ("<5.10", "sliding_window"),
+    "nemotron_h": ("<5.10", None),
+    "olmo3": (">=5,<5.10", "rope_scaling"),  # also scales the layers that have a window
+    "phimoe": ("<5", "sliding_window"),
+    "roformer": (">=5.6,<5.10", None),
+    "zamba2": ("<5.10", None),
+}
+# Settings that change the results and not the tensors, and that some supported version lacks. Each has the value that
+# such a version behaves as if it had.
+NEWER_SETTINGS = {
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+    "time_step_limit": [0.0, math.inf],
+    "use_bidirectional_attention": False,
+}
+# Keys that some version lacks and does not need: they concern training or speed, or repeat what other keys say.
+HARMLESS_KEYS = frozenset(
+    """
+    architectures auto_map eod_token_id full_attn_idxs layer_types no_rope_layer_interval num_nextn_predict_layers
+    original_max_position_embeddings output_router_logits partial_rotary_factor pretraining_tp qk_head_dim
+    quantization_config rope_scaling torch_dtype use_associative_scan use_cache use_mamba_kernels use_mambapy
+    """.split()
+)
+
+
+def transformers_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """Return the config object with which the installed transformers runs the model that the checkpoint describes."""
+    config = translate_config(checkpoint.stored_config)
+    text = config["text_config"] if checkpoint.is_multimodal else config
+    if checkpoint.is_multimodal:  # the two must agree, since versions differ in which one they read
+        text["model_type"] = checkpoint.config["model_type"]
+        is_tied = checkpoint.config.get("tie_word_embeddings")
+        if is_tied is not None:
+            config["tie_word_embeddings"] = text["tie_word_embeddings"] = is_tied
+    if _has_its_own_head(checkpoint):
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+
+    is_built_in = config.get("model_type") in CONFIG_MAPPING
+    if not is_built_in or (trust_remote_code and "auto_map" in config):
+        loaded = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+        return type(loaded).from_dict(config, name_or_path=str(checkpoint.folder))
+    _refuse_faulty_version(checkpoint.config)
+    _refuse_ignored_settings(checkpoint)
+    with tempfile.TemporaryDirectory() as folder:  # AutoConfig reads only files, and does more than pick a class
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def generating_class(checkpoint: Checkpoint, config: Any) -> Any:
+    """Return the transformers auto class that generates text with this checkpoint."""
+    if checkpoint.is_multimodal:
+        return AutoModelForImageTextToText
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    has_a_text_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "auto_map" in checkpoint.config
+    if "vision_config" in checkpoint.config and not has_a_text_class:
+        raise LoadError(
+            f"config.json has model_type {config.model_type!r}, whose text model cannot be served without the rest. "
+            f"Use a text model, or one of these multimodal types: {', '.join(WRAPPERS)}"
+        )
+    return AutoModelForCausalLM
+
+
+def check_loaded_model(checkpoint: Checkpoint, model: Any, loading_info: Mapping[str, Collection[str]]) -> None:
+    """Raise if transformers filled a tensor with noise, or dropped one that a newer version had a use for."""
+    model_name = type(model).__name__
+    # BERT's pooler is absent from many checkpoints, and nothing that we use depends on it.
+    missing = sorted(name for name in loading_info["missing_keys"] if not name.startswith("pooler."))
+    dropped = sorted(loading_info["unexpected_keys"])
+    if model.can_generate():
+        missing = list(filter(checkpoint.is_served, missing))
+        dropped = list(filter(checkpoint.is_served, dropped))
+        if "text_config" in checkpoint.config:  # transformers itself took the text model out of a multimodal one
+            dropped = list(filter(is_text_tensor, dropped))
+        if dropped and _is_from_newer_transformers(checkpoint):
+            raise needs_newer_transformers(
+                f"{checkpoint.folder} has {len(dropped)} tensors that {model_name} lacks, such as {dropped[0]}"
+            )
+    if missing:
+        raise LoadError(f"{checkpoint.folder} lacks {len(missing)} tensors of {model_name}, such as {missing[0]}")
+    _report_unknown_keys(checkpoint)
+
+
+def version_advice(checkpoint: Checkpoint) -> str:
+    """Return a sentence to add to a failure of transformers if a newer version saved the checkpoint, or else ""."""
+    if not _is_from_newer_transformers(checkpoint):
+        return ""
+    saved_by = checkpoint.stored_config["transformers_version"]
+    return f". transformers {saved_by} saved it and this is {INSTALLED_VERSION}, so try a newer one"
+
+
+def _has_its_own_head(checkpoint: Checkpoint) -> bool:
+    """Whether the head is stored, and differs from the embedding. transformers 4 would tie the two regardless."""
+    stored = {unwrapped_name(name): name for name in checkpoint.tensor_names}
+    head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
+    if head is None or embedding is None:
+        return False
+    return not torch.equal(checkpoint.read(head), checkpoint.read(embedding))
+
+
+def _is_from_newer_transformers(checkpoint: Checkpoint) -> bool:
+    try:
+        return Version(str(checkpoint.stored_config.get("transformers_version"))) > INSTALLED_VERSION
+    except InvalidVersion:
+        return False
+
+
+def _unknown_settings(checkpoint: Checkpoint) -> Config:
+    """Return the text model's settings that a newer transformers saved and the installed one lacks."""
+    config = checkpoint.config.get("text_config") or checkpoint.config
+    if not _is_from_newer_transformers(checkpoint) or config.get("model_type") not in CONFIG_MAPPING:
+        return {}
+    defaults = CONFIG_MAPPING[config["model_type"]]()
+    return {key: value for key, value in config.items() if value is not None and not hasattr(defaults, key)}
+
+
+def _refuse_faulty_version(config: Config) -> None:
+    """Raise if the installed version's code for this model is known to give wrong results."""
+    model_type = config.get("model_type", "")
+    if model_type not in FAULTY_VERSIONS:
+        return
+    versions, key = FAULTY_VERSIONS[model_type]
+    if not SpecifierSet(versions).contains(INSTALLED_VERSION, prereleases=True):
+        return
+    if key is None:
+        raise needs_newer_transformers(f"config.json has model_type {model_type!r}")
+    if not config.get(key):
+        return
+    is_never_reached = key == "sliding_window" and config[key] >= config.get("max_position_embeddings", math.inf)
+    if not is_never_reached:
+        raise needs_newer_transformers(f"config.json sets {key} for model_type {model_type!r}")
+
+
+def _refuse_ignored_settings(checkpoint: Checkpoint) -> None:
+    """Raise if the config sets something that changes the results, and that the installed version would ignore."""
+    unknown = _unknown_settings(checkpoint)
+    for key, assumed in NEWER_SETTINGS.items():
+        if unknown.get(key, assumed) != assumed:
+            raise needs_newer_transformers(f"config.json sets {key} to {unknown[key]!r}")
+    if "sliding_attention" in unknown.get("layer_types", ()):
+        raise needs_newer_transformers("config.json gives layers a sliding window in layer_types")
+
+
+def _report_unknown_keys(checkpoint: Checkpoint) -> None:
+    """Name the other keys that have no effect. Trainers and publishers add keys that no version reads."""
+    if ignored := sorted(_unknown_settings(checkpoint).keys() - NEWER_SETTINGS.keys() - HARMLESS_KEYS):
+        logger.warning(
+            "transformers %s does not know these keys of config.json, which a newer version saved: %s. If they change "
+            "the model, install that version.",
+            INSTALLED_VERSION,
+            ", ".join(ignored),
+        )
