@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from handlers.dataset_map.server import InferenceServer
     from handlers.hosts.djl import create_handle
     from handlers.hosts.llm import LLM
+    from handlers.hosts.script import load_model
     from handlers.llama import llama_spec
     from handlers.service import TextGenerationService
     from utilities.hooks import input_formatter, output_formatter
@@ -30,6 +31,7 @@ __all__ = [
     "create_handle",
     "input_formatter",
     "llama_spec",
+    "load_model",
     "output_formatter",
     "rope_from_config",
     "unsupported",
@@ -41,6 +43,7 @@ _MODULES = {
     "TextGenerationService": "handlers.service",
     "create_handle": "handlers.hosts.djl",
     "input_formatter": "utilities.hooks",
+    "load_model": "handlers.hosts.script",
     "output_formatter": "utilities.hooks",
     # For a user's own model family.
     "Attention": "utilities.kernels.interface",

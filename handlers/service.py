@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,6 +18,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from utilities import djl_messages
 from utilities.api_key import check_api_key
+from utilities.batch_transform import RecordBatch
+from utilities.checkpoint.files import weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.launcher import rank_to_join
@@ -29,22 +32,30 @@ from utilities.formats.base import Body, Format
 from utilities.formats.outputs import OutputCollector, OutputGroups, Update
 from utilities.formats.registry import ROUTE_FORMATS, detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
+from utilities.formats.sampling_defaults import read_sampling_defaults
 from utilities.hooks import Hooks
-from utilities.input_processing import read_body
+from utilities.input_processing import Records, read_body
 from utilities.kernels.batch import PAGE_TOKENS
-from utilities.lora.registry import Adapters
+from utilities.lmi_formatters import choose_encoder, formatters_for, take_adapter
+from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.model.loading import weight_type
 from utilities.model.spec import DecoderSpec, unsupported
 from utilities.model.weights import match_stored_names
 from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
-from utilities.output_formatting import ChunkEncoder, Encoder, Message, ResponseStream, UpdateEncoder, refuse
+from utilities.output_formatting import (
+    Encoder,
+    Message,
+    ResponseStream,
+    UpdateEncoder,
+    refuse,
+)
 from utilities.quantization import find_weight_format
 from utilities.quantization.formats import WeightFormat
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
-from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate
+from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate, configured_template
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import ADAPTER_HEADER, Cancel, RawRequest, Route, Send
 
@@ -55,6 +66,8 @@ if TYPE_CHECKING:
     from utilities.model.transformers_model import TransformersModel
 
 logger = logging.getLogger(__name__)
+
+Parse = Callable[[Format, Body], ParsedRequest]
 
 
 class TextGenerationService(ABC):
@@ -94,6 +107,7 @@ class TextGenerationService(ABC):
         self.formatters = Hooks.load(self.settings)
         checkpoint = Checkpoint(checkpoint_folder(self.settings), with_weights=self.settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
+        chat_template = ChatTemplate(tokenizer, self.chat_format, configured_template(self.settings, tokenizer))
 
         loaded = self._load(checkpoint)
         cleanup = ExitStack()
@@ -104,10 +118,10 @@ class TextGenerationService(ABC):
         self._decoder_start = loaded.decoder_start
 
         self.vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, self.end_tokens)
-        self.adapters = Adapters(loaded.load_adapter)
+        self.adapters = Adapters(partial(_load_adapter, loaded.load_adapter, self.settings))
         self._register_adapters(checkpoint)
-        chat_template = ChatTemplate(tokenizer, self.chat_format)
-        self.model_info = ModelInfo(self.settings, self.vocabulary, chat_template, self.adapters)
+        sampling_defaults = read_sampling_defaults(checkpoint.folder, self.settings)
+        self.model_info = ModelInfo(self.settings, self.vocabulary, chat_template, self.adapters, sampling_defaults)
 
         self._start_engine(loaded)
         cleanup.callback(self.engine_thread.stop)
@@ -151,29 +165,47 @@ class TextGenerationService(ABC):
             return _cancel_nothing
 
         def parse(wire_format: Format, body: Body) -> ParsedRequest:
-            return wire_format.parse(body, self.model_info, route).with_adapter(headers.get(ADAPTER_HEADER))
+            return wire_format.parse(body, self.model_info, route)
 
-        return self.submit_body(body, send, parse, route, record)
+        if isinstance(body, Records):
+            return self.submit_records(body, send, parse, headers)
+        return self.submit_body(body, send, parse, route, record, headers.get(ADAPTER_HEADER))
+
+    def submit_records(self, records: Records, send: Send, parse: Parse, headers: Mapping[str, str]) -> Cancel:
+        """Do as `submit_body` does for each record of a batch transform, and send their replies as JSON Lines."""
+
+        def parse_whole(wire_format: Format, body: Body) -> ParsedRequest:
+            return parse(wire_format, body).without_streaming()
+
+        submit = partial(self.submit_body, parse=parse_whole, adapter=headers.get(ADAPTER_HEADER))
+        return RecordBatch(records, submit, send, max_open=self.settings.max_rolling_batch_size).start()
 
     def submit_body(
         self,
         body: Body,
         send: Send,
-        parse: Callable[[Format, Body], ParsedRequest],
+        parse: Parse,
         route: Route = "invocations",
         record: RequestRecord | None = None,
+        adapter: str | None = None,
     ) -> Cancel:
-        """Do as `submit` does, for a body that is already decoded. With `parse`, a host applies its own defaults."""
+        """Do as `submit` does, for a body that is already decoded. With `parse`, a host applies its own defaults.
+
+        `adapter` is the LoRA adapter that was named outside the body.
+        """
         record = record or RequestRecord(self.metrics, {})
         wire_format = ROUTE_FORMATS[route]
         try:
-            if self.formatters.for_input:  # otherwise the tokenizer need never be copied
-                body = self.formatters.format_input(body, self.tokenizer)
+            if self.settings.lmi_compat and not adapter:
+                body, adapter = take_adapter(body)
+            formatters = formatters_for([adapter or ""], self.formatters, self.model_info)
+            if formatters.for_input:  # otherwise the tokenizer need never be copied
+                body = formatters.format_input(body, self.tokenizer)
             wire_format = detect_format(body, route, self.settings)
             self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
-            parsed = parse(wire_format, body)
-            renderer = wire_format.renderer(parsed, self.model_info, record.id)
-            return self._start_request(parsed, ChunkEncoder(renderer, self.formatters.format_output), send, record)
+            parsed = parse(wire_format, body).with_adapter(adapter)
+            encoder = choose_encoder(wire_format, parsed, self.formatters, self.model_info, record.id)
+            return self._start_request(parsed, encoder, send, record)
         except Exception as error:
             send(refuse(error, wire_format.renderer, record))
             return _cancel_nothing
@@ -268,6 +300,8 @@ class TextGenerationService(ABC):
         """Load the weights into our decoder, on one rank or several, or else into transformers' model."""
         if self.settings.load_format == "dummy":
             logger.warning("The weights are random, so the text means nothing.")
+        if self.settings.load_format == "safetensors" and weight_files(checkpoint.folder)[0].suffix != ".safetensors":
+            raise LoadError(f"option.load_format asks for safetensors, and {checkpoint.folder} has none. Remove it")
         choice = self.choose_decoder(checkpoint, self.settings)
         checkpoint.report_unserved_parts()
         if isinstance(choice, UnsupportedError):
@@ -296,6 +330,10 @@ class TextGenerationService(ABC):
             raise LoadError(
                 f"config.json is not a valid {model_type} config: {type(error).__name__} {one_line(error)}"
             ) from error
+
+
+def _load_adapter(load_weights: Callable[[Path], LoadedAdapter], settings: Settings, folder: Path) -> LoadedAdapter:
+    return replace(load_weights(folder), formatters=Hooks.load_for_adapter(folder, settings))
 
 
 def _cancel_nothing() -> None:

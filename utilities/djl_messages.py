@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -32,15 +32,18 @@ def new_output() -> Output:
     return Output()
 
 
-def submit_input(inputs: Input, send: Send, submit: Submit) -> Cancel:
-    """Submit one DJL request without waiting for it. `send` gets the reply's chunks."""
+def to_raw_request(inputs: Input) -> RawRequest:
     headers = {str(name).lower(): str(value) for name, value in inputs.get_properties().items()}
     if headers.get("content-type", "").lower().startswith(FORM_TYPES):  # DJL has split the body into fields
-        return submit(RawRequest(None, headers), send)
+        return RawRequest(None, headers)
     if inputs.contains_key("adapter"):  # a query parameter, or a workflow's choice
         headers.setdefault(ADAPTER_HEADER, inputs.get_as_string("adapter"))
-    body = bytes(inputs.get_as_bytes() or b"")
-    return submit(RawRequest(body, headers), split_long_chunks(send))
+    return RawRequest(bytes(inputs.get_as_bytes() or b""), headers)
+
+
+def submit_input(inputs: Input, send: Send, submit: Submit) -> Cancel:
+    """Submit one DJL request without waiting for it. `send` gets the reply's chunks."""
+    return submit(to_raw_request(inputs), split_long_chunks(send))
 
 
 def split_long_chunks(send: Send) -> Send:
@@ -57,9 +60,9 @@ def split_long_chunks(send: Send) -> Send:
 
 def run_blocking(inputs: Input, submit: Submit) -> Output:
     """Serve a call in DJL's plain mode: wait for the whole reply, or for the start of its stream."""
-    # A client can set a batch_size property too, but then DJL puts its body under "data".
-    if inputs.is_batch() and not inputs.contains_key("data"):
-        return _run_dynamic_batch(inputs, submit)
+    if is_dynamic_batch(inputs):
+        # All are submitted before any is awaited, so that they run together.
+        return dynamic_batch_output([_submit_and_iterate(request, submit) for request in inputs.get_batches()])
 
     chunks = _submit_and_iterate(inputs, submit)
     first = next(chunks)
@@ -70,10 +73,13 @@ def run_blocking(inputs: Input, submit: Submit) -> Output:
     return output.add_stream_content((chunk.data for chunk in chain([first], chunks)), output_formatter=None)
 
 
-def _run_dynamic_batch(inputs: Input, submit: Submit) -> Output:
+def is_dynamic_batch(inputs: Input) -> bool:
+    # A client can set a batch_size property too, but then DJL puts its body under "data".
+    return bool(inputs.is_batch()) and not inputs.contains_key("data")
+
+
+def dynamic_batch_output(replies: Iterable[Iterable[Chunk]]) -> Output:
     """Return one result for each request of a batch. They share one status, so an error can only be a body."""
-    # All are submitted before any is awaited, so that they run together.
-    replies = [_submit_and_iterate(request, submit) for request in inputs.get_batches()]
     output = new_output().add_property("Content-Type", JSON)
     for index, chunks in enumerate(replies):
         body = "".join(chunk.data for chunk in chunks)

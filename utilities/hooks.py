@@ -1,4 +1,4 @@
-"""Find and apply a user's `@input_formatter` and `@output_formatter`, in LMI's dict-in, dict-out form."""
+"""Find and apply a user's `@input_formatter` and `@output_formatter`, in the form that LMI's vLLM handler has."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from utilities.errors import LoadError, RequestError, log_failure
+from utilities.formatter_arguments import with_attributes
 from utilities.interpreter import OUR_PACKAGES
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-FORMATTER_FAILED = 424  # the status that DJL gives to a failure in the user's code
+USER_CODE_FAILED = 424  # the status that DJL gives to a failure in the user's code
 # LMI's rolling-batch formatters annotate their first parameter with one of these.
 ROLLING_BATCH_TYPES = ("Input", "RequestOutput", "TextGenerationOutput", "Token")
 
@@ -71,6 +74,20 @@ class Hooks:
         return cls._from_namespace(namespace)
 
     @classmethod
+    def load_for_adapter(cls, folder: Path, settings: Settings) -> Hooks:
+        """Find the formatters in an adapter's own model.py, which only `option.lmi_compat` allows to run."""
+        file = folder / "model.py"
+        if not file.is_file():
+            return cls()
+        if not settings.lmi_compat:
+            logger.warning("%s is not run. Set option.lmi_compat=true to use an adapter's own formatters.", file)
+            return cls()
+        return cls._from_namespace(_load_namespace(file))
+
+    def overridden_by(self, other: Hooks) -> Hooks:
+        return Hooks(other.for_input or self.for_input, other.for_output or self.for_output)
+
+    @classmethod
     def _from_namespace(cls, namespace: Mapping[str, Any]) -> Hooks:
         return cls(_find_formatter(namespace, "input_formatter"), _find_formatter(namespace, "output_formatter"))
 
@@ -82,12 +99,15 @@ class Hooks:
         formatted = _call_formatter(self.for_input, body, **keywords)
         if not isinstance(formatted, dict):
             message = f"{_name(self.for_input)} should return a dict, got {type(formatted).__name__}"
-            raise RequestError(message, FORMATTER_FAILED)
+            raise RequestError(message, USER_CODE_FAILED)
         return formatted
 
     def format_output(self, record: Any) -> Any:
         """Return a whole reply, or one record of a stream, as the output formatter rewrites it."""
-        return record if self.for_output is None else _call_formatter(self.for_output, record)
+        if self.for_output is None:
+            return record
+        formatted = _call_formatter(self.for_output, with_attributes(record))
+        return formatted.model_dump(mode="json") if isinstance(formatted, BaseModel) else formatted
 
 
 def _load_namespace(file: Path) -> Mapping[str, Any]:
@@ -167,7 +187,7 @@ def _call_formatter(formatter: Callable[..., Any], value: Any, **keywords: Any) 
     except (Exception, SystemExit) as error:  # SystemExit would end a thread that serves other requests too
         failure = f"The formatter {_name(formatter)} failed"
         log_failure(failure, error)
-        raise RequestError(f"{failure}: {type(error).__name__}: {error}", FORMATTER_FAILED) from error
+        raise RequestError(f"{failure}: {type(error).__name__}: {error}", USER_CODE_FAILED) from error
 
 
 def _name(formatter: Callable[..., Any]) -> str:

@@ -1,8 +1,18 @@
-"""Read a request's bytes as a bare prompt or a JSON object. formats/registry.py then finds the body's format."""
+"""Read a request's bytes as a bare prompt, a JSON object or several records.
+
+formats/registry.py then finds the format of each body.
+"""
 
 from __future__ import annotations
 
+import csv
+import io
 import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -16,10 +26,36 @@ MAX_COMMAS = 1 << 22
 MAX_JSON_DEPTH = 200  # the parser's own limit
 WIDE_ENCODINGS = ("utf-16", "utf-32")  # json.detect_encoding gives these names only if there is a byte order mark
 ENCODING_ADVICE = "Send UTF-8, or UTF-16 with a byte order mark"
+JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-jsonlines", "application/x-ndjson")
+CSV_TYPE = "text/csv"
+PROMPT_COLUMN = "inputs"
+MAX_RECORDS = 100_000
 
 
-def read_body(raw_request: RawRequest) -> Body:
-    """Return the body as a bare prompt or as a JSON object.
+@dataclass(frozen=True)
+class Records:
+    """The lines or rows of a batch transform's body. Each is parsed only when its turn comes."""
+
+    unparsed: Sequence[Any]
+    parse: Callable[[Any], Body]
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self) <= MAX_RECORDS:
+            raise RequestError(f"The body should have 1 to {MAX_RECORDS} records, got {len(self)}")
+
+    def __len__(self) -> int:
+        return len(self.unparsed)
+
+    def __iter__(self) -> Iterator[Body | RequestError]:
+        for number, record in enumerate(self.unparsed, start=1):
+            try:
+                yield self.parse(record)
+            except RequestError as error:
+                yield RequestError(f"Record {number}: {error}", error.status)
+
+
+def read_body(raw_request: RawRequest) -> Body | Records:
+    """Return the body as a bare prompt, a JSON object, or the records of JSON Lines or CSV.
 
     Clients label JSON with all sorts of content types, so anything that is not clearly text is read as JSON. The
     label's charset is not used, because many clients claim Latin-1 by default and send UTF-8.
@@ -35,7 +71,12 @@ def read_body(raw_request: RawRequest) -> Body:
         raise RequestError(f"The body is not valid {encoding!r}. {ENCODING_ADVICE}") from None
 
     media_type, _, attributes = raw_request.headers.get("content-type", "").lower().partition(";")
-    if not _is_bare_prompt(text, media_type.strip()):
+    media_type = media_type.strip()
+    if media_type in (*JSON_LINES_TYPES, CSV_TYPE):
+        with suppress(RequestError):
+            return _parse_json_object(text)  # a lone object is an ordinary request, whatever its label
+        return _split_csv(text) if media_type == CSV_TYPE else _split_json_lines(text)
+    if not _is_bare_prompt(text, media_type):
         return _parse_json_object(text)
     # JSON starts with ASCII, which gives its encoding away. A prompt need not, and could be misread.
     claims_wide_encoding = any(name in attributes for name in WIDE_ENCODINGS)
@@ -48,6 +89,37 @@ def _is_bare_prompt(text: str, media_type: str) -> bool:
     if media_type == "text/plain":
         return not text.lstrip().startswith("{")
     return media_type == "application/x-text"
+
+
+def _split_json_lines(text: str) -> Records:
+    # Not `splitlines`, which also splits at characters that JSON allows inside a string.
+    return Records([line for line in text.split("\n") if line.strip()], _parse_json_object)
+
+
+def _split_csv(text: str) -> Records:
+    """Split a table that has either one column of prompts, or a header that names the column `inputs`."""
+    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
+    try:
+        rows = [row for row in reader if row]
+    except csv.Error as error:
+        raise RequestError(f"The body is not valid CSV at line {reader.line_num}: {error}") from None
+    header = [name.strip().lower() for name in rows[0]] if rows else []
+    if PROMPT_COLUMN in header:
+        return Records(rows[1:], partial(_parse_row, header))
+    if len(header) > 1:
+        raise RequestError(f"A CSV body should have one column, or a header that names the column {PROMPT_COLUMN}")
+    if header and PROMPT_COLUMN in re.split(r'["\s]*[;\t]["\s]*', header[0]):
+        raise RequestError("A CSV body's columns should be separated by commas, and not by semicolons or tabs")
+    return Records(rows, partial(_parse_row, [PROMPT_COLUMN]))
+
+
+def _parse_row(columns: Sequence[str], row: Sequence[str]) -> Body:
+    """Return a row as an LMI body, whose parameters are the other cells that are not empty."""
+    if len(row) != len(columns):
+        raise RequestError(f"should have {len(columns)} columns, got {len(row)}. Quote a text that has a comma")
+    cells = dict(zip(columns, row, strict=True))
+    prompt = cells.pop(PROMPT_COLUMN)
+    return {"inputs": prompt, "parameters": {name: cell for name, cell in cells.items() if cell}}
 
 
 def _parse_json_object(text: str) -> dict[str, Any]:
@@ -63,6 +135,10 @@ def _parse_json_object(text: str) -> dict[str, Any]:
         if "recursion limit" in str(error):
             raise RequestError(
                 f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit"
+            ) from None
+        if "trailing characters" in str(error) and "}\n" in text.replace("\r", ""):
+            raise RequestError(
+                f"The body is not valid JSON: {error}. Send several records as Content-Type: application/jsonlines"
             ) from None
         raise RequestError(f"The body is not valid JSON: {error}. {EXPECTED_BODIES}") from None
     if not isinstance(body, dict):

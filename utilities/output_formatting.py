@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 JSON = "application/json"
 CONTENT_TYPES: dict[Framing, str] = {"json": JSON, "jsonlines": "application/jsonlines", "sse": "text/event-stream"}
 IGNORED_HEADER = "X-Ignored-Parameters"
+CUSTOM_ATTRIBUTES_HEADER = "X-Amzn-SageMaker-Custom-Attributes"  # the only one that SageMaker passes to its caller
+MAX_CUSTOM_ATTRIBUTES_LENGTH = 1024
 MAX_REPORTED_KEYS = 20
 MAX_KEY_LENGTH = 64
 
@@ -131,7 +133,9 @@ class ChunkEncoder:
     def _headers(self) -> dict[str, str]:
         headers = {"Content-Type": CONTENT_TYPES[self._parsed.framing]}
         if self._parsed.ignored:
-            headers[IGNORED_HEADER] = _report_ignored_keys(self._parsed.ignored)
+            names = _report_ignored_keys(self._parsed.ignored)
+            attribute = f"ignored_parameters={names.replace(' ', '')}"
+            headers |= {IGNORED_HEADER: names, CUSTOM_ATTRIBUTES_HEADER: attribute[:MAX_CUSTOM_ATTRIBUTES_LENGTH]}
         headers[ID_HEADER] = self._renderer.request_id
         return headers
 

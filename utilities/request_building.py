@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 
 from utilities.errors import RequestError
+from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
 from utilities.lora.registry import LoadedAdapter
 from utilities.text.tokenizer import Vocabulary
@@ -27,6 +27,7 @@ def build_requests(
     logprobs = parsed.logprobs
     if logprobs is None and parameters.needs_ranking:
         logprobs = 0  # sequences are ranked by their log-probabilities
+    banned_sequences = _tokenize_bad_words(parameters.bad_words, vocabulary)
 
     requests = []
     for index, prompt in enumerate(parsed.prompts):
@@ -35,7 +36,9 @@ def build_requests(
         if decoder_start and len(tokens) > context_length:
             raise RequestError(f"{field}: the prompt has {len(tokens)} tokens, and the limit is {context_length}")
         decoder_prompt = decoder_start or tokens
-        min_new_tokens, max_new_tokens = _new_token_range(parsed, len(decoder_prompt), context_length, field)
+        min_new_tokens, max_new_tokens = new_token_range(
+            parameters, parsed.default_new_tokens, len(decoder_prompt), context_length, field
+        )
         stopping = Stopping(
             max_new_tokens=max_new_tokens,
             min_new_tokens=min_new_tokens,
@@ -50,10 +53,11 @@ def build_requests(
                 prompt=decoder_prompt,
                 source=tokens if decoder_start else (),
                 stopping=stopping,
-                sampling=parameters.sampling(sequence_number),
+                sampling=parameters.sampling(sequence_number, banned_sequences),
                 logprobs=logprobs,
                 skip_special_tokens=parameters.skip_special_tokens,
                 scores_prompt=parsed.scores_prompts,
+                prompt_logprobs=parsed.prompt_logprobs or 0,
                 grammar=parsed.grammar,
                 beams=beams,
                 adapter=adapters[index],
@@ -64,10 +68,9 @@ def build_requests(
 
 
 def _find_adapters(parsed: ParsedRequest, model_info: ModelInfo) -> list[LoadedAdapter | None]:
-    """Return each prompt's LoRA adapter, or None for the base model. It waits for any that is still loading."""
-    timeout = min(model_info.settings.request_timeout, threading.TIMEOUT_MAX)
+    """Return each prompt's LoRA adapter, or None for the base model."""
     names = parsed.adapters or [""] * len(parsed.prompts)
-    loaded = {name: model_info.adapters.find(name, timeout) for name in set(names) if name}
+    loaded = {name: model_info.find_adapter(name) for name in set(names) if name}
     return [loaded.get(name) for name in names]
 
 
@@ -108,18 +111,26 @@ def _tokenize(
     return tokens
 
 
+def _tokenize_bad_words(words: Iterable[str], vocabulary: Vocabulary) -> tuple[tuple[int, ...], ...]:
+    """Return each word's tokens, both without and with a space before it, as vLLM bans them."""
+    texts = [space + word.lstrip() for word in words for space in ("", " ")]
+    sequences = {vocabulary.encode(text, add_special_tokens=False) for text in texts if text}
+    return tuple(sorted(tokens for tokens in sequences if tokens and max(tokens) < vocabulary.size))
+
+
 def _check_token_ids(field: str, token_ids: Iterable[int], vocabulary: Vocabulary) -> None:
     for token_id in token_ids:
         if not 0 <= token_id < vocabulary.size:
             raise RequestError(f"{field}: token id {token_id} is outside the model's 0 to {vocabulary.size - 1}")
 
 
-def _new_token_range(parsed: ParsedRequest, prompt_length: int, context_length: int, field: str) -> tuple[int, int]:
+def new_token_range(
+    parameters: Parameters, default_new_tokens: int | None, prompt_length: int, context_length: int, field: str
+) -> tuple[int, int]:
     """Return the minimum and the maximum number of new tokens, or refuse limits that cannot be met.
 
     As in transformers, `max_length` and `min_length` count the prompt, and `max_new_tokens` overrides `max_length`.
     """
-    parameters = parsed.parameters
     room = context_length - prompt_length
     context_limit = f"the limit is {context_length} for the prompt and the new tokens together"
     if room < 1:
@@ -133,7 +144,7 @@ def _new_token_range(parsed: ParsedRequest, prompt_length: int, context_length: 
         maximum = parameters.max_length - prompt_length
         reason = f"max_length is {parameters.max_length}"
     else:
-        default = parsed.default_new_tokens or room
+        default = default_new_tokens or room
         maximum = min(max(default, minimum), room)
         reason = context_limit
 

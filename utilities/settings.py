@@ -34,8 +34,12 @@ DJL_KEYS = frozenset(
     pythonexecutable retry_threshold rolling_batch
     """.split()
 )
+DEGREE_VARIABLE = "TENSOR_PARALLEL_DEGREE"  # LMI's, for when option.tensor_parallel_degree is not set
 QUANTIZE_VALUES = ("int8",)  # the names of WEIGHT_FORMATS, which cannot be imported without torch
-# Options whose value is a file or a folder.
+# vLLM's values of `load_format` that read the usual files, by whether those must be safetensors.
+SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "runai_streamer")
+OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")
+GENERATION_CONFIG_VALUES = ("auto", "vllm")
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
 NEUTRAL_VALUES = {
@@ -54,7 +58,7 @@ class Settings(BaseModel):
     revision: str | None = None
     base_model: str | None = None
     adapters: Json[dict[str, str]] = {}
-    load_format: Literal["auto", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     trust_remote_code: bool = False
     dtype: str = "auto"
     quantize: str | None = None  # one of QUANTIZE_VALUES
@@ -86,6 +90,9 @@ class Settings(BaseModel):
 
     jumpstart_reply: Literal["nested", "generated_texts"] = "nested"
     tgi_compat: bool = False
+    lmi_compat: bool = False
+    chat_template: str | None = None
+    generation_config: str = "auto"  # one of GENERATION_CONFIG_VALUES
     reply_shape: Literal["list", "object"] | None = None
     output_formatter: Literal["json", "jsonlines", "sse"] | None = None
     return_full_text: bool = False
@@ -112,6 +119,20 @@ class Settings(BaseModel):
         """Drop a method that we lack. LMI's others do not stop a load, since they may only describe the checkpoint."""
         name = str(value).lower()
         return name if name in QUANTIZE_VALUES else None
+
+    @field_validator("load_format", mode="before")
+    @classmethod
+    def _accept_vllms_load_formats(cls, value: str) -> str:
+        """Map vLLM's loaders to ours. They differ in how they read a checkpoint, and not in the weights that result."""
+        name = value.lower()
+        if name in SAFETENSORS_FORMATS:
+            return "safetensors"
+        return "auto" if name in OTHER_LOAD_FORMATS else name
+
+    @field_validator("generation_config")
+    @classmethod
+    def _ignore_other_generation_configs(cls, value: str) -> str:
+        return value.lower() if value.lower() in GENERATION_CONFIG_VALUES else "auto"
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
@@ -142,6 +163,16 @@ class Settings(BaseModel):
         """Whether accelerate is asked to spread the layers over devices, or to offload some."""
         return bool(self.device_map or self.max_memory or self.offload_folder)
 
+    @property
+    def chat_template_file(self) -> Path | None:
+        """The file that `chat_template` names, or None if the option is unset or holds the template itself."""
+        return self.path(self.chat_template) if self.chat_template and "{" not in self.chat_template else None
+
+    @property
+    def path_options(self) -> tuple[str, ...]:
+        """The options whose value, if they have one, is a file or a folder."""
+        return (*PATH_OPTIONS, "chat_template") if self.chat_template_file else PATH_OPTIONS
+
     def path(self, given: str) -> Path:
         """Resolve a path from an option. A relative one starts at the model directory."""
         return Path(self.model_dir or "", Path(given).expanduser())
@@ -159,7 +190,7 @@ def _degree_from_dimensions(dimensions: str, stated_degree: str | None) -> str:
     if not match:
         raise LoadError(f"option.tp_dimensions: should be [x, y, 1], got {dimensions!r}")
     degree = str(int(match[1]) * int(match[2]))
-    if stated_degree not in (None, "", "1", degree):  # the shipped serving.properties says 1
+    if stated_degree not in (None, "", "1", degree):  # older packages say 1
         raise LoadError(
             f"option.tp_dimensions makes {degree} ranks, but option.tensor_parallel_degree is {stated_degree}"
         )
@@ -192,13 +223,22 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
             logger.warning(
                 "option.quantize has no effect unless it is %s. A quantized checkpoint needs no option.", values
             )
+        if key == "generation_config" and str(value).strip().lower() not in ("", *GENERATION_CONFIG_VALUES):
+            logger.warning("option.generation_config has no effect unless it is auto or vllm.")
+        if key == "load_format" and str(value).strip().lower() in OTHER_LOAD_FORMATS:
+            logger.info("option.load_format=%s is read as auto: safetensors if there are any, or else .bin.", value)
 
 
 def report_overridden_variables(properties: Mapping[str, Any]) -> None:
-    """Warn about each `OPTION_*` variable that DJL ignored because serving.properties sets the same key."""
-    for key, value in properties.items():
-        variable = f"OPTION_{key.upper()}"
-        requested = os.environ.get(variable)
-        # DJL replaces an s3:// model_id with the folder that it downloaded.
-        if requested and requested != str(value) and not requested.startswith("s3://"):
+    """Warn about each variable that DJL ignored because serving.properties sets the same key."""
+    variables = {f"OPTION_{key.upper()}": key for key in properties}
+    if "tensor_parallel_degree" in properties:
+        variables[DEGREE_VARIABLE] = "tensor_parallel_degree"
+    for variable, key in variables.items():
+        requested, value = os.environ.get(variable), str(properties[key])
+        if not requested or requested == value:
+            continue
+        # DJL replaces an s3:// model_id with the folder that it downloaded, and `max` with the number of GPUs.
+        was_resolved = requested.startswith("s3://") or (requested == "max" and value != "1")
+        if not was_resolved:
             logger.warning("%s has no effect: option.%s is also set, and serving.properties wins.", variable, key)

@@ -34,6 +34,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    banned_sequences: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the generated ones never contain
     seed: tuple[int, ...] | None = None  # the client's seed and the sequence's number
 
 
@@ -71,6 +72,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report for each token; None for no log-probabilities
     skip_special_tokens: bool = True
     scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
+    prompt_logprobs: int = 0  # if so, how many alternatives to report for each
     grammar: Grammar | None = None
     beams: Beams | None = None
     adapter: LoadedAdapter | None = None

@@ -46,7 +46,7 @@ class GenerationRun:
         self._parameters = parameters
         self._system_messages = [] if system is None else [{"role": "system", "content": system}]
         self._skips_template = raw
-        if not raw and system is None and not self._service.model_info.chat_template.is_from_checkpoint:
+        if not raw and system is None and self._service.model_info.chat_template.is_family_default:
             console.print("The checkpoint has no chat template, so prompts are continued as they are.")
             self._skips_template = True
         self._stdout = Console(markup=False, highlight=False, emoji=False)

@@ -18,13 +18,13 @@ from handlers.packaging.targets import TARGETS
 from utilities.distributed.launcher import rank_to_join
 from utilities.lora.registry import adapters_in
 from utilities.model_source import checkpoint_folder
-from utilities.settings import PATH_OPTIONS, Settings, is_djl_option
+from utilities.settings import Settings, is_djl_option
 
 logger = logging.getLogger(__name__)
 
 PROPERTIES_FILES = ("serving.properties", "code/serving.properties")  # where the kinds of package keep theirs
-# model_dir is among them because its model.py is imported.
-OPTIONS_THAT_RUN_CODE = ("family", "formatters", "model_dir", "trust_remote_code")
+# model_dir is among them because its model.py is imported, and lmi_compat because each adapter's is.
+OPTIONS_THAT_RUN_CODE = ("family", "formatters", "lmi_compat", "model_dir", "trust_remote_code")
 
 
 def gather_properties(
@@ -47,7 +47,7 @@ def gather_properties(
     else:
         console.print(f"Loading {model} ...")
 
-    for key in PATH_OPTIONS:
+    for key in settings.path_options:
         if properties.get(key):
             properties[key] = _absolute(properties[key])
     adapter_folders = settings.adapters | _parse_pairs(adapters, "--adapter", "NAME=PATH")
@@ -134,7 +134,7 @@ def _resolve_paths(stored: dict[str, str], folder: Path) -> dict[str, str]:
     for key in ("model_id", "base_model"):
         if key in options and settings.path(options[key]).is_dir():  # otherwise it is a Hub id
             options[key] = str(settings.path(options[key]))
-    for key in PATH_OPTIONS:
+    for key in settings.path_options:
         if key in options:
             options[key] = str(settings.path(options[key]))
 

@@ -119,8 +119,9 @@ def parse_in_process(service: TextGenerationService, body: Mapping[str, Any]) ->
     wire_format = CHAT if "messages" in body else COMPLETIONS
     do_sample = OpenAiParameters.parse(body).is_sampling
     parsed = wire_format.parse({**body, "do_sample": do_sample}, service.model_info, "openai")
-    if parsed.ignored:
-        raise RequestError(f"These parameters would have no effect: {', '.join(parsed.ignored)}")
+    ignored = [*parsed.ignored, "prompt_logprobs"] if body.get("prompt_logprobs") is not None else parsed.ignored
+    if ignored:
+        raise RequestError(f"These parameters would have no effect: {', '.join(ignored)}")
     return replace(parsed, default_new_tokens=DEFAULT_NEW_TOKENS)
 
 

@@ -11,6 +11,7 @@ import javaproperties
 
 from utilities.errors import LoadError
 from utilities.files import read_text
+from utilities.settings import DEGREE_VARIABLE
 
 SOURCE_ROOT = Path(__file__).parents[2]
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"  # exists only in a wheel, where setup.py puts the two files
@@ -43,12 +44,13 @@ def read_options(file: Path) -> dict[str, str]:
 
 
 def options_in_environment() -> dict[str, str]:
-    """Return the options that `OPTION_*` variables set. As in DJL, an empty variable sets nothing."""
-    return {
-        name.removeprefix("OPTION_").lower(): value
-        for name, value in os.environ.items()
-        if name.startswith("OPTION_") and value
-    }
+    """Return the options that `OPTION_*` variables and LMI's `TENSOR_PARALLEL_DEGREE` set.
+
+    As in DJL, an empty variable sets nothing.
+    """
+    variables = {"OPTION_TENSOR_PARALLEL_DEGREE": os.environ.get(DEGREE_VARIABLE, "")}
+    variables |= {name: value for name, value in os.environ.items() if name.startswith("OPTION_") and value}
+    return {name.removeprefix("OPTION_").lower(): value for name, value in variables.items() if value}
 
 
 def write_model_directory(folder: Path, options: Mapping[str, str]) -> None:

@@ -20,7 +20,7 @@ from utilities.errors import RequestError
 from utilities.formats.base import Body, Format
 from utilities.formats.chat import CHAT
 from utilities.formats.request import ModelInfo, ParsedRequest
-from utilities.input_processing import read_body
+from utilities.input_processing import Records, read_body
 from utilities.machine import default_threads
 from utilities.output_formatting import JSON
 from utilities.types import RawRequest, wait_for_chunks
@@ -49,7 +49,7 @@ def model_fn(model_dir: str, context: Any = None) -> TextGenerationService:
 
 
 def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> Any:
-    """Return the request's body as a bare prompt or a JSON object."""
+    """Return the request's body as a bare prompt, a JSON object, or a batch transform's records."""
     if isinstance(input_data, str):  # the toolkit has already decoded it
         input_data = input_data.encode()
     return read_body(RawRequest(bytes(input_data), {"content-type": content_type or JSON}))
@@ -58,6 +58,9 @@ def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> A
 def predict_fn(data: Any, model: TextGenerationService) -> Any:
     """Return the reply that any other host would send, decoded from its JSON."""
     parse = partial(_parse_for_toolkit, model.model_info)
+    if isinstance(data, Records):
+        lines = wait_for_chunks(lambda send: model.submit_records(data, send, parse, headers={}))
+        return "".join(line.data for line in lines)
     (chunk,) = wait_for_chunks(lambda send: model.submit_body(data, send, parse))
     if chunk.error:
         raise chunk.error
@@ -84,7 +87,8 @@ def _count_workers() -> int:
 def _parse_for_toolkit(model_info: ModelInfo, wire_format: Format, body: Body) -> ParsedRequest:
     """Parse a body with this host's defaults for chat, and refuse a stream."""
     if wire_format is CHAT and isinstance(body, dict) and body.get("num_beams") in (None, 1):
-        body = body | {key: value for key, value in CHAT_SAMPLING.items() if body.get(key) is None}
+        defaults = {key: model_info.sampling_defaults.get(key, value) for key, value in CHAT_SAMPLING.items()}
+        body = body | {key: value for key, value in defaults.items() if body.get(key) is None}
     parsed = wire_format.parse(body, model_info, "invocations")
     if parsed.streams:
         raise RequestError("stream: SageMaker's Hugging Face toolkit cannot stream. Use a DJL package for that")

@@ -58,6 +58,9 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
         if python_file := getattr(settings, option):
             options[option] = f"{target.code_prefix}{option}.py"
             contents[options[option]] = Path(python_file)
+    if settings.chat_template_file:
+        options["chat_template"] = f"{target.code_prefix}configured_template.jinja"
+        contents[options["chat_template"]] = settings.chat_template_file
     for name, source_code in target.entry_points.items():
         contents[name] = source_code.encode() if source_code else shipped_file("model.py")
     properties_file = "serving.properties" if target.runs_djl else f"{target.code_prefix}serving.properties"

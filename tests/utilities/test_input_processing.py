@@ -127,7 +127,8 @@ def test_every_parameter_reaches_the_sampler():
         "frequency_penalty": 0.3,
         "no_repeat_ngram_size": 2,
     }
-    assert vars(LmiParameters.parse({**given_values, "seed": 7}).sampling(3)) == {**given_values, "seed": (7, 3)}
+    sampling = LmiParameters.parse({**given_values, "seed": 7}).sampling(3, banned_sequences=((4, 2),))
+    assert vars(sampling) == {**given_values, "seed": (7, 3), "banned_sequences": ((4, 2),)}
 
 
 def test_jumpstarts_other_reply_shape(tiny_mpt, mpt_service):

@@ -40,7 +40,7 @@ class GenerationTask:
         # The logits at one position score the token at the next.
         first_position = scheduled.end - scheduled.logit_rows
         scored_tokens = tokens[first_position + 1 : scheduled.end + 1]
-        rows = [scoring_row(token, self._request.logprobs or 0) for token in scored_tokens]
+        rows = [scoring_row(token, self._request.prompt_logprobs) for token in scored_tokens]
         if scheduled.end == len(tokens):
             rows.append(self._sampling_state.next_row(tokens))
         return rows

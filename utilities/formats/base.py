@@ -63,6 +63,7 @@ class Format:
     def parse(self, body: Body, model_info: ModelInfo, route: Route) -> ParsedRequest:
         """Run the format's parser, and then apply the rules that hold in every format."""
         parsed = self.parser(body, model_info, route)
+        parsed = replace(parsed, parameters=parsed.parameters.with_sampling_defaults(model_info.sampling_defaults))
         model = body.get("model") if isinstance(body, dict) else None
         # `model` often holds an endpoint's name, so it means the base model unless an adapter has that name.
         if isinstance(model, str) and model in model_info.adapters:

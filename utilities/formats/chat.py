@@ -13,10 +13,10 @@ from utilities.errors import RequestError
 from utilities.formats.base import Format
 from utilities.formats.messages import Conversation, with_turn_stops
 from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_finish_reason
-from utilities.formats.outputs import Delta, SequenceOutput
+from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.parameters import Integer
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
-from utilities.formats.structured_output import compile_response_format, response_format_rule
+from utilities.text.chat_templates import PromptEnd
 from utilities.text.grammar import Grammar
 from utilities.text.tool_calls import (
     TAGGED,
@@ -39,6 +39,16 @@ class ChatParameters(OpenAiParameters):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @property
+    def prompt_end(self) -> PromptEnd:
+        if not self.continue_final_message:
+            return "after_message" if self.add_generation_prompt is False else "new_turn"
+        if self.add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt: only one can be true")
+        return "inside_message"
 
 
 def parse_chat(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
@@ -53,13 +63,13 @@ def parse_chat(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> 
     if native_tool_format is None:
         messages = inline_tools(messages, tools)
         tools = []
-    text = chat_template.render(messages, "messages", tools, parameters.chat_template_kwargs)
+    text = chat_template.render(messages, "messages", tools, parameters.chat_template_kwargs, parameters.prompt_end)
 
     grammar: Grammar | None
     if tool_parser:
         grammar = tool_parser.compile_grammar(vocabulary.grammars)
     else:
-        grammar = compile_response_format(parameters.response_format, "response_format", vocabulary)
+        grammar = parameters.compile_grammar(vocabulary)
     wants_logprobs = parameters.logprobs or parameters.top_logprobs > 0
     return ParsedRequest(
         prompts=[Prompt(text, chat_template.has_special_tokens)],
@@ -67,8 +77,10 @@ def parse_chat(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> 
         default_new_tokens=None,
         keep_stop_string=bool(parameters.include_stop_str_in_output),
         logprobs=parameters.top_logprobs if wants_logprobs else None,
+        prompt_logprobs=parameters.prompt_logprobs,
         grammar=grammar,
         is_chat_turn=True,
+        continues_message=parameters.continue_final_message,
         tool_parser=tool_parser,
         framing=parameters.framing(model_info.settings),
         prompt_field="messages",
@@ -90,12 +102,13 @@ def _build_tool_parser(parameters: ChatParameters, tool_format: ToolFormat) -> T
         raise RequestError(
             f"tool_choice: should be none, auto, required or a function, with that in tools, got {reprlib.repr(choice)}"
         )
+    constraint = parameters.constraint()
     return ToolParser(
         tool_format,
         functions,
         required=choice != "auto",
         parallel=parameters.parallel_tool_calls and not names_a_function,
-        reply_rule=response_format_rule(parameters.response_format, "response_format"),
+        reply_rule=constraint.rule if constraint else None,
     )
 
 
@@ -105,6 +118,9 @@ class ChatRenderer(OpenAiRenderer):
     ID_PREFIX = "chatcmpl-"
     REPLY_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
+
+    def render_reply(self, outputs: OutputGroups) -> Any:
+        return super().render_reply(outputs) | self._render_prompt_logprobs(outputs[0][0])
 
     def render_logprobs(self, output: SequenceOutput) -> dict[str, Any] | None:
         return self._render_token_logprobs(output.tokens)

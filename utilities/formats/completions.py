@@ -14,7 +14,6 @@ from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_fi
 from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formats.parameters import Integer
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt, check_prompt_count, parse_prompts
-from utilities.formats.structured_output import compile_response_format
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Route, Token
 
@@ -29,14 +28,17 @@ class CompletionParameters(OpenAiParameters):
 def parse_completion(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
     parameters = CompletionParameters.parse({key: value for key, value in body.items() if key != "prompt"})
     parameters.refuse_unsupported()
+    prompt_logprobs = parameters.prompt_logprobs
+    if prompt_logprobs is None and parameters.echo:
+        prompt_logprobs = parameters.logprobs
     return ParsedRequest(
         prompts=_parse_text_or_token_ids(body.get("prompt"), model_info.vocabulary),
         parameters=parameters.with_sampling_by_default(),
         default_new_tokens=DEFAULT_NEW_TOKENS,
         keep_stop_string=bool(parameters.include_stop_str_in_output),
         logprobs=parameters.logprobs,
-        scores_prompts=parameters.echo and parameters.logprobs is not None,
-        grammar=compile_response_format(parameters.response_format, "response_format", model_info.vocabulary),
+        prompt_logprobs=prompt_logprobs,
+        grammar=parameters.compile_grammar(model_info.vocabulary),
         framing=parameters.framing(model_info.settings),
         echo_prompt=parameters.echo,
         prompt_field="prompt",
@@ -74,13 +76,15 @@ class CompletionRenderer(OpenAiRenderer):
         self._streamed_lengths: dict[int, int] = {}  # the characters sent so far, by the sequence's index
 
     def render_logprobs(self, output: SequenceOutput) -> dict[str, Any] | None:
-        return self._render_token_logprobs([*output.prompt_tokens, *output.tokens], text_offset=0)
+        echoed_tokens = output.prompt_tokens if self.parsed.echo_prompt else ()
+        return self._render_token_logprobs([*echoed_tokens, *output.tokens], text_offset=0)
 
     def _render_choice(self, output: SequenceOutput) -> dict[str, Any]:
         return {
             "text": output.raw_text(self.parsed.echo_prompt),
             "logprobs": self.render_logprobs(output),
             "finish_reason": render_finish_reason(output),
+            **self._render_prompt_logprobs(output),
         }
 
     def _render_streamed_choices(self, output: SequenceOutput, delta: Delta) -> list[dict[str, Any]]:

@@ -36,19 +36,25 @@ def parse_bare_prompt(body: str, model_info: ModelInfo, route: Route) -> ParsedR
     return _build_request(parse_prompts(body, "the body"), "the body", {}, model_info)
 
 
-def _build_request(
-    prompts: Sequence[Prompt], prompt_field: str, values: Mapping[str, Any], model_info: ModelInfo
-) -> ParsedRequest:
-    """Apply the rules of JumpStart's own handlers.
+def parse_jumpstart_parameters(values: Mapping[str, Any], prefix: str = "", **defaults: Any) -> Parameters:
+    """Parse parameters by the rules of JumpStart's own handlers.
 
     They refuse unknown keys. Asked for several greedy sequences, which would all be the same, they search with beams.
     """
-    parameters = Parameters.parse(values, return_full_text=model_info.settings.return_full_text)
+    parameters = Parameters.parse(values, prefix, **defaults)
     if parameters.unknown:
+        place = f"In {prefix.rstrip('.')}" if prefix else "Beside text_inputs"
         valid = ", ".join(sorted([*Parameters.model_fields, *Parameters.SYNONYMS]))
-        raise RequestError(f"Unknown keys {reprlib.repr(list(parameters.unknown))}. Beside text_inputs, use: {valid}")
-    if parameters.do_sample is False:
-        parameters = parameters.updated(num_beams=max(parameters.num_beams, parameters.sequences_per_prompt))
+        raise RequestError(f"Unknown keys {reprlib.repr(list(parameters.unknown))}. {place}, use: {valid}")
+    if parameters.do_sample is False and parameters.sequences_per_prompt > parameters.num_beams:
+        return parameters.updated(num_beams=parameters.sequences_per_prompt)
+    return parameters
+
+
+def _build_request(
+    prompts: Sequence[Prompt], prompt_field: str, values: Mapping[str, Any], model_info: ModelInfo
+) -> ParsedRequest:
+    parameters = parse_jumpstart_parameters(values, return_full_text=model_info.settings.return_full_text)
     return ParsedRequest(
         prompts=prompts,
         parameters=parameters,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
-from utilities.formats.parameters import Integer, Parameters, keys_to_report, refuse_if_set
+from utilities.formats.parameters import Integer, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt, parse_prompts
-from utilities.formats.structured_output import compile_response_format
+from utilities.formats.structured_output import StructuredParameters, response_format_rule
 from utilities.types import Route, Token
 
 DEFAULT_NEW_TOKENS = 30
@@ -35,17 +35,34 @@ class LmiBody(BaseModel):
         return validated(cls, {key: value for key, value in body.items() if value is not None})
 
 
-class LmiParameters(Parameters):
+class LmiParameters(StructuredParameters):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: Integer = Field(0, ge=0, le=20)
     grammar: dict[str, Any] | None = None
     stream: bool | None = None  # older LMI clients put it here
+    # vLLM's counterparts of `top_n_tokens` and `decoder_input_details`. `true` counts as 1.
+    logprobs: int | None = Field(None, ge=0, le=20)
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.decoder_input_details or self.prompt_logprobs is not None
+
+    @property
+    def alternatives(self) -> int:
+        """How many of each step's most likely tokens the reply lists."""
+        return self.top_n_tokens or self.logprobs or 0
 
     @property
     def needs_details(self) -> bool:
         """Whether the reply has `details`, which is also the only place for sequences beyond the first."""
-        return self.details or self.decoder_input_details or self.top_n_tokens > 0 or self.num_return_sequences > 1
+        wants_logprobs = self.scores_prompt or self.top_n_tokens > 0 or self.logprobs is not None
+        return self.details or wants_logprobs or self.num_return_sequences > 1
+
+    def _rules(self, prefix: str) -> Iterator[tuple[str | None, str]]:
+        yield response_format_rule(self.grammar, f"{prefix}grammar"), f"{prefix}grammar"
+        yield from super()._rules(prefix)
 
 
 def parse_lmi(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
@@ -83,8 +100,8 @@ def build_lmi_request(
         framing = settings.output_formatter or default_stream_framing
         if framing == "json":
             ignored.append("stream")
-    elif wants_stream is None and body.stream is None and sequence_count == 1:
-        # As in LMI, the option also decides for a body that does not say. LangChain relies on this to stream.
+    elif wants_stream is None and body.stream is None and sequence_count == 1 and not settings.lmi_compat:
+        # As in LMI's rolling batch, the option also decides for a body that does not say. LangChain streams this way.
         framing = settings.output_formatter or "json"
 
     keep_stop_string = parameters.include_stop_str_in_output
@@ -97,9 +114,9 @@ def build_lmi_request(
         parameters=parameters,
         default_new_tokens=default_new_tokens,
         keep_stop_string=keep_stop_string,
-        logprobs=parameters.top_n_tokens if reports_tokens else None,
-        scores_prompts=parameters.decoder_input_details,
-        grammar=compile_response_format(parameters.grammar, "parameters.grammar", model_info.vocabulary),
+        logprobs=parameters.alternatives if reports_tokens else None,
+        prompt_logprobs=0 if parameters.scores_prompt else None,  # `prefill` has no place for alternatives
+        grammar=parameters.compile_grammar(model_info.vocabulary, prefix="parameters."),
         framing=framing,
         echo_prompt=parameters.return_full_text,
         reply_as_list=always_a_list or isinstance(body.inputs, list),

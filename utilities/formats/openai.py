@@ -6,14 +6,16 @@ import time
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from utilities.errors import RequestError
 from utilities.formats.base import Renderer
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
-from utilities.formats.parameters import Parameters, keys_to_report, refuse_if_set
+from utilities.formats.parameters import Integer, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
+from utilities.formats.structured_output import StructuredParameters
 from utilities.settings import Settings
+from utilities.types import Token
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 ERROR_TYPES = {
@@ -22,7 +24,7 @@ ERROR_TYPES = {
     413: "invalid_request_error",
     429: "rate_limit_error",
 }
-REFUSED_KEYS = ("audio", "functions", "grammar", "suffix")
+REFUSED_KEYS = ("audio", "chat_template", "functions", "grammar", "structural_tag", "suffix")
 END_OF_STREAM = "[DONE]"
 
 
@@ -30,16 +32,18 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class OpenAiParameters(Parameters):
+class OpenAiParameters(StructuredParameters):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: dict[str, Any] | None = None
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=20)
 
     def refuse_unsupported(self) -> None:
         refuse_if_set(self.unknown, REFUSED_KEYS)
         if self.stream and self.needs_ranking:
             raise RequestError("best_of: sequences cannot be streamed before they are ranked. Send n instead")
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs: a stream has no place for them. Leave out stream")
 
     @property
     def ignored_keys(self) -> list[str]:
@@ -51,7 +55,9 @@ class OpenAiParameters(Parameters):
     def framing(self, settings: Settings) -> Framing:
         if not self.stream:
             return "json"
-        return "jsonlines" if settings.output_formatter == "jsonlines" else "sse"
+        if settings.output_formatter in ("jsonlines", "sse"):
+            return settings.output_formatter
+        return "jsonlines" if settings.lmi_compat else "sse"
 
 
 class OpenAiRenderer(Renderer):
@@ -61,11 +67,11 @@ class OpenAiRenderer(Renderer):
     REPLY_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    parameters: OpenAiParameters
-
     def __init__(self, parsed: ParsedRequest, model_info: ModelInfo, request_id: str) -> None:
         super().__init__(parsed, model_info, request_id)
         self._created = int(time.time())
+        # With `lmi_compat`, an `inputs` body is rendered here too, for its output formatter.
+        self._options = parsed.parameters if isinstance(parsed.parameters, OpenAiParameters) else OpenAiParameters()
 
     @staticmethod
     def render_error(error: RequestError) -> tuple[int, Any]:
@@ -80,7 +86,7 @@ class OpenAiRenderer(Renderer):
         return {**self._envelope(self.REPLY_OBJECT, choices), "usage": _render_usage(outputs)}
 
     def render_delta(self, output: SequenceOutput, delta: Delta) -> list[Any]:
-        usage = {"usage": None} if self.parameters.stream_options.include_usage else {}
+        usage = {"usage": None} if self._options.stream_options.include_usage else {}
         return [
             self._envelope(self.CHUNK_OBJECT, [{"index": output.index, **choice}]) | usage
             for choice in self._render_streamed_choices(output, delta)
@@ -88,7 +94,7 @@ class OpenAiRenderer(Renderer):
 
     def render_stream_end(self, outputs: OutputGroups) -> list[Any]:
         records: list[Any] = []
-        if self.parameters.stream_options.include_usage:
+        if self._options.stream_options.include_usage:
             records.append({**self._envelope(self.CHUNK_OBJECT, []), "usage": _render_usage(outputs)})
         if self.parsed.framing == "sse":
             records.append(END_OF_STREAM)
@@ -106,12 +112,30 @@ class OpenAiRenderer(Renderer):
     def _render_streamed_choices(self, output: SequenceOutput, delta: Delta) -> list[dict[str, Any]]:
         """Return the choices for one delta, without their index. Each goes into a chunk of its own."""
 
+    def _render_prompt_logprobs(self, output: SequenceOutput) -> dict[str, Any]:
+        """Return vLLM's key `prompt_logprobs`, if the request asked for it. Nothing predicts the first token."""
+        if self._options.prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": [None, *map(self._render_candidates, output.prompt_tokens[1:])]}
+
+    def _render_candidates(self, token: Token) -> dict[str, Any]:
+        """Return a prompt's token and then its alternatives, by id. Its rank is known only if it is among them."""
+        ranks = {candidate.id: rank for rank, candidate in enumerate(token.top_logprobs, start=1)}
+        return {
+            str(candidate.id): {
+                "logprob": candidate.logprob,
+                "rank": ranks.get(candidate.id),
+                "decoded_token": self.model_info.vocabulary.token_text(candidate.id),
+            }
+            for candidate in (token, *token.top_logprobs)
+        }
+
     def _envelope(self, object_type: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {
             "id": self.ID_PREFIX + self.request_id,
             "object": object_type,
             "created": self._created,
-            "model": self.parameters.model or self.model_info.settings.model_name,
+            "model": self._options.model or self.model_info.settings.model_name,
             "system_fingerprint": "djl-llm",  # TGI's client requires one
             "choices": choices,
         }

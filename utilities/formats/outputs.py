@@ -86,7 +86,8 @@ class DeltaParser:
 
     def __init__(self, parsed: ParsedRequest, prompt: str) -> None:
         # After a template that ends as `[/INST]` does, the first space only separates the reply from the template.
-        self._drops_leading_space = parsed.is_chat_turn and not prompt[-1:].isspace()
+        starts_a_turn = parsed.is_chat_turn and not parsed.continues_message
+        self._drops_leading_space = starts_a_turn and not prompt[-1:].isspace()
         self._tool_call_reader = ToolCallReader(parsed.tool_parser) if parsed.tool_parser else None
 
     def feed(self, token: Token, finish_reason: FinishReason | None) -> Delta:

@@ -14,6 +14,7 @@ from utilities.types import Beams, Sampling
 MAX_SEQUENCES = 128
 MAX_STOPS = 256
 MAX_STOP_TOKENS = 4096
+MAX_BAD_WORDS = 256
 NEUTRAL_WHEN_FALSE = ("watermark", "store", "use_beam_search")  # features that we lack, which clients turn off
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
 
@@ -67,6 +68,7 @@ class Parameters(BaseModel):
     frequency_penalty: Number = Field(0, ge=-2, le=2)
     no_repeat_ngram_size: Integer = Field(0, ge=0, le=128)
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = {}
+    bad_words: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field([], max_length=MAX_BAD_WORDS)
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     num_return_sequences: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
     best_of: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
@@ -120,6 +122,12 @@ class Parameters(BaseModel):
             return self.updated(do_sample=True)
         return self
 
+    def with_sampling_defaults(self: Self, defaults: Mapping[str, Any]) -> Self:
+        """Fill in the values that the client left out, if the request samples."""
+        if not self.is_sampling:
+            return self
+        return self.updated(**{key: value for key, value in defaults.items() if key not in self.model_fields_set})
+
     @property
     def unknown(self) -> dict[str, Any]:
         """The keys that the client sent and that are not fields, with their values."""
@@ -171,8 +179,11 @@ class Parameters(BaseModel):
             return None
         return Beams(self.num_beams, self.length_penalty, self.early_stopping)
 
-    def sampling(self, sequence_number: int) -> Sampling:
-        """Return the engine's settings for one of a prompt's sequences. Each draws its own random numbers."""
+    def sampling(self, sequence_number: int, banned_sequences: tuple[tuple[int, ...], ...] = ()) -> Sampling:
+        """Return the engine's settings for one of a prompt's sequences. Each draws its own random numbers.
+
+        `banned_sequences` are the tokens of `bad_words`.
+        """
         return Sampling(
             temperature=(self.temperature or 1.0) if self.is_sampling else 0.0,
             top_k=max(self.top_k, 0),
@@ -184,6 +195,7 @@ class Parameters(BaseModel):
             frequency_penalty=self.frequency_penalty,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
             logit_bias=self.logit_bias,
+            banned_sequences=banned_sequences,
             seed=None if self.seed is None else (self.seed % 2**64, sequence_number),
         )
 

@@ -12,6 +12,7 @@ from utilities.formats.chat import CHAT
 from utilities.formats.completions import COMPLETIONS
 from utilities.formats.jumpstart import BARE_PROMPT, DIALOGS, JUMPSTART, holds_dialogs
 from utilities.formats.lmi import LMI
+from utilities.formats.lmi_vllm import LMI_VLLM
 from utilities.formats.tgi import TGI, is_from_tgi_client
 from utilities.settings import Settings
 from utilities.types import Route
@@ -44,7 +45,7 @@ def detect_format(body: Body, route: Route, settings: Settings) -> Format:
             return DIALOGS
         if settings.tgi_compat or ROUTE_FORMATS[route] is TGI or is_from_tgi_client(body.get("parameters")):
             return TGI
-        return LMI
+        return LMI_VLLM if settings.lmi_compat else LMI
     if body.get("messages") is not None:
         return CHAT
     if body.get("prompt") is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from utilities.errors import RequestError
 from utilities.formats.parameters import Parameters
-from utilities.lora.registry import Adapters
+from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.settings import Settings
 from utilities.text.chat_templates import ChatTemplate
 from utilities.text.grammar import Grammar
@@ -31,6 +32,11 @@ class ModelInfo:
     vocabulary: Vocabulary
     chat_template: ChatTemplate
     adapters: Adapters
+    sampling_defaults: Mapping[str, Any]  # the checkpoint's, for a request that samples
+
+    def find_adapter(self, name: str) -> LoadedAdapter:
+        """Return the LoRA adapter that a request names. It waits for one that is still loading."""
+        return self.adapters.find(name, timeout=min(self.settings.request_timeout, threading.TIMEOUT_MAX))
 
 
 @dataclass(frozen=True)
@@ -50,12 +56,13 @@ class ParsedRequest:
     default_new_tokens: int | None  # applies if the parameters set no limit; None means all that fit
     keep_stop_string: bool
     logprobs: int | None = None  # how many alternatives to report for each token; None for no log-probabilities
-    scores_prompts: bool = False  # whether the prompts' tokens get log-probabilities too
+    prompt_logprobs: int | None = None  # the same for the prompts' tokens
     grammar: Grammar | None = None
     adapters: Sequence[str] = ()  # empty, or one name for each prompt, where "" is the base model
 
     # How to read the generated text.
     is_chat_turn: bool = False  # whether the prompts came from a chat template
+    continues_message: bool = False  # whether such a prompt ends in the middle of its last message
     tool_parser: ToolParser | None = None
 
     # How the client wants its reply.
@@ -72,6 +79,10 @@ class ParsedRequest:
         return self.framing != "json"
 
     @property
+    def scores_prompts(self) -> bool:
+        return self.prompt_logprobs is not None
+
+    @property
     def sequence_count(self) -> int:
         return len(self.prompts) * self.parameters.sequences_per_prompt
 
@@ -81,6 +92,11 @@ class ParsedRequest:
         if self.tool_parser is not None:
             return not self.tool_parser.allows_free_text
         return self.grammar is not None
+
+    def without_streaming(self) -> ParsedRequest:
+        """Return a copy that is answered whole. If the client asked for a stream, it is told that it has none."""
+        ignored = [*self.ignored, "stream"] if self.streams else self.ignored
+        return replace(self, framing="json", ignored=ignored)
 
     def with_adapter(self, requested: str | Sequence[str] | None) -> ParsedRequest:
         """Return a copy that uses one LoRA adapter for all prompts, or one for each.

@@ -51,13 +51,12 @@ def _parse_parameters(given: Mapping[str, Any], settings: Settings) -> LmiParame
     # TGI's client sends its default, do_sample=false, even beside a temperature.
     if is_from_tgi_client(given) and not given["do_sample"]:
         del values["do_sample"]
-    # A temperature of 1 is neutral. `true` equals 1 in Python, and stays so that it is refused.
-    temperature = values.get("temperature")
-    if temperature == 1 and temperature is not True:
-        del values["temperature"]
-    return LmiParameters.parse(
-        values, prefix="parameters.", return_full_text=settings.return_full_text, details=settings.tgi_compat
-    )
+    defaults = {"return_full_text": settings.return_full_text, "details": settings.tgi_compat}
+    parameters = LmiParameters.parse(values, prefix="parameters.", **defaults)
+    # A temperature of 1 is neutral, so the other parameters decide.
+    if parameters.temperature == 1:
+        return parameters.updated(do_sample=parameters.updated(temperature=None).is_sampling)
+    return parameters
 
 
 class TgiRenderer(LmiRenderer):

@@ -7,11 +7,12 @@ import reprlib
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from utilities.errors import LoadError, RequestError
+from utilities.hooks import Hooks
 
 if TYPE_CHECKING:
     from utilities.kernels.batch import Adapter
@@ -37,6 +38,7 @@ class LoadedAdapter:
 
     weights: Adapter
     digest: bytes  # identifies it in the prefix cache, since a name can later be given to other weights
+    formatters: Hooks = field(default_factory=Hooks)  # from its own model.py
 
 
 class Adapters:

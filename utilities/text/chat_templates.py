@@ -5,9 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-from utilities.errors import RequestError
+import jinja2
+
+from utilities.errors import LoadError, RequestError
+from utilities.files import read_text
+from utilities.settings import Settings
+
+# Where a prompt ends: at the start of the assistant's turn, after the last message, or in that message's text.
+PromptEnd: TypeAlias = Literal["new_turn", "after_message", "inside_message"]
 
 
 @dataclass(frozen=True)
@@ -23,14 +30,14 @@ def transcript(user: str, assistant: str) -> ChatFormat:
     """Return a format that writes each turn as a line `Name: text`, below the system message."""
     names = {"system": "", "user": f"{user}: ", "assistant": f"{assistant}: "}
     turns = "{% for message in messages %}{{ NAMES[message.role] + message.content + '\\n' }}{% endfor %}"
-    template = turns.replace("NAMES", repr(names)) + f"{assistant}:"
+    template = turns.replace("NAMES", repr(names)) + "{% if add_generation_prompt %}" + assistant + ":{% endif %}"
     return ChatFormat(template, stops=(f"\n{user}:", f"\n{assistant}:"), has_special_tokens=False)
 
 
 PLAIN = transcript(user="User", assistant="Assistant")
 CHATML = ChatFormat(
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{{ '<|im_start|>assistant\\n' }}",
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
     stops=("<|im_end|>",),
 )
 LLAMA_2 = ChatFormat(
@@ -45,15 +52,33 @@ LLAMA_2 = ChatFormat(
 )
 
 
-class ChatTemplate:
-    """The chat template that a service uses: the checkpoint's if it has one, or else its family's."""
+def configured_template(settings: Settings, tokenizer: Any) -> str | None:
+    """Return the Jinja source that `option.chat_template` holds or names, once it is known to compile."""
+    file = settings.chat_template_file
+    source = read_text(file) if file else settings.chat_template
+    if source is None:
+        return None
+    if "{" not in source:
+        raise LoadError(f"option.chat_template: {file} holds no Jinja template")
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": ""}], chat_template=source, tokenize=False)
+    except jinja2.TemplateSyntaxError as error:
+        raise LoadError(f"option.chat_template: line {error.lineno}: {error.message}") from None
+    except Exception:  # it compiled, and a template may refuse any conversation
+        pass
+    return source
 
-    def __init__(self, tokenizer: Any, family_default: ChatFormat) -> None:
+
+class ChatTemplate:
+    """The chat template that a service uses: the one in its options, or the checkpoint's, or else its family's."""
+
+    def __init__(self, tokenizer: Any, family_default: ChatFormat, configured: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self.is_from_checkpoint = bool(tokenizer.chat_template)
-        self.stops = () if self.is_from_checkpoint else family_default.stops
-        self.has_special_tokens = self.is_from_checkpoint or family_default.has_special_tokens
-        template = tokenizer.chat_template or family_default.template
+        own_template = configured or tokenizer.chat_template
+        self.is_family_default = not own_template
+        self.stops = () if own_template else family_default.stops
+        self.has_special_tokens = bool(own_template) or family_default.has_special_tokens
+        template = own_template or family_default.template
         self._sources: Mapping[str, str] = template if isinstance(template, dict) else {"default": template}
         # A request's variables must not reach the arguments of apply_chat_template, such as the template itself.
         self._reserved_names = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
@@ -70,8 +95,9 @@ class ChatTemplate:
         field: str,
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        end: PromptEnd = "new_turn",
     ) -> str:
-        """Return the prompt, up to where the assistant's next turn begins. An error names the request's `field`."""
+        """Return the prompt for a conversation. An error names the request's `field`."""
         if reserved := self._reserved_names.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
         try:
@@ -79,7 +105,8 @@ class ChatTemplate:
                 list(messages),
                 tools=list(tools) or None,
                 chat_template=self.source(with_tools=bool(tools)),
-                add_generation_prompt=True,
+                add_generation_prompt=end == "new_turn",
+                continue_final_message=end == "inside_message",
                 tokenize=False,
                 **(variables or {}),
             )

@@ -20,6 +20,7 @@ from handlers.hosts.djl.rolling_batch import RollingBatch
 from handlers.hosts.djl.stream_end import guard_stream_end
 from handlers.hosts.djl.submission import Service, make_submitter
 from handlers.hosts.djl.worker import exit_for_restart, is_worker
+from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
 from utilities.api_key import KEY_VARIABLE, api_key
@@ -51,11 +52,13 @@ class Dispatcher:
             service.initialize(properties)
 
         self.service = service
+        # The model of ours that the service is, or that a script has loaded.
+        self.model = service if isinstance(service, TextGenerationService) else last_loaded_model()
         self.async_mode = async_mode
         self.adapter_journal: AdapterJournal | None = None
-        if isinstance(service, TextGenerationService) and is_worker(sys.argv):
-            self._set_up_worker(service)
-        self._submit = make_submitter(service)
+        if self.model and is_worker(sys.argv):
+            self._set_up_worker(self.model)
+        self._submit = make_submitter(service, self.model)
         self._rolling_batch = RollingBatch(self._submit) if rolling_batch else None
         Dispatcher._current = self
 

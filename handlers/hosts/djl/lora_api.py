@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handlers.hosts.djl.dispatch import Dispatcher
-from handlers.service import TextGenerationService
 from utilities.djl_messages import add_frame, new_output, plain_output
 from utilities.errors import LoadError, RequestError
 from utilities.lora.registry import Adapters
@@ -71,10 +70,11 @@ async def _as_coroutine(output: Output) -> Output:
 
 
 def _adapters() -> Adapters:
-    service = Dispatcher.current().service
-    if not isinstance(service, TextGenerationService):
-        raise LoadError(f"{type(service).__name__} is not a TextGenerationService, so it has no adapters")
-    return service.adapters
+    dispatcher = Dispatcher.current()
+    if dispatcher.model is None:
+        name = type(dispatcher.service).__name__
+        raise LoadError(f"{name} is not a TextGenerationService and calls no load_model, so it has no adapters")
+    return dispatcher.model.adapters
 
 
 def _record(name: str, folder: Path | None) -> None:

@@ -77,6 +77,7 @@ def _djl_options(options: Mapping[str, str], settings: Settings) -> dict[str, st
         "model_loading_timeout": str(LOADING_TIMEOUT_SECONDS),
         "enable_lora": "true",
         "checkpoint": settings.model,
+        "tensor_parallel_degree": "1",  # TENSOR_PARALLEL_DEGREE is among the options by now
     }
     given = {key: value for key, value in options.items() if key != "model_id"}
     return defaults | given | {"pythonExecutable": sys.executable}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -12,6 +13,7 @@ from handlers.service import TextGenerationService
 from utilities import djl_messages
 from utilities.errors import as_request_error
 from utilities.output_formatting import error_chunk
+from utilities.scripts.turns import taking_turn
 from utilities.types import Cancel, Chunk, Send
 
 if TYPE_CHECKING:
@@ -30,35 +32,43 @@ class Service(Protocol):
     def inference(self, inputs: Input) -> Output: ...
 
 
-def make_submitter(service: Service) -> SubmitInput:
-    """Return the function that submits a request to this service.
+def make_submitter(service: Service, model: TextGenerationService | None) -> SubmitInput:
+    """Return the function that submits a request to this service. `model` is the one of ours that it is or uses.
 
     Requests go straight to the engine, unless the service has an `inference` of its own. That blocks, so it runs on a
-    thread.
+    thread. Only a subclass of ours has to be thread-safe, and the requests to any other service take turns.
     """
-    if not isinstance(service, TextGenerationService):
-        return partial(_submit_to_thread, service, ThreadPoolExecutor(1))  # it never promised to be thread-safe
+    if model is None:
+        return partial(_submit_to_thread, service, ThreadPoolExecutor(1), nullcontext)
     inherits_inference = getattr(service.inference, "__func__", None) is TextGenerationService.inference
-    if inherits_inference:
-        return partial(djl_messages.submit_input, submit=service.submit)
+    if service is model and inherits_inference:
+        return partial(djl_messages.submit_input, submit=model.submit)
     # A thread for each request that the engine can admit, and one more to refuse the others.
-    threads = service.settings.max_rolling_batch_size + service.settings.max_queued_requests + 1
-    return partial(_submit_to_thread, service, ThreadPoolExecutor(threads))
+    threads = model.settings.max_rolling_batch_size + model.settings.max_queued_requests + 1
+    guard = nullcontext if service is model else partial(taking_turn, threading.Lock())
+    return partial(_submit_to_thread, service, ThreadPoolExecutor(threads), guard)
 
 
-def _submit_to_thread(service: Service, pool: ThreadPoolExecutor, inputs: Input, send: Send) -> Cancel:
-    """Call the service's `inference` on the pool, and pass what it returns to `send` as chunks."""
+def _submit_to_thread(
+    service: Service,
+    pool: ThreadPoolExecutor,
+    guard: Callable[[], AbstractContextManager[Any]],
+    inputs: Input,
+    send: Send,
+) -> Cancel:
+    """Call the service's `inference` on the pool, within `guard`, and pass what it returns to `send` as chunks."""
     cancelled = threading.Event()
     send = djl_messages.split_long_chunks(send)
 
     def run_inference() -> None:
         stream_started = False
         try:
-            for chunk in djl_messages.output_to_chunks(service.inference(inputs)):
-                if cancelled.is_set():
-                    return
-                send(chunk)
-                stream_started = True
+            with guard():
+                for chunk in djl_messages.output_to_chunks(service.inference(inputs)):
+                    if cancelled.is_set():
+                        return
+                    send(chunk)
+                    stream_started = True
         except Exception as error:
             failure = error_chunk(as_request_error(error))
             # Once a stream has started its status is fixed, so the error goes out as ordinary data.

@@ -1,15 +1,17 @@
 """A user's own files in a DJL model directory, under the real DJL."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from handlers.hosts.model_directory import write_model_directory
+from handlers.hosts.model_directory import options_in_environment, read_options, write_model_directory
 from tests.support import hosts
 from tests.support.tools import ROOT, SUPPORT
+from utilities.settings import report_overridden_variables
 
 MODEL_PY = """
 # This comment mentions an input_formatter.
@@ -77,3 +79,28 @@ def test_a_file_that_a_copy_of_our_package_hides_gets_a_warning(tmp_path):
     result = import_model_py(folder)
     assert result.returncode == 0
     assert f"{folder}/utilities.py cannot be imported" in result.stderr
+
+
+@pytest.mark.parametrize("host", ["engine", "serving"])
+def test_an_lmi_endpoint_moves_with_the_manuals_lines_and_keeps_its_environment(tmp_path, tiny_mpt, host):
+    lines = re.search(r"```properties\n(.*?)```", (ROOT / "docs/migration.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "serving.properties").write_text(f"{lines}option.model_id={tiny_mpt}\noption.load_format=safetensors\n")
+    (tmp_path / "model.py").write_text(
+        "from djl_python.output_formatter import output_formatter\n"
+        "tag = output_formatter(lambda reply: {'tokens': reply.usage.completion_tokens})\n"
+    )
+    with hosts.start_on_directory(host, tmp_path, {"TENSOR_PARALLEL_DEGREE": "2"}) as server:
+        assert server.generate("Monday", max_new_tokens=2, ignore_eos_token=True) == {"tokens": 2}
+        assert "Tensor parallelism over 2 ranks" in server.log
+
+
+def test_lmis_degree_is_left_open_by_our_file_and_yields_to_an_option(monkeypatch, caplog):
+    assert "tensor_parallel_degree" not in read_options(ROOT / "serving.properties")
+    monkeypatch.setenv("TENSOR_PARALLEL_DEGREE", "max")
+    assert options_in_environment() == {"tensor_parallel_degree": "max"}
+    report_overridden_variables({"tensor_parallel_degree": "4"})
+    assert not caplog.text
+    report_overridden_variables({"tensor_parallel_degree": "1"})
+    assert "TENSOR_PARALLEL_DEGREE has no effect" in caplog.text
+    monkeypatch.setenv("OPTION_TENSOR_PARALLEL_DEGREE", "3")
+    assert options_in_environment() == {"tensor_parallel_degree": "3"}

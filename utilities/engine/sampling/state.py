@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -28,6 +29,15 @@ def scoring_row(token: int, logprobs: int) -> SamplingRow:
     return replace(GREEDY, edits=edits, logprobs=logprobs)
 
 
+@lru_cache(maxsize=32)  # a request's sequences, and each step of its beams, ask for the same
+def _endings_by_prefix(sequences: tuple[tuple[int, ...], ...]) -> dict[int, dict[tuple[int, ...], set[int]]]:
+    """Index sequences' last tokens by how many tokens come before them, and then by those tokens."""
+    index: dict[int, dict[tuple[int, ...], set[int]]] = {}
+    for *prefix, last in sequences:
+        index.setdefault(len(prefix), {}).setdefault(tuple(prefix), set()).add(last)
+    return index
+
+
 class SamplingState:
     """Tracks what one sequence's sampling depends on, as the sequence grows."""
 
@@ -40,16 +50,18 @@ class SamplingState:
         self._seen_tokens: set[int] = set()  # for the repetition penalty, which counts the prompt
         self._generated_counts: Counter[int] = Counter()  # for the presence and frequency penalties, which do not
         self._ngram_endings: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)  # by the first n - 1 tokens
+        self._banned_endings = _endings_by_prefix(request.sampling.banned_sequences)
 
     @property
     def allows_speculation(self) -> bool:
-        """Whether speculative decoding is allowed: only for greedy decoding with no penalty, n-gram ban or grammar.
+        """Whether speculative decoding is allowed: only for greedy decoding with no penalty, ban or grammar.
 
         Those need the previous token or a random draw, and the rows of draft tokens are built before the step runs.
         """
         sampling = self._sampling
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        return not (sampling.temperature or has_penalty or sampling.no_repeat_ngram_size or self._guide)
+        has_ban = sampling.no_repeat_ngram_size or sampling.banned_sequences
+        return not (sampling.temperature or has_penalty or has_ban or self._guide)
 
     def next_row(self, tokens: list[int], drafted: int = 0) -> SamplingRow:
         """Return the row for the token that follows `tokens`, prompt included, and then `drafted` draft tokens.
@@ -78,12 +90,15 @@ class SamplingState:
         self._tracked_length = len(tokens)
 
     def _banned_tokens(self, tokens: list[int], drafted: int) -> set[int]:
-        """Return the tokens that would repeat an n-gram, or end the sequence before its minimum length."""
+        """Return the tokens that would repeat an n-gram, complete a banned sequence, or end the sequence too soon."""
         banned: set[int] = set()
         if self._sampling.no_repeat_ngram_size:
             prefix_length = self._sampling.no_repeat_ngram_size - 1
             banned.update(self._ngram_endings.get(tuple(tokens[len(tokens) - prefix_length :]), ()))
         generated_count = len(tokens) + drafted - len(self._request.prompt)
+        for prefix_length, endings in self._banned_endings.items():
+            if prefix_length <= generated_count:
+                banned.update(endings.get(tuple(tokens[len(tokens) - prefix_length :]), ()))
         if generated_count < self._request.stopping.min_new_tokens:
             banned.update(self._request.stopping.end_tokens)
         return banned

@@ -56,7 +56,9 @@ GREEDY = SamplingRow(Sampling(), edits=None, draw=0.0, logprobs=None)
 def no_token_error(logits_are_finite: bool) -> RequestError:
     """Return the error for a row with no token to choose: the request banned them all, or the model overflowed."""
     if logits_are_finite:
-        return RequestError("no_repeat_ngram_size, the minimum length and any grammar leave no token to choose from")
+        return RequestError(
+            "no_repeat_ngram_size, bad_words, the minimum length and any grammar leave no token to choose from"
+        )
     return RequestError(
         "The model's logits are not finite. A value may have overflowed fp16: set option.dtype=fp32, or on a GPU bf16",
         500,

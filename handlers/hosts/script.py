@@ -1,0 +1,25 @@
+"""`load_model`: our engine as the model of a user's own JumpStart script."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from handlers.families import service_for
+from handlers.service import TextGenerationService
+
+_loaded_models: list[weakref.ref[TextGenerationService]] = []
+
+
+def load_model(properties: Mapping[str, Any]) -> TextGenerationService:
+    """Load the model that the options name, for `utilities.generate_text`. It has a `tokenizer`."""
+    service = service_for(properties)
+    service.initialize(properties)
+    _loaded_models.append(weakref.ref(service))
+    return service
+
+
+def last_loaded_model() -> TextGenerationService | None:
+    """Return the newest model from `load_model` that is still in use. A script may keep it under any name."""
+    return next(filter(None, (reference() for reference in reversed(_loaded_models))), None)

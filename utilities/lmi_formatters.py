@@ -1,0 +1,57 @@
+"""Choose a request's formatters, and how they are called. With `option.lmi_compat`, both are as in LMI's handler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from utilities.formats.base import Body, Format
+from utilities.formats.completions import CompletionRenderer
+from utilities.formats.lmi_vllm import LMI_VLLM
+from utilities.formats.openai import END_OF_STREAM
+from utilities.formats.outputs import Update
+from utilities.formats.request import ModelInfo, ParsedRequest
+from utilities.hooks import Hooks
+from utilities.output_formatting import ChunkEncoder, frame
+
+
+def take_adapter(body: Body) -> tuple[Body, str | None]:
+    """Return the body without the one adapter that it names, and that name.
+
+    LMI reads it before the input formatter runs, so formatters that were written for LMI do not pass it on.
+    """
+    if isinstance(body, str) or not isinstance(body.get("adapters"), str):
+        return body, None
+    return {key: value for key, value in body.items() if key != "adapters"}, body["adapters"]
+
+
+def formatters_for(adapters: Sequence[str], model_formatters: Hooks, model_info: ModelInfo) -> Hooks:
+    """Return the formatters for a request. If all its prompts use one adapter, that adapter's own come first."""
+    names = set(adapters)
+    if not (model_info.settings.lmi_compat and len(names) == 1 and any(names)):
+        return model_formatters
+    return model_formatters.overridden_by(model_info.find_adapter(names.pop()).formatters)
+
+
+def choose_encoder(
+    wire_format: Format, parsed: ParsedRequest, model_formatters: Hooks, model_info: ModelInfo, request_id: str
+) -> ChunkEncoder:
+    """Return what writes the response. LMI gives an output formatter vLLM's own replies, even for `inputs`."""
+    formatters = formatters_for(parsed.adapters, model_formatters, model_info)
+    formats_as_lmi = model_info.settings.lmi_compat and formatters.for_output is not None
+    renderer = CompletionRenderer if formats_as_lmi and wire_format is LMI_VLLM else wire_format.renderer
+    encoder = SseFormatterEncoder if formats_as_lmi and parsed.streams else ChunkEncoder
+    return encoder(renderer(parsed, model_info, request_id), formatters.format_output)
+
+
+class SseFormatterEncoder(ChunkEncoder):
+    """Gives the output formatter each record of a stream as a server-sent event, and sends whatever it returns."""
+
+    def _frame_record(self, record: Any) -> str:
+        return frame(self._format_output(frame(record, "sse")), self._parsed.framing)
+
+    def _render(self, update: Update) -> list[Any]:
+        records = super()._render(update)
+        if update.final_outputs is not None and END_OF_STREAM not in records:
+            records.append(END_OF_STREAM)
+        return records

@@ -1,0 +1,1 @@
+"""The helpers that a JumpStart inference script imports. `utilities` exports their public names."""
