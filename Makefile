@@ -4,6 +4,7 @@ PYTHON ?= python3
 INSTALL ?= $(@D)/bin/python -m pip install
 BIN := .venv/bin
 TOOLKIT := sagemaker-huggingface-inference-toolkit sagemaker-inference multi-model-server
+TEST_ENVIRONMENTS := .venv-lmi/installed .venv-foundry/installed .venv-clients/installed
 IN_PARALLEL ?= --numprocesses 2 --dist loadgroup
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # Lets the environment being built import what it lacks from .venv, except `kernels`, which needs the new Hub client.
@@ -18,23 +19,23 @@ serve: .venv/installed
 bench: .venv/installed
 	@exec $(BIN)/djl-llm bench "$(MODEL)"
 
-gpu: .venv/installed
+gpu: .venv/dev-installed
 	$(BIN)/python -m benchmarks.gpu
 
 # Threads that spin would starve the other worker.
 test test-all: export OMP_WAIT_POLICY = passive
 
-test: .venv-lmi/installed .venv-foundry/installed
+test: $(TEST_ENVIRONMENTS)
 	$(BIN)/pytest $(IN_PARALLEL)
 
 # The pytest plugin of .venv's Hub client would be found in .venv-lmi too, whose own client lacks it.
-test-all: .venv-lmi/installed .venv-foundry/installed
+test-all: $(TEST_ENVIRONMENTS)
 	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends
 	PYTEST_ADDOPTS="$$PYTEST_ADDOPTS -p no:huggingface_hub" .venv-lmi/bin/python -m pytest $(IN_PARALLEL) \
 		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py \
 		--ignore tests/utilities/checkpoint/test_versions.py
 
-lint: .venv/installed
+lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -42,12 +43,18 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --editable .
 	touch $@
+
+# The same with the development tools. It does not build on the rule above, which would compile the kernels twice.
+.venv/dev-installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable ".[dev]"
+	touch .venv/installed $@
 
 # The oldest LMI image's versions, and what needs them: TGI's client, and SageMaker's toolkit without its audio
 # libraries.
-.venv-lmi/installed: .venv/installed
+.venv-lmi/installed: .venv/dev-installed
 	$(PYTHON) -m venv .venv-lmi
 	$(INSTALL) "transformers==4.57.*" "llguidance==1.3.*" text-generation datasets scipy six
 	$(INSTALL) --no-deps $(TOOLKIT)
@@ -55,9 +62,16 @@ lint: .venv/installed
 	touch $@
 
 # MosaicML's own MPT, which is the oracle for ours, without the training stack that llm-foundry depends on.
-.venv-foundry/installed: .venv/installed
+.venv-foundry/installed: .venv/dev-installed
 	$(PYTHON) -m venv .venv-foundry
 	$(INSTALL) transformers==4.51.3 "huggingface-hub<0.34" catalogue einops omegaconf tabulate
 	$(INSTALL) --no-deps llm-foundry==0.22.0
 	$(BORROW_MAIN_VENV)
+	touch $@
+
+# The clients of docs/clients.md. LlamaIndex's comes without llama.cpp, which it never calls and pip would compile.
+.venv-clients/installed:
+	$(PYTHON) -m venv .venv-clients
+	$(INSTALL) --no-compile boto3 "litellm==1.114.*" "langchain-aws==1.*" "llama-index-core==0.14.*"
+	$(INSTALL) --no-compile --no-deps "llama-index-llms-sagemaker-endpoint==0.6.*" "llama-index-llms-llama-cpp==0.5.*"
 	touch $@

@@ -7,7 +7,7 @@ import logging
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -210,7 +210,7 @@ class TextGenerationService(ABC):
             send(refuse(error, wire_format.renderer, record))
             return _cancel_nothing
 
-    def stream_updates(self, parsed: ParsedRequest) -> Iterator[Update]:
+    def stream_updates(self, parsed: ParsedRequest) -> Generator[Update, None, None]:
         """Yield a request's typed results: one per token if it streams, or else only the last.
 
         This is the entry for callers in this process. It applies no formatters, and raises `RequestError` if the

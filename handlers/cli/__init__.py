@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import signal
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
-from handlers.cli import bench, doctor, generate, merge, package, serve
+from handlers.cli import bench, chat, doctor, generate, merge, package, serve
 from handlers.cli.common import configure_logging, console
 from handlers.cli.map import map_texts
 from utilities.errors import LoadError
@@ -25,11 +27,31 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(merge.merge)
 app.command()(package.package)
 app.command("map")(map_texts)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+
+
+def _print_version(is_requested: bool) -> None:
+    if not is_requested:
+        return
+    try:
+        print(f"djl-llm {metadata.version('djl-llm-handlers')}")
+    except metadata.PackageNotFoundError:
+        raise LoadError("This copy of djl-llm-handlers was not installed with pip, so it has no version") from None
+    raise typer.Exit
+
+
+@app.callback()
+def _top_level_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

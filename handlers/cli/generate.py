@@ -7,20 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
+from handlers.cli import generation_flags as flags
 from handlers.cli.common import Model, Options, TensorParallel
 from handlers.cli.options import gather_properties
 from utilities.errors import LoadError, RequestError
 from utilities.files import JSON_SUFFIXES, parse_json_line, read_text
 from utilities.formats.parameters import Parameters
 
-ADAPTER_NAME = "adapter"
-SAMPLING_PANEL = "Sampling (greedy unless one is given)"
 PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a line has is its prompt
 SETTING_KEYS = ("parameters", "adapters", "adapter_id")
 ERROR_KEYS = ("error", "base_error")
 
-SamplingInteger = Annotated[int | None, typer.Option(rich_help_panel=SAMPLING_PANEL, show_default=False)]
-SamplingNumber = Annotated[float | None, typer.Option(rich_help_panel=SAMPLING_PANEL, show_default=False)]
 
 
 def generate(
@@ -29,15 +26,15 @@ def generate(
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Text, one per line, or JSON Lines.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message before each prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
-    max_new_tokens: Annotated[int | None, typer.Option(help="Default: 256, or what fits.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="A stop string. Repeatable.")] = None,
-    repetition_penalty: Annotated[float | None, typer.Option(show_default=False)] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    temperature: SamplingNumber = None,
-    top_k: SamplingInteger = None,
-    top_p: SamplingNumber = None,
-    min_p: SamplingNumber = None,
-    adapter: Annotated[Path | None, typer.Option(metavar="PATH", help="A LoRA adapter to use.")] = None,
+    max_new_tokens: flags.MaxNewTokens = None,
+    stop: flags.Stop = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    seed: flags.Seed = None,
+    temperature: flags.SamplingNumber = None,
+    top_k: flags.SamplingInteger = None,
+    top_p: flags.SamplingNumber = None,
+    min_p: flags.SamplingNumber = None,
+    adapter: flags.Adapter = None,
     compare: Annotated[bool, typer.Option("--compare", help="Show the base model beside the adapter.")] = False,
     random_init: Annotated[bool, typer.Option("--random-init", help="Random weights, to size a machine.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per prompt.")] = False,
@@ -51,29 +48,26 @@ def generate(
         raise typer.BadParameter("--compare needs --adapter")
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw skips")
-    parameters = {
-        "max_new_tokens": max_new_tokens,
-        "stop": stop,
-        "repetition_penalty": repetition_penalty,
-        "seed": seed,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-    }
-    try:
-        Parameters.parse(parameters)  # before the model loads
-    except RequestError as error:
-        raise LoadError(str(error)) from None
+    parameters = flags.checked_parameters(
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+    )
     records = read_prompts(prompts) if prompts else [{"prompt": prompt}]
     if random_init:
         options = [*(options or ()), "load_format=dummy"]
         parameters["ignore_eos_token"] = True  # an EOS would come by chance, and cut the measurement short
-    properties = gather_properties(model, options, [f"{ADAPTER_NAME}={adapter}"] if adapter else [], tensor_parallel)
+    adapter_pairs = [f"{flags.ADAPTER_NAME}={adapter}"] if adapter else []
+    properties = gather_properties(model, options, adapter_pairs, tensor_parallel)
 
     from handlers.cli.generation_run import GenerationRun  # imports torch, which is slow
 
-    adapters = [ADAPTER_NAME if adapter else ""]  # "" is the base model
+    adapters = [flags.ADAPTER_NAME if adapter else ""]  # "" is the base model
     if compare:
         adapters.insert(0, "")
     failures = GenerationRun(properties, parameters, system, raw).run(records, adapters, as_json)

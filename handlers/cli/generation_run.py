@@ -74,7 +74,7 @@ class GenerationRun:
         tokens = 0
         try:
             for update in self._service.stream_updates(self._parse(record, adapter, stream=True)):
-                self._stdout.out(_escape_control_characters(update.delta.text), style=REPLY_STYLE, end="")
+                print_reply_text(self._stdout, update.delta.text)
                 tokens += 1
         except RequestError as error:
             raise LoadError(str(error)) from None
@@ -146,6 +146,11 @@ class GenerationRun:
             table = Table(*(Column(name, ratio=1, overflow="fold") for name in ("Base", "Adapter")), expand=True)
             table.add_row(*replies)
             self._stdout.print(table)
+
+
+def print_reply_text(stdout: Console, text: str) -> None:
+    """Print the next piece of a streamed reply."""
+    stdout.out(_escape_control_characters(text), style=REPLY_STYLE, end="")
 
 
 def _print_json(record: PromptRecord, results: Sequence[Result]) -> None:

@@ -8,7 +8,7 @@ import math
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from functools import partial
 from types import FrameType
@@ -23,8 +23,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from handlers.hosts import sagemaker_runtime
 from handlers.hosts.addresses import Address, unusable_port
-from handlers.hosts.streaming import stream_chunks
+from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.service import TextGenerationService
 from utilities.api_key import check_api_key
 from utilities.errors import LoadError, RequestError
@@ -34,7 +35,7 @@ from utilities.formats.request import MAX_PROMPTS
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import JSON, refuse
-from utilities.types import RawRequest, Route
+from utilities.types import Chunk, RawRequest, Route
 
 MAX_BODY_BYTES = 64 << 20  # DJL's default
 MAX_DRAIN_SECONDS_ON_INTERRUPT = 3  # whoever presses Ctrl-C is waiting
@@ -48,6 +49,10 @@ GENERATION_ROUTES: dict[str, Route] = {
     "/": "tgi",
     "/generate": "generate",
     "/generate_stream": "generate_stream",
+}
+SAGEMAKER_ROUTES = {
+    "/endpoints/{name}/invocations": sagemaker_runtime.encode_reply,
+    "/endpoints/{name}/invocations-response-stream": sagemaker_runtime.encode_stream,
 }
 HEALTHY = {"status": "Healthy"}
 SERVER_NAME = "djl-llm"
@@ -95,12 +100,19 @@ def create_app(service: TextGenerationService) -> Starlette:
     """Return the ASGI application that serves every route from this service."""
 
     async def generate(route: Route, request: Request) -> Response:
-        check_api_key(request.headers)  # before any of the body is read
+        return _GenerationResponse(service, await read_request(request, request.headers, route), _encode_unchanged)
+
+    async def invoke_endpoint(encode: Callable[[Chunk], HttpPart], request: Request) -> Response:
+        headers = sagemaker_runtime.container_headers(request.headers, service.adapters)
+        return _GenerationResponse(service, await read_request(request, headers, "invocations"), encode)
+
+    async def read_request(request: Request, headers: Mapping[str, str], route: Route) -> RawRequest:
+        check_api_key(headers)  # before any of the body is read
         try:
             body = await asyncio.wait_for(_read_body(request), service.settings.request_timeout)
         except asyncio.TimeoutError:
             raise RequestError("The body did not arrive within option.request_timeout", 408) from None
-        return _GenerationResponse(service, RawRequest(body, dict(request.headers), route))
+        return RawRequest(body, dict(headers), route)
 
     async def get_document(document: Any, request: Request) -> Response:
         if request.url.path not in PATHS_WITHOUT_API_KEY:
@@ -113,13 +125,15 @@ def create_app(service: TextGenerationService) -> Starlette:
 
     async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            paths = f"POST {', '.join(GENERATION_ROUTES)}; GET {', '.join(documents)}, /metrics"
+            paths = f"POST {', '.join([*GENERATION_ROUTES, *SAGEMAKER_ROUTES])}; GET {', '.join(documents)}, /metrics"
             error = RequestError(f"{error.detail}. The routes are {paths}", error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = RequestError("The body was cut short")
         wire_format = ROUTE_FORMATS[GENERATION_ROUTES.get(request.url.path, "invocations")]
         chunk = refuse(error, wire_format.renderer, RequestRecord(service.metrics, request.headers))
-        return Response(chunk.data, chunk.status, chunk.headers)
+        is_from_aws_client = request.url.path.startswith(sagemaker_runtime.PATH_PREFIX)
+        part = sagemaker_runtime.encode_refusal(chunk) if is_from_aws_client else _encode_unchanged(chunk)
+        return Response(part.body, part.status, part.headers)
 
     documents = {
         "/ping": HEALTHY,
@@ -129,6 +143,10 @@ def create_app(service: TextGenerationService) -> Starlette:
     }
     routes = [
         routing.Route(path, partial(generate, route), methods=["POST"]) for path, route in GENERATION_ROUTES.items()
+    ]
+    routes += [
+        routing.Route(path, partial(invoke_endpoint, encode), methods=["POST"])
+        for path, encode in SAGEMAKER_ROUTES.items()
     ]
     routes += [routing.Route(path, partial(get_document, document)) for path, document in documents.items()]
     routes.append(routing.Route("/metrics", get_metrics))
@@ -140,9 +158,10 @@ def create_app(service: TextGenerationService) -> Starlette:
 class _GenerationResponse(Response):
     """A response whose status comes with its first chunk. A client that hangs up cancels it, streaming or not."""
 
-    def __init__(self, service: TextGenerationService, raw_request: RawRequest) -> None:
+    def __init__(self, service: TextGenerationService, raw_request: RawRequest, encode: Callable[[Chunk], HttpPart]) -> None:
         super().__init__()
         self._submit = partial(service.submit, raw_request)
+        self._encode = encode
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replying = asyncio.ensure_future(self._send_chunks(send))
@@ -159,15 +178,18 @@ class _GenerationResponse(Response):
         started = False
         async with aclosing(stream_chunks(self._submit)) as chunks:
             async for chunk in chunks:
-                body = chunk.data.encode()
+                status, headers, body = self._encode(chunk)
                 if not started:
-                    headers = dict(chunk.headers)
                     if chunk.last:
                         headers["Content-Length"] = str(len(body))
                     raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-                    await send({"type": "http.response.start", "status": chunk.status, "headers": raw_headers})
+                    await send({"type": "http.response.start", "status": status, "headers": raw_headers})
                     started = True
                 await send({"type": "http.response.body", "body": body, "more_body": not chunk.last})
+
+
+def _encode_unchanged(chunk: Chunk) -> HttpPart:
+    return HttpPart(chunk.status, dict(chunk.headers), chunk.data.encode())
 
 
 async def _read_body(request: Request) -> bytes:

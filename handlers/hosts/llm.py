@@ -105,8 +105,8 @@ def load(properties: Mapping[str, Any]) -> TextGenerationService:
 def warn_if_formatters_are_skipped(service: TextGenerationService) -> None:
     if service.formatters.for_input or service.formatters.for_output:
         logger.warning(
-            "The formatters are skipped: they rewrite a server's JSON bodies, and LLM and djl-llm generate have none. "
-            "Run djl-llm serve to use them."
+            "The formatters are skipped: they rewrite a server's JSON bodies, and LLM, djl-llm generate and chat "
+            "have none. Run djl-llm serve to use them."
         )
 
 

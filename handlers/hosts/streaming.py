@@ -1,15 +1,24 @@
-"""Carry a response's chunks from the delivery thread to an event loop."""
+"""Carry a response's chunks from the delivery thread to an event loop, and from there onto the wire."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from utilities.types import Cancel, Chunk, Send
 
 # More threads than asyncio's own executor has, because a request for an adapter that is still loading waits in one.
 _SUBMIT_POOL = ThreadPoolExecutor(256, thread_name_prefix="submit")
+
+
+class HttpPart(NamedTuple):
+    """A chunk as it goes on the wire. Only the status and the headers of a response's first part are sent."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes
 
 
 async def stream_chunks(submit: Callable[[Send], Cancel]) -> AsyncGenerator[Chunk, None]:

@@ -40,4 +40,5 @@ def test_jumpstarts_beam_search_payload(server, reference):
 def test_an_error_has_its_status(server):
     with pytest.raises(botocore.exceptions.ClientError) as raised:
         invoke_endpoint(server, {"inputs": [[{"role": "robot", "content": "Hi"}]]})
-    assert raised.value.response["ResponseMetadata"]["HTTPStatusCode"] == 400
+    response = raised.value.response  # only the embedded server wraps it in a ModelError, as SageMaker would
+    assert response.get("OriginalStatusCode", response["ResponseMetadata"]["HTTPStatusCode"]) == 400

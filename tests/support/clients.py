@@ -26,14 +26,19 @@ def inference_client(server, path="/invocations", **options):
     return InferenceClient(server.url + path, token="unused", headers={"Connection": "close"}, **options)
 
 
+def sagemaker_client(url, session_token=None):
+    keys = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused", "aws_session_token": session_token}
+    config = botocore.config.Config(retries={"total_max_attempts": 1})
+    return boto3.client("sagemaker-runtime", "us-east-1", endpoint_url=url, config=config, **keys)
+
+
 def invoke_endpoint(server, body, content_type="application/json", **arguments):
     def reroute(request, **_):
         request.url = f"{server.url}/invocations"
 
-    keys = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused", "region_name": "us-east-1"}
-    config = botocore.config.Config(retries={"total_max_attempts": 1})
-    client = boto3.client("sagemaker-runtime", endpoint_url=server.url, config=config, **keys)
-    client.meta.events.register("before-send", reroute)
+    client = sagemaker_client(server.url)
+    if server.host != "embedded":
+        client.meta.events.register("before-send", reroute)
     content = body if isinstance(body, str) else json.dumps(body)
     return json.load(
         client.invoke_endpoint(EndpointName="ours", ContentType=content_type, Body=content, **arguments)["Body"]

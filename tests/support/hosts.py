@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from pathlib import Path
 
 import httpx
 import psutil
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from handlers.hosts.djl.worker import is_worker
+from handlers.hosts.embedded import create_app
 from tests.support.tools import ROOT, SUPPORT, djl_engine, require_djl_serving
 
 DJL_LLM = [sys.executable, "-m", "handlers.cli"]
@@ -215,3 +218,17 @@ def start_on_directory(host, model_directory, variables):
         **{f"SERVING_{name}_ADDRESS": f"http://127.0.0.1:{port}" for name in ("INFERENCE", "MANAGEMENT")},
     }
     return running(["djl-serving", "-m", model_directory], port, environment | variables, host=host)
+
+
+@contextmanager
+def embedded_in_thread(service):
+    """Serve a service of this process, which a test can then watch or disturb. Yields the URL."""
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=5))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()

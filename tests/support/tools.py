@@ -31,9 +31,9 @@ def require_djl_serving():
         pytest.skip("needs djl-serving on PATH")
 
 
-def djl_llm(*arguments):
+def djl_llm(*arguments, stdin=None):
     """Run the command in this process. It raises the `LoadError` that the real one would print."""
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
 
 
 def lmi_python():
