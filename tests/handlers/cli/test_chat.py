@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import pty
 import re
@@ -7,6 +8,7 @@ import subprocess
 
 import pytest
 
+from handlers.cli.common import REQUEST_LOGGER
 from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from tests.support.tools import ROOT, djl_llm
@@ -50,6 +52,16 @@ def test_a_bad_flag_is_refused_before_the_load():
         djl_llm("chat", "./no-such-model", "--top-p=7")
 
 
+def test_an_interrupted_reply_is_cancelled(tiny_mpt, monkeypatch, caplog):
+    def press_ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("handlers.cli.chat_session.print_reply_text", press_ctrl_c)
+    caplog.set_level(logging.INFO, REQUEST_LOGGER)
+    assert djl_llm("chat", tiny_mpt, "--max-new-tokens=1900", stdin="Monday").exit_code != 0
+    assert "status=499" in caplog.text
+
+
 def read_until(controller, pattern):
     shown = ""
     while not re.search(pattern, shown, re.DOTALL):
@@ -58,11 +70,10 @@ def read_until(controller, pattern):
 
 
 def test_in_a_terminal_ctrl_c_stops_a_reply_an_error_is_survived_and_ctrl_d_leaves(tiny_mpt):
-    # With one slot and no queue, a reply that went on after Ctrl-C would have the next one refused.
-    flags = ["--max-new-tokens=1200", "-omax_rolling_batch_size=1", "-omax_queued_requests=0", "-olog_prompts=true"]
+    flags = ["--max-new-tokens=1500", "-olog_prompts=true", "-oattention_backend=torch"]  # slow enough to interrupt
     controller, terminal = pty.openpty()
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
-    command = [*hosts.DJL_LLM, "chat", tiny_mpt, *flags, "-oattention_backend=torch"]
+    command = [*hosts.DJL_LLM, "chat", tiny_mpt, *flags]
     process = subprocess.Popen(command, cwd=ROOT, env={**os.environ, "TERM": "dumb"}, **streams)
     os.close(terminal)
 
