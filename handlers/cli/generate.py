@@ -10,14 +10,12 @@ import typer
 from handlers.cli import generation_flags as flags
 from handlers.cli.common import Model, Options, TensorParallel
 from handlers.cli.options import gather_properties
-from utilities.errors import LoadError, RequestError
+from utilities.errors import LoadError
 from utilities.files import JSON_SUFFIXES, parse_json_line, read_text
-from utilities.formats.parameters import Parameters
 
 PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a line has is its prompt
 SETTING_KEYS = ("parameters", "adapters", "adapter_id")
 ERROR_KEYS = ("error", "base_error")
-
 
 
 def generate(

@@ -158,7 +158,9 @@ def create_app(service: TextGenerationService) -> Starlette:
 class _GenerationResponse(Response):
     """A response whose status comes with its first chunk. A client that hangs up cancels it, streaming or not."""
 
-    def __init__(self, service: TextGenerationService, raw_request: RawRequest, encode: Callable[[Chunk], HttpPart]) -> None:
+    def __init__(
+        self, service: TextGenerationService, raw_request: RawRequest, encode: Callable[[Chunk], HttpPart]
+    ) -> None:
         super().__init__()
         self._submit = partial(service.submit, raw_request)
         self._encode = encode
