@@ -118,7 +118,7 @@ def _read_safe_options(file: Path) -> dict[str, str]:
     A model's folder may come from anywhere. A warning names what is left out, unless we would have set it so ourselves.
     """
     stored = read_options(file)
-    defaults = read_options(shipped_file("serving.properties")) | TARGETS["djl"].options
+    defaults = read_options(shipped_file("serving.properties")) | TARGETS["djl-cpu"].options
     unsafe = [key for key in stored if key in OPTIONS_THAT_RUN_CODE or is_djl_option(key)]
     if notable := [key for key in unsafe if stored[key] not in (defaults.get(key), "false")]:
         logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import enum
 import json
 import logging
+import platform
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -27,17 +29,21 @@ logger = logging.getLogger(__name__)
 
 class TargetName(str, enum.Enum):
     djl = "djl"
+    djl_cpu = "djl-cpu"
     jumpstart = "jumpstart"
     sagemaker_hf = "sagemaker-hf"
 
 
 def package(
+    context: typer.Context,
     model: Model,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A folder, or a file that ends in .tar.gz.")],
     target: Annotated[TargetName, typer.Option(help="Where it will run.")] = TargetName.djl,
     adapters: Adapters = None,
     flash_attn_wheel: Annotated[list[Path] | None, typer.Option(help="A wheel to bundle. Repeatable.")] = None,
-    python_version: Annotated[str, typer.Option(help="The image's, for the wheels that it lacks.")] = IMAGE_PYTHON,
+    python_version: Annotated[
+        str, typer.Option(help="The image's, for the wheels that it lacks.", show_default="3.12, or 3.11 for djl-cpu")
+    ] = IMAGE_PYTHON,
     force: Force = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the manifest.")] = False,
     options: Options = None,
@@ -45,8 +51,14 @@ def package(
     """Build a package of MODEL and these handlers that runs with no network."""
     if out.suffix in (".gz", ".tar", ".zip") and not out.name.endswith(".tar.gz"):
         raise typer.BadParameter("an archive's name should end in .tar.gz", param_hint="OUT")
-    layout = TARGETS[target.value]
+    if target is TargetName.djl_cpu and platform.machine() != "x86_64":
+        logger.warning("The image is x86-64 and this machine is not, so the package will have no C++ kernels for it.")
     properties = gather_properties(model, options, adapters)
+    layout = TARGETS[target.value]
+    if _was_given(context, "python_version"):
+        layout = replace(layout, python_version=python_version)
+    if layout.runs_djl and properties.get("enable_lora", "").lower() == "true":
+        layout = layout.with_adapter_api()
     if properties.get("offload_folder"):
         properties["offload_folder"] = _offload_folder_on_endpoint(model, options)
 
@@ -56,13 +68,18 @@ def package(
     inputs = _input_paths(model, properties, contents)
     description = {"target": target.value, "model": properties["served_model_name"]}
     with atomic_write(out, overwrite=force, inputs=inputs) as draft, tempfile.TemporaryDirectory() as scratch:
-        wheels = download_wheels(layout.missing_requirements, python_version, Path(scratch))
+        wheels = download_wheels(layout, Path(scratch))
         contents = {**contents, **{layout.code_prefix + name: source for name, source in wheels.items()}}
         manifest = write_package(contents, description, draft, as_tar=out.name.endswith((".tar.gz", ".tgz")))
     size = sum(file["bytes"] for file in manifest["files"].values())
     console.print(f"Wrote {out}: {len(contents)} files, {size / 1e6:.0f} MB unpacked. docs/sagemaker.md deploys it.")
     if as_json:
         print(json.dumps(manifest, indent=1))
+
+
+def _was_given(context: typer.Context, parameter: str) -> bool:
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _offload_folder_on_endpoint(model: str, options: list[str] | None) -> str:

@@ -43,7 +43,7 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
 
     report_unused_options(properties)  # they stay out of the package, since they may be secrets
     options = {key: value for key, value in properties.items() if is_known_option(key) and key not in LOCAL_OPTIONS}
-    options |= target.options
+    options = target.options | options
 
     contents: dict[str, Path | bytes] = {}
     for file in _checkpoint_files(checkpoint.folder, settings):

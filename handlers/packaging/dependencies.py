@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from handlers.packaging.archive import Contents
+from handlers.packaging.targets import Target
 from utilities.errors import LoadError
 from utilities.interpreter import pip_command
 
-WHEELS_FOLDER = "wheels"
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 36))]
+IN_EVERY_IMAGE = {"numpy", "torch"}
 
 
-def download_wheels(requirements: Sequence[str], python_version: str, scratch: Path) -> Contents:
-    """Download the requirements and their dependencies. Return the wheels, with a requirements.txt that installs them.
+def download_wheels(target: Target, scratch: Path) -> Contents:
+    """Download what the target's image lacks. Return the wheels, with a requirements.txt that installs them.
 
     The versions are those installed here, so that a package holds what was tried, and is the same each time.
     """
-    if not requirements:
+    if not target.missing_requirements:
         return {}
-    names = sorted(_with_dependencies(requirements, python_version))
+    names = sorted(_with_dependencies(target.missing_requirements, target.python_version))
     pins = [f"{name}=={metadata.version(name)}" for name in names]
     command = [
         *pip_command(),
@@ -33,7 +35,7 @@ def download_wheels(requirements: Sequence[str], python_version: str, scratch: P
         "--disable-pip-version-check",
         "--no-deps",
         "--only-binary=:all:",
-        f"--python-version={python_version}",
+        f"--python-version={target.python_version}",
         *(f"--platform={platform}" for platform in PLATFORMS),
         f"--dest={scratch}",
         *pins,
@@ -44,16 +46,36 @@ def download_wheels(requirements: Sequence[str], python_version: str, scratch: P
         raise LoadError(f"pip cannot fetch the wheels that the image lacks ({' '.join(pins)}): {last_line}")
 
     # pip takes the folder as relative to requirements.txt.
-    requirements_txt = "\n".join(["--no-index", f"--find-links {WHEELS_FOLDER}", *requirements, ""])
-    wheels = {f"{WHEELS_FOLDER}/{wheel.name}": wheel for wheel in scratch.iterdir()}
-    return {"requirements.txt": requirements_txt.encode(), **wheels}
+    lines = ["--no-index", f"--find-links {target.wheels_folder}", *target.missing_requirements, ""]
+    wheels = {f"{target.wheels_folder}/{wheel.name}": wheel for wheel in scratch.iterdir()}
+    return {"requirements.txt": "\n".join(lines).encode(), **wheels}
 
 
 def _with_dependencies(requirements: Iterable[str], python_version: str) -> set[str]:
-    """Return the names of the requirements that apply to this Python version, and of all that they depend on."""
-    names = set()
-    for requirement in map(Requirement, requirements):
-        if requirement.marker is None or requirement.marker.evaluate({"extra": "", "python_version": python_version}):
-            names.add(requirement.name.lower().replace("_", "-"))
-            names |= _with_dependencies(metadata.requires(requirement.name) or (), python_version)
-    return names
+    """Return the names of the requirements that apply in the image, and of all that they depend on there."""
+    image = {"python_version": python_version, "python_full_version": python_version}
+    visited: set[tuple[str, str]] = set()
+
+    def visit(requirements: Iterable[str], parents_extra: str) -> None:
+        for requirement in map(Requirement, requirements):
+            name = canonicalize_name(requirement.name)
+            applies = requirement.marker is None or requirement.marker.evaluate(image | {"extra": parents_extra})
+            if not applies or name in IN_EVERY_IMAGE:
+                continue
+            for extra in ("", *requirement.extras):
+                if (name, extra) not in visited:
+                    visited.add((name, extra))
+                    visit(_requirements_of(name, python_version), extra)
+
+    visit(requirements, "")
+    return {name for name, _ in visited}
+
+
+def _requirements_of(name: str, python_version: str) -> list[str]:
+    try:
+        return metadata.requires(name) or []
+    except metadata.PackageNotFoundError:
+        raise LoadError(
+            f"The image needs {name} under Python {python_version}, and a package takes the version that is installed "
+            f"here. Run: pip install {name}"
+        ) from None

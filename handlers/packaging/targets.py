@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 IMAGE_PYTHON = "3.12"
 JUMPSTART_LOADER = '''"""DJL 0.34 takes an entry point only from the top folder. Ours is code/inference.py."""
@@ -29,20 +29,35 @@ class Target:
     checkpoint_prefix: str
     code_prefix: str
     entry_points: dict[str, str | None]  # each file's source code, or None for a copy of the shipped model.py
-    options: dict[str, str] = field(default_factory=dict)  # added to the package's serving.properties
+    options: dict[str, str] = field(default_factory=dict)  # defaults for the package's serving.properties
     runs_djl: bool = True
+    python_version: str = IMAGE_PYTHON
     # These are bundled as wheels. LMI's images need none, because vLLM requires all else that we import under DJL:
     # einops, llguidance, prometheus-client, psutil and pydantic.
     missing_requirements: tuple[str, ...] = ()
+    # DJL looks in a folder of this name. Without one, its offline mode installs no requirement's dependencies.
+    wheels_folder: str = "requirements"
 
+    def with_adapter_api(self) -> Target:
+        """Return this layout with DJL's adapter API turned on, and the checkpoint in a folder of its own.
+
+        With `enable_lora`, DJL puts a model whose config.json it can see on GPU 0, even on a host that has no GPU.
+        """
+        options = self.options | {"checkpoint": "checkpoint", "enable_lora": "true"}
+        return replace(self, checkpoint_prefix="checkpoint/", options=options)
+
+
+DJL = Target(checkpoint_prefix="", code_prefix="", entry_points={"model.py": None}).with_adapter_api()
 
 TARGETS = {
-    # With config.json out of DJL's sight, its adapter API also works on a host that has no GPU.
-    "djl": Target(
-        checkpoint_prefix="checkpoint/",
-        code_prefix="",
-        entry_points={"model.py": None},
-        options={"checkpoint": "checkpoint", "enable_lora": "true"},
+    "djl": DJL,
+    # DJL's cpu-full image has torch, numpy and pydantic.
+    "djl-cpu": replace(
+        DJL,
+        # DJL then installs the wheels under /tmp, which any user can write to, even in a read-only container.
+        options=DJL.options | {"enable_venv": "true"},
+        python_version="3.11",
+        missing_requirements=("einops", "llguidance>=1.3", "prometheus-client", "psutil", "transformers>=4.57"),
     ),
     "jumpstart": Target(
         checkpoint_prefix="",
@@ -55,5 +70,6 @@ TARGETS = {
         entry_points={"code/inference.py": TOOLKIT_ENTRY},
         runs_djl=False,
         missing_requirements=("einops", "javaproperties", "llguidance>=1.3", "prometheus-client", "pydantic>=2.8"),
+        wheels_folder="wheels",
     ),
 }
