@@ -23,10 +23,12 @@ from utilities.errors import LoadError
 
 # What we import of each image. The toolkit's has no einops, llguidance or pydantic.
 LMI_IMAGE = ["torch", "transformers", "psutil", "einops", "pydantic", "llguidance", "prometheus-client", "pip"]
+CPU_FULL_IMAGE = ["torch", "numpy", "pydantic", "cloudpickle", "requests"]
 TOOLKIT = ["sagemaker-huggingface-inference-toolkit!", "sagemaker-inference!", "multi-model-server!"]
 TOOLKIT_IMAGE = ["torch", "transformers", "psutil", "pillow", "scipy", "six", "pip", *TOOLKIT]
 COMPILER = re.compile(r"(^|-)(cc|gcc|g\+\+|c\+\+|clang)")
 PROMPT = "My garden is"
+THIS_PYTHON = f"--python-version={sys.version_info.major}.{sys.version_info.minor}"
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +91,49 @@ def test_it_serves_under_djl(cpp, tmp_path, tiny_mpt, adapter, reference, target
     assert listing(folder) == before
 
 
+def test_djl_installs_what_its_cpu_image_lacks_with_no_index(cpp, tmp_path, tiny_mpt, reference):
+    folder = unpacked(tmp_path, tiny_mpt, "--target=djl-cpu", THIS_PYTHON)
+    before = listing(folder)
+    # DJL's virtual environment sees only a system's libraries, and the image here is itself a virtual environment.
+    variables = image(tmp_path, CPU_FULL_IMAGE) | {"PYTHONPATH": str(tmp_path / "image-packages")}
+    variables |= {"DJL_VENV_DIR": str(tmp_path / "venvs"), "PIP_COMPILE": "false"}
+    with hosts.start_on_directory("engine", folder, variables) as server:
+        assert "C++ back end" in server.log
+        assert "no effect" not in server.log
+        assert server.ask({"inputs": PROMPT}) == driving.ask(reference, {"inputs": PROMPT})
+        assert server.generate(PROMPT, grammar={"type": "regex", "value": "ok"})["generated_text"] == "ok"
+        assert list(tmp_path.glob("venvs/*/lib/*/site-packages/transformers"))
+    assert not list(folder.glob("requirements/torch*")) + list(folder.glob("requirements/numpy*"))
+    assert listing(folder) == before
+
+
+def test_a_jumpstart_package_has_the_adapter_api_with_enable_lora(tmp_path, tiny_mpt, adapter, reference):
+    hosts.require_djl_serving()
+    folder = unpacked(tmp_path, tiny_mpt, "--target=jumpstart", "-oenable_lora=true")
+    with hosts.start_on_directory("serving", folder, {}) as server:
+        assert server.client.post("/adapters", params={"name": "mine", "src": str(adapter)}).status_code == 200
+        body = {"inputs": PROMPT, "adapters": "mine"}
+        assert server.ask(body) == driving.ask(reference, body) != server.ask({"inputs": PROMPT})
+
+
+@pytest.mark.parametrize(
+    ("target", "enable_lora", "config"),
+    [
+        ("jumpstart", "true", "checkpoint/config.json"),  # where DJL does not see it
+        ("jumpstart", "false", "config.json"),
+        ("djl", "false", "checkpoint/config.json"),
+    ],
+)
+def test_enable_lora_is_honoured(tmp_path, tiny_mpt, target, enable_lora, config):
+    djl_llm("package", tiny_mpt, tmp_path / "out", "--target", target, f"-oenable_lora={enable_lora}")
+    options = read_options(tmp_path / "out/serving.properties")
+    assert options["enable_lora"] == enable_lora
+    assert list(tmp_path.rglob("config.json")) == [tmp_path / "out" / config]
+    assert Path(options.get("checkpoint", "")) == Path(config).parent
+
+
 def test_it_answers_through_the_toolkit_with_workers_that_start_together(cpp, tmp_path, tiny_mpt, reference):
-    python = f"--python-version={sys.version_info.major}.{sys.version_info.minor}"
-    folder = unpacked(tmp_path, tiny_mpt, "--target=sagemaker-hf", python, "-oserved_model_name=modèle")
+    folder = unpacked(tmp_path, tiny_mpt, "--target=sagemaker-hf", THIS_PYTHON, "-oserved_model_name=modèle")
     environment = os.environ | image(tmp_path, TOOLKIT_IMAGE)
     in_image, options = environment["PYTHON_EXECUTABLE"], {"cwd": "/", "env": environment}
     assert subprocess.run([in_image, "-c", "import pydantic"], capture_output=True, **options).returncode
