@@ -34,6 +34,6 @@ USER 1000
 EXPOSE 8080
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 
-# SageMaker starts a container with the one argument `serve`, which becomes $0. Further arguments are that command's flags.
+# SageMaker starts a container with the one argument `serve`, which becomes $0. Any further ones are its flags.
 ENTRYPOINT ["sh", "-c", "exec djl-llm \"$0\" \"$MODEL\" --host 0.0.0.0 --port \"${SAGEMAKER_BIND_TO_PORT:-8080}\" \"$@\""]
 CMD ["serve"]
