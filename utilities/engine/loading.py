@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -28,12 +29,14 @@ from utilities.model.decoder import Decoder, TensorParallelGroup
 from utilities.model.loading import assemble_decoder, weight_type
 from utilities.model.parameters import weight_bytes
 from utilities.model.spec import DecoderSpec
-from utilities.model.transformers_batching import BatchedModel
 from utilities.model.transformers_model import TransformersModel
 from utilities.model.weights import RandomWeights, StoredWeights, Weights
 from utilities.quantization import find_weight_format
 from utilities.quantization.formats import WeightFormat
 from utilities.settings import Settings
+
+if TYPE_CHECKING:
+    from utilities.model.transformers_batching import BatchedModel
 
 logger = logging.getLogger(__name__)
 
@@ -156,6 +159,9 @@ def _refuse_adapter(folder: Path) -> LoadedAdapter:
 
 
 def _try_batching(settings: Settings, model: TransformersModel) -> BatchedModel | None:
+    # This imports transformers' modelling code, which takes seconds and which our decoder does not need.
+    from utilities.model.transformers_batching import BatchedModel
+
     try:
         return BatchedModel(model, context=settings.max_model_len or model.positions)
     except UnsupportedError as reason:
