@@ -12,7 +12,17 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from handlers.generic import GenericService
 from tests.support import hosts
 from tests.support.checkpoints import llama_config, write_llama, write_model, write_mpt
-from tests.support.driving import ask, chunks_for, generate, generated_by_transformers, in_transformers, load, token_ids
+from tests.support.driving import (
+    ask,
+    chunks_for,
+    divergence_from,
+    generate,
+    generated_by_transformers,
+    in_transformers,
+    load,
+    random_prompt,
+    token_ids,
+)
 from utilities.errors import LoadError
 from utilities.model import transformers_dtype
 
@@ -179,3 +189,12 @@ def test_a_cpu_computes_in_fp32_if_it_lacks_the_stored_type_and_has_room(
     assert caplog.text.count("Computing in") == (1 if message else 0)
     assert message is None or message in caplog.text
     assert "take turns" not in caplog.text
+
+
+def test_yarn_added_as_a_model_card_says_raises_the_limit(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    folder = write_model(tmp_path, llama_config(model_type="starcoder2", max_position_embeddings=64, rope_scaling=yarn))
+    service = load(folder, dtype="fp32", max_model_len=256)
+    assert divergence_from(in_transformers(folder), service, [random_prompt(200)]) < 1e-8
+    with pytest.raises(LoadError, match="only 256"):
+        load(folder, max_model_len=257)

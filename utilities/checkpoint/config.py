@@ -1,8 +1,8 @@
 """Translate a config.json that any transformers saved into one that the installed transformers reads correctly.
 
 transformers keeps a key that it does not know, and then runs the model on the default of the key that it does know. A
-config from a newer version therefore loads without complaint, as another model. Newer versions read older spellings,
-so translation only ever goes backwards.
+config from a newer version therefore loads without complaint, as another model. Newer versions read most older
+spellings, so nearly all translation goes backwards.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ LAYER_TYPE_KEYS = ("layer_types", "layers_block_type", "mtp_layers_block_type")
 
 # Where transformers 4 keeps the base of the layers with a sliding window, if they have a RoPE of their own.
 LOCAL_THETA_KEYS = {"gemma3_text": "rope_local_base_freq", "gemma3n_text": "rope_local_base_freq", "olmo3": None}
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def translate_config(stored: Config) -> Config:
@@ -43,12 +44,7 @@ def translate_config(stored: Config) -> Config:
     _restore_older_names(config)
     _translate_output_scaling(config)
     _translate_per_layer_config(config)
-    if isinstance(config.get("rope_parameters"), dict):
-        _merge_added_rope_scaling(config)
-        if IS_TRANSFORMERS_4:
-            _translate_rope(config)
-        else:
-            _join_rope_sections(config)
+    _translate_rope(config)
     return config
 
 
@@ -120,6 +116,35 @@ def _translate_per_layer_config(config: Config) -> None:
     config |= {older_keys[key]: value for key, value in first.items()}
 
 
+def _translate_rope(config: Config) -> None:
+    """Put the RoPE settings where the installed version reads them.
+
+    transformers 4 has separate keys, such as `rope_theta` and `rope_scaling`. Version 5 has `rope_parameters`, which
+    in some models hold a section for each type of layer.
+    """
+    has_parameters = isinstance(config.get("rope_parameters"), dict)
+    if has_parameters:
+        _merge_added_rope_scaling(config)
+    if not IS_TRANSFORMERS_4:
+        _split_rope_into_sections(config)
+        _join_rope_sections(config)
+    elif has_parameters:
+        _write_separate_rope_keys(config)
+    elif config.get("rope_scaling"):
+        _complete_rope_scaling(config)
+
+
+def _complete_rope_scaling(config: Config) -> None:
+    """Respell the parts of a `rope_scaling` section that only some models read under transformers 4."""
+    scaling = config["rope_scaling"]
+    config_class = CONFIG_MAPPING[config["model_type"]] if config.get("model_type") in CONFIG_MAPPING else None
+    # Model cards write `type`, and most models want `rope_type`. Those with a check of their own allow no extra key.
+    if config_class and "type" in scaling and not hasattr(config_class, "_rope_scaling_validation"):
+        scaling.setdefault("rope_type", scaling["type"])
+    if _rope_type(scaling) == "longrope" and ORIGINAL_LENGTH in scaling:
+        config["rope_scaling"] = _translate_longrope(config, scaling)
+
+
 def _merge_added_rope_scaling(config: Config) -> None:
     """Move a `rope_scaling` that stands beside `rope_parameters` into them.
 
@@ -134,12 +159,33 @@ def _merge_added_rope_scaling(config: Config) -> None:
     section |= {"rope_type": scaling.get("type", "default"), **scaling}
 
 
+def _split_rope_into_sections(config: Config) -> None:
+    """Give each type of layer its section, if this version's model has them and the config does not.
+
+    transformers would do so itself, but it loses OLMo 3's base, and a scaling that is named by `type`.
+    """
+    model_type = config.get("model_type", "")
+    if model_type not in LOCAL_THETA_KEYS or not _has_sections(_default_rope_parameters(model_type)):
+        return
+    if _has_sections(config.get("rope_parameters") or {}):
+        return
+    stated = config.pop("rope_parameters", None) or config.pop("rope_scaling", None) or {}
+    full = {key: value for key, value in stated.items() if key != "type"} | {"rope_type": _rope_type(stated)}
+    if theta := config.pop("rope_theta", None):
+        full.setdefault("rope_theta", theta)
+    local: Config = {"rope_type": "default"}
+    theta_key = LOCAL_THETA_KEYS[model_type]
+    if local_theta := config.pop(theta_key, None) if theta_key else full.get("rope_theta"):
+        local["rope_theta"] = local_theta
+    config["rope_parameters"] = {"full_attention": full, "sliding_attention": local}
+
+
 def _join_rope_sections(config: Config) -> None:
     """Give all layers one RoPE, if the config has one for each type of layer and this version's model does not."""
-    model_type, sections = config.get("model_type", ""), config["rope_parameters"]
-    if not _has_sections(sections) or model_type not in CONFIG_MAPPING:
+    sections = config.get("rope_parameters") or {}
+    if not _has_sections(sections):
         return
-    default = getattr(CONFIG_MAPPING[model_type](), "rope_parameters", None)
+    default = _default_rope_parameters(config.get("model_type", ""))
     if not default or _has_sections(default):
         return
     first, *others = sections.values()
@@ -148,11 +194,22 @@ def _join_rope_sections(config: Config) -> None:
     config["rope_parameters"] = first
 
 
+def _default_rope_parameters(model_type: str) -> Config:
+    if model_type not in CONFIG_MAPPING:
+        return {}
+    return getattr(CONFIG_MAPPING[model_type](), "rope_parameters", None) or {}
+
+
+def has_rope_scaling(config: Config) -> bool:
+    """Whether a translated config scales its one RoPE, in either spelling."""
+    return _rope_type(config.get("rope_parameters") or config.get("rope_scaling") or {}) != "default"
+
+
 def _has_sections(rope_parameters: Config) -> bool:
     return any(isinstance(section, dict) for section in rope_parameters.values())
 
 
-def _translate_rope(config: Config) -> None:
+def _write_separate_rope_keys(config: Config) -> None:
     """Replace transformers 5's `rope_parameters` with the separate keys of transformers 4."""
     model_type = config.get("model_type", "")
     is_built_in = model_type in CONFIG_MAPPING
@@ -195,9 +252,7 @@ def _translate_local_rope(config: Config, sections: Config) -> Config:
 def _translate_longrope(config: Config, scaling: Config) -> Config:
     """Return LongRoPE's section for transformers 4, which takes the original length and the factor from outside it."""
     max_positions = config["max_position_embeddings"]
-    original = config.setdefault(
-        "original_max_position_embeddings", scaling.get("original_max_position_embeddings", max_positions)
-    )
+    original = config.setdefault(ORIGINAL_LENGTH, scaling.get(ORIGINAL_LENGTH, max_positions))
     factor = scaling.get("factor")
     if factor and not scaling.get("attention_factor") and not math.isclose(factor, max_positions / original):
         raise needs_newer_transformers("config.json gives LongRoPE a factor other than the ratio of its two lengths")

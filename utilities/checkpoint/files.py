@@ -58,7 +58,8 @@ def _download_model(settings: Settings, with_weights: bool) -> Path:
     """Download the small files, any code that is trusted, and the weights in the first format that is there."""
     code = ["*.py"] if settings.trust_remote_code else []
     folder = _download(settings, [*SMALL_FILES, ADAPTER_CONFIG, "*.index.json", *code])
-    _download(settings, [ADDITIONAL_TEMPLATES], from_subfolders=True)
+    # Few models have these templates, and the Hub's client complains if no pattern matches.
+    _download(settings, [ADDITIONAL_TEMPLATES, "config.json"], from_subfolders=True)
     if with_weights:
         for name in (*WEIGHT_FILES, LITGPT_WEIGHTS, *ADAPTER_FILES):
             files = _expected_files(folder, name)

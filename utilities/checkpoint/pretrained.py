@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import logging
 import math
+import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from packaging.specifiers import SpecifierSet
@@ -25,6 +26,7 @@ from transformers import (
 from utilities.checkpoint.config import (
     INSTALLED_VERSION,
     Config,
+    has_rope_scaling,
     needs_newer_transformers,
     translate_config,
 )
@@ -34,18 +36,31 @@ from utilities.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
-# The model types whose code is known to give wrong results in some supported versions. Each has those versions, and
-# the setting that brings the fault out, if it takes one.
-FAULTY_VERSIONS = {
-    "bamba": (">=5,<5.10", None),  # rotates the whole of each head, and not half of it
-    "big_bird": (">=5.6,<5.10", None),
-    "moshi": ("<5.10", "sliding_window"),
-    "nemotron_h": ("<5.10", None),
-    "olmo3": (">=5,<5.10", "rope_scaling"),  # also scales the layers that have a window
-    "phimoe": ("<5", "sliding_window"),
-    "roformer": (">=5.6,<5.10", None),
-    "zamba2": ("<5.10", None),
+
+class Fault(NamedTuple):
+    """Versions of transformers whose code for a model gives other results than the latest version's."""
+
+    versions: str
+    setting: str | None = None  # the one that brings the fault out, if it takes one
+    applies_to: Callable[[Config], bool] = lambda _: True
+
+
+def _reaches_its_window(config: Config) -> bool:
+    return bool((config.get("sliding_window") or math.inf) < config.get("max_position_embeddings", math.inf))
+
+
+FAULTS = {
+    "bamba": Fault(">=5,<5.10"),  # rotates the whole of each head, and not half of it
+    "big_bird": Fault(">=5.6,<5.10"),
+    "moshi": Fault("<5.10", "sliding_window", _reaches_its_window),
+    "nemotron_h": Fault("<5.10"),
+    "olmo3": Fault(">=5,<5.10", "rope_scaling", has_rope_scaling),  # also scales the layers that have a window
+    "phimoe": Fault("<5", "sliding_window", _reaches_its_window),
+    "roformer": Fault(">=5.6,<5.10"),
+    "zamba2": Fault("<5.10"),
 }
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|word_embeddings|wte)\.weight")
+HEAD = re.compile(r"(lm_head|embed_out)\.weight")
 # Settings that change the results and not the tensors, and that some supported version lacks. Each has the value that
 # such a version behaves as if it had.
 NEWER_SETTINGS = {
@@ -113,10 +128,11 @@ def check_loaded_model(checkpoint: Checkpoint, model: Any, loading_info: Mapping
         dropped = list(filter(checkpoint.is_served, dropped))
         if "text_config" in checkpoint.config:  # transformers itself took the text model out of a multimodal one
             dropped = list(filter(is_text_tensor, dropped))
-        if dropped and _is_from_newer_transformers(checkpoint):
-            raise needs_newer_transformers(
-                f"{checkpoint.folder} has {len(dropped)} tensors that {model_name} lacks, such as {dropped[0]}"
-            )
+        if dropped:
+            problem = f"{checkpoint.folder} has {len(dropped)} tensors that {model_name} lacks, such as {dropped[0]}"
+            if _is_from_newer_transformers(checkpoint):
+                raise needs_newer_transformers(problem)
+            logger.warning("%s. They are left out. If the model needs them, config.json is wrong.", problem)
     if missing:
         raise LoadError(f"{checkpoint.folder} lacks {len(missing)} tensors of {model_name}, such as {missing[0]}")
     _report_unknown_keys(checkpoint)
@@ -132,8 +148,11 @@ def version_advice(checkpoint: Checkpoint) -> str:
 
 def _has_its_own_head(checkpoint: Checkpoint) -> bool:
     """Whether the head is stored, and differs from the embedding. transformers 4 would tie the two regardless."""
-    stored = {unwrapped_name(name): name for name in checkpoint.tensor_names}
-    head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
+    if checkpoint.config.get("is_encoder_decoder"):  # there, tying also decides whether the output is scaled
+        return False
+    stored = {unwrapped_name(name): name for name in filter(checkpoint.is_served, checkpoint.tensor_names)}
+    head = next((stored[name] for name in stored if HEAD.fullmatch(name)), None)
+    embedding = next((stored[name] for name in stored if EMBEDDING.fullmatch(name)), None)
     if head is None or embedding is None:
         return False
     return not torch.equal(checkpoint.read(head), checkpoint.read(embedding))
@@ -158,18 +177,14 @@ def _unknown_settings(checkpoint: Checkpoint) -> Config:
 def _refuse_faulty_version(config: Config) -> None:
     """Raise if the installed version's code for this model is known to give wrong results."""
     model_type = config.get("model_type", "")
-    if model_type not in FAULTY_VERSIONS:
-        return
-    versions, key = FAULTY_VERSIONS[model_type]
-    if not SpecifierSet(versions).contains(INSTALLED_VERSION, prereleases=True):
-        return
-    if key is None:
-        raise needs_newer_transformers(f"config.json has model_type {model_type!r}")
-    if not config.get(key):
-        return
-    is_never_reached = key == "sliding_window" and config[key] >= config.get("max_position_embeddings", math.inf)
-    if not is_never_reached:
-        raise needs_newer_transformers(f"config.json sets {key} for model_type {model_type!r}")
+    fault = FAULTS.get(model_type)
+    if (
+        fault
+        and SpecifierSet(fault.versions).contains(INSTALLED_VERSION, prereleases=True)
+        and fault.applies_to(config)
+    ):
+        subject = f"sets {fault.setting} for" if fault.setting else "has"
+        raise needs_newer_transformers(f"config.json {subject} model_type {model_type!r}")
 
 
 def _refuse_ignored_settings(checkpoint: Checkpoint) -> None:

@@ -27,14 +27,22 @@ def alibi_slopes(heads: int, bias_max: float) -> torch.Tensor:
     return slopes if padded == heads else torch.cat([slopes[1::2], slopes[::2]])[:heads]
 
 
+def rope_parameters(config: Any) -> Mapping[str, Any]:
+    """Return a config's RoPE section, which transformers 4 calls `rope_scaling` and 5 `rope_parameters`."""
+    return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+
+
+def _rope_type(parameters: Mapping[str, Any]) -> str:
+    return str(parameters.get("rope_type", parameters.get("type", "default")))
+
+
 def rope_from_config(config: Any, head_dim: int, allow_partial: bool = False) -> Rope:
     """Return the RoPE that a transformers config describes.
 
-    transformers 4 keeps its settings in `rope_scaling` and `rope_theta`, and 5 in `rope_parameters`. `allow_partial`
-    is for the families whose RoPE may leave the end of each head alone.
+    `allow_partial` is for the families whose RoPE may leave the end of each head alone.
     """
-    parameters = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    rope_type = parameters.get("rope_type", parameters.get("type", "default"))
+    parameters = rope_parameters(config)
+    rope_type = _rope_type(parameters)
     if rope_type not in ROPE_TYPES:
         raise unsupported("rope_type", rope_type, f"it has {', '.join(ROPE_TYPES)}")
     rotated_share = parameters.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None)) or 1
@@ -50,7 +58,7 @@ def rope_from_config(config: Any, head_dim: int, allow_partial: bool = False) ->
         )
         long_frequencies, _ = compute(config, None, seq_len=limit + 1)
         return Rope(frequencies, float(scale), long_frequencies=long_frequencies, long_after=limit)
-    return Rope(frequencies, float(scale), stretch=_stretch(rope_type, parameters, config.max_position_embeddings))
+    return Rope(frequencies, float(scale), stretch=rope_stretch(config))
 
 
 def scaled_rope(theta: float, scaling: Mapping[str, Any] | None, columns: int, max_positions: int) -> Rope:
@@ -67,15 +75,17 @@ def scaled_rope(theta: float, scaling: Mapping[str, Any] | None, columns: int, m
     return rope_from_config(config, columns)
 
 
-def _stretch(rope_type: str, parameters: Mapping[str, Any], max_positions: int) -> float:
-    """Return how many times `max_positions` the scaling reaches.
+def rope_stretch(config: Any) -> float:
+    """Return how many times its max_position_embeddings a config's RoPE scaling reaches.
 
     Checkpoints differ on whether max_position_embeddings is before or after the scaling. Qwen's model cards, for one,
     tell users to add a YaRN section and leave it as it was.
     """
-    if rope_type == "linear":
+    parameters = rope_parameters(config)
+    if _rope_type(parameters) == "linear":
         return float(parameters["factor"])
-    if rope_type == "yarn":
+    if _rope_type(parameters) == "yarn":
+        max_positions = config.max_position_embeddings
         original = parameters.get("original_max_position_embeddings") or max_positions
         return max(float(original * (parameters.get("factor") or 1) / max_positions), 1.0)
     return 1.0

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicCache
 from utilities.errors import UnsupportedError, one_line
 from utilities.kernels.batch import Batch, BatchEntry
 from utilities.kernels.interface import Step
+from utilities.model.positions import rope_parameters
 from utilities.model.transformers_attention import IMPLEMENTATION, KVCache, PagedAttention
 from utilities.model.transformers_model import MAX_REASON_LENGTH, TransformersModel
 
@@ -149,7 +150,7 @@ def _check_positions(config: Any, context: int) -> None:
     """
     if getattr(config, "attn_temperature_tuning", False):
         raise UnsupportedError("its config sets attn_temperature_tuning, which goes by a token's place in the batch")
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    rope = rope_parameters(config)
     by_layer_type = [parameters for parameters in rope.values() if isinstance(parameters, Mapping)]
     for parameters in [rope, *by_layer_type]:
         if "long_factor" not in parameters and "long_mscale" not in parameters:

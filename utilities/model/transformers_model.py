@@ -15,6 +15,7 @@ import torch
 from utilities.checkpoint.pretrained import check_loaded_model, generating_class, transformers_config, version_advice
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
+from utilities.model.positions import rope_stretch
 from utilities.model.transformers_dtype import should_widen_to_fp32
 from utilities.settings import Settings
 
@@ -58,7 +59,7 @@ class TransformersModel:
             model.set_attn_implementation("eager")  # the default of transformers 4 leaves the soft cap out
         stated = stated_positions(config)
         self.positions: int = stated or DEFAULT_POSITIONS
-        self.reachable_positions: float = stated or math.inf
+        self.reachable_positions: float = int(stated * rope_stretch(config)) if stated else math.inf
         self.hidden_size: int = getattr(config, "hidden_size", 1)
         self.cache_bytes_per_token = _estimate_cache_bytes_per_token(config, self.dtype)
         self.decoder_start = _decoder_start_tokens(model.generation_config) if model.config.is_encoder_decoder else ()

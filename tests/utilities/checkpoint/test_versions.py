@@ -19,7 +19,7 @@ from tests.support import tokenizers
 from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, LONGROPE, llama_config
 from tests.support.saving import edit_json, keep_only_sentencepiece, load_model, log_probs, save_model, wrapped
 from tests.support.tools import ROOT, lmi_python
-from tests.support.version_worker import AWKWARD_TEXTS, TEXT
+from tests.support.version_worker import AWKWARD_TEXTS, TEXT, observe
 
 THETA = {"rope_theta": 50.0}  # no family's default, so a version that missed it would give other results
 SIZES = {"hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 2}
@@ -36,6 +36,7 @@ COHERE2 = LLAMA | MIXED_WINDOWS | {"model_type": "cohere2", "logit_scale": 1.0, 
 GPT_OSS = LLAMA | MIXED_WINDOWS | {"model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 4}
 PHIMOE = LLAMA | {"model_type": "phimoe", "num_local_experts": 4, "sliding_window": 1024}
 PHI3_LONG = LLAMA_DESCENDANTS["phi3"] | {"original_max_position_embeddings": 128, "rope_scaling": LONGROPE}
+LLAMA_LONGROPE = LONGROPE | {"factor": 32.0, "original_max_position_embeddings": 32}
 GRANITE_HYBRID = llama_config(
     model_type="granitemoehybrid",
     layer_types=["mamba", "attention"],
@@ -65,6 +66,7 @@ TUNED = {
     "gemma3 with linear": GEMMA3,
     "phi3 with longrope": PHI3_LONG | THETA,
     "phi3 with partial rope": LLAMA_DESCENDANTS["phi3"] | {"partial_rotary_factor": 0.5},
+    "llama with longrope": LLAMA | {"rope_scaling": LLAMA_LONGROPE},
     "mistral": MISTRAL,
     "qwen2": LLAMA | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 16},
@@ -89,9 +91,10 @@ FALLBACK = {
     "flan-t5": T5 | {"tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"},
     "mt5": T5 | {"model_type": "mt5"},
     "phi with a head of its own": LLAMA | {"model_type": "phi", "tie_word_embeddings": True},
+    "opt with a head of its own": {"model_type": "opt", "ffn_dim": 100, "word_embed_proj_dim": 96, **SIZES},
     "aya_vision wrapper": wrapped("aya_vision", COHERE2),
 }
-WITH_OWN_HEAD = ("flan-t5", "mt5", "phi with a head of its own")
+WITH_OWN_HEAD = ("flan-t5", "mt5", "phi with a head of its own", "opt with a head of its own")
 # transformers 4 cannot say these. Each has the key that its refusal names.
 REFUSED = {
     "a base for each type of layer": (olmo3(local={"rope_theta": 20.0}, full=THETA), "rope_parameters"),
@@ -99,7 +102,24 @@ REFUSED = {
     "another SwiGLU": (GPT_OSS | {"swiglu_alpha": 0.5}, "swiglu_alpha"),
     "LongRoPE's own factor": (PHI3_LONG | {"rope_scaling": LONGROPE | {"attention_factor": 2.0}}, "attention_factor"),
 }
+# Other ways in which older versions and model cards spell the RoPE of the cases above.
+RESPELLED = {
+    "olmo3 as 4.57 saves it": ("olmo3 with yarn", THETA | {"rope_scaling": YARN}),
+    "olmo3 as 5.5 saves it": ("olmo3", {"rope_parameters": {"rope_type": "default", **THETA}}),
+    "gemma3 with a scaling named by type": (
+        "gemma3 with linear",
+        THETA | {"rope_local_base_freq": 100.0, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    ),
+    "granite with a scaling named by type": ("granite with yarn", THETA | {"rope_scaling": {"type": "yarn", **SHORT}}),
+    "longrope as 4.57 saves it": ("llama with longrope", THETA | {"rope_scaling": LLAMA_LONGROPE}),
+}
 TEMPLATES = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+
+
+def respell_rope(folder, spelling):
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    (folder / "config.json").write_text(json.dumps(config | spelling))
 
 
 def save_tokenizer_cases(root):
@@ -146,6 +166,8 @@ def observed(root, tokenizer_oracles):
         save_model(root / name, config)
     edit_json(save_model(root / "added yarn", TUNED["qwen3"]) / "config.json", rope_scaling=YARN)
     save_model(root / "saved yarn", TUNED["qwen3"] | {"rope_scaling": YARN})
+    for name, (saved, spelling) in RESPELLED.items():
+        respell_rope(save_model(root / name, (TUNED | FALLBACK)[saved]), spelling)
     edit_json(save_model(root / "unknown key", FALLBACK["stablelm"]) / "config.json", novel_setting=2)
     edit_json(save_model(root / "newer type", LLAMA) / "config.json", model_type="novel")
     save_model(root / "newer tensors", LLAMA | {"model_type": "cohere", "use_qk_norm": True})
@@ -179,6 +201,13 @@ def test_the_log_probabilities_are_those_of_the_latest(root, observed, record_pr
 
 def test_yarn_added_beside_rope_parameters_keeps_their_base(root, observed):
     assert largest_difference(root / "saved yarn", observed["added yarn"]) < 1e-4
+
+
+@pytest.mark.parametrize("name", RESPELLED)
+def test_an_older_spelling_of_rope_means_the_same_under_both_versions(root, observed, name):
+    saved, _ = RESPELLED[name]
+    assert largest_difference(root / saved, observed[name]) < 1e-4
+    assert largest_difference(root / saved, observe(root / name)) < 1e-4
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -23,6 +23,7 @@ from utilities.model import transformers_attention
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 # Windows and chunks are longer than the probe at load, and shorter than the prompts.
 MIXED_WINDOWS = {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": 0}
+OLMO3_DEFAULT_THETA = 500_000.0  # transformers 5, which is the oracle, would lose any other from this spelling
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA4 = llama_config(model_type="llama4_text", head_dim=12, intermediate_size_mlp=64, pad_token_id=0, **EXPERTS)
 LONG_ROPE = llama_config(
@@ -36,7 +37,7 @@ SMALL = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 BATCHED = {
     "one window": llama_config(model_type="starcoder2", sliding_window=19),
     "chunks": LLAMA4 | {"attention_chunk_size": 24, "no_rope_layers": [1, 0], "attn_temperature_tuning": False},
-    "mixed windows": llama_config(model_type="olmo3", **MIXED_WINDOWS),
+    "mixed windows": llama_config(model_type="olmo3", rope_theta=OLMO3_DEFAULT_THETA, **MIXED_WINDOWS),
     "soft caps": llama_config(model_type="vaultgemma", head_dim=16, attn_logit_softcapping=0.5, **MIXED_WINDOWS),
     "sinks": llama_config(model_type="gpt_oss", head_dim=16, **MIXED_WINDOWS, **EXPERTS),
     "latent attention": llama_config(
