@@ -27,7 +27,7 @@ from utilities.distributed.tensor_parallel import load_across_ranks, resolve_deg
 from utilities.engine.engine import Engine
 from utilities.engine.loading import LoadedModel, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
-from utilities.errors import LoadError, RequestError, UnsupportedError, one_line
+from utilities.errors import CannotSplitError, LoadError, RequestError, UnsupportedError, one_line
 from utilities.formats.base import Body, Format
 from utilities.formats.outputs import OutputCollector, OutputGroups, Update
 from utilities.formats.registry import ROUTE_FORMATS, detect_format
@@ -198,7 +198,7 @@ class TextGenerationService(ABC):
         try:
             if self.settings.lmi_compat and not adapter:
                 body, adapter = take_adapter(body)
-            formatters = formatters_for([adapter or ""], self.formatters, self.model_info)
+            formatters = formatters_for([adapter] if adapter else [], self.formatters, self.model_info)
             if formatters.for_input:  # otherwise the tokenizer need never be copied
                 body = formatters.format_input(body, self.tokenizer)
             wire_format = detect_format(body, route, self.settings)
@@ -292,7 +292,7 @@ class TextGenerationService(ABC):
             ) from None
         # Under DJL, the degree is also how a worker gets the GPUs that device_map spreads the layers over.
         if resolve_degree(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
-            raise LoadError(
+            raise CannotSplitError(
                 f"tensor_parallel_degree needs our decoder, but {reason}. Set option.device_map=auto instead"
             ) from None
 
@@ -302,6 +302,8 @@ class TextGenerationService(ABC):
             logger.warning("The weights are random, so the text means nothing.")
         if self.settings.load_format == "safetensors" and weight_files(checkpoint.folder)[0].suffix != ".safetensors":
             raise LoadError(f"option.load_format asks for safetensors, and {checkpoint.folder} has none. Remove it")
+        if checkpoint.config.get("is_causal") is False:
+            raise LoadError("config.json sets is_causal to false, and a bidirectional model cannot generate text")
         choice = self.choose_decoder(checkpoint, self.settings)
         checkpoint.report_unserved_parts()
         if isinstance(choice, UnsupportedError):

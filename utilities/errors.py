@@ -26,6 +26,10 @@ class UnsupportedError(LoadError):
     """Our decoder does not implement this checkpoint. transformers may."""
 
 
+class CannotSplitError(LoadError):
+    """The model cannot be split over this many ranks. It may load on one."""
+
+
 class UnavailableError(RuntimeError):
     """A back end cannot be used here. The message gives the reason and the remedy."""
 

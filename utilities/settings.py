@@ -40,6 +40,7 @@ QUANTIZE_VALUES = ("int8",)  # the names of WEIGHT_FORMATS, which cannot be impo
 SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "runai_streamer")
 OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")
 GENERATION_CONFIG_VALUES = ("auto", "vllm")
+# Options whose value is a file or a folder.
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
 NEUTRAL_VALUES = {
@@ -230,15 +231,10 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
 
 
 def report_overridden_variables(properties: Mapping[str, Any]) -> None:
-    """Warn about each variable that DJL ignored because serving.properties sets the same key."""
-    variables = {f"OPTION_{key.upper()}": key for key in properties}
-    if "tensor_parallel_degree" in properties:
-        variables[DEGREE_VARIABLE] = "tensor_parallel_degree"
-    for variable, key in variables.items():
-        requested, value = os.environ.get(variable), str(properties[key])
-        if not requested or requested == value:
-            continue
-        # DJL replaces an s3:// model_id with the folder that it downloaded, and `max` with the number of GPUs.
-        was_resolved = requested.startswith("s3://") or (requested == "max" and value != "1")
-        if not was_resolved:
+    """Warn about each `OPTION_*` variable that DJL ignored because serving.properties sets the same key."""
+    for key, value in properties.items():
+        variable = f"OPTION_{key.upper()}"
+        requested = os.environ.get(variable)
+        # DJL replaces an s3:// model_id with the folder that it downloaded.
+        if requested and requested != str(value) and not requested.startswith("s3://"):
             logger.warning("%s has no effect: option.%s is also set, and serving.properties wins.", variable, key)

@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from utilities.errors import LoadError
+from utilities.errors import CannotSplitError
 from utilities.kernels.interface import HeadShape
 from utilities.model.parameters import Axis, all_modules
 from utilities.model.spec import DecoderSpec, LayerSpec
@@ -36,7 +36,9 @@ class Shard:
     def __init__(self, whole: DecoderSpec, rank: int, ranks: int) -> None:
         shape = whole.head_shape
         if ranks > shape.heads:
-            raise LoadError(f"tensor_parallel_degree is {ranks}, and the limit is the model's {shape.heads} heads")
+            raise CannotSplitError(
+                f"tensor_parallel_degree is {ranks}, and the limit is the model's {shape.heads} heads"
+            )
         self.whole = whole
         self.rank = rank
         self.ranks = ranks

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from handlers.families import service_for
+from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.djl.lora_replay import AdapterJournal
 from handlers.hosts.djl.metrics import start_reporting
 from handlers.hosts.djl.properties import repair_encoding
@@ -49,7 +50,7 @@ class Dispatcher:
         if api_key() and not isinstance(service, TextGenerationService):
             raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService checks it")
         if not service.initialized:
-            service.initialize(properties)
+            initialize_service(service, properties)
 
         self.service = service
         # The model of ours that the service is, or that a script has loaded.

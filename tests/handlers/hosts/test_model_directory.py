@@ -8,10 +8,13 @@ import sys
 
 import pytest
 
+from handlers.families import service_for
+from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.model_directory import options_in_environment, read_options, write_model_directory
 from tests.support import hosts
+from tests.support.checkpoints import llama_config, write_model
 from tests.support.tools import ROOT, SUPPORT
-from utilities.settings import report_overridden_variables
+from utilities.errors import LoadError
 
 MODEL_PY = """
 # This comment mentions an input_formatter.
@@ -94,13 +97,26 @@ def test_an_lmi_endpoint_moves_with_the_manuals_lines_and_keeps_its_environment(
         assert "Tensor parallelism over 2 ranks" in server.log
 
 
-def test_lmis_degree_is_left_open_by_our_file_and_yields_to_an_option(monkeypatch, caplog):
+def test_a_degree_that_djl_chose_gives_way_and_one_that_was_asked_for_does_not(tmp_path, monkeypatch, caplog):
+    folder = write_model(tmp_path / "checkpoint", llama_config(model_type="starcoder2"))
+    properties = {"model_id": str(folder), "model_dir": str(tmp_path), "tensor_parallel_degree": "2", "device_id": -1}
+    service = service_for(properties)
+    initialize_service(service, properties)
+    assert (service.initialized, "set TENSOR_PARALLEL_DEGREE=1" in caplog.text) == (True, True)
+
+    monkeypatch.setenv("TENSOR_PARALLEL_DEGREE", "max")
+    with pytest.raises(LoadError, match="needs our decoder"):
+        initialize_service(service_for(properties), properties)
+    assert "has no effect" not in caplog.text
+    (tmp_path / "serving.properties").write_text("option.tensor_parallel_degree = 2\n")
+    with pytest.raises(LoadError, match="needs our decoder"):
+        initialize_service(service_for(properties), properties)
+    assert "TENSOR_PARALLEL_DEGREE has no effect" in caplog.text
+
+
+def test_lmis_degree_is_left_open_by_our_file_and_yields_to_an_option(monkeypatch):
     assert "tensor_parallel_degree" not in read_options(ROOT / "serving.properties")
     monkeypatch.setenv("TENSOR_PARALLEL_DEGREE", "max")
     assert options_in_environment() == {"tensor_parallel_degree": "max"}
-    report_overridden_variables({"tensor_parallel_degree": "4"})
-    assert not caplog.text
-    report_overridden_variables({"tensor_parallel_degree": "1"})
-    assert "TENSOR_PARALLEL_DEGREE has no effect" in caplog.text
     monkeypatch.setenv("OPTION_TENSOR_PARALLEL_DEGREE", "3")
     assert options_in_environment() == {"tensor_parallel_degree": "3"}
