@@ -12,7 +12,7 @@ from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Rope
 from utilities.model.positions import rope_from_config, scaled_rope
-from utilities.model.spec import DecoderSpec, LayerSpec, Layout, unsupported
+from utilities.model.spec import DecoderSpec, LayerSpec, Layout, require_defaults, unsupported
 
 CONFIGS = {"gemma2": Gemma2Config, "gemma3_text": Gemma3TextConfig}
 GEMMA_NAMES = replace(
@@ -31,6 +31,8 @@ class GemmaService(TextGenerationService):
         config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
         if getattr(config, "use_bidirectional_attention", False):
             raise unsupported("use_bidirectional_attention", True)
+        if checkpoint.is_multimodal:
+            require_defaults(config, final_logit_softcapping=None)  # transformers' wrapper does not apply it
         is_gemma_2 = config.model_type == "gemma2"
         rope = rope_from_config(config, config.head_dim) if is_gemma_2 else _gemma_3_rope(config, "full_attention")
         local_rope = rope if is_gemma_2 else _gemma_3_rope(config, "sliding_attention")

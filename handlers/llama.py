@@ -76,6 +76,12 @@ def llama_experts(routing: Routing, mlp_size: int) -> ExpertsSpec:
     return ExpertsSpec(routing, mlp_size, router=LAYER + "mlp.gate.weight", gate=gate, up=up, down=down)
 
 
+def require_one_window(config: Any) -> None:
+    """Refuse `layer_types` in a family whose model gives every layer the window, whatever that key says."""
+    if config.sliding_window and "full_attention" in (getattr(config, "layer_types", None) or ()):
+        raise unsupported("layer_types", "full_attention", "this model has its window in every layer")
+
+
 def _sliding_windows(config: Any) -> list[int | None]:
     """Return each layer's window. With no `layer_types` in the config, all layers are alike."""
     window_by_type = {"sliding_attention": config.sliding_window, "full_attention": None}

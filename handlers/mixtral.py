@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from transformers import MixtralConfig
 
-from handlers.llama import LAYER, llama_spec
+from handlers.llama import LAYER, llama_spec, require_one_window
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
@@ -22,6 +22,7 @@ class MixtralService(TextGenerationService):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = MixtralConfig(**checkpoint.config)
+        require_one_window(config)
         experts = ExpertsSpec(
             Routing(config.num_local_experts, config.num_experts_per_tok),
             mlp_size=config.intermediate_size,

@@ -37,6 +37,7 @@ ACTIVATIONS: dict[str, Activation] = {
 DEFAULT_ACTIVATION_ARGUMENTS = {"alpha": 1.0, "approximate": "none", "negative_slope": 0.01}
 
 # The keys that may leave their defaults without misleading transformers' MPT class. It ignores most others.
+# This is in the form of pydantic's `exclude`: True stands for a whole key, and a set for some keys of a section.
 SAFE_IN_TRANSFORMERS: dict[str, Any] = {
     **dict.fromkeys("d_model n_heads n_layers max_seq_len vocab_size learned_pos_emb layer_norm_epsilon".split(), True),
     **dict.fromkeys("no_bias attention_bias norm_type norm_eps".split(), True),  # within limits that are checked apart
@@ -129,19 +130,19 @@ def _layers(config: MptConfig) -> list[LayerSpec]:
             temperature_tuning=TemperatureTuning(tuning.floor_scale, tuning.attn_scale) if tuning.attn_scale else None,
         )
         spec = LayerSpec(attention, rope=None if layer.nope else rope)
-        # A layer that points at one which reuses the same thing gets it from where that one does.
         if layer.reuse_kv_layer_idx:
             source = index + layer.reuse_kv_layer_idx
-            spec = replace(spec, kv_cache_from=_first_given(layers[source].kv_cache_from, source))
+            spec = replace(spec, kv_cache_from=_origin(source, layers[source].kv_cache_from))
         if layer.reuse_kv_x_layer_idx:
             source = index + layer.reuse_kv_x_layer_idx
-            spec = replace(spec, kv_input_from=_first_given(layers[source].kv_input_from, source))
+            spec = replace(spec, kv_input_from=_origin(source, layers[source].kv_input_from))
         layers.append(spec)
     return layers
 
 
-def _first_given(preferred: int | None, otherwise: int) -> int:
-    return otherwise if preferred is None else preferred
+def _origin(source: int, sources_origin: int | None) -> int:
+    """Return the layer where a chain of reuse begins. The layer that is reused may itself reuse an earlier one."""
+    return source if sources_origin is None else sources_origin
 
 
 def _check_override(config: MptConfig, layer: AttentionOverride, index: int) -> None:

@@ -218,7 +218,7 @@ def read_mpt_config(checkpoint: Checkpoint) -> MptConfig:
     if config.get("no_bias") is None:
         config["no_bias"] = "transformer.blocks.0.ffn.up_proj.bias" not in checkpoint.tensor_names
     if attention.get("alibi") is None:
-        attention["alibi"] = not (attention.get("rope") or "transformer.wpe.weight" in checkpoint.tensor_names)
+        attention["alibi"] = _implies_alibi(checkpoint)
     try:
         return MptConfig.model_validate(config | {"attn_config": attention})
     except ValidationError as error:
@@ -226,6 +226,16 @@ def read_mpt_config(checkpoint: Checkpoint) -> MptConfig:
         if problem["type"] in ("extra_forbidden", "literal_error"):
             raise unsupported(".".join(map(str, problem["loc"])), problem["input"]) from None
         raise LoadError(f"config.json: {describe_validation_error(error)}") from None
+
+
+def _implies_alibi(checkpoint: Checkpoint) -> bool:
+    """Whether a config that does not mention ALiBi has it, as transformers assumes and llm-foundry does not."""
+    attention = checkpoint.config.get("attn_config") or {}
+    if attention.get("rope") or "transformer.wpe.weight" in checkpoint.tensor_names:
+        return False
+    # Without a table of positions, llm-foundry can load only a config that says it has none.
+    is_saved_by_transformers = "model_type" in attention
+    return is_saved_by_transformers or checkpoint.config.get("learned_pos_emb", True) is not False
 
 
 def _without_transformers_keys(attention: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from transformers import Phi3Config
 
-from handlers.llama import LAYER, NAMES, llama_spec
+from handlers.llama import LAYER, NAMES, llama_spec, require_one_window
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.model.positions import rope_from_config
@@ -21,6 +21,7 @@ class PhiService(TextGenerationService):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = Phi3Config(**checkpoint.config)
+        require_one_window(config)
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return replace(
             llama_spec(config, has_window=True, rope=rope_from_config(config, head_dim, allow_partial=True)),

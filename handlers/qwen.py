@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from transformers import Qwen2Config, Qwen3Config, Qwen3MoeConfig
 
-from handlers.llama import QK_NORMS, llama_experts, llama_spec
+from handlers.llama import QK_NORMS, llama_experts, llama_spec, require_one_window
 from handlers.service import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
@@ -27,7 +27,10 @@ class QwenService(TextGenerationService):
         if config.model_type == "qwen2":
             return replace(spec, qkv_bias=True, attention_output_bias=False)
         spec = replace(spec, names=replace(spec.names, qk_norms=QK_NORMS), qk_norm_per_head=True)
-        if config.model_type == "qwen3" or not config.num_experts:
+        if config.model_type == "qwen3":
+            return spec
+        require_one_window(config)
+        if not config.num_experts:
             return spec
         routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
         step = config.decoder_sparse_step

@@ -73,11 +73,12 @@ def test_smollm_in_fp32_gives_transformers_greedy_text(smollm):
         assert generate(service, prompt, max_new_tokens=32, **penalties)["generated_text"] == expected
 
 
-def test_rope_that_changes_with_length_is_left_to_transformers(tmp_path, caplog):
+def test_longrope_with_its_original_length_in_its_own_section(tmp_path):
     factors = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6, "factor": 8.0, **ORIGINAL}
-    service = load(write_llama(tmp_path, rope_scaling={"rope_type": "longrope", **factors}))
-    assert "LlamaForCausalLM" in service.backend.description
-    assert "longrope" in caplog.text
+    folder = write_llama(tmp_path, rope_scaling={"rope_type": "longrope", **factors})
+    rope = load(folder).spec.layers[0].rope
+    assert rope.long_after == ORIGINAL["original_max_position_embeddings"]
+    assert torch.allclose(rope.long_frequencies * 2, rope.frequencies)
 
 
 def test_max_model_len_cannot_pass_the_trained_positions(tmp_path):

@@ -80,13 +80,14 @@ class Decoder:
         x = _norm_if_any(ops, x, self.embedding_norm)
         ropes = dict.fromkeys(layer.spec.rope for layer in self.layers)
         rotations = {rope: ops.rotation(rope) if rope else None for rope in ropes}
-        reused_inputs: dict[int | None, Rows] = dict.fromkeys(layer.spec.kv_input_from for layer in self.layers)
+        reused_layers = {layer.spec.kv_input_from for layer in self.layers}
+        reused_inputs: dict[int | None, Rows] = {}
 
         for index, (layer, layer_cache) in enumerate(zip(self.layers, self._cache_by_layer(cache), strict=True)):
-            if index in reused_inputs:
+            if index in reused_layers:
                 reused_inputs[index] = x
             normed = _norm_if_any(ops, x, layer.attention_norm)
-            qkv = self._project_qkv(ops, layer, normed, reused_inputs[layer.spec.kv_input_from])
+            qkv = self._project_qkv(ops, layer, normed, reused_inputs.get(layer.spec.kv_input_from))
             attended = ops.attend(*qkv, rotations[layer.spec.rope], layer_cache, layer.spec.attention)
             if layer is self.layers[-1]:  # every key and value is stored, so only the sampled rows still matter
                 x, normed, attended = map(ops.keep_sampled, (x, normed, attended))

@@ -114,6 +114,8 @@ class _Loader:
         module = parameter.module
         weight = load_vector(module.weight) + self._spec.layout.norm_offset
         bias = load_vector(module.bias) if module.bias else None
+        if torch.float16 in (self._backend.dtype, self._backend.cache_dtype):
+            self._warn_if_too_small(module.weight, _peak(weight))  # it scales what fp16 then holds
         return Norm(weight, bias, parameter.spec.eps, subtract_mean=not parameter.spec.rms)
 
     def _read_experts(self, parameter: ExpertsParameter) -> Iterator[ExpertWeights]:
@@ -142,26 +144,37 @@ class _Loader:
         tensor = self._weights.read(name)
         if tensor.dtype == torch.float16 or not self._passes_through_fp16(name):
             return tensor
-        lowest, highest = tensor.aminmax()
-        peak = max(-float(lowest), float(highest))
+        peak = _peak(tensor)
         if peak > FP16.max and (self._backend.dtype == torch.float16 or self._weight_format):
             remedy = "Remove option.quantize" if self._weight_format else "Set option.dtype to bf16 or fp32"
             raise LoadError(f"{name} has values too large for fp16. {remedy}")
-        if tensor.ndim > 1 and 0 < peak < FP16.smallest_normal and not self._warned_of_small_values:
-            # Only a warning, because real models have dead experts and layers whose tiny values do not matter.
+        if tensor.ndim > 1:
+            self._warn_if_too_small(name, peak)
+        return tensor
+
+    def _warn_if_too_small(self, name: str, peak: float) -> None:
+        """Warn of the first such tensor. It is no error, because real models have dead experts and dead layers."""
+        if 0 < peak < FP16.smallest_normal and not self._warned_of_small_values:
             logger.warning(
                 "%s has values too small for fp16 to hold exactly. If the replies are poor, set option.dtype=fp32 and "
                 "remove any option.quantize.",
                 name,
             )
             self._warned_of_small_values = True
-        return tensor
 
     def _passes_through_fp16(self, name: str) -> bool:
         """Whether fp16 will hold this tensor, or its quantization scales, or the keys and values that it computes."""
         if self._backend.dtype == torch.float16 or self._weight_format:
             return True
         return self._backend.cache_dtype == torch.float16 and name in self._kv_weights
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    """Return the largest magnitude in a tensor, without copying it. A meta tensor has no values, and gives 0."""
+    if tensor.is_meta:
+        return 0.0
+    lowest, highest = tensor.aminmax()
+    return max(-float(lowest), float(highest))
 
 
 def _read_module(read_tensor: Callable[[str], torch.Tensor], module: Module) -> Projection:

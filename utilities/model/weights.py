@@ -19,6 +19,8 @@ from utilities.model.spec import DecoderSpec, WeightNames
 logger = logging.getLogger(__name__)
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# What older checkpoints store beside their weights, and a model computes from its config.
+BUFFERS = (".bias", ".masked_bias", ".inv_freq", ".position_ids", ".embed_positions", "._extra_state")
 
 
 class Weights(Protocol):
@@ -56,7 +58,7 @@ class StoredWeights:
         return tensor
 
     def _refuse_unused_tensors(self, tied_head: str) -> None:
-        """Raise if the checkpoint has learned tensors that the spec does not use, other than a copy of a tied head."""
+        """Raise for a layer that the spec does not use, other than a copy of a tied head. Warn of other tensors."""
         stored = set(filter(self._checkpoint.is_served, self._checkpoint.tensor_names))
 
         def is_learned(name: str) -> bool:
@@ -64,9 +66,16 @@ class StoredWeights:
             module, _, part = name.rpartition(".")
             return part in ("weight", "bias") and f"{module}.weight" in stored
 
-        unused = sorted(filter(is_learned, stored - self._shapes.keys() - {tied_head}))
-        if unused:
-            raise LoadError(f"config.json does not account for {len(unused)} tensors, such as {unused[0]}")
+        unused = sorted(stored - self._shapes.keys() - {tied_head})
+        if learned := list(filter(is_learned, unused)):
+            raise LoadError(f"config.json does not account for {len(learned)} tensors, such as {learned[0]}")
+        if unknown := [name for name in unused if not name.endswith(BUFFERS)]:
+            logger.warning(
+                "config.json does not account for %d tensors, such as %s. They are left out. If the model needs them, "
+                "its model_type is wrong.",
+                len(unknown),
+                unknown[0],
+            )
 
 
 class RandomWeights:

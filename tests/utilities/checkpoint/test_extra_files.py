@@ -15,6 +15,7 @@ from tests.support.driving import divergence_from, in_transformers, load, random
 from tests.support.saving import edit_json, keep_only_sentencepiece
 from tests.support.tools import djl_llm
 from utilities.checkpoint import files
+from utilities.errors import LoadError
 from utilities.model_source import merge
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -79,3 +80,17 @@ def test_a_package_has_additional_templates_and_a_converted_tokenizer(cpp, tmp_p
     assert service.model_info.chat_template.source(with_tools=True) == "tools"
     assert list(service.vocabulary.encode(" my hen")) == processor.encode(" my hen", add_bos=True)
     assert service.vocabulary.bos_id == processor.bos_id()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "starcoder2"])
+def test_a_tensor_that_the_model_has_no_place_for_is_named(tmp_path, caplog, model_type):
+    file = write_model(tmp_path, llama_config(model_type=model_type)) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors | {"model.layers.0.self_attn.sinks": torch.ones(6)}, file, {"format": "pt"})
+    load(tmp_path)
+    assert "such as model.layers.0.self_attn.sinks. They are left out" in caplog.text
+
+
+def test_a_bidirectional_model_is_refused(tmp_path):
+    with pytest.raises(LoadError, match="is_causal"):
+        load(write_model(tmp_path, llama_config(is_causal=False)))

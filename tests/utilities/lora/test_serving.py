@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import driving
-from tests.support.adapters import in_peft, write_adapter
+from tests.support.adapters import in_peft, in_transformers, write_adapter
 from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, llama_config, write_llama, write_model, write_mpt
 from tests.support.driving import ask, chunks_for, divergence, generate, load, random_prompt, token_ids, trace
 from utilities.errors import LoadError
@@ -56,6 +56,15 @@ def test_llamas_descendants_match_peft_on_their_dense_layers(tmp_path, backend, 
     ((tokens, logits),) = trace(service, PROMPTS[:1], 3, ["a"])
     assert divergence(in_peft(adapter, base)(tokens[:-1])[-3:], logits) < 1e-8
     assert divergence(driving.in_transformers(base)(tokens[:-1])[-3:], logits) > 1e-5
+
+
+@pytest.mark.parametrize("part", ["mlp.experts.", "mlp.gate."])
+def test_an_adapter_on_the_experts_or_the_router_is_refused(tmp_path, part):
+    base = write_model(tmp_path / "base", LLAMA_DESCENDANTS["olmoe"])
+    parameter = next(name for name, _ in in_transformers(base).named_parameters() if part in name)
+    adapter = write_adapter(tmp_path / "adapter", base, target_modules=["q_proj"], target_parameters=[parameter])
+    with pytest.raises(LoadError, match="Merge the adapter"):
+        load(base, adapters={"a": adapter})
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +195,7 @@ def test_an_adapter_of_another_size_or_for_the_fallback_is_refused(tmp_path, fol
     with pytest.raises(LoadError, match=r"for a layer of \[72, 100\], but this model's is \[72, 60\]"):
         load(write_llama(tmp_path / "narrow", intermediate_size=60), adapters=folders)
     with pytest.raises(LoadError, match="runs on transformers"):
-        load(write_model(tmp_path / "other", llama_config(model_type="stablelm")), adapters=folders)
+        load(write_model(tmp_path / "other", llama_config(model_type="starcoder2")), adapters=folders)
 
 
 def test_the_adapters_folder_is_registered_and_a_bad_one_fails_alone(tmp_path, base, folders):

@@ -106,8 +106,9 @@ def test_a_tied_table_loads_under_either_name_and_is_untied_if_they_differ(tmp_p
     del weights["transformer.wte.weight"]
     assert torch.equal(logits_of(write(tmp_path, tied, weights)), expected)
 
-    expected = logits_of(write(tmp_path, untied, mpt_weights(untied)))
-    assert torch.equal(logits_of(write(tmp_path, tied, mpt_weights(untied))), expected)
+    weights = mpt_weights(tied) | {"lm_head.weight": weights["lm_head.weight"].flip(0)}
+    expected = logits_of(write(tmp_path, untied, weights))
+    assert torch.equal(logits_of(write(tmp_path, tied, weights)), expected)
     assert "both are used" in caplog.text
 
 

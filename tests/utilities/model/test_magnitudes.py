@@ -33,6 +33,15 @@ def test_values_too_small_for_the_kv_cache_are_reported_once(cpp, tmp_path, capl
     assert caplog.text.count("too small for fp16") == caplog.text.count("v_proj.weight has values too small") == 1
 
 
+def test_a_norm_that_makes_the_keys_too_small_is_reported(cpp, tmp_path, caplog):
+    file = write_llama(tmp_path, torch.bfloat16, model_type="qwen3", head_dim=16) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.0.self_attn.k_norm.weight"] /= 2.0**24
+    save_file(tensors, file, {"format": "pt"})
+    load(tmp_path)
+    assert "k_norm.weight has values too small" in caplog.text
+
+
 def test_int8_refuses_weights_that_its_scales_cannot_hold(tmp_path):
     with pytest.raises(LoadError, match=r"v_proj.*too large for fp16\. Remove option\.quantize"):
         load(rescaled(tmp_path, "v_proj", "o_proj", factor=2.0**30), quantize="int8")
