@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from queue import SimpleQueue
 
 from utilities.errors import RequestError
@@ -17,16 +18,20 @@ from utilities.types import Cancel, Chunk, Send
 
 SubmitRecord = Callable[[Body, Send], Cancel]  # its reply must be a single chunk
 
+QUEUE_FULL = 429
+RETRY_SECONDS = 0.5
+
 
 class RecordBatch:
     """Runs each record as a request of its own, and sends the replies in order. A bad record fails alone.
 
-    Only `max_open` records run at once, so that a large body neither overflows the engine's queue nor keeps others out.
+    Only `max_open` records run at once, so that a large body does not keep others out. A record that finds the engine's
+    queue full is tried again, because SageMaker retries nothing in a reply whose status is 200.
     """
 
     def __init__(self, records: Records, submit: SubmitRecord, send: Send, max_open: int) -> None:
-        self._record_count = len(records)
-        self._unstarted = enumerate(records)
+        self._records = records
+        self._unstarted = deque(range(len(records)))
         self._submit = submit
         self._send = send
         self._max_open = max_open
@@ -42,23 +47,37 @@ class RecordBatch:
         unsent: dict[int, Chunk] = {}
         next_to_send = 0
         self._start_records(self._max_open)
-        while next_to_send < self._record_count and (reply := self._replies.get()):
+        while next_to_send < len(self._records) and (reply := self._replies.get()):
             index, chunk = reply
+            del self._running[index]
+            if chunk.status == QUEUE_FULL:
+                self._retry_later(index)
+                continue
             unsent[index] = chunk
-            self._running.pop(index, None)
-            self._start_records(1)
+            self._start_records(2)  # more than the one that ended, to win back the room that a full queue took
             while next_to_send in unsent:
                 self._send_line(next_to_send, unsent.pop(next_to_send))
                 next_to_send += 1
         for cancel in self._running.values():
             cancel()
 
+    def _retry_later(self, index: int) -> None:
+        """Put a record back, to start when another ends, or after a pause if no other is running."""
+        self._unstarted.appendleft(index)
+        if not self._running:
+            time.sleep(RETRY_SECONDS)
+            self._start_records(1)
+
     def _start_records(self, count: int) -> None:
-        for index, record in islice(self._unstarted, count):
-            if isinstance(record, RequestError):
-                self._keep_reply(index, error_chunk(record))
+        for _ in range(min(count, len(self._unstarted), self._max_open - len(self._running))):
+            index = self._unstarted.popleft()
+            try:
+                body = self._records.read(index)
+            except RequestError as error:
+                self._running[index] = lambda: None
+                self._keep_reply(index, error_chunk(error))
             else:
-                self._running[index] = self._submit(record, partial(self._keep_reply, index))
+                self._running[index] = self._submit(body, partial(self._keep_reply, index))
 
     def _keep_reply(self, index: int, chunk: Chunk) -> None:
         self._replies.put((index, chunk))
@@ -68,4 +87,4 @@ class RecordBatch:
         if "\n" in line:  # an output formatter's own text
             line = json.dumps(line)
         headers = {**reply.headers, "Content-Type": CONTENT_TYPES["jsonlines"]} if index == 0 else {}
-        self._send(Chunk(line + "\n", last=index == self._record_count - 1, headers=headers))
+        self._send(Chunk(line + "\n", last=index == len(self._records) - 1, headers=headers))

@@ -9,7 +9,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -46,12 +46,12 @@ class Records:
     def __len__(self) -> int:
         return len(self.unparsed)
 
-    def __iter__(self) -> Iterator[Body | RequestError]:
-        for number, record in enumerate(self.unparsed, start=1):
-            try:
-                yield self.parse(record)
-            except RequestError as error:
-                yield RequestError(f"Record {number}: {error}", error.status)
+    def read(self, index: int) -> Body:
+        """Parse one record, or raise a `RequestError` that gives its number."""
+        try:
+            return self.parse(self.unparsed[index])
+        except RequestError as error:
+            raise RequestError(f"Record {index + 1}: {error}", error.status) from None
 
 
 def read_body(raw_request: RawRequest) -> Body | Records:

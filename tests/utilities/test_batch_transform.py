@@ -25,6 +25,12 @@ def test_more_records_than_the_queue_holds_come_back_in_order(tiny_mpt, mpt_serv
     assert results(service, body, JSON_LINES) == [ask(mpt_service, record) for record in records]
 
 
+def test_a_record_that_finds_the_queue_full_waits_its_turn(tiny_mpt, mpt_service):
+    record = {"inputs": "a", "parameters": {"max_new_tokens": 20, "n": 3, "temperature": 1, "seed": 1}}
+    service = load(tiny_mpt, max_rolling_batch_size=4, max_queued_requests=0)
+    assert results(service, f"{json.dumps(record)}\n" * 8, JSON_LINES) == [ask(mpt_service, record)] * 8
+
+
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n")])
 def test_each_record_has_its_own_format_and_a_bad_one_fails_alone(mpt_service, encoding, ending):
     lines = ['{"text_inputs": "x\u2028é"}', "{", '{"inputs": ""}', '{"inputs": "a", "stream": true}']
