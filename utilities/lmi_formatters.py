@@ -27,10 +27,10 @@ def take_adapter(body: Body) -> tuple[Body, str | None]:
 
 def formatters_for(adapters: Sequence[str], model_formatters: Hooks, model_info: ModelInfo) -> Hooks:
     """Return the formatters for a request. If all its prompts use one adapter, that adapter's own come first."""
-    names = set(adapters)
-    if not (model_info.settings.lmi_compat and len(names) == 1 and any(names)):
+    if not model_info.settings.lmi_compat or len(set(adapters)) != 1:
         return model_formatters
-    return model_formatters.overridden_by(model_info.find_adapter(names.pop()).formatters)
+    name = adapters[0]  # "" stands for the base model
+    return model_formatters.overridden_by(model_info.find_adapter(name).formatters) if name else model_formatters
 
 
 def choose_encoder(
@@ -48,7 +48,10 @@ class SseFormatterEncoder(ChunkEncoder):
     """Gives the output formatter each record of a stream as a server-sent event, and sends whatever it returns."""
 
     def _frame_record(self, record: Any) -> str:
-        return frame(self._format_output(frame(record, "sse")), self._parsed.framing)
+        formatted = self._format_output(frame(record, "sse"))
+        if isinstance(formatted, str) and self._parsed.framing != "sse":
+            return formatted + "\n"  # it keeps the blank line that ends an event
+        return frame(formatted, self._parsed.framing)
 
     def _render(self, update: Update) -> list[Any]:
         records = super()._render(update)

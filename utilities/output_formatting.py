@@ -133,7 +133,7 @@ class ChunkEncoder:
     def _headers(self) -> dict[str, str]:
         headers = {"Content-Type": CONTENT_TYPES[self._parsed.framing]}
         if self._parsed.ignored:
-            names = _report_ignored_keys(self._parsed.ignored)
+            names = report_ignored_keys(self._parsed.ignored)
             attribute = f"ignored_parameters={names.replace(' ', '')}"
             headers |= {IGNORED_HEADER: names, CUSTOM_ATTRIBUTES_HEADER: attribute[:MAX_CUSTOM_ATTRIBUTES_LENGTH]}
         headers[ID_HEADER] = self._renderer.request_id
@@ -183,7 +183,7 @@ def frame(record: Any, framing: Framing) -> str:
     return "".join(f"data: {line}\n" for line in lines) + "\n"
 
 
-def _report_ignored_keys(keys: Sequence[str]) -> str:
+def report_ignored_keys(keys: Sequence[str]) -> str:
     """Log the keys that had no effect, and return them as a header's value. They are the client's, so are escaped."""
     names = ", ".join(quote(key[:MAX_KEY_LENGTH], safe="") for key in keys[:MAX_REPORTED_KEYS])
     _warn_once(names)

@@ -13,11 +13,10 @@ from typing import Any
 
 from handlers.hosts.streaming import HttpPart
 from utilities.monitoring.request_log import ID_HEADER
-from utilities.output_formatting import JSON
+from utilities.output_formatting import CUSTOM_ATTRIBUTES_HEADER, JSON
 from utilities.types import ADAPTER_HEADER, Chunk
 
 PATH_PREFIX = "/endpoints/"
-CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 EVENT_STREAM = "application/vnd.amazon.eventstream"
 PAYLOAD_PART_HEADERS = {
     ":message-type": "event",
@@ -88,7 +87,11 @@ def _error(chunk: Chunk, status: int, error_type: str, fields: Mapping[str, Any]
 
 def _client_headers(chunk: Chunk, content_type_header: str) -> dict[str, str]:
     """Return those of a chunk's headers that reach the client, under the names that the client reads."""
-    names = {"Content-Type": content_type_header, CUSTOM_ATTRIBUTES: CUSTOM_ATTRIBUTES, ID_HEADER: "X-Amzn-RequestId"}
+    names = {
+        "Content-Type": content_type_header,
+        CUSTOM_ATTRIBUTES_HEADER: CUSTOM_ATTRIBUTES_HEADER,
+        ID_HEADER: "X-Amzn-RequestId",
+    }
     headers = {names[name]: value for name, value in chunk.headers.items() if name in names}
     return headers | {"X-Amzn-Invoked-Production-Variant": "AllTraffic"}
 

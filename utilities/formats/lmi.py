@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
@@ -44,6 +44,11 @@ class LmiParameters(StructuredParameters):
     # vLLM's counterparts of `top_n_tokens` and `decoder_input_details`. `true` counts as 1.
     logprobs: int | None = Field(None, ge=0, le=20)
     prompt_logprobs: int | None = Field(None, ge=0, le=20)
+
+    @field_validator("logprobs", "prompt_logprobs", mode="before")
+    @classmethod
+    def _read_false_as_absent(cls, value: Any) -> Any:
+        return None if value is False else value
 
     @property
     def scores_prompt(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import json
+import random
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ from utilities.formats.outputs import OutputGroups
 from utilities.formats.request import ModelInfo, ParsedRequest, parse_prompts
 from utilities.hooks import USER_CODE_FAILED
 from utilities.input_processing import Records, read_body
-from utilities.output_formatting import JSON, error_chunk
+from utilities.output_formatting import JSON, error_chunk, report_ignored_keys
 from utilities.scripts.transformers_generation import StopOnStrings, generate_with_transformers, split_criteria
 from utilities.scripts.turns import letting_others_run, taking_turn
 from utilities.settings import DTYPE_SPELLINGS
@@ -89,7 +90,8 @@ def _split_body(body: str | Mapping[str, Any], use_parameters_key: bool) -> tupl
     if not (use_parameters_key and holds_dialogs(body[field])):
         parse_prompts(body[field], field)
     if not use_parameters_key:
-        return body[field], {key: value for key, value in body.items() if key != field}, ""
+        values = {key: value for key, value in body.items() if key != field and (key, value) != ("stream", False)}
+        return body[field], values, ""
     if others := sorted(key for key, value in body.items() if value and key not in ("inputs", "parameters")):
         raise RequestError(f"{others[0]}: the body should have only inputs and parameters")
     return body[field], LmiBody.parse(body).parameters, "parameters."
@@ -119,12 +121,22 @@ def generate_text(
     with _bad_request_as_value_error():
         if not isinstance(model, EngineModel):
             return generate_with_transformers(model, tokenizer, prompts, model_kwargs)
-        body = {"seed": _request_seed.get(), **_engine_parameters(model_kwargs), "text_inputs": prompts}
+        body = {"seed": _take_seed(), **_engine_parameters(model_kwargs), "text_inputs": prompts}
         parsed = JUMPSTART.parse(body, model.model_info, "invocations")
+        if parsed.ignored:
+            report_ignored_keys(parsed.ignored)
         with letting_others_run():
             groups = model.wait_for_outputs(parsed)
     count = parsed.parameters.num_return_sequences
     return [output.raw_text(parsed.echo_prompt) for group in groups for output in group[:count]]
+
+
+def _take_seed() -> int | None:
+    """Return the request's seed, and derive another for its next call, which should not repeat this one's sample."""
+    seed = _request_seed.get()
+    if seed is not None:
+        _request_seed.set(random.Random(seed).getrandbits(32))
+    return seed
 
 
 def _engine_parameters(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,10 +166,10 @@ def format_djl_output(inference: Callable[..., Any]) -> Callable[..., Output]:
     An exception fails that request alone. In a dynamic batch, `inference` is called once for each request.
     """
 
-    def answer(*arguments: Any) -> Any:
+    def answer(call: Callable[[Input], Any], inputs: Input) -> Any:
         try:
             # In a context of its own, so that the request's seed ends with it.
-            reply = contextvars.copy_context().run(inference, *arguments)
+            reply = contextvars.copy_context().run(call, inputs)
             if isinstance(reply, type(djl_messages.new_output())):
                 return reply
             chunk = Chunk(json.dumps(reply, ensure_ascii=False) + "\n", headers={"Content-Type": JSON})
@@ -170,14 +182,18 @@ def format_djl_output(inference: Callable[..., Any]) -> Callable[..., Output]:
 
     @functools.wraps(inference)
     def answer_all(*arguments: Any, **keywords: Any) -> Output:
-        *bound, inputs = (*arguments, *keywords.values())  # `self` comes first, if there is one
+        if "inputs" in keywords:
+            inputs = keywords.pop("inputs")
+        else:
+            inputs, arguments = arguments[-1], arguments[:-1]  # `self` comes first, if there is one
+        call = functools.partial(inference, *arguments, **keywords)
         if not djl_messages.is_dynamic_batch(inputs):
-            return answer(*bound, inputs)
+            return answer(call, inputs)
         turn = threading.Lock()
 
         def answer_in_turn(request: Input) -> list[Chunk]:
             with taking_turn(turn):
-                return list(djl_messages.output_to_chunks(answer(*bound, request)))
+                return list(djl_messages.output_to_chunks(answer(call, request)))
 
         requests = inputs.get_batches()
         with ThreadPoolExecutor(len(requests)) as pool:

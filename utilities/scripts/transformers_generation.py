@@ -81,10 +81,11 @@ def generate_with_transformers(
     parameters = Parameters.parse({**model_kwargs, "stopping_criteria": stops})
     arguments = _generate_arguments(parameters)
     arguments.setdefault("pad_token_id", _pad_id(tokenizer))
+    # Always given, because the rows are handed out by it and the model's generation config may have another.
+    arguments["num_return_sequences"] = count = parameters.num_return_sequences
     prompt_ids = tokenizer(list(prompts))["input_ids"]
 
     texts: dict[int, list[str]] = {}
-    count = parameters.num_return_sequences
     for (minimum, maximum), indices in _group_by_new_tokens(model, prompt_ids, parameters).items():
         criteria = [StopOnStrings(parameters.stop_sequences, tokenizer)] if parameters.stop_sequences else []
         limits = {"max_new_tokens": maximum, "stopping_criteria": StoppingCriteriaList(criteria + other_criteria)}
@@ -129,7 +130,8 @@ def _group_by_new_tokens(
     """
     config = model.config
     positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", sys.maxsize)
-    default = model.generation_config.max_new_tokens or DEFAULT_NEW_TOKENS
+    generation_config = parameters.unknown.get("generation_config") or model.generation_config
+    default = generation_config.max_new_tokens or DEFAULT_NEW_TOKENS
     groups = defaultdict(list)
     for index, tokens in enumerate(prompt_ids):
         field = "text_inputs" if len(prompt_ids) == 1 else f"text_inputs[{index}]"

@@ -91,7 +91,8 @@ def test_an_output_formatter_gets_a_completion_for_inputs_and_events_for_a_strea
     service = with_formatters(for_output=lambda reply: {"text": reply.choices[0].text})
     assert ask(service, body) == {"text": expected["generated_text"]}
 
-    *events, end = lines(with_formatters(for_output=lambda event: event), body)
+    chunks = chunks_for(with_formatters(for_output=lambda event: event), body | {"stream": True})
+    *events, end = "".join(chunk.data for chunk in chunks).removesuffix("\n\n\n").split("\n\n\n")
     texts = [json.loads(event.removeprefix("data: "))["choices"][0]["text"] for event in events]
     assert ("".join(texts), events[0][:7], end) == (expected["generated_text"], "data: {", "data: [DONE]")
 
