@@ -4,14 +4,13 @@ PYTHON ?= python3
 INSTALL ?= $(@D)/bin/python -m pip install
 BIN := .venv/bin
 TOOLKIT := sagemaker-huggingface-inference-toolkit sagemaker-inference multi-model-server
-TEST_ENVIRONMENTS := .venv-lmi/installed .venv-foundry/installed .venv-clients/installed
 IN_PARALLEL ?= --numprocesses 2 --dist loadgroup
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # Lets the environment being built import what it lacks from .venv, except `kernels`, which needs the new Hub client.
 BORROW_MAIN_VENV = echo "import site, sys; site.addsitedir('$$($(BIN)/python $(SITE))'); sys.modules['kernels'] = None" \
 	> "$$($(@D)/bin/python $(SITE))/main.pth"
 
-.PHONY: serve bench gpu test test-all lint
+.PHONY: serve bench gpu test test-all test-environments lint
 
 serve: .venv/installed
 	@exec $(BIN)/djl-llm serve "$(MODEL)" --port $(PORT)
@@ -25,15 +24,17 @@ gpu: .venv/dev-installed
 # Threads that spin would starve the other worker.
 test test-all: export OMP_WAIT_POLICY = passive
 
-test: $(TEST_ENVIRONMENTS)
+test: test-environments
 	$(BIN)/pytest $(IN_PARALLEL)
 
 # The pytest plugin of .venv's Hub client would be found in .venv-lmi too, whose own client lacks it.
-test-all: $(TEST_ENVIRONMENTS)
-	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends
+test-all: test-environments
+	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends --all-variations
 	PYTEST_ADDOPTS="$$PYTEST_ADDOPTS -p no:huggingface_hub" .venv-lmi/bin/python -m pytest $(IN_PARALLEL) \
 		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py \
 		--ignore tests/utilities/checkpoint/test_versions.py
+
+test-environments: .venv-lmi/installed .venv-foundry/installed .venv-clients/installed
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

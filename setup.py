@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import runpy
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -32,8 +34,12 @@ class BuildWithKernels(build_py):
         for stale in folder.glob("kernels-*.so"):
             stale.unlink()
         try:
-            for instruction_set in kernel_build["buildable_instruction_sets"]():
-                kernel_build["build_library"](instruction_set, folder)
+            with ThreadPoolExecutor() as pool:
+                list(
+                    pool.map(
+                        kernel_build["build_library"], kernel_build["buildable_instruction_sets"](), repeat(folder)
+                    )
+                )
         except kernel_build["BuildError"] as error:
             self.warn(f"Installing without the C++ kernels, because {error}")
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -24,6 +25,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all-hosts", action="store_true", help="run the contract with SmolLM2 on every host and mode")
     parser.addoption("--all-backends", action="store_true", help="check every family on the Triton back end too")
+    parser.addoption("--all-variations", action="store_true", help="run the slow cases that differ little from others")
 
 
 @pytest.fixture(scope="session")
@@ -80,10 +82,18 @@ def backend(request):
     return request.param
 
 
+def backend_names(config):
+    return ["cpu", "torch"] + ["triton"] * config.getoption("all_backends")
+
+
+def backend_options(name):
+    on_a_gpu = name == "triton" and torch.cuda.is_available()
+    return {"attention_backend": name, "device_id": 0 if on_a_gpu else -1}
+
+
 def pytest_generate_tests(metafunc):
     if "any_backend" in metafunc.fixturenames:
-        names = ["cpu", "torch"] + ["triton"] * metafunc.config.getoption("all_backends")
-        metafunc.parametrize("any_backend", names, indirect=True)
+        metafunc.parametrize("any_backend", backend_names(metafunc.config), indirect=True)
 
 
 @pytest.fixture
@@ -91,8 +101,13 @@ def any_backend(request):
     """The options that select it."""
     if request.param == "cpu":
         request.getfixturevalue("cpp")
-    on_a_gpu = request.param == "triton" and torch.cuda.is_available()
-    return {"attention_backend": request.param, "device_id": 0 if on_a_gpu else -1}
+    return backend_options(request.param)
+
+
+@pytest.fixture
+def every_backend(request, cpp):
+    """The options that select each one, for a test whose oracle is too slow to run once for each."""
+    return [backend_options(name) for name in backend_names(request.config)]
 
 
 @pytest.fixture(scope="session")
@@ -115,9 +130,19 @@ def no_flash_attn(tmp_path, monkeypatch):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests that share a server, or a module's fixtures, run in the same one of xdist's workers."""
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_variations"):
+        items[:] = [item for item in items if not item.get_closest_marker("variation")]
+    # Tests that share a server, or a module's fixtures, run in the same one of xdist's workers.
     for item in items:
         deployment = getattr(item, "callspec", None) and item.callspec.params.get("server")
         group = "-".join(deployment) if isinstance(deployment, tuple) else item.path.relative_to(ROOT).as_posix()
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_garbage_collection():
+    """Keep the collector off the million objects that the imports made. A full collection would take half a second."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

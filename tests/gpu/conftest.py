@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import driving
 from utilities.kernels.gpu.gpu_info import INTERPRETER, find_gpu
+from utilities.model import backend_selection
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
@@ -19,3 +20,16 @@ def gpu():
 def load_on_gpu(gpu):
     """A small batch limit, so that there are few graphs to capture."""
     return partial(driving.load, device_id=-1 if gpu is INTERPRETER else 0, max_rolling_batch_size=4)
+
+
+@pytest.fixture(scope="session")
+def load_quickly(gpu, load_on_gpu):
+    """For a test with an oracle of its own. In the interpreter it leaves out the self-check, which takes longer."""
+
+    def load(folder, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            if gpu is INTERPRETER:
+                patch.setattr(backend_selection, "check_backend", lambda *_: None)
+            return load_on_gpu(folder, attention_backend="triton", **options)
+
+    return load

@@ -37,10 +37,10 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["mpt", "llama"])
-def crowded(request, models, load_on_gpu):
+def crowded(request, models, load_quickly):
     """In fp32, with so little room that prompts are chunked and sequences are preempted."""
     folder, oracle = models[request.param]
-    return oracle, load_on_gpu(folder, attention_backend="triton", dtype="fp32", **CROWDED)
+    return oracle, load_quickly(folder, dtype="fp32", **CROWDED)
 
 
 @settings(max_examples=3)
@@ -57,16 +57,16 @@ def test_a_preempted_sequence_matches_the_reference(crowded):
 
 
 @pytest.mark.parametrize("family", ["mpt", "llama"])
-def test_fp16_stays_close(models, load_on_gpu, family):
+def test_fp16_stays_close(models, load_quickly, family):
     folder, oracle = models[family]
-    service = load_on_gpu(folder, attention_backend="triton", enforce_eager=family == "mpt")
+    service = load_quickly(folder, enforce_eager=family == "mpt")
     assert service.backend.dtype == torch.float16
     assert divergence_from(oracle, service, [random_prompt(35), random_prompt(3)], new_tokens=3) < 1e-3
 
 
-def test_layers_that_share_kv_or_reuse_an_input_match_the_reference(tmp_path, load_on_gpu):
+def test_layers_that_share_kv_or_reuse_an_input_match_the_reference(tmp_path, load_quickly):
     folder = write_layered_mpt(tmp_path)
-    service = load_on_gpu(folder, attention_backend="triton", dtype="fp32", **CROWDED)
+    service = load_quickly(folder, dtype="fp32", **CROWDED)
     assert divergence_from(in_torch_backend(folder), service, [random_prompt(43), random_prompt(2)], 2) < 1e-7
 
 

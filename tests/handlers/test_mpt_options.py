@@ -262,36 +262,35 @@ def saved_config(folder):
 
 
 @pytest.fixture
-def assert_agrees(foundry, tmp_path, any_backend):
+def assert_agrees(foundry, tmp_path, every_backend):
     def check(config):
-        folder = foundry.write(tmp_path, config)
-        assert largest_error(foundry.oracle(folder), load(folder, **LIMITS, **any_backend)) < TOLERANCE, config
+        folder = foundry.write(tmp_path / "model", config)
+        oracle = foundry.oracle(folder)
+        for backend in every_backend:
+            assert largest_error(oracle, load(folder, **LIMITS, **backend)) < TOLERANCE, (backend, config)
+        return folder, oracle
 
     return check
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_each_option_alone(assert_agrees, any_backend, name):
-    assert_agrees(merged(BASE, OPTIONS[name].context, OPTIONS[name].change))
-
-
-@pytest.mark.parametrize("name", OPTIONS)
-def test_dropping_an_option_would_be_caught(foundry, tmp_path, name):
+def test_each_option_alone_agrees_and_dropping_it_would_be_caught(assert_agrees, foundry, tmp_path, name):
     without_it = merged(BASE, OPTIONS[name].context)
-    folder = foundry.write(tmp_path / "with", merged(without_it, OPTIONS[name].change))
-    dropped = shutil.copytree(folder, tmp_path / "without")
-    rewrite_config(dropped, merged({"no_bias": False, **attn(alibi=False)}, without_it))
+    folder, oracle = assert_agrees(merged(without_it, OPTIONS[name].change))
+    if name == "untied head":  # a stored head that differs from the embedding is used whatever the config says
+        return
+    dropped = rewrite_config(shutil.copytree(folder, tmp_path / "without"), merged({"no_bias": False}, without_it))
     try:
         service = load(dropped, attention_backend="torch", **LIMITS)
     except LoadError:  # the tensors no longer fit
         with pytest.raises(FoundryError, match="loading state_dict"):
             foundry.oracle(dropped)(PROMPTS[0])
     else:
-        assert largest_error(foundry.oracle(folder), service) > 5 * TOLERANCE
+        assert largest_error(oracle, service) > 5 * TOLERANCE
 
 
 @pytest.mark.parametrize("name", WITHOUT_EFFECT)
-def test_settings_without_effect(assert_agrees, any_backend, name):
+def test_settings_without_effect(assert_agrees, name):
     assert_agrees(merged(BASE, WITHOUT_EFFECT[name]))
 
 
@@ -343,7 +342,7 @@ def random_config(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_combinations(assert_agrees, any_backend, seed):
+def test_random_combinations(assert_agrees, seed):
     assert_agrees(random_config(seed))
 
 

@@ -5,6 +5,7 @@ import ai.djl.modality.Output;
 import ai.djl.repository.zoo.Criteria;
 import com.sun.net.httpserver.HttpExchange;
 import com.sun.net.httpserver.HttpServer;
+import java.io.IOException;
 import java.io.OutputStream;
 import java.net.InetAddress;
 import java.net.InetSocketAddress;
@@ -62,7 +63,7 @@ public class EngineHost {
         }
     }
 
-    static void invoke(HttpExchange exchange) {
+    static void invoke(HttpExchange exchange) throws IOException {
         try {
             Job job = new Job();
             exchange.getRequestHeaders().forEach((name, values) -> job.input.addProperty(name, values.get(0)));
@@ -74,6 +75,9 @@ public class EngineHost {
             reply(exchange, job.output.get());
         } catch (Exception error) {
             error.printStackTrace();
+            if (exchange.getResponseCode() < 0) { // the engine throws while it restarts a worker
+                exchange.sendResponseHeaders(500, -1);
+            }
         } finally {
             exchange.close();
         }

@@ -3,7 +3,7 @@
 import pickle
 import subprocess
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 from tests.support import tokenizers
 from tests.support.checkpoints import randomised
@@ -26,7 +26,8 @@ class Foundry:
 
     def oracle(self, folder):
         """Return a function from tokens to llm-foundry's logits for them, [tokens, vocabulary] in fp32."""
-        return partial(self._call, "logits", str(folder))
+        logits = cache(partial(self._call, "logits", str(folder)))
+        return lambda tokens: logits(tuple(tokens))
 
     def config_keys(self):
         return self._call("config_keys")

@@ -8,10 +8,12 @@ import pickle
 import sys
 import traceback
 import warnings
+from importlib.metadata import EntryPoints
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+import catalogue
 import torch
 from safetensors.torch import load_file
 
@@ -25,6 +27,9 @@ def import_foundry():
     # The model's file takes these two names from Composer, for its training wrapper alone.
     sys.modules["composer.models"] = SimpleNamespace(HuggingFaceModel=object)
     sys.modules["composer.utils"] = SimpleNamespace(dist=None)
+
+    # Its registries would search every installed package for plug-ins at each lookup, which is most of a test's time.
+    catalogue.AVAILABLE_ENTRY_POINTS = EntryPoints()
 
     from llmfoundry.models import mpt
 

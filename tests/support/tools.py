@@ -61,3 +61,8 @@ def djl_engine():
                 jar.extractall(draft / "python", [name for name in jar.namelist() if name.startswith("djl_python/")])
             draft.rename(folder)
     return folder
+
+
+def variation(*values):
+    """Return a slow case that differs little from another case of its test. Only `--all-variations` runs it."""
+    return pytest.param(*values, marks=pytest.mark.variation)

@@ -15,7 +15,7 @@ from handlers.hosts.model_directory import write_model_directory
 from tests.support import hosts
 from tests.support.checkpoints import write_llama, write_mpt
 from tests.support.driving import generate, load, token_ids
-from tests.support.tools import ROOT, require
+from tests.support.tools import ROOT, require, variation
 
 
 def run(*arguments, **environment):
@@ -126,7 +126,7 @@ def test_it_survives_a_hang_up_under_nohup(tiny_mpt):
         assert server.post({"inputs": "Monday"}).status_code == 200
 
 
-@pytest.mark.parametrize("write", [write_mpt, write_llama])
+@pytest.mark.parametrize("write", [write_llama, variation(write_mpt)])
 def test_it_generates_on_the_triton_back_end(tmp_path, write):
     pytest.importorskip("triton")
     expected = generate(load(write(tmp_path), attention_backend="torch"), "my garden", max_new_tokens=4)

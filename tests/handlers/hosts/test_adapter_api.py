@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import clients, driving, hosts
 from tests.support.adapters import write_adapter
+from tests.support.tools import variation
 
 PROMPT = "My garden is"
 
@@ -34,7 +35,7 @@ def manage(server, action, name, src=None):
     return server.client.delete(f"/adapters/{name}")
 
 
-@pytest.mark.parametrize("mode", ["async", "rolling", "plain"])
+@pytest.mark.parametrize("mode", ["async", variation("rolling"), variation("plain")])
 @pytest.mark.parametrize("host", ["engine", "serving"])
 def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folders, texts, host, mode):
     with hosts.start(host, tiny_mpt, mode) as server:

@@ -14,7 +14,7 @@ from handlers import create_handle
 from handlers.mpt import MptService
 from tests.support import driving, hosts
 from tests.support.custom_model import FAILING_PROMPT_TOKENS
-from tests.support.tools import ROOT, SUPPORT, djl_engine
+from tests.support.tools import ROOT, SUPPORT, djl_engine, variation
 from utilities.errors import LoadError
 
 LONG_ENOUGH = "z" * 20
@@ -168,7 +168,7 @@ def test_djl_serving_loads_the_repository_root_and_survives_its_worker(tiny_mpt)
         assert server.generate("Monday") == expected
 
 
-@pytest.mark.parametrize("mode", ["async", "rolling", "plain"])
+@pytest.mark.parametrize("mode", ["async", variation("rolling"), variation("plain")])
 def test_a_reply_beyond_djls_limit_for_one_piece_arrives_whole(tiny_mpt, mode):
     with hosts.start("engine", tiny_mpt, mode) as server:
         parameters = {"n": 32, "top_n_tokens": 20, "max_new_tokens": 450, "ignore_eos_token": True}

@@ -13,7 +13,7 @@ import pytest
 from tests.support import driving, hosts
 from tests.support.checkpoints import llama_config, write_model
 from tests.support.driving import divergence, load, random_prompt, trace
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, variation
 from utilities.distributed.launcher import RankInfo, rank_to_join
 from utilities.errors import LoadError
 from utilities.settings import Settings
@@ -27,7 +27,7 @@ def followers_of(process):
     return [child for child in children if "_follower_main" in str(child.as_dict(["cmdline"]))]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [variation(2), 3])
 def test_smollm_gives_one_ranks_logits_and_its_children_end_with_it(smollm, smollm_service, ranks):
     service, prompts = load(smollm, tensor_parallel_degree=ranks), [random_prompt(40), random_prompt(3)]
     for (tokens, logits), (split_tokens, split_logits) in zip(

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, variation
 
 SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 
-@pytest.mark.parametrize("architecture", SHARED_KIB_PER_BLOCK)
+@pytest.mark.parametrize("architecture", [86, *map(variation, (75, 80, 89, 90))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(architecture):
     triton = pytest.importorskip("triton", minversion="3.3", reason="describing a launch needs Triton 3.3")
     from utilities.kernels.gpu import attention, experts, int8_linear, lora, rowwise

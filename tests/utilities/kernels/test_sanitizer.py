@@ -12,7 +12,7 @@ TESTS = [
     "tests/utilities/kernels/test_cpu.py",
     "tests/utilities/kernels/test_batch_invariance.py::test_tiny_models[cpu-mistral-int8]",
     "tests/utilities/lora/test_serving.py::test_a_row_with_an_adapter_does_not_depend_on_its_neighbours",
-    "tests/utilities/engine/test_speculative.py::test_guesses_stay_inside_a_table_of_positions",
+    "tests/utilities/engine/test_speculative.py::test_draft_tokens_stay_inside_a_table_of_positions",
 ]
 
 

@@ -13,7 +13,7 @@ import handlers
 from tests.support import driving, hosts, tokenizers
 from tests.support.checkpoints import llama_config, write_model, write_mpt
 from tests.support.runners import ObservedRunner
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, variation
 from utilities import (
     add_stopping_criteria_to_model_kwargs,
     format_djl_output,
@@ -89,15 +89,27 @@ def test_a_seed_repeats_a_sample_and_ends_with_its_request(script, make_input):
     body = {"text_inputs": GARDEN, "max_new_tokens": 6, "temperature": 2.0}
     first, again, other = (reply_of(script.inference(make_input(body | {"seed": seed}))) for seed in (1, 1, 2))
     assert first == again != other
-    assert (
-        len(
-            {
-                generate_text(script.model, script.tokenizer, GARDEN, {"temperature": 2.0, "max_length": 9})[0]
-                for _ in "ab"
-            }
-        )
-        == 2
-    )
+    unseeded = {"temperature": 2.0, "max_length": 9}
+    assert len({generate_text(script.model, script.tokenizer, GARDEN, unseeded)[0] for _ in "ab"}) == 2
+
+
+def test_a_seeded_request_that_generates_twice_gets_two_samples(script, make_input):
+    @format_djl_output
+    def generate_twice(inputs):
+        prompt, kwargs = process_input(inputs)
+        return [generate_text(script.model, script.tokenizer, prompt, kwargs) for _ in range(2)]
+
+    body = {"text_inputs": GARDEN, "max_new_tokens": 6, "temperature": 2.0, "seed": 1, "stream": False}
+    first, second = reply_of(generate_twice(make_input(body)))
+    assert first != second
+    assert reply_of(generate_twice(inputs=make_input(body))) == [first, second]
+
+
+def test_a_generation_config_cannot_give_one_prompt_anothers_text(gpt2):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(gpt2), AutoTokenizer.from_pretrained(gpt2)
+    model.generation_config.update(num_beams=2, num_return_sequences=2, max_new_tokens=3)
+    alone = [generate_text(model, tokenizer, prompt, {})[0] for prompt in (DAYS, GARDEN)]
+    assert generate_text(model, tokenizer, [DAYS, GARDEN], {}) == alone
 
 
 @pytest.mark.parametrize(
@@ -218,15 +230,22 @@ def test_requests_share_batches_but_never_run_the_scripts_own_code_together(tiny
     assert max(batch_sizes) == callers
 
 
-@pytest.mark.parametrize("mode", hosts.MODES)
-@pytest.mark.parametrize("example", ["jumpstart_engine", "jumpstart_transformers"])
+@pytest.mark.parametrize(
+    ("example", "mode"),
+    [
+        *(("jumpstart_engine", mode) for mode in hosts.MODES),
+        ("jumpstart_transformers", "async"),
+        *(variation("jumpstart_transformers", mode) for mode in ("rolling", "plain", "dynamic")),
+    ],
+)
 def test_the_examples_answer_under_djls_engine(tmp_path, example, mode):
-    folder = write_mpt(tmp_path)
+    folder = write_mpt(tmp_path, eos_token_id=[0, 1])  # our MPT also ends on <|im_end|>, so transformers' should too
     service = driving.load(folder, dtype="fp32")
-    text = driving.generate(service, DAYS, max_new_tokens=8)["generated_text"]
+    text = driving.generate(service, GARDEN, max_new_tokens=8)["generated_text"]
+    assert len(text) > 5
     bodies = [
         {"text_inputs": [DAYS, GARDEN], "max_new_tokens": 8, "stopping_criteria": [text[3:5]]},
-        {"text_inputs": DAYS, "max_length": 12, "num_beams": 3, "num_return_sequences": 2},
+        {"text_inputs": GARDEN, "max_new_tokens": 4, "num_beams": 3, "num_return_sequences": 2},
         {"text_inputs": GARDEN, "max_new_tokens": 2},
     ]
     with (
@@ -236,7 +255,10 @@ def test_the_examples_answer_under_djls_engine(tmp_path, example, mode):
         bad = pool.submit(server.post, {"text_inputs": DAYS, "top_p": 7})
         assert list(pool.map(server.ask, bodies)) == [driving.ask(service, body) for body in bodies]
         assert (bad.result().json()["code"], "top_p" in bad.result().json()["error"]) == (424, True)
-        assert server.post(GARDEN, "application/x-text").json() == driving.ask(service, {"text_inputs": GARDEN})
+        (reply,) = server.post(GARDEN, "application/x-text").json()
+    (expected,) = driving.ask(service, {"text_inputs": GARDEN})
+    # This reply is cut off inside a character, which transformers shows and our engine leaves out.
+    assert reply[0]["generated_text"].rstrip("\ufffd") == expected[0]["generated_text"]
 
 
 def test_the_manual_shows_the_example():
