@@ -5,7 +5,7 @@ from __future__ import annotations
 import runpy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
+from functools import partial
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -33,13 +33,11 @@ class BuildWithKernels(build_py):
     def _build_kernels(self, folder: Path) -> None:
         for stale in folder.glob("kernels-*.so"):
             stale.unlink()
+        instruction_sets = kernel_build["buildable_instruction_sets"]()
+        build_library = partial(kernel_build["build_library"], folder=folder)
         try:
             with ThreadPoolExecutor() as pool:
-                list(
-                    pool.map(
-                        kernel_build["build_library"], kernel_build["buildable_instruction_sets"](), repeat(folder)
-                    )
-                )
+                list(pool.map(build_library, instruction_sets))
         except kernel_build["BuildError"] as error:
             self.warn(f"Installing without the C++ kernels, because {error}")
 
