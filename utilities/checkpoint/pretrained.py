@@ -72,9 +72,10 @@ NEWER_SETTINGS = {
 # Keys that some version lacks and does not need: they concern training or speed, or repeat what other keys say.
 HARMLESS_KEYS = frozenset(
     """
-    architectures auto_map eod_token_id full_attn_idxs layer_types no_rope_layer_interval num_nextn_predict_layers
-    original_max_position_embeddings output_router_logits partial_rotary_factor pretraining_tp qk_head_dim
-    quantization_config rope_scaling torch_dtype use_associative_scan use_cache use_mamba_kernels use_mambapy
+    architectures auto_map bos_token_id decoder_start_token_id eod_token_id eos_token_id full_attn_idxs layer_types
+    no_rope_layer_interval num_nextn_predict_layers original_max_position_embeddings output_router_logits pad_token_id
+    partial_rotary_factor pretraining_tp qk_head_dim quantization_config rope_scaling torch_dtype use_associative_scan
+    use_cache use_mamba_kernels use_mambapy
     """.split()
 )
 
