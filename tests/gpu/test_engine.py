@@ -70,6 +70,13 @@ def test_layers_that_share_kv_or_reuse_an_input_match_the_reference(tmp_path, lo
     assert divergence_from(in_torch_backend(folder), service, [random_prompt(43), random_prompt(2)], 2) < 1e-7
 
 
+def test_int8_with_a_hidden_size_that_does_not_fill_its_last_group(tmp_path, load_quickly):
+    folder, options = write_llama(tmp_path, hidden_size=72), {"dtype": "fp32", "quantize": "int8"}
+    ((_, actual),) = driving.trace(load_quickly(folder, **options), [random_prompt(3)], 1)
+    ((_, expected),) = driving.trace(driving.load(folder, attention_backend="torch", **options), [random_prompt(3)], 1)
+    assert driving.divergence(expected, actual) < 1e-7
+
+
 def test_sampling_on_the_device_gives_the_hosts_tokens(crowded):
     parameters = {"temperature": 1.2, "top_p": 0.9, "repetition_penalty": 1.4, "seed": 3, "max_new_tokens": 5}
     on_the_host = driving.load(crowded[1].settings.model, attention_backend="torch")

@@ -15,6 +15,8 @@ def normalise(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, T
     block = triton.next_power_of_2(size)
     out = x.new_empty(x.shape)
     total = x if residual is None else x.new_empty(x.shape)
+    if residual is not None:
+        residual = residual.contiguous()  # a quantized embedding's rows may be a view into padded ones
     norm_kernel[len(x), x.shape[1] // size](
         x, residual, total, out, norm.weight, norm.bias, x.stride(0), norm.eps,
         SIZE=size, BLOCK=block, SUBTRACT_MEAN=norm.subtract_mean, num_warps=min(max(block // 512, 1), 16),
