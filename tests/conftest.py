@@ -131,7 +131,7 @@ def no_flash_attn(tmp_path, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all_variations"):
+    if not (config.getoption("all_variations") or torch.cuda.is_available()):
         items[:] = [item for item in items if not item.get_closest_marker("variation")]
     # Tests that share a server, or a module's fixtures, run in the same one of xdist's workers.
     for item in items:

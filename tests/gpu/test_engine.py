@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from tests.support import driving
 from tests.support.checkpoints import mpt_config, mpt_weights, write, write_layered_mpt, write_llama
 from tests.support.driving import divergence_from, generate, in_torch_backend, in_transformers, random_prompt, token_ids
+from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.gpu_info import INTERPRETER
@@ -36,7 +37,7 @@ def models(tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=["mpt", "llama"])
+@pytest.fixture(scope="module", params=[variation("mpt"), "llama"])
 def crowded(request, models, load_quickly):
     """In fp32, with so little room that prompts are chunked and sequences are preempted."""
     folder, oracle = models[request.param]

@@ -10,6 +10,7 @@ import pytest
 from tests.support import wheels
 from tests.support.checkpoints import write_llama, write_mpt
 from tests.support.driving import divergence_from, in_transformers, random_prompt
+from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.kernels.gpu.flash_wheels import fitting_name
 from utilities.model import backend_selection
@@ -66,7 +67,7 @@ def test_wrong_numbers_make_the_self_check_step_down(tmp_path, tiny_mpt, load_au
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        ("raise ImportError('undefined symbol: _ZN3c10')", "undefined symbol"),
+        variation("raise ImportError('undefined symbol: _ZN3c10')", "undefined symbol"),
         ("def flash_attn_varlen_func(*_, alibi_slopes=None, **__): raise RuntimeError('Ampere or newer')", "Ampere or"),
     ],
     ids=["on import", "on its first call"],

@@ -24,7 +24,7 @@ INT8_WITH_EVERYTHING = {
 NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 
 
-@settings(max_examples=25)
+@settings(max_examples=25 if torch.cuda.is_available() else 10)
 @given(
     rows=st.integers(1, 5) | st.just(70),
     outputs=st.integers(1, 100) | st.just(1100),
@@ -57,7 +57,7 @@ def test_norm(gpu, size, runs, subtract_mean, bias, dtype):
     operations.check_norm(backend, size, runs, subtract_mean, bias, 2 * TOLERANCES[dtype])
 
 
-@settings(max_examples=12)
+@settings(max_examples=12 if torch.cuda.is_available() else 6)
 @given(
     heads=st.sampled_from([(1, 1), (2, 1), (2, 3), (1, 4), (1, 7)]),
     head_dim=st.sampled_from([12, 64, 80, 112, 128, 256]),

@@ -23,6 +23,7 @@ from tests.support.driving import (
     random_prompt,
     token_ids,
 )
+from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.model import transformers_dtype
 
@@ -92,7 +93,7 @@ def flan(flan_t5):
     return load(flan_t5)
 
 
-@pytest.mark.parametrize("parameters", [{}, {"num_beams": 3}])
+@pytest.mark.parametrize("parameters", [{}, variation({"num_beams": 3})])
 def test_flan_t5_gives_transformers_text(flan_t5, flan, parameters):
     for prompt in ("Translate to German: How old are you?", "Write a story about a fox."):
         (expected,) = generated_by_transformers(flan_t5, flan.tokenizer.encode(prompt), max_new_tokens=30, **parameters)

@@ -62,6 +62,7 @@ def test_smollm_matches_transformers_fp32(smollm, backend):
     assert worst < 1e-4
 
 
+@pytest.mark.variation  # of the comparison of logits
 def test_smollm_in_fp32_gives_transformers_greedy_text(smollm):
     service, model = load(smollm, dtype="fp32"), AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     for prompt, penalties in zip(ENGLISH, [{}, {"repetition_penalty": 1.3}, {"no_repeat_ngram_size": 2}], strict=False):

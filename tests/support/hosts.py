@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -121,8 +122,10 @@ def torchrun_node(folder, arguments):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return a port below those that the system hands out, so that no connection takes it before its server starts."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(20_000))) as probe:
+            return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):

@@ -64,5 +64,5 @@ def djl_engine():
 
 
 def variation(*values):
-    """Return a slow case that differs little from another case of its test. Only `--all-variations` runs it."""
+    """Return a slow case that differs little from another case of its test. It runs with `--all-variations`."""
     return pytest.param(*values, marks=pytest.mark.variation)

@@ -51,7 +51,7 @@ def test_the_readmes_commands_work_and_the_default_server_is_named(smollm):
 
 
 @pytest.mark.parametrize("host", ["embedded", "serving"])
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, variation(signal.SIGTERM)])
 def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, stop):
     with (
         hosts.start(host, smollm, shutdown_timeout=1 if stop == signal.SIGTERM else 600) as server,

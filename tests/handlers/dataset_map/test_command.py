@@ -70,6 +70,7 @@ def test_it_resumes_after_a_kill_and_refuses_another_job(tmp_path, llama, caplog
         djl_llm("map", llama, data, tmp_path)
 
 
+@pytest.mark.variation  # of the workers on one node
 def test_two_torchrun_nodes_share_the_parts(tmp_path, llama):
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
     command = [

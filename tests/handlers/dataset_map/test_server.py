@@ -18,6 +18,7 @@ from handlers.dataset_map.pool import WorkerError
 from tests.support.checkpoints import write_llama, write_model, write_mpt
 from tests.support.driving import random_prompt
 from tests.support.hosts import is_alive
+from tests.support.tools import variation
 
 IDS = [list(random_prompt(length, seed)) for seed, length in enumerate([5, 9, 5, 2, 9, 5, 30])]
 LABELLED = [{"input_ids": ids, "labels": [-100] * (row % 2) + ids[row % 2 :], "id": row} for row, ids in enumerate(IDS)]
@@ -98,7 +99,7 @@ def test_an_abandoned_imap_reads_little_and_does_not_leak_into_the_next(server):
         next(abandoned)
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize("fsdp", [variation(False), True])
 def test_a_worker_that_is_killed_ends_the_run_and_the_other_workers(fsdp):
     server, before = (
         InferenceServer(transformers.BertModel(BERT), min(torch.cuda.device_count(), 2) or 2, fsdp),

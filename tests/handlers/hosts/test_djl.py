@@ -107,7 +107,7 @@ def test_any_object_with_the_three_names_is_a_service(djl_python, make_input):
     assert asyncio.run(converse()) == [djl_python.Output.binary_encode({"data": "HI!", "last": True})]
 
 
-@pytest.mark.parametrize("mode", ["async", "rolling", "plain"])
+@pytest.mark.parametrize("mode", ["async", variation("rolling"), variation("plain")])
 def test_a_subclass_and_its_faults_under_the_real_engine(tiny_mpt, mode):
     with hosts.start("engine", tiny_mpt, mode, entryPoint=SUPPORT / "custom_model.py") as server:
         assert server.post({"inputs": LONG_ENOUGH}).headers["x-custom"] == "yes"
@@ -130,7 +130,7 @@ def test_a_subclass_and_its_faults_under_the_real_engine(tiny_mpt, mode):
         assert server.post({"inputs": LONG_ENOUGH}).status_code == 200
 
 
-@pytest.mark.parametrize("host", ["embedded", "engine", "serving"])
+@pytest.mark.parametrize("host", [variation("embedded"), "engine", "serving"])
 def test_past_the_limit_requests_get_a_429_and_admitted_work_completes(smollm, host):
     with hosts.start(host, smollm, max_rolling_batch_size=2, max_queued_requests=2) as server:
         body = {"inputs": "Monday,", "parameters": {"max_new_tokens": 100, "ignore_eos_token": True}}

@@ -13,7 +13,7 @@ from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.model_directory import options_in_environment, read_options, write_model_directory
 from tests.support import hosts
 from tests.support.checkpoints import llama_config, write_model
-from tests.support.tools import ROOT, SUPPORT
+from tests.support.tools import ROOT, SUPPORT, variation
 from utilities.errors import LoadError
 
 MODEL_PY = """
@@ -38,7 +38,7 @@ def write_directory(folder, **options):
     [
         ("async", {"output_formatter": "json"}),  # with this option, DJL does not pass the function of the same name
         ("rolling", {"entryPoint": "handlers.hosts.djl"}),
-        ("plain", {"entryPoint": "other.py", "formatters": "model.py"}),
+        variation("plain", {"entryPoint": "other.py", "formatters": "model.py"}),
     ],
 )
 def test_imported_formatters_are_found_and_only_djl_runs_model_py(tmp_path, tiny_mpt, host, mode, options):

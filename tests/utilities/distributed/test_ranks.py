@@ -42,7 +42,7 @@ def test_smollm_gives_one_ranks_logits_and_its_children_end_with_it(smollm, smol
     assert not any(map(hosts.is_alive, followers))
 
 
-@pytest.mark.parametrize("host", ["embedded", "engine", "serving"])
+@pytest.mark.parametrize("host", ["embedded", variation("engine"), "serving"])
 def test_when_a_rank_dies_open_requests_fail_within_seconds(tiny_mpt, mpt_service, host):
     expected = driving.generate(mpt_service, "Monday")["generated_text"]
     with hosts.start(host, tiny_mpt, tensor_parallel_degree=2) as server:
@@ -106,6 +106,7 @@ def test_two_torchrun_nodes_generate_together(tmp_path, tiny_mpt, mpt_service):
     assert outputs_of(nodes) == [driving.generate(mpt_service, "Monday", max_new_tokens=12)["generated_text"]]
 
 
+@pytest.mark.variation  # of the launch by torchrun
 def test_slurms_variables_start_the_same_thing(tiny_mpt, mpt_service):
     job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_LOCALID": "0"}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(hosts.free_port())}

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, generate, generated_by_transformers, load, rows_computed, token_ids
+from tests.support.tools import variation
 from utilities.types import Beams, Request, Stopping
 
 
@@ -106,7 +107,7 @@ def gpt2_service(gpt2):
 @pytest.mark.parametrize(
     "search",
     [
-        {"num_beams": 3, "max_length": 40},
+        variation({"num_beams": 3, "max_length": 40}),
         {
             "num_beams": 5,
             "max_length": 50,

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, load, random_prompt, trace
+from tests.support.tools import variation
 
 NEW_TOKENS = 40
 PROMPTS = [
@@ -39,7 +40,8 @@ def assert_same(backend, alone, together):
     ("backend", "model", "quantize"),
     [
         *(("cpu", model, None) for model in MODELS),
-        *(("torch", model, None) for model in ("mpt", "mistral")),
+        ("torch", "mistral", None),
+        variation("torch", "mpt", None),
         *(("cpu", model, "int8") for model in ("mistral", "granitemoe")),
     ],
     indirect=["backend"],
@@ -55,6 +57,7 @@ def test_tiny_models(tmp_path, backend, model, quantize):
             assert (service.engine.scheduler.preemptions > 0) == (circumstance == "preempted")
 
 
+@pytest.mark.parametrize("backend", ["cpu", variation("torch")], indirect=True)
 def test_smollm(smollm, backend):
     prompts = [random_prompt(length, seed=length) for length in (31, 60, 28, 30)]
     service = load(smollm, attention_backend=backend)
