@@ -29,8 +29,9 @@ def formatters_for(adapters: Sequence[str], model_formatters: Hooks, model_info:
     """Return the formatters for a request. If all its prompts use one adapter, that adapter's own come first."""
     if not model_info.settings.lmi_compat or len(set(adapters)) != 1:
         return model_formatters
-    name = adapters[0]  # "" stands for the base model
-    return model_formatters.overridden_by(model_info.find_adapter(name).formatters) if name else model_formatters
+    if not adapters[0]:  # "" stands for the base model
+        return model_formatters
+    return model_formatters.overridden_by(model_info.find_adapter(adapters[0]).formatters)
 
 
 def choose_encoder(

@@ -8,6 +8,7 @@ spellings, so nearly all translation goes backwards.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
@@ -136,12 +137,14 @@ def _translate_rope(config: Config) -> None:
 
 def _complete_rope_scaling(config: Config) -> None:
     """Respell the parts of a `rope_scaling` section that only some models read under transformers 4."""
-    scaling = config["rope_scaling"]
-    config_class = CONFIG_MAPPING[config["model_type"]] if config.get("model_type") in CONFIG_MAPPING else None
+    model_type, scaling = config.get("model_type", ""), config["rope_scaling"]
     # Model cards write `type`, and most models want `rope_type`. Those with a check of their own allow no extra key.
-    if config_class and "type" in scaling and not hasattr(config_class, "_rope_scaling_validation"):
+    wants_rope_type = model_type in CONFIG_MAPPING and not hasattr(
+        CONFIG_MAPPING[model_type], "_rope_scaling_validation"
+    )
+    if wants_rope_type and "type" in scaling:
         scaling.setdefault("rope_type", scaling["type"])
-    if _rope_type(scaling) == "longrope" and ORIGINAL_LENGTH in scaling:
+    if rope_type_of(scaling) == "longrope" and ORIGINAL_LENGTH in scaling:
         config["rope_scaling"] = _translate_longrope(config, scaling)
 
 
@@ -170,12 +173,13 @@ def _split_rope_into_sections(config: Config) -> None:
     if _has_sections(config.get("rope_parameters") or {}):
         return
     stated = config.pop("rope_parameters", None) or config.pop("rope_scaling", None) or {}
-    full = {key: value for key, value in stated.items() if key != "type"} | {"rope_type": _rope_type(stated)}
+    full = {key: value for key, value in stated.items() if key != "type"} | {"rope_type": rope_type_of(stated)}
     if theta := config.pop("rope_theta", None):
         full.setdefault("rope_theta", theta)
     local: Config = {"rope_type": "default"}
     theta_key = LOCAL_THETA_KEYS[model_type]
-    if local_theta := config.pop(theta_key, None) if theta_key else full.get("rope_theta"):
+    local_theta = config.pop(theta_key, None) if theta_key else full.get("rope_theta")
+    if local_theta:
         local["rope_theta"] = local_theta
     config["rope_parameters"] = {"full_attention": full, "sliding_attention": local}
 
@@ -202,7 +206,7 @@ def _default_rope_parameters(model_type: str) -> Config:
 
 def has_rope_scaling(config: Config) -> bool:
     """Whether a translated config scales its one RoPE, in either spelling."""
-    return _rope_type(config.get("rope_parameters") or config.get("rope_scaling") or {}) != "default"
+    return rope_type_of(config.get("rope_parameters") or config.get("rope_scaling") or {}) != "default"
 
 
 def _has_sections(rope_parameters: Config) -> bool:
@@ -226,7 +230,7 @@ def _write_separate_rope_keys(config: Config) -> None:
         config["rotary_emb_base" if is_neox else "rope_theta"] = scaling.pop("rope_theta")
     if "partial_rotary_factor" in scaling:
         config["rotary_pct" if is_neox else "partial_rotary_factor"] = scaling.pop("partial_rotary_factor")
-    rope_type = _rope_type(scaling)
+    rope_type = rope_type_of(scaling)
     if rope_type == "longrope":
         scaling = _translate_longrope(config, scaling)
     config["rope_scaling"] = None if rope_type == "default" else scaling
@@ -242,7 +246,7 @@ def _translate_local_rope(config: Config, sections: Config) -> Config:
     local: Config = sections.get("sliding_attention") or {}
     theta_key = LOCAL_THETA_KEYS.get(model_type)
     has_its_base = theta_key is not None or local.get("rope_theta") == full.get("rope_theta")
-    if model_type not in LOCAL_THETA_KEYS or _rope_type(local) != "default" or not has_its_base:
+    if model_type not in LOCAL_THETA_KEYS or rope_type_of(local) != "default" or not has_its_base:
         raise needs_newer_transformers("config.json sets rope_parameters for each type of layer")
     if theta_key and "rope_theta" in local:
         config[theta_key] = local["rope_theta"]
@@ -264,5 +268,6 @@ def _translate_longrope(config: Config, scaling: Config) -> Config:
     return {"type": "longrope", "short_factor": scaling["short_factor"], "long_factor": scaling["long_factor"]}
 
 
-def _rope_type(section: Config) -> str:
+def rope_type_of(section: Mapping[str, Any]) -> str:
+    """Return the kind of scaling in a RoPE section, which older configs name by `type`."""
     return str(section.get("rope_type", section.get("type", "default")))

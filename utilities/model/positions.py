@@ -9,6 +9,7 @@ import torch
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from utilities.checkpoint.config import rope_type_of
 from utilities.kernels.interface import Rope
 from utilities.model.spec import unsupported
 
@@ -32,17 +33,13 @@ def rope_parameters(config: Any) -> Mapping[str, Any]:
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
 
 
-def _rope_type(parameters: Mapping[str, Any]) -> str:
-    return str(parameters.get("rope_type", parameters.get("type", "default")))
-
-
 def rope_from_config(config: Any, head_dim: int, allow_partial: bool = False) -> Rope:
     """Return the RoPE that a transformers config describes.
 
     `allow_partial` is for the families whose RoPE may leave the end of each head alone.
     """
     parameters = rope_parameters(config)
-    rope_type = _rope_type(parameters)
+    rope_type = rope_type_of(parameters)
     if rope_type not in ROPE_TYPES:
         raise unsupported("rope_type", rope_type, f"it has {', '.join(ROPE_TYPES)}")
     rotated_share = parameters.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None)) or 1
@@ -82,9 +79,9 @@ def rope_stretch(config: Any) -> float:
     tell users to add a YaRN section and leave it as it was.
     """
     parameters = rope_parameters(config)
-    if _rope_type(parameters) == "linear":
+    if rope_type_of(parameters) == "linear":
         return float(parameters["factor"])
-    if _rope_type(parameters) == "yarn":
+    if rope_type_of(parameters) == "yarn":
         max_positions = config.max_position_embeddings
         original = parameters.get("original_max_position_embeddings") or max_positions
         return max(float(original * (parameters.get("factor") or 1) / max_positions), 1.0)

@@ -38,7 +38,7 @@ class StoredWeights:
         self._checkpoint = checkpoint
         self._shapes = tensor_shapes(spec)
         self._position_table = f"{spec.names.positions}.weight"
-        self._refuse_unused_tensors(tied_head=f"{spec.names.head}.weight")
+        self._check_unused_tensors(tied_head=f"{spec.names.head}.weight")
         self.dtype = self.read(f"{spec.names.embedding}.weight").dtype
 
     def check(self) -> None:
@@ -57,7 +57,7 @@ class StoredWeights:
             raise LoadError(f"{name} is {tensor.dtype}. Only fp32, fp16 and bf16 checkpoints are supported")
         return tensor
 
-    def _refuse_unused_tensors(self, tied_head: str) -> None:
+    def _check_unused_tensors(self, tied_head: str) -> None:
         """Raise for a layer that the spec does not use, other than a copy of a tied head. Warn of other tensors."""
         stored = set(filter(self._checkpoint.is_served, self._checkpoint.tensor_names))
 

@@ -81,8 +81,9 @@ def generate_with_transformers(
     parameters = Parameters.parse({**model_kwargs, "stopping_criteria": stops})
     arguments = _generate_arguments(parameters)
     arguments.setdefault("pad_token_id", _pad_id(tokenizer))
-    # Always given, because the rows are handed out by it and the model's generation config may have another.
-    arguments["num_return_sequences"] = count = parameters.num_return_sequences
+    count = parameters.num_return_sequences
+    # Each prompt gets `count` rows below, so the model's generation config must not choose another number.
+    arguments["num_return_sequences"] = count
     prompt_ids = tokenizer(list(prompts))["input_ids"]
 
     texts: dict[int, list[str]] = {}
