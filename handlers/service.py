@@ -39,6 +39,7 @@ from utilities.kernels.batch import PAGE_TOKENS
 from utilities.lmi_formatters import choose_encoder, formatters_for, take_adapter
 from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.model.loading import weight_type
+from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec, unsupported
 from utilities.model.weights import match_stored_names
 from utilities.model_source import checkpoint_folder
@@ -51,8 +52,6 @@ from utilities.output_formatting import (
     UpdateEncoder,
     refuse,
 )
-from utilities.quantization import find_weight_format
-from utilities.quantization.formats import WeightFormat
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
 from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate, configured_template
@@ -83,7 +82,6 @@ class TextGenerationService(ABC):
     settings: Settings
     formatters: Hooks
     spec: DecoderSpec | None = None  # stays None if transformers runs the model
-    weight_format: WeightFormat | None = None  # None for floating point
     backend: Backend | TransformersModel
     vocabulary: Vocabulary
     adapters: Adapters
@@ -132,7 +130,7 @@ class TextGenerationService(ABC):
             self.settings.model,
             time.monotonic() - started,
             self.backend.description,
-            weight_type(self.backend.dtype, self.weight_format),
+            weight_type(self.spec, self.backend.dtype),
             self.engine.capacity.context,
             self.engine.capacity.pages * PAGE_TOKENS,
         )
@@ -276,7 +274,7 @@ class TextGenerationService(ABC):
             spec = self._checked_spec(checkpoint)
             if settings.places_layers:
                 raise UnsupportedError("option.device_map, max_memory and offload_folder work only with transformers")
-            return spec
+            return apply_recipe(spec, settings.quantize)
         except UnsupportedError as reason:
             self._check_fallback(checkpoint, settings, reason)
             return reason
@@ -310,7 +308,6 @@ class TextGenerationService(ABC):
             logger.warning("Using transformers, which is slower: %s. docs/models.md lists what is tuned.", choice)
             return load_with_transformers(self.settings, checkpoint)
         self.spec = choice
-        self.weight_format = find_weight_format(self.settings.quantize)
         if resolve_degree(self.settings) > 1:
             return load_across_ranks(self.settings, checkpoint, choice)
         return load_decoder(self.settings, choice, open_weights(self.settings, checkpoint, choice))

@@ -35,7 +35,7 @@ DJL_KEYS = frozenset(
     """.split()
 )
 DEGREE_VARIABLE = "TENSOR_PARALLEL_DEGREE"  # LMI's, for when option.tensor_parallel_degree is not set
-QUANTIZE_VALUES = ("int8",)  # the names of WEIGHT_FORMATS, which cannot be imported without torch
+QUANTIZE_VALUES = ("int8", "int4")  # the names of RECIPES, which cannot be imported without torch
 # vLLM's values of `load_format` that read the usual files, by whether those must be safetensors.
 SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "runai_streamer")
 OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.peers import installation
 from benchmarks.peers.results import Peaks
 from handlers.bench.workloads import Job, Timing, Workload
-from utilities.quantization.int8 import INT8
+from utilities.quantization.formats import INT8
 
 
 @dataclass(frozen=True)

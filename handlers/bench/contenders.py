@@ -36,10 +36,10 @@ class EngineContender:
         backend = service.backend
         if service.spec is None:
             raise LoadError("This model runs on transformers itself, so there is nothing to compare")
-        self.description = f"{backend.description}, {weight_type(backend.dtype, service.weight_format)} weights"
-        self.weight_bytes = weight_bytes(service.spec, backend.dtype, service.weight_format)
+        self.description = f"{backend.description}, {weight_type(service.spec, backend.dtype)} weights"
+        self.weight_bytes = weight_bytes(service.spec, backend.dtype)
         # An embedding that is not also the head is only looked up, so a decode step does not read it.
-        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.dtype, service.weight_format)
+        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.dtype)
         self.context = service.engine.capacity.context
         self.vocab_size = service.vocabulary.size
         self.device = str(backend.device)

@@ -23,10 +23,10 @@ from utilities.machine import available_memory, usable_cores
 from utilities.model.backend_selection import select_backend, wheel_folders
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
+from utilities.model.recipes import apply_recipe
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
 from utilities.model_source import checkpoint_folder
-from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 PACKAGES = ("djl-llm-handlers", "torch", "transformers", "triton", "flash-attn")
@@ -68,7 +68,7 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
         if settings.model_id:
             _diagnose_model(properties, settings, report)
         else:
-            _diagnose_backend(settings, ORDINARY_MODEL, torch.float16, report)
+            _diagnose_backend(settings, apply_recipe(ORDINARY_MODEL, settings.quantize), torch.float16, report)
     except LoadError as error:
         report["problems"] = [str(error)]
     return report
@@ -106,19 +106,18 @@ def _diagnose_backend(
 
 def _diagnose_memory(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[str, Any]) -> None:
     """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
-    weight_format = find_weight_format(settings.quantize)
     memory = Memory.of(backend.device)
-    weights = weight_bytes(spec, backend.dtype, weight_format)
+    weights = weight_bytes(spec, backend.dtype)
     token_bytes = backend.page_bytes(spec.cached_layers, spec.head_shape) // PAGE_TOKENS
     report["model"] = {
-        "dtype": weight_type(backend.dtype, weight_format),
+        "dtype": weight_type(spec, backend.dtype),
         "weight_bytes": weights,
         "free_bytes": memory.free,
         "kv_bytes_per_token": token_bytes,
         "fits": False,
     }
     if weights > memory.free:
-        raise LoadError(f"The weights do not fit. {weights_remedy(spec, backend.dtype, weight_format)}")
+        raise LoadError(f"The weights do not fit. {weights_remedy(spec, backend.dtype)}")
     capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory(memory.free - weights, memory.total))
     report["model"] |= {
         "fits": True,

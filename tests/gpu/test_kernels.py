@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support import operations
+from tests.support.weight_formats import KINDS
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.interface import Attention, Routing
@@ -17,10 +19,6 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 HAS_BF16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 DTYPES = st.sampled_from([dtype for dtype in TOLERANCES if dtype != torch.bfloat16 or HAS_BF16])
 UNUSED = Attention(1, 1, 16, 1.0)
-INT8_WITH_EVERYTHING = {
-    "activation": "silu",
-    **dict.fromkeys(["bias", "gate", "residual", "clip", "soft_cap", "int8"], True),
-}
 NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 
 
@@ -31,10 +29,18 @@ NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
     dtype=DTYPES,
     options=operations.LINEAR_OPTIONS,
 )
-@example(rows=70, outputs=70, dtype=torch.float16, options=INT8_WITH_EVERYTHING)
+@example(rows=70, outputs=70, dtype=torch.float16, options=operations.WITH_EVERYTHING | {"quantized": "int8"})
 def test_linear_with_its_activation(gpu, rows, outputs, dtype, options):
     backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
-    operations.check_linear(backend, rows, 300 if options["int8"] else 40, outputs, options, 3 * TOLERANCES[dtype])
+    operations.check_linear(backend, rows, 300 if options["quantized"] else 40, outputs, options, 3 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_weight_format(gpu, kind):
+    backend = TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False)
+    options = operations.WITH_EVERYTHING | {"quantized": kind}
+    operations.check_linear(backend, rows=2, inputs=300, outputs=10, options=options, tolerance=3e-4)
+    operations.check_embedding(backend, kind, tolerance=1e-6)
 
 
 @settings(max_examples=8)
@@ -42,12 +48,12 @@ def test_linear_with_its_activation(gpu, rows, outputs, dtype, options):
     rows=st.integers(1, 5) | st.just(70),
     routing=st.builds(Routing, st.integers(3, 5), st.integers(1, 3), st.booleans()),
     dtype=DTYPES,
-    int8=st.booleans(),
+    quantized=operations.QUANTIZED,
 )
-@example(rows=70, routing=Routing(3, 2), dtype=torch.float16, int8=True)
-def test_experts(gpu, rows, routing, dtype, int8):
+@example(rows=70, routing=Routing(3, 2), dtype=torch.float16, quantized="Q4_K")
+def test_experts(gpu, rows, routing, dtype, quantized):
     backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
-    operations.check_experts(backend, rows, 70, 40, routing, int8, 3 * TOLERANCES[dtype])
+    operations.check_experts(backend, rows, 70, 40, routing, quantized, 3 * TOLERANCES[dtype])
 
 
 @settings(max_examples=15)

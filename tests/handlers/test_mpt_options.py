@@ -16,8 +16,8 @@ from tests.support.driving import divergence_from, in_transformers, load, random
 from tests.support.foundry import FoundryError
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
-from utilities.quantization.formats import Projection
-from utilities.quantization.int8 import INT8
+from utilities.quantization.formats import INT8
+from utilities.quantization.rounding import quantize
 
 TOLERANCE = 1e-4  # in the log-probability of any token
 PROMPTS = [random_prompt(length, seed=length) for length in (45, 2)]
@@ -450,7 +450,7 @@ def test_every_kind_of_layer_in_int8(foundry, tmp_path, any_backend):
     weights = load_file(folder / "model.safetensors")
     for name, tensor in weights.items():
         if tensor.ndim == 2:
-            weights[name] = INT8.quantize(Projection(tensor), tensor.device).dense_weight(torch.float32).contiguous()
+            weights[name] = quantize(tensor, INT8, tensor.device).dequantize().contiguous()
     write(folder, saved_config(folder), weights)
     service = load(folder, quantize="int8", **LIMITS, **any_backend)
     assert divergence_from(foundry.oracle(folder), service, PROMPTS, NEW_TOKENS) < 1e-6

@@ -20,14 +20,15 @@ from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.model.loading import assemble_decoder
 from utilities.model.parameters import tensor_shapes
+from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames
-from utilities.quantization.int8 import INT8
 
 POINTERS = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.int8: "*i8",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
@@ -60,7 +61,7 @@ def mixture(spec, experts, top_k):
 class Model(NamedTuple):
     spec: DecoderSpec
     dtype: torch.dtype
-    weight_format: object = None
+    quantize: str | None = None
 
 
 MODELS = [
@@ -71,8 +72,8 @@ MODELS = [
     ),  # replit's heads
     Model(mixture(llama(32, 8, 128, 14336), experts=8, top_k=2), torch.bfloat16),  # Mixtral, with Llama 3's attention
     Model(llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
-    Model(llama(9, 3, 64, 1536), torch.bfloat16, INT8),  # SmolLM2-135M
-    Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, INT8),  # Granite's experts
+    Model(llama(9, 3, 64, 1536), torch.bfloat16, "int8"),  # SmolLM2-135M
+    Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, "int4"),  # Granite's experts
     Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
     Model(llama(16, 8, 256, 14336, activation="gelu_tanh", soft_cap=50.0), torch.bfloat16),  # Gemma 2
 ]
@@ -96,10 +97,10 @@ def launches(capability):
         recorded[source.hash(), str(options)] = source, options
 
     triton.JITFunction.run = record
-    for spec, dtype, weight_format in MODELS:
+    for spec, dtype, quantize in MODELS:
         gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
         backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.head_shape)
-        loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), spec, backend, weight_format)
+        loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), apply_recipe(spec, quantize), backend)
         cache = backend.new_cache(spec.cached_layers, spec.head_shape, 8)
         step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8))
         step(

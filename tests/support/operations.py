@@ -8,20 +8,23 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
+from tests.support.weight_formats import KINDS, exactly_roundable, random_weight
 from utilities.engine.kv_cache import pages_for
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Attention, ExpertWeights, Norm, Rope, TemperatureTuning
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.model.positions import alibi_slopes
 from utilities.quantization.formats import Projection
-from utilities.quantization.int8 import INT8
 
+QUANTIZED = st.none() | st.sampled_from(KINDS)
 LINEAR_OPTIONS = st.fixed_dictionaries(
     {
         "activation": st.sampled_from(list(ACTIVATIONS)),
-        **dict.fromkeys(["bias", "gate", "residual", "clip", "soft_cap", "int8"], st.booleans()),
+        **dict.fromkeys(["bias", "gate", "residual", "clip", "soft_cap"], st.booleans()),
+        "quantized": QUANTIZED,
     }
 )
+WITH_EVERYTHING = {"activation": "silu", **dict.fromkeys(["bias", "gate", "residual", "clip", "soft_cap"], True)}
 
 
 def compare(run, backend, tolerance):
@@ -49,11 +52,11 @@ def check_linear(backend, rows, inputs, outputs, options, tolerance):
         for _ in range(3)
     )
 
-    if options["int8"]:
-        main, gate = (INT8.quantize(each, backend.device) for each in (main, gate))
-        # The C++ kernels scale a row's peak to 32767 = 217 * 151 and round, which loses nothing of these.
-        x = (x * 64).round().clamp(-217, 217) / 64
-        x[range(rows), torch.randint(inputs, [rows])] = -217 / 64
+    if kind := options["quantized"]:
+        main, gate = (
+            replace(each, weight=random_weight(kind, outputs, inputs, backend.device)) for each in (main, gate)
+        )
+        x = exactly_roundable(x, main.weight)
 
     def run(backend):
         matrix, skip_matrix = backend.load_matrix(main, gate if options["gate"] else None), backend.load_matrix(skip)
@@ -69,7 +72,15 @@ def check_linear(backend, rows, inputs, outputs, options, tolerance):
     compare(run, backend, tolerance)
 
 
-def check_experts(backend, rows, hidden, mlp_size, routing, int8, tolerance):
+def check_embedding(backend, kind, tolerance):
+    torch.manual_seed(0)
+    table = random_weight(kind, 40, 300, backend.device)
+    if table.input_order is None and table.input_scales is None:  # no format has them for a table
+        rows = apply(backend, table, lambda ops, x: x)
+        torch.testing.assert_close(rows.float(), table.dequantize(), atol=tolerance, rtol=tolerance)
+
+
+def check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance):
     """The router's logits are each row's first columns. They are far apart, so rounding cannot change a choice."""
     torch.manual_seed(0)
     x = torch.randn(rows, hidden)
@@ -77,8 +88,9 @@ def check_experts(backend, rows, hidden, mlp_size, routing, int8, tolerance):
     router = Projection(torch.eye(routing.experts, hidden))
 
     def matrix(outputs, inputs):
-        projection = Projection(torch.randn(outputs, inputs) / inputs**0.5)
-        return INT8.quantize(projection, backend.device) if int8 else projection
+        if quantized:
+            return Projection(random_weight(quantized, outputs, inputs, backend.device))
+        return Projection(torch.randn(outputs, inputs) / inputs**0.5)
 
     shapes = [(mlp_size, hidden), (mlp_size, hidden), (hidden, mlp_size)]
     experts = [ExpertWeights(*(matrix(*shape) for shape in shapes)) for _ in range(routing.experts)]

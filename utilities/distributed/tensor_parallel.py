@@ -30,7 +30,6 @@ from utilities.errors import LoadError
 from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec
-from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ def load_leader(
     If it succeeds, the callbacks of `cleanup` move to the result's `close`.
     """
     rank = load_rank(group, settings, checkpoint, spec)
-    _log_shard_sizes(settings, spec, group.info.size, rank.backend.dtype)
+    _log_shard_sizes(spec, group.info.size, rank.backend.dtype)
     leader = Leader(rank, describe_failure)
     on_close = cleanup.pop_all()
     on_close.callback(leader.close)
@@ -196,8 +195,7 @@ def _find_failed_child(children: Sequence[ChildProcess], timeout: float = 0) -> 
     return f"Tensor-parallel rank {children.index(culprit) + 1} {culprit.describe_exit()}"
 
 
-def _log_shard_sizes(settings: Settings, spec: DecoderSpec, degree: int, dtype: torch.dtype) -> None:
-    weight_format = find_weight_format(settings.quantize)
-    sizes = [weight_bytes(Shard(spec, rank, degree).spec, dtype, weight_format) for rank in range(degree)]
+def _log_shard_sizes(spec: DecoderSpec, degree: int, dtype: torch.dtype) -> None:
+    sizes = [weight_bytes(Shard(spec, rank, degree).spec, dtype) for rank in range(degree)]
     megabytes = ", ".join(f"{size / 1e6:.0f}" for size in sizes)
     logger.info("Tensor parallelism over %d ranks, which hold %s MB of weights", degree, megabytes)

@@ -31,8 +31,6 @@ from utilities.model.parameters import weight_bytes
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
 from utilities.model.weights import RandomWeights, StoredWeights, Weights
-from utilities.quantization import find_weight_format
-from utilities.quantization.formats import WeightFormat
 from utilities.settings import Settings
 
 if TYPE_CHECKING:
@@ -90,9 +88,8 @@ def load_onto_backend(
     """Select a back end, and copy the weights into its memory."""
     with _explain_out_of_memory("checking the back end. Stop what else is using the card, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
-    weight_format = find_weight_format(settings.quantize)
-    with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype, weight_format)}"):
-        return backend, assemble_decoder(weights, spec, backend, weight_format, group)
+    with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
+        return backend, assemble_decoder(weights, spec, backend, group)
 
 
 def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> Step:
@@ -144,14 +141,16 @@ def load_adapter(spec: DecoderSpec, upload: Callable[[dict[str, LoraDelta]], Ada
         return LoadedAdapter(upload(deltas), hash_deltas(deltas))
 
 
-def weights_remedy(spec: DecoderSpec, dtype: torch.dtype, weight_format: WeightFormat | None) -> str:
+def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:
     """Return the advice for weights that do not fit in memory."""
-    if dtype == torch.float32 and weight_format is None:
+    if dtype == torch.float32 and spec.quantization is None:
         remedy = "Lower option.dtype to fp16 or bf16"
+    elif spec.quantization is None:
+        remedy = "Set option.quantize, raise option.tensor_parallel_degree, or set option.device_map=auto"
     else:
         remedy = "Raise option.tensor_parallel_degree, or set option.device_map=auto"
-    gigabytes = weight_bytes(spec, dtype, weight_format) / 1e9
-    return f"They take {gigabytes:.1f} GB in {weight_type(dtype, weight_format)}. {remedy}"
+    gigabytes = weight_bytes(spec, dtype) / 1e9
+    return f"They take {gigabytes:.1f} GB in {weight_type(spec, dtype)}. {remedy}"
 
 
 def _refuse_adapter(folder: Path) -> LoadedAdapter:

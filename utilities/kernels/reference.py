@@ -30,7 +30,7 @@ from utilities.kernels.interface import (
     Routing,
     Step,
 )
-from utilities.quantization.formats import Projection
+from utilities.quantization.formats import Projection, QuantizedTensor, to_dense
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -71,9 +71,8 @@ class TensorStorage:
     def copy(self, projection: Projection) -> Projection:
         """Copy a layer to the device, so that it no longer depends on the checkpoint's mapped file."""
         bias = None if projection.bias is None else projection.bias.to(self.device, self.compute_dtype, copy=True)
-        if projection.scales is not None:  # quantizing has made a copy already
-            scales = projection.scales.to(self.device)
-            return Projection(projection.weight.to(self.device), bias, projection.format, scales)
+        if isinstance(projection.weight, QuantizedTensor):
+            return Projection(projection.weight.copy_to(self.device), bias)
         weight = projection.weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
         return Projection(weight, bias)
 
@@ -92,11 +91,11 @@ class TensorOperations:
         self._only_sampled = False  # whether `keep_sampled` has been called
 
     def embed(self, tokens: Any, positions: Any | None, scale: float = 1.0) -> Tensor:
-        x: Tensor = tokens.projection.select_outputs(self._token_ids).dense_weight(self._dtype)
+        x = to_dense(tokens.projection.weight[self._token_ids], self._dtype)
         if scale != 1:
             x = x * scale
         if positions is not None:
-            x = x + positions.projection.select_outputs(self._positions).dense_weight(self._dtype)
+            x = x + to_dense(positions.projection.weight[self._positions], self._dtype)
         return x
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
@@ -315,12 +314,13 @@ def _attend_with_soft_cap(
 
 def _multiply(x: Tensor, projection: Projection) -> Tensor:
     """Apply a linear layer. Weights of another type than `x` are converted a chunk at a time."""
-    outputs, inputs = projection.weight.shape
-    if projection.weight.dtype == x.dtype:
-        return functional.linear(x, projection.weight, projection.bias)
+    weight = projection.weight
+    if isinstance(weight, Tensor) and weight.dtype == x.dtype:
+        return functional.linear(x, weight, projection.bias)
+    outputs, inputs = weight.shape
     chunk_rows = max(1, CHUNK_ELEMENTS // inputs)
-    chunks = (projection.select_outputs(slice(first, first + chunk_rows)) for first in range(0, outputs, chunk_rows))
-    y = torch.cat([functional.linear(x, chunk.dense_weight(x.dtype)) for chunk in chunks], dim=-1)
+    chunks = (weight[first : first + chunk_rows] for first in range(0, outputs, chunk_rows))
+    y = torch.cat([functional.linear(x, to_dense(chunk, x.dtype)) for chunk in chunks], dim=-1)
     return y if projection.bias is None else y + projection.bias
 
 

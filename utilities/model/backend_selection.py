@@ -18,7 +18,6 @@ from utilities.kernels.interface import Backend, dtype_name
 from utilities.kernels.reference import TorchBackend
 from utilities.model.self_check import check_backend
 from utilities.model.spec import DecoderSpec
-from utilities.quantization import find_weight_format
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -101,7 +100,7 @@ def _create_backend(
 
     flash = load_flash_attention(gpu, dtype, spec.head_shape, wheel_folders(settings)) if name == "flash_attn" else None
     backend = TritonBackend(gpu, dtype, spec.head_shape, flash, use_graphs=not settings.enforce_eager)
-    check_backend(backend, spec, find_weight_format(settings.quantize))
+    check_backend(backend, spec)
     return backend
 
 

@@ -41,9 +41,10 @@ class Layer:
     """One layer's loaded parameters. model/parameters.py lists them under the same names."""
 
     spec: LayerSpec
-    qkv: Linear  # only the queries, in a layer that takes its keys and values from elsewhere
+    qkv: Linear  # only the queries, in a layer that has `keys` and `values` or shares an earlier layer's
     attention_output: Linear
-    kv: Linear | None = None  # in a layer with `kv_input_from`
+    keys: Linear | None = None  # these two where they cannot be fused with the queries
+    values: Linear | None = None
     mlp_up: Linear | None = None  # with its gate, if it has one
     mlp_down: Linear | None = None
     experts: ExpertMatrices | None = None  # instead of the MLP
@@ -120,9 +121,10 @@ class Decoder:
         projected = layer.qkv(ops, x, clip=spec.clip_qkv)
         if layer.spec.kv_cache_from is not None:
             queries, keys, values = projected, None, None
-        elif layer.kv:
-            kv = layer.kv(ops, _norm_if_any(ops, kv_input, layer.attention_norm), clip=spec.clip_qkv)
-            queries, keys, values = projected, *ops.split(kv, spec.qkv_widths[1:])
+        elif layer.keys and layer.values:
+            x = x if kv_input is None else _norm_if_any(ops, kv_input, layer.attention_norm)
+            queries = projected
+            keys, values = layer.keys(ops, x, clip=spec.clip_qkv), layer.values(ops, x, clip=spec.clip_qkv)
         else:
             queries, keys, values = ops.split(projected, spec.qkv_widths)
         if layer.query_norm:

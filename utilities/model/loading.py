@@ -27,7 +27,8 @@ from utilities.model.parameters import (
 )
 from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import Weights
-from utilities.quantization.formats import Projection, WeightFormat
+from utilities.quantization.formats import Projection, QuantizedTensor, Weight, to_dense
+from utilities.quantization.rounding import quantize
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +36,10 @@ FP16 = torch.finfo(torch.float16)
 
 
 def assemble_decoder(
-    weights: Weights,
-    spec: DecoderSpec,
-    backend: Backend,
-    weight_format: WeightFormat | None = None,
-    group: TensorParallelGroup | None = None,
+    weights: Weights, spec: DecoderSpec, backend: Backend, group: TensorParallelGroup | None = None
 ) -> Decoder:
-    """Load every parameter of `spec` into the back end, quantizing the matrices if there is a `weight_format`."""
-    loader = _Loader(weights, spec, backend, weight_format)
+    """Load every parameter of `spec` into the back end, rounding those that it quantizes and the source does not."""
+    loader = _Loader(weights, spec, backend)
     # The embedding and the head are the largest tensors, so they load first, while little else is in memory.
     outside_layers = loader.load(model_parameters(spec))
     outside_layers.setdefault("head", outside_layers["embedding"])
@@ -54,9 +51,9 @@ def assemble_decoder(
     return Decoder(spec=on_device, layers=layers, group=group, **outside_layers)
 
 
-def weight_type(dtype: torch.dtype, weight_format: WeightFormat | None) -> str:
+def weight_type(spec: DecoderSpec | None, dtype: torch.dtype) -> str:
     """Return what logs and reports call the weights' type, such as `bfloat16` or `int8`."""
-    return weight_format.name if weight_format else dtype_name(dtype)
+    return spec.quantization.name if spec and spec.quantization else dtype_name(dtype)
 
 
 def _move_to_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
@@ -80,13 +77,10 @@ def _move_to_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
 class _Loader:
     """Reads parameters from a source of weights, and puts them in the form that the decoder holds."""
 
-    def __init__(
-        self, weights: Weights, spec: DecoderSpec, backend: Backend, weight_format: WeightFormat | None
-    ) -> None:
+    def __init__(self, weights: Weights, spec: DecoderSpec, backend: Backend) -> None:
         self._weights = weights
         self._spec = spec
         self._backend = backend
-        self._weight_format = weight_format
         self._kv_weights = {
             module.weight for module in all_modules(spec) if module.outputs in (Axis.KEYS, Axis.FUSED_QKV)
         }
@@ -100,16 +94,16 @@ class _Loader:
             case NormParameter():
                 return self._load_norm(parameter)
             case MatrixParameter():
-                matrix, gate = self._read_matrix(parameter, self._read_tensor)
+                matrix, gate = parameter.fuse(partial(self._read_module, self._read_tensor))
                 return Linear(self._backend.load_matrix(matrix, gate), parameter.lora_slot)
             case ExpertsParameter():
-                # The router is never quantized: it is tiny, and its rounding would change which experts run.
-                router = _read_module(self._read_tensor, parameter.router)
+                router = self._read_module(self._read_tensor, parameter.router)
+                router = replace(router, weight=to_dense(router.weight, torch.float32))
                 return self._backend.load_experts(router, self._read_experts(parameter))
 
     def _load_norm(self, parameter: NormParameter) -> Norm:
         def load_vector(name: str) -> torch.Tensor:
-            return self._weights.read(name).to(self._backend.device, torch.float32, copy=True)
+            return to_dense(self._weights.read(name), torch.float32).to(self._backend.device, copy=True)
 
         module = parameter.module
         weight = load_vector(module.weight) + self._spec.layout.norm_offset
@@ -121,32 +115,31 @@ class _Loader:
     def _read_experts(self, parameter: ExpertsParameter) -> Iterator[ExpertWeights]:
         # A tensor that holds all the experts is read, and checked, only once.
         is_stacked = self._spec.experts and self._spec.experts.is_stacked
-        read_tensor = cache(self._read_tensor) if is_stacked else self._read_tensor
+        read = partial(self._read_module, cache(self._read_tensor) if is_stacked else self._read_tensor)
         for gated_up, down in parameter.experts:
-            up, gate = self._read_matrix(gated_up, read_tensor)
+            up, gate = gated_up.fuse(read)
             assert gate is not None
-            yield ExpertWeights(gate, up, self._read_matrix(down, read_tensor)[0])
+            yield ExpertWeights(gate, up, down.fuse(read)[0])
 
-    def _read_matrix(
-        self, parameter: MatrixParameter, read_tensor: Callable[[str], torch.Tensor]
-    ) -> tuple[Projection, Projection | None]:
-        """Return the matrix and its gate, fused and in the weight format."""
-        matrix, gate = parameter.fuse(partial(_read_module, read_tensor))
-        return self._quantize(matrix), self._quantize(gate) if gate else None
+    def _read_module(self, read_tensor: Callable[[str], Weight], module: Module) -> Projection:
+        """Return one module's weights as [outputs, inputs], in the format that the spec gives them."""
+        weight = read_tensor(module.weight)
+        if module.expert is not None:
+            weight = weight[module.expert]
+        if not isinstance(weight, QuantizedTensor):
+            weight = weight.T if module.transposed else weight
+            if weight_format := self._spec.format_of(module.weight):
+                weight = quantize(weight, weight_format, self._backend.device)
+        return Projection(weight, to_dense(read_tensor(module.bias), torch.float32) if module.bias else None)
 
-    def _quantize(self, projection: Projection) -> Projection:
-        if self._weight_format is None:
-            return projection
-        return self._weight_format.quantize(projection, self._backend.device)
-
-    def _read_tensor(self, name: str) -> torch.Tensor:
+    def _read_tensor(self, name: str) -> Weight:
         """Read a tensor, and check that its values are within the range of the types that will hold them."""
         tensor = self._weights.read(name)
-        if tensor.dtype == torch.float16 or not self._passes_through_fp16(name):
+        if isinstance(tensor, QuantizedTensor) or tensor.dtype == torch.float16 or not self._passes_through_fp16(name):
             return tensor
-        peak = _peak(tensor)
-        if peak > FP16.max and (self._backend.dtype == torch.float16 or self._weight_format):
-            remedy = "Remove option.quantize" if self._weight_format else "Set option.dtype to bf16 or fp32"
+        peak, is_rounded = _peak(tensor), self._spec.format_of(name) is not None
+        if peak > FP16.max and (self._backend.dtype == torch.float16 or is_rounded):
+            remedy = "Remove option.quantize" if is_rounded else "Set option.dtype to bf16 or fp32"
             raise LoadError(f"{name} has values too large for fp16. {remedy}")
         if tensor.ndim > 1:
             self._warn_if_too_small(name, peak)
@@ -164,7 +157,7 @@ class _Loader:
 
     def _passes_through_fp16(self, name: str) -> bool:
         """Whether fp16 will hold this tensor, or its quantization scales, or the keys and values that it computes."""
-        if self._backend.dtype == torch.float16 or self._weight_format:
+        if self._backend.dtype == torch.float16 or self._spec.format_of(name):
             return True
         return self._backend.cache_dtype == torch.float16 and name in self._kv_weights
 
@@ -175,10 +168,3 @@ def _peak(tensor: torch.Tensor) -> float:
         return 0.0
     lowest, highest = tensor.aminmax()
     return max(-float(lowest), float(highest))
-
-
-def _read_module(read_tensor: Callable[[str], torch.Tensor], module: Module) -> Projection:
-    weight = read_tensor(module.weight)
-    if module.expert is not None:
-        weight = weight[module.expert]
-    return Projection(weight.T if module.transposed else weight, read_tensor(module.bias) if module.bias else None)

@@ -17,7 +17,8 @@ from einops import rearrange
 from torch import Tensor
 
 from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, NormSpec
-from utilities.quantization.formats import Projection, WeightFormat
+from utilities.quantization.formats import Projection
+from utilities.quantization.rounding import make_alike
 
 
 class Axis(Enum):
@@ -84,13 +85,15 @@ class MatrixParameter:
 
     def fuse(self, read: Callable[[Module], Projection]) -> tuple[Projection, Projection | None]:
         """Arrange the modules that `read` returns as the decoder's matrix and its gate."""
-        matrix = Projection.stack([read(part) for part in self.parts])
+        modules = make_alike([read(module) for module in self.modules])
+        gate, parts = (modules[0], modules[1:]) if self.gate else (None, modules)
+        matrix = Projection.stack(parts)
         if self.parts[0].outputs in (Axis.FUSED_GATE_UP, Axis.EXPERT_FUSED_GATE_UP):
             half = len(matrix.weight) // 2
             return matrix.select_outputs(slice(half, None)), matrix.select_outputs(slice(half))
         if self.row_order is not None:
             matrix = matrix.select_outputs(self.row_order)
-        return matrix, read(self.gate) if self.gate else None
+        return matrix, gate
 
 
 @dataclass(frozen=True)
@@ -154,8 +157,8 @@ def _layer_table(spec: DecoderSpec, index: int) -> ParameterTable:
         table["qkv"] = MatrixParameter(
             [linear(names.lone_query or names.qkv[0], Axis.QUERIES, Axis.HIDDEN, spec.qkv_bias)]
         )
-    elif layer.kv_input_from is not None:
-        table["qkv"], table["kv"] = MatrixParameter(qkv[:1]), MatrixParameter(qkv[1:])
+    elif layer.kv_input_from is not None or len({spec.format_of(module.weight) for module in qkv}) > 1:
+        table |= _separate_qkv(qkv, spec, layer)
     else:
         table["qkv"] = MatrixParameter(qkv, row_order=_qkv_row_order(spec, layer))
     attention_output = linear(names.attention_output, Axis.HIDDEN, Axis.QUERIES, spec.attention_output_bias)
@@ -180,6 +183,16 @@ def _layer_table(spec: DecoderSpec, index: int) -> ParameterTable:
     if layer.kv_cache_from is None:
         norms.append(("key_norm", key_norm, Axis.ONE_HEAD if spec.qk_norm_per_head else Axis.KEYS))
     return table | {field: _norm(spec, name.format(index), axis) for field, name, axis in norms if name}
+
+
+def _separate_qkv(modules: Sequence[Module], spec: DecoderSpec, layer: LayerSpec) -> ParameterTable:
+    """Return a matrix each for the queries, the keys and the values, which differ in their input or their format."""
+    row_order = _qkv_row_order(spec, layer)
+    orders = [None] * 3 if row_order is None else [rows - rows.min() for rows in row_order.split(spec.qkv_widths)]
+    return {
+        field: MatrixParameter([module], row_order=order)
+        for field, module, order in zip(("qkv", "keys", "values"), modules, orders, strict=True)
+    }
 
 
 def _experts(spec: ExpertsSpec, layer_index: int) -> ExpertsParameter:
@@ -263,7 +276,11 @@ def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
     }
 
 
-def weight_bytes(spec: DecoderSpec, dtype: torch.dtype, weight_format: WeightFormat | None = None) -> int:
-    """Estimate the memory that the weights take, in `weight_format` if they are quantized and in `dtype` if not."""
-    weights = sum(math.prod(shape) for shape in tensor_shapes(spec).values())
-    return round(weights * (weight_format.bytes_per_weight if weight_format else dtype.itemsize))
+def weight_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
+    """Estimate the memory that the weights take, with those that are not quantized in `dtype`."""
+
+    def bytes_per_weight(name: str) -> float:
+        weight_format = spec.format_of(name)
+        return weight_format.bytes_per_weight if weight_format else dtype.itemsize
+
+    return round(sum(math.prod(shape) * bytes_per_weight(name) for name, shape in tensor_shapes(spec).items()))

@@ -12,10 +12,10 @@ from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
 from utilities.model.loading import assemble_decoder
-from utilities.model.parameters import adaptable_matrices
+from utilities.model.parameters import adaptable_matrices, axis_sizes
 from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import RandomWeights
-from utilities.quantization.formats import Projection, WeightFormat
+from utilities.quantization.formats import Projection
 
 VOCAB_SIZE = 128
 MLP_SIZE = 256
@@ -31,12 +31,12 @@ ALLOWED_ERROR_RATIO = 4
 ERROR_FLOOR = 1e-3
 
 
-def check_backend(backend: Backend, spec: DecoderSpec, weight_format: WeightFormat | None) -> None:
+def check_backend(backend: Backend, spec: DecoderSpec) -> None:
     """Raise `UnavailableError` if the back end's logits are wrong.
 
     The error against fp32 may be at most `ALLOWED_ERROR_RATIO` times torch's in the same dtype, plus `ERROR_FLOOR`.
     """
-    compute_logits = partial(_compute_logits, spec=_shrink(spec), weight_format=weight_format)
+    compute_logits = partial(_compute_logits, spec=_shrink(spec))
     exact = compute_logits(TorchBackend(backend.device, backend.dtype, compute_dtype=torch.float32))
     in_torch = compute_logits(TorchBackend(backend.device, backend.dtype, compute_dtype=backend.dtype))
     allowed = ALLOWED_ERROR_RATIO * _relative_error(in_torch, exact) + ERROR_FLOOR
@@ -71,8 +71,8 @@ def _reuse_the_first_layer(layer: LayerSpec) -> LayerSpec:
     return layer
 
 
-def _compute_logits(backend: Backend, spec: DecoderSpec, weight_format: WeightFormat | None) -> torch.Tensor:
-    decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend, weight_format)
+def _compute_logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
+    decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend)
     cache = backend.new_cache(spec.cached_layers, spec.head_shape, LIMITS.pages)
     step = backend.compile(partial(decoder.forward, cache=cache), LIMITS)
     adapters = [None, None, backend.load_adapter(_random_adapter(spec))]
@@ -87,14 +87,16 @@ def _compute_logits(backend: Backend, spec: DecoderSpec, weight_format: WeightFo
 
 
 def _random_adapter(spec: DecoderSpec) -> list[LoraWeights | None]:
-    """Return an adapter that changes only the first layer's QKV."""
+    """Return an adapter that changes only the first matrix."""
     generator = torch.Generator().manual_seed(0)
 
     def random_projection(outputs: int, inputs: int) -> Projection:
         return Projection(torch.randn(outputs, inputs, generator=generator) * inputs**-0.5)
 
-    lora_slots: list[LoraWeights | None] = [None] * len(adaptable_matrices(spec))
-    lora_slots[0] = LoraWeights(random_projection(8, spec.hidden_size), random_projection(sum(spec.qkv_widths), 8))
+    matrices = adaptable_matrices(spec)
+    outputs = sum(axis_sizes(spec)[module.outputs] for module in matrices[0].parts)
+    lora_slots: list[LoraWeights | None] = [None] * len(matrices)
+    lora_slots[0] = LoraWeights(random_projection(8, spec.hidden_size), random_projection(outputs, 8))
     return lora_slots
 
 

@@ -17,6 +17,8 @@ from utilities.kernels.interface import HeadShape
 from utilities.model.parameters import Axis, all_modules
 from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import Weights
+from utilities.quantization.formats import QuantizedTensor, Weight
+from utilities.quantization.grouping import select_inputs
 
 
 def split_range(count: int, index: int, parts: int) -> range:
@@ -77,6 +79,12 @@ class Shard:
                 tensor = tensor.movedim(dimension, 0)[self._indices[axis]].movedim(0, dimension)
         return tensor
 
+    def select_quantized(self, weight: QuantizedTensor, axes: tuple[Axis, ...]) -> QuantizedTensor:
+        """Do as `select` does for a quantized matrix, whose last axis is its inputs."""
+        selected = weight.map(lambda tensor: self.select(tensor, axes[:-1]))
+        inputs = self._indices.get(axes[-1])
+        return select_inputs(selected, inputs) if isinstance(inputs, slice) else selected
+
     def _shard_layer(self, layer: LayerSpec) -> LayerSpec:
         attention = replace(layer.attention, heads=len(self._heads.queries), kv_heads=len(self._heads.kv))
         if attention.slopes is not None:
@@ -109,14 +117,21 @@ class ShardedWeights:
         # Where a module's inputs are split, the ranks' outputs are summed, so only one of them may add the bias.
         self._summed_biases = {module.bias for module in modules if shard.is_split(module.inputs)}
 
-    def read(self, name: str) -> Tensor:
-        axes = self._axes[name]
-        tensor = self._shard.select(self._whole.read(name), axes)
+    def read(self, name: str) -> Weight:
+        axes, whole = self._axes[name], self._whole.read(name)
+        if isinstance(whole, QuantizedTensor):
+            part = self._shard.select_quantized(whole, axes)
+            return part.map(_add_zero_row) if axes[0] is Axis.VOCABULARY else part
+        tensor = self._shard.select(whole, axes)
         if axes[0] is Axis.VOCABULARY:
-            return torch.cat([tensor, torch.zeros_like(tensor[:1])])
+            return _add_zero_row(tensor)
         if name in self._summed_biases and self._shard.rank > 0:
             return torch.zeros_like(tensor)
         return tensor
+
+
+def _add_zero_row(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, torch.zeros_like(tensor[:1])])
 
 
 def _assign_heads(shape: HeadShape, rank: int, ranks: int) -> _RankHeads:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.interface import Activation, Attention, HeadShape, Rope, Routing
+from utilities.quantization.formats import WeightFormat
 
 # By the names that transformers' configs use.
 ACTIVATIONS: dict[str, Activation] = {
@@ -111,6 +112,14 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """Which of a model's matrices are quantized, whether by the checkpoint's maker or at load."""
+
+    name: str  # for logs and reports, such as `int4` or `AWQ`
+    formats: Mapping[str, WeightFormat]  # by the tensor's name. The others stay in floating point
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     """A model's architecture, in the terms of our decoder. Each family translates its config into one."""
 
@@ -139,6 +148,7 @@ class DecoderSpec:
     logit_soft_cap: float | None = None
     experts: ExpertsSpec | None = None
     layout: Layout = Layout()
+    quantization: Quantization | None = None  # loading sets it, and not the family
 
     def __post_init__(self) -> None:
         shapes = {(layer.attention.heads, layer.attention.kv_heads, layer.attention.head_dim) for layer in self.layers}
@@ -186,6 +196,10 @@ class DecoderSpec:
             return self.max_positions
         limits = [int(self.max_positions * layer.rope.stretch) for layer in self.layers if layer.rope]
         return min(limits, default=math.inf)
+
+    def format_of(self, tensor_name: str) -> WeightFormat | None:
+        """Return the format that this tensor is held in, or None for floating point."""
+        return self.quantization.formats.get(tensor_name) if self.quantization else None
 
     def with_experts(self, experts: ExpertsSpec, layers: Container[int] | None = None) -> DecoderSpec:
         """Return this spec with the experts in place of the MLP: in the layers with these indices, or in all."""

@@ -15,6 +15,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.model.parameters import tensor_shapes
 from utilities.model.spec import DecoderSpec, WeightNames
+from utilities.quantization.formats import Weight
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Weights(Protocol):
 
     dtype: torch.dtype
 
-    def read(self, name: str) -> torch.Tensor: ...
+    def read(self, name: str) -> Weight: ...
 
 
 class StoredWeights:

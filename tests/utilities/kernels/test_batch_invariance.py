@@ -42,7 +42,7 @@ def assert_same(backend, alone, together):
         *(("cpu", model, None) for model in MODELS),
         ("torch", "mistral", None),
         variation("torch", "mpt", None),
-        *(("cpu", model, "int8") for model in ("mistral", "granitemoe")),
+        *(("cpu", model, quantize) for model in ("mistral", "granitemoe") for quantize in ("int8", "int4")),
     ],
     indirect=["backend"],
 )

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import operations
+from tests.support.weight_formats import KINDS
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
 from utilities.kernels.interface import Routing
@@ -32,6 +33,14 @@ def test_linear(library, rows, inputs, outputs, dtype, options):
     operations.check_linear(CpuBackend(library, dtype, threads=2), rows, inputs, outputs, options, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_weight_format_with_one_row_and_with_many(library, kind):
+    backend, options = CpuBackend(library, torch.float32, threads=1), operations.WITH_EVERYTHING | {"quantized": kind}
+    for rows in (1, 11):
+        operations.check_linear(backend, rows, inputs=600, outputs=90, options=options, tolerance=1e-4)
+    operations.check_embedding(backend, kind, tolerance=1e-6)
+
+
 @settings(max_examples=30)
 @given(
     rows=st.just(1) | st.integers(1, 30) | st.just(400),
@@ -39,11 +48,12 @@ def test_linear(library, rows, inputs, outputs, dtype, options):
     mlp_size=st.integers(1, 100),
     routing=st.builds(Routing, st.integers(3, 9), st.integers(1, 3), st.booleans()),
     dtype=DTYPES,
-    int8=st.booleans(),
+    quantized=operations.QUANTIZED,
 )
-def test_experts(library, rows, hidden, mlp_size, routing, dtype, int8):
+def test_experts(library, rows, hidden, mlp_size, routing, dtype, quantized):
     backend = CpuBackend(library, dtype, threads=2)
-    operations.check_experts(backend, rows, hidden, mlp_size, routing, int8, tolerance=1e-3 if int8 else 1e-5)
+    tolerance = {None: 1e-5, "int8": 1e-3}.get(quantized, 8e-2)  # what the experts compute is rounded on the way
+    operations.check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

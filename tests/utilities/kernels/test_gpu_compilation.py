@@ -13,7 +13,7 @@ SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 @pytest.mark.parametrize("architecture", [86, *map(variation, (75, 80, 89, 90))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(architecture):
     triton = pytest.importorskip("triton", minversion="3.3", reason="describing a launch needs Triton 3.3")
-    from utilities.kernels.gpu import attention, experts, int8_linear, lora, rowwise
+    from utilities.kernels.gpu import attention, experts, lora, quantized_linear, rowwise
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(architecture)]
@@ -22,7 +22,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(architecture):
 
     defined = {
         name
-        for module in (attention, experts, int8_linear, lora, rowwise)
+        for module in (attention, experts, lora, quantized_linear, rowwise)
         for name, member in vars(module).items()
         if isinstance(member, triton.runtime.KernelInterface) and name.endswith("_kernel")
     }

@@ -9,8 +9,8 @@ from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, write_llama,
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
 from utilities.engine.kv_cache import pages_for
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
-from utilities.quantization.formats import Projection
-from utilities.quantization.int8 import INT8
+from utilities.quantization.formats import INT8
+from utilities.quantization.rounding import quantize
 
 PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
 TEXT = (  # the opening of Pride and Prejudice
@@ -27,7 +27,7 @@ def test_each_weight_is_within_half_a_step_of_its_own_group():
     weight = torch.randn(5, 80, generator=torch.Generator().manual_seed(0))
     weight[:, 32:64] *= 1000
     weight[0] = 0
-    error = (INT8.quantize(Projection(weight), weight.device).dense_weight(torch.float32) - weight).abs()
+    error = (quantize(weight, INT8, weight.device).dequantize() - weight).abs()
     for group, errors in zip(weight.split(32, dim=1), error.split(32, dim=1), strict=True):
         assert (errors.amax(1) <= group.abs().amax(1) / 127 * 0.501).all()
 
@@ -37,8 +37,7 @@ def round_the_checkpoint(folder):
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
         if tensor.ndim > 1:
-            rows = Projection(tensor.flatten(0, -2))  # stacked experts have three dimensions
-            tensors[name] = INT8.quantize(rows, tensor.device).dense_weight(torch.float32).reshape(tensor.shape)
+            tensors[name] = quantize(tensor, INT8, tensor.device).dequantize()
     save_file(
         {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
     )
@@ -58,7 +57,7 @@ def test_the_kernels_add_next_to_nothing_to_the_rounding_with_an_adapter_or_with
 def test_the_kernels_add_next_to_nothing_in_llamas_descendants(tmp_path, backend, family):
     folder = round_the_checkpoint(write_model(tmp_path, LLAMA_DESCENDANTS[family]))
     service = load(folder, dtype="fp32", quantize="int8", attention_backend=backend)
-    assert service.weight_format is INT8
+    assert set(service.spec.quantization.formats.values()) == {INT8}
     assert divergence_from(in_transformers(folder), service, PROMPTS, new_tokens=3) < 1e-6
 
 

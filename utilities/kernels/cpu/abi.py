@@ -19,7 +19,13 @@ Float = ctypes.c_float
 PANEL_WIDTH = 32
 GROUP_DEPTH = 32
 # The values of the enums, in order. Each element also has the torch type that it is stored in.
-ELEMENTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
+ELEMENTS = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int8": torch.int8,
+    "packed": torch.uint8,
+}
 ACTIVATIONS = get_args(Activation)
 
 
@@ -47,8 +53,20 @@ class Rows(ctypes.Structure):
     _fields_ = (("data", Pointer), *_fields(Index, "width stride only_sampled"))
 
 
+class BlockLayout(ctypes.Structure):
+    _fields_ = (
+        *_fields(Index, "zeros mins group_scales group_mins levels bytes bits group_depth block_depth"),
+        ("zero", Float),
+    )
+
+
 class Matrix(ctypes.Structure):
-    _fields_ = (*_fields(Pointer, "data bias"), *_fields(Index, "panels depth element gated"))
+    _fields_ = (
+        *_fields(Pointer, "data bias input_order input_scales"),
+        *_fields(Index, "panels depth element"),
+        ("layout", BlockLayout),
+        ("gated", Index),
+    )
 
 
 class LoraWeights(ctypes.Structure):

@@ -30,7 +30,7 @@ class InstructionSet(NamedTuple):
     """One build of the kernels, and the processors that can run it."""
 
     machine: str  # as `platform.machine()` spells it
-    torch_capabilities: tuple[str, ...]  # torch must report one of these
+    torch_capabilities: tuple[str, ...]  # torch must report one of these, if any are listed
     compiler_flags: list[str]
     cpuinfo_flag: str | None = None  # a feature that /proc/cpuinfo must list too, because torch does not report it
 
@@ -42,8 +42,10 @@ INSTRUCTION_SETS = {
     "AVX2": InstructionSet("x86_64", ("AVX2", "AVX512"), _AVX2),
     "AVX512": InstructionSet("x86_64", ("AVX512",), _AVX512),
     "AVX512-VNNI": InstructionSet("x86_64", ("AVX512",), [*_AVX512, "-mavx512vnni"], cpuinfo_flag="avx512_vnni"),
+    "NEON": InstructionSet("aarch64", (), ["-march=armv8-a"]),
+    "NEON-DOTPROD": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod"], cpuinfo_flag="asimddp"),
 }
-REQUIRED_PROCESSOR = "an x86-64 processor with AVX2"
+REQUIRED_PROCESSOR = "an x86-64 processor with AVX2, or a 64-bit Arm processor under Linux"
 
 
 class BuildError(RuntimeError):

@@ -13,7 +13,14 @@ from filelock import FileLock
 
 from utilities.errors import UnavailableError
 from utilities.kernels.cpu import abi
-from utilities.kernels.cpu.build import INSTRUCTION_SETS, REQUIRED_PROCESSOR, BuildError, build_library, library_name
+from utilities.kernels.cpu.build import (
+    INSTRUCTION_SETS,
+    REQUIRED_PROCESSOR,
+    BuildError,
+    build_library,
+    buildable_instruction_sets,
+    library_name,
+)
 from utilities.machine import cache_directory
 
 logger = logging.getLogger(__name__)
@@ -32,11 +39,13 @@ def usable_instruction_sets() -> list[str]:
     """Return the builds that this processor can run, fastest last. `ATEN_CPU_CAPABILITY` can lower the choice."""
     capability = torch.backends.cpu.get_cpu_capability()
     cpuinfo_flags = CPUINFO.read_text().split() if CPUINFO.is_file() else []
-    return [
-        name
-        for name, needs in INSTRUCTION_SETS.items()
-        if capability in needs.torch_capabilities and needs.cpuinfo_flag in (None, *cpuinfo_flags)
-    ]
+
+    def is_usable(name: str) -> bool:
+        needs = INSTRUCTION_SETS[name]
+        torch_agrees = not needs.torch_capabilities or capability in needs.torch_capabilities
+        return torch_agrees and needs.cpuinfo_flag in (None, *cpuinfo_flags)
+
+    return list(filter(is_usable, buildable_instruction_sets()))
 
 
 def load_library(instruction_set: str | None = None) -> Library:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from einops import rearrange
@@ -15,8 +15,7 @@ from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.abi import GROUP_DEPTH, PANEL_WIDTH
 from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
 from utilities.kernels.interface import ExpertWeights, LoraWeights
-from utilities.quantization.formats import Projection, WeightFormat
-from utilities.quantization.int8 import Int8Format, split_into_groups
+from utilities.quantization.formats import Projection, QuantizedTensor
 
 PAIRS_PER_GROUP = GROUP_DEPTH // 2
 
@@ -27,19 +26,35 @@ class PackedMatrix:
 
     panels: Tensor
     bias: Tensor | None  # fp32 [panels, 1, PANEL_WIDTH]
-    format: WeightFormat | None
     inputs: int
     outputs: int
     gated: bool
+    depth: int  # the inputs, and any padding
+    layout: abi.BlockLayout = field(default_factory=abi.BlockLayout)
+    input_order: Tensor | None = None
+    input_scales: Tensor | None = None
+
+    @property
+    def rounded_width(self) -> int:
+        """How many floats hold a row of inputs once it is rounded for this matrix, or 0 if it is not quantized."""
+        if self.panels.dtype == abi.ELEMENTS["int8"]:
+            return self.depth // 2 + 1  # int16, and then one scale
+        if self.panels.dtype == abi.ELEMENTS["packed"]:
+            groups = self.depth // int(self.layout.group_depth)
+            return self.depth // 4 + 2 * groups  # int8, and each group's scale and sum
+        return 0
 
     def native(self) -> abi.Matrix:
         """Describe the matrix to the kernels. The result is valid while this object lives."""
         return abi.Matrix(
             data=self.panels.data_ptr(),
-            bias=None if self.bias is None else self.bias.data_ptr(),
+            bias=_address(self.bias),
+            input_order=_address(self.input_order),
+            input_scales=_address(self.input_scales),
             panels=len(self.panels),
-            depth=self.inputs,
+            depth=self.depth,
             element=abi.element_number(self.panels.dtype),
+            layout=self.layout,
             gated=self.gated,
         )
 
@@ -79,37 +94,66 @@ def pack(projection: Projection, gate: Projection | None, dtype: torch.dtype, ar
     A gate shares each panel with the outputs that it gates, so that one pass over the panel yields their product.
     """
     parts = [projection] if gate is None else [gate, projection]
-    outputs, inputs = projection.weight.shape
+    weight = projection.weight
+    outputs, inputs = weight.shape
     width = PANEL_WIDTH // len(parts)
     count = math.ceil(outputs / width)
-    if projection.format is None:
+    layout = abi.BlockLayout()
+    if not isinstance(weight, QuantizedTensor):
         panels = arena.zeros((count, inputs, PANEL_WIDTH), dtype)
-        fill = _fill_floats
-    elif projection.format == Int8Format(GROUP_DEPTH):
-        groups = math.ceil(inputs / GROUP_DEPTH)
-        panels = arena.zeros((count, groups, PAIRS_PER_GROUP + 1, PANEL_WIDTH, 2), torch.int8)
-        fill = _fill_int8
+    elif weight.format.bits == 8:
+        panels = arena.zeros((count, weight.blocks, PAIRS_PER_GROUP + 1, PANEL_WIDTH, 2), abi.ELEMENTS["int8"])
     else:
-        raise NotImplementedError(f"The C++ back end has no kernel for {projection.format}")
+        layout = _block_layout(weight)
+        panels = arena.zeros((count, weight.blocks, layout.bytes), abi.ELEMENTS["packed"])
     bias = None if projection.bias is None else arena.zeros((count, 1, PANEL_WIDTH), torch.float32)
     for index, part in enumerate(parts):
         columns = slice(index * width, (index + 1) * width)
-        fill(panels, columns, part)
+        if not isinstance(part.weight, QuantizedTensor):
+            _transpose_into(panels[..., columns], part.weight)
+        elif part.weight.format.bits == 8:
+            _fill_int8(panels, columns, part.weight)
+        else:
+            _fill_blocks(panels, columns, part.weight)
         if bias is not None and part.bias is not None:
             _transpose_into(bias[..., columns], part.bias[:, None])
-    return PackedMatrix(panels, bias, projection.format, inputs, outputs, gated=gate is not None)
+    matrix = PackedMatrix(panels, bias, inputs, outputs, gated=gate is not None, depth=inputs)
+    if isinstance(weight, QuantizedTensor):
+        matrix = replace(matrix, depth=weight.depth, layout=layout)
+        return replace(matrix, input_order=weight.input_order, input_scales=weight.input_scales)
+    return matrix
 
 
-def _fill_floats(panels: Tensor, columns: slice, projection: Projection) -> None:
-    _transpose_into(panels[..., columns], projection.weight)
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
-def _fill_int8(panels: Tensor, columns: slice, projection: Projection) -> None:
+def _fill_int8(panels: Tensor, columns: slice, weight: QuantizedTensor) -> None:
     """Write each group's pairs of weights, and then its scale. Both are 16 bits wide, so both move as int16."""
-    assert projection.scales is not None
     words = panels.view(torch.int16)[..., columns, 0]
-    _transpose_into(words[:, :, :PAIRS_PER_GROUP], split_into_groups(projection.weight, GROUP_DEPTH).view(torch.int16))
-    _transpose_into(words[:, :, PAIRS_PER_GROUP], projection.scales.view(torch.int16))
+    _transpose_into(words[:, :, :PAIRS_PER_GROUP], weight.levels.view(torch.int16).unflatten(1, (-1, PAIRS_PER_GROUP)))
+    _transpose_into(words[:, :, PAIRS_PER_GROUP], weight.scales.view(torch.int16))
+
+
+def _block_layout(weight: QuantizedTensor) -> abi.BlockLayout:
+    """Place a block's share of each of the weight's tensors one after another."""
+    offsets, size = {}, 0
+    for name, tensor in weight.tensors.items():
+        offsets[name] = size
+        size += tensor[0].nbytes // weight.blocks * PANEL_WIDTH
+    del offsets["scales"]  # they come first
+    format = weight.format
+    sizes = {"bytes": size, "bits": format.bits, "group_depth": format.group_size, "block_depth": format.block_size}
+    return abi.BlockLayout(**offsets, **sizes, zero=format.zero)
+
+
+def _fill_blocks(panels: Tensor, columns: slice, weight: QuantizedTensor) -> None:
+    layout = _block_layout(weight)
+    for name, tensor in weight.tensors.items():
+        by_block = tensor.unflatten(1, (weight.blocks, -1))
+        start = getattr(layout, name, 0)
+        values = panels[..., start : start + by_block[0, 0].nbytes * PANEL_WIDTH].view(tensor.dtype)
+        _transpose_into(values.unflatten(-1, (-1, PANEL_WIDTH))[..., columns], by_block)
 
 
 def _transpose_into(panels: Tensor, rows: Tensor) -> None:

@@ -92,7 +92,7 @@ class Recorder:
     ) -> Buffer:
         out = self._new_buffer(matrix.outputs, x.only_sampled)
         reduced = None if lora_slot is None else self._new_buffer(MAX_SLOT_RANK, x.only_sampled)
-        rounded = self._new_buffer(_rounded_width(matrix), x.only_sampled) if matrix.format else None
+        rounded = self._new_buffer(matrix.rounded_width, x.only_sampled) if matrix.rounded_width else None
         self.instructions.append(
             abi.Linear(
                 input=self._rows(x),
@@ -121,6 +121,7 @@ class Recorder:
         residual: Buffer | None = None,
     ) -> Buffer:
         up, down = matrices.up[0], matrices.down[0]
+        rounded_width = max(matrix.rounded_width for matrix in (*matrices.up, *matrices.down))
         per_choice = partial(self._new_buffer, only_sampled=x.only_sampled, rows_per_token=routing.top_k)
         out = self._new_buffer(down.outputs, x.only_sampled)
         buffers = {
@@ -131,7 +132,7 @@ class Recorder:
             "choices": self._new_buffer(2 * routing.top_k, x.only_sampled),
             "sorted": per_choice(up.inputs),
             "hidden": per_choice(up.outputs),
-            "rounded": per_choice(max(_rounded_width(up), _rounded_width(down))) if up.format else None,
+            "rounded": per_choice(rounded_width) if rounded_width else None,
         }
         self._pointed_at.append(matrices)
         self.instructions.append(
@@ -224,8 +225,3 @@ class Recorder:
             return None
         self._pointed_at.append(tensor)
         return tensor.data_ptr()
-
-
-def _rounded_width(matrix: PackedMatrix) -> int:
-    """Count the floats that hold a row's inputs to an int8 matrix: as int16 in whole groups, and then their scale."""
-    return round_up(matrix.inputs, abi.GROUP_DEPTH) // 2 + 1

@@ -16,7 +16,8 @@ from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
 from utilities.kernels.interface import ExpertWeights, HeadShape, LoraWeights, Operations, Step
 from utilities.kernels.reference import TensorStorage
-from utilities.quantization.formats import Projection
+from utilities.quantization.formats import Projection, to_dense
+from utilities.quantization.rounding import make_alike
 
 
 class DeviceAdapter:
@@ -68,11 +69,13 @@ class TritonBackend(TensorStorage):
         for expert in experts:
             gates_and_ups += [self.copy(expert.gate), self.copy(expert.up)]
             downs.append(self.copy(expert.down))
-        return StackedExperts(self.copy(router), Projection.stack(gates_and_ups), Projection.stack(downs))
+        gate_up, down = (Projection.stack(make_alike(parts)).weight for parts in (gates_and_ups, downs))
+        return StackedExperts(to_dense(self.copy(router).weight, self.dtype), gate_up, down)
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> DeviceAdapter:
         def load(lora: LoraWeights) -> tuple[Tensor, Tensor]:
-            return self.copy(lora.down).weight, self.load_matrix(lora.up, lora.gate).projection.weight
+            down, up = self.copy(lora.down), self.load_matrix(lora.up, lora.gate).projection
+            return to_dense(down.weight, self.dtype), to_dense(up.weight, self.dtype)
 
         return DeviceAdapter([load(lora) if lora else None for lora in lora_slots], self.device)
 

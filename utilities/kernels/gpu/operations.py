@@ -15,13 +15,12 @@ from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.experts import group_by_expert, grouped_linear
 from utilities.kernels.gpu.gpu_info import GpuInfo
-from utilities.kernels.gpu.int8_linear import int8_linear
 from utilities.kernels.gpu.lora import add_lora
+from utilities.kernels.gpu.quantized_linear import quantized_linear
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
 from utilities.kernels.interface import Activation, Attention, Norm, Routing
 from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
-from utilities.quantization.formats import Projection
-from utilities.quantization.int8 import INT8
+from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ class FusedMatrix:
 class StackedExperts:
     """A mixture of experts, with each kind of matrix stacked expert below expert."""
 
-    router: Projection
-    gate_up: Projection  # each expert's gate, and then its up projection
-    down: Projection
+    router: Tensor
+    gate_up: Weight  # each expert's gate, and then its up projection
+    down: Weight
 
 
 @dataclass
@@ -79,12 +78,11 @@ class TritonOperations(TensorOperations):
         residual: Tensor | PendingAdd | None = None,
     ) -> Tensor | PendingAdd:
         x = _finish_add(x)
-        if matrix.projection.format is None:
-            y = functional.linear(x, matrix.projection.weight, matrix.projection.bias)
-        elif matrix.projection.format.name == INT8.name:
-            y = int8_linear(x, matrix.projection, self._gpu)
+        weight, bias = matrix.projection.weight, matrix.projection.bias
+        if isinstance(weight, QuantizedTensor):
+            y = quantized_linear(x, weight, bias, self._gpu)
         else:
-            raise NotImplementedError(f"There is no Triton kernel for {matrix.projection.format.name} weights")
+            y = functional.linear(x, weight, bias)
         if lora_slot is not None and self._batch.lora_spans:
             spans = self._batch.lora_spans.sampled_rows if self._only_sampled else self._batch.lora_spans.rows
             add_lora(x, y, spans, lora_slot)
@@ -108,7 +106,7 @@ class TritonOperations(TensorOperations):
         scale: float = 1.0,
         residual: Tensor | PendingAdd | None = None,
     ) -> Tensor | PendingAdd:
-        weights, chosen = route(functional.linear(x, matrices.router.weight), routing)
+        weights, chosen = route(functional.linear(x, matrices.router), routing)
         grouping = group_by_expert(chosen, routing.experts)
         hidden = rowwise.activate(grouped_linear(x, matrices.gate_up, grouping, self._gpu), activation, gated=True)
         results = grouped_linear(hidden, matrices.down, grouping, self._gpu).view(*chosen.shape, -1)

@@ -12,6 +12,8 @@ constexpr Index kPageTokens = kPanelWidth;
 
 // How many of an output's int8 weights share a scale.
 constexpr Index kGroupDepth = 32;
+// The depth of a packed panel's blocks divides this.
+constexpr Index kMaxBlockDepth = 256;
 
 struct Fp16 {
   uint16_t bits;
@@ -25,7 +27,7 @@ struct Int8Group {
   Fp16 scales[kPanelWidth];
 };
 
-enum class Element : Index { fp32, fp16, bf16, int8 };
+enum class Element : Index { fp32, fp16, bf16, int8, packed };
 enum class Activation : Index {
   none, relu, silu, gelu, gelu_tanh, quick_gelu, mish, elu, leaky_relu, relu6, hardswish, sigmoid, tanh
 };
@@ -62,11 +64,25 @@ struct Rows {
   explicit operator bool() const { return data != nullptr; }
 };
 
+// A packed panel is a run of blocks. A block starts with its Fp16 scales, and its other fields are at these offsets in
+// bytes, or absent where that is 0. Each field's last dimension is kPanelWidth. quantization/formats.py has their meaning.
+struct BlockLayout {
+  Index zeros, mins;               // int8 and Fp16
+  Index group_scales, group_mins;  // int8, for each group
+  Index levels;                    // for each group, its words
+  Index bytes;
+  Index bits, group_depth, block_depth;
+  float zero;  // where there are neither zeros nor mins
+};
+
 struct Matrix {
-  const void* data;   // [panels, depth, kPanelWidth], or in int8 [panels, groups] of Int8Group
-  const float* bias;  // [panels, kPanelWidth], or null
-  Index panels, depth;
+  const void* data;            // [panels, depth, kPanelWidth], or [panels, groups] of Int8Group, or [panels, blocks]
+  const float* bias;           // [panels, kPanelWidth], or null
+  const int32_t* input_order;  // [depth]: the input that each step multiplies, or -1 for none. Null if they are in order
+  const float* input_scales;   // [inputs]: what each input is multiplied by first, or null
+  Index panels, depth;         // a quantized matrix's depth includes its padding
   Element element;
+  BlockLayout layout;
   Index gated;  // each panel holds 16 gate outputs, then the 16 outputs that they gate
 };
 
@@ -93,7 +109,7 @@ struct Norm {
 struct Linear {
   Rows input, out, residual;
   Rows reduced;  // room for `input` times its adapter's `down`, or null if no adapter can change this matrix
-  Rows rounded;  // room for `input` as int16, or null unless the matrix is int8
+  Rows rounded;  // room for `input` as integers, or null unless the matrix is quantized
   Matrix matrix;
   Index lora_slot;
   Activation activation;
@@ -108,7 +124,7 @@ struct Experts {
   // These have a row for each choice, sorted by expert.
   Rows sorted;   // the experts' inputs, and later their results
   Rows hidden;   // between an expert's two matrices
-  Rows rounded;  // room for either as int16, or null unless the matrices are int8
+  Rows rounded;  // room for either as integers, or null unless a matrix is quantized
   const Matrix *up, *down;  // [experts]. `up` is gated
   Index top_k, renormalize;
   Activation activation;

@@ -92,6 +92,35 @@ inline void multiply_blocks(const Experts& op, const Batch& batch, Team& team, c
   });
 }
 
+// Whether two quantized matrices take a row in the same form.
+inline bool round_alike(const Matrix& a, const Matrix& b) {
+  return a.element == b.element && a.depth == b.depth && a.layout.group_depth == b.layout.group_depth &&
+         a.input_order == b.input_order && a.input_scales == b.input_scales;
+}
+
+// Gives a row to each of its experts, rounded if the expert is quantized. Copying is quicker than rounding it again.
+inline void scatter(const Experts& op, Index row, const Index* sorted_rows) {
+  const Choice* choices = choices_of(op, row);
+  for (Index k = 0; k < op.top_k; ++k) {
+    const Matrix& up = op.up[choices[k].expert];
+    if (!linear::is_quantized(up)) {
+      std::copy_n(op.input[row], op.input.width, op.sorted[sorted_rows[k]]);
+    } else if (k > 0 && round_alike(up, op.up[choices[0].expert])) {
+      std::memcpy(op.rounded[sorted_rows[k]], op.rounded[sorted_rows[0]], op.rounded.width * sizeof(float));
+    } else {
+      linear::round_row(up, op.input[row], op.input.width, op.rounded[sorted_rows[k]]);
+    }
+  }
+}
+
+// Rounds what each of a row's experts has computed so far, if that expert's second matrix is quantized.
+inline void round_hidden(const Experts& op, Index row, const Index* sorted_rows) {
+  for (Index k = 0; k < op.top_k; ++k) {
+    const Matrix& down = op.down[choices_of(op, row)[k].expert];
+    if (linear::is_quantized(down)) linear::round_row(down, op.hidden[sorted_rows[k]], op.hidden.width, op.rounded[sorted_rows[k]]);
+  }
+}
+
 // out = residual + scale * the weighted sum of a row's results
 inline void combine(const Experts& op, Index row, const Index* sorted_rows) {
   const Choice* choices = choices_of(op, row);
@@ -108,22 +137,10 @@ inline void run(const Experts& op, const Batch& batch, Grouping& grouping, Team&
   rowwise::for_each_row(op.input, batch, team, [&](Index row) { route(op, row); });
   team.share(1, [&](Index) { grouping.sort(op, op.input.count(batch)); });
   const auto sorted_rows = [&](Index row) { return &grouping.sorted_rows[row * op.top_k]; };
-  const auto for_each_choice = [&](auto body) {
-    rowwise::for_each_row(op.input, batch, team, [&](Index row) {
-      for (Index k = 0; k < op.top_k; ++k) body(row, sorted_rows(row)[k]);
-    });
-  };
 
-  for_each_choice([&](Index row, Index sorted_row) {
-    if (op.rounded) integer::round_row(op.input[row], op.input.width, op.rounded[sorted_row]);
-    else std::copy_n(op.input[row], op.input.width, op.sorted[sorted_row]);
-  });
+  rowwise::for_each_row(op.input, batch, team, [&](Index row) { scatter(op, row, sorted_rows(row)); });
   multiply_blocks(op, batch, team, grouping.blocks, op.up, op.sorted, op.hidden, op.activation);
-  if (op.rounded) {
-    for_each_choice([&](Index, Index sorted_row) {
-      integer::round_row(op.hidden[sorted_row], op.hidden.width, op.rounded[sorted_row]);
-    });
-  }
+  if (op.rounded) rowwise::for_each_row(op.input, batch, team, [&](Index row) { round_hidden(op, row, sorted_rows(row)); });
   multiply_blocks(op, batch, team, grouping.blocks, op.down, op.hidden, op.sorted, Activation::none);
   rowwise::for_each_row(op.input, batch, team, [&](Index row) { combine(op, row, sorted_rows(row)); });
 }

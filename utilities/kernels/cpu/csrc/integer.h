@@ -10,9 +10,10 @@
 
 namespace integer {
 
-// A row of int16, with zeros up to a whole group, is followed by the float that scales it back.
-inline float& scale_of(float* rounded, Index depth) { return rounded[round_up(depth, kGroupDepth) / 2]; }
+// A row of int16 is followed by the float that scales it back.
+inline float& scale_of(float* rounded, Index depth) { return rounded[depth / 2]; }
 
+// `row` has `depth` inputs, which is a whole number of groups.
 inline void round_row(const float* __restrict row, Index depth, float* __restrict rounded) {
   // Magnitudes order as their bits do, and this way a NaN wins, so it reaches the output.
   int32_t largest = 0;
@@ -23,12 +24,21 @@ inline void round_row(const float* __restrict row, Index depth, float* __restric
     const float shifted = row[k] * factor + kRounder;  // the low bits of which are the integer
     values[k] = int16_t(read_as<int32_t>(&shifted));
   }
-  std::fill(values + depth, values + round_up(depth, kGroupDepth), 0);
   scale_of(rounded, depth) = peak / INT16_MAX;
 }
 
 // The width of a tile, in vectors. There is one register less to spare than in fp32, since each product waits in one.
 constexpr Index tile_vecs(Index rows) { return (rows + 1) * kPanelVecs + 1 < kRegisters ? kPanelVecs : 2; }
+
+// Adds the first `width` weights of one output to `out`, which is how an embedding is looked up.
+inline void add_weights(const Matrix& matrix, Index output, Index width, float* out) {
+  const auto* groups = static_cast<const Int8Group*>(matrix.data) + output / kPanelWidth * (matrix.depth / kGroupDepth);
+  const Index column = output % kPanelWidth;
+  for (Index k = 0; k < width; ++k) {
+    const Int8Group& group = groups[k / kGroupDepth];
+    out[k] += group.values[k % kGroupDepth / 2][column][k % 2] * widen(group.scales[column]);
+  }
+}
 
 }  // namespace integer
 
@@ -55,16 +65,16 @@ struct Tile<Int8Group, kRows> {
 #pragma GCC unroll 4
         for (Index pair = 0; pair < kPairs; ++pair) {
           IntVec weights[kVecs];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (Index v = 0; v < kVecs; ++v) weights[v] = load_pairs(group->values[pair][column + v * kLanes]);
 #pragma GCC unroll 16
           for (Index row = 0; row < kRows; ++row) {
             const IntVec values = IntVec{} + read_as<int32_t>(left + row * left_stride + pair);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
             for (Index v = 0; v < kVecs; ++v) add_pair_products(values, weights[v], dots[row * kVecs + v]);
           }
         }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (Index v = 0; v < kVecs; ++v) {
           const Vec scales = load(group->scales + column + v * kLanes);
 #pragma GCC unroll 16

@@ -1,10 +1,13 @@
 // A linear layer with its adapters, bias, clamp, soft cap, activation, gate and residual.
 #pragma once
 
+#include <vector>
+
 #include "functions.h"
 #include "integer.h"
 #include "lone_row.h"
 #include "multiply.h"
+#include "packed.h"
 #include "team.h"
 
 namespace linear {
@@ -53,12 +56,30 @@ inline void multiply_lora(const Matrix& matrix, Index panel, const float* left, 
   });
 }
 
-// Computes what every panel needs from each row: its inputs rounded to int16, and its adapter's `down` product.
+inline bool is_quantized(const Matrix& matrix) { return matrix.element == Element::int8 || matrix.element == Element::packed; }
+
+// Rounds a row to the integers that a quantized matrix multiplies, in the matrix's order and with zeros for its padding.
+inline void round_row(const Matrix& matrix, const float* row, Index width, float* rounded) {
+  thread_local std::vector<float> arranged;
+  if (matrix.input_order || matrix.input_scales || width < matrix.depth) {
+    arranged.resize(matrix.depth);
+    for (Index k = 0; k < matrix.depth; ++k) {
+      const Index input = matrix.input_order ? matrix.input_order[k] : k;
+      const bool is_padding = input < 0 || input >= width;
+      arranged[k] = is_padding ? 0 : row[input] * (matrix.input_scales ? matrix.input_scales[input] : 1);
+    }
+    row = arranged.data();
+  }
+  if (matrix.element == Element::int8) integer::round_row(row, matrix.depth, rounded);
+  else packed::round_row(matrix.layout, row, matrix.depth, rounded);
+}
+
+// Computes what every panel needs from each row: its inputs rounded to integers, and its adapter's `down` product.
 inline void prepare(const Linear& op, const Batch& batch, Team& team) {
   const Index count = op.input.count(batch);
   team.share(ceil_div(count, kTileRows), [&](Index task) {
     const Index begin = task * kTileRows, end = std::min(begin + kTileRows, count);
-    for (Index row = begin; op.rounded && row < end; ++row) integer::round_row(op.input[row], op.input.width, op.rounded[row]);
+    for (Index row = begin; op.rounded && row < end; ++row) round_row(op.matrix, op.input[row], op.input.width, op.rounded[row]);
     for_each_adapted(op, batch, begin, end, [&](const LoraWeights& lora, Index row, Index rows) {
       for (Index panel = 0; panel < lora.down.panels; ++panel) {
         multiply_lora(lora.down, panel, op.input[row], op.input.stride, rows, op.reduced[row] + panel * kPanelWidth,
@@ -71,8 +92,8 @@ inline void prepare(const Linear& op, const Batch& batch, Team& team) {
 // Calls `body(weights, depth, inputs)`. `depth` counts steps, or in int8 groups, which is what `weights` points at.
 template <class Body>
 void with_operands(const Linear& op, Index panel, Body body) {
-  if (op.rounded) {
-    const Index groups = ceil_div(op.matrix.depth, kGroupDepth);
+  if (op.matrix.element == Element::int8) {
+    const Index groups = op.matrix.depth / kGroupDepth;
     return body(static_cast<const Int8Group*>(op.matrix.data) + panel * groups, groups, op.rounded);
   }
   with_element(op.matrix.element, [&](auto weight) {
@@ -102,7 +123,7 @@ inline void multiply_in_passes(const float* left, Index left_stride, Index rows,
 
 // Turns the sums[rows, kPanelWidth] of one panel into its outputs.
 inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel, float* sums) {
-  for (Index row = 0; op.rounded && row < rows; ++row) {
+  for (Index row = 0; op.matrix.element == Element::int8 && row < rows; ++row) {
     const float scale = integer::scale_of(op.rounded[first_row + row], op.matrix.depth);
     for (Index column = 0; column < kPanelWidth; ++column) sums[row * kPanelWidth + column] *= scale;
   }
@@ -116,9 +137,13 @@ inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, 
 
 inline void run_block(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel) {
   alignas(64) float sums[kBlockRows * kPanelWidth];
-  with_operands(op, panel, [&](const auto* weights, Index depth, const Rows& in) {
-    multiply_in_passes(in[first_row], in.stride, rows, weights, depth, sums);
-  });
+  if (op.matrix.element == Element::packed) {
+    packed::multiply(op.matrix, panel, op.rounded[first_row], op.rounded.stride, rows, sums);
+  } else {
+    with_operands(op, panel, [&](const auto* weights, Index depth, const Rows& in) {
+      multiply_in_passes(in[first_row], in.stride, rows, weights, depth, sums);
+    });
+  }
   finish_panel(op, batch, first_row, rows, panel, sums);
 }
 
@@ -129,9 +154,13 @@ inline void run_lone_row(const Linear& op, const Batch& batch, Index row, Index 
     return;
   }
   alignas(64) float sums[lone_row::kPanels * kPanelWidth];
-  with_operands(op, first_panel, [&](const auto* weights, Index depth, const Rows& in) {
-    lone_row::multiply(in[row], weights, depth, sums);
-  });
+  if (op.matrix.element == Element::packed) {
+    packed::multiply_lone_row(op.matrix, first_panel, op.rounded[row], sums);
+  } else {
+    with_operands(op, first_panel, [&](const auto* weights, Index depth, const Rows& in) {
+      lone_row::multiply(in[row], weights, depth, sums);
+    });
+  }
   for (Index i = 0; i < count; ++i) finish_panel(op, batch, row, 1, first_panel + i, sums + i * kPanelWidth);
 }
 

@@ -11,10 +11,14 @@ namespace lone_row {
 constexpr Index kPanels = 3, kVecs = kPanels * kPanelVecs;
 constexpr Index kBytesAhead = 768;
 
-// Prefetches ahead of `read`, which is in the first panel, in all kPanels. Near their ends it moves on to the next kPanels.
-inline void prefetch(const void* read, const void* first_panel, Index panel_bytes) {
+// Returns what to prefetch when reading `read`, which is in the first panel. Near its end, that is in the next kPanels.
+inline const char* ahead_of(const void* read, const void* first_panel, Index panel_bytes) {
   const char* ahead = static_cast<const char*>(read) + kBytesAhead;
-  if (ahead >= static_cast<const char*>(first_panel) + panel_bytes) ahead += (kPanels - 1) * panel_bytes;
+  return ahead < static_cast<const char*>(first_panel) + panel_bytes ? ahead : ahead + (kPanels - 1) * panel_bytes;
+}
+
+inline void prefetch(const void* read, const void* first_panel, Index panel_bytes) {
+  const char* ahead = ahead_of(read, first_panel, panel_bytes);
 #pragma GCC unroll 4
   for (Index panel = 0; panel < kPanels; ++panel) __builtin_prefetch(ahead + panel * panel_bytes);
 }
@@ -28,10 +32,10 @@ void multiply(const float* row, const Weight* panels, Index depth, float* out) {
     const Weight* step = panels + k * kPanelWidth;
     prefetch(step, panels, size * sizeof(Weight));
     const Vec value = splat(row[k]);
-#pragma GCC unroll 16
+#pragma GCC unroll 24
     for (Index v = 0; v < kVecs; ++v) sums[v] = fma(value, load(step + v / kPanelVecs * size + v % kPanelVecs * kLanes), sums[v]);
   }
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (Index v = 0; v < kVecs; ++v) store(out + v * kLanes, sums[v]);
 }
 
@@ -44,13 +48,13 @@ inline void multiply(const float* row, const Int8Group* panels, Index depth, flo
     for (Index pair = 0; pair < kGroupDepth / 2; ++pair) {
       prefetch(group->values[pair], panels, depth * sizeof(Int8Group));
       const IntVec values = IntVec{} + read_as<int32_t>(row++);
-#pragma GCC unroll 16
+#pragma GCC unroll 24
       for (Index v = 0; v < kVecs; ++v) {
         add_pair_products(values, load_pairs(group[v / kPanelVecs * depth].values[pair][v % kPanelVecs * kLanes]), dots[v]);
       }
     }
     prefetch(group->scales, panels, depth * sizeof(Int8Group));
-#pragma GCC unroll 16
+#pragma GCC unroll 24
     for (Index v = 0; v < kVecs; ++v) {
       const Vec scales = load(group[v / kPanelVecs * depth].scales + v % kPanelVecs * kLanes);
       store(out + v * kLanes, fma(__builtin_convertvector(dots[v], Vec), scales, load(out + v * kLanes)));

@@ -50,12 +50,12 @@ struct Tile {
       for (Index k = 0; k < depth; ++k, panel += kPanelWidth, prefetch += prefetch_step * kVecs / kPanelVecs) {
         __builtin_prefetch(prefetch);
         Vec weights[kVecs];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (Index v = 0; v < kVecs; ++v) weights[v] = load(panel + v * kLanes);
 #pragma GCC unroll 16
         for (Index row = 0; row < kRows; ++row) {
           const Vec value = splat(left[row * left_stride + k]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (Index v = 0; v < kVecs; ++v) sums[row * kVecs + v] = fma(value, weights[v], sums[row * kVecs + v]);
         }
       }

@@ -3,6 +3,8 @@
 
 #include <cmath>
 
+#include "integer.h"
+#include "packed.h"
 #include "team.h"
 
 namespace rowwise {
@@ -18,16 +20,10 @@ void for_each_row(const Rows& rows, const Batch& batch, Team& team, Body body) {
 
 // Adds one entry of an embedding table to `out`.
 // Tables are packed like any matrix, so a tied output head shares the embedding's memory.
-inline void add_entry(const Matrix& table, Index entry, float* out) {
+inline void add_entry(const Matrix& table, Index entry, Index width, float* out) {
+  if (table.element == Element::int8) return integer::add_weights(table, entry, width, out);
+  if (table.element == Element::packed) return packed::add_weights(table, entry, width, out);
   const Index panel = entry / kPanelWidth, column = entry % kPanelWidth;
-  if (table.element == Element::int8) {
-    const auto* groups = static_cast<const Int8Group*>(table.data) + panel * ceil_div(table.depth, kGroupDepth);
-    for (Index k = 0; k < table.depth; ++k) {
-      const Int8Group& group = groups[k / kGroupDepth];
-      out[k] += group.values[k % kGroupDepth / 2][column][k % 2] * widen(group.scales[column]);
-    }
-    return;
-  }
   with_element(table.element, [&](auto element) {
     const auto* steps = static_cast<const decltype(element)*>(table.data) + panel * table.depth * kPanelWidth;
     for (Index k = 0; k < table.depth; ++k) out[k] += widen(steps[k * kPanelWidth + column]);
@@ -37,9 +33,9 @@ inline void add_entry(const Matrix& table, Index entry, float* out) {
 inline void run(const Embed& op, const Batch& batch, Team& team) {
   for_each_row(op.out, batch, team, [&](Index row) {
     std::fill_n(op.out[row], op.out.width, 0.f);
-    add_entry(op.tokens, batch.token_ids[row], op.out[row]);
+    add_entry(op.tokens, batch.token_ids[row], op.out.width, op.out[row]);
     for (Index k = 0; k < op.out.width; ++k) op.out[row][k] *= op.scale;
-    if (op.positions.data) add_entry(op.positions, batch.positions[row], op.out[row]);
+    if (op.positions.data) add_entry(op.positions, batch.positions[row], op.out.width, op.out[row]);
   });
 }
 

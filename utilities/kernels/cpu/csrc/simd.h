@@ -1,7 +1,5 @@
-// One vector type over AVX2 and AVX-512. No other file names an instruction set.
+// One vector type over AVX2, AVX-512 and NEON. No file but this one, x86.h and arm.h names an instruction set.
 #pragma once
-
-#include <immintrin.h>
 
 #include <algorithm>
 #include <cmath>
@@ -9,16 +7,12 @@
 
 #include "abi.h"
 
-#ifdef __AVX512F__
-#define INTRINSIC(name) _mm512_##name
+#if defined(__AVX512F__)
 constexpr Index kLanes = 16, kRegisters = 32;
-using HalfVec = __m256i;
-using RawVec = __m512i;
-#else
-#define INTRINSIC(name) _mm256_##name
+#elif defined(__AVX2__)
 constexpr Index kLanes = 8, kRegisters = 16;
-using HalfVec = __m128i;
-using RawVec = __m256i;
+#else
+constexpr Index kLanes = 4, kRegisters = 32;
 #endif
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
@@ -29,17 +23,6 @@ using AliasedInt16 = int16_t __attribute__((may_alias));
 constexpr Index kCacheLine = 64;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves no bits for a fraction
 
-// Calls `body` with a value whose type is the floating-point one that `element` names.
-template <class Body>
-void with_element(Element element, Body body) {
-  switch (element) {
-    case Element::fp32: return body(float{});
-    case Element::fp16: return body(Fp16{});
-    case Element::bf16: return body(Bf16{});
-    case Element::int8: __builtin_trap();
-  }
-}
-
 template <class To>
 To read_as(const void* from) {
   To value;
@@ -47,13 +30,52 @@ To read_as(const void* from) {
   return value;
 }
 
-inline Vec load(const float* from) { return INTRINSIC(loadu_ps)(from); }
-inline Vec load(const Fp16* from) { return INTRINSIC(cvtph_ps)(read_as<HalfVec>(from)); }
-inline Vec load(const Bf16* from) { return Vec(IntVec(INTRINSIC(cvtepu16_epi32)(read_as<HalfVec>(from))) << 16); }
-inline void store(float* to, Vec value) { INTRINSIC(storeu_ps)(to, value); }
+// Each architecture's file defines these, and `kHasDotProduct`.
+inline Vec load(const Fp16* from);
+inline Vec load(const Bf16* from);
+inline Vec load(const int8_t* from);
+inline void store_low_bytes(int8_t* to, IntVec value);
+inline float widen(Fp16 value);
+inline Fp16 to_fp16(float value);
+inline Vec splat(float value);
+inline Vec fma(Vec a, Vec b, Vec c);
+// Both return `b` when either side is NaN.
+inline Vec max(Vec a, Vec b);
+inline Vec min(Vec a, Vec b);
+// Adds two products to each lane. Every lane of `inputs` holds the same two int16, and `weights` come from `load_pairs`.
+inline IntVec load_pairs(const int8_t* from);
+inline void add_pair_products(IntVec inputs, IntVec weights, IntVec& sums);
+// Adds four products of bytes to each lane: signed `inputs` times `levels` below 64. Without a dot-product instruction
+// a lane of `sums` is two int16, until `finish_quad_sums` adds them up.
+inline void add_quad_products(IntVec inputs, IntVec levels, IntVec& sums);
+inline IntVec finish_quad_sums(IntVec sums);
+// Tells the processor that this thread is waiting in a loop.
+inline void relax();
+
+#ifdef __aarch64__
+#include "arm.h"
+#else
+#include "x86.h"
+#endif
+
+// Calls `body` with a value whose type is the floating-point one that `element` names.
+template <class Body>
+void with_element(Element element, Body body) {
+  switch (element) {
+    case Element::fp32: return body(float{});
+    case Element::fp16: return body(Fp16{});
+    case Element::bf16: return body(Bf16{});
+    default: __builtin_trap();
+  }
+}
+
+inline Vec load(const float* from) { return read_as<Vec>(from); }
+inline void store(float* to, Vec value) {
+  using UnalignedVec = float __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));
+  *reinterpret_cast<UnalignedVec*>(to) = value;
+}
 
 inline float widen(float value) { return value; }
-inline float widen(Fp16 value) { return _cvtsh_ss(value.bits); }
 inline float widen(Bf16 value) {
   const uint32_t bits = uint32_t{value.bits} << 16;
   return read_as<float>(&bits);
@@ -64,28 +86,9 @@ inline void narrow(float value, float& to) { to = value; }
 // whose weight is zero, would give a wrong answer in silence.
 inline void narrow(float value, Fp16& to) {
   constexpr float kLargest = 65504;
-  constexpr uint16_t kNan = 0x7e00;
-  to.bits = std::abs(value) <= kLargest ? _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT) : kNan;
+  constexpr Fp16 kNan{0x7e00};
+  to = std::abs(value) <= kLargest ? to_fp16(value) : kNan;
 }
-
-inline Vec splat(float value) { return INTRINSIC(set1_ps)(value); }
-inline Vec fma(Vec a, Vec b, Vec c) { return INTRINSIC(fmadd_ps)(a, b, c); }
-// Both return `b` when either side is NaN.
-inline Vec max(Vec a, Vec b) { return INTRINSIC(max_ps)(a, b); }
-inline Vec min(Vec a, Vec b) { return INTRINSIC(min_ps)(a, b); }
-
-// Here each lane holds two int16.
-inline IntVec load_pairs(const int8_t* from) { return IntVec(INTRINSIC(cvtepi8_epi16)(read_as<HalfVec>(from))); }
-inline void add_pair_products(IntVec a, IntVec b, IntVec& sums) {
-#ifdef __AVX512VNNI__
-  sums = IntVec(_mm512_dpwssd_epi32(RawVec(sums), RawVec(a), RawVec(b)));
-#else
-  sums += IntVec(INTRINSIC(madd_epi16)(RawVec(a), RawVec(b)));
-  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
-#endif
-}
-
-inline void relax() { _mm_pause(); }
 
 inline IntVec lane_numbers() {
   IntVec numbers{};

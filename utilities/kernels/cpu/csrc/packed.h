@@ -1,0 +1,263 @@
+// The matrix kernel for weights of 4, 5 or 6 bits: rows rounded to int8, group by group, times a panel of blocks.
+//
+// A group's products add up exactly, in integers, and the groups are then added in order of depth. Every path here does
+// that in `add_group`, so a row's result does not depend on the rows beside it.
+#pragma once
+
+#include <array>
+#include <type_traits>
+#include <utility>
+
+#include "lone_row.h"
+#include "simd.h"
+
+namespace packed {
+
+// One group of a panel's levels. `pack_levels`, in quantization/formats.py, describes the words.
+template <Index kBits, Index kGroup>
+struct Levels {
+  static constexpr Index kDepth = kGroup, kQuads = kDepth / 4, kHighBits = kBits - 4;
+  // Without a dot-product instruction, products add up in 16 bits, which more quads than this could overflow.
+  static constexpr Index kQuadsPerSum = kHasDotProduct ? kQuads : std::min<Index>(kQuads, 8 >> kHighBits);
+
+  int32_t words[kBits * kDepth / 32][kPanelWidth];
+
+  // Returns the levels of four neighbouring inputs in each lane, for the outputs from `column` on.
+  IntVec quad(Index index, Index column) const {
+    constexpr Index kNibbleWords = kQuads / 2;
+    const IntVec low = (word(index % kNibbleWords, column) >> (index / kNibbleWords * 4)) & 0x0f0f0f0f;
+    if constexpr (kHighBits == 0) return low;
+    constexpr int32_t kMask = 0x10101010 * ((1 << kHighBits) - 1);
+    const Index shift = index * kHighBits % 8;
+    const IntVec high = word(kNibbleWords + index * kHighBits / 8, column);
+    return low | ((shift < 4 ? high << (4 - shift) : high >> (shift - 4)) & kMask);
+  }
+
+  IntVec word(Index index, Index column) const { return read_as<IntVec>(&words[index][column]); }
+};
+
+// Calls `body` with a null pointer to the type of the levels in this layout.
+template <class Body>
+void with_levels(const BlockLayout& layout, Body body) {
+  if (layout.bits == 4 && layout.group_depth == 32) return body(static_cast<Levels<4, 32>*>(nullptr));
+  if (layout.bits == 5 && layout.group_depth == 32) return body(static_cast<Levels<5, 32>*>(nullptr));
+  if (layout.bits == 4 && layout.group_depth == 16) return body(static_cast<Levels<4, 16>*>(nullptr));
+  if (layout.bits == 6 && layout.group_depth == 16) return body(static_cast<Levels<6, 16>*>(nullptr));
+  __builtin_trap();
+}
+
+// What turns one group's levels into weights: weight = level * scale - offset.
+struct Scales {
+  Vec scale[kPanelVecs], offset[kPanelVecs];
+};
+
+template <class Field>
+const Field* field_at(const char* block, Index offset) {
+  return reinterpret_cast<const Field*>(block + offset);
+}
+
+[[gnu::always_inline]] inline Scales decode_scales(const BlockLayout& layout, const char* block, Index group) {
+  Scales result;
+#pragma GCC unroll 8
+  for (Index v = 0; v < kPanelVecs; ++v) {
+    const Index column = v * kLanes, in_group = group * kPanelWidth + column;
+    Vec scale = load(field_at<Fp16>(block, 0) + column), offset;
+    if (layout.group_scales) scale *= load(field_at<int8_t>(block, layout.group_scales) + in_group);
+    if (layout.mins) {
+      offset = load(field_at<Fp16>(block, layout.mins) + column);
+      if (layout.group_mins) offset *= load(field_at<int8_t>(block, layout.group_mins) + in_group);
+    } else {
+      offset = scale * (layout.zeros ? load(field_at<int8_t>(block, layout.zeros) + column) : splat(layout.zero));
+    }
+    result.scale[v] = scale, result.offset[v] = offset;
+  }
+  return result;
+}
+
+inline Index panel_bytes(const Matrix& matrix) { return matrix.depth / matrix.layout.block_depth * matrix.layout.bytes; }
+inline const char* panel_of(const Matrix& matrix, Index panel) {
+  return static_cast<const char*>(matrix.data) + panel * panel_bytes(matrix);
+}
+
+// One group of a row's inputs. Each group has its own scale, so that an outlier coarsens only its neighbours.
+template <Index kDepth>
+struct __attribute__((may_alias)) Inputs {
+  int8_t values[kDepth];
+  float scale;
+  float negated_sum;  // of the values, which is what the weights' offset multiplies
+};
+
+template <Index kDepth>
+void round_group(const float* inputs, Inputs<kDepth>& rounded) {
+  // Magnitudes order as their bits do, and this way a NaN wins, so it reaches the output.
+  const auto larger = [](Vec a, Vec b) { return Vec(IntVec(a) > IntVec(b) ? IntVec(a) : IntVec(b)); };
+  Vec peaks = splat(1e-30f), sums{};
+  for (Index k = 0; k < kDepth; k += kLanes) peaks = larger(peaks, Vec(IntVec(load(inputs + k)) & INT32_MAX));
+  const float peak = reduce(peaks, larger), factor = INT8_MAX / peak;
+  for (Index k = 0; k < kDepth; k += kLanes) {
+    const Vec shifted = load(inputs + k) * factor + kRounder;  // the low bits of which are the integer
+    store_low_bytes(rounded.values + k, IntVec(shifted));
+    sums += kRounder - shifted;
+  }
+  rounded.scale = peak * (1.f / INT8_MAX);
+  rounded.negated_sum = sum_of(sums);
+}
+
+// `row` has `depth` inputs, which is a whole number of groups.
+inline void round_row(const BlockLayout& layout, const float* row, Index depth, float* rounded) {
+  with_levels(layout, [&](auto* type) {
+    using L = std::remove_pointer_t<decltype(type)>;
+    auto* groups = reinterpret_cast<Inputs<L::kDepth>*>(rounded);
+    for (Index k = 0; k < depth; k += L::kDepth) round_group(row + k, *groups++);
+  });
+}
+
+constexpr Index kTileRows = 6;
+constexpr Index kTileVecs = std::min(kPanelVecs, kRegisters / 8);
+
+// sums[kRows, kPanelWidth] += one group of each row @ that group of a panel. `stride` is that of the rows, in floats.
+template <class L, Index kRows, class Group>
+[[gnu::always_inline]] inline void add_group(const float* rounded, Index stride, const Group& group, const Scales& scales,
+                                             float* sums) {
+  const auto inputs = [&](Index row) { return reinterpret_cast<const Inputs<L::kDepth>*>(rounded + row * stride); };
+#pragma GCC unroll 2
+  for (Index first_vec = 0; first_vec < kPanelVecs; first_vec += kTileVecs) {
+    IntVec dots[kRows * kTileVecs] = {};
+#pragma GCC unroll 4
+    for (Index first_quad = 0; first_quad < L::kQuads; first_quad += L::kQuadsPerSum) {
+      IntVec partial[kRows * kTileVecs] = {};
+#pragma GCC unroll 8
+      for (Index quad = first_quad; quad < first_quad + L::kQuadsPerSum; ++quad) {
+        IntVec levels[kTileVecs];
+#pragma GCC unroll 4
+        for (Index v = 0; v < kTileVecs; ++v) levels[v] = group.quad(quad, (first_vec + v) * kLanes);
+#pragma GCC unroll 8
+        for (Index row = 0; row < kRows; ++row) {
+          const IntVec values = IntVec{} + read_as<int32_t>(inputs(row)->values + 4 * quad);
+#pragma GCC unroll 4
+          for (Index v = 0; v < kTileVecs; ++v) add_quad_products(values, levels[v], partial[row * kTileVecs + v]);
+        }
+      }
+#pragma GCC unroll 32
+      for (Index i = 0; i < kRows * kTileVecs; ++i) dots[i] += finish_quad_sums(partial[i]);
+    }
+#pragma GCC unroll 8
+    for (Index row = 0; row < kRows; ++row) {
+      const Vec input_scale = splat(inputs(row)->scale), negated_sum = splat(inputs(row)->negated_sum);
+#pragma GCC unroll 4
+      for (Index v = first_vec; v < first_vec + kTileVecs; ++v) {
+        const Vec dot = __builtin_convertvector(dots[row * kTileVecs + v - first_vec], Vec);
+        float* sum = sums + row * kPanelWidth + v * kLanes;
+        store(sum, fma(fma(dot, scales.scale[v], scales.offset[v] * negated_sum), input_scale, load(sum)));
+      }
+    }
+  }
+}
+
+template <class L>
+constexpr Index kInputFloats = sizeof(Inputs<L::kDepth>) / sizeof(float);
+
+// A group with a byte for each level. Several rows share the cost of unpacking it.
+template <class L>
+struct Unpacked {
+  IntVec quads[L::kQuads][kPanelVecs];
+  Scales scales;
+
+  IntVec quad(Index index, Index column) const { return quads[index][column / kLanes]; }
+};
+
+template <class L>
+void unpack_block(const BlockLayout& layout, const char* block, Unpacked<L>* __restrict out) {
+  for (Index group = 0; group < layout.block_depth / L::kDepth; ++group) {
+    const L& levels = field_at<L>(block, layout.levels)[group];
+    out[group].scales = decode_scales(layout, block, group);
+#pragma GCC unroll 8
+    for (Index v = 0; v < kPanelVecs; ++v) {
+#pragma GCC unroll 8
+      for (Index quad = 0; quad < L::kQuads; ++quad) out[group].quads[quad][v] = levels.quad(quad, v * kLanes);
+    }
+  }
+}
+
+// Adds `count` groups to a tile's sums, and meanwhile prefetches `prefetch_step` bytes for each.
+template <class L, Index kRows>
+void multiply_tile(const float* rounded, Index stride, const Unpacked<L>* groups, Index count, float* sums,
+                   const char* prefetch, Index prefetch_step) {
+  for (Index i = 0; i < count; ++i, prefetch += prefetch_step) {
+    for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(prefetch + line);
+    add_group<L, kRows>(rounded + i * kInputFloats<L>, stride, groups[i], groups[i].scales, sums);
+  }
+}
+
+template <class L, Index... kRowsLessOne>
+constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
+  return std::array{multiply_tile<L, kRowsLessOne + 1>...};
+}
+
+// sums[rows, kPanelWidth] = rounded[rows] @ one panel. It unpacks a few blocks into the L1 cache, and runs every tile on them.
+inline void multiply(const Matrix& matrix, Index panel, const float* rounded, Index stride, Index rows, float* sums) {
+  std::fill_n(sums, rows * kPanelWidth, 0.f);
+  with_levels(matrix.layout, [&](auto* type) {
+    using L = std::remove_pointer_t<decltype(type)>;
+    static constexpr auto kTiles = tiles_by_height<L>(std::make_integer_sequence<Index, kTileRows>{});
+    const BlockLayout& layout = matrix.layout;
+    const Index tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
+    const Index groups_per_block = layout.block_depth / L::kDepth, prefetch_step = ceil_div(layout.bytes, groups_per_block * tiles);
+    const char* block = panel_of(matrix, panel);
+    Unpacked<L> groups[kMaxBlockDepth / L::kDepth];
+    for (Index k = 0; k < matrix.depth; k += kMaxBlockDepth) {
+      const Index count = std::min(kMaxBlockDepth, matrix.depth - k) / L::kDepth;
+      for (Index i = 0; i < count; i += groups_per_block, block += layout.bytes) unpack_block(layout, block, groups + i);
+      for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+        const Index tile_rows = height + (tile < taller);
+        kTiles[tile_rows - 1](rounded + row * stride + k / L::kDepth * kInputFloats<L>, stride, groups, count,
+                              sums + row * kPanelWidth, block + tile * count * prefetch_step, prefetch_step);
+        row += tile_rows;
+      }
+    }
+  });
+}
+
+// sums[lone_row::kPanels, kPanelWidth] = one row @ that many neighbouring panels, for the reason that lone_row.h gives.
+inline void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* rounded, float* __restrict sums) {
+  std::fill_n(sums, lone_row::kPanels * kPanelWidth, 0.f);
+  with_levels(matrix.layout, [&](auto* type) {
+    using L = std::remove_pointer_t<decltype(type)>;
+    const BlockLayout layout = matrix.layout;
+    const Index size = panel_bytes(matrix), groups_per_block = layout.block_depth / L::kDepth;
+    const Index prefetch_step = ceil_div(layout.bytes, groups_per_block);
+    const char* const start = panel_of(matrix, first_panel);
+    for (const char* first_block = start; first_block < start + size; first_block += layout.bytes) {
+      for (Index group = 0; group < groups_per_block; ++group, rounded += kInputFloats<L>) {
+        const char* ahead = lone_row::ahead_of(first_block + group * prefetch_step + layout.levels, start, size);
+#pragma GCC unroll 1
+        for (Index panel = 0; panel < lone_row::kPanels; ++panel) {
+          for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(ahead + panel * size + line);
+          const char* block = first_block + panel * size;
+          add_group<L, 1>(rounded, 0, field_at<L>(block, layout.levels)[group], decode_scales(layout, block, group),
+                          sums + panel * kPanelWidth);
+        }
+      }
+    }
+  });
+}
+
+// Adds the first `width` weights of one output to `out`, which is how an embedding is looked up.
+inline void add_weights(const Matrix& matrix, Index output, Index width, float* out) {
+  const BlockLayout& layout = matrix.layout;
+  const Index v = output % kPanelWidth / kLanes, lane = output % kLanes;
+  with_levels(layout, [&](auto* type) {
+    using L = std::remove_pointer_t<decltype(type)>;
+    for (Index first = 0; first < width; first += L::kDepth) {
+      const char* block = panel_of(matrix, output / kPanelWidth) + first / layout.block_depth * layout.bytes;
+      const Index group = first % layout.block_depth / L::kDepth;
+      const Scales scales = decode_scales(layout, block, group);
+      for (Index k = 0; k < std::min(L::kDepth, width - first); ++k) {
+        const int32_t quad = field_at<L>(block, layout.levels)[group].quad(k / 4, v * kLanes)[lane];
+        out[first + k] += (quad >> k % 4 * 8 & 0xff) * scales.scale[v][lane] - scales.offset[v][lane];
+      }
+    }
+  });
+}
+
+}  // namespace packed
