@@ -34,7 +34,7 @@ test-all: test-environments
 		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py \
 		--ignore tests/utilities/checkpoint/test_versions.py
 
-test-environments: .venv-lmi/installed .venv-foundry/installed .venv-clients/installed
+test-environments: .venv-lmi/installed .venv-foundry/installed .venv-clients/installed .venv/quantizers-installed
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -68,6 +68,12 @@ lint: .venv/dev-installed
 	$(INSTALL) transformers==4.51.3 "huggingface-hub<0.34" catalogue einops omegaconf tabulate
 	$(INSTALL) --no-deps llm-foundry==0.22.0
 	$(BORROW_MAIN_VENV)
+	touch $@
+
+# AutoGPTQ and AutoAWQ, the oracles for their formats. The tests use only their Python, and transformers must not see them.
+.venv/quantizers-installed: .venv/dev-installed
+	$(INSTALL) --no-deps --only-binary :all: --python-version 3.11 --target .venv/quantizers \
+		auto_gptq==0.7.1 autoawq==0.2.7.post3
 	touch $@
 
 # The clients of docs/clients.md. LlamaIndex's comes without llama.cpp, which it never calls and pip would compile.

@@ -27,7 +27,7 @@ from utilities.errors import LoadError, one_line
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
 
-NOT_FAMILIES = ("families", "generic", "service")
+NOT_FAMILIES = ("drafting", "families", "generic", "service")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from handlers.drafting import load_draft
 from utilities import djl_messages
 from utilities.api_key import check_api_key
 from utilities.batch_transform import RecordBatch
@@ -24,6 +25,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.launcher import rank_to_join
 from utilities.distributed.tensor_parallel import load_across_ranks, resolve_degree
+from utilities.engine.draft_model import DraftModel
 from utilities.engine.engine import Engine
 from utilities.engine.loading import LoadedModel, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
@@ -40,8 +42,8 @@ from utilities.lmi_formatters import choose_encoder, formatters_for, take_adapte
 from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.model.loading import weight_type
 from utilities.model.recipes import apply_recipe
-from utilities.model.spec import DecoderSpec, unsupported
-from utilities.model.weights import match_stored_names
+from utilities.model.spec import DecoderSpec
+from utilities.model.weights import match_checkpoint
 from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
@@ -107,6 +109,7 @@ class TextGenerationService(ABC):
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
         chat_template = ChatTemplate(tokenizer, self.chat_format, configured_template(self.settings, tokenizer))
 
+        draft_model = load_draft(self.settings, tokenizer)  # first, since the model's KV cache takes what is left
         loaded = self._load(checkpoint)
         cleanup = ExitStack()
         cleanup.callback(loaded.close)
@@ -121,7 +124,7 @@ class TextGenerationService(ABC):
         sampling_defaults = read_sampling_defaults(checkpoint.folder, self.settings)
         self.model_info = ModelInfo(self.settings, self.vocabulary, chat_template, self.adapters, sampling_defaults)
 
-        self._start_engine(loaded)
+        self._start_engine(loaded, draft_model)
         cleanup.callback(self.engine_thread.stop)
         self.initialized = True
         logger.info(
@@ -257,8 +260,10 @@ class TextGenerationService(ABC):
         for name, folder in self.settings.adapters.items():
             self.adapters.register(name, self.settings.path(folder))
 
-    def _start_engine(self, loaded: LoadedModel) -> None:
-        self.engine = Engine(loaded.runner, self.vocabulary, loaded.capacity, self.settings.request_timeout)
+    def _start_engine(self, loaded: LoadedModel, draft_model: DraftModel | None) -> None:
+        self.engine = Engine(
+            loaded.runner, self.vocabulary, loaded.capacity, self.settings.request_timeout, draft_model
+        )
         self.metrics = Metrics(self.engine.scheduler)
         self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests)
         abandon = self.engine_thread.abandon  # a callback that held `self` would keep it from being collected
@@ -281,6 +286,8 @@ class TextGenerationService(ABC):
 
     def _check_fallback(self, checkpoint: Checkpoint, settings: Settings, reason: UnsupportedError) -> None:
         """Refuse to fall back to transformers if it would run the model wrongly, or could not honour an option."""
+        if checkpoint.is_gguf:
+            raise LoadError(f"A GGUF model runs only on our decoder, but {reason}") from None
         runs_its_own_code = settings.trust_remote_code and "auto_map" in checkpoint.config
         if not (runs_its_own_code or self.transformers_is_faithful(checkpoint)):
             raise LoadError(f"{reason}, and transformers cannot be trusted with this checkpoint") from None
@@ -319,10 +326,7 @@ class TextGenerationService(ABC):
             expected = " or ".join(self.model_types)
             raise LoadError(f"{type(self).__name__} loads model_type {expected}, but config.json has {model_type!r}")
         try:
-            spec = self.decoder_spec(checkpoint)
-            if (quantization := checkpoint.config.get("quantization_config")) is not None:
-                raise unsupported("quantization_config", quantization.get("quant_method"))
-            return match_stored_names(spec, checkpoint)
+            return match_checkpoint(self.decoder_spec(checkpoint), checkpoint)
         except LoadError:
             raise
         except Exception as error:  # a missing key, a wrong type, or transformers' own validation

@@ -26,10 +26,7 @@ def atomic_write(target: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) 
     It may be a file or a folder. A target that contains one of the `inputs`, or the working directory, is refused.
     """
     target = target.expanduser().resolve()
-    for path in (*inputs, Path.cwd()):
-        if path.resolve().is_relative_to(target):
-            raise LoadError(f"{target} holds {path}, which is in use. Write somewhere else")
-
+    refuse_to_replace(target, [*inputs, Path.cwd()])
     _check_replaceable(target, overwrite)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +37,14 @@ def atomic_write(target: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) 
             _replace(target, draft, backup=Path(scratch, "old"))
     except (OSError, SafetensorError) as error:
         raise LoadError(f"{target} was not written: {error}") from error
+
+
+def refuse_to_replace(target: Path, inputs: Iterable[Path]) -> None:
+    """Raise if replacing `target` would delete one of these paths."""
+    target = target.expanduser().resolve()
+    for path in inputs:
+        if path.resolve().is_relative_to(target):
+            raise LoadError(f"{target} holds {path}, which is in use. Write somewhere else")
 
 
 def _check_replaceable(target: Path, overwrite: bool) -> None:

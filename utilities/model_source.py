@@ -1,9 +1,10 @@
-"""Resolve the model that the options name to a checkpoint's folder. If it is a LoRA adapter, merge it first."""
+"""Resolve the options' model to a checkpoint's folder. A LoRA adapter or a GGUF file gets one in the cache."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,6 +15,7 @@ from utilities.checkpoint.files import (
     SMALL_FILES,
     is_adapter,
     locate,
+    locate_gguf,
     read_json,
     small_files,
     weight_files,
@@ -26,6 +28,7 @@ from utilities.settings import Settings
 logger = logging.getLogger(__name__)
 
 MERGE_VERSION = 1  # raise it when a merge of the same files would differ
+GGUF_VERSION = 1  # and this when a GGUF file's folder would
 
 
 def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
@@ -33,6 +36,8 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
 
     A caller that needs no weights gets an adapter's base instead, so that nothing is merged.
     """
+    if gguf_files := locate_gguf(settings):
+        return _gguf_folder(gguf_files)
     with_weights = with_weights and settings.load_format != "dummy"
     folder = locate(settings, with_weights=with_weights)
     if not is_adapter(folder):
@@ -44,7 +49,7 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
     base = base_of(folder, settings, with_weights=with_weights)
     if not with_weights:
         return base
-    merged = cache_directory() / "merged" / _fingerprint(folder, base)
+    merged = cache_directory() / "merged" / _fingerprint(_merged_files(folder, base), MERGE_VERSION)
     merged.parent.mkdir(exist_ok=True)
     with FileLock(merged.with_suffix(".lock")):  # workers start together
         if not merged.exists():
@@ -84,12 +89,27 @@ def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> N
         write_merged(PeftAdapter(adapter), Checkpoint(base), draft)
 
 
-def _fingerprint(adapter: Path, base: Path) -> str:
-    """Hash the size and time of the files that a merge reads. A training run goes on writing others beside them."""
-    files = (
-        small_files(adapter, patterns=[*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES])
-        + small_files(base)
-        + weight_files(base)
-    )
+def _gguf_folder(files: Sequence[Path]) -> Path:
+    """Return the folder that describes a GGUF model, writing it first if these files are new."""
+    folder = cache_directory() / "gguf" / _fingerprint(files, GGUF_VERSION)
+    folder.parent.mkdir(exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            from utilities.checkpoint.gguf.folder import write_folder  # a package has the folder, and may lack gguf
+
+            with atomic_write(folder, overwrite=False) as draft:
+                draft.mkdir()
+                write_folder(files, draft)
+    return folder
+
+
+def _merged_files(adapter: Path, base: Path) -> list[Path]:
+    """Return the files that a merge reads. A training run goes on writing others beside them."""
+    adapter_files = small_files(adapter, patterns=[*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES])
+    return adapter_files + small_files(base) + weight_files(base)
+
+
+def _fingerprint(files: Sequence[Path], version: int) -> str:
+    """Hash the files' places, sizes and times."""
     facts = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr((MERGE_VERSION, facts)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((version, facts)).encode()).hexdigest()[:16]

@@ -42,8 +42,15 @@ OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")
 GENERATION_CONFIG_VALUES = ("auto", "vllm")
 # Options whose value is a file or a folder.
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
+SHARED_WITH_DRAFT_MODEL = set(
+    """
+    attention_backend device_id enable_prefix_caching enforce_eager flash_attn_wheel_dir load_format model_dir
+    num_threads
+    """.split()
+)
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
 NEUTRAL_VALUES = {
+    "draft_model_tp_size": "1",
     "pipeline_parallel_degree": "1",
     "task": "text-generation",
 }
@@ -72,6 +79,8 @@ class Settings(BaseModel):
     enable_prefix_caching: bool = True
     prefix_cache_tokens: PositiveInt | None = None
     speculative_tokens: int | None = Field(None, ge=0, le=32)
+    speculative_length: int | None = Field(None, ge=0, le=32)  # LMI's name for it
+    speculative_draft_model: str | None = None
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enforce_eager: bool = False
     flash_attn_wheel_dir: str | None = None
@@ -174,15 +183,24 @@ class Settings(BaseModel):
         """The options whose value, if they have one, is a file or a folder."""
         return (*PATH_OPTIONS, "chat_template") if self.chat_template_file else PATH_OPTIONS
 
+    def for_draft_model(self) -> Settings:
+        """Return the settings that load `speculative_draft_model`, which is a Hub id or a path, on the same device."""
+        assert self.speculative_draft_model is not None
+        path = self.path(self.speculative_draft_model)
+        shared = self.model_dump(include=SHARED_WITH_DRAFT_MODEL)
+        return Settings(model_id=str(path) if path.exists() else self.speculative_draft_model, **shared)
+
     def path(self, given: str) -> Path:
         """Resolve a path from an option. A relative one starts at the model directory."""
         return Path(self.model_dir or "", Path(given).expanduser())
 
     @cached_property
     def model_name(self) -> str:
-        """The name that clients see. For a folder it is the last component, so that replies reveal no path."""
-        folder = Path(self.model).expanduser()
-        return self.served_model_name or (folder.resolve().name if folder.is_dir() else self.model)
+        """The name that clients see. For a path it is the last component, so that replies reveal no more of it."""
+        path = Path(self.model).expanduser()
+        if self.served_model_name or not path.exists():
+            return self.served_model_name or self.model
+        return path.resolve().name if path.is_dir() else path.name
 
 
 def _degree_from_dimensions(dimensions: str, stated_degree: str | None) -> str:
@@ -220,14 +238,20 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
         if key == "quantize" and str(value).strip().lower() not in ("", "none", *QUANTIZE_VALUES):
-            values = " or ".join(QUANTIZE_VALUES)
-            logger.warning(
-                "option.quantize has no effect unless it is %s. A quantized checkpoint needs no option.", values
-            )
+            logger.warning("option.quantize=%s has no effect. %s", value, _advice_for_quantize(str(value)))
         if key == "generation_config" and str(value).strip().lower() not in ("", *GENERATION_CONFIG_VALUES):
             logger.warning("option.generation_config has no effect unless it is auto or vllm.")
         if key == "load_format" and str(value).strip().lower() in OTHER_LOAD_FORMATS:
             logger.info("option.load_format=%s is read as auto: safetensors if there are any, or else .bin.", value)
+
+
+def _advice_for_quantize(value: str) -> str:
+    """Say what to use in place of a method that is not ours."""
+    nearest = "int8" if "8" in value or "smooth" in value.lower() else "int4"
+    return (
+        f"To quantize while loading, set it to {nearest}. A checkpoint that is quantized already, as with AWQ, GPTQ, "
+        "FP8 or GGUF, needs no option."
+    )
 
 
 def report_overridden_variables(properties: Mapping[str, Any]) -> None:

@@ -1,17 +1,20 @@
-"""Compare our engine with llama.cpp's `llama-batched-bench`, and with the same program from its forks.
+"""Compare our engine with llama.cpp and ik_llama.cpp on models of a realistic size, in each format of weights.
 
-Run from the repository's root: python -m benchmarks.peers.batched MODEL
+Run from the repository's root: python -m benchmarks.peers.batched
 
-No server takes part, so this suits a model that is too large for the full comparison. Every contender gets random
-tokens, because rows that all hold the same token would go to the same experts.
+The peers run as `llama-batched-bench`. llama.cpp's is built here, and ik_llama.cpp's takes part if it is on the PATH.
+No server is involved. Our contender and llama.cpp get random tokens, because rows that all hold the same token would go
+to the same experts.
 """
 
 from __future__ import annotations
 
 import argparse
+import logging
 import random
-import shlex
+import shutil
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -24,9 +27,17 @@ from handlers.bench.workloads import NO_SHORTCUTS
 from handlers.families import service_for
 from handlers.service import TextGenerationService
 from utilities.machine import usable_cores
+from utilities.model.parameters import weight_bytes
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
 from utilities.types import Request, Stopping
+
+MODELS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+# Each of the peers' formats, with our values of option.quantize that compete with it. GGUF is the peers' own file.
+GGUF = "the same file"
+FORMATS = {"Q4_K_M": ["int4", GGUF], "q8_0": ["int8"], "f16": [None]}
+PROGRAM = "llama-batched-bench"
+CONTEXT = 1024
 
 
 class Case(NamedTuple):
@@ -37,13 +48,18 @@ class Case(NamedTuple):
     decode_steps: int
 
 
-CASES = {"one stream": Case(1, 4, 32), "16 streams": Case(16, 4, 32), "prompt": Case(1, 512, 0)}
-CONTEXT = 1024
+class Contender(NamedTuple):
+    name: str
+    weight_bytes: int
+    measure: Callable[[Case], float]
+
+
+CASES = {"One stream": Case(1, 4, 32), "16 streams": Case(16, 4, 32), "Prompt": Case(1, 512, 0)}
 
 
 def measure_engine(service: TextGenerationService, case: Case) -> float:
     """Return our engine's tokens per second, sampling and detokenizing included."""
-    assert service.spec is not None, "This model does not run on our decoder"
+    assert service.spec is not None
     engine = service.engine
     rng = random.Random(0)
     for _ in range(case.streams):
@@ -66,44 +82,70 @@ def measure_peer(command: list[str], weights: Path, case: Case) -> float:
     sizes = {"-npp": case.prompt_tokens, "-ntg": max(case.decode_steps, 1), "-npl": f"{case.streams},{case.streams}"}
     flags = {"-m": weights, "-c": CONTEXT * case.streams, "-t": usable_cores(), **sizes}
     arguments = [str(word) for pair in flags.items() for word in pair]
-    output = subprocess.check_output([*command, *arguments], stderr=subprocess.STDOUT, text=True, errors="replace")
-    rows = [[cell.strip() for cell in line.split("|")] for line in output.splitlines() if line.count("|") > 8]
-    column = rows[0].index("S_TG t/s" if case.decode_steps else "S_PP t/s")
-    return float(rows[-1][column])
+    with tempfile.TemporaryDirectory() as scratch:  # ik_llama.cpp leaves a log where it runs
+        output = subprocess.check_output([*command, *arguments], cwd=scratch, stderr=subprocess.STDOUT)
+    lines = output.decode(errors="replace").splitlines()
+    rows = [[cell.strip() for cell in line.split("|")] for line in lines if line.count("|") > 8]
+    heading = "S_TG t/s" if case.decode_steps else "S_PP t/s"
+    return float(rows[-1][next(row.index(heading) for row in rows if heading in row)])
+
+
+def peer_commands() -> dict[str, list[str]]:
+    commands = {"llama.cpp": [str(installation.llama_program(PROGRAM))]}
+    if on_path := shutil.which(PROGRAM):
+        with tempfile.TemporaryDirectory() as scratch:
+            usage = subprocess.run([on_path, "--help"], cwd=scratch, capture_output=True, check=False).stdout
+        if b"--run-time-repack" in usage:  # which only ik_llama.cpp has
+            commands["ik_llama.cpp"] = [on_path, "--flash-attn", "on", "--run-time-repack"]
+    return commands
+
+
+def our_contender(checkpoint: Path, gguf: Path, quantize: str | None) -> Contender:
+    model = {"model_id": gguf} if quantize == GGUF else {"model_id": checkpoint, "quantize": quantize}
+    properties = {**model, "device_id": -1, "max_model_len": CONTEXT, **NO_SHORTCUTS}
+    service = service_for(properties)
+    service.initialize(properties)
+    assert service.spec is not None, "This model does not run on our decoder"
+    measure_engine(service, Case(16, 32, 2))  # a warm-up
+    size = weight_bytes(service.spec, service.backend.dtype)
+    return Contender(f"djl-llm, {quantize or '16 bits'}", size, partial(measure_engine, service))
+
+
+def compare(ours: list[Contender], peers: list[Contender], rounds: int) -> None:
+    """Print a row for each contender. Ours also have their median ratio to the better peer of the same round."""
+    contenders = [*ours, *peers]
+    cells = {contender: [contender.name, f"{contender.weight_bytes / 1e9:.2f}"] for contender in contenders}
+    for case in CASES.values():
+        rates = [{contender: contender.measure(case) for contender in contenders} for _ in range(rounds)]
+        for contender in contenders:
+            ratio = median(each[contender] / max(each[peer] for peer in peers) for each in rates)
+            rate = f"{median(each[contender] for each in rates):.1f}"
+            cells[contender].append(f"{rate} ({ratio:.2f}x)" if contender in ours else rate)
+    for row in cells.values():
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="The peers' formats.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--peer",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("NAME", "COMMAND"),
-        help="Another llama-batched-bench, with any flags of its own.",
-    )
     arguments = parser.parse_args()
 
-    weights = installation.gguf_weights(checkpoint_folder(Settings(model_id=arguments.model)), "f16")
-    properties = {"model_id": arguments.model, "device_id": -1, "max_model_len": CONTEXT, **NO_SHORTCUTS}
-    service = service_for(properties)
-    service.initialize(properties)
-    measure_engine(service, CASES["16 streams"])  # a warm-up
-
-    contenders: dict[str, Callable[[Case], float]] = {
-        "ours": partial(measure_engine, service),
-        "llama.cpp": partial(measure_peer, [str(installation.llama_program("llama-batched-bench"))], weights),
-    }
-    contenders |= {name: partial(measure_peer, shlex.split(command), weights) for name, command in arguments.peer}
-    for case_name, case in CASES.items():
-        rounds = [{name: measure(case) for name, measure in contenders.items()} for _ in range(arguments.rounds)]
-        for name in contenders:
-            rate = median(rates[name] for rates in rounds)
-            speedup = median(rates["ours"] / rates[name] for rates in rounds)
-            print(f"{case_name:12}{name:24}{rate:8.1f} tokens/s   ours is {speedup:.2f}x", flush=True)
+    commands = peer_commands()
+    for model in arguments.models:
+        checkpoint = checkpoint_folder(Settings(model_id=model))
+        print(f"\n| {Path(model).name} | GB | {' | '.join(CASES)} |\n| --- |{' ---: |' * (1 + len(CASES))}")
+        for name in arguments.formats:
+            gguf = installation.gguf_weights(checkpoint, name)
+            peers = [
+                Contender(f"{peer}, {name.upper()}", gguf.stat().st_size, partial(measure_peer, command, gguf))
+                for peer, command in commands.items()
+            ]
+            compare([our_contender(checkpoint, gguf, quantize) for quantize in FORMATS[name]], peers, arguments.rounds)
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("benchmarks").setLevel(logging.INFO)
     main()

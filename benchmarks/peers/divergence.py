@@ -65,9 +65,9 @@ def engine_logits(checkpoint: Path, passages: Passages, **options: str) -> torch
 
 
 def llama_cpp_logits(checkpoint: Path, passages: Passages, precision: str) -> torch.Tensor:
-    """Return llama.cpp's logits at every position, computed by the same libraries that its server uses."""
+    """Return llama.cpp's logits at every position, computed by the same libraries that its programs use."""
     variables = {
-        "LLAMA_CPP_LIB_PATH": str(installation.llama_program("llama-server").parent),
+        "LLAMA_CPP_LIB_PATH": str(installation.llama_program("llama-batched-bench").parent),
         "PYTHONPATH": str(installation.LLAMA_CPP_PYTHON),
     }
     command = (installation.python(), "-m", "benchmarks.peers.llama_logits")

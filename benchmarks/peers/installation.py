@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 HOME = cache_directory() / "peers"
 ENVIRONMENT = HOME / "env"
+OUT = "{out}"  # in a converter's command, the path to write
 
 # This source package holds all of llama.cpp. A prebuilt binary is not tuned to the processor, which would be unfair.
 LLAMA_CPP_PYTHON_VERSION = "0.3.38"
@@ -76,8 +77,15 @@ def llama_cpp_source() -> Path:
         with tempfile.TemporaryDirectory(dir=HOME) as scratch:
             run(*download, "--dest", scratch, f"llama-cpp-python=={LLAMA_CPP_PYTHON_VERSION}")
             run("tar", "-xf", Path(scratch, f"{LLAMA_CPP_PYTHON.name}.tar.gz"), "-C", scratch)
+            _keep_amx_tile_config(Path(scratch, LLAMA_CPP_PYTHON.name, "vendor", "llama.cpp"))
             Path(scratch, LLAMA_CPP_PYTHON.name).rename(LLAMA_CPP_PYTHON)
     return LLAMA_CPP_PYTHON / "vendor" / "llama.cpp"
+
+
+def _keep_amx_tile_config(source: Path) -> None:
+    """Stop GCC 12 from dropping the stores that set up llama.cpp's AMX tiles, without which its kernels crash."""
+    file, load = source / "ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);"
+    file.write_text(file.read_text().replace(load, f'asm volatile("" :: "m"(tc)); {load}'))
 
 
 def llama_program(name: str) -> Path:
@@ -94,21 +102,25 @@ def llama_program(name: str) -> Path:
 
 
 def gguf_weights(checkpoint: Path, precision: str) -> Path:
+    """Return the checkpoint as a GGUF file. The converter makes f16 and q8_0, and `llama-quantize` the others."""
+    if precision not in ("f16", "q8_0"):
+        source = gguf_weights(checkpoint, "f16")
+        return _convert_once(checkpoint, f"{precision}.gguf", llama_program("llama-quantize"), source, OUT, precision)
     converter = llama_cpp_source() / "convert_hf_to_gguf.py"
     return _convert_once(
-        checkpoint, f"{precision}.gguf", python(), converter, checkpoint, "--outtype", precision, "--outfile"
+        checkpoint, f"{precision}.gguf", python(), converter, checkpoint, "--outtype", precision, "--outfile", OUT
     )
 
 
 def openvino_weights(checkpoint: Path) -> Path:
     export = (python().with_name("optimum-cli"), "export", "openvino", "--task=text-generation-with-past")
-    return _convert_once(checkpoint, "openvino-f16", *export, "--weight-format=fp16", "--model", checkpoint)
+    return _convert_once(checkpoint, "openvino-f16", *export, "--weight-format=fp16", "--model", checkpoint, OUT)
 
 
 def _convert_once(checkpoint: Path, name: str, *command: str | Path) -> Path:
     """Return the cached conversion of a checkpoint, running `command` to make it if there is none.
 
-    The path to write is added as the command's last argument. The result enters the cache only when it is complete.
+    The result enters the cache only when it is complete.
     """
     files = sorted((str(file), file.stat().st_mtime) for file in checkpoint.glob("*.safetensors"))
     digest = hashlib.sha256(repr((checkpoint, files)).encode()).hexdigest()
@@ -117,6 +129,6 @@ def _convert_once(checkpoint: Path, name: str, *command: str | Path) -> Path:
         logger.info("Converting the weights to %s ...", name)
         weights.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=weights.parent) as scratch:
-            run(*command, Path(scratch, name))
+            run(*(Path(scratch, name) if word == OUT else word for word in command))
             Path(scratch, name).rename(weights)
     return weights

@@ -54,6 +54,8 @@ def gather_properties(
     if adapter_folders:
         properties["adapters"] = json.dumps({name: _absolute(folder) for name, folder in adapter_folders.items()})
     properties["model_id"] = _absolute(checkpoint_folder(settings))
+    if settings.speculative_draft_model:
+        properties["speculative_draft_model"] = _absolute(checkpoint_folder(settings.for_draft_model()))
     properties["served_model_name"] = settings.model_name
     return properties
 
@@ -131,8 +133,8 @@ def _resolve_paths(stored: dict[str, str], folder: Path) -> dict[str, str]:
     settings = Settings.from_properties(options | {"model_dir": str(folder)})
     if settings.checkpoint:
         options.setdefault("model_id", settings.checkpoint)
-    for key in ("model_id", "base_model"):
-        if key in options and settings.path(options[key]).is_dir():  # otherwise it is a Hub id
+    for key in ("model_id", "base_model", "speculative_draft_model"):
+        if key in options and settings.path(options[key]).exists():  # otherwise it is a Hub id
             options[key] = str(settings.path(options[key]))
     for key in settings.path_options:
         if key in options:

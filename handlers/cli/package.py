@@ -16,11 +16,11 @@ import typer
 
 from handlers.cli.common import Adapters, Force, Model, Options, console
 from handlers.cli.options import gather_properties, options_as_written
-from handlers.packaging.archive import Contents, write_package
+from handlers.packaging.archive import write_package
 from handlers.packaging.dependencies import download_wheels
 from handlers.packaging.targets import IMAGE_PYTHON, TARGETS
 from utilities.checkpoint.files import is_adapter
-from utilities.files import atomic_write
+from utilities.files import atomic_write, refuse_to_replace
 from utilities.model_source import base_of
 from utilities.settings import Settings
 
@@ -64,11 +64,14 @@ def package(
 
     from handlers.packaging.contents import list_contents  # imports torch
 
-    contents = list_contents(properties, layout, flash_attn_wheel or [])
-    inputs = _input_paths(model, properties, contents)
     description = {"target": target.value, "model": properties["served_model_name"]}
-    with atomic_write(out, overwrite=force, inputs=inputs) as draft, tempfile.TemporaryDirectory() as scratch:
-        wheels = download_wheels(layout, Path(scratch))
+    inputs = _input_paths(model, properties)
+    # The scratch folders lie beside the package, since quantized weights may not fit in /tmp.
+    with atomic_write(out, overwrite=force, inputs=inputs) as draft:
+        weights_scratch, wheels_scratch = (Path(tempfile.mkdtemp(dir=draft.parent)) for _ in range(2))
+        contents = list_contents(properties, layout, flash_attn_wheel or [], weights_scratch)
+        refuse_to_replace(out, [file for file in contents.values() if isinstance(file, Path)])
+        wheels = download_wheels(layout, wheels_scratch)
         contents = {**contents, **{layout.code_prefix + name: source for name, source in wheels.items()}}
         manifest = write_package(contents, description, draft, as_tar=out.name.endswith((".tar.gz", ".tgz")))
     size = sum(file["bytes"] for file in manifest["files"].values())
@@ -94,12 +97,12 @@ def _offload_folder_on_endpoint(model: str, options: list[str] | None) -> str:
     return folder
 
 
-def _input_paths(model: str, properties: Mapping[str, str], contents: Contents) -> list[Path]:
-    """Return the paths that the package is made from, which writing it must not replace."""
-    paths = [source for source in contents.values() if isinstance(source, Path)]
-    model_folder = Path(model).expanduser()
-    if model_folder.is_dir():
-        paths.append(model_folder)
-        if is_adapter(model_folder):  # the contents name its merged copy, and not the adapter or its base
-            paths.append(base_of(model_folder, Settings.from_properties(properties)))
+def _input_paths(model: str, properties: Mapping[str, str]) -> list[Path]:
+    """Return the paths that the model comes from. For an adapter or a GGUF file, the contents name only the cache."""
+    paths = [Path(properties["model_id"])]
+    given = Path(model).expanduser()
+    if given.exists():
+        paths.append(given)
+    if given.is_dir() and is_adapter(given):
+        paths.append(base_of(given, Settings.from_properties(properties)))
     return paths

@@ -1,4 +1,4 @@
-"""List the files of a package, and check that it will load. No weights are read."""
+"""List the files of a package, and check that it will load."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from handlers.drafting import open_draft
 from handlers.families import service_for
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
-from utilities.checkpoint.files import ADAPTER_CONFIG, small_files, weight_files
+from utilities.checkpoint.files import ADAPTER_CONFIG, is_litgpt, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer, needs_sentencepiece
 from utilities.errors import LoadError
@@ -22,6 +23,7 @@ from utilities.lora.peft import PeftAdapter
 from utilities.lora.registry import FOLDER, adapters_in, refusal
 from utilities.lora.serving import servable_deltas
 from utilities.model.backend_selection import WHEEL_FOLDER, wheel_folders
+from utilities.model.saving import write_quantized
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import StoredWeights
 from utilities.settings import Settings, is_known_option, report_unused_options
@@ -32,10 +34,16 @@ logger = logging.getLogger(__name__)
 CODE_OPTIONS = ("family", "formatters")
 LOCAL_OPTIONS = (*CODE_OPTIONS, "adapters", "base_model", "checkpoint", "flash_attn_wheel_dir", "model_id", "revision")
 CODE_SUFFIXES = (".py", ".h", ".cpp")
+DRAFT_FOLDER = "draft"
 
 
-def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: Sequence[Path]) -> Contents:
-    """Return the package's files. Whatever would keep it from loading is refused here, and not on the endpoint."""
+def list_contents(
+    properties: Mapping[str, str], target: Target, flash_wheels: Sequence[Path], scratch: Path
+) -> Contents:
+    """Return the package's files. Whatever would keep it from loading is refused here, and not on the endpoint.
+
+    With `option.quantize`, the small weights are written into `scratch`.
+    """
     settings = Settings.from_properties(properties)
     checkpoint = Checkpoint(Path(settings.model))
     tokenizer = load_tokenizer(checkpoint)
@@ -45,11 +53,13 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
     options = {key: value for key, value in properties.items() if is_known_option(key) and key not in LOCAL_OPTIONS}
     options = target.options | options
 
+    files = _checkpoint_files(checkpoint.folder, settings.trust_remote_code)
     contents: dict[str, Path | bytes] = {}
-    for file in _checkpoint_files(checkpoint.folder, settings):
-        contents[target.checkpoint_prefix + file.relative_to(checkpoint.folder).as_posix()] = file
-    if needs_sentencepiece(checkpoint.folder):  # converted here, so that the image needs no converter
-        contents[f"{target.checkpoint_prefix}tokenizer.json"] = tokenizer.backend_tokenizer.to_str().encode()
+    if settings.speculative_draft_model:
+        draft, draft_spec = open_draft(settings, tokenizer)
+        StoredWeights(draft, draft_spec).check()
+        options["speculative_draft_model"] = DRAFT_FOLDER
+        contents |= {f"{DRAFT_FOLDER}/{name}": file for name, file in _checkpoint_files(draft.folder, False).items()}
     contents |= {target.code_prefix + name: file for name, file in _code_files().items()}
     contents |= _adapter_files(checkpoint.folder, settings, spec)
     for wheel in _flash_attn_wheels(settings, flash_wheels):
@@ -65,7 +75,10 @@ def list_contents(properties: Mapping[str, str], target: Target, flash_wheels: S
         contents[name] = source_code.encode() if source_code else shipped_file("model.py")
     properties_file = "serving.properties" if target.runs_djl else f"{target.code_prefix}serving.properties"
     contents[properties_file] = format_properties(options, for_djl=target.runs_djl).encode()
-    return contents
+
+    if spec and settings.quantize and checkpoint.quantization_config is None:  # last, since it takes longest
+        files = _with_quantized_weights(files, checkpoint, spec, scratch)
+    return contents | {target.checkpoint_prefix + name: file for name, file in files.items()}
 
 
 def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], settings: Settings) -> DecoderSpec | None:
@@ -77,12 +90,33 @@ def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], setti
     return spec
 
 
-def _checkpoint_files(folder: Path, settings: Settings) -> list[Path]:
+def _checkpoint_files(folder: Path, with_code: bool) -> dict[str, Path | bytes]:
     """Return the files that a load reads, and the licences. Weights in a second format are left out."""
-    weights = weight_files(folder)
-    indexes = [index for index in folder.glob("*.index.json") if weights[0].suffix in index.suffixes]
     licences = [file for pattern in ("LICEN[SC]E*", "NOTICE*") for file in folder.glob(pattern) if file.is_file()]
-    return [*weights, *indexes, *licences, *small_files(folder, with_code=settings.trust_remote_code)]
+    found = [*_weights_and_index(folder), *licences, *small_files(folder, with_code)]
+    files: dict[str, Path | bytes] = {file.relative_to(folder).as_posix(): file for file in found}
+    if needs_sentencepiece(folder):  # converted here, so that the image needs no converter
+        files["tokenizer.json"] = load_tokenizer(Checkpoint(folder)).backend_tokenizer.to_str().encode()
+    return files
+
+
+def _weights_and_index(folder: Path) -> list[Path]:
+    weights = weight_files(folder)
+    return weights + [index for index in folder.glob("*.index.json") if weights[0].suffix in index.suffixes]
+
+
+def _with_quantized_weights(
+    files: dict[str, Path | bytes], checkpoint: Checkpoint, spec: DecoderSpec, scratch: Path
+) -> dict[str, Path | bytes]:
+    """Return a checkpoint's files with small weights, and a config that says so, in place of its own."""
+    if is_litgpt(checkpoint.folder):
+        logger.warning("LitGPT's config cannot describe quantized weights, so they will be rounded at each start.")
+        return files
+    logger.info("Rounding the weights, which takes a while ...")
+    write_quantized(checkpoint, spec, scratch)
+    replaced = _weights_and_index(checkpoint.folder)
+    kept = {name: file for name, file in files.items() if file not in replaced}
+    return kept | {file.name: file for file in scratch.iterdir()}
 
 
 def _code_files() -> dict[str, Path]:

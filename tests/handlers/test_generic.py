@@ -140,15 +140,15 @@ def test_a_quantized_checkpoint_is_served(tmp_path, caplog):
     model.save_pretrained(tmp_path / "quantized")
     load(folder).tokenizer.save_pretrained(tmp_path / "quantized")
     service = load(tmp_path / "quantized")
-    assert "quantization_config to 'bitsandbytes'" in caplog.text
+    assert "quant_method to 'bitsandbytes'" in caplog.text
     prompt = service.vocabulary.encode("my garden")
     expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=4)[0, len(prompt) :]
     assert token_ids(generate(service, "my garden", max_new_tokens=4)) == expected.tolist()
 
 
 def test_mpt_goes_to_transformers_only_if_its_class_has_the_whole_config(tmp_path):
-    quantized = {"quantization_config": {"quant_method": "awq", "bits": 4}}
-    with pytest.raises(LoadError, match="transformers cannot load"):  # it was tried, and AWQ's library is not here
+    quantized = {"quantization_config": {"quant_method": "aqlm"}}
+    with pytest.raises(LoadError, match="transformers cannot load"):  # it was tried, and AQLM's library is not here
         load(write_mpt(tmp_path, **quantized))
     with pytest.raises(LoadError, match="transformers cannot be trusted"):
         load(write_mpt(tmp_path, attn_config={"alibi_bias_max": 16}, **quantized))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 LITGPT_CONFIG = "model_config.yaml"
 LITGPT_WEIGHTS = "lit_model.pth"
+GGUF_WEIGHTS = "model.gguf"
+GGUF_INDEX = f"{GGUF_WEIGHTS}.index.json"  # only a folder that checkpoint/gguf has written holds one
+GGUF_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")  # in the name of a model that is split over several files
 
 
 def locate(settings: Settings, *, with_weights: bool = True) -> Path:
@@ -44,9 +49,57 @@ def locate(settings: Settings, *, with_weights: bool = True) -> Path:
     return _download_model(settings, with_weights)
 
 
+def locate_gguf(settings: Settings) -> list[Path]:
+    """Return the model's GGUF files, downloading them if need be, or none if it is another kind of checkpoint.
+
+    The options may name a file, a folder with one model in it, or a Hub repository and a file: `org/repo/name.gguf`.
+    """
+    path = Path(settings.model).expanduser()
+    if path.is_dir():
+        return _gguf_files_in(path)
+    if path.suffix != ".gguf":
+        return []
+    if path.is_file():
+        return _with_other_parts(path)
+    if settings.model.startswith(("/", ".", "~")) or len(path.parts) < 3:
+        raise LoadError(f"{settings.model} is not a file. For one on the Hub, write org/repository/name.gguf")
+    repository, name = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    patterns = [GGUF_PART.sub("-*", glob.escape(name))]
+    folder = _download(settings.model_copy(update={"model_id": repository}), patterns, from_subfolders=True)
+    if not (folder / name).is_file():
+        raise LoadError(f"The Hub's {repository} has no {name}")
+    return _with_other_parts(folder / name)
+
+
+def _gguf_files_in(folder: Path) -> list[Path]:
+    """Return a folder's GGUF model, unless it has weights that come first. An `mmproj` file is for images."""
+    if any(any(folder.glob(f"{name}*")) for name in (*WEIGHT_FILES, *ADAPTER_FILES, LITGPT_WEIGHTS, GGUF_INDEX)):
+        return []
+    files = [file for file in sorted(folder.glob("*.gguf")) if "mmproj" not in file.name and file.name[0] != "."]
+    models = {GGUF_PART.sub("", file.name): file for file in reversed(files)}
+    if len(models) > 1:
+        names = ", ".join(sorted(file.name for file in models.values()))
+        raise LoadError(f"{folder} has several GGUF models. Name one of them: {names}")
+    return _with_other_parts(files[0]) if files else []
+
+
+def _with_other_parts(file: Path) -> list[Path]:
+    if not GGUF_PART.search(file.name):
+        return [file]
+    count = int(file.stem[-5:])
+    parts = [file.with_name(GGUF_PART.sub(f"-{number:05}", file.name)) for number in range(1, count + 1)]
+    if missing := [part.name for part in parts if not part.is_file()]:
+        raise LoadError(f"{file} is one of {count} parts, and {', '.join(missing)} should be beside it")
+    return parts or [file]
+
+
+def _has_config(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, LITGPT_CONFIG))
+
+
 def _require_config(folder: Path) -> None:
     """Raise if the folder holds no model. People often name a training run's folder, so point at what is inside."""
-    if any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, LITGPT_CONFIG)):
+    if _has_config(folder):
         return
     subfolders = sorted(config.parent.name for config in folder.glob("*/*config.json"))
     if subfolders:
@@ -66,6 +119,8 @@ def _download_model(settings: Settings, with_weights: bool) -> Path:
             _download(settings, [file.name for file in files])
             if all(file.is_file() for file in files):
                 break
+    if not _has_config(folder):
+        raise LoadError(f"{settings.model} has no config.json. For GGUF, name a file: {settings.model}/NAME.gguf")
     return folder
 
 
@@ -105,14 +160,17 @@ def weight_files(folder: Path) -> list[Path]:
         if not (folder / LITGPT_WEIGHTS).is_file():
             raise LoadError(f"{folder} has no {LITGPT_WEIGHTS}. After a LoRA run, litgpt merge_lora writes it")
         return [folder / LITGPT_WEIGHTS]
-    for name in WEIGHT_FILES:
+    for name in (*WEIGHT_FILES, GGUF_WEIGHTS):
         if all(file.is_file() for file in _expected_files(folder, name)):
             return _expected_files(folder, name)
-    for name in WEIGHT_FILES:
+    for name in (*WEIGHT_FILES, GGUF_WEIGHTS):
         if (folder / f"{name}.index.json").is_file():
             missing = ", ".join(file.name for file in _expected_files(folder, name) if not file.is_file())
             raise LoadError(f"{folder} lacks {missing}, which {name}.index.json lists")
-    raise LoadError(f"{folder} has no weights: expected model.safetensors or pytorch_model.bin, whole or sharded")
+    raise LoadError(
+        f"{folder} has no weights: expected model.safetensors or pytorch_model.bin, whole or sharded. For GGUF on the "
+        "Hub, name a file: org/repository/name.gguf"
+    )
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -82,6 +82,10 @@ HARMLESS_KEYS = frozenset(
 
 def transformers_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     """Return the config object with which the installed transformers runs the model that the checkpoint describes."""
+    if checkpoint.is_gguf:
+        raise LoadError(
+            "This needs transformers' own model, which is not built from GGUF. Use a safetensors checkpoint"
+        )
     config = translate_config(checkpoint.stored_config)
     text = config["text_config"] if checkpoint.is_multimodal else config
     if checkpoint.is_multimodal:  # the two must agree, since versions differ in which one they read

@@ -14,13 +14,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from utilities.checkpoint.config import translate_config
-from utilities.checkpoint.files import read_config, weight_files
+from utilities.checkpoint.files import GGUF_INDEX, read_config, read_json, weight_files
 from utilities.checkpoint.multimodal import is_text_tensor, is_wrapper, text_config
 from utilities.errors import LoadError, one_line
 
 logger = logging.getLogger(__name__)
 
 VALUE_HEAD = "v_head."  # TRL saves one beside a model that it trained by reinforcement learning
+QUANTIZATION_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 
 class Checkpoint:
@@ -34,6 +35,7 @@ class Checkpoint:
         self._with_weights = with_weights
         self.stored_config = read_config(folder)
         self.is_multimodal = is_wrapper(self.stored_config)
+        self.is_gguf = (folder / GGUF_INDEX).is_file()  # then only `GgufTensors` reads its tensors
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -44,6 +46,15 @@ class Checkpoint:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise LoadError(f"config.json is not valid: {type(error).__name__} {one_line(error)}") from error
+
+    @cached_property
+    def quantization_config(self) -> dict[str, Any] | None:
+        """How the weights are quantized, if they are. The first GPTQ and AWQ checkpoints have it in a file apart."""
+        stated: dict[str, Any] | None = self.config.get("quantization_config")
+        for method, name in QUANTIZATION_FILES.items():
+            if stated is None and (self.folder / name).is_file():
+                return {"quant_method": method, **read_json(self.folder / name)}
+        return stated
 
     @property
     def tensor_names(self) -> KeysView[str]:
@@ -82,7 +93,7 @@ class Checkpoint:
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:
-        files = weight_files(self.folder) if self._with_weights else []
+        files = weight_files(self.folder) if self._with_weights and not self.is_gguf else []
         return {name: file for file in files for name in self._names_in(file)}
 
     def _names_in(self, file: Path) -> list[str]:

@@ -48,6 +48,14 @@ def resolve_degree(settings: Settings) -> int:
     return settings.tensor_parallel_degree or 1
 
 
+def settings_for_leader(settings: Settings) -> Settings | None:
+    """Return the settings for what only rank 0 loads, or None on a launcher's other ranks."""
+    info = rank_to_join(settings)
+    if info is None:
+        return settings
+    return _settings_for_rank(settings, info, launched=True) if info.rank == 0 else None
+
+
 def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> LoadedModel:
     """Load a shard on every rank, and return the model on rank 0.
 

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from utilities.engine.beam_search import BeamSearch
 from utilities.engine.capacity import Capacity
+from utilities.engine.draft_model import DraftModel
 from utilities.engine.generation import GenerationTask
 from utilities.engine.kv_cache import PagePool
 from utilities.engine.runners.interface import Runner
@@ -27,8 +28,16 @@ class Engine:
     Every request ends with exactly one final event, unless the caller removes it first.
     """
 
-    def __init__(self, runner: Runner, vocabulary: Vocabulary, capacity: Capacity, timeout: float) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        capacity: Capacity,
+        timeout: float,
+        draft_model: DraftModel | None = None,
+    ) -> None:
         self.runner = runner
+        self.draft_model = draft_model
         self.capacity = capacity
         self.scheduler = Scheduler(
             PagePool(capacity.pages, max_kept=capacity.kept_pages),
@@ -98,7 +107,7 @@ class Engine:
         """Return a new task for the request, or the beam search that it shares with earlier requests."""
         beams = request.beams
         if beams is None:
-            return GenerationTask(request, self._vocabulary, self.scheduler)
+            return GenerationTask(request, self._vocabulary, self.scheduler, self.draft_model)
         if beams in self._beam_searches:
             self._beam_searches[beams].requests.append(request)
         else:
@@ -146,6 +155,8 @@ class Engine:
     def _release_sequences(self) -> None:
         for sequence in self.scheduler.take_released():
             self.runner.release(sequence)
+            if sequence.proposer:
+                sequence.proposer.release()
 
 
 def _sampling_rows(sampled: list[ScheduledSequence], failures: Failures) -> list[SamplingRow]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from utilities.engine.draft_model import DraftModel, DraftModelProposer
 from utilities.engine.output_processor import OutputProcessor
 from utilities.engine.sampling.state import SamplingState, scoring_row
 from utilities.engine.sampling.types import SampledToken, SamplingRow
@@ -17,7 +18,9 @@ from utilities.types import Generated, Request
 class GenerationTask:
     """Serves one request with one sequence: scores the prompt if asked to, then samples one token after another."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, scheduler: Scheduler) -> None:
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, scheduler: Scheduler, draft_model: DraftModel | None
+    ) -> None:
         self.requests = [request]
         self._request = request
         self._scheduler = scheduler
@@ -27,8 +30,13 @@ class GenerationTask:
         sequence = Sequence(list(request.prompt), task=self, source=request.source, adapter=request.adapter)
         if request.scores_prompt:
             sequence.prompt_logprobs_left = len(request.prompt) - 1  # nothing predicts the first token
-        if self._sampling_state.allows_speculation:
-            sequence.proposer = PromptLookup(max_length=len(request.prompt) + request.stopping.max_new_tokens)
+        max_length = len(request.prompt) + request.stopping.max_new_tokens
+        if self._sampling_state.allows_speculation and draft_model:
+            sequence.proposer = DraftModelProposer(
+                draft_model, sequence, self._sampling_state, max_length, vocabulary.size
+            )
+        elif self._sampling_state.allows_speculation:
+            sequence.proposer = PromptLookup(max_length)
         self.sequences = [sequence]
         scheduler.add(sequence)
 
@@ -36,7 +44,8 @@ class GenerationTask:
         """Return a row for each prompt token to score, for the next token, and for what follows each draft token."""
         tokens = scheduled.sequence.tokens
         if not scheduled.sequence.prompt_logprobs_left:
-            return [self._sampling_state.next_row(tokens, drafted) for drafted in range(scheduled.logit_rows)]
+            drafted = scheduled.draft_tokens
+            return [self._sampling_state.next_row(tokens, drafted[:count]) for count in range(scheduled.logit_rows)]
         # The logits at one position score the token at the next.
         first_position = scheduled.end - scheduled.logit_rows
         scored_tokens = tokens[first_position + 1 : scheduled.end + 1]

@@ -15,6 +15,7 @@ import torch
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
+from utilities.engine.draft_model import DraftModel
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
 from utilities.engine.runners.transformers import TransformersRunner
@@ -28,6 +29,7 @@ from utilities.model.backend_selection import select_backend, select_device
 from utilities.model.decoder import Decoder, TensorParallelGroup
 from utilities.model.loading import assemble_decoder, weight_type
 from utilities.model.parameters import weight_bytes
+from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
 from utilities.model.transformers_model import TransformersModel
 from utilities.model.weights import RandomWeights, StoredWeights, Weights
@@ -39,8 +41,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DECODER_ONLY_OPTIONS = ("quantize",)
-PAGED_OPTIONS = ("enable_prefix_caching", "prefix_cache_tokens", "speculative_tokens")  # need keys and values in pages
+# These need keys and values in pages.
+PAGED_OPTIONS = (
+    "enable_prefix_caching",
+    "prefix_cache_tokens",
+    "speculative_length",
+    "speculative_tokens",
+    "speculative_draft_model",
+)
 ACTIVATIONS_PER_HIDDEN_UNIT = 24  # an estimate for any transformers model: that of a gated MLP four times as wide
+MAX_DRAFT_CONTEXT = 16384  # a longer sequence gets no guesses, so that the draft model's KV cache stays small
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,21 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
         vocab_size=spec.vocab_size,
         load_adapter=partial(load_adapter, spec, upload_adapter),
     )
+
+
+def load_draft_model(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> DraftModel:
+    """Load a draft model, from `Settings.for_draft_model`. Its KV cache holds two of its longest sequences.
+
+    On a CPU its weights are rounded to int8, which makes it faster and hardly changes a guess.
+    """
+    if select_device(settings).type == "cpu":
+        spec = apply_recipe(spec, "int8")
+    context = min(spec.long_rope_after or spec.max_positions, spec.max_positions, MAX_DRAFT_CONTEXT)
+    limits = {"max_model_len": context, "kv_cache_tokens": 2 * context, "max_rolling_batch_size": 1}
+    settings = settings.model_copy(update=limits)
+    backend, decoder = load_onto_backend(settings, spec, open_weights(settings, checkpoint, spec))
+    capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
+    return DraftModel(compile_decoder(decoder, backend, capacity), backend.samples_on_device, capacity, spec.vocab_size)
 
 
 def open_weights(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import deque
 from operator import attrgetter
@@ -35,6 +36,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.paused: list[Sequence] = []  # beams that keep their pages for their children, while there is room
         self.preemptions = 0
+        self.proposed_draft_tokens = 0
+        self.accepted_draft_tokens = 0
         self._released: list[Sequence] = []
         self._kv_cache = KVCacheManager(pool, window, max_chunk_tokens=prefill_budget)
         self._max_sequences = max_sequences
@@ -73,6 +76,7 @@ class Scheduler:
     def accept_draft_tokens(self, sequence: Sequence, count: int) -> None:
         """Count the first `count` draft tokens of the last step as computed, since the model agreed with them."""
         sequence.computed += count
+        self.accepted_draft_tokens += count
 
     def take_released(self) -> list[Sequence]:
         """Return the sequences that were removed or preempted since the last call, for the runner to release."""
@@ -191,7 +195,8 @@ class Scheduler:
     def _add_draft_tokens(self, decodes: list[ScheduledSequence]) -> None:
         """Add draft tokens to a small decode step, in place.
 
-        A step of a few rows is bound by memory bandwidth, so a few more rows are nearly free.
+        A step of a few rows is bound by memory bandwidth, so a few more rows are nearly free. The sequences share
+        them evenly, since an early guess is likelier to be right than a late one.
         """
         spare_rows = self._max_draft_tokens + 1 - len(decodes)
         for index, scheduled in enumerate(decodes):
@@ -203,10 +208,12 @@ class Scheduler:
             max_end = self._kv_cache.max_end(sequence)
             if not sequence.long_context:
                 max_end = min(max_end, self._long_rope_after)  # a row beyond it would need the long frequencies
-            draft_tokens = sequence.proposer.propose(sequence.tokens, min(spare_rows, max_end - scheduled.end))
+            share = math.ceil(spare_rows / (len(decodes) - index))
+            draft_tokens = sequence.proposer.propose(sequence.tokens, min(share, max_end - scheduled.end))
             if draft_tokens and self.pool.grow(sequence.pages, scheduled.end + len(draft_tokens)):
                 decodes[index] = scheduled._replace(logit_rows=1 + len(draft_tokens), draft_tokens=draft_tokens)
                 spare_rows -= len(draft_tokens)
+                self.proposed_draft_tokens += len(draft_tokens)
 
     def _inherit_pages(self, child: Sequence, parent: Sequence) -> None:
         """Start a beam from its parent's pages.

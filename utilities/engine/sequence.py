@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from utilities.engine.kv_cache import pages_for
 from utilities.engine.prefix_cache import hash_page
 from utilities.engine.sampling.types import SampledToken, SamplingRow
-from utilities.engine.speculative import PromptLookup
+from utilities.engine.speculative import Proposer
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.types import Generated, Request
 
@@ -30,7 +30,7 @@ class Sequence:
     source: tuple[int, ...] = ()  # the encoder's input, for an encoder-decoder model
     adapter: LoadedAdapter | None = None
     prompt_logprobs_left: int = 0  # how many tokens at the end of the prompt still need their log-probability
-    proposer: PromptLookup | None = None  # proposes draft tokens, if the request allows speculative decoding
+    proposer: Proposer | None = None  # proposes draft tokens, if the request allows speculative decoding
     parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
 
     # Only the scheduler and its `KVCacheManager` write these.

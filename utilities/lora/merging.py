@@ -4,45 +4,36 @@ from __future__ import annotations
 
 import copy
 import importlib
-import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from utilities.checkpoint.files import CHAT_TEMPLATE_FILES, TOKENIZER_FILES, read_json, small_files
 from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.writer import write_json, write_shards
 from utilities.errors import LoadError
 from utilities.lora.peft import HEADS, LoraDelta, PeftAdapter, find_stored_name
-
-SHARD_BYTES = 1 << 30  # about as much as is in memory at once
 
 
 def write_merged(adapter: PeftAdapter, base: Checkpoint, folder: Path) -> None:
     """Write the merged model into `folder`, as an ordinary sharded transformers checkpoint."""
-    if "quantization_config" in base.stored_config or not (base.folder / "config.json").is_file():
+    if base.quantization_config is not None or not (base.folder / "config.json").is_file():
         raise LoadError(
             f"{base.folder} should be a transformers checkpoint that is not quantized. Name one with --base or "
             "option.base_model"
         )
     merge = _Merge(adapter, base)
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(_group_into_shards(merge.tensors()), start=1):
-        file = f"model-{number:05}.safetensors"
-        save_file(shard, folder / file, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(shard, file)
+    write_shards(merge.tensors(), folder)
     for path, source in _small_files(adapter.folder, base.folder).items():
         (folder / path).parent.mkdir(exist_ok=True)
         shutil.copyfile(source, folder / path)
-    index = {"metadata": {}, "weight_map": weight_map}
-    (folder / "config.json").write_text(json.dumps(merge.config, indent=2) + "\n")
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    write_json(merge.config, folder / "config.json")
 
 
 def _small_files(adapter: Path, base: Path) -> dict[Path, Path]:
@@ -154,13 +145,3 @@ def _stores_layers_transposed(config: dict[str, Any]) -> bool:
         return hasattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), "Conv1D")
     except ImportError:
         return False
-
-
-def _group_into_shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard.clear()
-        shard[name] = tensor
-    yield shard

@@ -25,10 +25,10 @@ from utilities.model.parameters import (
     layer_parameters,
     model_parameters,
 )
+from utilities.model.recipes import round_module
 from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight, to_dense
-from utilities.quantization.rounding import quantize
 
 logger = logging.getLogger(__name__)
 
@@ -128,8 +128,8 @@ class _Loader:
             weight = weight[module.expert]
         if not isinstance(weight, QuantizedTensor):
             weight = weight.T if module.transposed else weight
-            if weight_format := self._spec.format_of(module.weight):
-                weight = quantize(weight, weight_format, self._backend.device)
+            if self._spec.format_of(module.weight):
+                weight = round_module(weight, module, self._spec, self._weights, self._backend.device)
         return Projection(weight, to_dense(read_tensor(module.bias), torch.float32) if module.bias else None)
 
     def _read_tensor(self, name: str) -> Weight:

@@ -48,6 +48,12 @@ class Module:
     inputs: Axis | None = None  # None for a norm
     transposed: bool = False  # the weight is stored as [inputs, outputs]
     expert: int | None = None  # its index along the first dimension, if the tensor holds all the experts
+    input_norm: str | None = None  # the weight of the norm whose output it reads, if it reads one
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it is an embedding table or the head."""
+        return self.outputs in (Axis.VOCABULARY, Axis.POSITIONS)
 
     @property
     def tensor_axes(self) -> dict[str, tuple[Axis, ...]]:
@@ -117,7 +123,9 @@ def model_parameters(spec: DecoderSpec) -> ParameterTable:
     names = spec.names
 
     def table(name: str, rows: Axis, bias: str | None = None) -> MatrixParameter:
-        return MatrixParameter([Module(f"{name}.weight", bias, rows, Axis.HIDDEN)])
+        is_head = rows is Axis.VOCABULARY and (spec.tied_head or name == names.head)
+        input_norm = f"{names.final_norm}.weight" if is_head else None
+        return MatrixParameter([Module(f"{name}.weight", bias, rows, Axis.HIDDEN, input_norm=input_norm)])
 
     parameters: ParameterTable = {"embedding": table(names.embedding, Axis.VOCABULARY)}
     if spec.head_bias or not spec.tied_head:
@@ -146,16 +154,26 @@ def layer_parameters(spec: DecoderSpec) -> list[ParameterTable]:
 def _layer_table(spec: DecoderSpec, index: int) -> ParameterTable:
     names, layer = spec.names, spec.layers[index]
 
-    def linear(name: str, outputs: Axis, inputs: Axis, has_bias: bool) -> Module:
+    attention_norm = names.attention_norm and f"{names.attention_norm.format(index)}.weight"
+    mlp_norm = names.mlp_norm and f"{names.mlp_norm.format(index)}.weight"
+    mlp_norm = mlp_norm or (attention_norm if spec.parallel_residual else None)
+
+    def linear(name: str, outputs: Axis, inputs: Axis, has_bias: bool, input_norm: str | None = None) -> Module:
         name = name.format(index)
-        return Module(f"{name}.weight", f"{name}.bias" if has_bias else None, outputs, inputs, spec.layout.transposed)
+        weight = f"{name}.weight"
+        # Every quantization method stores a matrix by output, however the original was stored.
+        transposed = spec.layout.transposed and not (spec.quantization and weight in spec.quantization.stored)
+        return Module(weight, f"{name}.bias" if has_bias else None, outputs, inputs, transposed, None, input_norm)
 
     table: ParameterTable = {}
     qkv_axes = [Axis.QUERIES, Axis.KEYS, Axis.KEYS] if len(names.qkv) == 3 else [Axis.FUSED_QKV]
-    qkv = [linear(name, axis, Axis.HIDDEN, spec.qkv_bias) for name, axis in zip(names.qkv, qkv_axes, strict=True)]
+    qkv = [
+        linear(name, axis, Axis.HIDDEN, spec.qkv_bias, attention_norm)
+        for name, axis in zip(names.qkv, qkv_axes, strict=True)
+    ]
     if layer.kv_cache_from is not None:
         table["qkv"] = MatrixParameter(
-            [linear(names.lone_query or names.qkv[0], Axis.QUERIES, Axis.HIDDEN, spec.qkv_bias)]
+            [linear(names.lone_query or names.qkv[0], Axis.QUERIES, Axis.HIDDEN, spec.qkv_bias, attention_norm)]
         )
     elif layer.kv_input_from is not None or len({spec.format_of(module.weight) for module in qkv}) > 1:
         table |= _separate_qkv(qkv, spec, layer)
@@ -165,11 +183,11 @@ def _layer_table(spec: DecoderSpec, index: int) -> ParameterTable:
     table["attention_output"] = MatrixParameter([attention_output])
 
     if spec.experts and layer.has_experts:
-        table["experts"] = _experts(spec.experts, index)
+        table["experts"] = _experts(spec.experts, index, mlp_norm)
     else:
         up_axis = Axis.FUSED_GATE_UP if spec.layout.fused_gate_up else Axis.MLP
-        gate = linear(names.mlp_gate, Axis.MLP, Axis.HIDDEN, spec.mlp_bias) if names.mlp_gate else None
-        table["mlp_up"] = MatrixParameter([linear(names.mlp_up, up_axis, Axis.HIDDEN, spec.mlp_bias)], gate)
+        gate = linear(names.mlp_gate, Axis.MLP, Axis.HIDDEN, spec.mlp_bias, mlp_norm) if names.mlp_gate else None
+        table["mlp_up"] = MatrixParameter([linear(names.mlp_up, up_axis, Axis.HIDDEN, spec.mlp_bias, mlp_norm)], gate)
         table["mlp_down"] = MatrixParameter([linear(names.mlp_down, Axis.HIDDEN, Axis.MLP, spec.mlp_bias)])
 
     query_norm, key_norm = names.qk_norms or (None, None)
@@ -195,10 +213,11 @@ def _separate_qkv(modules: Sequence[Module], spec: DecoderSpec, layer: LayerSpec
     }
 
 
-def _experts(spec: ExpertsSpec, layer_index: int) -> ExpertsParameter:
+def _experts(spec: ExpertsSpec, layer_index: int, mlp_norm: str | None) -> ExpertsParameter:
     def module(name: str, expert: int, outputs: Axis, inputs: Axis) -> Module:
         stacked_at = expert if spec.is_stacked else None
-        return Module(name.format(layer_index, expert), None, outputs, inputs, expert=stacked_at)
+        input_norm = mlp_norm if inputs is Axis.HIDDEN else None
+        return Module(name.format(layer_index, expert), None, outputs, inputs, expert=stacked_at, input_norm=input_norm)
 
     experts = []
     for expert in range(spec.routing.experts):
@@ -239,6 +258,11 @@ def all_modules(spec: DecoderSpec) -> Iterator[Module]:
     for table in (model_parameters(spec), *layer_parameters(spec)):
         for parameter in table.values():
             yield from parameter.modules
+
+
+def quantizable_modules(spec: DecoderSpec) -> list[Module]:
+    """Return every matrix but the routers. Those are tiny, and their rounding would change which experts run."""
+    return [module for module in all_modules(spec) if module.inputs and module.outputs is not Axis.EXPERTS]
 
 
 def adaptable_matrices(spec: DecoderSpec) -> list[MatrixParameter]:

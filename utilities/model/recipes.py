@@ -1,14 +1,21 @@
-"""What `option.quantize` does: the format that each of its values gives to each of a model's matrices."""
+"""What `option.quantize` does: the format that each of its values gives to each matrix, and the rounding to it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from utilities.model.parameters import Axis, Module, all_modules
+import torch
+
+from utilities.model.parameters import Axis, Module, axis_sizes, quantizable_modules
 from utilities.model.spec import DecoderSpec, Quantization
-from utilities.quantization.formats import INT8, WeightFormat
+from utilities.model.weights import Weights
+from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, to_dense
 from utilities.quantization.grouping import format_for
+from utilities.quantization.rounding import quantize
+
+EXPERT_AXES = (Axis.EXPERT_MLP, Axis.EXPERT_FUSED_GATE_UP)
 
 
 def _int8(spec: DecoderSpec, module: Module) -> WeightFormat:
@@ -16,15 +23,25 @@ def _int8(spec: DecoderSpec, module: Module) -> WeightFormat:
 
 
 def _int4(spec: DecoderSpec, module: Module) -> WeightFormat:
-    return format_for(4, 64)
+    """Return 4 bits for most weights, and more where an error costs most or the matrix is a small share of them."""
+    assert module.inputs is not None
+    is_values = module.outputs is Axis.KEYS and _is_named_like(module, spec.names.qkv[-1])
+    is_expert = module.outputs in EXPERT_AXES or module.inputs in EXPERT_AXES
+    if module.is_table or is_values:
+        bits = 6
+    elif module.inputs in (Axis.MLP, Axis.EXPERT_MLP) or (spec.experts and not is_expert):
+        bits = 5
+    else:
+        bits = 4
+    block_size = 64 if bits == 4 else 128
+    return format_for(bits, math.gcd(block_size, axis_sizes(spec)[module.inputs]))
+
+
+def _is_named_like(module: Module, name: str) -> bool:
+    return module.weight.endswith(f"{name.rpartition('{}')[2]}.weight")
 
 
 RECIPES: dict[str, Callable[[DecoderSpec, Module], WeightFormat]] = {"int8": _int8, "int4": _int4}
-
-
-def quantizable_modules(spec: DecoderSpec) -> list[Module]:
-    """Return every matrix but the routers. Those are tiny, and their rounding would change which experts run."""
-    return [module for module in all_modules(spec) if module.inputs and module.outputs is not Axis.EXPERTS]
 
 
 def apply_recipe(spec: DecoderSpec, name: str | None) -> DecoderSpec:
@@ -35,3 +52,18 @@ def apply_recipe(spec: DecoderSpec, name: str | None) -> DecoderSpec:
     if stored := spec.quantization:
         return replace(spec, quantization=replace(stored, formats={**formats, **stored.formats}))
     return replace(spec, quantization=Quantization(name, formats))
+
+
+def round_module(
+    weight: Weight, module: Module, spec: DecoderSpec, weights: Weights, device: torch.device
+) -> QuantizedTensor:
+    """Round a module's [outputs, inputs] to its format in the spec.
+
+    A norm's weight says which inputs are large, and those are where an error counts. So no sample text is needed.
+    """
+    weight_format = spec.format_of(module.weight)
+    assert weight_format is not None
+    importance = None
+    if module.input_norm and weight_format != INT8:
+        importance = (to_dense(weights.read(module.input_norm), torch.float32) + spec.layout.norm_offset).square()
+    return quantize(weight, weight_format, device, importance)

@@ -117,6 +117,7 @@ class Quantization:
 
     name: str  # for logs and reports, such as `int4` or `AWQ`
     formats: Mapping[str, WeightFormat]  # by the tensor's name. The others stay in floating point
+    stored: frozenset[str] = frozenset()  # the tensors that the checkpoint has quantized
 
 
 @dataclass(frozen=True)

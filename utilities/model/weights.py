@@ -11,17 +11,19 @@ from typing import Any, Protocol
 import torch
 
 from utilities.checkpoint.multimodal import unwrapped_name
+from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tensors import FLOAT_TYPES, Tensors
 from utilities.errors import LoadError
-from utilities.model.parameters import tensor_shapes
-from utilities.model.spec import DecoderSpec, WeightNames
-from utilities.quantization.formats import Weight
+from utilities.model.parameters import quantizable_modules, tensor_shapes
+from utilities.model.spec import DecoderSpec, Quantization, WeightNames
+from utilities.quantization.formats import QuantizedTensor, Weight
 
 logger = logging.getLogger(__name__)
 
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What older checkpoints store beside their weights, and a model computes from its config.
 BUFFERS = (".bias", ".masked_bias", ".inv_freq", ".position_ids", ".embed_positions", "._extra_state")
+GGUF_EXPERTS = {"router": "ffn_gate_inp", "gate": "ffn_gate_exps", "up": "ffn_up_exps", "down": "ffn_down_exps"}
 
 
 class Weights(Protocol):
@@ -37,30 +39,49 @@ class StoredWeights:
 
     def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec) -> None:
         self._checkpoint = checkpoint
+        self._tensors = open_tensors(checkpoint)
         self._shapes = tensor_shapes(spec)
         self._position_table = f"{spec.names.positions}.weight"
+        self._has_reported_rounding = False
         self._check_unused_tensors(tied_head=f"{spec.names.head}.weight")
-        self.dtype = self.read(f"{spec.names.embedding}.weight").dtype
+        embedding = f"{spec.names.embedding}.weight"
+        is_plain = not self._tensors.format_of(embedding, self._shapes[embedding], is_table=True)
+        stored = self.read(embedding) if is_plain else None
+        self.dtype = stored.dtype if isinstance(stored, torch.Tensor) else checkpoint.stated_dtype
 
     def check(self) -> None:
         """Raise unless every tensor is there, in its shape."""
         for name in self._shapes:
             self.read(name)
 
-    def read(self, name: str) -> torch.Tensor:
-        tensor = self._checkpoint.read(name)
+    def read(self, name: str) -> Weight:
         shape = self._shapes[name]
+        tensor = self._tensors.read(name, shape)
         if name == self._position_table:  # the model's limit on positions may have been lowered
             tensor = tensor[: shape[0]]
         if tensor.shape != shape:
             raise LoadError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}")
-        if tensor.dtype not in FLOAT_TYPES:
-            raise LoadError(f"{name} is {tensor.dtype}. Only fp32, fp16 and bf16 checkpoints are supported")
+        if isinstance(tensor, QuantizedTensor):
+            if not tensor.is_finite():
+                raise LoadError(f"{name} is damaged, or has scales that are too large for fp16")
+        elif tensor.dtype not in FLOAT_TYPES:
+            raise LoadError(
+                f"{name} is {tensor.dtype}. It should be fp32, fp16 or bf16, or config.json should have the "
+                "quantization_config that describes it"
+            )
+        elif len(shape) > 1 and self._tensors.format_of(name, shape, is_table=False):
+            self._report_rounding(name)
         return tensor
+
+    def _report_rounding(self, name: str) -> None:
+        if not self._has_reported_rounding:
+            message = "Our kernels have no format for %s weights such as %s, so those are rounded to int8."
+            logger.warning(message, self._tensors.method, name)
+            self._has_reported_rounding = True
 
     def _check_unused_tensors(self, tied_head: str) -> None:
         """Raise for a layer that the spec does not use, other than a copy of a tied head. Warn of other tensors."""
-        stored = set(filter(self._checkpoint.is_served, self._checkpoint.tensor_names))
+        stored = set(filter(self._checkpoint.is_served, self._tensors.names))
 
         def is_learned(name: str) -> bool:
             # A `.bias` with no weight beside it is a causal mask, which older checkpoints store.
@@ -97,21 +118,26 @@ class RandomWeights:
         return torch.empty(shape, dtype=self.dtype, device=self._device).normal_(mean, deviation, generator=generator)
 
 
-def match_stored_names(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
-    """Return the spec with the tensor names that this checkpoint really uses.
+def match_checkpoint(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
+    """Return the spec with the tensor names that this checkpoint really uses, and the formats that it has them in."""
+    tensors = open_tensors(checkpoint)
+    spec = _match_tied_head(_match_stacked_experts(_match_prefix(spec, tensors), tensors), tensors)
+    return _match_formats(spec, tensors)
 
-    A model that was saved without its head has no prefix on its names: `GPT2Model` stores `wte.weight` where
-    `GPT2LMHeadModel` stores `transformer.wte.weight`. A multimodal model has a longer prefix.
+
+def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
+    """Return the spec with the checkpoint's own prefix on its names.
+
+    A model that was saved without its head has none: `GPT2Model` stores `wte.weight` where `GPT2LMHeadModel` stores
+    `transformer.wte.weight`. A multimodal model has a longer one.
     """
     embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
     prefix, _, bare_embedding = embedding.partition(".")
-    if checkpoint.is_multimodal:
-        stored = {unwrapped_name(name): name for name in checkpoint.tensor_names}
+    if tensors.checkpoint.is_multimodal:
+        stored = {unwrapped_name(name): name for name in tensors.names}
         spec = _replace_prefix(spec, f"{prefix}.", stored.get(embedding, embedding).removesuffix(bare_embedding))
-        spec = replace(spec, names=replace(spec.names, head=stored.get(head, head).removesuffix(".weight")))
-    elif bare_embedding in checkpoint.tensor_names:
-        spec = _replace_prefix(spec, f"{prefix}.", "")
-    return _match_tied_head(_match_stacked_experts(spec, checkpoint), checkpoint)
+        return replace(spec, names=replace(spec.names, head=stored.get(head, head).removesuffix(".weight")))
+    return _replace_prefix(spec, f"{prefix}.", "") if bare_embedding in tensors.names else spec
 
 
 def _replace_prefix(spec: DecoderSpec, old: str, new: str) -> DecoderSpec:
@@ -129,26 +155,44 @@ def _replace_prefix(spec: DecoderSpec, old: str, new: str) -> DecoderSpec:
     return replace(spec, experts=replace(spec.experts, **names))
 
 
-def _match_stacked_experts(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
-    """Use transformers 5's own names for the experts, if a trainer saved them so instead of as they were published."""
-    stacked = next((name for name in checkpoint.tensor_names if name.endswith(".experts.gate_up_proj")), None)
+def _match_stacked_experts(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
+    """Use GGUF's or transformers 5's own names for the experts, if they are stored so instead of as published."""
+    if spec.experts and tensors.checkpoint.is_gguf:
+        names: dict[str, Any] = {field: f"blk.{{}}.{name}.weight" for field, name in GGUF_EXPERTS.items()}
+        return replace(spec, experts=replace(spec.experts, **names))
+    stacked = min((name for name in tensors.names if name.endswith(".experts.gate_up_proj")), default=None)
     if spec.experts is None or stacked is None:
         return spec
     block = stacked.removesuffix("experts.gate_up_proj")
-    router = "gate.weight" if f"{block}gate.weight" in checkpoint.tensor_names else "router.weight"
+    router = "gate.weight" if f"{block}gate.weight" in tensors.names else "router.weight"
     block = re.sub(r"\d+", "{}", block)
     up, down = f"{block}experts.gate_up_proj", f"{block}experts.down_proj"
     return replace(spec, experts=replace(spec.experts, router=block + router, gate=None, up=up, down=down))
 
 
-def _match_tied_head(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
+def _match_tied_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
     """Find a tied table under either of its names. If both are stored and differ, untie them, as transformers does."""
     embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
-    if not spec.tied_head or head not in checkpoint.tensor_names:
+    if not spec.tied_head or head not in tensors.names:
         return spec
-    if embedding not in checkpoint.tensor_names:
+    if embedding not in tensors.names:
         return replace(spec, names=replace(spec.names, embedding=spec.names.head))
-    if torch.equal(checkpoint.read(embedding), checkpoint.read(head)):
+    shape = (spec.vocab_size, spec.hidden_size)
+    if any(tensors.format_of(name, shape, is_table=True) for name in (embedding, head)):
+        return replace(spec, tied_head=False)
+    if torch.equal(tensors.checkpoint.read(embedding), tensors.checkpoint.read(head)):
         return spec
     logger.warning("config.json ties %s to %s, but they differ, so both are used.", head, embedding)
     return replace(spec, tied_head=False)
+
+
+def _match_formats(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
+    """Return the spec with the format of each matrix that the checkpoint has quantized."""
+    shapes, formats = tensor_shapes(spec), {}
+    for module in quantizable_modules(spec):
+        shape = shapes[module.weight][::-1] if module.transposed else shapes[module.weight]
+        if weight_format := tensors.format_of(module.weight, shape, module.is_table):
+            formats[module.weight] = weight_format
+    if not formats:
+        return spec
+    return replace(spec, quantization=Quantization(tensors.method, formats, stored=frozenset(formats)))

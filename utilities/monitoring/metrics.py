@@ -30,6 +30,8 @@ class Metrics:
         gauge("kv_pages", "The size of the KV cache.", lambda: pool.size)
         gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size - pool.free)
         gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept)
+        gauge("draft_tokens", "Tokens that speculation has guessed.", lambda: scheduler.proposed_draft_tokens)
+        gauge("accepted_draft_tokens", "Those of them that were right.", lambda: scheduler.accepted_draft_tokens)
         self.requests = counter("requests", "Requests that ended, however they did.")
         self.errors = counter("errors", "Requests that failed, or whose client left.", ["status"])
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the sequences that began to answer.")

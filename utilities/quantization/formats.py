@@ -96,6 +96,10 @@ class QuantizedTensor:
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items()}
         return replace(self, **changed)
 
+    def is_finite(self) -> bool:
+        numbers = (self.scales, self.mins, self.input_scales)
+        return all(tensor is None or bool(tensor.isfinite().all()) for tensor in numbers)
+
     def scales_and_offsets(self) -> tuple[Tensor, Tensor]:
         """Return each group's two numbers in `weight = level * scale - offset`. fp32 holds both exactly."""
 

@@ -13,6 +13,7 @@ from utilities.quantization.formats import (
     INT8,
     MAX_BLOCK_SIZE,
     QuantizedTensor,
+    Weight,
     WeightFormat,
     pack_levels,
     unpack_levels,
@@ -30,17 +31,19 @@ def format_for(bits: int, shared_by: int) -> WeightFormat:
     return WeightFormat(max(bits, 4), block_size, group_size=16 if bits == 6 else 32, has_zeros=True)
 
 
-def from_groups(levels: Tensor, bits: int, scales: Tensor, zeros: Tensor, group_of_input: Tensor) -> QuantizedTensor:
+def from_groups(levels: Tensor, bits: int, scales: Tensor, zeros: Tensor, group_of_input: Tensor) -> Weight:
     """Return the matrix `(levels - zeros[..., group_of_input]) * scales[..., group_of_input]`.
 
-    The inputs are sorted by group, and each group is padded to whole blocks. Beyond `MAX_PACKED_BITS`, every difference
-    between a level and its zero must fit in an int8.
+    The inputs are sorted by group, and each group is padded to whole blocks. The result is in fp32 only if it has 8
+    bits, and zeros that no int8 can be counted from.
     """
     inputs = levels.shape[-1]
     sizes = group_of_input.bincount(minlength=scales.shape[-1])
     format = format_for(bits, shared_by=math.gcd(*(sizes[:-1] if len(sizes) > 1 else sizes).tolist()))
     if format == INT8:
         levels = levels.short() - zeros.short()[..., group_of_input]
+        if levels.min() < -128 or levels.max() > 127:
+            return levels * scales.float()[..., group_of_input]
 
     block_counts = (sizes + format.block_size - 1) // format.block_size
     padded_sizes = block_counts * format.block_size
@@ -84,7 +87,9 @@ def _regroup(weight: QuantizedTensor, inputs: slice) -> QuantizedTensor:
     positions = torch.arange(weight.depth)[weight.input_positions()][inputs]
     levels = unpack_levels(weight.levels, weight.format)[..., positions]
     zeros = torch.zeros_like(weight.scales) if weight.zeros is None else weight.zeros
-    return from_groups(levels, weight.format.bits, weight.scales, zeros, positions // weight.format.block_size)
+    regrouped = from_groups(levels, weight.format.bits, weight.scales, zeros, positions // weight.format.block_size)
+    assert isinstance(regrouped, QuantizedTensor)
+    return regrouped
 
 
 def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:

@@ -1,10 +1,6 @@
-"""Every kind of decoder, split over ranks that are threads here, with the real gloo between them."""
-
-import threading
-from contextlib import ExitStack, contextmanager
+"""Every kind of decoder, split over ranks."""
 
 import pytest
-import torch.distributed as dist
 
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import (
@@ -20,23 +16,12 @@ from tests.support.checkpoints import (
     write_model,
 )
 from tests.support.driving import divergence, generate, load, random_prompt, token_ids, trace
-from utilities.distributed import tensor_parallel
-from utilities.distributed.group import RankGroup
-from utilities.distributed.launcher import RankInfo
-from utilities.distributed.leader import follow
-from utilities.distributed.rank import load_rank
+from tests.support.ranks import LIMITS, on_threads
 from utilities.errors import LoadError
 from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
 
 PROMPTS = [random_prompt(length, seed=length) for length in (45, 1, 9)]
-LIMITS = {
-    "dtype": "fp32",
-    "max_rolling_batch_prefill_tokens": 20,
-    "max_rolling_batch_size": 3,
-    "max_model_len": 64,
-    "num_threads": 1,
-}
 SIZES = {"hidden_size": 80, "num_attention_heads": 5, "num_hidden_layers": 2}
 
 
@@ -64,26 +49,6 @@ MODELS = {
     "bloom": model({"model_type": "bloom", "n_embed": 80, "n_head": 5, "n_layer": 2}),
     **{name: model(config) for name, config in LLAMA_DESCENDANTS.items()},
 }
-
-
-@contextmanager
-def on_threads(monkeypatch, folder, ranks, **options):
-    def load_across_threads(settings, checkpoint, spec):
-        def group(rank):
-            return RankGroup(store, RankInfo(rank, ranks, rank, ranks), on_loopback=True)
-
-        def follower(rank):
-            follow(load_rank(group(rank), settings, checkpoint, spec))
-
-        for rank in range(1, ranks):
-            threading.Thread(target=follower, args=[rank], daemon=True).start()
-        return tensor_parallel.load_leader(group(0), settings, checkpoint, spec, ExitStack())
-
-    store = dist.HashStore()
-    monkeypatch.setattr("handlers.service.load_across_ranks", load_across_threads)
-    service = load(folder, tensor_parallel_degree=ranks, **LIMITS | options)
-    yield service
-    service.close()
 
 
 def assert_same(whole, split):

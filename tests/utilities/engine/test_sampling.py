@@ -79,7 +79,9 @@ def test_draws_follow_the_distribution():
     with np.errstate(divide="ignore"):
         logits = np.log(probabilities)
     state = state_for(temperature=1, seed=(0,))
-    draws = np.bincount([sample_row(state.next_row([0]), logits).token for _ in range(10_000)], minlength=5)
+    draws = np.bincount(
+        [sample_row(state.next_row([0] * length), logits).token for length in range(1, 10_001)], minlength=5
+    )
     np.testing.assert_allclose(draws / 10_000, probabilities, atol=0.015)
     assert draws[1] == 0
 

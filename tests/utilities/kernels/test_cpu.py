@@ -1,12 +1,12 @@
-"""The C++ kernels against the torch back end, on every instruction set that this processor has."""
+"""The C++ kernels against the torch back end, on every instruction set that this processor has, and on Arm's."""
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import operations
-from tests.support.weight_formats import KINDS
+from tests.support import arm, operations
+from tests.support.weight_formats import KINDS, random_weight
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
 from utilities.kernels.interface import Routing
@@ -16,12 +16,16 @@ from utilities.quantization.formats import Projection
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 
 
-@pytest.fixture(scope="module", params=usable_instruction_sets())
-def library(request, cpp):
-    return load_library(request.param)
+@pytest.fixture(scope="module", params=dict.fromkeys([*usable_instruction_sets(), *arm.PROCESSORS]))
+def library(request, cpp, tmp_path_factory):
+    if request.param in usable_instruction_sets():
+        yield load_library(request.param)
+    else:
+        with arm.emulated_library(request.param, tmp_path_factory.mktemp("arm")) as emulated:
+            yield emulated
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     rows=st.just(1) | st.integers(1, 30) | st.integers(190, 200),
     inputs=st.integers(1, 130) | st.just(1100),
@@ -39,6 +43,16 @@ def test_every_weight_format_with_one_row_and_with_many(library, kind):
     for rows in (1, 11):
         operations.check_linear(backend, rows, inputs=600, outputs=90, options=options, tolerance=1e-4)
     operations.check_embedding(backend, kind, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("kind", [None, "int8", "int4", "Q5_K", "Q6_K"])
+def test_a_row_has_the_same_bits_alone_and_beside_others(library, kind):
+    backend, x = CpuBackend(library, torch.float16, threads=1), torch.randn(40, 300)
+    matrix = backend.load_matrix(Projection(random_weight(kind, 200, 300, "cpu") if kind else torch.randn(200, 300)))
+    alone, *together = (
+        operations.apply(backend, x[:rows], lambda ops, x: ops.linear(x, matrix)) for rows in (1, 5, 40)
+    )
+    assert all(torch.equal(alone[0], rows[0]) for rows in together)
 
 
 @settings(max_examples=30)
@@ -73,6 +87,21 @@ def test_norm(library, size, runs, subtract_mean, bias):
     )
 
 
+@pytest.mark.parametrize(
+    ("group", "head_dim", "window", "positions", "dtype"),
+    [
+        (1, 10, None, "alibi", torch.float32),
+        (3, 80, 20, "partial rope", torch.float16),
+        (7, 32, None, "rope", torch.bfloat16),
+    ],
+)
+def test_attention_in_a_few_cases(library, group, head_dim, window, positions, dtype):
+    """The test below would take minutes under qemu."""
+    attention, rope = operations.attention_of(2, group, head_dim, window, positions, "cpu", sharpened=group == 3)
+    operations.check_attention(CpuBackend(library, dtype, threads=2), attention, rope, [(70, 5), (1, 33)], 3e-3)
+
+
+@pytest.mark.parametrize("instruction_set", usable_instruction_sets())
 @settings(max_examples=60)
 @given(
     kv_heads=st.integers(1, 3),
@@ -84,7 +113,8 @@ def test_norm(library, size, runs, subtract_mean, bias):
     chunks=st.lists(st.tuples(st.integers(1, 290), st.integers(1, 40)), min_size=1, max_size=4),
     sharpened=st.booleans(),
 )
-def test_attention(library, kv_heads, group, head_dim, window, positions, dtype, chunks, sharpened):
+def test_attention(cpp, instruction_set, kv_heads, group, head_dim, window, positions, dtype, chunks, sharpened):
+    library = load_library(instruction_set)
     attention, rope = operations.attention_of(kv_heads, group, head_dim, window, positions, "cpu", sharpened)
     tolerance = 2e-5 if dtype == torch.float32 else 3e-3
     operations.check_attention(CpuBackend(library, dtype, threads=2), attention, rope, chunks, tolerance)

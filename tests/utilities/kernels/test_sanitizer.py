@@ -35,7 +35,16 @@ def sanitized(cpp, tmp_path_factory):
 @pytest.mark.timeout(600)
 def test_the_kernels_stay_in_bounds(sanitized):
     result = sanitized(
-        "pytest", "-p", "tests.support.sanitizer", "-p", "no:cacheprovider", "--capture=sys", "-q", *TESTS
+        "pytest",
+        "-p",
+        "tests.support.sanitizer",
+        "-p",
+        "no:cacheprovider",
+        "--capture=sys",
+        "-q",
+        "-k",
+        "not NEON",
+        *TESTS,
     )
     assert result.returncode == 0, result.stdout + result.stderr
 

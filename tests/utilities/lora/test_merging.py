@@ -45,7 +45,7 @@ BASES = {
     ids=str,
 )
 def test_matches_peft_in_our_engine_and_in_transformers(tmp_path, monkeypatch, family, config):
-    monkeypatch.setattr(merging, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr("utilities.checkpoint.writer.SHARD_BYTES", 100_000)
     base, merged = BASES[family](tmp_path / "base"), tmp_path / "merged"
     adapter = write_adapter(tmp_path / "adapter", base, **config)
     merge(adapter, base, merged)

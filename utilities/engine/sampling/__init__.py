@@ -9,7 +9,8 @@
 A new sampling rule starts as a field of `utilities.types.Sampling`. Then:
 
 - A rule that changes the logits of particular tokens, as a penalty or a ban does, goes in `SamplingState`, which
-  expresses it as `LogitEdits`. If it depends on earlier tokens, `SamplingState.allows_speculation` must say so.
+  expresses it as `LogitEdits`. If it depends on earlier tokens, it must count draft tokens among them, or else
+  `SamplingState.allows_speculation` must say that it cannot.
 - A rule that depends on the whole distribution, as top-p does, goes in both `host_sampler.apply_filters` and
   `DeviceSampler._sample_random`. tests/gpu/test_device_sampler.py checks that the two agree.
 """

@@ -6,6 +6,7 @@ The penalties follow transformers, and are applied in transformers' order.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -45,6 +46,7 @@ class SamplingState:
         self._request = request
         self._sampling = request.sampling
         self._random = np.random.default_rng(request.sampling.seed) if request.sampling.temperature else None
+        self._draws: list[float] = []  # one for each generated token, so that a draft token can share its own
         self._guide = Guide(request.grammar) if request.grammar else None
         self._tracked_length = 0  # how many tokens have been fed to the grammar and to the statistics below
         self._seen_tokens: set[int] = set()  # for the repetition penalty, which counts the prompt
@@ -54,26 +56,25 @@ class SamplingState:
 
     @property
     def allows_speculation(self) -> bool:
-        """Whether speculative decoding is allowed: only for greedy decoding with no penalty, ban or grammar.
+        """Whether rows can be built for draft tokens. A grammar and the n-grams cannot take a token back."""
+        return not (self._guide or self._sampling.no_repeat_ngram_size)
 
-        Those need the previous token or a random draw, and the rows of draft tokens are built before the step runs.
-        """
-        sampling = self._sampling
-        has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        has_ban = sampling.no_repeat_ngram_size or sampling.banned_sequences
-        return not (sampling.temperature or has_penalty or has_ban or self._guide)
-
-    def next_row(self, tokens: list[int], drafted: int = 0) -> SamplingRow:
-        """Return the row for the token that follows `tokens`, prompt included, and then `drafted` draft tokens.
-
-        Call it only once for each token, since every call takes a number from the request's random stream.
-        """
+    def next_row(self, tokens: list[int], drafted: Sequence[int] = ()) -> SamplingRow:
+        """Return the row for the token that follows `tokens`, prompt included, and then these draft tokens."""
         newly_generated = tokens[max(self._tracked_length, len(self._request.prompt)) :]
         allowed = self._guide.allowed_after(newly_generated) if self._guide else None
         self._track(tokens, newly_generated)
         edits = self._logit_edits(tokens, drafted)
-        draw = self._random.random() if self._random else 0.0
+        draw = self._draw(len(tokens) + len(drafted) - len(self._request.prompt))
         return SamplingRow(self._sampling, edits, draw, self._request.logprobs, allowed)
+
+    def _draw(self, generated_count: int) -> float:
+        """Return the random number for the token that follows this many generated ones."""
+        if self._random is None:
+            return 0.0
+        while len(self._draws) <= generated_count:
+            self._draws.append(self._random.random())
+        return self._draws[generated_count]
 
     def _track(self, tokens: list[int], newly_generated: list[int]) -> None:
         """Add the tokens that are new since the last call to whichever statistics this request's penalties need."""
@@ -89,24 +90,30 @@ class SamplingState:
                 self._ngram_endings[prefix].add(tokens[position])
         self._tracked_length = len(tokens)
 
-    def _banned_tokens(self, tokens: list[int], drafted: int) -> set[int]:
+    def _banned_tokens(self, tokens: list[int], drafted: Sequence[int]) -> set[int]:
         """Return the tokens that would repeat an n-gram, complete a banned sequence, or end the sequence too soon."""
         banned: set[int] = set()
         if self._sampling.no_repeat_ngram_size:
             prefix_length = self._sampling.no_repeat_ngram_size - 1
             banned.update(self._ngram_endings.get(tuple(tokens[len(tokens) - prefix_length :]), ()))
-        generated_count = len(tokens) + drafted - len(self._request.prompt)
+        generated_count = len(tokens) + len(drafted) - len(self._request.prompt)
         for prefix_length, endings in self._banned_endings.items():
             if prefix_length <= generated_count:
-                banned.update(endings.get(tuple(tokens[len(tokens) - prefix_length :]), ()))
+                recent = [*tokens[max(len(tokens) - prefix_length, 0) :], *drafted]
+                banned.update(endings.get(tuple(recent[len(recent) - prefix_length :]), ()))
         if generated_count < self._request.stopping.min_new_tokens:
             banned.update(self._request.stopping.end_tokens)
         return banned
 
-    def _logit_edits(self, tokens: list[int], drafted: int) -> LogitEdits | None:
+    def _logit_edits(self, tokens: list[int], drafted: Sequence[int]) -> LogitEdits | None:
         """Merge the logit bias, the penalties and the bans into one edit for each token that any of them touches."""
         sampling = self._sampling
-        groups = (sampling.logit_bias, self._seen_tokens, self._generated_counts, self._banned_tokens(tokens, drafted))
+        seen_tokens, generated_counts = self._seen_tokens, self._generated_counts
+        if drafted and sampling.repetition_penalty != 1:
+            seen_tokens = seen_tokens.union(drafted)
+        if drafted and (sampling.presence_penalty or sampling.frequency_penalty):
+            generated_counts = generated_counts + Counter(drafted)
+        groups = (sampling.logit_bias, seen_tokens, generated_counts, self._banned_tokens(tokens, drafted))
         if not any(groups):
             return None
         group_ids = [np.fromiter(group, np.int32) for group in groups]
@@ -119,7 +126,7 @@ class SamplingState:
         penalty = np.ones(len(edited_ids), np.float32)
         penalty[seen] = sampling.repetition_penalty
         offset = np.zeros(len(edited_ids), np.float32)
-        counts = np.fromiter(self._generated_counts.values(), np.float32)
+        counts = np.fromiter(generated_counts.values(), np.float32)
         offset[generated] = -sampling.presence_penalty - sampling.frequency_penalty * counts
         offset[banned] = -np.inf
         return LogitEdits(edited_ids, bias, penalty, offset)

@@ -1,0 +1,236 @@
+"""GGUF files from llama.cpp's converter and quantizer, against transformers and the gguf library."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from tests.gguf_files.record import HERE, PROMPT
+from tests.support import tokenizers
+from tests.support.adapters import in_peft, write_adapter
+from tests.support.driving import (
+    ask,
+    divergence,
+    divergence_from,
+    generate,
+    in_transformers,
+    load,
+    random_prompt,
+    trace,
+)
+from tests.support.ranks import on_threads
+from tests.support.tools import djl_llm
+from utilities.checkpoint.gguf.tokenizer import TokenType, build_tokenizer
+from utilities.errors import LoadError
+from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
+
+LOGITS = load_file(HERE / "logits.safetensors")
+PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
+TEXTS = ["My garden is green.", "  two  spaces\n\n\tand 12345 tabs ", "Don't! 🦊 café, naïve 東京", "x  1\r\n 22 I'LL"]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(cpp, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("utilities.model_source.cache_directory", lambda: folder)
+
+
+@pytest.fixture(scope="module")
+def dequantized(tmp_path_factory):
+    """The Q4_K_M model as transformers reads it, with the gguf library."""
+    model = AutoModelForCausalLM.from_pretrained(HERE, gguf_file="q4_k_m.gguf", dtype=torch.float32)
+    plain = AutoModelForCausalLM.from_config(model.config)
+    plain.load_state_dict(model.state_dict())
+    plain.save_pretrained(folder := tmp_path_factory.mktemp("dequantized"))
+    return folder
+
+
+def rewritten(source, file, metadata=None, change_tensor=lambda tensor: (tensor.data, tensor.tensor_type)):
+    """Copy a GGUF file with some keys changed, or removed by None. A tensor that is changed to None is left out."""
+    reader = gguf.GGUFReader(source)
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    values |= metadata or {}
+    writer = gguf.GGUFWriter(file, values.pop("general.architecture"))
+    for key, value in values.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        if changed := change_tensor(tensor):
+            writer.add_tensor(tensor.name, changed[0], raw_dtype=changed[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file
+
+
+def last_logits(model, **options):
+    return trace(load(model, **{"dtype": "fp32", **options}), [PROMPT], 1)[0][1]
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_any_bytes_give_the_weights_that_the_gguf_library_reads(name):
+    data = np.random.default_rng(0).integers(256, size=(50, 3 * sum(BLOCK_TYPES[name].field_bytes)), dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[name]))
+    finite = expected.isfinite()
+    assert finite.float().mean() > 0.8
+    assert torch.equal(read_blocks(torch.from_numpy(data), BLOCK_TYPES[name]).dequantize()[finite], expected[finite])
+
+
+@pytest.mark.parametrize("family", LOGITS)
+def test_each_architecture_gives_the_logits_of_the_checkpoint_that_it_was_converted_from(family):
+    limit = 2e-4 if "gemma" in family else 1e-8  # the converter adds 1 to Gemma's norms in fp16, which rounds them
+    assert divergence(LOGITS[family][None], last_logits(HERE / f"{family}.gguf")) < limit
+
+
+def test_k_quants_with_an_adapter_and_without(dequantized, tmp_path, any_backend):
+    adapter = write_adapter(tmp_path / "adapter", dequantized)
+    service = load(HERE / "q4_k_m.gguf", dtype="fp32", adapters={"a": adapter}, max_model_len=64, **any_backend)
+    assert set(service.spec.quantization.formats.values()) == {BLOCK_TYPES[name].format for name in ("Q4_K", "Q6_K")}
+    limit = 2e-2 if any_backend["attention_backend"] == "cpu" else 1e-6  # the C++ kernels round their inputs to int8
+    oracles = [in_transformers(dequantized), in_peft(adapter, dequantized)]
+    for oracle, (tokens, logits) in zip(oracles, trace(service, PROMPTS, 3, [None, "a"]), strict=True):
+        assert divergence(oracle(tokens[:-1])[-3:], logits) < limit
+
+
+def test_k_quants_over_three_ranks(dequantized, monkeypatch, backend):
+    with on_threads(monkeypatch, HERE / "q4_k_m.gguf", 3, attention_backend=backend) as service:
+        assert divergence_from(in_transformers(dequantized), service, PROMPTS, 3) < (1e-2 if backend == "cpu" else 1e-8)
+
+
+@pytest.mark.parametrize(("name", "is_rounded_again"), [("BF16", False), ("Q4_0", False), ("MXFP4", True)])
+def test_other_types_in_a_whole_file(tmp_path, caplog, name, is_rounded_again):
+    stored_type = gguf.GGMLQuantizationType[name]
+
+    def convert(tensor):
+        if len(tensor.shape) == 1:
+            return tensor.data, tensor.tensor_type
+        return gguf.quantize(gguf.dequantize(tensor.data, tensor.tensor_type), stored_type), stored_type
+
+    def widen(tensor):
+        return gguf.dequantize(tensor.data, tensor.tensor_type), gguf.GGMLQuantizationType.F32
+
+    file = rewritten(HERE / "q4_k_m.gguf", tmp_path / "other.gguf", change_tensor=convert)
+    expected = last_logits(rewritten(file, tmp_path / "wide.gguf", change_tensor=widen))
+    assert divergence(expected, last_logits(file, attention_backend="torch")) < (1e-3 if is_rounded_again else 1e-8)
+    assert ("are rounded to int8" in caplog.text) == is_rounded_again
+
+
+def test_the_tokenizers_and_the_chat_template():
+    service = load(HERE / "llama.gguf")
+    processor = sentencepiece.SentencePieceProcessor(model_file=str(HERE / "tokenizer.model"))
+    byte_level, (original, _) = load(HERE / "qwen3.gguf").vocabulary, tokenizers.byte_level()
+    for text in TEXTS:
+        assert list(service.vocabulary.encode(text)) == processor.encode(text, add_bos=True)
+        assert service.vocabulary.backend.decode(processor.encode(text)) == text
+        assert list(byte_level.encode(f"{text}<|im_end|>")) == original.encode(f"{text}<|im_end|>").ids
+    reply = ask(service, {"messages": [{"role": "user", "content": "My garden"}], "max_tokens": 1})
+    assert reply["model"] == "llama.gguf"
+    assert reply["usage"]["prompt_tokens"] in {
+        len(processor.encode("<user>My garden<assistant>")) + bos for bos in (0, 1)
+    }
+
+
+@pytest.mark.parametrize(("model", "name"), [("smollm", "smollm"), ("gpt2", "gpt-2")])
+def test_a_published_vocabulary_splits_text_as_its_own_tokenizer_does(request, model, name):
+    folder = request.getfixturevalue(model)
+    original = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    metadata = {
+        "general.architecture": "llama",
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": name,
+        "tokenizer.ggml.tokens": list(map(original.id_to_token, range(original.get_vocab_size()))),
+        "tokenizer.ggml.token_type": [TokenType.NORMAL] * original.get_vocab_size(),
+        "tokenizer.ggml.merges": gguf.SpecialVocab(folder, load_merges=True).merges,
+    }
+    rebuilt = build_tokenizer(metadata)
+    assert [rebuilt.encode(text).ids for text in TEXTS] == [original.encode(text).ids for text in TEXTS]
+
+
+def test_a_model_in_parts_by_its_folder_by_any_part_and_from_the_hubs_cache(tmp_path, monkeypatch):
+    repository = tmp_path / "models--org--tiny-GGUF"
+    folder = repository / "snapshots" / ("0" * 40) / "F16"
+    folder.mkdir(parents=True)
+    parts = [folder / part.name for part in sorted(HERE.glob("split-*.gguf"))]
+    for part in parts:
+        shutil.copy(HERE / part.name, part)
+    (folder / "mmproj-F16.gguf").write_bytes(b"")
+    (folder / "config.json").write_text('{"model_type": "qwen3"}')
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for model in (folder, parts[1], f"org/tiny-GGUF/F16/{parts[0].name}"):
+        assert divergence(LOGITS["qwen3"][None], last_logits(model)) < 1e-8
+
+    with pytest.raises(LoadError, match=r"org/tiny-GGUF has no other\.gguf"):
+        load("org/tiny-GGUF/other.gguf")
+    shutil.copy(HERE / "llama.gguf", folder)
+    with pytest.raises(LoadError, match=r"several GGUF models. Name one of them: llama\.gguf, split-00001"):
+        load(folder)
+    parts[1].rename(tmp_path / "renamed.gguf")
+    with pytest.raises(LoadError, match=f"{parts[1].name} should be beside it"):
+        load(parts[0])
+    with pytest.raises(LoadError, match="parts, which should keep their own names"):
+        load(tmp_path / "renamed.gguf")
+
+
+def test_a_package_holds_the_file_and_needs_no_cache(tmp_path):
+    file = shutil.copy(HERE / "q4_k_m.gguf", tmp_path)
+    expected = generate(load(file), "My garden", max_new_tokens=4)
+    djl_llm("package", file, tmp_path / "package")
+    (tmp_path / "q4_k_m.gguf").unlink()
+    assert generate(load(tmp_path / "package" / "checkpoint"), "My garden", max_new_tokens=4) == expected
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:100], lambda data: data[:-1000], lambda data: b"version https://git-lfs"],
+)
+def test_a_damaged_file_is_named(tmp_path, damage):
+    (tmp_path / "bad.gguf").write_bytes(damage((HERE / "q4_k_m.gguf").read_bytes()))
+    with pytest.raises(LoadError, match=r"bad\.gguf is damaged, cut short, or not a GGUF file"):
+        load(tmp_path / "bad.gguf")
+
+
+def test_a_damaged_or_missing_tensor_is_named(tmp_path):
+    def with_up_projection(change):
+        def change_tensor(tensor):
+            return change(tensor) if "ffn_up" in tensor.name else (tensor.data, tensor.tensor_type)
+
+        return rewritten(HERE / "q4_k_m.gguf", tmp_path / "bad.gguf", change_tensor=change_tensor)
+
+    with pytest.raises(LoadError, match=r"up_proj\.weight is damaged"):
+        load(with_up_projection(lambda tensor: (np.full_like(tensor.data, 255), tensor.tensor_type)))
+    with pytest.raises(LoadError, match=r"bad\.gguf has no tensor for model\.layers\.0\.mlp\.up_proj"):
+        load(with_up_projection(lambda tensor: None))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"general.architecture": "mamba"}, "has the architecture 'mamba', and from GGUF we load only"),
+        ({"general.type": "adapter"}, "is a LoRA adapter"),
+        ({"qwen3.attention.clamp_kqv": 8.0}, "sets qwen3.attention.clamp_kqv, which we do not read"),
+        ({"qwen3.block_count": None}, "it has no 'block_count'"),
+        ({"qwen3.block_count": 1}, "does not account for"),
+        ({"qwen3.attention.head_count": "two"}, "has metadata that is not valid"),
+        ({"tokenizer.ggml.pre": "viking"}, "has the pre-tokenizer 'viking'"),
+        ({"tokenizer.ggml.model": "t5"}, "has a tokenizer of the kind 't5'"),
+    ],
+)
+def test_what_we_cannot_run_is_refused_by_name(tmp_path, metadata, message):
+    with pytest.raises(LoadError, match=message):
+        load(rewritten(HERE / "qwen3.gguf", tmp_path / "other.gguf", metadata))
+
+
+def test_it_never_goes_to_transformers():
+    with pytest.raises(LoadError, match=r"runs only on our decoder, but option\.device_map"):
+        load(HERE / "llama.gguf", device_map="auto")

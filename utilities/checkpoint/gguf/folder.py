@@ -1,0 +1,85 @@
+"""Write the folder that stands for a GGUF model: its config, its tokenizer, links to its files, and an index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFReader
+
+from utilities.checkpoint.files import GGUF_INDEX
+from utilities.checkpoint.gguf.config import Architecture
+from utilities.checkpoint.gguf.tokenizer import build_tokenizer, end_token_ids, tokenizer_config
+from utilities.checkpoint.writer import write_json
+from utilities.errors import LoadError, one_line
+
+INDEX_VERSION = 1  # packages hold the index, so every version must stay readable
+SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def write_folder(files: Sequence[Path], folder: Path) -> None:
+    """Describe the model in these files, of which the first has the metadata."""
+    metadata, readers = _open(files)
+    tensors = {tensor.name: tensor for reader in readers.values() for tensor in reader.tensors}
+    try:
+        architecture = Architecture(metadata, tensors)
+        config = architecture.config() | {"eos_token_id": end_token_ids(metadata)}
+        build_tokenizer(metadata).save(str(folder / "tokenizer.json"))
+        written = {"config.json": config, "tokenizer_config.json": tokenizer_config(metadata)}
+    except LoadError as error:
+        raise LoadError(f"{files[0]} {error}") from None
+    except KeyError as key:
+        raise LoadError(f"{files[0]} is not a whole language model: it has no {key}") from None
+    except Exception as error:  # a value of the wrong type, or what tokenizers raises, which is a bare Exception
+        raise LoadError(f"{files[0]} has metadata that is not valid: {one_line(error)}") from error
+
+    index: dict[str, Any] = {"format_version": INDEX_VERSION, "weight_map": {}, "tensors": {}}
+    for file, reader in readers.items():
+        (folder / file.name).symlink_to(file.resolve())
+        for tensor in reader.tensors:
+            if name := architecture.name_of(tensor.name):
+                index["weight_map"][name] = file.name
+                index["tensors"][name] = {
+                    "type": tensor.tensor_type.name,
+                    "shape": tensor.shape[::-1].tolist(),
+                    "offset": int(tensor.data_offset),
+                    "bytes": int(tensor.n_bytes),
+                    **architecture.changes_to(tensor.name),
+                }
+    written[GGUF_INDEX] = index
+    if sampling := _sampling_defaults(metadata):
+        written["generation_config.json"] = sampling
+    for name, content in written.items():
+        write_json(content, folder / name)
+
+
+def _open(files: Sequence[Path]) -> tuple[dict[str, Any], dict[Path, GGUFReader]]:
+    """Return the first file's metadata, and a reader for each file."""
+    metadata: dict[str, Any] = {}
+    readers = {}
+    for file in files:
+        try:
+            readers[file] = GGUFReader(file)
+            metadata = metadata or {key: field.contents() for key, field in readers[file].fields.items()}
+        except Exception as error:  # the library lets numpy's errors through
+            raise LoadError(
+                f"{file} is damaged, cut short, or not a GGUF file that the gguf library reads: {one_line(error)}"
+            ) from error
+        if readers[file].byte_order == "S":
+            raise LoadError(f"{file} is for big-endian machines. Use the model's ordinary GGUF file")
+    if metadata.get("split.count", 0) > len(files):
+        raise LoadError(f"{files[0]} is one of {metadata['split.count']} parts, which should keep their own names")
+    return metadata, readers
+
+
+def _sampling_defaults(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return what the converter took from generation_config.json. It kept the numbers in fp32."""
+    stated = {name: metadata.get(f"general.sampling.{key}") for key, name in SAMPLING_KEYS.items()}
+    return {name: round(value, 6) for name, value in stated.items() if value is not None}

@@ -1,0 +1,90 @@
+"""Read a GGUF model's tensors, by the index that folder.py wrote."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Set
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from utilities.checkpoint.files import GGUF_INDEX, read_json
+from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tensors import Shape, Tensors
+from utilities.errors import LoadError
+from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, concatenate
+from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
+
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+CHUNK_BYTES = 1 << 20  # decoded at a time, so that the temporaries stay in the processor's cache
+
+
+class GgufTensors(Tensors):
+    method = "GGUF"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        index = read_json(checkpoint.folder / GGUF_INDEX)
+        if index.get("format_version") != 1:
+            raise LoadError(f"{checkpoint.folder / GGUF_INDEX} was written by a newer djl-llm-handlers. Install that")
+        self._files: dict[str, str] = index["weight_map"]
+        self._entries: dict[str, dict[str, Any]] = index["tensors"]
+
+    @cached_property
+    def names(self) -> Set[str]:
+        return self._entries.keys()
+
+    def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
+        stored_type = self._entry(name)["type"]
+        if stored_type in FLOAT_TYPES:
+            return None
+        return BLOCK_TYPES[stored_type].format if stored_type in BLOCK_TYPES else INT8
+
+    def read(self, name: str, shape: Shape) -> Weight:
+        entry = self._entry(name)
+        weight = _decode(self._map(name).view(math.prod(entry["shape"][:-1]), -1), entry["type"], name)
+        rows = entry["shape"][:-1]
+        if isinstance(weight, QuantizedTensor):
+            weight = weight.map(lambda tensor: tensor.view(*rows, -1))
+        else:
+            weight = weight.view(*rows, -1)
+        if head_dim := entry.get("interleaved_head_dim"):
+            order = torch.arange(len(weight))
+            weight = weight[rearrange(order, "(head pair half) -> (head half pair)", half=2, pair=head_dim // 2)]
+        return weight - entry["added"] if "added" in entry else weight
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        if name not in self._entries:
+            raise LoadError(f"{min(self._files.values())} has no tensor for {name}, which its metadata calls for")
+        return self._entries[name]
+
+    def _map(self, name: str) -> Tensor:
+        """Map a tensor's bytes into memory, where they stay only as long as the result does."""
+        entry, file = self._entries[name], self.checkpoint.folder / self._files[name]
+        try:
+            return torch.from_numpy(np.memmap(file, np.uint8, mode="c", offset=entry["offset"], shape=entry["bytes"]))
+        except (OSError, ValueError) as error:
+            raise LoadError(f"{file} is missing or cut short: {error}") from error
+
+
+def _decode(rows: Tensor, stored_type: str, name: str) -> Weight:
+    """Convert [rows, bytes]. The gguf library widens the types that our kernels lack, such as the IQ ones, to fp32."""
+    if stored_type in FLOAT_TYPES:
+        return rows.view(FLOAT_TYPES[stored_type])
+    if stored_type in BLOCK_TYPES:
+        chunks = rows.split(max(CHUNK_BYTES // rows.shape[1], 1))
+        weight: Weight = concatenate([read_blocks(chunk, BLOCK_TYPES[stored_type]) for chunk in chunks])
+        return weight
+    try:
+        import gguf  # only here, so that a package needs it only for such a type
+
+        return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[stored_type]))
+    except (ImportError, KeyError, NotImplementedError) as error:
+        raise LoadError(
+            f"{name} has the type {stored_type}, which our kernels lack and no installed gguf library decodes. Use a "
+            "file with K quants, such as Q4_K_M"
+        ) from error

@@ -1,0 +1,168 @@
+"""Rebuild a GGUF model's tokenizer. The file has the vocabulary, and only a name for how text is split into words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from utilities.errors import LoadError
+
+Metadata = Mapping[str, Any]
+
+SPACE = "▁"  # SentencePiece's
+SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# GGUF has room for one EOS token where a model may have several, so llama.cpp knows these by their text.
+END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eom_id|>", "<eos>")
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Splitting(NamedTuple):
+    """How a byte-level tokenizer prepares text for its merges."""
+
+    patterns: tuple[str, ...]  # each cuts up what the one before has left
+    composes: bool = False  # it first normalizes the text to NFC
+    keeps_whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make
+    adds_bos: bool = False  # unless the file says
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _like_gpt_4(digits: str) -> tuple[str]:
+    return (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+def _like_gpt_4o(digits: str, ending: str) -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
+_SPLITTINGS = {
+    "gpt-2 phi-2": Splitting((_GPT_2,)),
+    "mpt olmo": Splitting((_GPT_2,), composes=True),
+    "refact smollm starcoder": Splitting((r"\p{N}", _GPT_2)),
+    "dbrx smaug-bpe": Splitting(_like_gpt_4(r"\p{N}{1,3}")),
+    "llama-bpe llama-v3 llama3": Splitting(_like_gpt_4(r"\p{N}{1,3}"), keeps_whole_words=True, adds_bos=True),
+    "deepseek-r1-qwen qwen2": Splitting(_like_gpt_4(r"\p{N}"), composes=True),
+    "gpt-4o": Splitting(_like_gpt_4o(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
+    "pixtral tekken": Splitting(_like_gpt_4o(r"\p{N}", ""), keeps_whole_words=True, adds_bos=True),
+}
+SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for name in names.split()}
+
+
+def build_tokenizer(metadata: Metadata) -> Tokenizer:
+    """Return the tokenizer, short of its BOS and EOS tokens, which `tokenizer_config` asks for."""
+    tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    vocabulary = {token: token_id for token_id, token in reversed(list(enumerate(tokens)))}  # the first of any twins
+    kind = metadata["tokenizer.ggml.model"]
+    if kind not in ("gpt2", "llama"):
+        raise LoadError(f"has a tokenizer of the kind {kind!r}, which we lack. Use its safetensors checkpoint")
+    tokenizer = _byte_level(metadata, vocabulary) if kind == "gpt2" else _sentencepiece(metadata, vocabulary)
+
+    is_phi_3 = kind == "llama" and metadata["general.architecture"] == "phi3"  # whose tags swallow the space after them
+    added = [
+        AddedToken(
+            token,
+            special=token_type != TokenType.USER_DEFINED,
+            normalized=False,
+            rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, token_type in zip(tokens, types, strict=True)
+        if token_type in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    ]
+    tokenizer.add_tokens(added)
+    return tokenizer
+
+
+def tokenizer_config(metadata: Metadata) -> dict[str, Any]:
+    """Return tokenizer_config.json, with the chat templates."""
+    is_byte_level = metadata["tokenizer.ggml.model"] == "gpt2"
+    adds_bos = _splitting(metadata).adds_bos if is_byte_level else True
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "add_bos_token": metadata.get("tokenizer.ggml.add_bos_token", adds_bos),
+        "add_eos_token": metadata.get("tokenizer.ggml.add_eos_token", False),
+        "clean_up_tokenization_spaces": False,
+    }
+    for name, key in SPECIAL_TOKENS.items():
+        if (token_id := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
+            config[name] = metadata["tokenizer.ggml.tokens"][token_id]
+    prefix = "tokenizer.chat_template"
+    templates = {
+        key[len(prefix) + 1 :] or "default": metadata[key] for key in metadata if f"{key}.".startswith(f"{prefix}.")
+    }
+    if templates.keys() == {"default"}:
+        config["chat_template"] = templates["default"]
+    elif templates:
+        config["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
+    return config
+
+
+def end_token_ids(metadata: Metadata) -> list[int]:
+    """Return every token that ends a reply."""
+    stated = {metadata.get(f"tokenizer.ggml.{key}_token_id") for key in ("eos", "eot", "eom")}
+    typed = zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"], strict=True)
+    return [
+        token_id
+        for token_id, (token, token_type) in enumerate(typed)
+        if token_id in stated or (token in END_TOKENS and token_type == TokenType.CONTROL)
+    ]
+
+
+def _splitting(metadata: Metadata) -> Splitting:
+    # MPT's files are older than the key, and all its models have one tokenizer.
+    name = metadata.get("tokenizer.ggml.pre", "mpt" if metadata["general.architecture"] == "mpt" else None)
+    if name not in SPLITTINGS:
+        raise LoadError(
+            f"has the pre-tokenizer {name!r}, and we know only {', '.join(sorted(SPLITTINGS))}. Use a newer GGUF file, "
+            "or the model's safetensors checkpoint"
+        )
+    return SPLITTINGS[name]
+
+
+def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
+    splitting = _splitting(metadata)
+    merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.keeps_whole_words))
+    if splitting.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
+    """SentencePiece joins whichever two neighbours make the piece with the best score, so that orders the merges."""
+    scores, types = metadata["tokenizer.ggml.scores"], metadata["tokenizer.ggml.token_type"]
+    pieces = [piece for piece, token_id in vocabulary.items() if types[token_id] == TokenType.NORMAL]
+    pieces.sort(key=lambda piece: (-scores[vocabulary[piece]], vocabulary[piece]))
+    halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(len(piece) - 1, 0, -1))
+    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    unknown = next((piece for piece, token_id in vocabulary.items() if types[token_id] == TokenType.UNKNOWN), None)
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+
+    normalizing = [normalizers.Replace(" ", SPACE)]
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+        normalizing.insert(0, normalizers.Prepend(SPACE))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    tokenizer.normalizer = normalizers.Sequence(normalizing)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer

@@ -1,0 +1,165 @@
+"""compressed-tensors' checkpoints, and the FP8 ones that resemble them.
+
+A matrix called `weight` has a `weight_scale` and perhaps a `weight_zero_point`. Its levels keep its own name, or are
+packed into `weight_packed`. Any scales for its inputs, or for the KV cache, are not needed: both are finer here.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Set
+from functools import cached_property
+from typing import Any
+
+import torch
+from pydantic import BaseModel, Field, PositiveInt
+from torch import Tensor
+
+from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
+from utilities.errors import UnsupportedError
+from utilities.quantization.formats import INT8, Weight, WeightFormat
+from utilities.quantization.grouping import format_for, from_groups, unpack_bits
+
+LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+STRATEGIES = ("tensor", "channel", "group", "block")
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
+PART = re.compile(r"(?P<matrix>.*)_(packed|scale|scale_inv|zero_point|shape|g_idx)")
+OF_ACTIVATIONS = re.compile(r".*\.(input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)")
+
+
+class Scheme(BaseModel):
+    """How some of the matrices are quantized. These are the keys of a config group's `weights`."""
+
+    num_bits: int = Field(8, ge=1, le=16)
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = Field(None, ge=-1)
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+
+    def tile(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """Return how many outputs, and how many inputs, share one scale."""
+        if self.block_structure:
+            return self.block_structure
+        if self.group_size and self.group_size > 0:
+            return 1, self.group_size
+        return 1 if self.strategy == "channel" or self.group_size else outputs, inputs
+
+
+class ConfigGroup(BaseModel):
+    targets: list[str]
+    weights: Scheme | None = None
+    format: str | None = None
+
+
+class Config(BaseModel):
+    format: str = "dense"
+    config_groups: dict[str, ConfigGroup] = {}
+
+
+class _ScaledTensors(Tensors):
+    def _scheme(self, name: str, shape: Shape) -> Scheme:
+        raise NotImplementedError
+
+    @cached_property
+    def names(self) -> Set[str]:
+        stored = (name for name in self.checkpoint.tensor_names if not OF_ACTIVATIONS.fullmatch(name))
+        return {part["matrix"] if (part := PART.fullmatch(name)) else name for name in stored}
+
+    def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
+        if not self._is_stored(self._scale_name(name), is_table):
+            return None
+        scheme = self._scheme(name, shape)
+        return format_for(scheme.num_bits, scheme.tile(*shape[-2:])[1]) if scheme.type == "int" else INT8
+
+    def read(self, name: str, shape: Shape) -> Weight:
+        if self._scale_name(name) not in self.checkpoint.tensor_names:
+            return super().read(name, shape)
+        scheme = self._scheme(name, shape)
+        *stack, outputs, inputs = shape
+        tile_outputs, group_size = scheme.tile(outputs, inputs)
+        tiles = (*stack, math.ceil(outputs / tile_outputs), math.ceil(inputs / group_size))
+        tile_of_output = torch.arange(outputs) // tile_outputs
+        group_of_input = self._group_of_input(f"{name}_g_idx", inputs, group_size)
+        scales = self._read_part(self._scale_name(name), tiles, FLOAT_TYPES)[..., tile_of_output, :]
+        if scheme.type == "float":
+            return self._read_part(name, shape, FP8_TYPES).float().mul_(scales.float()[..., group_of_input])
+        zeros = self._read_zeros(f"{name}_zero_point", tiles, scheme)[..., tile_of_output, :]
+        return from_groups(
+            self._read_levels(name, shape, scheme.num_bits), scheme.num_bits, scales, zeros, group_of_input
+        )
+
+    def _scale_name(self, name: str) -> str:
+        """Return the name of a matrix's scales. Whatever `_inv` suggests, the levels are multiplied by them."""
+        return f"{name}_scale_inv" if f"{name}_scale_inv" in self.checkpoint.tensor_names else f"{name}_scale"
+
+    def _read_levels(self, name: str, shape: Shape, bits: int) -> Tensor:
+        """Return the levels, counted from 0. Those that are not packed are stored signed."""
+        if name in self.checkpoint.tensor_names:
+            return self._read_part(name, shape, (torch.int8,)).short() + (1 << bits - 1)
+        words = self._read_part(f"{name}_packed", (*shape[:-1], math.ceil(shape[-1] * bits / 32)), (torch.int32,))
+        return unpack_bits(words, bits, shape[-1])
+
+    def _read_zeros(self, name: str, tiles: Shape, scheme: Scheme) -> Tensor:
+        """Return the zeros, counted like the levels. If they are packed, it is along the outputs."""
+        bits = scheme.num_bits
+        if scheme.symmetric:
+            return torch.full(tiles, 1 << bits - 1, dtype=torch.int16)
+        if self.checkpoint.read(name).dtype != torch.int32:
+            return self._read_part(name, tiles, (torch.int8,)).short() + (1 << bits - 1)
+        *stack, outputs, groups = tiles
+        words = self._read_part(name, (*stack, math.ceil(outputs * bits / 32), groups), (torch.int32,))
+        return unpack_bits(words.mT, bits, outputs).mT
+
+
+class CompressedTensors(_ScaledTensors):
+    method = "compressed-tensors"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        stated: dict[str, Any] = checkpoint.quantization_config or {}
+        for key in ("transform_config", "moe_sparsity_config"):
+            if stated.get(key):
+                raise unsupported_setting(key, list(stated[key]))
+        if (sparsity := (stated.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            raise unsupported_setting("sparsity_config.format", sparsity)
+        config = Config.model_validate(stated)
+        self._schemes: dict[str, Scheme] = {}  # by target
+        for group in config.config_groups.values():
+            if group.weights:
+                _require_supported(group.weights, group.format or config.format)
+                self._schemes |= dict.fromkeys(group.targets, group.weights)
+
+    def _scheme(self, name: str, shape: Shape) -> Scheme:
+        """Return the scheme whose target is the module's name, or else a pattern for it, or else its class."""
+        module = name.removesuffix(".weight")
+        patterns = [target for target in self._schemes if target.startswith("re:") and re.match(target[3:], module)]
+        kind = "Embedding" if re.search("embed|wte|wpe", module) else "Linear"
+        for target in (module, *sorted(patterns), kind):
+            if target in self._schemes:
+                return self._schemes[target]
+        if not self.checkpoint.tensor_names:  # it is only for an estimate
+            return next(iter(self._schemes.values()), Scheme())
+        raise UnsupportedError(f"our kernels cannot tell which of its config_groups {module} is in")
+
+
+class Fp8Tensors(_ScaledTensors):
+    method = "FP8"
+
+    def _scheme(self, name: str, shape: Shape) -> Scheme:
+        block = (self.checkpoint.quantization_config or {}).get("weight_block_size")
+        scale_name = self._scale_name(name)
+        has_one_scale = scale_name in self.checkpoint.tensor_names and self.checkpoint.read(scale_name).numel() == 1
+        return Scheme(type="float", strategy="tensor" if has_one_scale else "channel", block_structure=block)
+
+
+def _require_supported(scheme: Scheme, layout: str) -> None:
+    if layout not in LAYOUTS:
+        raise unsupported_setting("format", layout)
+    if scheme.strategy not in (None, *STRATEGIES):
+        raise unsupported_setting("strategy", scheme.strategy)
+    is_fp8 = scheme.type == "float" and scheme.num_bits == 8 and scheme.symmetric
+    if not (is_fp8 or (scheme.type == "int" and scheme.num_bits <= 8)):
+        raise unsupported_setting("weights", f"{scheme.type}{scheme.num_bits}")

@@ -1,0 +1,40 @@
+"""Write tensors as a sharded safetensors checkpoint, with little of it in memory at once."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+SHARD_BYTES = 1 << 30  # about as much as is in memory at once
+
+
+def write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
+    """Write the tensors, and the index of which file has each."""
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(_group_into_shards(tensors), start=1):
+        file = f"model-{number:05}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file)
+    write_json({"metadata": {}, "weight_map": weight_map}, folder / "model.safetensors.index.json")
+
+
+def write_json(content: dict[str, Any], file: Path) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _group_into_shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard

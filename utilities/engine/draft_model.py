@@ -1,0 +1,139 @@
+"""Speculative decoding with a draft model: a small model guesses the next few tokens, and the real one checks them.
+
+The draft model samples each position with the same settings and the same random draw as the real model will. So it can
+guess a sampled reply as well as a greedy one, and the reply is still only what the real model samples.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import replace
+
+from torch.nn import functional
+
+from utilities.engine.capacity import Capacity
+from utilities.engine.kv_cache import PagePool
+from utilities.engine.kv_cache_manager import KVCacheManager
+from utilities.engine.sampling.sampler import launch_sampler
+from utilities.engine.sampling.state import SamplingState
+from utilities.engine.sampling.types import SampledToken, SamplingRow
+from utilities.engine.sequence import Sequence
+from utilities.engine.speculative import PromptLookup
+from utilities.errors import one_line
+from utilities.kernels.batch import Batch, BatchEntry
+from utilities.kernels.interface import Step
+
+logger = logging.getLogger(__name__)
+
+# The product of the guesses' probabilities, below which one more is unlikely to be worth its time.
+MIN_CONFIDENCE = 0.15
+FORGIVEN_MISSES = 3  # after more steps in a row with no guess right, a sequence sits out 2, 4, 8 ... steps
+MAX_PAUSE_STEPS = 64
+MAX_PROMPT_TOKENS_PER_GUESS = 32  # with more to read for each token that is left to write, the draft model stays out
+
+
+class DraftModel:
+    """The small model, with a KV cache and a prefix cache of its own."""
+
+    def __init__(self, forward: Step, samples_on_device: bool, capacity: Capacity, vocab_size: int) -> None:
+        self.capacity = capacity
+        self.pool = PagePool(capacity.pages, max_kept=capacity.kept_pages)
+        self.kv_cache = KVCacheManager(self.pool, window=None, max_chunk_tokens=capacity.prefill_tokens)
+        self.has_failed = False
+        self._forward = forward
+        self._samples_on_device = samples_on_device
+        self._vocab_size = vocab_size
+
+    def read(self, tokens: list[int], start: int, pages: list[int]) -> None:
+        """Store these tokens' keys and values."""
+        self._forward(self._batch(tokens, start, pages, sampled=0))
+
+    def guess(
+        self, tokens: list[int], start: int, pages: list[int], row: SamplingRow, vocab_size: int
+    ) -> SampledToken | None:
+        """Do as `read` does, and sample the next token. `vocab_size` is the real model's, which may be padded more."""
+        logits = self._forward(self._batch(tokens, start, pages, sampled=1))
+        logits = functional.pad(logits, (0, vocab_size - self._vocab_size), value=-math.inf)
+        (result,) = launch_sampler([replace(row, logprobs=0)], logits, self._samples_on_device).collect()
+        return result if isinstance(result, SampledToken) else None
+
+    def _batch(self, tokens: list[int], start: int, pages: list[int], sampled: int) -> Batch:
+        known = [min(token, self._vocab_size - 1) for token in tokens]
+        return Batch.of([BatchEntry(known, start, pages, sampled)])
+
+
+class DraftModelProposer:
+    """Guesses for one sequence. The draft model reads it only when a guess is wanted, so a full batch costs nothing."""
+
+    def __init__(
+        self, model: DraftModel, sequence: Sequence, sampling: SamplingState, max_length: int, vocab_size: int
+    ) -> None:
+        self._model = model
+        self._sequence = Sequence(sequence.tokens, sequence.task)  # the same list, in the draft model's pages
+        self._sampling = sampling
+        self._lookup = PromptLookup(max_length)
+        self._max_length = min(max_length, model.capacity.context)
+        self._vocab_size = vocab_size
+        self._guesses: list[int] = []  # the last ones, which follow the tokens that `_sequence` has computed
+        self._misses = 0
+        self._pause_steps = 0
+
+    def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
+        self._review_guesses()
+        copied = self._lookup.propose(tokens, max_tokens)
+        tokens_left = self._max_length - 1 - len(tokens)  # the final token is never an input
+        self._pause_steps -= 1
+        if len(copied) == max_tokens or tokens_left <= 0 or self._pause_steps >= 0 or self._model.has_failed:
+            return copied
+        try:
+            return self._guess(min(max_tokens, tokens_left), tokens_left) or copied
+        except Exception as error:  # no request needs the draft model
+            logger.error("The draft model failed, so replies will be slower until a restart: %s", one_line(error))
+            self._model.has_failed = True
+            return copied
+
+    def release(self) -> None:
+        self._model.kv_cache.free(self._sequence)
+        self._guesses = []
+
+    def _review_guesses(self) -> None:
+        """Keep the keys and values of the guesses that came true, and back off if none did."""
+        sequence, guesses = self._sequence, self._guesses
+        if not guesses:
+            return
+        actual = sequence.tokens[sequence.computed :]
+        pairs = list(zip(guesses, actual, strict=False))
+        right = next((index for index, (guess, token) in enumerate(pairs) if guess != token), len(pairs))
+        # The last guess was never an input, and the last token has to be one.
+        sequence.computed += min(right, len(guesses) - 1, len(actual) - 1)
+        self._guesses = []
+        self._misses = 0 if right else self._misses + 1
+        if self._misses > FORGIVEN_MISSES:
+            self._pause_steps = min(2 ** (self._misses - FORGIVEN_MISSES), MAX_PAUSE_STEPS)
+
+    def _guess(self, max_tokens: int, tokens_left: int) -> tuple[int, ...]:
+        """Have the draft model catch up with the sequence, a chunk in each step, and then write on."""
+        model, sequence = self._model, self._sequence
+        tokens = sequence.tokens
+        model.kv_cache.reuse_cached_pages(sequence, running=[])
+        is_worth_reading = sequence.uncomputed <= MAX_PROMPT_TOKENS_PER_GUESS * tokens_left
+        if not (is_worth_reading and model.pool.grow(sequence.pages, len(tokens) + max_tokens)):
+            return ()
+        start = sequence.computed
+        model.kv_cache.advance(sequence, min(len(tokens), start + model.capacity.prefill_tokens))
+        unread = tokens[start : sequence.computed]
+        if sequence.uncomputed:
+            model.read(unread, start, sequence.pages)
+            return ()
+
+        log_confidence = 0.0
+        while len(self._guesses) < max_tokens and log_confidence > math.log(MIN_CONFIDENCE):
+            row = self._sampling.next_row(tokens, self._guesses)
+            guess = model.guess(unread, start, sequence.pages, row, self._vocab_size)
+            if guess is None:
+                break
+            self._guesses.append(guess.token)
+            log_confidence += guess.logprob or 0.0
+            start, unread = start + len(unread), [guess.token]
+        return tuple(self._guesses)
