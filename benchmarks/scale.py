@@ -51,6 +51,7 @@ def main() -> None:
         (model, load_small, 160, 32),
         ("MPT-7B's shape", load_large, 1, 128),
         ("the same in int8", partial(load_large, quantize="int8"), 1, 128),
+        ("the same in int4", partial(load_large, quantize="int4"), 1, 128),
     ]
     print("| Model | Requests x prompt | Seconds | Prompt tokens/s | ms per new token | Weights, GB | Peak, GB |")
     print("|---" * 7 + "|", flush=True)

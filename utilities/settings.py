@@ -238,7 +238,7 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
         if key == "quantize" and str(value).strip().lower() not in ("", "none", *QUANTIZE_VALUES):
-            logger.warning("option.quantize=%s has no effect. %s", value, _advice_for_quantize(str(value)))
+            logger.warning("option.quantize has no effect as %s. %s", value, _advice_for_quantize(str(value)))
         if key == "generation_config" and str(value).strip().lower() not in ("", *GENERATION_CONFIG_VALUES):
             logger.warning("option.generation_config has no effect unless it is auto or vllm.")
         if key == "load_format" and str(value).strip().lower() in OTHER_LOAD_FORMATS:

@@ -35,7 +35,7 @@ from utilities.types import Request, Stopping
 MODELS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 # Each of the peers' formats, with our values of option.quantize that compete with it. GGUF is the peers' own file.
 GGUF = "the same file"
-FORMATS = {"Q4_K_M": ["int4", GGUF], "q8_0": ["int8"], "f16": [None]}
+FORMATS = {"Q4_K_M": ["int4", GGUF], "q8_0": ["int8", GGUF], "f16": [None]}
 PROGRAM = "llama-batched-bench"
 CONTEXT = 1024
 
@@ -77,10 +77,13 @@ def measure_engine(service: TextGenerationService, case: Case) -> float:
 def measure_peer(command: list[str], weights: Path, case: Case) -> float:
     """Return the tokens per second that a `llama-batched-bench` reports.
 
-    It runs the case twice, and the second counts, so that the weights are in memory as ours are.
+    A quarter of the case runs first and does not count, so that the weights are in memory as ours are.
     """
-    sizes = {"-npp": case.prompt_tokens, "-ntg": max(case.decode_steps, 1), "-npl": f"{case.streams},{case.streams}"}
-    flags = {"-m": weights, "-c": CONTEXT * case.streams, "-t": usable_cores(), **sizes}
+    if case.decode_steps:
+        sizes = {"-npp": case.prompt_tokens, "-ntg": f"{case.decode_steps // 4},{case.decode_steps}"}
+    else:
+        sizes = {"-npp": f"{case.prompt_tokens // 4},{case.prompt_tokens}", "-ntg": 1}
+    flags = {"-m": weights, "-c": CONTEXT * case.streams, "-npl": case.streams, "-t": usable_cores(), **sizes}
     arguments = [str(word) for pair in flags.items() for word in pair]
     with tempfile.TemporaryDirectory() as scratch:  # ik_llama.cpp leaves a log where it runs
         output = subprocess.check_output([*command, *arguments], cwd=scratch, stderr=subprocess.STDOUT)

@@ -1,4 +1,4 @@
-"""Measure how far our int8 and llama.cpp's q8_0 diverge from fp32, on real text.
+"""Measure how far our int8 and int4, and llama.cpp's Q8_0 and Q4_K_M, diverge from fp32, on real text.
 
 Run from the repository's root: python -m benchmarks.peers.divergence
 """
@@ -89,7 +89,7 @@ def mean_divergence(expected: torch.Tensor, actual: torch.Tensor) -> float:
 
 
 def main(
-    model: Annotated[str, typer.Argument(metavar="[MODEL]")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: Annotated[str, typer.Argument(metavar="[MODEL]")] = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     passage_tokens: Annotated[int, typer.Option(min=1, max=PASSAGE_TOKENS)] = PASSAGE_TOKENS,
 ) -> None:
     """Compare MODEL's next-token distributions with those of transformers in fp32, at every position."""
@@ -103,8 +103,11 @@ def main(
 
     print(f"| {Path(model).name}, {len(expected):,} tokens | mean KL divergence | same top token |")
     print("| --- | ---: | ---: |")
-    print_row("djl-llm int8", engine_logits(checkpoint, passages, quantize="int8"))
-    print_row("llama.cpp q8_0", llama_cpp_logits(checkpoint, passages, "q8_0"))
+    for quantize, precision in {"int8": "q8_0", "int4": "Q4_K_M"}.items():
+        print_row(f"djl-llm {quantize}", engine_logits(checkpoint, passages, quantize=quantize))
+        print_row(f"llama.cpp {precision.upper()}", llama_cpp_logits(checkpoint, passages, precision))
+        gguf = installation.gguf_weights(checkpoint, precision)
+        print_row(f"djl-llm on that {precision.upper()} file", engine_logits(gguf, passages))
 
 
 if __name__ == "__main__":

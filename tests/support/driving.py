@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from queue import SimpleQueue
 
 import torch
@@ -14,6 +15,15 @@ from utilities.engine.kv_cache import pages_for
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.types import RawRequest, Request, Stopping
+
+TEXT = (  # the opening of Pride and Prejudice
+    "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
+    "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood, this "
+    "truth is so well fixed in the minds of the surrounding families, that he is considered the rightful property of "
+    'some one or other of their daughters. "My dear Mr. Bennet," said his lady to him one day, "have you heard that '
+    'Netherfield Park is let at last?" Mr. Bennet replied that he had not. "But it is," returned she; "for Mrs. Long '
+    'has just been here, and she told me all about it." Mr. Bennet made no answer.'
+)
 
 
 def load(folder, **options):
@@ -93,16 +103,22 @@ def in_torch_backend(folder):
 
     It is the oracle where llm-foundry cannot be had. tests/handlers/test_mpt.py compares the two.
     """
-    runner = load(folder, attention_backend="torch", dtype="fp32").engine.runner
+    return partial(every_logit, load(folder, attention_backend="torch", dtype="fp32"))
 
-    def logits(tokens):
-        pages, rows = range(pages_for(len(tokens))), []
-        for start in range(0, len(tokens), MAX_SCORED_ROWS):
-            chunk = tokens[start : start + MAX_SCORED_ROWS]
-            rows.append(runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).clone())
-        return torch.cat(rows)
 
-    return logits
+def every_logit(service, tokens):
+    """Return an idle service's logits at each of these tokens."""
+    pages, rows = range(pages_for(len(tokens))), []
+    for start in range(0, len(tokens), MAX_SCORED_ROWS):
+        chunk = tokens[start : start + MAX_SCORED_ROWS]
+        rows.append(service.engine.runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).clone())
+    return torch.cat(rows)
+
+
+def mean_divergence_on_text(oracle, service):
+    tokens = service.vocabulary.encode(TEXT, False)
+    expected, actual = oracle(tokens).log_softmax(-1), every_logit(service, tokens).log_softmax(-1)
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
 
 
 def divergence(expected, actual):

@@ -173,9 +173,6 @@ def _end(process):
     family = []
     with suppress(psutil.NoSuchProcess):
         family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(15)
     for member in [process, *family]:
         with suppress(psutil.NoSuchProcess):
             member.kill()

@@ -56,7 +56,7 @@ def check_linear(backend, rows, inputs, outputs, options, tolerance):
         main, gate = (
             replace(each, weight=random_weight(kind, outputs, inputs, backend.device)) for each in (main, gate)
         )
-        x = exactly_roundable(x, main.weight)
+        x = exactly_roundable(x, main.weight, backend)
 
     def run(backend):
         matrix, skip_matrix = backend.load_matrix(main, gate if options["gate"] else None), backend.load_matrix(skip)

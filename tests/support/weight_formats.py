@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from utilities.quantization.formats import INT8
+from utilities.kernels.cpu.backend import CpuBackend
+from utilities.quantization.formats import INT8, W8A8
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 from utilities.quantization.grouping import format_for, from_groups, select_inputs
 from utilities.quantization.rounding import quantize
@@ -42,9 +43,15 @@ def random_blocks(block_type, outputs, inputs):
     return select_inputs(weight, slice(0, inputs))
 
 
-def exactly_roundable(rows, weight):
+def has_dot_product(backend):
+    return isinstance(backend, CpuBackend) and backend._library.has_dot_product
+
+
+def exactly_roundable(rows, weight, backend):
     """Return inputs near these that lose nothing when the C++ kernels round them for this matrix."""
-    if weight.format == INT8:  # a row's peak becomes 32767 = 217 * 151
+    if weight.format == INT8 or (
+        weight.format == W8A8 and not has_dot_product(backend)
+    ):  # a row's peak becomes 32767 = 217 * 151
         peak, peak_inputs = 217, torch.randint(weight.inputs, [1])
     else:  # a group's peak becomes 127
         order = torch.arange(weight.depth) if weight.input_order is None else weight.input_order.cpu()

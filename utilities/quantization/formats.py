@@ -25,7 +25,7 @@ BYTE_ONES = 0x01010101
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """How a matrix is quantized. The kernels take 4 and 5 bits in groups of 32, 4 and 6 in groups of 16, and `INT8`."""
+    """How a matrix is quantized. The kernels take 4, 5 and 8 bits in groups of 32, and 4 and 6 in groups of 16."""
 
     bits: int
     block_size: int
@@ -34,6 +34,7 @@ class WeightFormat:
     has_zeros: bool = False
     has_mins: bool = False
     has_group_scales: bool = False  # and group mins, if it has mins
+    has_wide_inputs: bool = False  # the C++ kernels round what it multiplies to int16, which is slower than to int8
 
     @property
     def bytes_per_weight(self) -> float:
@@ -43,7 +44,9 @@ class WeightFormat:
         return self.bits / 8 + per_block / self.block_size + per_group / self.group_size
 
 
-INT8 = WeightFormat(bits=8, block_size=32)  # signed levels, as in llama.cpp's Q8_0
+# Levels of 8 bits are signed. W8A8 is for checkpoints whose own kernels take int8 inputs, as those of GGUF's Q8_0 do.
+INT8 = WeightFormat(bits=8, block_size=32, has_wide_inputs=True)
+W8A8 = WeightFormat(bits=8, block_size=32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from utilities.quantization.formats import INT8, QuantizedTensor, WeightFormat, pack_levels
+from utilities.quantization.formats import W8A8, QuantizedTensor, WeightFormat, pack_levels
 
 Fields: TypeAlias = dict[str, Tensor]
 
@@ -94,7 +94,7 @@ def _q6_k(nibbles: Tensor, high_bits: Tensor, factors: Tensor, scale: Tensor) ->
 
 
 BLOCK_TYPES = {
-    "Q8_0": BlockType(INT8, (2, 32), _q8_0),
+    "Q8_0": BlockType(W8A8, (2, 32), _q8_0),
     "Q4_0": BlockType(WeightFormat(4, 32, zero=8), (2, 16), _q4_0),
     "Q4_1": BlockType(WeightFormat(4, 32, has_mins=True), (2, 2, 16), _q4_1),
     "Q5_0": BlockType(WeightFormat(5, 32, zero=16), (2, 4, 16), _q5_0),

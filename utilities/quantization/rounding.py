@@ -28,7 +28,6 @@ logger = logging.getLogger(__name__)
 MAX_INT8_LEVEL = 127
 MIN_SCALE = 2.0**-24  # the smallest positive fp16
 CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}  # rounded at a time, so that a CPU's fp32 copies stay in its cache
-RANGE_FACTORS = (1.0, 0.94)  # the shares of a block's range that the search starts from
 
 
 def quantize(
@@ -38,7 +37,7 @@ def quantize(
 
     For one of GGUF's formats, the result is in the format with zeros that has the same bits and groups.
     """
-    if format != INT8 and not format.has_zeros:
+    if format.bits < 8 and not format.has_zeros:
         format = WeightFormat(format.bits, block_size=32, group_size=format.group_size, has_zeros=True)
     if len(weight.shape) > 2:
         matrices = [quantize(weight[index], format, device, importance)[None] for index in range(len(weight))]
@@ -50,13 +49,11 @@ def quantize(
     chunks = []
     for first in range(0, outputs, chunk_rows):
         blocks = _split_into_blocks(weight[first : first + chunk_rows], format, device)
-        if format == INT8:
+        if format.bits == 8:
             scales = _as_fp16(blocks.abs().amax(-1, keepdim=True) / MAX_INT8_LEVEL)
             levels, zeros = (blocks / scales).round_().clamp_(-MAX_INT8_LEVEL, MAX_INT8_LEVEL), None
         else:
-            scales, zero_levels = _search_grid(blocks, importance, format)
-            levels = _nearest_steps(blocks, scales, zero_levels, format).add_(zero_levels)
-            zeros = zero_levels[..., 0].to(torch.int8)
+            levels, scales, zeros = _round_with_zeros(blocks, importance, max_level=(1 << format.bits) - 1)
         words = pack_levels(levels.flatten(1).to(torch.int8), format)
         chunks.append(QuantizedTensor(format, inputs, words, scales[..., 0].half(), zeros))
     joined: QuantizedTensor = concatenate(chunks)
@@ -80,27 +77,23 @@ def _warn_of_mixed_formats() -> None:
     )
 
 
-def _search_grid(blocks: Tensor, importance: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
-    """Return a scale and a zero for each block: the best of a few grids, each refined by least squares."""
-    max_level = (1 << format.bits) - 1
+def _round_with_zeros(blocks: Tensor, importance: Tensor, max_level: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return levels, scales and zeros. The levels first span each block's range, and least squares then fits the scale.
+
+    A search over narrower ranges lowers the weights' error and raises the model's, since it clips the largest weights.
+    """
     lowest, highest = blocks.amin(-1, keepdim=True).clamp_(max=0), blocks.amax(-1, keepdim=True).clamp_(min=0)
-    full_scales = ((highest - lowest) / max_level).clamp_(min=MIN_SCALE)
-    zeros = (-lowest / full_scales).round_()
-    gains, candidates = [], []
-    for factor in RANGE_FACTORS:
-        steps = _nearest_steps(blocks, full_scales * factor, zeros, format)
-        weighted = steps * importance
-        correlation, energy = (weighted * blocks).sum(-1, keepdim=True), (weighted * steps).sum(-1, keepdim=True)
-        scales = torch.where(energy > 0, correlation / energy, full_scales)
-        candidates.append(scales)
-        gains.append(scales * correlation)  # by how much the squared error is less than that of all zeros
-    best = torch.cat(gains, dim=-1).argmax(-1, keepdim=True)
-    return _as_fp16(torch.cat(candidates, dim=-1).gather(-1, best)), zeros
+    scales = ((highest - lowest) / max_level).clamp_(min=MIN_SCALE)
+    zeros = (-lowest / scales).round_()
 
+    def nearest_steps(scales: Tensor) -> Tensor:
+        return (blocks * scales.reciprocal()).round_().clamp_(-zeros, max_level - zeros)
 
-def _nearest_steps(blocks: Tensor, scales: Tensor, zeros: Tensor, format: WeightFormat) -> Tensor:
-    """Return each weight's nearest level, counted from the zero."""
-    return (blocks * scales.reciprocal()).round_().clamp_(-zeros, (1 << format.bits) - 1 - zeros)
+    steps = nearest_steps(scales)
+    weighted = steps * importance
+    correlation, energy = (weighted * blocks).sum(-1, keepdim=True), (weighted * steps).sum(-1, keepdim=True)
+    scales = _as_fp16(torch.where(energy > 0, correlation / energy, scales))
+    return nearest_steps(scales).add_(zeros), scales, zeros[..., 0].to(torch.int8)
 
 
 def _as_fp16(scales: Tensor) -> Tensor:

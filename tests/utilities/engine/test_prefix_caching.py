@@ -24,7 +24,7 @@ def cached(service, prompt, **parameters):
     return complete(service, prompt, **parameters)[1]
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_the_logits_are_the_same_bits_with_and_without(cpp, llama, quantize):
     prompts = [SHARED[:length] + random_prompt(extra, seed=length) for length, extra in [(100, 9), (64, 0), (70, 40)]]
     expected = trace(load(llama, quantize=quantize, enable_prefix_caching=False), prompts, 40)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.gguf_files.record import HERE as GGUF_FILES
 from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, load, random_prompt, trace
 from tests.support.tools import variation
@@ -24,6 +25,7 @@ MODELS = {
     "mistral": lambda folder: write_llama(folder, torch.float16, model_type="mistral", sliding_window=50),
     "gemma2": lambda folder: write_model(folder, LLAMA_DESCENDANTS["gemma2"], torch.bfloat16),
     "granitemoe": lambda folder: write_model(folder, LLAMA_DESCENDANTS["granitemoe"], torch.bfloat16),
+    "Q4_K_M": lambda _: GGUF_FILES / "q4_k_m.gguf",
 }
 
 
@@ -42,7 +44,10 @@ def assert_same(backend, alone, together):
         *(("cpu", model, None) for model in MODELS),
         ("torch", "mistral", None),
         variation("torch", "mpt", None),
-        *(("cpu", model, quantize) for model in ("mistral", "granitemoe") for quantize in ("int8", "int4")),
+        ("cpu", "mistral", "int8"),
+        ("cpu", "granitemoe", "int4"),
+        variation("cpu", "mistral", "int4"),
+        variation("cpu", "granitemoe", "int8"),
     ],
     indirect=["backend"],
 )

@@ -96,7 +96,7 @@ def test_the_logits_with_an_adapter_and_without(llama, tmp_path, any_backend, me
     folder, plain = (EXACT | ROUNDED_AGAIN)[method](llama, tmp_path)
     adapter = write_adapter(tmp_path / "adapter", plain)
     service = load(folder, dtype="fp32", adapters={"a": adapter}, max_model_len=64, **any_backend)
-    is_exact = method == "W8A8" or (method in EXACT and any_backend["attention_backend"] != "cpu")
+    is_exact = method in EXACT and any_backend["attention_backend"] != "cpu"
     oracles = [in_transformers(plain), in_peft(adapter, plain)]
     for oracle, (tokens, logits) in zip(oracles, trace(service, PROMPTS, 3, [None, "a"]), strict=True):
         assert divergence(oracle(tokens[:-1])[-3:], logits) < (1e-6 if is_exact else ROUNDED_INPUTS)

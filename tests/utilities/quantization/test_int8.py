@@ -6,21 +6,19 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
-from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
-from utilities.engine.kv_cache import pages_for
-from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
+from tests.support.driving import (
+    divergence,
+    divergence_from,
+    in_transformers,
+    load,
+    mean_divergence_on_text,
+    random_prompt,
+    trace,
+)
 from utilities.quantization.formats import INT8
 from utilities.quantization.rounding import quantize
 
 PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
-TEXT = (  # the opening of Pride and Prejudice
-    "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
-    "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood, this "
-    "truth is so well fixed in the minds of the surrounding families, that he is considered the rightful property of "
-    'some one or other of their daughters. "My dear Mr. Bennet," said his lady to him one day, "have you heard that '
-    'Netherfield Park is let at last?" Mr. Bennet replied that he had not. "But it is," returned she; "for Mrs. Long '
-    'has just been here, and she told me all about it." Mr. Bennet made no answer.'
-)
 
 
 def test_each_weight_is_within_half_a_step_of_its_own_group():
@@ -70,14 +68,7 @@ def test_other_layouts_are_rounded_and_stay_close(tmp_path, backend, family):
 
 def test_smollm_on_real_text(smollm):
     """The limit is what llama.cpp's q8_0 reaches. docs/performance.md has both on a longer text."""
-    service = load(smollm, quantize="int8")
-    tokens = service.vocabulary.encode(TEXT, False)
-    pages, rows = range(pages_for(len(tokens))), []
-    for start in range(0, len(tokens), MAX_SCORED_ROWS):
-        chunk = tokens[start : start + MAX_SCORED_ROWS]
-        rows.append(service.engine.runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).clone())
-    expected, actual = in_transformers(smollm)(tokens).log_softmax(-1), torch.cat(rows).log_softmax(-1)
-    assert 1e-4 < (expected.exp() * (expected - actual)).sum(-1).mean() < 0.0038
+    assert 1e-4 < mean_divergence_on_text(in_transformers(smollm), load(smollm, quantize="int8")) < 0.0038
 
 
 def test_a_model_on_transformers_says_that_it_is_not_quantized(tmp_path, caplog):

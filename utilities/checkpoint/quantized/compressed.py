@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Set
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch import Tensor
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
 from utilities.errors import UnsupportedError
-from utilities.quantization.formats import INT8, Weight, WeightFormat
+from utilities.quantization.formats import INT8, W8A8, QuantizedTensor, Weight, WeightFormat
 from utilities.quantization.grouping import format_for, from_groups, unpack_bits
 
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
@@ -38,6 +39,13 @@ class Scheme(BaseModel):
     strategy: str | None = None
     group_size: int | None = Field(None, ge=-1)
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    has_quantized_inputs: bool = False  # this one comes from the group
+
+    def format(self, outputs: int, inputs: int) -> WeightFormat:
+        if self.type == "float":
+            return INT8
+        held = format_for(self.num_bits, shared_by=self.tile(outputs, inputs)[1])
+        return W8A8 if held == INT8 and self.has_quantized_inputs else held
 
     def tile(self, outputs: int, inputs: int) -> tuple[int, int]:
         """Return how many outputs, and how many inputs, share one scale."""
@@ -51,6 +59,7 @@ class Scheme(BaseModel):
 class ConfigGroup(BaseModel):
     targets: list[str]
     weights: Scheme | None = None
+    input_activations: dict[str, Any] | None = None
     format: str | None = None
 
 
@@ -71,8 +80,7 @@ class _ScaledTensors(Tensors):
     def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
         if not self._is_stored(self._scale_name(name), is_table):
             return None
-        scheme = self._scheme(name, shape)
-        return format_for(scheme.num_bits, scheme.tile(*shape[-2:])[1]) if scheme.type == "int" else INT8
+        return self._scheme(name, shape).format(*shape[-2:])
 
     def read(self, name: str, shape: Shape) -> Weight:
         if self._scale_name(name) not in self.checkpoint.tensor_names:
@@ -87,9 +95,11 @@ class _ScaledTensors(Tensors):
         if scheme.type == "float":
             return self._read_part(name, shape, FP8_TYPES).float().mul_(scales.float()[..., group_of_input])
         zeros = self._read_zeros(f"{name}_zero_point", tiles, scheme)[..., tile_of_output, :]
-        return from_groups(
-            self._read_levels(name, shape, scheme.num_bits), scheme.num_bits, scales, zeros, group_of_input
-        )
+        levels = self._read_levels(name, shape, scheme.num_bits)
+        weight = from_groups(levels, scheme.num_bits, scales, zeros, group_of_input)
+        if isinstance(weight, QuantizedTensor) and scheme.format(outputs, inputs) == W8A8:
+            return replace(weight, format=W8A8)
+        return weight
 
     def _scale_name(self, name: str) -> str:
         """Return the name of a matrix's scales. Whatever `_inv` suggests, the levels are multiplied by them."""
@@ -130,6 +140,7 @@ class CompressedTensors(_ScaledTensors):
         for group in config.config_groups.values():
             if group.weights:
                 _require_supported(group.weights, group.format or config.format)
+                group.weights.has_quantized_inputs = group.input_activations is not None
                 self._schemes |= dict.fromkeys(group.targets, group.weights)
 
     def _scheme(self, name: str, shape: Shape) -> Scheme:

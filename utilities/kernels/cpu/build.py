@@ -32,7 +32,7 @@ class InstructionSet(NamedTuple):
     machine: str  # as `platform.machine()` spells it
     torch_capabilities: tuple[str, ...]  # torch must report one of these, if any are listed
     compiler_flags: list[str]
-    cpuinfo_flag: str | None = None  # a feature that /proc/cpuinfo must list too, because torch does not report it
+    dot_product_flag: str | None = None  # the name in /proc/cpuinfo of the dot-product instruction that it uses
 
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -41,9 +41,9 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 INSTRUCTION_SETS = {
     "AVX2": InstructionSet("x86_64", ("AVX2", "AVX512"), _AVX2),
     "AVX512": InstructionSet("x86_64", ("AVX512",), _AVX512),
-    "AVX512-VNNI": InstructionSet("x86_64", ("AVX512",), [*_AVX512, "-mavx512vnni"], cpuinfo_flag="avx512_vnni"),
+    "AVX512-VNNI": InstructionSet("x86_64", ("AVX512",), [*_AVX512, "-mavx512vnni"], dot_product_flag="avx512_vnni"),
     "NEON": InstructionSet("aarch64", (), ["-march=armv8-a"]),
-    "NEON-DOTPROD": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod"], cpuinfo_flag="asimddp"),
+    "NEON-DOTPROD": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod"], dot_product_flag="asimddp"),
 }
 REQUIRED_PROCESSOR = "an x86-64 processor with AVX2, or a 64-bit Arm processor under Linux"
 

@@ -34,6 +34,10 @@ class Library:
     instruction_set: str
     run_step: Callable[..., None]
 
+    @property
+    def has_dot_product(self) -> bool:
+        return INSTRUCTION_SETS[self.instruction_set].dot_product_flag is not None
+
 
 def usable_instruction_sets() -> list[str]:
     """Return the builds that this processor can run, fastest last. `ATEN_CPU_CAPABILITY` can lower the choice."""
@@ -43,7 +47,7 @@ def usable_instruction_sets() -> list[str]:
     def is_usable(name: str) -> bool:
         needs = INSTRUCTION_SETS[name]
         torch_agrees = not needs.torch_capabilities or capability in needs.torch_capabilities
-        return torch_agrees and needs.cpuinfo_flag in (None, *cpuinfo_flags)
+        return torch_agrees and needs.dot_product_flag in (None, *cpuinfo_flags)
 
     return list(filter(is_usable, buildable_instruction_sets()))
 

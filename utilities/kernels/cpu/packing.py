@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -59,16 +59,19 @@ class PackedMatrix:
         )
 
 
+Packer = Callable[[Projection, Projection | None], PackedMatrix]  # `pack`, with its other arguments given
+
+
 class PackedExperts:
     """A mixture of experts in panels. `up_table` and `down_table` describe each expert's matrices to the kernels."""
 
-    def __init__(self, router: Projection, experts: Iterable[ExpertWeights], dtype: torch.dtype, arena: Arena) -> None:
-        self.router = pack(router, None, dtype, arena)
+    def __init__(self, router: Projection, experts: Iterable[ExpertWeights], packer: Packer) -> None:
+        self.router = packer(router, None)
         self.up: list[PackedMatrix] = []
         self.down: list[PackedMatrix] = []
         for expert in experts:
-            self.up.append(pack(expert.up, expert.gate, dtype, arena))
-            self.down.append(pack(expert.down, None, dtype, arena))
+            self.up.append(packer(expert.up, expert.gate))
+            self.down.append(packer(expert.down, None))
         self.up_table = (abi.Matrix * len(self.up))(*(matrix.native() for matrix in self.up))
         self.down_table = (abi.Matrix * len(self.down))(*(matrix.native() for matrix in self.down))
 
@@ -88,10 +91,13 @@ class PackedAdapter:
         self.address = ctypes.addressof(self._table)
 
 
-def pack(projection: Projection, gate: Projection | None, dtype: torch.dtype, arena: Arena) -> PackedMatrix:
+def pack(
+    projection: Projection, gate: Projection | None, dtype: torch.dtype, arena: Arena, has_dot_product: bool = False
+) -> PackedMatrix:
     """Copy a linear layer into panels in the arena.
 
     A gate shares each panel with the outputs that it gates, so that one pass over the panel yields their product.
+    With a dot-product instruction, `W8A8` takes the same layout and kernel as fewer bits do.
     """
     parts = [projection] if gate is None else [gate, projection]
     weight = projection.weight
@@ -101,7 +107,7 @@ def pack(projection: Projection, gate: Projection | None, dtype: torch.dtype, ar
     layout = abi.BlockLayout()
     if not isinstance(weight, QuantizedTensor):
         panels = arena.zeros((count, inputs, PANEL_WIDTH), dtype)
-    elif weight.format.bits == 8:
+    elif weight.format.bits == 8 and (weight.format.has_wide_inputs or not has_dot_product):
         panels = arena.zeros((count, weight.blocks, PAIRS_PER_GROUP + 1, PANEL_WIDTH, 2), abi.ELEMENTS["int8"])
     else:
         layout = _block_layout(weight)
@@ -111,7 +117,7 @@ def pack(projection: Projection, gate: Projection | None, dtype: torch.dtype, ar
         columns = slice(index * width, (index + 1) * width)
         if not isinstance(part.weight, QuantizedTensor):
             _transpose_into(panels[..., columns], part.weight)
-        elif part.weight.format.bits == 8:
+        elif panels.dtype == abi.ELEMENTS["int8"]:
             _fill_int8(panels, columns, part.weight)
         else:
             _fill_blocks(panels, columns, part.weight)

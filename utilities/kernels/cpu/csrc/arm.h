@@ -36,6 +36,8 @@ inline void add_pair_products(IntVec inputs, IntVec weights, IntVec& sums) {
   sums = vmlal_high_laneq_s16(sums, int16x8_t(weights), int16x8_t(inputs), 1);
 }
 
+using Level = int8_t;
+
 #ifdef __ARM_FEATURE_DOTPROD
 constexpr bool kHasDotProduct = true;
 

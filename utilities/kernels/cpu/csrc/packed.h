@@ -1,4 +1,5 @@
-// The matrix kernel for weights of 4, 5 or 6 bits: rows rounded to int8, group by group, times a panel of blocks.
+// The matrix kernel for weights of 4, 5 or 6 bits: rows rounded to int8, group by group, times a panel of blocks. With
+// a dot-product instruction it can take weights of 8 bits too, whose products would otherwise overflow.
 //
 // A group's products add up exactly, in integers, and the groups are then added in order of depth. Every path here does
 // that in `add_group`, so a row's result does not depend on the rows beside it.
@@ -36,6 +37,18 @@ struct Levels {
   IntVec word(Index index, Index column) const { return read_as<IntVec>(&words[index][column]); }
 };
 
+// Levels of 8 bits are stored signed. This is added to them, if the processor's dot product reads them as unsigned.
+constexpr int32_t kByteBias = std::is_signed_v<Level> ? 0 : 128;
+
+template <>
+struct Levels<8, 32> {
+  static constexpr Index kDepth = 32, kQuads = kDepth / 4, kQuadsPerSum = kQuads;
+
+  int32_t words[kQuads][kPanelWidth];
+
+  IntVec quad(Index index, Index column) const { return read_as<IntVec>(&words[index][column]) ^ int32_t(0x01010101u * kByteBias); }
+};
+
 // Calls `body` with a null pointer to the type of the levels in this layout.
 template <class Body>
 void with_levels(const BlockLayout& layout, Body body) {
@@ -43,6 +56,9 @@ void with_levels(const BlockLayout& layout, Body body) {
   if (layout.bits == 5 && layout.group_depth == 32) return body(static_cast<Levels<5, 32>*>(nullptr));
   if (layout.bits == 4 && layout.group_depth == 16) return body(static_cast<Levels<4, 16>*>(nullptr));
   if (layout.bits == 6 && layout.group_depth == 16) return body(static_cast<Levels<6, 16>*>(nullptr));
+  if constexpr (kHasDotProduct) {
+    if (layout.bits == 8) return body(static_cast<Levels<8, 32>*>(nullptr));
+  }
   __builtin_trap();
 }
 
@@ -67,7 +83,8 @@ const Field* field_at(const char* block, Index offset) {
       offset = load(field_at<Fp16>(block, layout.mins) + column);
       if (layout.group_mins) offset *= load(field_at<int8_t>(block, layout.group_mins) + in_group);
     } else {
-      offset = scale * (layout.zeros ? load(field_at<int8_t>(block, layout.zeros) + column) : splat(layout.zero));
+      const float zero = layout.bits == 8 ? kByteBias : layout.zero;
+      offset = scale * (layout.zeros ? load(field_at<int8_t>(block, layout.zeros) + column) : splat(zero));
     }
     result.scale[v] = scale, result.offset[v] = offset;
   }
@@ -254,7 +271,7 @@ inline void add_weights(const Matrix& matrix, Index output, Index width, float* 
       const Scales scales = decode_scales(layout, block, group);
       for (Index k = 0; k < std::min(L::kDepth, width - first); ++k) {
         const int32_t quad = field_at<L>(block, layout.levels)[group].quad(k / 4, v * kLanes)[lane];
-        out[first + k] += (quad >> k % 4 * 8 & 0xff) * scales.scale[v][lane] - scales.offset[v][lane];
+        out[first + k] += Level(quad >> k % 4 * 8) * scales.scale[v][lane] - scales.offset[v][lane];
       }
     }
   });

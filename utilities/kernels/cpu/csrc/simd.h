@@ -30,7 +30,7 @@ To read_as(const void* from) {
   return value;
 }
 
-// Each architecture's file defines these, and `kHasDotProduct`.
+// Each architecture's file defines these, and `kHasDotProduct` and `Level`.
 inline Vec load(const Fp16* from);
 inline Vec load(const Bf16* from);
 inline Vec load(const int8_t* from);
@@ -45,8 +45,8 @@ inline Vec min(Vec a, Vec b);
 // Adds two products to each lane. Every lane of `inputs` holds the same two int16, and `weights` come from `load_pairs`.
 inline IntVec load_pairs(const int8_t* from);
 inline void add_pair_products(IntVec inputs, IntVec weights, IntVec& sums);
-// Adds four products of bytes to each lane: signed `inputs` times `levels` below 64. Without a dot-product instruction
-// a lane of `sums` is two int16, until `finish_quad_sums` adds them up.
+// Adds four products of bytes to each lane: signed `inputs` times `levels` of the type `Level`. Without a dot-product
+// instruction those must be 0 to 63, and a lane of `sums` is two int16 until `finish_quad_sums` adds them up.
 inline void add_quad_products(IntVec inputs, IntVec levels, IntVec& sums);
 inline IntVec finish_quad_sums(IntVec sums);
 // Tells the processor that this thread is waiting in a loop.

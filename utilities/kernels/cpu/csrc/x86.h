@@ -38,6 +38,8 @@ inline Vec min(Vec a, Vec b) { return INTRINSIC(min_ps)(a, b); }
 
 inline IntVec load_pairs(const int8_t* from) { return IntVec(INTRINSIC(cvtepi8_epi16)(read_as<HalfVec>(from))); }
 
+using Level = uint8_t;
+
 #ifdef __AVX512VNNI__
 constexpr bool kHasDotProduct = true;
 
