@@ -21,7 +21,9 @@ MIN_SHARED_VOCABULARY = 0.9  # a family's models often differ in their special t
 
 def load_draft(settings: Settings, tokenizer: Any) -> DraftModel | None:
     """Load the draft model, if there is one and this process is the one that samples."""
-    on_leader = settings_for_leader(settings) if settings.speculative_draft_model else None
+    on_leader = (
+        settings_for_leader(settings) if settings.speculative_draft_model and settings.draft_tokens != 0 else None
+    )
     if on_leader is None:
         return None
     checkpoint, spec = open_draft(on_leader, tokenizer)
@@ -29,15 +31,16 @@ def load_draft(settings: Settings, tokenizer: Any) -> DraftModel | None:
         return load_draft_model(on_leader.for_draft_model(), checkpoint, spec)
 
 
-def open_draft(settings: Settings, tokenizer: Any) -> tuple[Checkpoint, DecoderSpec]:
+def open_draft(settings: Settings, tokenizer: Any, *, with_weights: bool = True) -> tuple[Checkpoint, DecoderSpec]:
     """Return the draft model's checkpoint and spec. `settings` and `tokenizer` are the real model's."""
     from handlers.families import service_for  # which imports the service, and so this module
 
     own = settings.for_draft_model()
+    with_weights = with_weights and own.load_format != "dummy"
     with _naming_the_option():
-        checkpoint = Checkpoint(checkpoint_folder(own), with_weights=own.load_format != "dummy")
+        checkpoint = Checkpoint(checkpoint_folder(own, with_weights=with_weights), with_weights=with_weights)
         _require_same_tokens(tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab())
-        alone = Settings(model_id=str(checkpoint.folder))
+        alone = Settings(model_id=str(checkpoint.folder))  # so that no option is blamed if our decoder cannot run it
         spec = service_for({"model_id": alone.model}).choose_decoder(checkpoint, alone)
         if isinstance(spec, UnsupportedError):
             raise LoadError(f"it must run on our decoder, but {spec}")

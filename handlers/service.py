@@ -124,7 +124,7 @@ class TextGenerationService(ABC):
         sampling_defaults = read_sampling_defaults(checkpoint.folder, self.settings)
         self.model_info = ModelInfo(self.settings, self.vocabulary, chat_template, self.adapters, sampling_defaults)
 
-        self._start_engine(loaded, draft_model)
+        self._start_engine(loaded, draft_model if loaded.capacity.draft_tokens else None)
         cleanup.callback(self.engine_thread.stop)
         self.initialized = True
         logger.info(

@@ -35,12 +35,12 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return locate(Settings(model_id=checkpoints.GPT2))
+    return locate(Settings(model_id=checkpoints.GPT2, revision=checkpoints.GPT2_REVISION))
 
 
 @pytest.fixture(scope="session")
 def flan_t5():
-    return locate(Settings(model_id=checkpoints.FLAN_T5))
+    return locate(Settings(model_id=checkpoints.FLAN_T5, revision=checkpoints.FLAN_T5_REVISION))
 
 
 @pytest.fixture(scope="session")

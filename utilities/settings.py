@@ -44,8 +44,8 @@ GENERATION_CONFIG_VALUES = ("auto", "vllm")
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
 SHARED_WITH_DRAFT_MODEL = set(
     """
-    attention_backend device_id enable_prefix_caching enforce_eager flash_attn_wheel_dir load_format model_dir
-    num_threads
+    attention_backend device_id dtype enable_prefix_caching enforce_eager flash_attn_wheel_dir load_format max_model_len
+    max_rolling_batch_prefill_tokens model_dir num_threads
     """.split()
 )
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
@@ -167,6 +167,11 @@ class Settings(BaseModel):
         if self.model_dir is None:
             raise LoadError("No model to load: set option.model_id to a Hub id or a folder")
         return self.model_dir
+
+    @property
+    def draft_tokens(self) -> int | None:
+        """The most draft tokens in a step, under either of the option's names, or None for the default."""
+        return self.speculative_length if self.speculative_tokens is None else self.speculative_tokens
 
     @property
     def places_layers(self) -> bool:

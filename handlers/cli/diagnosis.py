@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
+from handlers.drafting import open_draft
 from handlers.families import service_for
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
-from utilities.engine.loading import weights_remedy
+from utilities.engine.loading import as_draft_model, weights_remedy
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import flash_wheels
@@ -87,7 +89,11 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
         shards = [Shard(spec, rank, degree).spec for rank in range(degree)]
         spec = max(shards, key=lambda shard: weight_bytes(shard, stored_dtype))
     backend = _diagnose_backend(settings, spec, stored_dtype, report)
-    _diagnose_memory(settings, spec, backend, report)
+    draft_bytes = 0
+    if settings.speculative_draft_model:
+        _, draft_spec = open_draft(settings, load_tokenizer(checkpoint), with_weights=False)
+        draft_bytes = weight_bytes(as_draft_model(draft_spec, backend.device), backend.dtype)
+    _diagnose_memory(settings, spec, backend, draft_bytes, report)
 
 
 def _diagnose_backend(
@@ -104,10 +110,12 @@ def _diagnose_backend(
     return selection.backend
 
 
-def _diagnose_memory(settings: Settings, spec: DecoderSpec, backend: Backend, report: dict[str, Any]) -> None:
+def _diagnose_memory(
+    settings: Settings, spec: DecoderSpec, backend: Backend, draft_bytes: int, report: dict[str, Any]
+) -> None:
     """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
     memory = Memory.of(backend.device)
-    weights = weight_bytes(spec, backend.dtype)
+    weights = weight_bytes(spec, backend.dtype) + draft_bytes
     token_bytes = backend.page_bytes(spec.cached_layers, spec.head_shape) // PAGE_TOKENS
     report["model"] = {
         "dtype": weight_type(spec, backend.dtype),

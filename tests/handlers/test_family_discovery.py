@@ -83,9 +83,9 @@ def test_a_users_family_runs_on_our_decoder_and_matches_transformers(family_file
     assert divergence_from(in_transformers(starcoder2), service, [random_prompt(30)]) < 1e-8
 
 
-def test_a_users_family_travels_in_a_package(family_file, starcoder2):
+def test_a_users_family_travels_in_a_package(family_file, starcoder2, tmp_path):
     for target in TARGETS.values():
-        contents = list_contents({"model_id": str(starcoder2), "family": str(family_file)}, target, [])
+        contents = list_contents({"model_id": str(starcoder2), "family": str(family_file)}, target, [], tmp_path)
         (properties,) = (text for name, text in contents.items() if name.endswith("serving.properties"))
         assert contents[re.search(r"option\.family=(.*)", properties.decode())[1]] == family_file
 

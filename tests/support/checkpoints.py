@@ -16,7 +16,9 @@ GPT_SIZES = {"n_embd": 96, "n_head": 6, "n_layer": 2, "n_positions": 128}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # tests quote its exact replies
 GPT2 = "openai-community/gpt2"
+GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
 FLAN_T5 = "google/flan-t5-small"
+FLAN_T5_REVISION = "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab"
 
 
 def randomised(shapes):

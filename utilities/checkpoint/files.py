@@ -35,6 +35,7 @@ LITGPT_CONFIG = "model_config.yaml"
 LITGPT_WEIGHTS = "lit_model.pth"
 GGUF_WEIGHTS = "model.gguf"
 GGUF_INDEX = f"{GGUF_WEIGHTS}.index.json"  # only a folder that checkpoint/gguf has written holds one
+NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^\.")  # a GGUF file for images, one of statistics, or a hidden one
 GGUF_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")  # in the name of a model that is split over several files
 
 
@@ -72,10 +73,10 @@ def locate_gguf(settings: Settings) -> list[Path]:
 
 
 def _gguf_files_in(folder: Path) -> list[Path]:
-    """Return a folder's GGUF model, unless it has weights that come first. An `mmproj` file is for images."""
+    """Return a folder's GGUF model, unless it has weights that come first."""
     if any(any(folder.glob(f"{name}*")) for name in (*WEIGHT_FILES, *ADAPTER_FILES, LITGPT_WEIGHTS, GGUF_INDEX)):
         return []
-    files = [file for file in sorted(folder.glob("*.gguf")) if "mmproj" not in file.name and file.name[0] != "."]
+    files = [file for file in sorted(folder.glob("*.gguf")) if not NOT_A_MODEL.search(file.name)]
     models = {GGUF_PART.sub("", file.name): file for file in reversed(files)}
     if len(models) > 1:
         names = ", ".join(sorted(file.name for file in models.values()))
@@ -84,6 +85,8 @@ def _gguf_files_in(folder: Path) -> list[Path]:
 
 
 def _with_other_parts(file: Path) -> list[Path]:
+    if not file.is_file():
+        raise LoadError(f"{file} is a link to a file that is missing")
     if not GGUF_PART.search(file.name):
         return [file]
     count = int(file.stem[-5:])

@@ -51,10 +51,17 @@ class Checkpoint:
     def quantization_config(self) -> dict[str, Any] | None:
         """How the weights are quantized, if they are. The first GPTQ and AWQ checkpoints have it in a file apart."""
         stated: dict[str, Any] | None = self.config.get("quantization_config")
+        older = self.config.get("compression_config")  # compressed-tensors' first name for it
+        if stated is None and isinstance(older, dict) and "config_groups" in older:
+            return {"quant_method": "compressed-tensors", **older}
         for method, name in QUANTIZATION_FILES.items():
-            if stated is None and (self.folder / name).is_file():
+            if stated is None and (self.folder / name).is_file() and self._has_packed_weights():
                 return {"quant_method": method, **read_json(self.folder / name)}
         return stated
+
+    def _has_packed_weights(self) -> bool:
+        """Whether it has GPTQ's or AWQ's tensors, or may have. A dequantized checkpoint often keeps their file."""
+        return not self.tensor_names or any(name.endswith(".qweight") for name in self.tensor_names)
 
     @property
     def tensor_names(self) -> KeysView[str]:

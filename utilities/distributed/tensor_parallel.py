@@ -52,7 +52,9 @@ def settings_for_leader(settings: Settings) -> Settings | None:
     """Return the settings for what only rank 0 loads, or None on a launcher's other ranks."""
     info = rank_to_join(settings)
     if info is None:
-        return settings
+        degree = resolve_degree(settings)
+        own = RankInfo(0, degree, local_rank=0, local_size=degree)
+        return _settings_for_rank(settings, own, launched=False) if degree > 1 else settings
     return _settings_for_rank(settings, info, launched=True) if info.rank == 0 else None
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 # Enough prompt tokens in a step to be compute-bound, and few enough not to stall the sequences that are decoding.
 DEFAULT_PREFILL_TOKENS = {"cpu": 512, "cuda": 2048}
 DEFAULT_DRAFT_TOKENS = {"cpu": 5, "cuda": 0}  # a step with draft tokens cannot replay a CUDA graph
-DRAFT_MODEL_TOKENS = 5  # on any device
+DRAFT_MODEL_TOKENS = 5  # the default with a draft model, on any device
 
 KV_SHARE_OF_FREE_RAM = 0.5
 PREFIX_CACHE_RAM_BYTES = 1 << 30
@@ -106,7 +106,7 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
             f"option.max_model_len is {context}, but the model has only {model.reachable_positions} positions"
         )
     prefill_tokens = settings.max_rolling_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[model.device.type]
-    draft_tokens = settings.speculative_length if settings.speculative_tokens is None else settings.speculative_tokens
+    draft_tokens = settings.draft_tokens
     if draft_tokens is None:
         draft_tokens = (
             DRAFT_MODEL_TOKENS if settings.speculative_draft_model else DEFAULT_DRAFT_TOKENS[model.device.type]

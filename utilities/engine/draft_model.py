@@ -30,7 +30,9 @@ logger = logging.getLogger(__name__)
 MIN_CONFIDENCE = 0.15
 FORGIVEN_MISSES = 3  # after more steps in a row with no guess right, a sequence sits out 2, 4, 8 ... steps
 MAX_PAUSE_STEPS = 64
-MAX_PROMPT_TOKENS_PER_GUESS = 32  # with more to read for each token that is left to write, the draft model stays out
+# Reading a long prompt pays only if the reply is long too. So the draft model waits until the reply has one token for
+# this many unread ones, and has room for as many more.
+UNREAD_TOKENS_PER_REPLY_TOKEN = 64
 
 
 class DraftModel:
@@ -66,11 +68,14 @@ class DraftModel:
 class DraftModelProposer:
     """Guesses for one sequence. The draft model reads it only when a guess is wanted, so a full batch costs nothing."""
 
+    guesses_every_step = True
+
     def __init__(
         self, model: DraftModel, sequence: Sequence, sampling: SamplingState, max_length: int, vocab_size: int
     ) -> None:
         self._model = model
         self._sequence = Sequence(sequence.tokens, sequence.task)  # the same list, in the draft model's pages
+        self._prompt_length = len(sequence.tokens)
         self._sampling = sampling
         self._lookup = PromptLookup(max_length)
         self._max_length = min(max_length, model.capacity.context)
@@ -83,6 +88,8 @@ class DraftModelProposer:
         self._review_guesses()
         copied = self._lookup.propose(tokens, max_tokens)
         tokens_left = self._max_length - 1 - len(tokens)  # the final token is never an input
+        if tokens_left <= 0:
+            self.release()
         self._pause_steps -= 1
         if len(copied) == max_tokens or tokens_left <= 0 or self._pause_steps >= 0 or self._model.has_failed:
             return copied
@@ -108,7 +115,10 @@ class DraftModelProposer:
         # The last guess was never an input, and the last token has to be one.
         sequence.computed += min(right, len(guesses) - 1, len(actual) - 1)
         self._guesses = []
-        self._misses = 0 if right else self._misses + 1
+        self._count_step(missed=right == 0)
+
+    def _count_step(self, missed: bool) -> None:
+        self._misses = self._misses + 1 if missed else 0
         if self._misses > FORGIVEN_MISSES:
             self._pause_steps = min(2 ** (self._misses - FORGIVEN_MISSES), MAX_PAUSE_STEPS)
 
@@ -117,7 +127,8 @@ class DraftModelProposer:
         model, sequence = self._model, self._sequence
         tokens = sequence.tokens
         model.kv_cache.reuse_cached_pages(sequence, running=[])
-        is_worth_reading = sequence.uncomputed <= MAX_PROMPT_TOKENS_PER_GUESS * tokens_left
+        reply_tokens = min(len(tokens) - self._prompt_length, tokens_left)
+        is_worth_reading = sequence.uncomputed <= UNREAD_TOKENS_PER_REPLY_TOKEN * reply_tokens
         if not (is_worth_reading and model.pool.grow(sequence.pages, len(tokens) + max_tokens)):
             return ()
         start = sequence.computed
@@ -131,7 +142,8 @@ class DraftModelProposer:
         while len(self._guesses) < max_tokens and log_confidence > math.log(MIN_CONFIDENCE):
             row = self._sampling.next_row(tokens, self._guesses)
             guess = model.guess(unread, start, sequence.pages, row, self._vocab_size)
-            if guess is None:
+            if guess is None:  # its logits are not finite
+                self._count_step(missed=True)
                 break
             self._guesses.append(guess.token)
             log_confidence += guess.logprob or 0.0

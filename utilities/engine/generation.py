@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 from utilities.engine.draft_model import DraftModel, DraftModelProposer
 from utilities.engine.output_processor import OutputProcessor
@@ -11,6 +12,7 @@ from utilities.engine.sampling.types import SampledToken, SamplingRow
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.engine.speculative import PromptLookup
+from utilities.errors import RequestError
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Generated, Request
 
@@ -35,7 +37,7 @@ class GenerationTask:
             sequence.proposer = DraftModelProposer(
                 draft_model, sequence, self._sampling_state, max_length, vocabulary.size
             )
-        elif self._sampling_state.allows_speculation:
+        elif self._sampling_state.is_plain_greedy:
             sequence.proposer = PromptLookup(max_length)
         self.sequences = [sequence]
         scheduler.add(sequence)
@@ -59,6 +61,12 @@ class GenerationTask:
 
         The row of a draft token counts only if the model sampled that token, and every draft token before it.
         """
+        if scheduled.draft_tokens:
+            try:
+                samples = chain([next(samples)], samples)
+            except RequestError:  # a draft token whose values overflow spoils the rows before it too
+                self._scheduler.retry_without_draft_tokens(scheduled)
+                return []
         sequence = scheduled.sequence
         draft_tokens = iter(scheduled.draft_tokens)
         accepted = 0

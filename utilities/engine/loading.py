@@ -51,6 +51,7 @@ PAGED_OPTIONS = (
 )
 ACTIVATIONS_PER_HIDDEN_UNIT = 24  # an estimate for any transformers model: that of a gated MLP four times as wide
 MAX_DRAFT_CONTEXT = 16384  # a longer sequence gets no guesses, so that the draft model's KV cache stays small
+MAX_DRAFT_SHARE_OF_MEMORY = 0.05  # for that cache
 
 
 @dataclass(frozen=True)
@@ -86,18 +87,21 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
 
 
 def load_draft_model(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> DraftModel:
-    """Load a draft model, from `Settings.for_draft_model`. Its KV cache holds two of its longest sequences.
-
-    On a CPU its weights are rounded to int8, which makes it faster and hardly changes a guess.
-    """
-    if select_device(settings).type == "cpu":
-        spec = apply_recipe(spec, "int8")
-    context = min(spec.long_rope_after or spec.max_positions, spec.max_positions, MAX_DRAFT_CONTEXT)
-    limits = {"max_model_len": context, "kv_cache_tokens": 2 * context, "max_rolling_batch_size": 1}
-    settings = settings.model_copy(update=limits)
+    """Load a draft model, from `Settings.for_draft_model`. Its KV cache holds up to two of its longest sequences."""
+    spec = as_draft_model(spec, select_device(settings))
     backend, decoder = load_onto_backend(settings, spec, open_weights(settings, checkpoint, spec))
-    capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
+    footprint, memory = Footprint.of(spec, backend), Memory.of(backend.device)
+    context = min(filter(None, [spec.max_positions, spec.long_rope_after, settings.max_model_len, MAX_DRAFT_CONTEXT]))
+    affordable_pages = max(int(memory.free * MAX_DRAFT_SHARE_OF_MEMORY) // footprint.page_bytes, 1)
+    cache_tokens = min(2 * context, affordable_pages * PAGE_TOKENS)
+    limits = {"max_model_len": min(context, cache_tokens), "kv_cache_tokens": cache_tokens, "max_rolling_batch_size": 1}
+    capacity = plan_capacity(settings.model_copy(update=limits), footprint, memory)
     return DraftModel(compile_decoder(decoder, backend, capacity), backend.samples_on_device, capacity, spec.vocab_size)
+
+
+def as_draft_model(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
+    """Return the spec in int8 on a CPU, which makes a draft model faster and hardly changes a guess."""
+    return apply_recipe(spec, "int8") if device.type == "cpu" else spec
 
 
 def open_weights(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:

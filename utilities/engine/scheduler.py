@@ -78,6 +78,14 @@ class Scheduler:
         sequence.computed += count
         self.accepted_draft_tokens += count
 
+    def retry_without_draft_tokens(self, scheduled: ScheduledSequence) -> None:
+        """Have a sequence's last step computed again, and propose nothing more for it."""
+        sequence = scheduled.sequence
+        sequence.computed = scheduled.start
+        if sequence.proposer:
+            sequence.proposer.release()
+            sequence.proposer = None
+
     def take_released(self) -> list[Sequence]:
         """Return the sequences that were removed or preempted since the last call, for the runner to release."""
         released, self._released = self._released, []
@@ -195,8 +203,7 @@ class Scheduler:
     def _add_draft_tokens(self, decodes: list[ScheduledSequence]) -> None:
         """Add draft tokens to a small decode step, in place.
 
-        A step of a few rows is bound by memory bandwidth, so a few more rows are nearly free. The sequences share
-        them evenly, since an early guess is likelier to be right than a late one.
+        A step of a few rows is bound by memory bandwidth, so a few more rows are nearly free.
         """
         spare_rows = self._max_draft_tokens + 1 - len(decodes)
         for index, scheduled in enumerate(decodes):
@@ -208,7 +215,10 @@ class Scheduler:
             max_end = self._kv_cache.max_end(sequence)
             if not sequence.long_context:
                 max_end = min(max_end, self._long_rope_after)  # a row beyond it would need the long frequencies
-            share = math.ceil(spare_rows / (len(decodes) - index))
+            # An early guess is likelier to be right than a late one, so several short guesses beat one long one.
+            share = (
+                math.ceil(spare_rows / (len(decodes) - index)) if sequence.proposer.guesses_every_step else spare_rows
+            )
             draft_tokens = sequence.proposer.propose(sequence.tokens, min(share, max_end - scheduled.end))
             if draft_tokens and self.pool.grow(sequence.pages, scheduled.end + len(draft_tokens)):
                 decodes[index] = scheduled._replace(logit_rows=1 + len(draft_tokens), draft_tokens=draft_tokens)

@@ -33,7 +33,7 @@ class Sequence:
     proposer: Proposer | None = None  # proposes draft tokens, if the request allows speculative decoding
     parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
 
-    # Only the scheduler and its `KVCacheManager` write these.
+    # Only the scheduler and its `KVCacheManager` write these, or in a draft model's copy, its proposer.
     pages: list[int] = field(default_factory=list)  # the page table
     freed_pages: int = 0  # how many of its first entries are placeholders, for pages behind the sliding window
     computed: int = 0  # how many tokens have had their keys and values stored, counting those that are scheduled

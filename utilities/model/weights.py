@@ -44,9 +44,10 @@ class StoredWeights:
         self._position_table = f"{spec.names.positions}.weight"
         self._has_reported_rounding = False
         self._check_unused_tensors(tied_head=f"{spec.names.head}.weight")
+        self._quantized_names = spec.quantization.stored if spec.quantization else frozenset()
         embedding = f"{spec.names.embedding}.weight"
-        is_plain = not self._tensors.format_of(embedding, self._shapes[embedding], is_table=True)
-        stored = self.read(embedding) if is_plain else None
+        is_stated = checkpoint.is_gguf or embedding in self._quantized_names
+        stored = None if is_stated else self.read(embedding)
         self.dtype = stored.dtype if isinstance(stored, torch.Tensor) else checkpoint.stated_dtype
 
     def check(self) -> None:
@@ -69,7 +70,7 @@ class StoredWeights:
                 f"{name} is {tensor.dtype}. It should be fp32, fp16 or bf16, or config.json should have the "
                 "quantization_config that describes it"
             )
-        elif len(shape) > 1 and self._tensors.format_of(name, shape, is_table=False):
+        elif name in self._quantized_names:
             self._report_rounding(name)
         return tensor
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from utilities.engine.scheduler import Scheduler
 
@@ -30,8 +32,7 @@ class Metrics:
         gauge("kv_pages", "The size of the KV cache.", lambda: pool.size)
         gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size - pool.free)
         gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept)
-        gauge("draft_tokens", "Tokens that speculation has guessed.", lambda: scheduler.proposed_draft_tokens)
-        gauge("accepted_draft_tokens", "Those of them that were right.", lambda: scheduler.accepted_draft_tokens)
+        self.registry.register(_DraftTokens(scheduler))
         self.requests = counter("requests", "Requests that ended, however they did.")
         self.errors = counter("errors", "Requests that failed, or whose client left.", ["status"])
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the sequences that began to answer.")
@@ -39,3 +40,15 @@ class Metrics:
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.time_to_first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
         self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two tokens of a sequence.")
+
+
+class _DraftTokens(Collector):
+    """Two counters that the scheduler keeps itself."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        proposed, accepted = self._scheduler.proposed_draft_tokens, self._scheduler.accepted_draft_tokens
+        yield CounterMetricFamily(f"{NAMESPACE}_draft_tokens", "Tokens that speculation guessed.", proposed)
+        yield CounterMetricFamily(f"{NAMESPACE}_accepted_draft_tokens", "Those of them that were right.", accepted)

@@ -1,4 +1,4 @@
-"""Quantized weights, in one form that holds GGUF's, GPTQ's, AWQ's, compressed-tensors' and our own without loss.
+"""Quantized weights, in one form that holds GGUF's, GPTQ's, AWQ's, compressed-tensors' and our own, level for level.
 
 Each weight is a small integer, its level. One output's inputs are cut into blocks, and a block into groups:
 

@@ -6,6 +6,7 @@ import pytest
 from handlers import LLM
 from tests.support import driving
 from tests.support.hosts import wait_until
+from tests.support.checkpoints import SMOLLM
 from tests.support.tools import ROOT
 
 DAYS = "Monday, Tuesday,"
@@ -78,9 +79,9 @@ def test_formatters_are_skipped_with_the_reason(tmp_path, tiny_mpt, caplog):
     assert llm.generate(DAYS, max_new_tokens=5) == "".join(llm.stream(DAYS, max_new_tokens=5)) == expected
 
 
-def test_the_manuals_example_runs(capsys):
+def test_the_manuals_example_runs(smollm, capsys):
     (example,) = re.findall(
         r"```python\n(from handlers import LLM.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL
     )
-    exec(example, {})
+    exec(example.replace(SMOLLM, str(smollm)), {})  # at the tests' revision
     assert "Paris" in capsys.readouterr().out

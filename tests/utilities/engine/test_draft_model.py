@@ -55,7 +55,8 @@ def assert_same_bits(plain, service, prompts=PROMPTS, new_tokens=40):
 
 
 def counts(service):
-    return service.engine.scheduler.proposed_draft_tokens, service.engine.scheduler.accepted_draft_tokens
+    read = service.metrics.registry.get_sample_value
+    return read("djl_llm_draft_tokens_total"), read("djl_llm_accepted_draft_tokens_total")
 
 
 @pytest.mark.parametrize(
@@ -134,6 +135,30 @@ def test_it_backs_off_when_its_guesses_fail(model, plain, tmp_path):
     steps = rows_computed(service)
     assert_same_bits(plain, service, PROMPTS[1:2], 100)
     assert sum(rows > 1 for rows in steps[1:]) < 15
+
+
+def test_a_short_reply_to_a_long_prompt_is_not_worth_reading_it(model, draft, monkeypatch):
+    service, batches = load(model, speculative_draft_model=draft), []
+    monkeypatch.setattr(service.engine.draft_model, "_forward", batches.append)
+    first = token_ids(generate(service, "z" * 700, max_new_tokens=5))
+    assert len(token_ids(generate(service, "z" * 700, max_new_tokens=300, stop_token_ids=first[-1:]))) <= 5
+    assert not batches
+
+
+def test_a_draft_token_that_overflows_does_not_fail_its_request(model, draft, plain):
+    service = load(model, speculative_draft_model=draft)
+    forward = service.engine.runner.forward
+    service.engine.runner.forward = lambda batch: forward(batch) * (torch.nan if len(batch.sampled_rows) > 1 else 1)
+    assert generate(service, "my garden", **ENDLESS) == generate(plain, "my garden", **ENDLESS)
+    assert counts(service)[0] > 0
+
+
+def test_doctor_counts_its_weights(model, draft):
+    flags = ([], ["-o", f"speculative_draft_model={draft}"])
+    alone, both = (
+        json.loads(djl_llm("doctor", model, "--json", *each).stdout)["model"]["weight_bytes"] for each in flags
+    )
+    assert 1.4 * alone < both < 1.6 * alone
 
 
 def test_a_draft_model_that_fails_is_dropped(model, draft, plain, monkeypatch, caplog):

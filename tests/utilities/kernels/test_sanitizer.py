@@ -7,7 +7,10 @@ import sys
 import pytest
 
 from tests.support.tools import ROOT
+from utilities.kernels.cpu.library import usable_instruction_sets
 
+# Each build takes a minute to compile. Plain AVX-512 has no code of its own, and qemu's are not instrumented.
+BUILDS = "not NEON and (VNNI or not AVX512)" if "AVX512-VNNI" in usable_instruction_sets() else "not NEON"
 TESTS = [
     "tests/utilities/kernels/test_cpu.py",
     "tests/utilities/kernels/test_batch_invariance.py::test_tiny_models[cpu-mistral-int8]",
@@ -43,7 +46,7 @@ def test_the_kernels_stay_in_bounds(sanitized):
         "--capture=sys",
         "-q",
         "-k",
-        "not NEON",
+        BUILDS,
         *TESTS,
     )
     assert result.returncode == 0, result.stdout + result.stderr

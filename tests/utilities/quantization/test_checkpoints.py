@@ -154,6 +154,23 @@ def test_other_spellings_of_the_same_weights(llama, tmp_path):
     assert torch.equal(logits(fp8), expected)
 
 
+def test_a_config_under_its_older_name_counts_and_a_stray_one_does_not(llama, tmp_path):
+    folder, plain = EXACT["W8A8"](llama, tmp_path)
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=None, compression_config=stated)
+    assert choose_decoder(folder).quantization.name == "compressed-tensors"
+    (plain / "quant_config.json").write_text('{"from": "another tool"}')
+    assert choose_decoder(plain).quantization is None
+
+
+def test_a_gptq_zero_of_0_is_stored_as_all_ones(llama, tmp_path):
+    """AutoGPTQ's kernels wrap it back, though the one in torch that the other tests use does not."""
+    folder, _ = with_gptq(llama, tmp_path)
+    edit_tensors(folder, lambda stored: stored | {name: stored[name] | -1 for name in stored if "qzeros" in name})
+    weight = StoredWeights(Checkpoint(folder), choose_decoder(folder)).read("model.layers.0.mlp.up_proj.weight")
+    assert not weight.zeros.any()
+
+
 def test_the_option_rounds_only_what_is_still_in_floating_point(llama, tmp_path):
     folder, _ = with_awq(llama, tmp_path)
     spec = load(folder, quantize="int8").spec

@@ -161,7 +161,8 @@ def test_a_model_in_parts_by_its_folder_by_any_part_and_from_the_hubs_cache(tmp_
     parts = [folder / part.name for part in sorted(HERE.glob("split-*.gguf"))]
     for part in parts:
         shutil.copy(HERE / part.name, part)
-    (folder / "mmproj-F16.gguf").write_bytes(b"")
+    for other in ("mmproj-F16.gguf", "tiny-imatrix.gguf"):
+        (folder / other).write_bytes(b"")
     (folder / "config.json").write_text('{"model_type": "qwen3"}')
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("0" * 40)
@@ -180,6 +181,9 @@ def test_a_model_in_parts_by_its_folder_by_any_part_and_from_the_hubs_cache(tmp_
         load(parts[0])
     with pytest.raises(LoadError, match="parts, which should keep their own names"):
         load(tmp_path / "renamed.gguf")
+    (repository / "dangling.gguf").symlink_to("nowhere")
+    with pytest.raises(LoadError, match="is a link to a file that is missing"):
+        load(repository)
 
 
 def test_a_package_holds_the_file_and_needs_no_cache(tmp_path):
@@ -229,6 +233,38 @@ def test_a_damaged_or_missing_tensor_is_named(tmp_path):
 def test_what_we_cannot_run_is_refused_by_name(tmp_path, metadata, message):
     with pytest.raises(LoadError, match=message):
         load(rewritten(HERE / "qwen3.gguf", tmp_path / "other.gguf", metadata))
+
+
+def test_older_and_newer_spellings_of_the_metadata(tmp_path):
+    def changed(family, metadata):
+        file = tmp_path / f"{len(list(tmp_path.iterdir()))}.gguf"
+        return rewritten(HERE / f"{family}.gguf", file, {f"{family}.{key}": metadata[key] for key in metadata})
+
+    scaled = last_logits(changed("qwen3", {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}))
+    assert divergence(LOGITS["qwen3"][None], scaled) > 1e-4
+    for key in ("rope.scaling.factor", "rope.scale_linear"):
+        assert torch.equal(last_logits(changed("qwen3", {key: 4.0})), scaled)
+
+    granite_4 = {"ssm.state_size": 128, "attention.head_count_kv": [1, 1], "rope.scaling.finetuned": True}
+    assert divergence(LOGITS["granite"][None], last_logits(changed("granite", granite_4))) < 1e-8
+    with pytest.raises(LoadError, match="is a Granite without RoPE"):
+        load(changed("granite", {"rope.scaling.finetuned": False}))
+
+    unstated = dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "attention.sliding_window"])
+    service = load(changed("gemma2", unstated))
+    attention = service.spec.layers[0].attention
+    assert (attention.soft_cap, service.spec.logit_soft_cap, attention.window) == (50, 30, 4096)
+    assert service.backend.dtype == torch.bfloat16
+
+
+def test_an_end_of_turn_counts_even_if_it_is_not_marked_as_special(tmp_path):
+    types = gguf.GGUFReader(HERE / "granite.gguf").fields["tokenizer.ggml.token_type"].contents()
+    types[1] = int(TokenType.USER_DEFINED)
+    vocabulary = load(
+        rewritten(HERE / "granite.gguf", tmp_path / "old.gguf", {"tokenizer.ggml.token_type": types})
+    ).vocabulary
+    assert vocabulary.special_texts[1] == "<|im_end|>"
+    assert vocabulary.end_ids == {0, 1}
 
 
 def test_it_never_goes_to_transformers():

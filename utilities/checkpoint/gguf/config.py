@@ -17,6 +17,7 @@ MODEL_TYPES = {
 }
 # In these, llama.cpp's converter has interleaved the two halves of each head's queries and keys.
 INTERLEAVED = ("granite", "granitemoe", "llama", "smollm3")
+GEMMAS = ("gemma2", "gemma3")
 # Gemma's largest models, known by their layers, scale attention by the hidden size and not by the head's.
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
@@ -76,6 +77,8 @@ class Architecture:
                 f"has the architecture {name!r}, and from GGUF we load only {', '.join(sorted(MODEL_TYPES))}. Use the "
                 "model's safetensors checkpoint"
             )
+        if "blk.0.ffn_gate.0.weight" in tensors:
+            raise LoadError("has its experts in a layout that llama.cpp too has dropped. Use a newer GGUF file")
         self._tensors = tensors
         self._unread = {key.removeprefix(f"{name}."): metadata[key] for key in metadata if key.startswith(f"{name}.")}
         self._hidden, self._layers = self._take("embedding_length"), self._take("block_count")
@@ -85,12 +88,11 @@ class Architecture:
 
     def config(self) -> Config:
         """Return the model's config.json. Call it once."""
-        matrix_types = {tensor.tensor_type.name for tensor in self._tensors.values()} - {"F32"}
         config = {
             "model_type": MODEL_TYPES[self._name],
             "vocab_size": int(self._tensors["token_embd.weight"].shape[-1]),
             "tie_word_embeddings": "output.weight" not in self._tensors,
-            "torch_dtype": "bfloat16" if "BF16" in matrix_types else "float16" if matrix_types else "float32",
+            "torch_dtype": self._dtype(),
             "quantization_config": {"quant_method": "gguf"},
             **(self._mpt() if self._name == "mpt" else self._llama()),
         }
@@ -115,14 +117,23 @@ class Architecture:
         """Return what llama.cpp's converter did to a tensor, which reading it must undo."""
         if self._name in INTERLEAVED and re.search(r"\.attn_[qk]\.", tensor_name):
             return {"interleaved_head_dim": self._head_dim}
-        if self._name in GEMMA_27B_LAYERS and tensor_name.endswith("norm.weight"):
+        if self._name in GEMMAS and tensor_name.endswith("norm.weight"):
             return {"added": 1}
         return {}
 
     def _take(self, key: str, *default: Any) -> Any:
         """Return a setting, and count it as read. GGUF has a number in fp32, so 1e-05 has to be rounded back."""
         value = self._unread.pop(key, *default)
+        if isinstance(value, list) and len(set(value)) == 1 and not key.endswith("pattern"):  # one for each layer
+            value = value[0]
         return float(f"{value:.7g}") if isinstance(value, float) else value
+
+    def _dtype(self) -> str:
+        """Return the type for what is not quantized. A GPU also computes in it, and Gemma's values overflow fp16."""
+        types = {tensor.tensor_type.name for tensor in self._tensors.values()}
+        if "BF16" in types or self._name in GEMMAS:
+            return "bfloat16"
+        return "float32" if types == {"F32"} else "float16"
 
     def _has(self, name: str) -> bool:
         return f"blk.0.{name}" in self._tensors
@@ -169,9 +180,14 @@ class Architecture:
             **self._rope(),
             **self._experts(),
         }
-        if self._name in GEMMA_27B_LAYERS:
+        if self._name in GEMMAS:
             return config | self._gemma()
         if self._name.startswith("granite"):
+            if self._take("rope.scaling.finetuned", True) is False:
+                raise LoadError("is a Granite without RoPE, which we lack. Use its safetensors checkpoint")
+            # Granite 4's converter also describes the kinds of layer that its dense models do not have.
+            for key in [key for key in self._unread if key.startswith(("ssm.", "expert_shared_"))]:
+                self._take(key)
             return config | {
                 "attention_multiplier": self._take("attention.scale", self._head_dim**-0.5),
                 "embedding_multiplier": self._take("embedding_scale", 1.0),
@@ -187,17 +203,18 @@ class Architecture:
 
     def _gemma(self) -> Config:
         is_largest = self._layers == GEMMA_27B_LAYERS[self._name]
-        window = self._take("attention.sliding_window", None)
-        period = 2 if self._name == "gemma2" else 6
+        is_gemma_2 = self._name == "gemma2"  # whose first files leave these settings to llama.cpp's defaults
+        window = self._take("attention.sliding_window", 4096 if is_gemma_2 else None)
+        period = 2 if is_gemma_2 else 6
         is_local = [window and (index + 1) % period for index in range(self._layers)]
         config = {
             "query_pre_attn_scalar": self._hidden // self._heads if is_largest else self._head_dim,
             "sliding_window": window,
             "layer_types": ["sliding_attention" if local else "full_attention" for local in is_local],
-            "attn_logit_softcapping": self._take("attn_logit_softcapping", None),
-            "final_logit_softcapping": self._take("final_logit_softcapping", None),
+            "attn_logit_softcapping": self._take("attn_logit_softcapping", 50.0 if is_gemma_2 else None),
+            "final_logit_softcapping": self._take("final_logit_softcapping", 30.0 if is_gemma_2 else None),
         }
-        if self._name == "gemma3":
+        if not is_gemma_2:
             config["rope_local_base_freq"] = self._take("rope.freq_base_swa", 10000.0)
         return config
 
@@ -217,7 +234,8 @@ class Architecture:
         config = {"rope_theta": self._take("rope.freq_base", 10000.0)}
         if (columns := self._take("rope.dimension_count", self._head_dim)) != self._head_dim:
             config["partial_rotary_factor"] = columns / self._head_dim
-        kind, factor = self._take("rope.scaling.type", "none"), self._take("rope.scaling.factor", 1.0)
+        factor = self._take("rope.scaling.factor", self._take("rope.scale_linear", 0)) or 1.0
+        kind = self._take("rope.scaling.type", "none" if factor == 1 else "linear")
         original = self._take("rope.scaling.original_context_length", self._context)
         plain, short, long = (
             self._tensors[name].data.tolist() if name in self._tensors else None for name in ROPE_TENSORS

@@ -19,7 +19,7 @@ from utilities.errors import LoadError
 from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, concatenate
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 CHUNK_BYTES = 1 << 20  # decoded at a time, so that the temporaries stay in the processor's cache
 
 
@@ -40,7 +40,7 @@ class GgufTensors(Tensors):
 
     def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
         stored_type = self._entry(name)["type"]
-        if stored_type in FLOAT_TYPES:
+        if stored_type in TORCH_TYPES:
             return None
         return BLOCK_TYPES[stored_type].format if stored_type in BLOCK_TYPES else INT8
 
@@ -72,17 +72,18 @@ class GgufTensors(Tensors):
 
 
 def _decode(rows: Tensor, stored_type: str, name: str) -> Weight:
-    """Convert [rows, bytes]. The gguf library widens the types that our kernels lack, such as the IQ ones, to fp32."""
-    if stored_type in FLOAT_TYPES:
-        return rows.view(FLOAT_TYPES[stored_type])
+    """Convert [rows, bytes]. The gguf library widens the types that our kernels lack, such as the IQ ones, to fp16."""
+    if stored_type in TORCH_TYPES:
+        return rows.view(TORCH_TYPES[stored_type])
+    chunks = rows.split(max(CHUNK_BYTES // rows.shape[1], 1))
     if stored_type in BLOCK_TYPES:
-        chunks = rows.split(max(CHUNK_BYTES // rows.shape[1], 1))
         weight: Weight = concatenate([read_blocks(chunk, BLOCK_TYPES[stored_type]) for chunk in chunks])
         return weight
     try:
         import gguf  # only here, so that a package needs it only for such a type
 
-        return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[stored_type]))
+        ggml_type = gguf.GGMLQuantizationType[stored_type]
+        return torch.cat([torch.from_numpy(gguf.dequantize(chunk.numpy(), ggml_type)).half() for chunk in chunks])
     except (ImportError, KeyError, NotImplementedError) as error:
         raise LoadError(
             f"{name} has the type {stored_type}, which our kernels lack and no installed gguf library decodes. Use a "

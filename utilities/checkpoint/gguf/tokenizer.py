@@ -15,7 +15,7 @@ Metadata = Mapping[str, Any]
 SPACE = "▁"  # SentencePiece's
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # GGUF has room for one EOS token where a model may have several, so llama.cpp knows these by their text.
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eom_id|>", "<eos>")
+END_TOKENS = "<|endoftext|> <|end_of_text|> <|im_end|> <|eom_id|> <|eot_id|> <|end|> <eos> <end_of_turn>".split()
 
 
 class TokenType(IntEnum):
@@ -57,7 +57,7 @@ _SPLITTINGS = {
     "mpt olmo": Splitting((_GPT_2,), composes=True),
     "refact smollm starcoder": Splitting((r"\p{N}", _GPT_2)),
     "dbrx smaug-bpe": Splitting(_like_gpt_4(r"\p{N}{1,3}")),
-    "llama-bpe llama-v3 llama3": Splitting(_like_gpt_4(r"\p{N}{1,3}"), keeps_whole_words=True, adds_bos=True),
+    "falcon3 llama-bpe llama-v3 llama3": Splitting(_like_gpt_4(r"\p{N}{1,3}"), keeps_whole_words=True, adds_bos=True),
     "deepseek-r1-qwen qwen2": Splitting(_like_gpt_4(r"\p{N}"), composes=True),
     "gpt-4o": Splitting(_like_gpt_4o(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     "pixtral tekken": Splitting(_like_gpt_4o(r"\p{N}", ""), keeps_whole_words=True, adds_bos=True),
@@ -78,7 +78,7 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     added = [
         AddedToken(
             token,
-            special=token_type != TokenType.USER_DEFINED,
+            special=token_type != TokenType.USER_DEFINED or token in END_TOKENS,
             normalized=False,
             rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
@@ -120,7 +120,7 @@ def end_token_ids(metadata: Metadata) -> list[int]:
     return [
         token_id
         for token_id, (token, token_type) in enumerate(typed)
-        if token_id in stated or (token in END_TOKENS and token_type == TokenType.CONTROL)
+        if token_id in stated or (token in END_TOKENS and token_type in (TokenType.CONTROL, TokenType.USER_DEFINED))
     ]
 
 

@@ -53,7 +53,8 @@ class Scheme(BaseModel):
             return self.block_structure
         if self.group_size and self.group_size > 0:
             return 1, self.group_size
-        return 1 if self.strategy == "channel" or self.group_size else outputs, inputs
+        is_by_output = self.strategy == "channel" or self.group_size == -1
+        return (1, inputs) if is_by_output else (outputs, inputs)
 
 
 class ConfigGroup(BaseModel):

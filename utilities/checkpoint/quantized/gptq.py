@@ -105,7 +105,7 @@ class GptqTensors(_PackedTensors):
     def _read_integers(self, module: str, outputs: int, inputs: int, groups: int, bits: int) -> tuple[Tensor, Tensor]:
         words = self._read_part(f"{module}.qweight", (math.ceil(inputs * bits / 32), outputs), (torch.int32,))
         zeros = self._read_words(f"{module}.qzeros", groups, outputs, bits)
-        return unpack_bits(words.T, bits, inputs), zeros.T.short() + self._zero_offset
+        return unpack_bits(words.T, bits, inputs), (zeros.T.short() + self._zero_offset) % (1 << bits)
 
 
 class AwqTensors(_PackedTensors):

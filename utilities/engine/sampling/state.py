@@ -59,6 +59,13 @@ class SamplingState:
         """Whether rows can be built for draft tokens. A grammar and the n-grams cannot take a token back."""
         return not (self._guide or self._sampling.no_repeat_ngram_size)
 
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether it takes the best token, with no penalty or ban. Other replies seldom repeat earlier text exactly."""
+        sampling = self._sampling
+        has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        return self.allows_speculation and not (sampling.temperature or has_penalty or sampling.banned_sequences)
+
     def next_row(self, tokens: list[int], drafted: Sequence[int] = ()) -> SamplingRow:
         """Return the row for the token that follows `tokens`, prompt included, and then these draft tokens."""
         newly_generated = tokens[max(self._tracked_length, len(self._request.prompt)) :]
