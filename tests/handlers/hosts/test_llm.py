@@ -5,8 +5,8 @@ import pytest
 
 from handlers import LLM
 from tests.support import driving
-from tests.support.hosts import wait_until
 from tests.support.checkpoints import SMOLLM
+from tests.support.hosts import wait_until
 from tests.support.tools import ROOT
 
 DAYS = "Monday, Tuesday,"
