@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from handlers.dataset_map.server import InferenceServer
+    from handlers.embedding import EmbeddingService
     from handlers.hosts.djl import create_handle
     from handlers.hosts.llm import LLM
     from handlers.hosts.script import load_model
@@ -24,6 +25,7 @@ __all__ = [
     "LLM",
     "Attention",
     "DecoderSpec",
+    "EmbeddingService",
     "InferenceServer",
     "LayerSpec",
     "TextGenerationService",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "EmbeddingService": "handlers.embedding",
     "InferenceServer": "handlers.dataset_map.server",
     "LLM": "handlers.hosts.llm",
     "TextGenerationService": "handlers.service",

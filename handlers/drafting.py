@@ -33,7 +33,7 @@ def load_draft(settings: Settings, tokenizer: Any) -> DraftModel | None:
 
 def open_draft(settings: Settings, tokenizer: Any, *, with_weights: bool = True) -> tuple[Checkpoint, DecoderSpec]:
     """Return the draft model's checkpoint and spec. `settings` and `tokenizer` are the real model's."""
-    from handlers.families import service_for  # which imports the service, and so this module
+    from handlers.families import generation_service_for  # which imports the service, and so this module
 
     own = settings.for_draft_model()
     with_weights = with_weights and own.load_format != "dummy"
@@ -41,7 +41,7 @@ def open_draft(settings: Settings, tokenizer: Any, *, with_weights: bool = True)
         checkpoint = Checkpoint(checkpoint_folder(own, with_weights=with_weights), with_weights=with_weights)
         _require_same_tokens(tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab())
         alone = Settings(model_id=str(checkpoint.folder))  # so that no option is blamed if our decoder cannot run it
-        spec = service_for({"model_id": alone.model}).choose_decoder(checkpoint, alone)
+        spec = generation_service_for({"model_id": alone.model}).choose_decoder(checkpoint, alone)
         if isinstance(spec, UnsupportedError):
             raise LoadError(f"it must run on our decoder, but {spec}")
         return checkpoint, spec

@@ -1,4 +1,4 @@
-"""Choose the service for a checkpoint by its `model_type`.
+"""Choose the service for a checkpoint: by what it is for and, if it generates text, by its `model_type`.
 
 A family is a module of this package that has a `TextGenerationService` subclass with `model_types`. It is found
 without being registered. A user's own family is a file anywhere, which `option.family` names.
@@ -19,15 +19,17 @@ from typing import Any
 import transformers
 
 import handlers
+from handlers.embedding import EmbeddingService
 from handlers.generic import GenericService
 from handlers.service import TextGenerationService
 from utilities.checkpoint.files import read_config
 from utilities.checkpoint.multimodal import text_config
+from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.errors import LoadError, one_line
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
 
-NOT_FAMILIES = ("drafting", "families", "generic", "service")
+NOT_FAMILIES = ("base", "drafting", "embedding", "families", "generic", "service")
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,26 @@ class BrokenFamily:
         )
 
 
-def service_for(properties: Mapping[str, Any]) -> TextGenerationService:
+def service_for(properties: Mapping[str, Any]) -> TextGenerationService | EmbeddingService:
     """Return a new service for the checkpoint that the properties name. It is not initialized yet."""
+    settings = Settings.from_properties(properties)
+    task = settings.task or detect_task(checkpoint_folder(settings, with_weights=False))
+    return family_service_for(properties) if settings.family or task == "text-generation" else EmbeddingService()
+
+
+def generation_service_for(properties: Mapping[str, Any]) -> TextGenerationService:
+    """Do as `service_for` does, for a caller that can only generate text."""
+    service = service_for(properties)
+    if isinstance(service, EmbeddingService):
+        raise LoadError(
+            f"{Settings.from_properties(properties).model_name} embeds or reranks texts, and does not generate them. "
+            "Run djl-llm serve with it, or set option.task=text-generation if it can do both"
+        )
+    return service
+
+
+def family_service_for(properties: Mapping[str, Any]) -> TextGenerationService:
+    """Return a new service of the checkpoint's family, whatever the checkpoint is for."""
     settings = Settings.from_properties(properties)
     model_type = text_config(read_config(checkpoint_folder(settings, with_weights=False))).get("model_type")
     if not isinstance(model_type, str):

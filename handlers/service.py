@@ -6,9 +6,8 @@ import json
 import logging
 import time
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Future
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,9 +15,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from handlers.base import BaseService, cancel_nothing
 from handlers.drafting import load_draft
-from utilities import djl_messages
-from utilities.api_key import check_api_key
 from utilities.batch_transform import RecordBatch
 from utilities.checkpoint.files import weight_files
 from utilities.checkpoint.reader import Checkpoint
@@ -30,9 +28,9 @@ from utilities.engine.engine import Engine
 from utilities.engine.loading import LoadedModel, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
 from utilities.errors import CannotSplitError, LoadError, RequestError, UnsupportedError, one_line
-from utilities.formats.base import Body, Format
+from utilities.formats.base import Body, Format, Query
 from utilities.formats.outputs import OutputCollector, OutputGroups, Update
-from utilities.formats.registry import ROUTE_FORMATS, detect_format
+from utilities.formats.registry import ROUTE_RENDERERS, detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.formats.sampling_defaults import read_sampling_defaults
 from utilities.hooks import Hooks
@@ -53,16 +51,16 @@ from utilities.output_formatting import (
     ResponseStream,
     UpdateEncoder,
     refuse,
+    whole_reply,
 )
 from utilities.request_building import build_requests
 from utilities.settings import Settings, report_unused_options
+from utilities.text.chat_prompts import ChatPrompts
 from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate, configured_template
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import ADAPTER_HEADER, Cancel, RawRequest, Route, Send
 
 if TYPE_CHECKING:
-    from djl_python import Input, Output
-
     from utilities.kernels.interface import Backend
     from utilities.model.transformers_model import TransformersModel
 
@@ -71,8 +69,8 @@ logger = logging.getLogger(__name__)
 Parse = Callable[[Format, Body], ParsedRequest]
 
 
-class TextGenerationService(ABC):
-    """Loads one checkpoint and answers requests in any supported format, from any number of threads."""
+class TextGenerationService(BaseService):
+    """Loads a checkpoint that generates text, and answers requests in any supported format."""
 
     # A family sets these.
     model_types: ClassVar[tuple[str, ...]] = ()  # the values of config.json's `model_type` that it loads, or any
@@ -80,9 +78,6 @@ class TextGenerationService(ABC):
     chat_format: ClassVar[ChatFormat] = PLAIN  # for a checkpoint with no template of its own
 
     # `initialize` sets these.
-    initialized = False
-    settings: Settings
-    formatters: Hooks
     spec: DecoderSpec | None = None  # stays None if transformers runs the model
     backend: Backend | TransformersModel
     vocabulary: Vocabulary
@@ -90,9 +85,6 @@ class TextGenerationService(ABC):
     model_info: ModelInfo
     engine: Engine
     engine_thread: EngineThread
-    metrics: Metrics
-    failure: Future[RequestError]  # done once the model can never run another step
-    close: Callable[[], object]  # stops the engine and the other ranks; garbage collection and exit call it too
     _decoder_start: tuple[int, ...]
 
     @abstractmethod
@@ -100,7 +92,6 @@ class TextGenerationService(ABC):
         """Translate the checkpoint's config, raising `unsupported` for whatever the decoder does not implement."""
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
-        """Load the model and start the engine. `properties` are the keys of serving.properties, without `option.`."""
         started = time.monotonic()
         self.settings = Settings.from_properties(properties)
         report_unused_options(properties)
@@ -122,7 +113,10 @@ class TextGenerationService(ABC):
         self.adapters = Adapters(partial(_load_adapter, loaded.load_adapter, self.settings))
         self._register_adapters(checkpoint)
         sampling_defaults = read_sampling_defaults(checkpoint.folder, self.settings)
-        self.model_info = ModelInfo(self.settings, self.vocabulary, chat_template, self.adapters, sampling_defaults)
+        chat_prompts = ChatPrompts(chat_template, self.vocabulary.backend, self.settings)
+        self.model_info = ModelInfo(
+            self.settings, self.vocabulary, chat_prompts, self.adapters, sampling_defaults, loaded.capacity.context
+        )
 
         self._start_engine(loaded, draft_model if loaded.capacity.draft_tokens else None)
         cleanup.callback(self.engine_thread.stop)
@@ -143,27 +137,22 @@ class TextGenerationService(ABC):
         """The checkpoint's transformers tokenizer. It is a copy, so nothing done to it changes how we tokenize."""
         return self.vocabulary.copy_tokenizer()
 
+    @property
+    def context_length(self) -> int:
+        return self.model_info.context_length
+
+    @property
+    def adapter_names(self) -> Sequence[str]:
+        return self.adapters.names
+
     # Answering requests.
 
-    def inference(self, inputs: Input) -> Output:
-        """Answer one request, or a dynamic batch of them, as DJL's plain mode expects."""
-        if not self.initialized:
-            raise RuntimeError("Call initialize(properties) before inference(inputs)")
-        return djl_messages.run_blocking(inputs, self.submit)
+    def fail_all(self, error: RequestError) -> None:
+        self.engine_thread.fail_all(error)
 
-    def submit(self, raw_request: RawRequest, send: Send) -> Cancel:
-        """Start answering a request, and return the function that cancels it. This is the entry for every server.
-
-        It never raises. `send` gets the response's chunks, errors included, usually on the delivery thread.
-        """
+    def _submit(self, raw_request: RawRequest, send: Send, record: RequestRecord) -> Cancel:
         route, headers = raw_request.route, raw_request.headers
-        record = RequestRecord(self.metrics, headers)
-        try:
-            check_api_key(headers)
-            body = read_body(raw_request)
-        except Exception as error:
-            send(refuse(error, ROUTE_FORMATS[route].renderer, record))
-            return _cancel_nothing
+        body = read_body(raw_request)
 
         def parse(wire_format: Format, body: Body) -> ParsedRequest:
             return wire_format.parse(body, self.model_info, route)
@@ -195,7 +184,7 @@ class TextGenerationService(ABC):
         `adapter` is the LoRA adapter that was named outside the body.
         """
         record = record or RequestRecord(self.metrics, {})
-        wire_format = ROUTE_FORMATS[route]
+        renderer = ROUTE_RENDERERS[route]
         try:
             if self.settings.lmi_compat and not adapter:
                 body, adapter = take_adapter(body)
@@ -203,13 +192,17 @@ class TextGenerationService(ABC):
             if formatters.for_input:  # otherwise the tokenizer need never be copied
                 body = formatters.format_input(body, self.tokenizer)
             wire_format = detect_format(body, route, self.settings)
+            renderer = wire_format.renderer
             self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
+            if isinstance(wire_format, Query):
+                send(whole_reply(wire_format.answer(body, self.model_info), record))
+                return cancel_nothing
             parsed = parse(wire_format, body).with_adapter(adapter)
             encoder = choose_encoder(wire_format, parsed, self.formatters, self.model_info, record.id)
             return self._start_request(parsed, encoder, send, record)
         except Exception as error:
-            send(refuse(error, wire_format.renderer, record))
-            return _cancel_nothing
+            send(refuse(error, renderer, record))
+            return cancel_nothing
 
     def stream_updates(self, parsed: ParsedRequest) -> Generator[Update, None, None]:
         """Yield a request's typed results: one per token if it streams, or else only the last.
@@ -264,7 +257,8 @@ class TextGenerationService(ABC):
         self.engine = Engine(
             loaded.runner, self.vocabulary, loaded.capacity, self.settings.request_timeout, draft_model
         )
-        self.metrics = Metrics(self.engine.scheduler)
+        self.metrics = Metrics()
+        self.metrics.watch_scheduler(self.engine.scheduler)
         self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests)
         abandon = self.engine_thread.abandon  # a callback that held `self` would keep it from being collected
         self.failure.add_done_callback(lambda failure: abandon(failure.result()))
@@ -337,7 +331,3 @@ class TextGenerationService(ABC):
 
 def _load_adapter(load_weights: Callable[[Path], LoadedAdapter], settings: Settings, folder: Path) -> LoadedAdapter:
     return replace(load_weights(folder), formatters=Hooks.load_for_adapter(folder, settings))
-
-
-def _cancel_nothing() -> None:
-    """Cancel a request that was refused, and so never started."""

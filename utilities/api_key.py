@@ -18,11 +18,12 @@ def api_key() -> str:
 
 
 def check_api_key(headers: Mapping[str, str]) -> None:
-    """Raise a 401 if a key is required and the request does not carry it as a bearer token."""
+    """Raise a 401 if a key is required, and the request has it neither as a bearer token nor as Anthropic sends it."""
     key = api_key()
     if not key:
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    matches = secrets.compare_digest(ascii(token.strip()), ascii(key))  # it accepts only ASCII strings
-    if scheme.lower() != "bearer" or not matches:
-        raise RequestError("Authorization: should be Bearer, and then this server's API key", 401)
+    offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    # `compare_digest` accepts only ASCII strings.
+    if not any(secrets.compare_digest(ascii(candidate.strip()), ascii(key)) for candidate in offered):
+        raise RequestError("Authorization: should be Bearer, and then this server's API key. x-api-key works too", 401)

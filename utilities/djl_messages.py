@@ -38,7 +38,9 @@ def to_raw_request(inputs: Input) -> RawRequest:
         return RawRequest(None, headers)
     if inputs.contains_key("adapter"):  # a query parameter, or a workflow's choice
         headers.setdefault(ADAPTER_HEADER, inputs.get_as_string("adapter"))
-    return RawRequest(bytes(inputs.get_as_bytes() or b""), headers)
+    body = bytes(inputs.get_as_bytes() or b"")
+    is_a_get = not body and "host" in headers and "content-type" not in headers  # DJL does not tell us the method
+    return RawRequest(body, headers, "models" if is_a_get else "invocations")
 
 
 def submit_input(inputs: Input, send: Send, submit: Submit) -> Cancel:

@@ -54,8 +54,10 @@ class Records:
             raise RequestError(f"Record {index + 1}: {error}", error.status) from None
 
 
-def read_body(raw_request: RawRequest) -> Body | Records:
+def read_body(raw_request: RawRequest, allows_list: bool = False) -> Body | Records:
     """Return the body as a bare prompt, a JSON object, or the records of JSON Lines or CSV.
+
+    With `allows_list`, a JSON list is read as the `inputs` of an object.
 
     Clients label JSON with all sorts of content types, so anything that is not clearly text is read as JSON. The
     label's charset is not used, because many clients claim Latin-1 by default and send UTF-8.
@@ -77,7 +79,7 @@ def read_body(raw_request: RawRequest) -> Body | Records:
             return _parse_json_object(text)  # a lone object is an ordinary request, whatever its label
         return _split_csv(text) if media_type == CSV_TYPE else _split_json_lines(text)
     if not _is_bare_prompt(text, media_type):
-        return _parse_json_object(text)
+        return _parse_json_object(text, allows_list)
     # JSON starts with ASCII, which gives its encoding away. A prompt need not, and could be misread.
     claims_wide_encoding = any(name in attributes for name in WIDE_ENCODINGS)
     if claims_wide_encoding and encoding not in WIDE_ENCODINGS:
@@ -122,7 +124,7 @@ def _parse_row(columns: Sequence[str], row: Sequence[str]) -> Body:
     return {"inputs": prompt, "parameters": {name: cell for name, cell in cells.items() if cell}}
 
 
-def _parse_json_object(text: str) -> dict[str, Any]:
+def _parse_json_object(text: str, allows_list: bool = False) -> dict[str, Any]:
     if not text.strip():
         raise RequestError(f"The body is empty. {EXPECTED_BODIES}")
     # Parsing holds the GIL, and so stalls every stream, for a time that grows with the number of values.
@@ -141,6 +143,8 @@ def _parse_json_object(text: str) -> dict[str, Any]:
                 f"The body is not valid JSON: {error}. Send several records as Content-Type: application/jsonlines"
             ) from None
         raise RequestError(f"The body is not valid JSON: {error}. {EXPECTED_BODIES}") from None
+    if allows_list and isinstance(body, list):
+        return {"inputs": body}
     if not isinstance(body, dict):
         raise RequestError(f"The body is JSON, but not an object. {EXPECTED_BODIES}")
     return body

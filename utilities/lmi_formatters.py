@@ -41,7 +41,7 @@ def choose_encoder(
     formatters = formatters_for(parsed.adapters, model_formatters, model_info)
     formats_as_lmi = model_info.settings.lmi_compat and formatters.for_output is not None
     renderer = CompletionRenderer if formats_as_lmi and wire_format is LMI_VLLM else wire_format.renderer
-    encoder = SseFormatterEncoder if formats_as_lmi and parsed.streams else ChunkEncoder
+    encoder = SseFormatterEncoder if formats_as_lmi and parsed.framing in ("jsonlines", "sse") else ChunkEncoder
     return encoder(renderer(parsed, model_info, request_id), formatters.format_output)
 
 

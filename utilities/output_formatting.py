@@ -22,7 +22,12 @@ from utilities.types import Cancel, Chunk, Event, Failed
 logger = logging.getLogger(__name__)
 
 JSON = "application/json"
-CONTENT_TYPES: dict[Framing, str] = {"json": JSON, "jsonlines": "application/jsonlines", "sse": "text/event-stream"}
+CONTENT_TYPES: dict[Framing, str] = {
+    "json": JSON,
+    "jsonlines": "application/jsonlines",
+    "sse": "text/event-stream",
+    "named_sse": "text/event-stream",
+}
 IGNORED_HEADER = "X-Ignored-Parameters"
 CUSTOM_ATTRIBUTES_HEADER = "X-Amzn-SageMaker-Custom-Attributes"  # the only one that SageMaker passes to its caller
 MAX_CUSTOM_ATTRIBUTES_LENGTH = 1024
@@ -114,7 +119,7 @@ class ChunkEncoder:
             chunk = error_chunk(error, type(self._renderer), self._renderer.request_id)
             return chunk.status, chunk
         # A stream's status has already gone out, so the error becomes its last record.
-        status, body = self._renderer.render_error(error)
+        status, body = self._renderer.render_stream_error(error)
         return status, Chunk(frame(body, self._parsed.framing))
 
     def _render(self, update: Update) -> list[Any]:
@@ -131,13 +136,7 @@ class ChunkEncoder:
         return frame(record if is_marker else self._format_output(record), self._parsed.framing)
 
     def _headers(self) -> dict[str, str]:
-        headers = {"Content-Type": CONTENT_TYPES[self._parsed.framing]}
-        if self._parsed.ignored:
-            names = report_ignored_keys(self._parsed.ignored)
-            attribute = f"ignored_parameters={names.replace(' ', '')}"
-            headers |= {IGNORED_HEADER: names, CUSTOM_ATTRIBUTES_HEADER: attribute[:MAX_CUSTOM_ATTRIBUTES_LENGTH]}
-        headers[ID_HEADER] = self._renderer.request_id
-        return headers
+        return reply_headers(self._parsed.framing, self._parsed.ignored, self._renderer.request_id)
 
 
 class UpdateEncoder:
@@ -152,6 +151,23 @@ class UpdateEncoder:
     def encode_error(self, error: RequestError) -> tuple[int, Update | RequestError]:
         # One error may fail many requests, and each caller raises its own copy on its own thread.
         return error.status, RequestError(str(error), error.status)
+
+
+def reply_headers(framing: Framing, ignored: Sequence[str], request_id: str) -> dict[str, str]:
+    """Return the headers of a successful reply. `ignored` are the request's keys that had no effect."""
+    headers = {"Content-Type": CONTENT_TYPES[framing]}
+    if ignored:
+        names = report_ignored_keys(ignored)
+        attribute = f"ignored_parameters={names.replace(' ', '')}"
+        headers |= {IGNORED_HEADER: names, CUSTOM_ATTRIBUTES_HEADER: attribute[:MAX_CUSTOM_ATTRIBUTES_LENGTH]}
+    return headers | {ID_HEADER: request_id}
+
+
+def whole_reply(body: Any, record: RequestRecord, ignored: Sequence[str] = ()) -> Chunk:
+    """Log a request that has been answered without generating, and return its response."""
+    chunk = Chunk(frame(body, "json"), headers=reply_headers("json", ignored, record.id))
+    record.finish(200)
+    return chunk
 
 
 def error_chunk(error: RequestError, renderer: type[Renderer] = Renderer, request_id: str | None = None) -> Chunk:
@@ -177,10 +193,11 @@ def frame(record: Any, framing: Framing) -> str:
     else:
         # A stream is kept to ASCII, because SageMaker cuts it anywhere, even inside a character.
         text = json.dumps(record, allow_nan=False, ensure_ascii=framing != "json")
-    if framing != "sse":
+    if framing in ("json", "jsonlines"):
         return text + "\n"
+    name = record.get("type") if framing == "named_sse" and isinstance(record, dict) else None
     lines = text.removeprefix("data: ").split("\n")  # a formatter may have added the prefix itself
-    return "".join(f"data: {line}\n" for line in lines) + "\n"
+    return (f"event: {name}\n" if name else "") + "".join(f"data: {line}\n" for line in lines) + "\n"
 
 
 def report_ignored_keys(keys: Sequence[str]) -> str:

@@ -59,6 +59,7 @@ def build_requests(
                 scores_prompt=parsed.scores_prompts,
                 prompt_logprobs=parsed.prompt_logprobs or 0,
                 grammar=parsed.grammar,
+                reasoning=parsed.reasoning,
                 beams=beams,
                 adapter=adapters[index],
             )
@@ -82,6 +83,8 @@ def _check_parameters(parsed: ParsedRequest, vocabulary: Vocabulary, is_encoder_
     uses_beams = parameters.num_beams > 1
     if parsed.grammar and (uses_beams or parameters.ignore_eos_token):
         raise RequestError(f"{parsed.grammar.field}: cannot be combined with num_beams or ignore_eos_token")
+    if uses_beams and parsed.reasoning and parsed.reasoning.budget is not None:
+        raise RequestError("num_beams: a beam search cannot limit the length of a thought")
     if parsed.scores_prompts and (uses_beams or is_encoder_decoder):
         raise RequestError(
             "The prompt's log-probabilities are not available with num_beams, or from an encoder-decoder model"
@@ -94,9 +97,10 @@ def _tokenize(
     """Return a prompt's token ids. `truncate` keeps that many from the end, and the BOS token as one of them."""
     tokens = prompt.token_ids
     if tokens is None:
-        text = vocabulary.trim_huge_text(prompt.text, min(truncate or context_length, context_length))
+        whole_text = prompt.escaped_text or prompt.text
+        text = vocabulary.trim_huge_text(whole_text, min(truncate or context_length, context_length))
         is_truncated_to_fit = truncate is not None and truncate <= context_length
-        if len(text) < len(prompt.text) and not is_truncated_to_fit:
+        if len(text) < len(whole_text) and not is_truncated_to_fit:
             raise RequestError(
                 f"{field}: the prompt has over {2 * context_length} tokens, in {len(prompt.text)} characters, and the "
                 f"limit is {context_length}"

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, Json, PositiveFloat, PositiveInt, ValidationError, field_validator
 
@@ -40,6 +40,18 @@ QUANTIZE_VALUES = ("int8", "int4")  # the names of RECIPES, which cannot be impo
 SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "runai_streamer")
 OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")
 GENERATION_CONFIG_VALUES = ("auto", "vllm")
+Task: TypeAlias = Literal["text-generation", "text-embedding", "text-ranking"]
+# The names that LMI, the Hub and vLLM have for each task.
+TASK_SPELLINGS: dict[str, Task] = {
+    "text-generation": "text-generation",
+    "generate": "text-generation",
+    "text-embedding": "text-embedding",
+    "feature-extraction": "text-embedding",
+    "sentence-similarity": "text-embedding",
+    "embed": "text-embedding",
+    "text-ranking": "text-ranking",
+    "score": "text-ranking",
+}
 # Options whose value is a file or a folder.
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
 SHARED_WITH_DRAFT_MODEL = set(
@@ -51,8 +63,9 @@ SHARED_WITH_DRAFT_MODEL = set(
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
 NEUTRAL_VALUES = {
     "draft_model_tp_size": "1",
+    "enable_auto_tool_choice": "true",
+    "enable_reasoning": "true",
     "pipeline_parallel_degree": "1",
-    "task": "text-generation",
 }
 
 
@@ -64,6 +77,7 @@ class Settings(BaseModel):
     model_id: str | None = None
     checkpoint: str | None = None
     revision: str | None = None
+    task: Task | None = None
     base_model: str | None = None
     adapters: Json[dict[str, str]] = {}
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
@@ -102,6 +116,9 @@ class Settings(BaseModel):
     tgi_compat: bool = False
     lmi_compat: bool = False
     chat_template: str | None = None
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
+    control_tokens_in_messages: bool = False
     generation_config: str = "auto"  # one of GENERATION_CONFIG_VALUES
     reply_shape: Literal["list", "object"] | None = None
     output_formatter: Literal["json", "jsonlines", "sse"] | None = None
@@ -138,6 +155,16 @@ class Settings(BaseModel):
         if name in SAFETENSORS_FORMATS:
             return "safetensors"
         return "auto" if name in OTHER_LOAD_FORMATS else name
+
+    @field_validator("task", mode="before")
+    @classmethod
+    def _ignore_other_tasks(cls, value: str | None) -> Task | None:
+        return _find_task(value)
+
+    @field_validator("reasoning_parser", "tool_call_parser")
+    @classmethod
+    def _lower_parser_name(cls, value: str | None) -> str | None:
+        return value and value.lower()
 
     @field_validator("generation_config")
     @classmethod
@@ -208,6 +235,10 @@ class Settings(BaseModel):
         return path.resolve().name if path.is_dir() else path.name
 
 
+def _find_task(name: Any) -> Task | None:
+    return TASK_SPELLINGS.get(str(name).strip().lower().replace("_", "-"))
+
+
 def _degree_from_dimensions(dimensions: str, stated_degree: str | None) -> str:
     """Convert AxoNN's [x, y, z] to a tensor-parallel degree. z must be 1, since it shards the batch and not a layer."""
     match = re.fullmatch(r"[\[(]?\s*([1-9]\d*)[,\s]+([1-9]\d*)[,\s]+1\s*[])]?", dimensions)
@@ -244,6 +275,8 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
         if key == "quantize" and str(value).strip().lower() not in ("", "none", *QUANTIZE_VALUES):
             logger.warning("option.quantize has no effect as %s. %s", value, _advice_for_quantize(str(value)))
+        if key == "task" and value and _find_task(value) is None:
+            logger.warning("option.task has no effect unless it is text-generation, text-embedding or text-ranking.")
         if key == "generation_config" and str(value).strip().lower() not in ("", *GENERATION_CONFIG_VALUES):
             logger.warning("option.generation_config has no effect unless it is auto or vllm.")
         if key == "load_format" and str(value).strip().lower() in OTHER_LOAD_FORMATS:

@@ -31,6 +31,7 @@ class StopStrings:
         self._stops = stops
         self._keep = keep
         self._partial_match = ""  # the longest end of the text so far that is the start of a stop string
+        self.matched: str | None = None
 
     def feed(self, new_text: str, can_stop: bool = True) -> tuple[str, bool]:
         """Return the text that is safe to show, and whether a stop string ended within `new_text`.
@@ -43,6 +44,7 @@ class StopStrings:
         if match is not None:
             end, start = match
             self._partial_match = ""
+            self.matched = text[start:end]
             return (text[new_start:end] if self._keep else text[:start]), True
         safe_end = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._partial_match = text[safe_end:]

@@ -12,10 +12,25 @@ from utilities.errors import RequestError
 if TYPE_CHECKING:
     from utilities.lora.registry import LoadedAdapter
     from utilities.text.grammar import Grammar
+    from utilities.text.reasoning import Reasoning
 
 FinishReason: TypeAlias = Literal["length", "eos_token", "stop_sequence"]
-# The kind of URL that a request was sent to.
-Route: TypeAlias = Literal["invocations", "openai", "tgi", "generate", "generate_stream"]
+# The kind of URL that a request was sent to. "anthropic" is either of the next two, when only a header tells of it.
+Route: TypeAlias = Literal[
+    "invocations",
+    "openai",
+    "responses",
+    "anthropic",
+    "messages",
+    "count_tokens",
+    "tgi",
+    "generate",
+    "generate_stream",
+    "tokenize",
+    "embeddings",
+    "rerank",
+    "models",
+]
 
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
 
@@ -74,6 +89,7 @@ class Request:
     scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
     prompt_logprobs: int = 0  # if so, how many alternatives to report for each
     grammar: Grammar | None = None
+    reasoning: Reasoning | None = None  # set if the reply may begin with a thought
     beams: Beams | None = None
     adapter: LoadedAdapter | None = None
     source: tuple[int, ...] = ()  # the encoder's input, if there is one; `prompt` is then only the decoder's start
@@ -100,7 +116,7 @@ class Generated:
     """The event of one generated token.
 
     `token.text` is the newly released text. It is empty while a partial character or a possible stop string is held
-    back, so the texts of all the tokens join to the whole output.
+    back, so the texts of all the tokens join to the whole output. A thought is no part of that.
     """
 
     request: Request
@@ -108,6 +124,8 @@ class Generated:
     finish_reason: FinishReason | None = None
     prompt_tokens: tuple[Token, ...] = ()  # with the first token, if the request scores its prompt
     cached_tokens: int = 0  # with the first token: how much of the prompt was not computed again
+    reasoning: str | None = None  # the newly released text of the thought, if the token is in one
+    stop_string: str | None = None  # the one that ended the request, if any
 
 
 @dataclass(frozen=True)
@@ -127,7 +145,7 @@ class RawRequest:
 
     body: bytes | None  # None for a form, of which DJL keeps only the fields
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
-    route: Route = "invocations"  # DJL does not tell us the URL, so there it is always this
+    route: Route = "invocations"  # DJL does not tell us the URL, so there it is only what the headers show
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from handlers.bench.workloads import Job, Timing
-from handlers.families import service_for
+from handlers.families import generation_service_for
 from handlers.service import TextGenerationService
 from utilities.errors import LoadError, one_line
 from utilities.kernels.interface import dtype_name
@@ -27,7 +27,7 @@ class EngineContender:
 
     @classmethod
     def load(cls, properties: Mapping[str, str]) -> EngineContender:
-        service = service_for(properties)
+        service = generation_service_for(properties)
         service.initialize(properties)
         return cls(service)
 

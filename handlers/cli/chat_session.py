@@ -15,7 +15,7 @@ from typing import Any
 from rich.console import Console
 
 from handlers.cli.common import console
-from handlers.cli.generation_run import print_reply_text
+from handlers.cli.generation_run import ReplyPrinter
 from handlers.hosts import llm
 from utilities.errors import LoadError, RequestError
 from utilities.formats.outputs import Delta
@@ -80,11 +80,12 @@ class ChatSession:
         messages = [*self._system_messages, *self._history, question]
         parsed = llm.parse_in_process(self._service, {**self._parameters, "messages": messages, "stream": True})
         deltas: list[Delta] = []
+        printer = ReplyPrinter(self._stdout)
         try:
             with closing(self._service.stream_updates(parsed)) as updates:  # closing it stops the generation
                 for update in updates:
                     deltas.append(update.delta)
-                    print_reply_text(self._stdout, update.delta.text)
+                    printer.print(update.delta)
         finally:
             if deltas:
                 reply = {"role": "assistant", "content": "".join(delta.text for delta in deltas)}

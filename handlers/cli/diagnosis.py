@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from handlers.drafting import open_draft
+from handlers.embedding import EmbeddingService
 from handlers.families import service_for
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
@@ -79,7 +80,11 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
 def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: dict[str, Any]) -> None:
     """Add the back end that the model would run on, and whether it would fit, to the report."""
     checkpoint = Checkpoint(checkpoint_folder(settings, with_weights=False), with_weights=False)
-    spec = service_for(properties).choose_decoder(checkpoint, settings)
+    service = service_for(properties)
+    if isinstance(service, EmbeddingService):
+        report["backend"] = {"name": "transformers", "why": "the model embeds or reranks texts"}
+        return
+    spec = service.choose_decoder(checkpoint, settings)
     stored_dtype = checkpoint.stated_dtype
     if isinstance(spec, UnsupportedError):  # only a load would show how much memory transformers takes
         report["backend"] = {"name": "transformers", "why": str(spec)}

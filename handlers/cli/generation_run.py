@@ -23,7 +23,7 @@ from handlers.cli.common import console
 from handlers.hosts import llm
 from utilities.errors import LoadError, RequestError
 from utilities.formats.openai import render_finish_reason
-from utilities.formats.outputs import SequenceOutput
+from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formats.request import ParsedRequest
 
 PromptRecord: TypeAlias = Mapping[str, Any]  # has `prompt` or `messages`, and any other keys of its line in the file
@@ -72,9 +72,10 @@ class GenerationRun:
     def _run_streamed(self, record: PromptRecord, adapter: str) -> int:
         """Print one reply as it comes, and return its number of tokens."""
         tokens = 0
+        printer = ReplyPrinter(self._stdout)
         try:
             for update in self._service.stream_updates(self._parse(record, adapter, stream=True)):
-                print_reply_text(self._stdout, update.delta.text)
+                printer.print(update.delta)
                 tokens += 1
         except RequestError as error:
             raise LoadError(str(error)) from None
@@ -116,7 +117,7 @@ class GenerationRun:
                 yield [future.result() for future in pending.popleft()]
         finally:  # after Ctrl-C, no thread may be left waiting
             pool.shutdown(wait=False, cancel_futures=True)
-            self._service.engine_thread.fail_all(RequestError("Interrupted"))
+            self._service.fail_all(RequestError("Interrupted"))
 
     def _generate(self, record: PromptRecord, adapter: str) -> Result:
         try:
@@ -148,9 +149,21 @@ class GenerationRun:
             self._stdout.print(table)
 
 
-def print_reply_text(stdout: Console, text: str) -> None:
-    """Print the next piece of a streamed reply."""
-    stdout.out(_escape_control_characters(text), style=REPLY_STYLE, end="")
+class ReplyPrinter:
+    """Prints a reply as it streams. Its thought goes to stderr, so that a pipe gets only the answer."""
+
+    def __init__(self, stdout: Console) -> None:
+        self._stdout = stdout
+        self._is_in_thought = False
+
+    def print(self, delta: Delta) -> None:
+        if delta.reasoning:
+            console.out(_escape_control_characters(delta.reasoning), style="dim", end="", highlight=False)
+            self._is_in_thought = True
+        if self._is_in_thought and (delta.text or delta.finish_reason):
+            console.out()
+            self._is_in_thought = False
+        self._stdout.out(_escape_control_characters(delta.text), style=REPLY_STYLE, end="")
 
 
 def _print_json(record: PromptRecord, results: Sequence[Result]) -> None:
@@ -166,6 +179,7 @@ def _json_fields(result: Result) -> dict[str, Any]:
         return {"generated_text": None, "error": str(result)}
     return {
         "generated_text": result.text,
+        **({"reasoning_content": result.reasoning} if result.reasoning else {}),
         "finish_reason": render_finish_reason(result),
         "prompt_tokens": result.prompt_length,
         "generated_tokens": result.token_count,
@@ -175,7 +189,8 @@ def _json_fields(result: Result) -> dict[str, Any]:
 def _styled_reply(result: Result) -> Text:
     if isinstance(result, RequestError):
         return Text(_escape_control_characters(f"Error: {result}"), "red")
-    return Text(_escape_control_characters(result.text), REPLY_STYLE)
+    thought = _escape_control_characters(f"{result.reasoning}\n") if result.reasoning else ""
+    return Text.assemble((thought, "dim"), (_escape_control_characters(result.text), REPLY_STYLE))
 
 
 def _escape_control_characters(text: str) -> str:

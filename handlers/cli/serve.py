@@ -21,6 +21,7 @@ from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
 from utilities.api_key import KEY_VARIABLE
+from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
 from utilities.settings import Settings, is_djl_option
@@ -28,7 +29,11 @@ from utilities.settings import Settings, is_djl_option
 logger = logging.getLogger(__name__)
 
 HOW_TO_GET_DJL = "put djl-serving on PATH: https://github.com/deepjavalibrary/djl-serving#installation"
-EXAMPLE_BODY = '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}}'
+EXAMPLE_BODIES = {
+    "text-generation": '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}}',
+    "text-embedding": '{"input": "The capital of France is Paris.", "dimensions": 4}',
+    "text-ranking": '{"query": "Where is Paris?", "documents": ["It is raining.", "Paris is in France."]}',
+}
 
 
 class Server(str, enum.Enum):
@@ -75,14 +80,15 @@ def serve(
     with bind(host, port) as listener:
         address = Address.of(listener)
         warn_if_exposed(address, has_key)
-        announce = partial(_announce, address, has_key)
-        if server is Server.djl:
-            management = management_address(address, management_port, has_key)
-            properties = gather_properties(model, options, adapters, tensor_parallel)
+        management = management_address(address, management_port, has_key) if server is Server.djl else None
+        properties = gather_properties(model, options, adapters, tensor_parallel)
+        task = Settings.from_properties(properties).task or detect_task(Path(properties["model_id"]))
+        announce = partial(_announce, address, has_key, management, EXAMPLE_BODIES[task])
+        if management:
             listener.close()  # DJL binds the port itself
-            djl_serving.run(properties, address, management, djl_home, on_ready=partial(announce, management))
+            djl_serving.run(properties, address, management, djl_home, on_ready=announce)
         else:
-            _serve_embedded(gather_properties(model, options, adapters, tensor_parallel), listener, announce)
+            _serve_embedded(properties, listener, announce)
 
 
 def _serve_embedded(properties: Mapping[str, str], listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -121,11 +127,12 @@ def _choose_server(requested: Server | None, under_launcher: bool) -> Server:
     return Server.embedded
 
 
-def _announce(address: Address, has_key: bool, management: Address | None = None) -> None:
+def _announce(address: Address, has_key: bool, management: Address | None, example_body: str) -> None:
     """Print that the server is ready, with a curl command to try."""
     url = address.reachable.url
     key_header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if has_key else ""
     if management and management != address:
         print(f"\nDJL's management API is at {management.url}")
-    example = f"curl {url}/invocations{key_header} -H 'Content-Type: application/json' -d '{EXAMPLE_BODY}'"
-    print(f"\nReady at {url}. Try:\n  {example}\n", flush=True)
+    example = f"curl {url}/invocations{key_header} -H 'Content-Type: application/json' -d '{example_body}'"
+    print(f"\nReady at {url}. Try:\n  {example}")
+    print(f"OpenAI's and Anthropic's clients take base_url=\"{url}/invocations\".\n", flush=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import json
 import math
+import re
 import signal
 import socket
-import time
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from functools import partial
@@ -19,19 +19,24 @@ from prometheus_client import generate_latest
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from handlers.base import BaseService
 from handlers.hosts import sagemaker_runtime
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.service import TextGenerationService
 from utilities.api_key import check_api_key
 from utilities.errors import LoadError, RequestError
+from utilities.formats.embeddings import MAX_TEXTS
+from utilities.formats.models import SERVER_NAME
 from utilities.formats.parameters import MAX_SEQUENCES, MAX_STOPS
-from utilities.formats.registry import ROUTE_FORMATS
+from utilities.formats.registry import ROUTE_RENDERERS
 from utilities.formats.request import MAX_PROMPTS
+from utilities.formats.responses import NOTHING_IS_STORED
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import JSON, refuse
@@ -40,25 +45,33 @@ from utilities.types import Chunk, RawRequest, Route
 MAX_BODY_BYTES = 64 << 20  # DJL's default
 MAX_DRAIN_SECONDS_ON_INTERRUPT = 3  # whoever presses Ctrl-C is waiting
 ERROR_DELIVERY_SECONDS = 5  # after the drain, for unfinished requests to receive their error
-PATHS_WITHOUT_API_KEY = ("/ping", "/health")
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
-GENERATION_ROUTES: dict[str, Route] = {
+POST_ROUTES: dict[str, Route] = {
     "/invocations": "invocations",
     "/v1/chat/completions": "openai",
     "/v1/completions": "openai",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+    "/v1/messages/count_tokens": "count_tokens",
+    "/v1/embeddings": "embeddings",
+    "/v1/rerank": "rerank",
+    "/v2/rerank": "rerank",
+    "/rerank": "rerank",
+    "/tokenize": "tokenize",
     "/": "tgi",
     "/generate": "generate",
     "/generate_stream": "generate_stream",
 }
+GET_PATHS = ("/ping", "/health", "/info", "/v1/models", "/metrics")
+BELOW_INVOCATIONS = re.compile(r"/invocations(/.+)")
 SAGEMAKER_ROUTES = {
     "/endpoints/{name}/invocations": sagemaker_runtime.encode_reply,
     "/endpoints/{name}/invocations-response-stream": sagemaker_runtime.encode_stream,
 }
 HEALTHY = {"status": "Healthy"}
-SERVER_NAME = "djl-llm"
 
 
-def run(service: TextGenerationService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT or SIGTERM, or until the model fails for good."""
     server = _Server(service)
     try:
@@ -75,7 +88,7 @@ def run(service: TextGenerationService, listener: socket.socket, on_ready: Calla
 class _Server(uvicorn.Server):
     """uvicorn's server, with a shutdown that drains open requests."""
 
-    def __init__(self, service: TextGenerationService) -> None:
+    def __init__(self, service: BaseService) -> None:
         super().__init__(uvicorn.Config(create_app(service), log_config=None, log_level="warning"))
         self._service = service
         self._drain_seconds = service.settings.shutdown_timeout
@@ -91,20 +104,20 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Close the port. Open requests get time to finish, and then an error instead of a cut connection."""
         error = RequestError("The server is shutting down", 503)
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.engine_thread.fail_all, error)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.fail_all, error)
         self.config.timeout_graceful_shutdown = math.ceil(self._drain_seconds) + ERROR_DELIVERY_SECONDS
         await super().shutdown(sockets)
 
 
-def create_app(service: TextGenerationService) -> Starlette:
+def create_app(service: BaseService) -> Starlette:
     """Return the ASGI application that serves every route from this service."""
 
-    async def generate(route: Route, request: Request) -> Response:
-        return _GenerationResponse(service, await read_request(request, request.headers, route), _encode_unchanged)
+    async def answer(route: Route, request: Request) -> Response:
+        return _ServiceResponse(service, await read_request(request, request.headers, route), _encode_unchanged)
 
     async def invoke_endpoint(encode: Callable[[Chunk], HttpPart], request: Request) -> Response:
-        headers = sagemaker_runtime.container_headers(request.headers, service.adapters)
-        return _GenerationResponse(service, await read_request(request, headers, "invocations"), encode)
+        headers = sagemaker_runtime.container_headers(request.headers, service.adapter_names)
+        return _ServiceResponse(service, await read_request(request, headers, "invocations"), encode)
 
     async def read_request(request: Request, headers: Mapping[str, str], route: Route) -> RawRequest:
         check_api_key(headers)  # before any of the body is read
@@ -114,53 +127,83 @@ def create_app(service: TextGenerationService) -> Starlette:
             raise RequestError("The body did not arrive within option.request_timeout", 408) from None
         return RawRequest(body, dict(headers), route)
 
-    async def get_document(document: Any, request: Request) -> Response:
-        if request.url.path not in PATHS_WITHOUT_API_KEY:
-            check_api_key(request.headers)
-        return Response(json.dumps(document) + "\n", media_type=JSON)
+    async def get_health(request: Request) -> Response:
+        return _json_response(HEALTHY)
+
+    async def get_info(request: Request) -> Response:
+        check_api_key(request.headers)
+        return _json_response(tgi_info(service))
+
+    async def get_models(request: Request) -> Response:
+        check_api_key(request.headers)
+        models = service.list_models()
+        if "id" not in request.path_params:
+            return _json_response(models)
+        by_id = {model["id"]: model for model in models["data"]}
+        if request.path_params["id"] not in by_id:
+            raise RequestError(f"There is no such model. The models are {', '.join(by_id)}", 404)
+        return _json_response(by_id[request.path_params["id"]])
 
     async def get_metrics(request: Request) -> Response:
         check_api_key(request.headers)
         return Response(generate_latest(service.metrics.registry), media_type=PROMETHEUS_TEXT)
 
+    async def refuse_stored_state(request: Request) -> Response:
+        raise RequestError(f"There are no stored responses or conversations: {NOTHING_IS_STORED}")
+
     async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            paths = f"POST {', '.join([*GENERATION_ROUTES, *SAGEMAKER_ROUTES])}; GET {', '.join(documents)}, /metrics"
+            paths = f"POST {', '.join([*POST_ROUTES, *SAGEMAKER_ROUTES])}; GET {', '.join(GET_PATHS)}"
             error = RequestError(f"{error.detail}. The routes are {paths}", error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = RequestError("The body was cut short")
-        wire_format = ROUTE_FORMATS[GENERATION_ROUTES.get(request.url.path, "invocations")]
-        chunk = refuse(error, wire_format.renderer, RequestRecord(service.metrics, request.headers))
-        is_from_aws_client = request.url.path.startswith(sagemaker_runtime.PATH_PREFIX)
+        path = request.url.path
+        route = POST_ROUTES.get(path, "openai" if path.startswith("/v1/") else "invocations")
+        chunk = refuse(error, ROUTE_RENDERERS[route], RequestRecord(service.metrics, request.headers))
+        is_from_aws_client = path.startswith(sagemaker_runtime.PATH_PREFIX)
         part = sagemaker_runtime.encode_refusal(chunk) if is_from_aws_client else _encode_unchanged(chunk)
         return Response(part.body, part.status, part.headers)
 
-    documents = {
-        "/ping": HEALTHY,
-        "/health": HEALTHY,
-        "/info": tgi_info(service),
-        "/v1/models": openai_models(service),
-    }
-    routes = [
-        routing.Route(path, partial(generate, route), methods=["POST"]) for path, route in GENERATION_ROUTES.items()
-    ]
+    routes = [routing.Route(path, partial(answer, route), methods=["POST"]) for path, route in POST_ROUTES.items()]
     routes += [
         routing.Route(path, partial(invoke_endpoint, encode), methods=["POST"])
         for path, encode in SAGEMAKER_ROUTES.items()
     ]
-    routes += [routing.Route(path, partial(get_document, document)) for path, document in documents.items()]
-    routes.append(routing.Route("/metrics", get_metrics))
-    return Starlette(
-        routes=routes, exception_handlers=dict.fromkeys([HTTPException, RequestError, ClientDisconnect], handle_error)
-    )
+    routes += [
+        routing.Route("/ping", get_health),
+        routing.Route("/health", get_health),
+        routing.Route("/info", get_info),
+        routing.Route("/v1/models", get_models),
+        routing.Route("/v1/models/{id:path}", get_models),
+        routing.Route("/metrics", get_metrics),
+        routing.Route("/v1/responses/{id:path}", refuse_stored_state, methods=["GET", "POST", "DELETE"]),
+        routing.Route("/v1/conversations{rest:path}", refuse_stored_state, methods=["GET", "POST", "DELETE"]),
+    ]
+    handlers = dict.fromkeys([HTTPException, RequestError, ClientDisconnect], handle_error)
+    return Starlette(routes=routes, exception_handlers=handlers, middleware=[Middleware(_also_below_invocations)])
 
 
-class _GenerationResponse(Response):
+def _also_below_invocations(app: ASGIApp) -> ASGIApp:
+    """Serve each route below /invocations too, with or without its /v1, so that one base URL suits DJL and us."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if match := BELOW_INVOCATIONS.fullmatch(scope.get("path", "")):
+            path = match[1]
+            is_complete = path.startswith("/v1/") or path in POST_ROUTES or path in GET_PATHS
+            scope = {**scope, "path": path if is_complete else f"/v1{path}"}
+        await app(scope, receive, send)
+
+    return serve
+
+
+def _json_response(document: Any) -> Response:
+    return Response(json.dumps(document) + "\n", media_type=JSON)
+
+
+class _ServiceResponse(Response):
     """A response whose status comes with its first chunk. A client that hangs up cancels it, streaming or not."""
 
-    def __init__(
-        self, service: TextGenerationService, raw_request: RawRequest, encode: Callable[[Chunk], HttpPart]
-    ) -> None:
+    def __init__(self, service: BaseService, raw_request: RawRequest, encode: Callable[[Chunk], HttpPart]) -> None:
         super().__init__()
         self._submit = partial(service.submit, raw_request)
         self._encode = encode
@@ -209,25 +252,13 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def openai_models(service: TextGenerationService) -> dict[str, Any]:
-    """Return the body of /v1/models: the base model, and each adapter as a model of its own."""
-    model = {
-        "id": service.settings.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": SERVER_NAME,
-        "max_model_len": service.engine.capacity.context,
-    }
-    adapters = [model | {"id": name, "parent": model["id"]} for name in service.adapters.names]
-    return {"object": "list", "data": [model, *adapters]}
-
-
-def tgi_info(service: TextGenerationService) -> dict[str, Any]:
+def tgi_info(service: BaseService) -> dict[str, Any]:
     """Return the body of /info, from which TGI's clients read the limits."""
+    identity = {"model_id": service.settings.model_name, "model_sha": service.settings.revision, "router": SERVER_NAME}
+    if not isinstance(service, TextGenerationService):
+        return identity | {"max_input_length": service.context_length, "max_client_batch_size": MAX_TEXTS}
     capacity = service.engine.capacity
-    return {
-        "model_id": service.settings.model_name,
-        "model_sha": service.settings.revision,
+    return identity | {
         "model_dtype": str(service.backend.dtype),
         "model_device_type": service.backend.device.type,
         "model_pipeline_tag": "text-generation",
@@ -239,5 +270,4 @@ def tgi_info(service: TextGenerationService) -> dict[str, Any]:
         "max_batch_total_tokens": capacity.pages * PAGE_TOKENS,
         "max_batch_size": capacity.sequences,
         "max_client_batch_size": MAX_PROMPTS,
-        "router": SERVER_NAME,
     }

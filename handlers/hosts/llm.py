@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from handlers.families import service_for
+from handlers.families import generation_service_for
 from handlers.service import TextGenerationService
 from utilities.errors import RequestError
 from utilities.formats.chat import CHAT, ChatRenderer, render_tool_call
@@ -34,6 +34,7 @@ class Generation(str):
     finish_reason: str | None
     logprobs: Mapping[str, Any] | None
     tool_calls: Sequence[Mapping[str, Any]]
+    reasoning_content: str | None
 
 
 class LLM:
@@ -97,7 +98,7 @@ class LLM:
 
 def load(properties: Mapping[str, Any]) -> TextGenerationService:
     """Load the checkpoint's service for a single caller, with no queue limit or deadline unless it sets them."""
-    service = service_for(properties)
+    service = generation_service_for(properties)
     service.initialize({**UNLIMITED, **properties})
     return service
 
@@ -130,6 +131,7 @@ def _to_generation(output: SequenceOutput, renderer: OpenAiRenderer) -> Generati
     generation.finish_reason = render_finish_reason(output)
     generation.logprobs = renderer.render_logprobs(output)
     generation.tool_calls = [render_tool_call(call) for call in output.tool_calls]
+    generation.reasoning_content = output.reasoning or None
     return generation
 
 

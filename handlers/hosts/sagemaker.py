@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from handlers.embedding import EmbeddingService
+from handlers.families import service_for
 from handlers.hosts import llm
 from handlers.hosts.model_directory import options_in_environment, read_options
 from handlers.service import TextGenerationService
@@ -23,7 +25,7 @@ from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.input_processing import Records, read_body
 from utilities.machine import default_threads
 from utilities.output_formatting import JSON
-from utilities.types import RawRequest, wait_for_chunks
+from utilities.types import Cancel, RawRequest, Send, wait_for_chunks
 
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
 
@@ -33,7 +35,7 @@ MAX_BATCH_SIZE = 4  # a worker gets one request at a time, and a larger KV cache
 JSON_ACCEPT_TYPES = (JSON, "*/*", "application/*")
 
 
-def model_fn(model_dir: str, context: Any = None) -> TextGenerationService:
+def model_fn(model_dir: str, context: Any = None) -> TextGenerationService | EmbeddingService:
     """Load the model in one of the toolkit's workers."""
     properties = {
         "max_rolling_batch_size": MAX_BATCH_SIZE,
@@ -45,7 +47,9 @@ def model_fn(model_dir: str, context: Any = None) -> TextGenerationService:
     }
     # Workers load one at a time, so that each sizes its cache from what the others left. A dead one's lock is freed.
     with FileLock(Path(tempfile.gettempdir(), f"djl-llm-loading-{os.getuid()}.lock")):
-        return llm.load(properties)
+        service = service_for(properties)
+        service.initialize({**llm.UNLIMITED, **properties})
+        return service
 
 
 def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> Any:
@@ -55,13 +59,12 @@ def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> A
     return read_body(RawRequest(bytes(input_data), {"content-type": content_type or JSON}))
 
 
-def predict_fn(data: Any, model: TextGenerationService) -> Any:
+def predict_fn(data: Any, model: TextGenerationService | EmbeddingService) -> Any:
     """Return the reply that any other host would send, decoded from its JSON."""
-    parse = partial(_parse_for_toolkit, model.model_info)
+    chunks = wait_for_chunks(partial(_submit, model, data))
     if isinstance(data, Records):
-        lines = wait_for_chunks(lambda send: model.submit_records(data, send, parse, headers={}))
-        return "".join(line.data for line in lines)
-    (chunk,) = wait_for_chunks(lambda send: model.submit_body(data, send, parse))
+        return "".join(line.data for line in chunks)
+    (chunk,) = chunks
     if chunk.error:
         raise chunk.error
     try:
@@ -77,6 +80,15 @@ def output_fn(prediction: Any, accept: str | None) -> str:
     if not any(media_type in (accept or JSON).lower() for media_type in JSON_ACCEPT_TYPES):
         raise RequestError(f"Accept: the reply is {JSON}, got {accept!r}")
     return json.dumps(prediction, ensure_ascii=False) + "\n"
+
+
+def _submit(model: TextGenerationService | EmbeddingService, data: Any, send: Send) -> Cancel:
+    if isinstance(model, EmbeddingService):
+        return model.submit_body(data, send)
+    parse = partial(_parse_for_toolkit, model.model_info)
+    if isinstance(data, Records):
+        return model.submit_records(data, send, parse, headers={})
+    return model.submit_body(data, send, parse)
 
 
 def _count_workers() -> int:

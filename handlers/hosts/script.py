@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from handlers.families import service_for
+from handlers.families import generation_service_for
 from handlers.service import TextGenerationService
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _loaded_models: list[weakref.ref[TextGenerationService]] = []
 
 def load_model(properties: Mapping[str, Any]) -> TextGenerationService:
     """Load the model that the options name, for `utilities.generate_text`. It has a `tokenizer`."""
-    service = service_for(properties)
+    service = generation_service_for(properties)
     service.initialize(properties)
     for option in REPLY_OPTIONS:
         if option in properties:

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from handlers.drafting import open_draft
+from handlers.embedding import EmbeddingService
 from handlers.families import service_for
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
 from utilities.checkpoint.files import ADAPTER_CONFIG, is_litgpt, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
 from utilities.checkpoint.tokenizer import load_tokenizer, needs_sentencepiece
 from utilities.errors import LoadError
 from utilities.interpreter import OUR_PACKAGES
@@ -83,7 +85,11 @@ def list_contents(
 
 def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], settings: Settings) -> DecoderSpec | None:
     """Check the config and the weights' shapes. Return the spec, or None if transformers will run it."""
-    spec = service_for(properties).choose_decoder(checkpoint, settings)
+    service = service_for(properties)
+    if isinstance(service, EmbeddingService):
+        SentenceTransformersConfig.read(checkpoint.folder)
+        return None
+    spec = service.choose_decoder(checkpoint, settings)
     if not isinstance(spec, DecoderSpec):
         return None
     StoredWeights(checkpoint, spec).check()

@@ -10,7 +10,7 @@ from utilities.errors import RequestError
 from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
 from utilities.formats.lmi import LmiParameters
-from utilities.formats.registry import ROUTE_FORMATS
+from utilities.formats.registry import ROUTE_RENDERERS
 from utilities.input_processing import read_body
 from utilities.types import RawRequest
 
@@ -83,7 +83,7 @@ def test_a_body_that_could_be_misread_is_refused_with_the_remedy(body, content_t
 
 
 @settings(max_examples=1000)
-@given(body=BODIES, route=st.sampled_from(list(ROUTE_FORMATS)))
+@given(body=BODIES, route=st.sampled_from(list(ROUTE_RENDERERS)))
 def test_no_body_gets_a_5xx_or_a_broken_reply(mpt_service, body, route):
     for chunk in chunks_for(mpt_service, body, route=route):
         assert chunk.status in (200, 400, 422), chunk.data

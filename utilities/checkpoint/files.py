@@ -27,7 +27,19 @@ TOKENIZER_FILES = [
     "*.model",
     *CHAT_TEMPLATE_FILES,
 ]
-SMALL_FILES = ["config.json", "generation_config.json", "quant*_config.json", "model_config.yaml", *TOKENIZER_FILES]
+MODULES_FILE = "modules.json"  # sentence-transformers' list of the steps after the model, each with a folder
+MODULE_FILES = [f"[0-9]_*/{name}" for name in ("config.json", "model.safetensors", "pytorch_model.bin")]
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "quant*_config.json",
+    "model_config.yaml",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    MODULES_FILE,
+    *MODULE_FILES,
+    *TOKENIZER_FILES,
+]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -114,8 +126,8 @@ def _download_model(settings: Settings, with_weights: bool) -> Path:
     """Download the small files, any code that is trusted, and the weights in the first format that is there."""
     code = ["*.py"] if settings.trust_remote_code else []
     folder = _download(settings, [*SMALL_FILES, ADAPTER_CONFIG, "*.index.json", *code])
-    # Few models have these templates, and the Hub's client complains if no pattern matches.
-    _download(settings, [ADDITIONAL_TEMPLATES, "config.json"], from_subfolders=True)
+    # Few models have these files, and the Hub's client complains if no pattern matches.
+    _download(settings, [ADDITIONAL_TEMPLATES, *MODULE_FILES, "config.json"], from_subfolders=True)
     if with_weights:
         for name in (*WEIGHT_FILES, LITGPT_WEIGHTS, *ADAPTER_FILES):
             files = _expected_files(folder, name)

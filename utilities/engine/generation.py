@@ -7,7 +7,7 @@ from itertools import chain
 
 from utilities.engine.draft_model import DraftModel, DraftModelProposer
 from utilities.engine.output_processor import OutputProcessor
-from utilities.engine.sampling.state import SamplingState, scoring_row
+from utilities.engine.sampling.state import SamplingState, forcing_row
 from utilities.engine.sampling.types import SampledToken, SamplingRow
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence
@@ -47,14 +47,20 @@ class GenerationTask:
         tokens = scheduled.sequence.tokens
         if not scheduled.sequence.prompt_logprobs_left:
             drafted = scheduled.draft_tokens
-            return [self._sampling_state.next_row(tokens, drafted[:count]) for count in range(scheduled.logit_rows)]
+            return [self._next_row(tokens, drafted[:count]) for count in range(scheduled.logit_rows)]
         # The logits at one position score the token at the next.
         first_position = scheduled.end - scheduled.logit_rows
         scored_tokens = tokens[first_position + 1 : scheduled.end + 1]
-        rows = [scoring_row(token, self._request.prompt_logprobs) for token in scored_tokens]
+        rows = [forcing_row(token, self._request.prompt_logprobs) for token in scored_tokens]
         if scheduled.end == len(tokens):
-            rows.append(self._sampling_state.next_row(tokens))
+            rows.append(self._next_row(tokens, ()))
         return rows
+
+    def _next_row(self, tokens: list[int], drafted: tuple[int, ...]) -> SamplingRow:
+        forced_token = self._output_processor.forced_token
+        if forced_token is not None and not drafted:
+            return forcing_row(forced_token, self._request.logprobs)
+        return self._sampling_state.next_row(tokens, drafted)
 
     def record(self, scheduled: ScheduledSequence, samples: Iterator[SampledToken]) -> list[Generated]:
         """Append the sampled tokens to the sequence, and return an event for each.
@@ -79,7 +85,8 @@ class GenerationTask:
             sequence.tokens.append(sample.token)
             event = self._output_processor.process_token(sample, sequence.cached_tokens)
             events.append(event)
-            if event.finish_reason or sample.token != next(draft_tokens, None):
+            next_is_forced = self._output_processor.forced_token is not None  # which its row could not know
+            if event.finish_reason or next_is_forced or sample.token != next(draft_tokens, None):
                 break
             accepted += 1
         if accepted:

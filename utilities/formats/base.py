@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -48,6 +49,10 @@ class Renderer(ABC):
         """
         return error.status, {"code": error.status, "error": str(error)}
 
+    def render_stream_error(self, error: RequestError) -> tuple[int, Any]:
+        """Do as `render_error` does, for an error that ends a stream which has begun."""
+        return self.render_error(error)
+
     def requested_outputs(self, outputs: OutputGroups) -> list[SequenceOutput]:
         """Return the sequences that the client asked for, without the extra ones that `best_of` drew."""
         return [output for group in outputs for output in group[: self.parameters.num_return_sequences]]
@@ -71,6 +76,19 @@ class Format:
         if parsed.is_fully_constrained and parsed.parameters.stop_sequences:
             parsed = _without_stop_strings(parsed, model_info)
         return parsed.with_adapter(parsed.parameters.adapters)
+
+
+@dataclass(frozen=True)
+class Query:
+    """A kind of request that is answered at once, without running the model. `renderer` writes only its errors."""
+
+    answer: Callable[[Any, ModelInfo], Any]
+    renderer: type[Renderer]
+
+
+def new_id(prefix: str) -> str:
+    """Return an id for a part of a reply, such as a tool call."""
+    return prefix + uuid.uuid4().hex[:24]
 
 
 def _without_stop_strings(parsed: ParsedRequest, model_info: ModelInfo) -> ParsedRequest:

@@ -3,47 +3,78 @@
 from __future__ import annotations
 
 import reprlib
-import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from utilities.errors import RequestError
-from utilities.formats.base import Format
-from utilities.formats.messages import Conversation, with_turn_stops
+from utilities.errors import RequestError, validated
+from utilities.formats.base import Format, new_id
+from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking, ToolChoice
+from utilities.formats.messages import Conversation
 from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_finish_reason
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.parameters import Integer
-from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
+from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.text.chat_templates import PromptEnd
-from utilities.text.grammar import Grammar
-from utilities.text.tool_calls import (
-    TAGGED,
-    Tool,
-    ToolCall,
-    ToolCallDelta,
-    ToolFormat,
-    ToolParser,
-    detect_tool_format,
-    inline_tools,
-)
+from utilities.text.tool_calls import Function, ToolCall, ToolCallDelta
 from utilities.types import Route, Token
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = Field(max_length=MAX_TOOLS)
 
 
 class ChatParameters(OpenAiParameters):
     messages: Conversation
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: Integer | None = Field(None, ge=0)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    @property
-    def prompt_end(self) -> PromptEnd:
+    def to_turn(self) -> ChatTurn:
+        asks_for_thought = {
+            "reasoning_effort": self.reasoning_effort not in (None, "none"),
+            "thinking_token_budget": bool(self.thinking_token_budget),
+        }
+        thinking_keys = [key for key, asks in asks_for_thought.items() if asks]
+        return ChatTurn(
+            messages=self.messages,
+            functions=[tool.function for tool in self.tools],
+            tool_choice=self._parse_tool_choice(),
+            thinking=Thinking(self.reasoning_effort, self.thinking_token_budget, thinking_keys),
+            constraint=self.constraint(),
+            variables=self.chat_template_kwargs,
+            end=self._prompt_end(),
+        )
+
+    def _parse_tool_choice(self) -> ToolChoice:
+        choice = self.tool_choice
+        if choice in ("none", "auto", "required"):
+            return ToolChoice(choice, parallel=self.parallel_tool_calls)
+        if isinstance(choice, dict) and isinstance(choice.get("function"), dict):
+            return ToolChoice("required", [str(choice["function"].get("name"))], parallel=False)
+        if isinstance(choice, dict) and isinstance(choice.get("allowed_tools"), dict):
+            allowed = validated(AllowedTools, choice["allowed_tools"], prefix="tool_choice.allowed_tools.")
+            return ToolChoice(allowed.mode, [tool.function.name for tool in allowed.tools], self.parallel_tool_calls)
+        raise RequestError(
+            f"tool_choice: should be none, auto, required, a function or allowed_tools, got {reprlib.repr(choice)}"
+        )
+
+    def _prompt_end(self) -> PromptEnd:
         if not self.continue_final_message:
             return "after_message" if self.add_generation_prompt is False else "new_turn"
         if self.add_generation_prompt:
@@ -52,64 +83,13 @@ class ChatParameters(OpenAiParameters):
 
 
 def parse_chat(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
-    chat_template, vocabulary = model_info.chat_template, model_info.vocabulary
-    parameters = with_turn_stops(ChatParameters.parse(body), chat_template)
-    native_tool_format = detect_tool_format(chat_template.source(with_tools=bool(parameters.tools)))
-    tool_parser = _build_tool_parser(parameters, native_tool_format or TAGGED)
+    parameters = ChatParameters.parse(body)
     parameters.refuse_unsupported()
-
-    messages = [message.for_template() for message in parameters.messages]
-    tools = [tool.for_template() for tool in parameters.tools] if tool_parser else []
-    if native_tool_format is None:
-        messages = inline_tools(messages, tools)
-        tools = []
-    text = chat_template.render(messages, "messages", tools, parameters.chat_template_kwargs, parameters.prompt_end)
-
-    grammar: Grammar | None
-    if tool_parser:
-        grammar = tool_parser.compile_grammar(vocabulary.grammars)
-    else:
-        grammar = parameters.compile_grammar(vocabulary)
+    framing = parameters.framing(model_info.settings)
+    parsed = parameters.to_turn().to_request(parameters, model_info, framing, parameters.ignored_keys)
     wants_logprobs = parameters.logprobs or parameters.top_logprobs > 0
-    return ParsedRequest(
-        prompts=[Prompt(text, chat_template.has_special_tokens)],
-        parameters=parameters.with_sampling_by_default(),
-        default_new_tokens=None,
-        keep_stop_string=bool(parameters.include_stop_str_in_output),
-        logprobs=parameters.top_logprobs if wants_logprobs else None,
-        prompt_logprobs=parameters.prompt_logprobs,
-        grammar=grammar,
-        is_chat_turn=True,
-        continues_message=parameters.continue_final_message,
-        tool_parser=tool_parser,
-        framing=parameters.framing(model_info.settings),
-        prompt_field="messages",
-        ignored=parameters.ignored_keys,
-    )
-
-
-def _build_tool_parser(parameters: ChatParameters, tool_format: ToolFormat) -> ToolParser | None:
-    """Return the parser for the calls that `tool_choice` allows, or None if it allows none."""
-    choice = parameters.tool_choice
-    functions = [tool.function for tool in parameters.tools]
-    if choice == "none" or (choice == "auto" and not functions):
-        return None
-    names_a_function = isinstance(choice, dict) and isinstance(choice.get("function"), dict)
-    if names_a_function:
-        functions = [function for function in functions if function.name == choice["function"].get("name")]
-    is_known_choice = names_a_function or choice in ("auto", "required")
-    if not (is_known_choice and functions):
-        raise RequestError(
-            f"tool_choice: should be none, auto, required or a function, with that in tools, got {reprlib.repr(choice)}"
-        )
-    constraint = parameters.constraint()
-    return ToolParser(
-        tool_format,
-        functions,
-        required=choice != "auto",
-        parallel=parameters.parallel_tool_calls and not names_a_function,
-        reply_rule=constraint.rule if constraint else None,
-    )
+    logprobs = parameters.top_logprobs if wants_logprobs else None
+    return replace(parsed, logprobs=logprobs, prompt_logprobs=parameters.prompt_logprobs)
 
 
 class ChatRenderer(OpenAiRenderer):
@@ -126,7 +106,7 @@ class ChatRenderer(OpenAiRenderer):
         return self._render_token_logprobs(output.tokens)
 
     def _render_choice(self, output: SequenceOutput) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": output.text}
+        message: dict[str, Any] = {"role": "assistant", "content": output.text, "refusal": None}
         if reasoning := output.reasoning:
             message["reasoning_content"] = reasoning
         if tool_calls := output.tool_calls:
@@ -164,7 +144,7 @@ class ChatRenderer(OpenAiRenderer):
             {**self._render_token(token), "top_logprobs": [self._render_token(top) for top in token.top_logprobs]}
             for token in tokens
         ]
-        return {"content": content}
+        return {"content": content, "refusal": None}
 
     def _render_token(self, token: Token) -> dict[str, Any]:
         token_bytes = self.model_info.vocabulary.token_bytes(token.id)
@@ -174,7 +154,7 @@ class ChatRenderer(OpenAiRenderer):
 def render_tool_call(call: ToolCall) -> dict[str, Any]:
     """Return a call as OpenAI writes it, with a new id."""
     function = {"name": call.name, "arguments": call.arguments}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    return {"id": new_id("call_"), "type": "function", "function": function}
 
 
 def _render_tool_call_delta(part: ToolCallDelta) -> dict[str, Any]:

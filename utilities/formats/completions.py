@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 from pydantic import Field
@@ -64,6 +65,20 @@ def _parse_text_or_token_ids(value: Any, vocabulary: Vocabulary) -> list[Prompt]
     return [Prompt(text, token_ids=tuple(ids)) for text, ids in zip(texts, id_lists, strict=True)]
 
 
+class TextOffsets:
+    """Counts a text's characters as its tokens come. Tokens that share a character all start at that character."""
+
+    def __init__(self) -> None:
+        self.characters = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def advance(self, token_bytes: bytes) -> int:
+        """Return the offset of the next token."""
+        offset = self.characters
+        self.characters += len(self._decoder.decode(token_bytes))
+        return offset
+
+
 class CompletionRenderer(OpenAiRenderer):
     """Writes each sequence as `text`. A streamed choice has the same shape as a whole one."""
 
@@ -73,11 +88,40 @@ class CompletionRenderer(OpenAiRenderer):
 
     def __init__(self, parsed: ParsedRequest, model_info: ModelInfo, request_id: str) -> None:
         super().__init__(parsed, model_info, request_id)
-        self._streamed_lengths: dict[int, int] = {}  # the characters sent so far, by the sequence's index
+        self._offsets: defaultdict[int, TextOffsets] = defaultdict(TextOffsets)  # by the sequence's index
 
     def render_logprobs(self, output: SequenceOutput) -> dict[str, Any] | None:
-        echoed_tokens = output.prompt_tokens if self.parsed.echo_prompt else ()
-        return self._render_token_logprobs([*echoed_tokens, *output.tokens], text_offset=0)
+        if self.parsed.logprobs is None:
+            return None
+        offsets = self._offsets[output.index] = TextOffsets()
+        if not self.parsed.echo_prompt:
+            return self._render_token_logprobs(output.tokens, self._generated_offsets(output.tokens, offsets))
+        prompt_offsets = self._prompt_offsets(output)
+        offsets.characters = len(output.prompt)
+        return self._render_token_logprobs(
+            [*output.prompt_tokens, *output.tokens], prompt_offsets + self._generated_offsets(output.tokens, offsets)
+        )
+
+    def _prompt_offsets(self, output: SequenceOutput) -> list[int]:
+        """Return where each of the prompt's tokens starts. One that the tokenizer added, such as BOS, takes no room."""
+        offsets = []
+        position = 0
+        for token in output.prompt_tokens:
+            offsets.append(position)
+            # After a special token, SentencePiece decodes a space that the prompt lacks.
+            for text in (token.text, token.text.removeprefix(" ")):
+                if output.prompt.startswith(text, position):
+                    position += len(text)
+                    break
+        return offsets
+
+    def _generated_offsets(self, tokens: Sequence[Token], offsets: TextOffsets) -> list[int]:
+        """Count each token's own bytes, because `token.text` may be held back while a stop string could match."""
+        vocabulary, skips_special = self.model_info.vocabulary, self.parameters.skip_special_tokens
+        return [
+            offsets.advance(b"" if token.special and skips_special else vocabulary.token_bytes(token.id))
+            for token in tokens
+        ]
 
     def _render_choice(self, output: SequenceOutput) -> dict[str, Any]:
         return {
@@ -89,26 +133,22 @@ class CompletionRenderer(OpenAiRenderer):
 
     def _render_streamed_choices(self, output: SequenceOutput, delta: Delta) -> list[dict[str, Any]]:
         if output.token_count == 1:  # the first chunk also carries the echoed prompt
-            choice = self._render_choice(output)
-            self._streamed_lengths[output.index] = len(choice["text"])
-            return [choice]
+            return [self._render_choice(output)]
         text = delta.token.text
-        logprobs = self._render_token_logprobs([delta.token], text_offset=self._streamed_lengths[output.index])
-        self._streamed_lengths[output.index] += len(text)
+        logprobs = None
+        if self.parsed.logprobs is not None:
+            offsets = self._generated_offsets([delta.token], self._offsets[output.index])
+            logprobs = self._render_token_logprobs([delta.token], offsets)
         if not (text or logprobs or delta.finish_reason):
             return []
         return [{"text": text, "logprobs": logprobs, "finish_reason": render_finish_reason(output)}]
 
-    def _render_token_logprobs(self, tokens: Sequence[Token], text_offset: int) -> dict[str, Any] | None:
-        if self.parsed.logprobs is None:
-            return None
-        # Offsets count each token's own text, because `token.text` may be held back while a stop string could match.
-        lengths = [len(self.model_info.vocabulary.token_text(token.id)) for token in tokens]
+    def _render_token_logprobs(self, tokens: Sequence[Token], text_offsets: list[int]) -> dict[str, Any]:
         return {
             "tokens": [self._render_token(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [self._render_top_logprobs(token) for token in tokens],
-            "text_offset": list(accumulate(lengths[:-1], initial=text_offset)),
+            "text_offset": text_offsets,
         }
 
     def _render_top_logprobs(self, token: Token) -> dict[str, float | None] | None:

@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
+from utilities.formats.chat_turn import ChatTurn
 from utilities.formats.lmi import LmiBody, LmiParameters, LmiRenderer, build_lmi_request
 from utilities.formats.messages import Conversation, with_turn_stops
 from utilities.formats.outputs import OutputGroups
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt, check_prompt_count, parse_prompts
-from utilities.text.chat_templates import ChatTemplate
 from utilities.types import Route
 
 DEFAULT_NEW_TOKENS = 30
@@ -107,21 +107,20 @@ def parse_dialogs(body: Mapping[str, Any], model_info: ModelInfo, route: Route) 
     lmi_body = LmiBody.parse(body)
     parameters = LmiParameters.parse(lmi_body.parameters, prefix="parameters.").with_sampling_by_default()
     parameters = with_turn_stops(parameters, model_info.chat_template)
-    prompts = _apply_chat_template(lmi_body.inputs, model_info.chat_template)
+    prompts = _apply_chat_template(lmi_body.inputs, model_info)
     parsed = build_lmi_request(
         lmi_body, parameters, prompts, model_info, route, default_new_tokens=DEFAULT_DIALOG_NEW_TOKENS
     )
     return replace(parsed, is_chat_turn=True)
 
 
-def _apply_chat_template(inputs: list[Any], chat_template: ChatTemplate) -> list[Prompt]:
+def _apply_chat_template(inputs: list[Any], model_info: ModelInfo) -> list[Prompt]:
     if isinstance(inputs[0], dict):
         dialogs = [validated(OneDialog, {"inputs": inputs}).inputs]
     else:
         check_prompt_count(inputs, "inputs")
         dialogs = validated(SeveralDialogs, {"inputs": inputs}).inputs
-    texts = [chat_template.render([message.for_template() for message in dialog], "inputs") for dialog in dialogs]
-    return [Prompt(text, chat_template.has_special_tokens) for text in texts]
+    return [ChatTurn(messages=dialog, messages_field="inputs").write_prompt(model_info) for dialog in dialogs]
 
 
 class DialogRenderer(LmiRenderer):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic_core import from_json
 
 from utilities.formats.parameters import Parameters
@@ -42,25 +44,27 @@ class PastToolCall(BaseModel):
     function: FunctionCall
 
 
+def join_text_parts(value: Any) -> Any:
+    """Accept null and a list of text parts as well as a string."""
+    if value is None:
+        return ""
+    if not isinstance(value, list):
+        return value
+    texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in value]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("should have only text parts")
+    return "\n".join(texts)
+
+
+TextContent: TypeAlias = Annotated[str, BeforeValidator(join_text_parts)]
+
+
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # such as name, tool_call_id and reasoning_content, for the template
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: TextContent = ""
     tool_calls: list[PastToolCall] | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_text_parts(cls, value: Any) -> Any:
-        """Accept null and a list of text parts as well as a string."""
-        if value is None:
-            return ""
-        if not isinstance(value, list):
-            return value
-        texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in value]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError("should have only text parts")
-        return "\n".join(texts)
 
     def for_template(self) -> dict[str, Any]:
         """Return the message without its empty keys, and with a role that templates know."""
@@ -71,6 +75,21 @@ class Message(BaseModel):
 
 
 Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+def assistant_turn(thoughts: Sequence[str], texts: Sequence[str], calls: list[PastToolCall]) -> Message:
+    """Return one message for a turn that a client sent in parts."""
+    thought = "\n".join(filter(None, thoughts)) or None
+    return Message(role="assistant", content="\n".join(texts), tool_calls=calls, reasoning_content=thought)
+
+
+def join_leading_system_messages(messages: Sequence[Message]) -> list[Message]:
+    """Return the messages with only one from the system at their start. Many templates drop or refuse a second."""
+    leading = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+    if len(leading) < 2:
+        return list(messages)
+    joined = Message(role="system", content="\n\n".join(message.content for message in leading))
+    return [joined, *messages[len(leading) :]]
 
 
 def with_turn_stops(parameters: SomeParameters, chat_template: ChatTemplate) -> SomeParameters:

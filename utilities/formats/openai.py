@@ -21,6 +21,7 @@ FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_seq
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    404: "invalid_request_error",
     413: "invalid_request_error",
     429: "rate_limit_error",
 }
@@ -153,9 +154,11 @@ def _render_usage(outputs: OutputGroups) -> dict[str, Any]:
     # A prompt's other sequences reuse what its first one computed, so the smallest count is the true saving.
     cached_tokens = sum(min(output.cached_tokens for output in group) for group in outputs)
     completion_tokens = sum(output.token_count for group in outputs for output in group)
+    reasoning_tokens = sum(output.reasoning_token_count for group in outputs for output in group)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
     }

@@ -20,7 +20,7 @@ class Delta(NamedTuple):
 
     token: Token
     text: str = ""
-    reasoning: str = ""  # `DeltaParser` does not separate any, so a model's <think> block is part of `text`
+    reasoning: str | None = None  # None unless the token is in the thought
     tool_calls: Sequence[ToolCallDelta] = ()
     finish_reason: FinishReason | None = None
 
@@ -37,6 +37,7 @@ class SequenceOutput:
     prompt_length: int  # in tokens
     prompt_tokens: Sequence[Token] = ()  # empty unless the request scores its prompts
     cached_tokens: int = 0
+    stop_string: str | None = None  # the one that ended it, if any
     deltas: list[Delta] = field(default_factory=list)
 
     @property
@@ -53,19 +54,24 @@ class SequenceOutput:
 
     @property
     def text(self) -> str:
-        """The text that is meant for the reader, without its tool calls."""
+        """The text that is meant for the reader, without its thought and its tool calls."""
         return "".join(delta.text for delta in self.deltas)
 
     @property
     def reasoning(self) -> str:
-        return "".join(delta.reasoning for delta in self.deltas)
+        return "".join(delta.reasoning or "" for delta in self.deltas)
+
+    @property
+    def reasoning_token_count(self) -> int:
+        """The tokens up to the end of the thought, its markers included."""
+        return max((count for count, delta in enumerate(self.deltas, 1) if delta.reasoning is not None), default=0)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
         return join_tool_calls(part for delta in self.deltas for part in delta.tool_calls)
 
     def raw_text(self, with_prompt: bool) -> str:
-        """Return the text exactly as the model wrote it, with nothing parsed out of it."""
+        """Return the text as the model wrote it, with no tool calls parsed out of it."""
         generated = "".join(delta.token.text for delta in self.deltas)
         return self.prompt + generated if with_prompt else generated
 
@@ -90,15 +96,15 @@ class DeltaParser:
         self._drops_leading_space = starts_a_turn and not prompt[-1:].isspace()
         self._tool_call_reader = ToolCallReader(parsed.tool_parser) if parsed.tool_parser else None
 
-    def feed(self, token: Token, finish_reason: FinishReason | None) -> Delta:
-        text = token.text
+    def feed(self, event: Generated) -> Delta:
+        text = event.token.text
+        tool_calls: Sequence[ToolCallDelta] = ()
+        if self._tool_call_reader:
+            text, tool_calls = self._tool_call_reader.feed(text, is_last=event.finish_reason is not None)
         if text and self._drops_leading_space:
             text = text.removeprefix(" ")
             self._drops_leading_space = False
-        if self._tool_call_reader is None:
-            return Delta(token, text, finish_reason=finish_reason)
-        text, tool_calls = self._tool_call_reader.feed(text, finish_reason)
-        return Delta(token, text, tool_calls=tool_calls, finish_reason=finish_reason)
+        return Delta(event.token, text, event.reasoning, tool_calls, event.finish_reason)
 
 
 class OutputCollector:
@@ -121,9 +127,10 @@ class OutputCollector:
         if not output.deltas:
             output.prompt_tokens = event.prompt_tokens
             output.cached_tokens = event.cached_tokens
-        delta = delta_parser.feed(event.token, event.finish_reason)
+        delta = delta_parser.feed(event)
         output.deltas.append(delta)
         if event.finish_reason:
+            output.stop_string = event.stop_string
             del self._unfinished[event.request]
         return Update(output, delta, final_outputs=None if self._unfinished else self._ranked_groups())
 

@@ -13,15 +13,19 @@ from utilities.errors import RequestError
 from utilities.formats.parameters import Parameters
 from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.settings import Settings
+from utilities.text.chat_prompts import ChatPrompts
 from utilities.text.chat_templates import ChatTemplate
+from utilities.text.control_tokens import ESCAPE
 from utilities.text.grammar import Grammar
+from utilities.text.reasoning import Reasoning
 from utilities.text.tokenizer import Vocabulary
 from utilities.text.tool_calls import ToolParser
 
 MAX_PROMPTS = 1024
 CONTAINER_NAMES: dict[type, str] = {dict: "an object", list: "a nested list"}
 
-Framing: TypeAlias = Literal["json", "jsonlines", "sse"]  # "json" is one whole reply, and the others are streams
+# "json" is one whole reply, and the others are streams. In "named_sse", each event is named after its record's `type`.
+Framing: TypeAlias = Literal["json", "jsonlines", "sse", "named_sse"]
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,14 @@ class ModelInfo:
 
     settings: Settings
     vocabulary: Vocabulary
-    chat_template: ChatTemplate
+    chat_prompts: ChatPrompts
     adapters: Adapters
     sampling_defaults: Mapping[str, Any]  # the checkpoint's, for a request that samples
+    context_length: int
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return self.chat_prompts.template
 
     def find_adapter(self, name: str) -> LoadedAdapter:
         """Return the LoRA adapter that a request names. It waits for one that is still loading."""
@@ -44,6 +53,13 @@ class Prompt:
     text: str
     has_special_tokens: bool = False  # they are written out in the text, so the tokenizer must not add them
     token_ids: tuple[int, ...] | None = None  # set if the client sent token ids instead of text
+    escaped_text: str | None = None  # what to tokenize instead of `text`, if a message spells a control token
+
+    @classmethod
+    def from_template(cls, escaped_text: str, template: ChatTemplate) -> Prompt:
+        """Return the prompt for a text that `ChatPrompts` wrote."""
+        text = escaped_text.replace(ESCAPE, "")
+        return cls(text, template.has_special_tokens, escaped_text=escaped_text if text != escaped_text else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +74,7 @@ class ParsedRequest:
     logprobs: int | None = None  # how many alternatives to report for each token; None for no log-probabilities
     prompt_logprobs: int | None = None  # the same for the prompts' tokens
     grammar: Grammar | None = None
+    reasoning: Reasoning | None = None
     adapters: Sequence[str] = ()  # empty, or one name for each prompt, where "" is the base model
 
     # How to read the generated text.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -17,17 +17,12 @@ from pydantic_core import from_json
 
 from utilities.errors import RequestError, one_line
 from utilities.formats.parameters import Parameters
-from utilities.text.grammar import ANY_OBJECT, MAX_REASON_LENGTH, Grammar, json_rule
+from utilities.text.grammar import ANY_OBJECT, MAX_REASON_LENGTH, Constraint, Grammar, json_rule
 from utilities.text.tokenizer import Vocabulary
 
 TYPES = ("text", "json_object", "json_schema", "json", "regex")
 WRAPPER_KEYS = {"name", "description", "strict"}  # the other keys of the object in which OpenAI wraps a schema
 MAX_GBNF_LENGTH = 1 << 15  # it is translated in Python, which holds the GIL
-
-
-class Constraint(NamedTuple):
-    rule: str
-    field: str  # the request's key that it came from
 
 
 class StructuredParameters(Parameters):

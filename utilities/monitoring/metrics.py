@@ -18,21 +18,10 @@ LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 class Metrics:
     """Prometheus metrics in a registry of their own, so that one process can hold several services."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self) -> None:
         self.registry = CollectorRegistry()
         counter = partial(Counter, namespace=NAMESPACE, registry=self.registry)
         histogram = partial(Histogram, namespace=NAMESPACE, registry=self.registry, buckets=LATENCY_BUCKETS)
-
-        def gauge(name: str, description: str, read: Callable[[], int]) -> None:
-            Gauge(name, description, namespace=NAMESPACE, registry=self.registry).set_function(read)
-
-        pool = scheduler.pool
-        gauge("queued_sequences", "Sequences waiting for a place in the batch.", lambda: len(scheduler.waiting))
-        gauge("running_sequences", "Sequences in the batch.", lambda: len(scheduler.running))
-        gauge("kv_pages", "The size of the KV cache.", lambda: pool.size)
-        gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size - pool.free)
-        gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept)
-        self.registry.register(_DraftTokens(scheduler))
         self.requests = counter("requests", "Requests that ended, however they did.")
         self.errors = counter("errors", "Requests that failed, or whose client left.", ["status"])
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the sequences that began to answer.")
@@ -40,6 +29,21 @@ class Metrics:
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.time_to_first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
         self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two tokens of a sequence.")
+
+    def add_gauge(self, name: str, description: str, read: Callable[[], int]) -> None:
+        Gauge(name, description, namespace=NAMESPACE, registry=self.registry).set_function(read)
+
+    def watch_queue(self, waiting: Callable[[], int], running: Callable[[], int]) -> None:
+        self.add_gauge("queued_sequences", "Sequences waiting for a place in the batch.", waiting)
+        self.add_gauge("running_sequences", "Sequences in the batch.", running)
+
+    def watch_scheduler(self, scheduler: Scheduler) -> None:
+        pool = scheduler.pool
+        self.watch_queue(lambda: len(scheduler.waiting), lambda: len(scheduler.running))
+        self.add_gauge("kv_pages", "The size of the KV cache.", lambda: pool.size)
+        self.add_gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size - pool.free)
+        self.add_gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept)
+        self.registry.register(_DraftTokens(scheduler))
 
 
 class _DraftTokens(Collector):

@@ -54,6 +54,11 @@ class RequestRecord:
         self._generated_tokens += 1
         metrics.generated_tokens.inc()
 
+    def count_prompt(self, tokens: int) -> None:
+        """Count the tokens of a request that generates none."""
+        self._prompt_tokens += tokens
+        self._metrics.prompt_tokens.inc(tokens)
+
     def finish_as_cancelled(self) -> None:
         self.finish(CLIENT_CLOSED_REQUEST)
 

@@ -1,1 +1,1 @@
-"""Text in and out of the model: the tokenizer, chat templates, grammars, detokenizing and tool calls."""
+"""Text in and out of the model: the tokenizer, chat prompts, grammars, detokenizing, reasoning and tool calls."""

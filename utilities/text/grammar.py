@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from utilities.errors import RequestError
+from utilities.text.markers import TAG
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -38,18 +40,43 @@ def _with_implied_types(schema: Any) -> Any:
 
     Strictly, `properties` with no `type` also allows any value that is not an object, but nobody means that.
     """
+
+    def add_type(part: Mapping[str, Any]) -> dict[str, Any]:
+        describes_an_object = "properties" in part and "$ref" not in part
+        return {"type": "object", **part} if describes_an_object else dict(part)
+
+    return _rewrite_schema(schema, add_type)
+
+
+def without_null_keywords(schema: Any) -> Any:
+    """Return a copy of a schema without the likes of `"required": null`, which clients write for an unset field."""
+
+    def drop_nulls(part: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in part.items() if value is not None or key in ("const", "default")}
+
+    return _rewrite_schema(schema, drop_nulls)
+
+
+def _rewrite_schema(schema: Any, rewrite: Callable[[Mapping[str, Any]], dict[str, Any]]) -> Any:
+    """Apply a function to a schema and to each schema inside it."""
     if isinstance(schema, list):
-        return [_with_implied_types(subschema) for subschema in schema]
+        return [_rewrite_schema(subschema, rewrite) for subschema in schema]
     if not isinstance(schema, Mapping):
         return schema
-    describes_an_object = "properties" in schema and "$ref" not in schema
-    typed = {"type": "object", **schema} if describes_an_object else dict(schema)
-    for key, value in schema.items():
+    rewritten = rewrite(schema)
+    for key, value in rewritten.items():
         if key in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
-            typed[key] = {name: _with_implied_types(subschema) for name, subschema in value.items()}
+            rewritten[key] = {name: _rewrite_schema(subschema, rewrite) for name, subschema in value.items()}
         elif key in ("items", "anyOf", "oneOf"):
-            typed[key] = _with_implied_types(value)
-    return typed
+            rewritten[key] = _rewrite_schema(value, rewrite)
+    return rewritten
+
+
+class Constraint(NamedTuple):
+    """What a client demands of a whole answer."""
+
+    rule: str  # the right side of a Lark rule
+    field: str  # the request's key that it came from
 
 
 @dataclass(frozen=True)
@@ -86,21 +113,32 @@ class GrammarCompiler:
                     raise RequestError(f"This model's tokenizer cannot follow a grammar: {error}") from None
             return self._index
 
-    def literal(self, text: str) -> str:
-        """Return a Lark term for a text. An added token such as <tool_call> can be matched only by its id."""
-        token_id = self._tokenizer.token_to_id(text)
-        if token_id is not None and self.index.is_special_token(token_id):
-            return f"<[{token_id}]>"
-        return json.dumps(text)
+    @cached_property
+    def text_tokens(self) -> frozenset[int]:
+        """The added tokens, such as <think>, that are text to the model but special to llguidance."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        candidates = {token_id for token_id, token in added.items() if not token.special} - self._end_ids
+        return frozenset(filter(self.index.is_special_token, candidates))
 
-    def ordinary_added_tokens(self, excluding: str) -> list[int]:
-        """Return the added tokens, such as <think>, that are text to the model but special to llguidance."""
-        token_ids = []
-        for token_id, token in self._tokenizer.get_added_tokens_decoder().items():
-            is_text = not token.special and token_id not in self._end_ids
-            if is_text and token.content != excluding and self.index.is_special_token(token_id):
-                token_ids.append(token_id)
-        return token_ids
+    def literal(self, text: str) -> str:
+        """Return the Lark terms for a text. An added token such as <tool_call> can be matched only by its id."""
+        return " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part) for part in self._split(text))
+
+    def tokens_in(self, texts: Iterable[str]) -> set[int]:
+        """Return the tokens in these texts that can be matched only by their ids."""
+        return {part for text in texts for part in self._split(text) if isinstance(part, int)}
+
+    def _split(self, text: str) -> list[int | str]:
+        parts: list[int | str] = []
+        for part in filter(None, TAG.split(text)):
+            token_id = self._tokenizer.token_to_id(part)
+            if token_id is not None and self.index.is_special_token(token_id):
+                parts.append(token_id)
+            elif parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            else:
+                parts.append(part)
+        return parts
 
     def compile(self, source: str, field: str, markers: tuple[str, ...] = ()) -> Grammar:
         """Compile a Lark grammar, or refuse it with an error that names the request's `field`."""

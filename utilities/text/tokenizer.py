@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from utilities.checkpoint.files import read_json
 from utilities.checkpoint.reader import Checkpoint
+from utilities.text.control_tokens import ESCAPE, EscapedTextTokenizer
 from utilities.text.grammar import GrammarCompiler
 
 
@@ -47,11 +49,18 @@ class Vocabulary:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tuple[int, ...]:
         """Return a text's token ids. A prompt that brings its own BOS token does not get a second one."""
+        backend = self._escaped_text_tokenizer.backend if ESCAPE in text else self.backend
         # Unlike the backend's `encode`, this releases the GIL.
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids = encoding.ids
+        if backend is not self.backend:
+            ids = [self._escaped_text_tokenizer.original_ids.get(token_id, token_id) for token_id in ids]
         added_a_second_bos = ids[:2] == [self.bos_id, self.bos_id] and encoding.special_tokens_mask[0]
         return tuple(ids[1:] if added_a_second_bos else ids)
+
+    @cached_property
+    def _escaped_text_tokenizer(self) -> EscapedTextTokenizer:
+        return EscapedTextTokenizer(self.backend)
 
     def token_text(self, token_id: int) -> str:
         """Return one token's own text.

@@ -1,57 +1,43 @@
-"""Tool calls: how a model is told of its tools, how its calls are enforced, and how they are read back."""
+"""Tool calls: the functions that a request offers, and how a reply's calls of them are read."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from utilities.stopping_criteria import start_of_partial_match
-from utilities.text.grammar import ANY_OBJECT, Grammar, GrammarCompiler, json_rule
-from utilities.types import FinishReason
+from utilities.text.grammar import ANY_OBJECT, without_null_keywords
+from utilities.text.markers import find_marker, may_become, unfinished_marker_as_text
+from utilities.text.tool_formats import MAX_NAME_LENGTH, NAME_PATTERN, ToolFormat
+from utilities.text.xml_arguments import XmlArgumentsReader
 
-MAX_NAME_LENGTH = 128
-MAX_HEADER_LENGTH = 2 * MAX_NAME_LENGTH  # more than a name and the JSON around it
-INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-To call one, write:
-<tool_call>
-{{"name": <its name>, "arguments": <a JSON object>}}
-</tool_call>"""
+MAX_HEADER_LENGTH = 2 * MAX_NAME_LENGTH  # more than a name and the text around it
+JSON_STRUCTURE = re.compile(r'[{}"\\]')
 
 
 class Function(BaseModel):
     """A function that the client offers to the model."""
 
-    name: str = Field(pattern=rf"^[\w.:-]{{1,{MAX_NAME_LENGTH}}}$")
+    name: str = Field(pattern=f"^{NAME_PATTERN}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
     @property
-    def arguments_rule(self) -> str:
-        """The Lark rule for the arguments. Unless the schema says otherwise, only those that it lists are allowed."""
-        schema = {**ANY_OBJECT, **(self.parameters or {"properties": {}})}
+    def arguments_schema(self) -> dict[str, Any]:
+        """The schema of the arguments. Unless it says otherwise, only those that it lists are allowed."""
+        schema = without_null_keywords(self.parameters or {"properties": {}})
         closed = {"additionalProperties": False} if "properties" in schema else {}
-        return json_rule(closed | schema, lenient=not self.strict)
-
-
-class Tool(BaseModel):
-    type: Literal["function"] = "function"
-    function: Function
+        return {**closed, **schema, **ANY_OBJECT}
 
     def for_template(self) -> dict[str, Any]:
         """Return the tool with every key filled in. Hermes' templates need those that OpenAI lets a client omit."""
-        function = self.function.model_dump(exclude_none=True)
-        function.setdefault("description", "")
-        function.setdefault("parameters", {**ANY_OBJECT, "properties": {}})
-        return {"type": self.type, "function": function}
+        function = {"name": self.name, "description": "", **self.model_dump(exclude_none=True)}
+        function["parameters"] = without_null_keywords(function.get("parameters", {**ANY_OBJECT, "properties": {}}))
+        return {"type": "function", "function": function}
 
 
 class ToolCall(NamedTuple):
@@ -79,221 +65,134 @@ def join_tool_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCall]:
 
 
 @dataclass(frozen=True)
-class ToolFormat:
-    """How a model writes a call: as one line of JSON, which stands between two markers or is the whole reply."""
-
-    arguments_key: str
-    opening: str = ""
-    closing: str = ""
-
-    def header_parts(self, name: str) -> list[str]:
-        """Return the text of a call up to its arguments, split where a JSON lexer would split it."""
-        return ["{", '"name"', ": ", f'"{name}"', ", ", f'"{self.arguments_key}"', ": "]
-
-    def header_rule(self, name: str) -> str:
-        """Return the header as Lark terms.
-
-        They are split as JSON is, because llguidance's lexer takes the longest match, and a reply that follows a JSON
-        schema may begin the same way as a call.
-        """
-        return " ".join(json.dumps(part) for part in self.header_parts(name))
-
-    def header_pattern(self) -> re.Pattern[str]:
-        """Return a regular expression that matches any call's header, and captures the function's name."""
-        header = re.escape("".join(self.header_parts("NAME")))
-        return re.compile(header.replace("NAME", f'([^"]{{1,{MAX_NAME_LENGTH}}})'))
-
-
-TAGGED = ToolFormat("arguments", "<tool_call>", "</tool_call>")  # Qwen's and Hermes', and what INSTRUCTIONS teach
-BARE = ToolFormat("parameters")  # Llama 3.1's and later
-
-
-def detect_tool_format(template: str) -> ToolFormat | None:
-    """Return the format in which a chat template writes calls, or None if it has none that we can read."""
-    if "tools" not in template:
-        return None
-    if TAGGED.opening in template and re.search(r'arguments\\?"', template):
-        return TAGGED
-    if '"parameters": ' in template and "ipython" in template:
-        return BARE
-    return None
-
-
-def inline_tools(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
-    """Rewrite the tools, past calls and their results as ordinary text, for a template that knows no tools."""
-    inlined: list[dict[str, Any]] = []
-    follows_tool_result = False
-    for message in messages:
-        role, content = message["role"], message["content"]
-        for call in message.get("tool_calls", ()):
-            content += f"\n{TAGGED.opening}\n{json.dumps(call['function'], ensure_ascii=False)}\n{TAGGED.closing}"
-        if role == "tool":
-            role = "user"
-            content = f"<tool_response>\n{content}\n</tool_response>"
-        if role == "user" and follows_tool_result:  # some templates refuse two user turns in a row
-            inlined[-1]["content"] += f"\n{content}"
-        else:
-            if not message["content"]:
-                content = content.lstrip()
-            other_keys = {key: value for key, value in message.items() if key != "tool_calls"}
-            inlined.append({**other_keys, "role": role, "content": content})
-        follows_tool_result = message["role"] == "tool"
-    if tools:  # they go into the first message, whatever its role, because some templates refuse a system message
-        tool_list = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        inlined[0]["content"] = f"{INSTRUCTIONS.format(tools=tool_list)}\n\n{inlined[0]['content']}"
-    return inlined
-
-
-@dataclass(frozen=True)
 class ToolParser:
-    """The calls that one request allows. It compiles their grammar, and a `ToolCallReader` reads each sequence."""
+    """The calls that one request allows. reply_grammar.py enforces them, and a `ToolCallReader` reads each sequence."""
 
     tool_format: ToolFormat
-    functions: Sequence[Function]
+    functions: Mapping[str, Function]  # by name
     required: bool  # whether the reply must be a call
     parallel: bool  # whether it may hold several
-    reply_rule: str | None  # the Lark rule for a reply with no call, or None for free text
+    has_constraint: bool  # whether a reply with no call follows a grammar of the client's
 
     @property
     def allows_free_text(self) -> bool:
-        return not self.required and self.reply_rule is None
-
-    @property
-    def call_may_follow_text(self) -> bool:
-        return bool(self.tool_format.opening) and self.reply_rule is None
-
-    def compile_grammar(self, compiler: GrammarCompiler) -> Grammar:
-        """Return the grammar that lets the model write only well-formed calls, or a reply where one is allowed."""
-        source = "\n".join(f"{name}: {rule}" for name, rule in self._lark_rules(compiler).items())
-        field = "tools or response_format" if self.reply_rule else "tools"
-        return compiler.compile(source, field, markers=(self.tool_format.opening, self.tool_format.closing))
-
-    def _lark_rules(self, compiler: GrammarCompiler) -> dict[str, str]:
-        alternatives = [
-            f'{self.tool_format.header_rule(function.name)} arguments_{number} "}}"'
-            for number, function in enumerate(self.functions)
-        ]
-        rules = {"call": " | ".join(alternatives)}
-        for number, function in enumerate(self.functions):
-            rules[f"arguments_{number}"] = function.arguments_rule
-
-        if self.tool_format.opening:
-            rules |= self._tagged_rules(compiler)
-            calls = f"{compiler.literal(self.tool_format.opening)} opened"
-        else:
-            rules["reply"] = r"/[^{](.|\n)*/"
-            calls = "call"
-        if self.reply_rule:
-            rules["reply"] = self.reply_rule
-
-        if self.required:
-            rules["start"] = calls
-        elif self.call_may_follow_text:
-            rules["start"] = "reply"  # which may go on into calls
-        else:
-            rules["start"] = f"{calls} | reply"
-        return rules
-
-    def _tagged_rules(self, compiler: GrammarCompiler) -> dict[str, str]:
-        """Return the rules `opened`, for all that follows the first marker, and `reply`, for text that may open."""
-        opening = compiler.literal(self.tool_format.opening)
-        closing = compiler.literal(self.tool_format.closing)
-        # The model may spell the opening marker out, or write it as one token if the tokenizer has one for it.
-        opening_is_a_token = opening.startswith("<[")
-        text_then_opening = f"(spelled | TEXT {opening})" if opening_is_a_token else "spelled"
-        reply = f"(TEXT | {text_then_opening} opened)"
-        if added_tokens := compiler.ordinary_added_tokens(excluding=self.tool_format.opening):
-            any_added_token = " | ".join(f"<[{token_id}]>" for token_id in added_tokens)
-            reply = f"(TEXT ({any_added_token}))* {reply}"
-        return {
-            "body": rf'"\n" call "\n" {closing}',
-            "opened": rf'body ("\n" {opening} body)*' if self.parallel else "body",
-            "TEXT": r"/(.|\n)*/",
-            "spelled[lazy]": f"TEXT {json.dumps(self.tool_format.opening)}",
-            "reply": reply,
-        }
+        return not (self.required or self.has_constraint)
 
 
 class ToolCallReader:
-    """Splits one sequence's text into content and tool calls as it arrives.
+    """Splits one sequence's answer into content and tool calls as it arrives.
 
     It returns only what is certain, so nothing is ever taken back, and the result does not depend on where the text is
-    cut. Content comes first. From the opening marker on, the text is read line by line, one call to a line.
+    cut. Content comes first. The grammar has checked all that follows the opening marker, so there the reader only
+    looks for each header, and for the end of the arguments after it.
     """
 
     def __init__(self, tool_parser: ToolParser) -> None:
-        tool_format = tool_parser.tool_format
-        self._has_markers = bool(tool_format.opening)
-        self._opening = tool_format.opening or "{"
-        self._call_may_follow_text = tool_parser.call_may_follow_text
-        self._header = tool_format.header_pattern()
+        self._parser = tool_parser
+        self._format = tool_parser.tool_format
         self._held = ""  # text that cannot be returned until more has come
-        self._has_content = False
+        self._is_at_start = True
         self._is_opened = False
-        self._is_in_arguments = False
+        self._arguments: JsonArgumentsReader | XmlArgumentsReader | None = None
         self._call_count = 0
-        self._text_before_first_call: list[str] = []  # from the opening on
 
-    def feed(self, text: str, finish_reason: FinishReason | None) -> tuple[str, list[ToolCallDelta]]:
+    def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCallDelta]]:
         """Take the next piece of text, and return the content and the parts of calls that it makes certain."""
-        content = ""
-        if not self._is_opened:
-            content, text = self._read_content(text, is_last=finish_reason is not None)
-            if not self._is_opened:
-                return content, []
+        self._held += text
+        if self._is_at_start:
+            self._read_start(is_last)
+        if self._is_at_start:
+            return "", []
+        content = "" if self._is_opened else self._read_content(is_last)
+        return content, self._read_calls(is_last) if self._is_opened else []
 
-        deltas = self._read_calls(text, is_cut_short=finish_reason not in (None, "eos_token"))
-        if not (self._has_markers or self._call_count):
-            # With no markers, JSON that never turns out to be a call is the reply itself.
-            self._text_before_first_call.append(text)
-            if finish_reason:
-                content = "".join(self._text_before_first_call)
-        return content, deltas
-
-    def _read_content(self, text: str, is_last: bool) -> tuple[str, str]:
-        """Return the new content, and the text from the opening marker on if that has come."""
-        text = self._held + text
-        start = text.find(self._opening)
-        opens_the_reply = start == 0 and not self._has_content
-        if opens_the_reply or (start >= 0 and self._call_may_follow_text):
+    def _read_start(self, is_last: bool) -> None:
+        """Find out whether the reply begins with a call, once it is long enough to tell."""
+        text = self._held.lstrip()
+        openings = [opening.lstrip() for opening in self._format.openings]
+        if opening := next(filter(text.startswith, openings), None):
+            self._held = text.removeprefix(opening)
             self._is_opened = True
-            self._held = ""
-            return text[:start].rstrip(), text[start:]
+        elif self._format.opening_is_optional and text.startswith(self._format.headers[0][0]):
+            # JSON that follows the client's schema begins the same way.
+            header = self._format.header_pattern.match(text)
+            is_call = header is not None and header[1] in self._parser.functions
+            self._is_opened = is_call or not self._parser.has_constraint
+            if not (header or self._is_opened or is_last or len(text) > MAX_HEADER_LENGTH):
+                return
+        elif may_become(text, openings):
+            if not is_last:
+                return
+            self._held = unfinished_marker_as_text(self._held)
+        self._is_at_start = False
+
+    def _read_content(self, is_last: bool) -> str:
+        openings = self._format.openings if self._parser.allows_free_text else ()
+        before, opening, after = find_marker(self._held, openings)
+        if opening:
+            self._held = after
+            self._is_opened = True
+            return before.rstrip()
         if is_last:
-            return text, ""
-        # Hold back what may be the start of the marker, and the white space that would be dropped before it.
-        content = text[: start_of_partial_match(text, self._opening)].rstrip()
-        self._held = text[len(content) :]
-        if content:
-            self._has_content = True
-        return content, ""
+            return before + unfinished_marker_as_text(after)
+        content = before.rstrip()  # the white space before a marker is dropped
+        self._held = before[len(content) :] + after
+        return content
 
-    def _read_calls(self, text: str, is_cut_short: bool) -> list[ToolCallDelta]:
-        *ended_lines, open_line = text.split("\n")
-        deltas = []
-        for line in ended_lines:
-            deltas.append(self._read_line(line, is_cut_short=False))
-            self._held = ""
-            self._is_in_arguments = False
-        deltas.append(self._read_line(open_line, is_cut_short))
-        return [delta for delta in deltas if delta is not None]
+    def _read_calls(self, is_last: bool) -> list[ToolCallDelta]:
+        deltas: list[ToolCallDelta] = []
+        while True:
+            name = None if self._arguments else self._read_header()
+            if self._arguments is None:
+                return deltas
+            # The newest character waits for the next token, which keeps a stream's pieces as clients have known them.
+            ready = self._held if is_last else self._held[:-1]
+            arguments, rest = self._arguments.feed(ready)
+            self._held = (rest or "") + self._held[len(ready) :]
+            if name or arguments:
+                deltas.append(ToolCallDelta(self._call_count - 1, name, arguments))
+            if rest is None:
+                return deltas
+            self._arguments = None
 
-    def _read_line(self, text: str, is_cut_short: bool) -> ToolCallDelta | None:
-        """Take more of the current line, and return what it adds to that line's call, if anything."""
-        text = self._held + text
-        name = None
-        if not self._is_in_arguments:
-            header = self._header.match(text)
-            if header is None:
-                self._held = text[:MAX_HEADER_LENGTH]  # a longer line can never match, so the rest is not needed
-                return None
-            name = header[1]
-            text = text[header.end() :]
-            self._is_in_arguments = True
-            self._call_count += 1
-        # The line's last character is the brace that closes the call, unless the call was cut short.
-        arguments = text if is_cut_short else text[:-1]
-        self._held = text[len(arguments) :]
-        if name is None and not arguments:
+    def _read_header(self) -> str | None:
+        """Begin the next call if its header has come, and return its function's name."""
+        header = self._format.header_pattern.search(self._held)
+        if header is None:
+            self._held = self._held[-MAX_HEADER_LENGTH:]
             return None
-        return ToolCallDelta(self._call_count - 1, name, arguments)
+        name: str = header[header.lastindex or 0]
+        self._held = self._held[header.end() :]
+        self._call_count += 1
+        if self._format.syntax == "xml":
+            function = self._parser.functions[name]
+            self._arguments = XmlArgumentsReader(function.arguments_schema, bool(function.strict))
+        else:
+            self._arguments = JsonArgumentsReader()
+        return name
+
+
+class JsonArgumentsReader:
+    """Passes one call's arguments on as they are, up to the brace that closes them."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._is_in_string = False
+        self._escaped_index = -1  # of the character after a backslash, in the current piece of text
+
+    def feed(self, text: str) -> tuple[str, str | None]:
+        """Return the new JSON, and the text after the arguments once they have ended."""
+        for match in JSON_STRUCTURE.finditer(text):
+            character = match[0]
+            if match.start() == self._escaped_index:
+                continue
+            if character == "\\":
+                self._escaped_index = match.end()
+            elif character == '"':
+                self._is_in_string = not self._is_in_string
+            elif not self._is_in_string:
+                self._depth += 1 if character == "{" else -1
+                if self._depth == 0:
+                    return text[: match.end()], text[match.end() :]
+        self._escaped_index -= len(text)
+        return text, None

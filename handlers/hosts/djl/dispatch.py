@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from handlers.base import BaseService
 from handlers.families import service_for
 from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.djl.lora_replay import AdapterJournal
@@ -47,14 +48,14 @@ class Dispatcher:
                 "DJL can run only one of option.async_mode=true, option.rolling_batch (any value but disable) "
                 "and a batch_size above 1"
             )
-        if api_key() and not isinstance(service, TextGenerationService):
-            raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService checks it")
+        if api_key() and not isinstance(service, BaseService):
+            raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService or EmbeddingService checks it")
         if not service.initialized:
             initialize_service(service, properties)
 
         self.service = service
         # The model of ours that the service is, or that a script has loaded.
-        self.model = service if isinstance(service, TextGenerationService) else last_loaded_model()
+        self.model = service if isinstance(service, BaseService) else last_loaded_model()
         self.async_mode = async_mode
         self.adapter_journal: AdapterJournal | None = None
         if self.model and is_worker(sys.argv):
@@ -69,12 +70,13 @@ class Dispatcher:
             raise LoadError("The model is not loaded yet")
         return cls._current
 
-    def _set_up_worker(self, service: TextGenerationService) -> None:
+    def _set_up_worker(self, service: BaseService) -> None:
         """Do what is right only in a process that DJL owns, and not in a program that calls `handle` itself."""
         service.failure.add_done_callback(lambda _: exit_for_restart())
         start_reporting(service.metrics.registry, service.settings.metrics_interval)
-        self.adapter_journal = AdapterJournal()
-        self.adapter_journal.replay(service.adapters)
+        if isinstance(service, TextGenerationService):
+            self.adapter_journal = AdapterJournal()
+            self.adapter_journal.replay(service.adapters)
 
     def call(self, inputs: Input) -> Output:
         """Serve one call in rolling-batch or plain mode."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handlers.hosts.djl.dispatch import Dispatcher
+from handlers.service import TextGenerationService
 from utilities.djl_messages import add_frame, new_output, plain_output
 from utilities.errors import LoadError, RequestError
 from utilities.lora.registry import Adapters
@@ -71,7 +72,7 @@ async def _as_coroutine(output: Output) -> Output:
 
 def _adapters() -> Adapters:
     dispatcher = Dispatcher.current()
-    if dispatcher.model is None:
+    if not isinstance(dispatcher.model, TextGenerationService):
         name = type(dispatcher.service).__name__
         raise LoadError(f"{name} is not a TextGenerationService and calls no load_model, so it has no adapters")
     return dispatcher.model.adapters

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from handlers.service import TextGenerationService
+from handlers.base import BaseService
 from utilities import djl_messages
 from utilities.errors import as_request_error
 from utilities.output_formatting import error_chunk
@@ -32,7 +32,7 @@ class Service(Protocol):
     def inference(self, inputs: Input) -> Output: ...
 
 
-def make_submitter(service: Service, model: TextGenerationService | None) -> SubmitInput:
+def make_submitter(service: Service, model: BaseService | None) -> SubmitInput:
     """Return the function that submits a request to this service. `model` is the one of ours that it is or uses.
 
     Requests go straight to the engine, unless the service has an `inference` of its own. That blocks, so it runs on a
@@ -40,7 +40,7 @@ def make_submitter(service: Service, model: TextGenerationService | None) -> Sub
     """
     if model is None:
         return partial(_submit_to_thread, service, ThreadPoolExecutor(1), nullcontext)
-    inherits_inference = getattr(service.inference, "__func__", None) is TextGenerationService.inference
+    inherits_inference = getattr(service.inference, "__func__", None) is BaseService.inference
     if service is model and inherits_inference:
         return partial(djl_messages.submit_input, submit=model.submit)
     # A thread for each request that the engine can admit, and one more to refuse the others.

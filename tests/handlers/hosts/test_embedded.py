@@ -1,5 +1,6 @@
 import httpx
 import huggingface_hub.errors
+import openai
 import pytest
 
 from tests.support import clients, driving, hosts
@@ -63,3 +64,31 @@ def test_the_routes_that_djl_lacks(tiny_mpt, mpt_service):
             client.text_generation("Monday", top_p=7)
         assert server.client.post("/generate", content="{").json()["error_type"] == "validation"
         assert "not valid JSON" in server.client.post("/v1/completions", content="{").json()["error"]["message"]
+
+
+def test_one_model_by_its_id(tiny_mpt):
+    with hosts.embedded_in_thread(driving.load(tiny_mpt, served_model_name="org/tiny")) as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="-")
+        assert client.models.retrieve("org/tiny").max_model_len == 2048
+        with pytest.raises(openai.NotFoundError, match="The models are org/tiny"):
+            client.models.retrieve("other")
+
+
+def test_tokenize_in_vllms_form_and_in_tgis(smollm_service):
+    tokenizer, messages = smollm_service.tokenizer, [{"role": "user", "content": "Hi"}]
+    with hosts.embedded_in_thread(smollm_service) as url:
+
+        def tokenize(**body):
+            return httpx.post(f"{url}/tokenize", json=body, trust_env=False).json()
+
+        expected = {
+            "count": 2,
+            "max_model_len": 8192,
+            "tokens": tokenizer.encode("Hi there"),
+            "token_strs": ["Hi", "Ġthere"],
+        }
+        assert tokenize(prompt="Hi there", return_token_strs=True) == expected
+        assert tokenize(inputs="Hi there")[1] == {"id": expected["tokens"][1], "text": " there", "start": 2, "stop": 8}
+        chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+        assert tokenize(messages=messages)["tokens"] == chat["input_ids"]
+        assert "the limit is 524288" in tokenize(prompt="a" * 600_000)["error"]["message"]

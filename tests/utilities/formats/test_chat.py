@@ -5,10 +5,9 @@ from transformers import AutoTokenizer
 
 from tests.support.checkpoints import write_llama, write_model
 from tests.support.driving import ask, chunks_for, load
+from tests.support.scripted import events_in
 from utilities.formats.chat import CHAT
-from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.request_building import build_requests
-from utilities.types import Token
 
 DIALOG = [
     {"role": "system", "content": "Be brief."},
@@ -87,14 +86,27 @@ def test_the_reply_never_holds_the_prompt(tiny_mpt, echo):
     assert chunk.headers["X-Ignored-Parameters"] == next(iter(echo))
 
 
-def test_reasoning_deltas_are_rendered_apart_from_the_content(mpt_service):
-    renderer = CHAT.renderer(parse_chat(mpt_service, stream=True), mpt_service.model_info, "id")
-    token = Token(5, "", special=False)
-    output = SequenceOutput(0, "prompt", prompt_length=1)
-    streamed = []
-    for delta in (Delta(token, reasoning="It is"), Delta(token, reasoning=" dry."), Delta(token, text="No.")):
-        output.deltas.append(delta)
-        streamed += [record["choices"][0]["delta"] for record in renderer.render_delta(output, delta)]
-    assert streamed[1:] == [{"reasoning_content": "It is"}, {"reasoning_content": " dry."}, {"content": "No."}]
-    (choice,) = renderer.render_reply([[output]])["choices"]
-    assert choice["message"] == {"role": "assistant", "content": "No.", "reasoning_content": "It is dry."}
+def test_a_reply_has_the_keys_that_openais_specification_requires(mpt_service):
+    (choice,) = ask(mpt_service, {"messages": DIALOG, "max_tokens": 1, "logprobs": True})["choices"]
+    assert (choice["message"]["refusal"], choice["logprobs"]["refusal"]) == (None, None)
+
+
+def test_text_offsets_point_at_each_tokens_text(tmp_path, smollm_service):
+    prompt = "A 🦊 ate 鱼 today"
+    body = {
+        "prompt": prompt,
+        "echo": True,
+        "logprobs": 0,
+        "guided_regex": " 🦊 a é b",
+        "temperature": 0,
+        "max_tokens": 30,
+    }
+    for service in (smollm_service, load(write_llama(tmp_path))):
+        (choice,) = ask(service, body)["choices"]
+        tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+        assert choice["text"] == f"{prompt} 🦊 a é b"
+        words = [(token, offset) for token, offset in zip(tokens, offsets, strict=True) if token.strip().isalpha()]
+        assert len(words) >= 4
+        assert all(choice["text"].startswith(token, offset) for token, offset in words)
+        streamed = [event["choices"][0] for event in events_in(chunks_for(service, body | {"stream": True}))]
+        assert [offset for part in streamed for offset in part["logprobs"]["text_offset"]] == offsets

@@ -2,171 +2,256 @@
 
 import json
 
+import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from openai.lib.streaming.chat import ChatCompletionStreamState
-from openai.types.chat import ChatCompletionChunk
-from tokenizers import AddedToken, Tokenizer
 
-from tests.support.checkpoints import write_mpt
-from tests.support.driving import ask, chunks_for, load
+from tests.support.chat_formats import (
+    CALLS,
+    HERMES,
+    LLAMA,
+    QWEN3_CODER,
+    TOOL_SAMPLES,
+    TOOLS,
+    WEATHER,
+    template,
+    token_options,
+)
+from tests.support.driving import chunks_for
+from tests.support.scripted import chat_reply, load_chat_model
 from utilities.formats.chat import CHAT
-from utilities.text.tool_calls import BARE, TAGGED, ToolCallReader, ToolParser, join_tool_calls
+from utilities.text.tool_calls import Function, ToolCallReader, ToolParser, join_tool_calls
+from utilities.text.tool_formats import find_tool_format
 
-WEATHER = {
-    "name": "weather",
-    "description": "",
-    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
-}
-TOOLS = [{"type": "function", "function": function} for function in (WEATHER, {"name": "time"})]
-ASK = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "temperature": 0, "max_tokens": 250}
-CALLS = [("weather", '{"city": "} \\"</tool_call>\\n é"}'), ("time", "{}")]
-TWO_CALLS = "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>' for name, text in CALLS)
-BARE_CALL = f'{{"name": "weather", "parameters": {CALLS[0][1]}}}'
-QWEN_LIKE = """{{ tools | tojson }}{% for message in messages %}{{ message.role }}:{{ message.content }}
-{% for call in message.tool_calls %}<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}{% endfor %}{% endfor %}"""  # noqa: E501
-LLAMA_LIKE = """{{ tools | tojson }}{"name": function name, "parameters": its arguments} ipython"""
+HI = [{"role": "user", "content": "Hi"}]
+CASES = [(name, kind) for name in TOOL_SAMPLES for kind in ("special", "spelled")] + [("hermes", "added")]
 
 
-def build(folder, template=None, special=None):
-    """With `special` given, the markers and <think> are single tokens, as in Qwen's tokenizers."""
-    write_mpt(folder)
-    if template:
-        (folder / "chat_template.jinja").write_text(template)
-    if special is not None:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.add_tokens(
-            [AddedToken(text, special=special, normalized=False) for text in ("<tool_call>", "</tool_call>")]
-        )
-        tokenizer.add_tokens(["<think>"])
-        tokenizer.save(str(folder / "tokenizer.json"))
-    return load(folder)
+def load_sample(folder, sample, kind="special", **options):
+    return load_chat_model(folder, sample.template, **token_options(sample.tokens, kind), **options)
 
 
-def steer(service, text):
-    """At each step the model wants the next token of `text`, and then EOS."""
-    inside_a_string = text.replace('\\"</', '\\"<\0/')  # where a marker is not one token
-    wanted = [token for part in inside_a_string.split("\0") for token in service.vocabulary.encode(part)]
-    forward, step = vars(service.engine.runner).setdefault("unsteered", service.engine.runner.forward), iter(wanted)
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def model(request, tmp_path_factory):
+    name, kind = request.param
+    return load_sample(tmp_path_factory.mktemp("tools"), TOOL_SAMPLES[name], kind), TOOL_SAMPLES[name]
 
-    def steered(batch):
-        logits = forward(batch)
-        for row in logits:
-            row[next(step, 0)] += 1000
-        return logits
 
-    service.engine.runner.forward = steered
+@pytest.fixture(scope="module")
+def hermes(tmp_path_factory):
+    return load_sample(tmp_path_factory.mktemp("hermes"), HERMES)
+
+
+@pytest.fixture(scope="module")
+def coder(tmp_path_factory):
+    return load_sample(tmp_path_factory.mktemp("coder"), QWEN3_CODER)
 
 
 def reply_to(service, text, **body):
-    """The content, the calls and the reason, which OpenAI's client must also get from the stream."""
-    steer(service, text)
-    (choice,) = ask(service, ASK | body)["choices"]
+    return chat_reply(service, text, **{"tools": TOOLS, **body})[1:]
+
+
+def prompt_for(service, messages, **body):
+    return CHAT.parse({"messages": messages, "tools": TOOLS, **body}, service.model_info, "openai").prompts[0].text
+
+
+def tool(parameters, **fields):
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters, **fields}}]
+
+
+def history(*cities):
+    """Return a turn with a call for each city, and their results in the opposite order."""
     calls = [
-        (call["function"]["name"], call["function"]["arguments"]) for call in choice["message"].get("tool_calls", [])
+        {"id": f"call_{city}_0123456789", "function": {"name": "weather", "arguments": json.dumps({"city": city})}}
+        for city in cities
     ]
-    steer(service, text)
-    state = ChatCompletionStreamState()
-    for chunk in chunks_for(service, ASK | body | {"stream": True})[:-1]:
-        state.handle_chunk(ChatCompletionChunk.model_validate_json(chunk.data.removeprefix("data: ")))
-    (streamed,) = state.current_completion_snapshot.choices
-    assert [(call.function.name, call.function.arguments) for call in streamed.message.tool_calls or ()] == calls
-    assert (streamed.message.content or None) == (choice["message"]["content"] or None)
-    return choice["message"]["content"], calls, choice["finish_reason"]
+    results = [{"role": "tool", "tool_call_id": f"call_{city}_0123456789", "content": city.upper()} for city in cities]
+    return [*HI, {"role": "assistant", "content": None, "tool_calls": calls}, *reversed(results)]
 
 
-@pytest.fixture(scope="module", params=["taught", "added tokens", "special tokens"])
-def tagged(request, tmp_path_factory):
-    native = {"taught": (), "added tokens": (QWEN_LIKE, False), "special tokens": (QWEN_LIKE, True)}[request.param]
-    return build(tmp_path_factory.mktemp("tools"), *native)
+def test_a_reply_is_text_or_calls(model):
+    service, sample = model
+    assert reply_to(service, sample.written) == ("", sample.calls, "tool_calls")
+    assert reply_to(service, "a < b [ {<tool \n") == ("a < b [ {<tool \n", [], "stop")
 
 
-def test_text_may_stand_alone_or_before_calls(tagged):
-    assert reply_to(tagged, "<think> a < b <tool \n") == ("<think> a < b <tool \n", [], "stop")
-    assert reply_to(tagged, TWO_CALLS) == (None, CALLS, "tool_calls")
-    assert reply_to(tagged, f"<think> Wait.\n{TWO_CALLS}") == ("<think> Wait.", CALLS, "tool_calls")
+def test_text_may_come_before_calls(model):
+    service, sample = model
+    if sample is LLAMA:  # with no tag, a call is one only as the whole reply
+        assert reply_to(service, f"Use {sample.written}") == (f"Use {sample.written}", [], "stop")
+    else:
+        assert reply_to(service, f"Wait.\n{sample.written}") == ("Wait.", sample.calls, "tool_calls")
 
 
-def test_the_choice_is_enforced_whatever_the_model_wants(tagged):
-    assert reply_to(tagged, TWO_CALLS, parallel_tool_calls=False) == (None, CALLS[:1], "tool_calls")
-    assert reply_to(tagged, "No.", tool_choice=TOOLS[1]) == (None, [("time", "{}")], "tool_calls")
-    assert reply_to(tagged, TWO_CALLS, tool_choice="none")[1] == []
-    _, calls, _ = reply_to(
-        tagged, '<tool_call>\n{"name": "nuke", "arguments": 5}', tools=TOOLS[1:], parallel_tool_calls=False
+def test_the_choice_is_enforced_whatever_the_model_wants(model):
+    service, sample = model
+    assert reply_to(service, sample.written, parallel_tool_calls=False) == ("", CALLS[:1], "tool_calls")
+    assert reply_to(service, "No.", tool_choice=TOOLS[1], reasoning_effort="none") == (
+        "",
+        [("time", "{}")],
+        "tool_calls",
     )
-    assert calls == [("time", "{}")]
+    assert reply_to(service, sample.written, tool_choice="none")[1] == []
+    only_time = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    assert reply_to(service, sample.written, tool_choice=only_time, parallel_tool_calls=False)[1] == [("time", "{}")]
+    assert reply_to(service, "No.", tool_choice=only_time) == ("No.", [], "stop")
 
 
-def test_a_response_format_is_the_alternative_to_a_call(tagged):
+def test_a_response_format_is_the_alternative_to_a_call(model):
+    service, sample = model
     asked = {"response_format": {"type": "json_object"}}
-    assert reply_to(tagged, '{"a": 1}', **asked) == ('{"a": 1}', [], "stop")
-    assert reply_to(tagged, TWO_CALLS, **asked) == (None, CALLS, "tool_calls")
-
-
-def test_a_call_that_is_cut_short_says_length(tagged):
-    length = len(tagged.vocabulary.encode(TWO_CALLS[: TWO_CALLS.index("ity")]))
-    assert reply_to(tagged, TWO_CALLS, max_tokens=length) == (None, [("weather", '{"c')], "length")
-
-
-def test_llama_3s_bare_calls(tmp_path):
-    service = build(tmp_path, LLAMA_LIKE)
-    assert reply_to(service, BARE_CALL) == (None, CALLS[:1], "tool_calls")
-    assert reply_to(service, f"Use {BARE_CALL}") == (f"Use {BARE_CALL}", [], "stop")
-    assert reply_to(service, '{"name": "Ann"}', response_format={"type": "json_object"}) == (
-        '{"name": "Ann"}',
+    assert reply_to(service, '{"name": "Ann", "parameters": {}}', **asked) == (
+        '{"name": "Ann", "parameters": {}}',
         [],
         "stop",
     )
+    assert reply_to(service, sample.written, **asked) == ("", sample.calls, "tool_calls")
 
 
-def read(tool_parser, pieces, finish_reason):
+def test_a_call_that_is_cut_short_says_length(model):
+    service, sample = model
+    length = len(service.vocabulary.encode(sample.written[: sample.written.index("é")]))
+    assert reply_to(service, sample.written, max_tokens=length) == (
+        "",
+        [("weather", CALLS[0][1].partition("é")[0])],
+        "length",
+    )
+
+
+def test_the_tools_and_each_past_call_and_result_reach_the_prompt(model):
+    service, sample = model
+    prompt = prompt_for(service, history("Rome", "Oslo"))
+    assert json.dumps(WEATHER) in prompt
+    order = sorted(["Rome", "Oslo", "ROME", "OSLO"], key=prompt.index)
+    assert order == (["Rome", "Oslo", "OSLO", "ROME"] if len(sample.calls) > 1 else ["Rome", "ROME", "Oslo", "OSLO"])
+
+
+def read(sample, pieces, is_last=True):
     """Return the content and the calls that a reader finds in these pieces of text."""
-    reader = ToolCallReader(tool_parser)
-    results = [reader.feed(piece, None) for piece in pieces[:-1]] + [reader.feed(pieces[-1], finish_reason)]
+    functions = {each["function"]["name"]: Function(**each["function"]) for each in TOOLS}
+    tool_format, _ = find_tool_format(sample.template or "", None)
+    reader = ToolCallReader(ToolParser(tool_format, functions, required=False, parallel=True, has_constraint=False))
+    results = [reader.feed(piece, False) for piece in pieces[:-1]] + [reader.feed(pieces[-1], is_last)]
     return "".join(text for text, _ in results), join_tool_calls(delta for _, deltas in results for delta in deltas)
 
 
 @given(
-    tool_format=st.sampled_from([TAGGED, BARE]),
-    reply_rule=st.sampled_from([None, "/.*/"]),
-    parts=st.lists(st.sampled_from(["a", " ", "\n", "{", "<tool", TWO_CALLS, BARE_CALL]), min_size=1, max_size=4),
+    sample=st.sampled_from(list(TOOL_SAMPLES.values())),
+    before=st.lists(st.sampled_from(["a", " ", "\n", "<", "[", "<tool", " to"]), max_size=3).map("".join),
     piece_length=st.integers(1, 20),
-    finish_reason=st.sampled_from(["eos_token", "length"]),
 )
-def test_what_is_read_does_not_depend_on_where_tokens_end(tool_format, reply_rule, parts, piece_length, finish_reason):
-    tool_parser = ToolParser(tool_format, [], required=False, parallel=True, reply_rule=reply_rule)
-    text = "".join(parts)
+def test_what_is_read_does_not_depend_on_where_tokens_end(sample, before, piece_length):
+    text = before + sample.written
     pieces = [text[start : start + piece_length] for start in range(0, len(text), piece_length)]
-    assert read(tool_parser, pieces, finish_reason) == read(tool_parser, [text], finish_reason)
+    assert read(sample, pieces) == read(sample, [text])
 
 
-@given(
-    st.sampled_from([TAGGED, BARE]),
-    st.lists(st.sampled_from(["a", " ", "\n", "<", "{", "<tool", TWO_CALLS]), max_size=4),
+@pytest.mark.parametrize("name", TOOL_SAMPLES)
+def test_a_reply_that_is_cut_anywhere_has_the_start_of_each_call(name):
+    sample = TOOL_SAMPLES[name]
+    for end in range(len(sample.written) + 1):
+        content, calls = read(sample, [sample.written[:end]])
+        assert ">" not in content
+        assert not (content and calls)
+        for part, (function, arguments) in zip(calls, sample.calls, strict=False):
+            assert (part.name, part.arguments) == (function, arguments[: len(part.arguments)])
+    assert calls == sample.calls
+
+
+def test_a_marker_inside_a_string_is_part_of_the_string(hermes):
+    written = HERMES.written.replace("é", "</\0tool_call><\0tool_call>")
+    assert reply_to(hermes, written)[1] == [
+        (name, text.replace("é", "</tool_call><tool_call>")) for name, text in CALLS
+    ]
+
+
+def test_an_added_token_may_stand_in_the_text(tmp_path):
+    service = load_chat_model(tmp_path, HERMES.template, added=(*HERMES.tokens, "<b>"))
+    assert reply_to(service, f"<b> Wait.\n{HERMES.written}") == ("<b> Wait.", CALLS, "tool_calls")
+
+
+def test_xml_arguments_take_their_types_from_the_schema(coder):
+    cases = {
+        "text": ({"type": "string"}, "12", "12"),
+        "optional": ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        "given": ({"type": ["string", "null"]}, "true", "true"),
+        "choice": ({"enum": ["a", "ab"]}, "ab", "ab"),
+        "flag": ({"type": "boolean"}, "True", True),
+        "list": ({"type": "array", "items": {"$ref": "#/$defs/small"}}, "[1, 2]", [1, 2]),
+        "free": ({}, '{"a": 1}', {"a": 1}),
+        "words": ({}, "a b", "a b"),
+    }
+    schema = {"properties": {name: case[0] for name, case in cases.items()}, "$defs": {"small": {"maximum": 5}}}
+    written = "".join(f"<parameter={name}>\n{case[1]}\n</parameter>\n" for name, case in cases.items())
+    _, ((_, arguments),), _ = reply_to(
+        coder, f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>", tools=tool(schema)
+    )
+    assert json.loads(arguments) == {name: case[2] for name, case in cases.items()}
+
+
+def test_strict_xml_arguments_are_enforced(coder):
+    properties = {
+        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+        "count": {"type": "integer", "minimum": 1, "maximum": 3},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["code", "count"]}
+    written = "<tool_call>\n<function=f>\n<parameter=code>\nxyz\n</parameter>\n</function>\n</tool_call>"
+    _, ((_, arguments),), _ = reply_to(coder, written, tools=tool(schema, strict=True), parallel_tool_calls=False)
+    jsonschema.validate(json.loads(arguments), schema)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"type": "integer", "enum": None}}, "required": None},
+        {"properties": {"a": {"type": "int"}}},
+        {"properties": {"a": {"$ref": "#/nowhere"}}},
+        {"properties": {"a": {"type": "integer", "minimum": 3, "maximum": 2}}, "required": ["a"]},
+        {"properties": {"a": {"type": "integer"}}, "required": True},
+        {"properties": ["a"], "type": "dict"},
+    ],
 )
-def test_what_is_read_only_grows(tool_format, parts):
-    tool_parser = ToolParser(tool_format, [], required=False, parallel=True, reply_rule=None)
-    text = "".join(parts)
-    content, calls = read(tool_parser, [text], "eos_token")
-    for end in range(len(text) + 1):
-        so_far, calls_so_far = read(tool_parser, [text[:end]], None)
-        assert content.startswith(so_far)
-        assert all(call.arguments.startswith(part.arguments) for call, part in zip(calls, calls_so_far, strict=False))
+def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema(hermes, coder, parameters):
+    as_json = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    as_xml = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    for service, written in ((hermes, as_json), (coder, as_xml)):
+        assert reply_to(service, written, tools=[*tool(parameters), *TOOLS])[1] == [("f", '{"a": 1}')]
 
 
-def test_history_reaches_a_template_that_knows_tools_and_one_that_does_not(tmp_path, mpt_service):
-    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
-    history = [*ASK["messages"], {"role": "assistant", "content": None, "tool_calls": [call]}]
-    history += [{"role": "tool", "tool_call_id": "1", "content": result} for result in ("Sunny", "Warm")]
-    native, taught = (
-        CHAT.parse(ASK | {"messages": history}, service.model_info, "invocations").prompts[0].text
-        for service in (build(tmp_path, QWEN_LIKE), mpt_service)
-    )
-    assert json.loads(native[: native.index("user:")])[0]["function"] == WEATHER
-    assert '"arguments": {"city": "Rome"}}tool:Sunny' in native
-    assert json.dumps(WEATHER) in taught
-    assert (
-        'assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call><|im_end|>' in taught
-    )
-    assert "user\n<tool_response>\nSunny\n</tool_response>\n<tool_response>\nWarm\n</tool_response><|im_end|>" in taught
+def test_one_bad_schema_leaves_the_others_enforced_and_a_strict_one_is_refused(hermes):
+    bad = {"properties": {"a": {"type": "int"}}}
+    written = '<tool_call>\n{"name": "time", "arguments": {"a": 1}}\n</tool_call>'
+    assert reply_to(hermes, written, tools=[*tool(bad), *TOOLS], parallel_tool_calls=False)[1] == [("time", "{}")]
+    (chunk,) = chunks_for(hermes, {"messages": HI, "tools": tool(bad, strict=True)})
+    assert (chunk.status, "tools: cannot be enforced" in chunk.data) == (400, True)
+
+
+def test_a_template_that_fails_on_a_schema_gets_our_instructions(tmp_path):
+    needs_a_type = "{% for t in tools or [] %}{{ 'type ' + t.function.parameters.properties.a.type }}{% endfor %}"
+    service = load_chat_model(tmp_path, needs_a_type + HERMES.template)
+    assert "You can call" not in prompt_for(service, HI, tools=tool({"properties": {"a": {"type": "string"}}}))
+    assert '{"a": {}}' in prompt_for(service, HI, tools=tool({"properties": {"a": {}}})).partition("You can call")[2]
+
+
+def test_our_instructions_survive_a_template_that_keeps_only_the_last_system_message(tmp_path):
+    last_system = "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}"
+    service = load_chat_model(tmp_path, template(None, "{{ m.content if m.role != 'system' }}", last_system))
+    systems = [{"role": "system", "content": text} for text in ("First", "Second")]
+    assert json.dumps(WEATHER) in prompt_for(service, [*systems, *HI])
+
+
+def test_a_template_that_knows_no_tools_gets_the_history_as_text(mpt_service):
+    prompt = prompt_for(mpt_service, history("Rome", "Oslo"))
+    assert 'assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>\n<tool' in prompt
+    assert "user\n<tool_response>\nOSLO\n</tool_response>\n<tool_response>\nROME\n</tool_response><|im_end|>" in prompt
+
+
+def test_the_option_overrides_the_format_and_an_unknown_name_is_reported(tmp_path, caplog):
+    service = load_sample(tmp_path, TOOL_SAMPLES["taught"], tool_call_parser="qwen3_coder")
+    assert "<function=<its name>>" in prompt_for(service, HI)
+    assert reply_to(service, QWEN3_CODER.written)[1] == CALLS
+    service = load_sample(tmp_path, HERMES, tool_call_parser="pythonic", enable_auto_tool_choice="true")
+    assert reply_to(service, HERMES.written)[1] == CALLS
+    assert "option.tool_call_parser has no effect as pythonic" in caplog.text
+    assert "enable_auto_tool_choice" not in caplog.text

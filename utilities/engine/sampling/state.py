@@ -19,8 +19,8 @@ from utilities.types import Request
 FORCING_OFFSET = 1e30  # added to a logit, it makes that token the greedy choice
 
 
-def scoring_row(token: int, logprobs: int) -> SamplingRow:
-    """Return a row that can only sample this token, and so yields the token's log-probability."""
+def forcing_row(token: int, logprobs: int | None) -> SamplingRow:
+    """Return a row that can only sample this token. It is also the way to learn a given token's log-probability."""
     edits = LogitEdits(
         tokens=np.array([token], np.int32),
         bias=np.zeros(1, np.float32),

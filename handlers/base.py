@@ -1,0 +1,88 @@
+"""What every service shares, whether it generates text or embeds it. Hosts need no more than this."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from utilities import djl_messages
+from utilities.api_key import check_api_key
+from utilities.errors import RequestError
+from utilities.formats.models import list_models
+from utilities.formats.registry import ROUTE_RENDERERS, route_from_headers
+from utilities.hooks import Hooks
+from utilities.monitoring.metrics import Metrics
+from utilities.monitoring.request_log import RequestRecord
+from utilities.output_formatting import refuse, whole_reply
+from utilities.settings import Settings
+from utilities.types import Cancel, RawRequest, Send
+
+if TYPE_CHECKING:
+    from djl_python import Input, Output
+
+START_TIME = int(time.time())
+
+
+class BaseService(ABC):
+    """Loads one checkpoint and answers requests, from any number of threads."""
+
+    # `initialize` sets these.
+    initialized = False
+    settings: Settings
+    formatters: Hooks
+    metrics: Metrics
+    failure: Future[RequestError]  # done once the model can never run another step
+    close: Callable[[], object]  # stops the threads and any other ranks; garbage collection and exit call it too
+
+    @abstractmethod
+    def initialize(self, properties: Mapping[str, Any]) -> None:
+        """Load the model and start its threads. `properties` are the keys of serving.properties, without `option.`."""
+
+    def inference(self, inputs: Input) -> Output:
+        """Answer one request, or a dynamic batch of them, as DJL's plain mode expects."""
+        if not self.initialized:
+            raise RuntimeError("Call initialize(properties) before inference(inputs)")
+        return djl_messages.run_blocking(inputs, self.submit)
+
+    def submit(self, raw_request: RawRequest, send: Send) -> Cancel:
+        """Start answering a request, and return the function that cancels it. This is the entry for every server.
+
+        It never raises. `send` gets the response's chunks, errors included, usually on the delivery thread.
+        """
+        raw_request = RawRequest(raw_request.body, raw_request.headers, route_from_headers(raw_request))
+        record = RequestRecord(self.metrics, raw_request.headers)
+        try:
+            check_api_key(raw_request.headers)
+            if raw_request.route != "models":
+                return self._submit(raw_request, send, record)
+            send(whole_reply(self.list_models(), record))
+        except Exception as error:
+            send(refuse(error, ROUTE_RENDERERS[raw_request.route], record))
+        return cancel_nothing
+
+    def list_models(self) -> dict[str, Any]:
+        return list_models(self.settings.model_name, self.context_length, self.adapter_names, START_TIME)
+
+    @property
+    def adapter_names(self) -> Sequence[str]:
+        return ()
+
+    @property
+    @abstractmethod
+    def context_length(self) -> int:
+        """The most tokens in one sequence."""
+
+    @abstractmethod
+    def fail_all(self, error: RequestError) -> None:
+        """Fail every open request with this error after the current step, and refuse all later ones."""
+
+    @abstractmethod
+    def _submit(self, raw_request: RawRequest, send: Send, record: RequestRecord) -> Cancel:
+        """Do as `submit` does, for a request that has passed the API key. It may raise instead of sending anything."""
+
+
+def cancel_nothing() -> None:
+    """Cancel a request that was answered or refused at once."""

@@ -1,0 +1,194 @@
+"""The service for models that embed texts or rerank them."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from handlers.base import BaseService, cancel_nothing
+from utilities.batch_transform import RecordBatch
+from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.sentence_transformers import detect_task
+from utilities.checkpoint.tokenizer import load_tokenizer
+from utilities.distributed.tensor_parallel import resolve_degree
+from utilities.embedding.batcher import Batcher, Job, Vectors
+from utilities.embedding.model import EmbeddingModel, Tokenized
+from utilities.errors import CannotSplitError, RequestError, validated
+from utilities.formats.embeddings import EmbeddingRequest, Results, asks_for_generation, detect_embedding_format
+from utilities.formats.registry import ROUTE_RENDERERS
+from utilities.hooks import Hooks
+from utilities.input_processing import Records, read_body
+from utilities.model_source import checkpoint_folder
+from utilities.monitoring.metrics import Metrics
+from utilities.monitoring.request_log import RequestRecord
+from utilities.output_formatting import refuse, whole_reply
+from utilities.settings import Settings, report_unused_options
+from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest, Send
+
+logger = logging.getLogger(__name__)
+
+TRUNCATED_HEADER = "X-Truncated-Inputs"
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+# The options that apply here. Any other that is set is reported.
+OPTIONS = frozenset(
+    """
+    checkpoint device_id dtype formatters log_prompts max_model_len max_queued_requests max_rolling_batch_prefill_tokens
+    max_rolling_batch_size metrics_interval model_dir model_id num_threads request_timeout revision served_model_name
+    shutdown_timeout task tensor_parallel_degree trust_remote_code use_passive_workers
+    """.split()
+)
+
+
+class EmbeddingService(BaseService):
+    """Loads a sentence-transformers model or a cross-encoder, and answers requests for its vectors or scores."""
+
+    # `initialize` sets these.
+    tokenizer: Any  # transformers' own. Nothing done to it changes how we tokenize.
+    model: EmbeddingModel
+    _batcher: Batcher
+
+    def initialize(self, properties: Mapping[str, Any]) -> None:
+        started = time.monotonic()
+        settings = self.settings = Settings.from_properties(properties)
+        if resolve_degree(settings) > 1:
+            raise CannotSplitError("tensor_parallel_degree: an embedding model runs on one device")
+        report_unused_options(properties)
+        if unused := sorted(settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set - OPTIONS):
+            logger.warning("These options have no effect on a model that does not generate: %s", ", ".join(unused))
+        self.formatters = Hooks.load(settings)
+        checkpoint = Checkpoint(checkpoint_folder(settings))
+        self.tokenizer = load_tokenizer(checkpoint)
+        is_cross_encoder = (settings.task or detect_task(checkpoint.folder)) == "text-ranking"
+        self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, is_cross_encoder)
+
+        batcher = self._batcher = Batcher(
+            self.model.run,
+            batch_tokens=settings.max_rolling_batch_prefill_tokens or BATCH_TOKENS[self.model.device.type],
+            max_jobs=settings.max_rolling_batch_size + settings.max_queued_requests,
+            timeout=settings.request_timeout,
+        )
+        self.close = weakref.finalize(self, batcher.stop)
+        self.failure = Future()
+        self.metrics = Metrics()
+        self.metrics.watch_queue(lambda: batcher.waiting_texts, lambda: batcher.running_texts)
+        self.initialized = True
+        logger.info(
+            "%s loaded %s in %.1f s: %s, %s, %d tokens per text",
+            type(self).__name__,
+            settings.model,
+            time.monotonic() - started,
+            self.model.description,
+            "a cross-encoder" if is_cross_encoder else f"{self.model.dimensions} dimensions",
+            self.model.max_length,
+        )
+
+    @property
+    def context_length(self) -> int:
+        return self.model.max_length
+
+    def fail_all(self, error: RequestError) -> None:
+        self._batcher.fail_all(error)
+
+    def _submit(self, raw_request: RawRequest, send: Send, record: RequestRecord) -> Cancel:
+        if ADAPTER_HEADER in raw_request.headers:
+            raise RequestError("adapters: an embedding model has none")
+        return self.submit_body(read_body(raw_request, allows_list=True), send, raw_request, record)
+
+    def submit_body(
+        self, body: Any, send: Send, raw_request: RawRequest | None = None, record: RequestRecord | None = None
+    ) -> Cancel:
+        """Do as `submit` does, for a body that is already decoded. `raw_request` has its route and its headers."""
+        raw_request = raw_request or RawRequest(None)
+        if isinstance(body, Records):
+            return RecordBatch(body, self.submit_body, send, max_open=self.settings.max_rolling_batch_size).start()
+        record = record or RequestRecord(self.metrics, {})
+        renderer = ROUTE_RENDERERS[raw_request.route]
+        try:
+            body = self.formatters.format_input(body, self.tokenizer)
+            if asks_for_generation(body, raw_request):
+                raise self._wrong_kind_of_model("generate text")
+            request_class, values = detect_embedding_format(body, raw_request)
+            renderer = request_class.RENDERER
+            self._batcher.check_room()
+            request = validated(request_class, values)
+            texts = self._tokenize(request)
+            if self.settings.log_prompts:
+                logger.info("prompts id=%s %s", record.id, json.dumps(request.texts))
+            job = Job(texts, lambda result: send(self._reply(request, texts, record, result)))
+            self._batcher.submit(job)
+        except Exception as error:
+            send(refuse(error, renderer, record))
+            return cancel_nothing
+        return partial(self._cancel, job, record)
+
+    def _tokenize(self, request: EmbeddingRequest) -> list[Tokenized]:
+        """Check a request against the model, and tokenize its texts."""
+        model = self.model
+        if (request.queries is not None) != model.is_cross_encoder:
+            raise self._wrong_kind_of_model("embed texts" if model.is_cross_encoder else "rerank")
+        if request.dimensions and request.dimensions > model.dimensions and not model.is_cross_encoder:
+            raise RequestError(
+                f"dimensions: should be at most the model's {model.dimensions}, got {request.dimensions}"
+            )
+        if request.normalize is False and model.normalizes:
+            raise RequestError("normalize: this model always normalizes its vectors, got false")
+        prompts = model.config.prompts
+        if request.prompt_name is not None and request.prompt_name not in prompts:
+            known = ", ".join(prompts) or "it has none"
+            raise RequestError(f"prompt_name: should be one of the model's ({known}), got {request.prompt_name!r}")
+        prompt = prompts.get(request.prompt_name or model.config.default_prompt_name or "", "")
+        texts = model.tokenize(request.texts, request.queries, prompt)
+        for index, text in enumerate(texts):
+            if not text.token_ids:
+                raise RequestError(f"{request.FIELD}[{index}]: should have at least 1 token")
+            if text.is_truncated and not request.truncate:
+                raise RequestError(f"{request.FIELD}[{index}]: has more tokens than the limit of {model.max_length}")
+        return texts
+
+    def _wrong_kind_of_model(self, wish: str) -> RequestError:
+        if self.model.is_cross_encoder:
+            kind, remedy = "a cross-encoder", '"query" and "documents" to /v1/rerank'
+        else:
+            kind, remedy = "an embedding model", '"input" to /v1/embeddings'
+        return RequestError(f"{self.settings.model_name} is {kind}, so it cannot {wish}. Send {remedy} or /invocations")
+
+    def _reply(
+        self,
+        request: EmbeddingRequest,
+        texts: Sequence[Tokenized],
+        record: RequestRecord,
+        result: Vectors | RequestError,
+    ) -> Chunk:
+        if isinstance(result, RequestError):
+            return refuse(result, request.RENDERER, record)
+        try:
+            if not np.isfinite(result).all():
+                raise RequestError("The model's result is not finite. If it overflowed, set option.dtype=fp32", 500)
+            tokens = sum(len(text.token_ids) for text in texts)
+            record.count_prompt(tokens)
+            vectors = result if self.model.is_cross_encoder else self._shape_vectors(result, request)
+            body = request.render(Results(vectors, tokens, self.settings.model_name, record.id))
+            chunk = whole_reply(self.formatters.format_output(body), record, request.ignored_keys)
+        except Exception as error:
+            return refuse(error, request.RENDERER, record)
+        truncated = sum(text.is_truncated for text in texts)
+        return Chunk(chunk.data, headers={**chunk.headers, TRUNCATED_HEADER: str(truncated)}) if truncated else chunk
+
+    def _shape_vectors(self, vectors: Vectors, request: EmbeddingRequest) -> Vectors:
+        """Keep the first dimensions. As at OpenAI, those of a unit vector are then scaled to be one again."""
+        shortened = vectors[:, : request.dimensions or self.model.config.dimensions]
+        if request.normalize or (request.dimensions and self.model.normalizes):
+            shortened = shortened / np.linalg.norm(shortened, axis=1, keepdims=True).clip(min=1e-12)
+        return shortened
+
+    def _cancel(self, job: Job, record: RequestRecord) -> None:
+        self._batcher.cancel(job)
+        record.finish_as_cancelled()

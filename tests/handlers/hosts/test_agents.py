@@ -1,0 +1,44 @@
+"""Real agent clients on every host, given nothing but a base URL. A scripted model makes a call and then answers."""
+
+import anthropic
+import openai
+import pytest
+
+from tests.support import hosts
+from tests.support.agents import QUESTION, REPORT, run_anthropic_agent, run_openai_agent
+from tests.support.scripted import write_scripted_model
+
+# The prompt is long only once the question, the tool, the past call and its result have all reached the template.
+TEMPLATE = (
+    '{# <tool_call> "arguments" tool_calls </think> #}'
+    "{% set seen = messages | tojson %}"
+    f"{{{{ 'A' * 200 if tools and '{QUESTION}' in seen and 'city' in seen and '{REPORT}' in seen else 'Q' }}}}"
+)
+CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module", params=["embedded", "engine", "serving"])
+def base_url(request, tmp_path_factory):
+    model = write_scripted_model(tmp_path_factory.mktemp("agent"), TEMPLATE, {1: CALL, 200: "It is sunny."})
+    with hosts.start(request.param, model, served_model_name="org/agent") as server:
+        yield f"{server.url}/invocations"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("run_agent", [run_openai_agent, run_anthropic_agent])
+def test_an_agent_finishes_its_tool_loop(base_url, run_agent, streamed):
+    assert run_agent(base_url, streamed) == (["Paris"], "It is sunny.")
+
+
+def test_the_other_routes_need_only_the_base_url(base_url):
+    with openai.OpenAI(base_url=base_url, api_key="-", max_retries=0) as client:
+        assert client.chat.completions.create(model="m", messages=HI).choices[0].message.content == CALL
+        assert client.completions.create(model="m", prompt="Q", max_tokens=3).choices[0].text == CALL[:3]
+        assert [type(model).model_validate(model.to_dict()).id for model in client.models.list()] == ["org/agent"]
+        with pytest.raises(openai.BadRequestError) as raised:
+            client.embeddings.create(model="m", input="Hi")
+        assert "org/agent generates text" in str(raised.value.body)
+    with anthropic.Anthropic(base_url=base_url, api_key="-", max_retries=0) as client:
+        assert client.messages.count_tokens(model="m", messages=HI).input_tokens == 1
+        assert [type(model).model_validate(model.to_dict()).id for model in client.models.list()] == ["org/agent"]

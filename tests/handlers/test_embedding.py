@@ -1,0 +1,266 @@
+"""Embedding and reranking, compared with sentence-transformers."""
+
+import base64
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import numpy as np
+import openai
+import pytest
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+
+from handlers import LLM, EmbeddingService
+from handlers.hosts import sagemaker
+from tests.support import checkpoints, hosts, tokenizers
+from tests.support.driving import TEXT, ask, chunks_for, load
+from tests.support.tools import djl_llm
+from utilities.checkpoint.files import locate
+from utilities.errors import LoadError
+from utilities.settings import Settings
+from utilities.types import RawRequest
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+E5 = "intfloat/e5-small-v2", "ffb93f3bd4047442299a41ebb6fa998a38507c52"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2", "233902d25c440f23af6f7d6e94d2946bac0bee0a"
+TEXTS = ["Paris is in France.", "", "  A 🦊 ate 鱼, [SEP] TODAY\n", TEXT, TEXT * 5]
+QUERY = "Where is Paris?"
+SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 16}
+
+
+def download(model):
+    return locate(Settings(model_id=model[0], revision=model[1]))
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    return load(download(MINILM))
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    return load(download(MS_MARCO))
+
+
+def embed(service, texts, **options):
+    return np.array([entry["embedding"] for entry in ask(service, {"input": texts, **options})["data"]])
+
+
+def refusal(service, body, route="invocations", headers=None):
+    (chunk,) = chunks_for(service, body, headers, route)
+    assert chunk.status == 400
+    return chunk.data
+
+
+def write_encoder(folder, model_type="bert", model_class=AutoModel, **config):
+    config = AutoConfig.for_model(
+        model_type, vocab_size=checkpoints.VOCAB_SIZE, max_position_embeddings=64, **SIZES, **config
+    )
+    model = model_class.from_config(config)
+    model.load_state_dict(
+        checkpoints.randomised({name: each.shape for name, each in model.named_parameters()}), strict=False
+    )
+    model.save_pretrained(folder)
+    tokenizers.save(tokenizers.byte_level, folder)
+    tokenizer_config = folder / "tokenizer_config.json"
+    tokenizer_config.write_text(json.dumps(json.loads(tokenizer_config.read_text()) | {"pad_token": "<|endoftext|>"}))
+    return folder
+
+
+def save_with_modules(folder, modules, model_type="bert", config=None, **options):
+    transformer = Transformer(str(write_encoder(folder / "base", model_type, **config or {})), max_seq_length=40)
+    model = SentenceTransformer(modules=[transformer, *modules], device="cpu", **options)
+    model.save(str(folder / "saved"), create_model_card=False)
+    return model, folder / "saved"
+
+
+@pytest.mark.parametrize("model", [MINILM, E5], ids=["minilm", "e5"])
+def test_embeddings_agree_with_sentence_transformers(model):
+    folder = download(model)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(embed(load(folder), TEXTS), expected, atol=1e-3)
+
+
+def test_scores_agree_with_sentence_transformers(reranker):
+    expected = CrossEncoder(str(download(MS_MARCO)), device="cpu").predict([(QUERY, text) for text in TEXTS])
+    results = ask(reranker, {"query": QUERY, "documents": [{"text": TEXTS[0]}, *TEXTS[1:]]})["results"]
+    assert [entry["index"] for entry in results] == np.argsort(-expected).tolist()
+    assert [entry["relevance_score"] for entry in results] == pytest.approx(sorted(expected, reverse=True), abs=1e-3)
+    assert results[0]["document"] == {"text": TEXTS[0]}
+    (best,) = ask(reranker, {"query": QUERY, "documents": TEXTS[:2], "top_n": 1, "return_documents": False})["results"]
+    assert best.keys() == {"index", "relevance_score"}
+
+
+@pytest.mark.parametrize("mode", [*Pooling.POOLING_MODES, ("cls", "mean")], ids=str)
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_each_pooling_with_a_default_prompt(tmp_path, mode, include_prompt):
+    prompts = {"prompts": {"query": "Monday, ", "document": ""}, "default_prompt_name": "query"}
+    model, folder = save_with_modules(tmp_path, [Pooling(32, mode, include_prompt)], **prompts)
+    texts = ["My garden", TEXT]
+    service = load(folder)
+    np.testing.assert_allclose(embed(service, texts), model.encode(texts), atol=1e-4)
+    np.testing.assert_allclose(
+        embed(service, texts, prompt_name="document"), model.encode(texts, prompt_name="document"), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"), [("roberta", {}), ("mpnet", {}), ("qwen3", {"num_key_value_heads": 1, "head_dim": 8})]
+)
+def test_other_architectures_with_dense_layers(tmp_path, model_type, config):
+    modules = [Pooling(32, "lasttoken"), Dense(32, 24), Dense(24, 16, False, torch.nn.Identity()), Normalize()]
+    model, folder = save_with_modules(tmp_path, modules, model_type, config, truncate_dim=12)
+    texts = ["My garden", "The capital of France is", TEXT]
+    np.testing.assert_allclose(embed(load(folder), texts), model.encode(texts), atol=1e-4)
+
+
+def test_a_plain_encoder_needs_the_option_and_stays_within_its_positions(tmp_path):
+    folder = write_encoder(tmp_path, "roberta")
+    model = SentenceTransformer(str(folder), device="cpu")
+    model.max_seq_length = 62
+    np.testing.assert_allclose(embed(load(folder, task="feature-extraction"), [TEXT]), model.encode([TEXT]), atol=1e-4)
+
+
+def test_a_cross_encoder_that_names_no_activation_has_a_sigmoid(tmp_path):
+    folder = write_encoder(tmp_path / "plain", model_class=AutoModelForSequenceClassification, num_labels=1)
+    model = CrossEncoder(str(folder), device="cpu", max_length=20)
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    scores = ask(load(tmp_path / "saved"), {"query": "My garden", "texts": ["is green", TEXT]})
+    np.testing.assert_allclose(
+        np.ravel(scores), model.predict([("My garden", "is green"), ("My garden", TEXT)]), atol=1e-4
+    )
+
+
+def test_a_module_that_we_lack_is_refused(tmp_path):
+    _, folder = save_with_modules(tmp_path, [Pooling(32), Dense(32, 32, use_residual=True)])
+    with pytest.raises(LoadError, match="2_Dense is not supported"):
+        load(folder)
+
+
+def test_dimensions_and_base64(embedder):
+    (whole,) = embed(embedder, TEXTS[0])
+    (encoded,) = embed(embedder, TEXTS[0], dimensions=10, encoding_format="base64")
+    np.testing.assert_allclose(
+        np.frombuffer(base64.b64decode(encoded), "<f4"), whole[:10] / np.linalg.norm(whole[:10]), atol=1e-6
+    )
+    assert "at most the model's 384" in refusal(embedder, {"input": "a", "dimensions": 385})
+
+
+def test_truncation_is_reported_or_refused(embedder):
+    (chunk,) = chunks_for(embedder, {"input": TEXTS, "user": "me"})
+    assert (chunk.headers["X-Truncated-Inputs"], chunk.headers["X-Ignored-Parameters"]) == ("1", "user")
+    assert json.loads(chunk.data)["usage"]["prompt_tokens"] == sum(
+        min(len(embedder.tokenizer.encode(text)), 256) for text in TEXTS
+    )
+    assert "input[4]: has more tokens than the limit of 256" in refusal(embedder, {"input": TEXTS, "truncate": False})
+
+
+def test_lmis_forms(embedder, reranker):
+    expected = embed(embedder, TEXTS[:2])
+    np.testing.assert_allclose(ask(embedder, {"inputs": TEXTS[0]}), expected[0], atol=1e-5)
+    for body in ({"inputs": TEXTS[:2]}, TEXTS[:2]):
+        np.testing.assert_allclose(ask(embedder, body), expected, atol=1e-5)
+    (chunk,) = chunks_for(embedder, b'{"inputs": "a"}\n{"inputs": 5}', {"content-type": "application/jsonlines"})[1:]
+    assert "inputs: should be text" in chunk.data
+
+    (score,) = ask(reranker, {"query": QUERY, "texts": TEXTS[:1]})
+    assert ask(reranker, {"key": QUERY, "value": TEXTS[0]}) == score
+    assert ask(reranker, [{"text": QUERY, "text_pair": TEXTS[0]}]) == [score]
+
+
+def test_text_for_the_wrong_kind_of_model_is_told_so(embedder, reranker, mpt_service):
+    for body in (
+        {"messages": [{"role": "user"}]},
+        {"prompt": "a"},
+        {"inputs": "a", "parameters": {"max_new_tokens": 5}},
+    ):
+        assert "is an embedding model, so it cannot generate text" in refusal(embedder, body)
+    assert "cannot generate text" in refusal(embedder, {"input": "a"}, "responses")
+    assert "cannot rerank" in refusal(embedder, {"query": "a", "documents": ["b"]})
+    assert "is a cross-encoder, so it cannot embed" in refusal(reranker, {"input": "a"})
+    for body, route in (
+        ({"input": "a"}, "embeddings"),
+        ({"input": ["a"]}, "invocations"),
+        ({"query": "a", "documents": ["b"]}, "invocations"),
+    ):
+        assert "generates text, so it cannot embed or rerank" in refusal(mpt_service, body, route)
+    with pytest.raises(LoadError, match="embeds or reranks"):
+        LLM(download(MINILM))
+
+
+def test_token_ids_from_another_tokenizer_are_refused(embedder):
+    assert "check_embedding_ctx_length=False" in refusal(embedder, {"input": [[9906, 1917]]})
+
+
+def hold_first_batch(service):
+    """Return the list of every batch's size, and the event that lets the first one run."""
+    sizes, release, run = [], threading.Event(), service.model.run
+
+    def held(batch):
+        sizes.append(len(batch))
+        release.wait()
+        if any(len(text.token_ids) == 5 for text in batch):
+            raise RuntimeError("injected")
+        return run(batch)
+
+    service._batcher._run = held
+    return sizes, release
+
+
+def submit(service, texts):
+    replies = SimpleQueue()
+    return replies, service.submit(RawRequest(json.dumps({"input": texts}).encode()), replies.put)
+
+
+def test_requests_share_batches_and_fail_alone():
+    service = load(download(MINILM), max_rolling_batch_size=6, max_queued_requests=0)
+    sizes, release = hold_first_batch(service)
+    submit(service, "first")
+    hosts.wait_until(lambda: sizes)
+    requests = [submit(service, text) for text in ("a", "b", "a b c", "c", "d")]
+    assert submit(service, "one too many")[0].get().status == 429
+    requests.pop()[1]()  # its client leaves
+    release.set()
+    assert [replies.get(timeout=60).status for replies, _ in requests] == [200, 200, 500, 200]
+    assert sizes[:2] == [1, 4]
+
+
+def test_a_large_request_does_not_hold_up_a_small_one():
+    service = load(download(MINILM), max_rolling_batch_prefill_tokens=12)
+    sizes, release = hold_first_batch(service)
+    large, _ = submit(service, ["a"] * 200)
+    hosts.wait_until(lambda: sizes)
+    finished_after = SimpleQueue()
+    service.submit(RawRequest(b'{"input": "b"}'), lambda _: finished_after.put(len(sizes)))
+    release.set()
+    assert finished_after.get(timeout=60) == 2
+    assert len(json.loads(large.get(timeout=60).data)["data"]) == 200
+
+
+@pytest.mark.parametrize("host", ["embedded", "engine", "serving"])
+def test_openais_client_needs_only_the_base_url(embedder, host):
+    with (
+        hosts.start(host, download(MINILM)) as server,
+        openai.OpenAI(base_url=f"{server.url}/invocations", api_key="-") as client,
+    ):
+        with ThreadPoolExecutor(4) as pool:
+            replies = list(pool.map(lambda text: client.embeddings.create(model="m", input=text), TEXTS))
+        vectors = [type(reply).model_validate(reply.to_dict()).data[0].embedding for reply in replies]
+        np.testing.assert_allclose(vectors, embed(embedder, TEXTS), atol=1e-5)
+        with pytest.raises(openai.BadRequestError) as raised:
+            client.responses.create(model="m", input="Hi")
+        assert "cannot generate text" in str(raised.value.body)
+
+
+def test_a_package_keeps_the_modules_and_runs_under_the_toolkit(tmp_path, monkeypatch):
+    monkeypatch.setattr("handlers.cli.package.download_wheels", lambda *_: {})
+    model, folder = save_with_modules(tmp_path, [Pooling(32, "max"), Dense(32, 8)])
+    assert djl_llm("package", folder, tmp_path / "package", "--target", "sagemaker-hf").exit_code == 0
+    service = sagemaker.model_fn(str(tmp_path / "package"))
+    assert isinstance(service, EmbeddingService)
+    reply = sagemaker.predict_fn(sagemaker.input_fn('{"inputs": ["My garden"]}', "application/json"), service)
+    np.testing.assert_allclose(reply, model.encode(["My garden"]), atol=1e-4)

@@ -1,0 +1,1 @@
+"""Embedding and reranking: what the checkpoint asks for, the model that runs it, and the batching of requests."""

@@ -1,0 +1,92 @@
+"""Turn a batch's hidden states into one vector for each text, by the modules that sentence-transformers saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from utilities.checkpoint.sentence_transformers import Module, pooling_modes
+from utilities.errors import LoadError, one_line
+
+# Each takes the states [texts, tokens, hidden], and a mask [texts, tokens, 1] that is 1 for the tokens that count.
+Pool = Callable[[Tensor, Tensor], Tensor]
+
+
+def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
+    return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+def _positions(mask: Tensor) -> Tensor:
+    """Return each token's position, counted from 1, or 0 if it does not count."""
+    return mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)[:, None]
+
+
+def _at(states: Tensor, indices: Tensor) -> Tensor:
+    return states[torch.arange(len(states)), indices[:, 0]]
+
+
+POOLS: dict[str, Pool] = {
+    "cls": lambda states, mask: _at(states, mask.argmax(1)),
+    "lasttoken": lambda states, mask: _at(states, _positions(mask).argmax(1)),
+    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
+    "mean": _weighted_mean,
+    "mean_sqrt_len_tokens": lambda states, mask: _weighted_mean(states, mask) * mask.sum(1).sqrt(),
+    "weightedmean": lambda states, mask: _weighted_mean(states, _positions(mask)),
+}
+
+
+class Pooling:
+    """The pooling and the steps after it. A checkpoint that names none gets the mean of its tokens."""
+
+    def __init__(self, modules: Sequence[Module], device: torch.device) -> None:
+        config = modules[0].config if modules else {}
+        if modules and (modules[0].kind != "Pooling" or not config):
+            raise LoadError(f"{modules[0].folder} should hold a Pooling module's config.json, as it follows the model")
+        if unknown := [mode for mode in pooling_modes(config) if mode not in POOLS]:
+            raise LoadError(f"The pooling mode {unknown[0]!r} is not supported. These are: {', '.join(POOLS)}")
+        self._pools = [POOLS[mode] for mode in pooling_modes(config)]
+        self._steps = [_load_step(module, device) for module in modules[1:] if module.kind != "Dropout"]
+        self.includes_prompt: bool = config.get("include_prompt", True)
+        self.normalizes = bool(modules) and modules[-1].kind == "Normalize"
+
+    def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
+        """Return [texts, dimensions], given the states and a mask [texts, tokens] of those to pool."""
+        states, mask = states.float(), mask[..., None].float()
+        vectors = torch.cat([pool(states, mask) for pool in self._pools], dim=1)
+        for step in self._steps:
+            vectors = step(vectors)
+        return vectors
+
+
+def load_activation(path: str) -> nn.Module:
+    """Return the activation that a config names by its class, such as torch.nn.modules.activation.Tanh."""
+    activation_class = getattr(nn, path.rpartition(".")[2], None)
+    if not (path.startswith("torch.nn.") and isinstance(activation_class, type)):
+        raise LoadError(f"The activation {path!r} is not supported. It should be a class of torch.nn")
+    activation: nn.Module = activation_class()
+    return activation
+
+
+def _load_step(module: Module, device: torch.device) -> Callable[[Tensor], Tensor]:
+    config = module.config
+    acts_on = {config.get(key) or "sentence_embedding" for key in ("module_input_name", "module_output_name")}
+    if module.kind not in ("Dense", "Normalize") or acts_on != {"sentence_embedding"} or config.get("use_residual"):
+        raise LoadError(f"The module in {module.folder} is not supported. After pooling, plain Dense and Normalize are")
+    if module.kind == "Normalize":
+        return partial(nn.functional.normalize, dim=1)
+    try:
+        file = module.folder / "model.safetensors"
+        weights = (
+            load_file(file)
+            if file.is_file()
+            else torch.load(file.with_name("pytorch_model.bin"), "cpu", weights_only=True)
+        )
+        linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
+        linear.load_state_dict({name.removeprefix("linear."): tensor for name, tensor in weights.items()})
+    except Exception as error:  # torch and safetensors raise all sorts
+        raise LoadError(f"The Dense module in {module.folder} cannot be loaded: {one_line(error)}") from error
+    return nn.Sequential(linear, load_activation(config.get("activation_function", "torch.nn.Tanh"))).to(device)

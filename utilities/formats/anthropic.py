@@ -1,0 +1,311 @@
+"""Anthropic's Messages format: `messages` of content blocks, answered by a message or its events."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import groupby
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import from_json
+
+from utilities.errors import RequestError
+from utilities.formats.base import Format, Query
+from utilities.formats.blocks import Block, BlockKind, BlockRenderer, Record, refuse_several_sequences
+from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking, ToolChoice
+from utilities.formats.messages import (
+    MAX_MESSAGES,
+    FunctionCall,
+    Message,
+    PastToolCall,
+    TextContent,
+    assistant_turn,
+    join_leading_system_messages,
+)
+from utilities.formats.openai import REFUSED_KEYS
+from utilities.formats.outputs import OutputGroups, SequenceOutput
+from utilities.formats.parameters import Integer, Parameters, keys_to_report, refuse_if_set
+from utilities.formats.request import Framing, ModelInfo, ParsedRequest
+from utilities.formats.structured_output import response_format_rule
+from utilities.formats.tokenize import tokenize_prompt
+from utilities.text.grammar import Constraint
+from utilities.text.tool_calls import Function
+from utilities.text.tool_formats import NAME_PATTERN
+from utilities.types import Route
+
+VERSION_HEADER = "anthropic-version"
+VERSION_KEY = "anthropic_version"  # for the body, as on Bedrock, since SageMaker passes on no such header
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+NEW_THREAD = {"type": "create"}
+STOP_REASONS = {"eos_token": "end_turn", "length": "max_tokens", "stop_sequence": "stop_sequence"}
+# For each kind of block, the type of its deltas and the key of their text.
+DELTAS = {
+    "thought": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class TextBlock(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(BaseModel):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ToolResultBlock(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: TextContent = ""
+    is_error: bool | None = None
+
+
+ContentBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+
+
+class Turn(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: list[ContentBlock] = Field(max_length=MAX_MESSAGES)
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _list_blocks(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class Tool(BaseModel):
+    type: Literal["custom"] | None = None  # the others are tools that Anthropic itself defines
+    name: str = Field(pattern=f"^{NAME_PATTERN}$")
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool | None = None
+
+
+class ToolChoiceOptions(BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+    def to_choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", [self.name], parallel=False)
+        mode = "required" if self.type == "any" else self.type
+        return ToolChoice(mode, parallel=not self.disable_parallel_tool_use)
+
+
+class ThinkingOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: Integer | None = Field(None, ge=0)
+
+
+class OutputOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    effort: Effort | None = None
+    format: dict[str, Any] | None = None
+
+
+class MessagesParameters(Parameters):
+    model: str | None = None
+    anthropic_version: str | None = None
+    system: TextContent = ""
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoiceOptions = ToolChoiceOptions()
+    thinking: ThinkingOptions = ThinkingOptions()
+    output_config: OutputOptions = OutputOptions()
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    stream: bool = False
+
+    @property
+    def ignored_keys(self) -> list[str]:
+        unknown = dict(self.unknown)
+        for name, options in (("thinking", self.thinking), ("output_config", self.output_config)):
+            unknown |= {f"{name}.{key}": value for key, value in (options.model_extra or {}).items() if value}
+        if self.output_config.effort and self.thinking.type == "disabled":
+            unknown["output_config.effort"] = self.output_config.effort
+        return keys_to_report(unknown) + self.ineffective_keys
+
+    def to_turn(self) -> ChatTurn:
+        messages = self._messages()
+        rule = response_format_rule(self.output_config.format, "output_config.format")
+        is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        if is_prefilled and not messages[-1].content and len(messages) > 1:
+            messages, is_prefilled = messages[:-1], False
+        return ChatTurn(
+            messages=messages,
+            functions=[
+                Function(name=tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict)
+                for tool in self.tools
+            ],
+            tool_choice=self.tool_choice.to_choice(),
+            thinking=self._thinking(),
+            constraint=Constraint(rule, "output_config.format") if rule else None,
+            variables=self.chat_template_kwargs,
+            end="inside_message" if is_prefilled else "new_turn",
+        )
+
+    def _thinking(self) -> Thinking:
+        """As at Anthropic, the model thinks only when it is asked to. Clients expect the first block to be the text."""
+        if self.thinking.type == "disabled":
+            return Thinking(effort="none")
+        return Thinking(self.output_config.effort or "high", self.thinking.budget_tokens, keys=["thinking"])
+
+    def _messages(self) -> list[Message]:
+        """Return the conversation as chat messages. As at Anthropic, turns in a row with the same role are one."""
+        messages = [Message(role="system", content=self.system)] if self.system else []
+        for role, turns in groupby(self.messages, key=attrgetter("role")):
+            blocks = [block for turn in turns for block in turn.content]
+            messages += [_assistant_message(blocks)] if role == "assistant" else _other_messages(role, blocks)
+        return join_leading_system_messages(messages)
+
+
+def _assistant_message(blocks: list[ContentBlock]) -> Message:
+    if any(isinstance(block, ToolResultBlock) for block in blocks):
+        raise RequestError("messages: a tool_result block should be in a message from the user")
+    return assistant_turn(
+        thoughts=[block.thinking for block in blocks if isinstance(block, ThinkingBlock)],
+        texts=[block.text for block in blocks if isinstance(block, TextBlock)],
+        calls=[
+            PastToolCall(id=block.id, function=FunctionCall(name=block.name, arguments=block.input))
+            for block in blocks
+            if isinstance(block, ToolUseBlock)
+        ],
+    )
+
+
+def _other_messages(role: Literal["system", "user"], blocks: list[ContentBlock]) -> list[Message]:
+    """Return a message for each tool's result, and then one for the text."""
+    if any(isinstance(block, ThinkingBlock | ToolUseBlock) for block in blocks):
+        raise RequestError("messages: a thinking or tool_use block should be in a message from the assistant")
+    messages = []
+    for block in blocks:
+        if isinstance(block, ToolResultBlock):
+            content = f"Error: {block.content}" if block.is_error else block.content
+            messages.append(Message(role="tool", content=content, tool_call_id=block.tool_use_id))
+    texts = [block.text for block in blocks if isinstance(block, TextBlock)]
+    if texts or not messages:
+        messages.append(Message(role=role, content="\n".join(texts)))
+    return messages
+
+
+def parse_messages(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    parameters = MessagesParameters.parse(body)
+    refuse_if_set(parameters.unknown, (*REFUSED_KEYS, "compaction", "mcp_servers", "output_format", "response_format"))
+    refuse_several_sequences(parameters)
+    if parameters.unknown.get("thread", NEW_THREAD) != NEW_THREAD:
+        raise RequestError("thread: this server stores nothing. Send the whole conversation in messages")
+    framing: Framing = "named_sse" if parameters.stream else "json"
+    return parameters.to_turn().to_request(parameters, model_info, framing, parameters.ignored_keys)
+
+
+def count_tokens(body: Mapping[str, Any], model_info: ModelInfo) -> Record:
+    prompt = MessagesParameters.parse(body).to_turn().write_prompt(model_info)
+    return {"input_tokens": len(tokenize_prompt(prompt, model_info, "messages"))}
+
+
+class MessagesRenderer(BlockRenderer):
+    """Writes a message with its content blocks, or the events that build it."""
+
+    ID_PREFIXES: ClassVar[dict[BlockKind, str]] = {"thought": "", "text": "", "call": "toolu_"}
+    parameters: MessagesParameters
+
+    @staticmethod
+    def render_error(error: RequestError) -> tuple[int, Any]:
+        details = {"type": ERROR_TYPES.get(error.status, "api_error"), "message": str(error)}
+        return error.status, {"type": "error", "error": details}
+
+    def render_stream_end(self, outputs: OutputGroups) -> list[Any]:
+        output = outputs[0][0]
+        return [
+            {"type": "message_delta", "delta": self._render_stop(output), "usage": self._render_usage(output)},
+            {"type": "message_stop"},
+        ]
+
+    def _render_whole(self, output: SequenceOutput) -> Record:
+        content = [_render_block(block, block.text) for block in self.blocks]
+        return self._render_empty_message(output) | {"content": content} | self._render_stop(output)
+
+    def _render_empty_message(self, output: SequenceOutput) -> Record:
+        return {
+            "id": f"msg_{self.request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.parameters.model or self.model_info.settings.model_name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._render_usage(output),
+        }
+
+    def _render_stop(self, output: SequenceOutput) -> Record:
+        reason = output.finish_reason or "eos_token"
+        if output.stop_string in self.model_info.chat_template.stops:  # it stands in for an EOS token
+            reason = "eos_token"
+        if reason == "eos_token" and any(block.kind == "call" for block in self.blocks):
+            return {"stop_reason": "tool_use", "stop_sequence": None}
+        stop_sequence = output.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": STOP_REASONS[reason], "stop_sequence": stop_sequence}
+
+    def _render_usage(self, output: SequenceOutput) -> Record:
+        """As at Anthropic, `input_tokens` leaves out those that came from the cache.
+
+        The client's tool runner asks us to store its conversation as a thread. DJL would replace the body of the error
+        that declines that. So the usage says that another model stood in, which makes the client send everything again.
+        """
+        usage: Record = {
+            "input_tokens": output.prompt_length - output.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": output.cached_tokens,
+            "output_tokens": output.token_count,
+        }
+        if "thread" in self.parameters.unknown:
+            usage["iterations"] = [{"type": "fallback_message", "model": self.model_info.settings.model_name, **usage}]
+        return usage | {"output_tokens_details": {"thinking_tokens": output.reasoning_token_count}}
+
+    def _render_stream_start(self, output: SequenceOutput) -> list[Record]:
+        return [{"type": "message_start", "message": self._render_empty_message(output)}]
+
+    def _render_block_start(self, block: Block) -> list[Record]:
+        return [{"type": "content_block_start", "index": block.index, "content_block": _render_block(block, "")}]
+
+    def _render_block_delta(self, block: Block, text: str) -> Record:
+        kind, key = DELTAS[block.kind]
+        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+
+    def _render_block_end(self, block: Block, is_cut_short: bool) -> list[Record]:
+        return [{"type": "content_block_stop", "index": block.index}]
+
+
+def _render_block(block: Block, text: str) -> Record:
+    if block.kind == "thought":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    arguments = from_json(text or "{}", allow_partial=True)  # a call that was cut short has the ones that are whole
+    return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
+
+
+MESSAGES = Format(parse_messages, MessagesRenderer)
+COUNT_TOKENS = Query(count_tokens, MessagesRenderer)

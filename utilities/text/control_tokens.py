@@ -1,0 +1,78 @@
+"""Keep a control token that is spelled in a message, such as <|im_start|>, from being tokenized as one.
+
+A chat template joins its own control tokens and the client's text into one string. So before it runs, `ESCAPE` is put
+inside each spelling in the client's text. The tokenizer then no longer recognises it, and a normalizer takes the
+escape out again before the text is split into ordinary tokens.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from utilities.text.markers import TAG
+
+# No client can know it, and digits come through whatever a template does to a string.
+ESCAPE = f"{secrets.randbelow(10**24):024}"
+# These only mark parts of a turn. Prompts describe them, and templates look for them in past messages.
+HARMLESS_TOKENS = frozenset("<think> </think> [THINK] [/THINK] <tool_call> </tool_call>".split())
+
+
+def find_control_tokens(tokenizer: Tokenizer, template: str) -> frozenset[str]:
+    """Return the special tokens, and the other added ones that the template writes, such as DeepSeek's for roles."""
+    tags_in_template = set(TAG.findall(template))
+    added = tokenizer.get_added_tokens_decoder().values()
+    tokens = {token.content for token in added if token.special or token.content in tags_in_template}
+    return frozenset(token for token in tokens if len(token) > 1) - HARMLESS_TOKENS
+
+
+class Escaper:
+    """Escapes some tokens wherever they are spelled."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        self._tokens = tokens
+        # A pattern that listed all of the tokens would be slow, since there may be thousands.
+        irregular = [re.escape(token) for token in tokens if not TAG.fullmatch(token)]
+        self._candidates = re.compile(f"(?=({'|'.join([*irregular, TAG.pattern])})).", re.DOTALL)
+
+    def escape(self, value: Any) -> Any:
+        """Return a copy of a JSON value in which every string is escaped."""
+        if isinstance(value, str):
+            return self._candidates.sub(self._escape_first_character, value) if self._tokens else value
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.escape(inner) for inner in value]
+        return value
+
+    def _escape_first_character(self, match: re.Match[str]) -> str:
+        return match[0] + ESCAPE if match[1] in self._tokens else match[0]
+
+
+class EscapedTextTokenizer:
+    """Tokenizes text that has escapes. It shares the vocabulary of the checkpoint's tokenizer, which stays as it is."""
+
+    def __init__(self, original: Tokenizer) -> None:
+        backend = Tokenizer(original.model)
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace(ESCAPE, ""), *([] if original.normalizer is None else [original.normalizer])]
+        )
+        for stage in ("pre_tokenizer", "post_processor"):
+            if getattr(original, stage) is not None:
+                setattr(backend, stage, getattr(original, stage))
+        added = original.get_added_tokens_decoder()
+        backend.add_tokens([_found_before_normalizing(token) for token in added.values()])
+        self.backend = backend
+        # Added tokens are numbered again, without any gaps that the original has.
+        self.original_ids = {backend.token_to_id(token.content): token_id for token_id, token in added.items()}
+
+
+def _found_before_normalizing(token: AddedToken) -> AddedToken:
+    """Return a copy of an added token that is looked for while the escapes are still there, if it may have one."""
+    may_be_escaped = token.special or TAG.fullmatch(token.content)
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+    return AddedToken(token.content, normalized=token.normalized and not may_be_escaped, **flags)

@@ -1,0 +1,39 @@
+"""Find markers, such as <think> or <tool_call>, in text that arrives in pieces."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from utilities.stopping_criteria import start_of_partial_match
+
+TAG = re.compile(r"([<\[][^<>\[\]]+[>\]])")  # the shape of nearly every added token, such as <|im_end|> or [INST]
+
+
+class Found(NamedTuple):
+    """Text that has been cut at a marker. With no marker, `after` may still become one, and must be read again."""
+
+    before: str
+    marker: str | None
+    after: str
+
+
+def find_marker(text: str, markers: Sequence[str]) -> Found:
+    """Cut the text at its first marker, or else where one may be starting."""
+    matches = [(text.find(marker), marker) for marker in markers if marker in text]
+    if matches:
+        start, marker = min(matches)
+        return Found(text[:start], marker, text[start + len(marker) :])
+    start = min((start_of_partial_match(text, marker) for marker in markers), default=len(text))
+    return Found(text[:start], None, text[start:])
+
+
+def may_become(text: str, markers: Sequence[str]) -> bool:
+    """Whether the text is so far only white space and the beginning of a marker."""
+    return any(marker.startswith(text.lstrip()) for marker in markers)
+
+
+def unfinished_marker_as_text(held: str) -> str:
+    """Return what to show of a marker that the reply's end cut off. One that has a whole tag in it was not text."""
+    return "" if ">" in held else held

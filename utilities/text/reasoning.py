@@ -1,0 +1,155 @@
+"""Reasoning: how models mark the thought that comes before an answer, and how the two are read apart."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Literal
+
+from utilities.text.markers import find_marker, may_become, unfinished_marker_as_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasoningFormat:
+    """How a model marks its thought."""
+
+    parser_names: tuple[str, ...]  # the values of option.reasoning_parser that select it, which are vLLM's
+    signature: tuple[str, ...]  # texts that show it in a chat template, or as tokens of the tokenizer
+    opening: str
+    closing: str
+    gap: str = ""  # the white space that the model writes between the closing and its answer
+    framing: tuple[str, ...] = ()  # markup around the answer, which is no part of it. The first one opens an answer.
+    history_key: str = "reasoning_content"  # where its template looks for the thought of a past message
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.opening, self.closing, *self.framing)
+
+
+# The first whose signature is found wins.
+REASONING_FORMATS = (
+    ReasoningFormat(
+        parser_names=("openai_gptoss",),
+        signature=("<|channel|>", "<|message|>"),
+        opening="<|channel|>analysis<|message|>",
+        closing="<|end|><|start|>assistant",
+        framing=(
+            "<|channel|>final<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>final <|constrain|>JSON<|message|>",
+            "<|channel|>final json<|message|>",
+            "<|channel|>commentary<|message|>",
+            "<|end|>",
+            "<|start|>assistant",
+        ),
+        history_key="thinking",
+    ),
+    ReasoningFormat(
+        parser_names=("granite",),
+        signature=("</think>", "</response>", "<|start_of_role|>"),
+        opening="<think>",
+        closing="</think>",
+        framing=("<response>", "</response>"),
+    ),
+    ReasoningFormat(
+        parser_names=("deepseek_r1", "deepseek_v3", "glm45", "olmo3", "qwen3"),
+        signature=("</think>",),
+        opening="<think>",
+        closing="</think>",
+        gap="\n\n",
+    ),
+    ReasoningFormat(parser_names=("mistral",), signature=("[THINK]",), opening="[THINK]", closing="[/THINK]"),
+)
+
+
+def detect_reasoning_format(template: str, added_tokens: Container[str]) -> ReasoningFormat | None:
+    """Return the format that a checkpoint's chat template writes, or that its tokenizer has tokens for."""
+    for candidate in REASONING_FORMATS:
+        is_in_template = all(text in template for text in candidate.signature)
+        if is_in_template or all(text in added_tokens for text in candidate.signature):
+            return candidate
+    return None
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """How one request's reply may think."""
+
+    format: ReasoningFormat
+    is_open: bool = False  # whether the prompt ends inside the thought
+    budget: int | None = None  # the number of tokens after which the thought is ended for the model
+
+
+class ThoughtReader:
+    """Splits one sequence's text into its thought and its answer as it arrives.
+
+    Only a reply that begins with a thought has one. The line breaks around a thought belong to neither part. The result
+    does not depend on where the text is cut.
+    """
+
+    def __init__(self, reasoning: Reasoning) -> None:
+        self._format = reasoning.format
+        self._state: Literal["undecided", "thought", "answer"] = "thought" if reasoning.is_open else "undecided"
+        self._held = ""  # text that cannot be returned until more has come
+        self._skips_line_breaks = reasoning.is_open
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._state == "thought"
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, str]:
+        """Take the next piece of text, and return what it adds to the thought and to the answer."""
+        self._held += text
+        thought = ""
+        while self._state != "answer":
+            state = self._state
+            if state == "thought":
+                thought += self._read_thought(is_last)
+            else:
+                self._decide(is_last)
+            if self._state == state:
+                return thought, ""
+        return thought, self._read_answer(is_last)
+
+    def _decide(self, is_last: bool) -> None:
+        """Enter the thought or the answer, once the text shows which of them comes."""
+        text, opening = self._held.lstrip(), self._format.opening
+        if text.startswith(opening):
+            self._held = text.removeprefix(opening)
+            self._state = "thought"
+            self._skips_line_breaks = True
+        elif not may_become(text, [opening]):
+            self._state = "answer"
+        elif is_last:
+            self._held = unfinished_marker_as_text(self._held)
+            self._state = "answer"
+
+    def _read_thought(self, is_last: bool) -> str:
+        before, closing, after = find_marker(self._take_held(), [self._format.closing])
+        if closing:
+            self._held = after
+            self._state = "undecided"  # gpt-oss may go on with a second thought
+            self._skips_line_breaks = True
+            return before.rstrip("\n")
+        if is_last:
+            return (before + unfinished_marker_as_text(after)).rstrip("\n")
+        thought = before.rstrip("\n")
+        self._held = before[len(thought) :] + after
+        return thought
+
+    def _read_answer(self, is_last: bool) -> str:
+        answer, marker, rest = find_marker(self._take_held(), self._format.framing)
+        while marker:
+            before, marker, rest = find_marker(rest, self._format.framing)
+            answer += before
+        if is_last:
+            return answer + unfinished_marker_as_text(rest)
+        self._held = rest
+        return answer
+
+    def _take_held(self) -> str:
+        text, self._held = self._held, ""
+        if self._skips_line_breaks:
+            text = text.lstrip("\n")
+            self._skips_line_breaks = not text
+        return text
