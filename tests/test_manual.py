@@ -9,7 +9,12 @@ from tests.support.tools import ROOT
 from utilities.formats.chat import ChatParameters
 from utilities.formats.lmi import LmiParameters
 from utilities.formats.parameters import Parameters
+from utilities.formats.anthropic import MessagesParameters
+from utilities.formats.embeddings import OpenAiEmbeddings
+from utilities.formats.responses import ResponsesParameters
 from utilities.settings import Settings
+from utilities.text.reasoning import REASONING_FORMATS
+from utilities.text.tool_formats import TOOL_FORMATS
 
 
 @pytest.mark.parametrize(
@@ -18,6 +23,10 @@ from utilities.settings import Settings
         ("options.md", list(Settings.model_fields)),
         ("requests.md", [*LmiParameters.model_fields, *ChatParameters.SYNONYMS]),
         ("openai.md", [*ChatParameters.model_fields.keys() - Parameters.model_fields.keys(), "echo"]),
+        ("agents.md", [*ResponsesParameters.model_fields.keys() - Parameters.model_fields.keys()]),
+        ("agents.md", [*MessagesParameters.model_fields.keys() - Parameters.model_fields.keys()]),
+        ("agents.md", [name for each in (*TOOL_FORMATS, *REASONING_FORMATS) for name in each.parser_names]),
+        ("embeddings.md", [*OpenAiEmbeddings.model_fields.keys() - {"model"}]),
     ],
 )
 def test_every_name_is_documented(page, names):
