@@ -7,7 +7,6 @@ import logging
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -66,17 +65,17 @@ class EmbeddingService(BaseService):
         self.formatters = Hooks.load(settings)
         checkpoint = Checkpoint(checkpoint_folder(settings))
         self.tokenizer = load_tokenizer(checkpoint)
-        is_cross_encoder = (settings.task or detect_task(checkpoint.folder)) == "text-ranking"
+        is_cross_encoder = "text-ranking" in (settings.task, detect_task(checkpoint.folder))  # LMI calls both embedding
         self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, is_cross_encoder)
 
         batcher = self._batcher = Batcher(
-            self.model.run,
+            self.model,
             batch_tokens=settings.max_rolling_batch_prefill_tokens or BATCH_TOKENS[self.model.device.type],
             max_jobs=settings.max_rolling_batch_size + settings.max_queued_requests,
             timeout=settings.request_timeout,
         )
         self.close = weakref.finalize(self, batcher.stop)
-        self.failure = Future()
+        self.failure = batcher.failure
         self.metrics = Metrics()
         self.metrics.watch_queue(lambda: batcher.waiting_texts, lambda: batcher.running_texts)
         self.initialized = True

@@ -6,11 +6,11 @@ import re
 import pytest
 
 from tests.support.tools import ROOT
+from utilities.formats.anthropic import MessagesParameters
 from utilities.formats.chat import ChatParameters
+from utilities.formats.embeddings import OpenAiEmbeddings
 from utilities.formats.lmi import LmiParameters
 from utilities.formats.parameters import Parameters
-from utilities.formats.anthropic import MessagesParameters
-from utilities.formats.embeddings import OpenAiEmbeddings
 from utilities.formats.responses import ResponsesParameters
 from utilities.settings import Settings
 from utilities.text.reasoning import REASONING_FORMATS

@@ -55,6 +55,11 @@ def as_step_error(error: Exception) -> RequestError:
     return as_request_error(error, summary=f"A step failed ({one_line(error)})")
 
 
+def as_fatal_error(error: Exception) -> RequestError:
+    """Return the error for every request to a model that fails even a trivial step."""
+    return RequestError(f"The model fails at every step ({one_line(error)}), so it must be loaded again", 503)
+
+
 def log_failure(summary: str, error: BaseException) -> None:
     """Log an exception's type and traceback, but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__))

@@ -207,7 +207,7 @@ def hold_first_batch(service):
             raise RuntimeError("injected")
         return run(batch)
 
-    service._batcher._run = held
+    service.model.run = held
     return sizes, release
 
 
@@ -237,7 +237,7 @@ def test_a_large_request_does_not_hold_up_a_small_one():
     finished_after = SimpleQueue()
     service.submit(RawRequest(b'{"input": "b"}'), lambda _: finished_after.put(len(sizes)))
     release.set()
-    assert finished_after.get(timeout=60) == 2
+    assert finished_after.get(timeout=60) < 10  # of the large one's 50
     assert len(json.loads(large.get(timeout=60).data)["data"]) == 200
 
 
@@ -264,3 +264,18 @@ def test_a_package_keeps_the_modules_and_runs_under_the_toolkit(tmp_path, monkey
     assert isinstance(service, EmbeddingService)
     reply = sagemaker.predict_fn(sagemaker.input_fn('{"inputs": ["My garden"]}', "application/json"), service)
     np.testing.assert_allclose(reply, model.encode(["My garden"]), atol=1e-4)
+
+
+def test_a_long_query_with_a_long_document(reranker):
+    pairs = [(TEXT * 6, TEXT * 5), (TEXT * 5, "." * 9000)]
+    expected = CrossEncoder(str(download(MS_MARCO)), device="cpu").predict([pairs[0], (TEXT * 5, "." * 800)])
+    scores = ask(reranker, [{"text": query, "text_pair": text} for query, text in pairs])
+    np.testing.assert_allclose(np.ravel(scores), expected, atol=1e-3)
+
+
+def test_a_model_that_fails_every_batch_gives_up(tmp_path):
+    service = load(save_with_modules(tmp_path, [Pooling(32)])[1])
+    service.model.run = lambda _: 1 / 0
+    assert chunks_for(service, {"input": "a"})[0].status == 500
+    assert "must be loaded again" in str(service.failure.result(timeout=60))
+    assert chunks_for(service, {"input": "a"})[0].status == 503

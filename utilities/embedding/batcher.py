@@ -6,13 +6,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from utilities.embedding.model import Tokenized
-from utilities.errors import RequestError, as_step_error, log_failure
+from utilities.embedding.model import EmbeddingModel, Tokenized
+from utilities.errors import RequestError, as_fatal_error, as_step_error, log_failure
 
 Vectors: TypeAlias = NDArray[np.float32]  # [texts, dimensions]
 
@@ -51,10 +53,10 @@ class Batcher:
     It never waits for a batch to fill. Requests gather by themselves while the last batch runs.
     """
 
-    def __init__(
-        self, run: Callable[[Sequence[Tokenized]], Vectors], batch_tokens: int, max_jobs: int, timeout: float
-    ) -> None:
-        self._run = run
+    def __init__(self, model: EmbeddingModel, batch_tokens: int, max_jobs: int, timeout: float) -> None:
+        self.failure: Future[RequestError] = Future()  # done once the model can never run another batch
+        self._model = model
+        self._deliveries = ThreadPoolExecutor(2, "delivery")  # a large reply takes a while to write
         self._batch_tokens = batch_tokens
         self._max_jobs = max_jobs
         self._timeout = timeout
@@ -138,10 +140,11 @@ class Batcher:
 
     def _run_batch(self, rows: Sequence[Row]) -> None:
         try:
-            vectors = self._run([row.text for row in rows])
+            vectors = self._model.run([row.text for row in rows])
         except Exception as error:
             if len(rows) == 1:
                 self._finish(rows[0].job, as_step_error(error))
+                self._check_model()
             else:  # so that a text that the model cannot take fails only its own request
                 for row in rows:
                     self._run_batch([row])
@@ -151,13 +154,25 @@ class Batcher:
             if len(job.vectors) == len(job.texts):
                 self._finish(job, np.stack([job.vectors[index] for index in range(len(job.texts))]))
 
-    def _finish(self, job: Job, result: Vectors | RequestError) -> None:
-        if not self.cancel(job):
-            return
+    def _check_model(self) -> None:
+        """Give up if even a trivial batch fails, as every one does after some faults of a GPU."""
         try:
-            job.on_done(result)
+            self._model.run_trial()
         except Exception as error:
-            log_failure("A reply could not be delivered", error)
+            if not self.failure.done():
+                self.fail_all(as_fatal_error(error))
+                self.failure.set_result(as_fatal_error(error))
+
+    def _finish(self, job: Job, result: Vectors | RequestError) -> None:
+        def deliver() -> None:
+            try:
+                job.on_done(result)
+            except Exception as error:
+                log_failure("A reply could not be delivered", error)
+
+        if self.cancel(job):
+            with suppress(RuntimeError):  # Python is exiting
+                self._deliveries.submit(deliver)
 
 
 def _group_by_length(rows: Sequence[Row]) -> Iterator[list[Row]]:

@@ -23,6 +23,7 @@ from utilities.settings import Settings
 NO_STATED_LENGTH = 1 << 20  # a tokenizer that has no limit states a larger one
 # A text is cut before it is tokenized, which takes over 100 bytes of memory per character. Real tokens are far shorter.
 MAX_CHARACTERS_PER_TOKEN = 32
+TEXTS_AT_ONCE = 16
 
 
 class Tokenized(NamedTuple):
@@ -61,24 +62,28 @@ class EmbeddingModel:
 
         self.max_length = self._choose_max_length(tokenizer, settings)
         self._special_ids = set(tokenizer.all_special_ids)
-        self._truncation_side: str = tokenizer.truncation_side
-        self._tokenizer = self._configure(tokenizer.backend_tokenizer)
-        self.dimensions: int = self.run([Tokenized([self._pad_id], [0], 0, False)]).shape[1]
+        self._whole_tokenizer = self._copy_tokenizer(tokenizer.backend_tokenizer)
+        self._tokenizer = self._copy_tokenizer(tokenizer.backend_tokenizer)
+        self._tokenizer.enable_truncation(self.max_length, direction=tokenizer.truncation_side)
+        self.dimensions: int = self.run_trial().shape[1]
+
+    def run_trial(self) -> NDArray[np.float32]:
+        return self.run([Tokenized([self._pad_id], [0], unpooled=0, is_truncated=False)])
 
     def tokenize(self, texts: Sequence[str], queries: Sequence[str] | None, prompt: str) -> list[Tokenized]:
         """Tokenize each text, after its query if it has one. The prompt goes before both."""
-        if queries is None:
-            inputs: list[Any] = [self._shorten(prompt + text) for text in texts]
-        else:
-            inputs = [
-                (self._shorten(prompt + query), self._shorten(text)) for query, text in zip(queries, texts, strict=True)
-            ]
         unpooled = 0 if self._pooling.includes_prompt or not prompt else self._prompt_length(prompt)
-        limit = MAX_CHARACTERS_PER_TOKEN * self.max_length
-        return [
-            Tokenized(encoding.ids, encoding.type_ids, unpooled, bool(encoding.overflowing) or len(text) > limit)
-            for text, encoding in zip(texts, self._tokenizer.encode_batch_fast(inputs), strict=True)
-        ]
+        tokenized = []
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            part = slice(start, start + TEXTS_AT_ONCE)
+            sides = [texts[part]] if queries is None else [queries[part], texts[part]]
+            sides[0] = [prompt + text for text in sides[0]]
+            inputs = [self._shorten(whole) for whole in zip(*sides, strict=True)]
+            encodings = self._tokenizer.encode_batch_fast([each[0] if queries is None else each for each in inputs])
+            for whole, shortened, encoding in zip(zip(*sides, strict=True), inputs, encodings, strict=True):
+                is_truncated = bool(encoding.overflowing) or shortened != whole
+                tokenized.append(Tokenized(encoding.ids, encoding.type_ids, unpooled, is_truncated))
+        return tokenized
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Tokenized]) -> NDArray[np.float32]:
@@ -120,19 +125,37 @@ class EmbeddingModel:
         )
         return min(filter(None, [stated, positions]), default=DEFAULT_POSITIONS)
 
-    def _configure(self, original: Tokenizer) -> Tokenizer:
-        """Return a copy of the tokenizer that truncates, since a user's formatter may be given the original."""
+    def _copy_tokenizer(self, original: Tokenizer) -> Tokenizer:
+        """Return a copy that neither pads nor truncates. A user's formatter may be given the original."""
         tokenizer = Tokenizer.from_str(original.to_str())
         tokenizer.no_padding()
-        tokenizer.enable_truncation(self.max_length, strategy="longest_first", direction=self._truncation_side)
+        tokenizer.no_truncation()
         if self.config.lower_case:
             later = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
         return tokenizer
 
-    def _shorten(self, text: str) -> str:
+    def _shorten(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        """Cut a text, or a pair, to not much more than the tokenizer will keep.
+
+        For a pair, the tokenizer builds every combination of the pieces that it cuts off, which could take gigabytes.
+        """
+        from_left = self._tokenizer.truncation["direction"] == "left"
         limit = MAX_CHARACTERS_PER_TOKEN * self.max_length
-        return text[-limit:] if self._truncation_side == "left" else text[:limit]
+        texts = tuple(text[-limit:] if from_left else text[:limit] for text in texts)
+        if len(texts) == 1 or min(map(len, texts)) <= self.max_length:
+            return texts
+        offsets = [
+            encoding.offsets for encoding in self._whole_tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        ]
+        shortest = min(map(len, offsets))
+        shortened = []
+        for text, spans in zip(texts, offsets, strict=True):
+            kept = self.max_length + (len(spans) > shortest)  # the longer side gets any odd token, so it stays longer
+            if len(spans) > kept:
+                text = text[spans[-kept][0] :] if from_left else text[: spans[kept - 1][1]]
+            shortened.append(text)
+        return tuple(shortened)
 
     def _prompt_length(self, prompt: str) -> int:
         token_ids = self._tokenizer.encode(prompt).ids

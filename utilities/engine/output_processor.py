@@ -94,7 +94,7 @@ class OutputProcessor:
     def _check_budget(self) -> None:
         """Queue the tokens that close the thought, if it has had as many as the request allows."""
         reasoning = self._request.reasoning
-        if not (reasoning and self._thought and self._thought.is_thinking):
+        if not (reasoning and self._thought and self._thought.is_thinking) or self._thought.may_be_closing:
             return
         if reasoning.budget is not None and self._generated_count >= reasoning.budget:
             # Without a grammar, only the start of an answer keeps gpt-oss from thinking again.

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from utilities.errors import RequestError
 from utilities.formats.base import Format, Query
@@ -304,6 +304,7 @@ def _render_block(block: Block, text: str) -> Record:
     if block.kind == "text":
         return {"type": "text", "text": text}
     arguments = from_json(text or "{}", allow_partial=True)  # a call that was cut short has the ones that are whole
+    arguments = from_json(to_json(arguments, inf_nan_mode="strings"))  # 1e999 is valid JSON, and infinity is not
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
 
 

@@ -58,8 +58,13 @@ class BlockRenderer(Renderer):
             if text:
                 events.append(self._render_block_delta(block, text))
         if delta.finish_reason and self.blocks:
-            events += self._render_block_end(self.blocks[-1], is_cut_short=delta.finish_reason == "length")
+            events += self._render_block_end(self.blocks[-1], self._is_cut_short(output))
         return events
+
+    def _is_cut_short(self, output: SequenceOutput) -> bool:
+        """Whether the reply ended before the model was done: at its length limit, or at a stop string in a call."""
+        is_in_call = any(block.kind == "call" for block in self.blocks[-1:])
+        return output.finish_reason == "length" or (output.finish_reason == "stop_sequence" and is_in_call)
 
     def _starts_a_block(self, kind: BlockKind, name: str | None) -> bool:
         return name is not None or not self.blocks or self.blocks[-1].kind != kind

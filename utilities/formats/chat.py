@@ -46,16 +46,11 @@ class ChatParameters(OpenAiParameters):
     continue_final_message: bool = False
 
     def to_turn(self) -> ChatTurn:
-        asks_for_thought = {
-            "reasoning_effort": self.reasoning_effort not in (None, "none"),
-            "thinking_token_budget": bool(self.thinking_token_budget),
-        }
-        thinking_keys = [key for key, asks in asks_for_thought.items() if asks]
         return ChatTurn(
             messages=self.messages,
             functions=[tool.function for tool in self.tools],
             tool_choice=self._parse_tool_choice(),
-            thinking=Thinking(self.reasoning_effort, self.thinking_token_budget, thinking_keys),
+            thinking=Thinking.from_openai(self.reasoning_effort, self.thinking_token_budget, "reasoning_effort"),
             constraint=self.constraint(),
             variables=self.chat_template_kwargs,
             end=self._prompt_end(),

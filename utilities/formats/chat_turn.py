@@ -42,6 +42,11 @@ class Thinking:
     budget: int | None = None  # in tokens
     keys: Sequence[str] = ()  # those of the request that asked for a thought, to report if the model has none
 
+    @classmethod
+    def from_openai(cls, effort: Effort | None, budget: int | None, effort_key: str) -> Thinking:
+        asks_for_thought = {effort_key: effort not in (None, "none"), "thinking_token_budget": bool(budget)}
+        return cls(effort, budget, [key for key, asks in asks_for_thought.items() if asks])
+
 
 @dataclass(frozen=True, kw_only=True)
 class ChatTurn:
@@ -126,7 +131,7 @@ class ChatTurn:
             return None
         is_open = self._ends_in_thought(prompt, thought_format)
         # A template turns thinking off by writing an empty thought. gpt-oss's turns all begin as a thought ends.
-        is_closed = prompt.rstrip().endswith(thought_format.closing) and not thought_format.framing
+        is_closed = prompt.rstrip().endswith(thought_format.closing) and not thought_format.has_channels
         if not is_open and (is_closed or self.end == "inside_message"):
             return None
         effort, budget = self.thinking.effort, self.thinking.budget

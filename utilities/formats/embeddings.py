@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from abc import abstractmethod
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -189,6 +190,14 @@ class LmiRerank(LmiRequest):
         return [self.query] * len(self.documents)
 
 
+class TeiRerank(LmiRerank):
+    """LMI's body on a rerank route, where it comes from a client of Hugging Face's Text Embeddings Inference."""
+
+    def render(self, results: Results) -> Any:
+        ranked = [{"index": index, "score": score} for index, (score,) in enumerate(results.vectors.tolist())]
+        return sorted(ranked, key=itemgetter("score"), reverse=True)
+
+
 def asks_for_generation(body: Any, raw_request: RawRequest) -> bool:
     """Whether a request is meant for a model that generates text."""
     if raw_request.route in ("embeddings", "rerank") or not isinstance(body, dict):
@@ -210,7 +219,7 @@ def detect_embedding_format(body: Any, raw_request: RawRequest) -> tuple[type[Em
         body = {"inputs": body}
     values = {key: value for key, value in body.items() if value is not None}
     if "texts" in values:
-        return LmiRerank, values | {"is_batch": True}
+        return (TeiRerank if raw_request.route == "rerank" else LmiRerank), values | {"is_batch": True}
     if raw_request.route == "rerank" or "documents" in values:
         return Rerank, values
     if raw_request.route == "embeddings" or "input" in values:

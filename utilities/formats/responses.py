@@ -117,18 +117,13 @@ class ResponsesParameters(Parameters):
         return keys_to_report(unknown) + self.ineffective_keys
 
     def to_turn(self) -> ChatTurn:
-        asks_for_thought = {
-            "reasoning.effort": self.reasoning.effort not in (None, "none"),
-            "thinking_token_budget": bool(self.thinking_token_budget),
-        }
-        thinking_keys = [key for key, asks in asks_for_thought.items() if asks]
         rule = response_format_rule(self.text.format, "text.format")
         return ChatTurn(
             messages=self._messages(),
             messages_field="input",
             functions=[Function(**tool.model_dump(exclude={"type"})) for tool in self.tools],
             tool_choice=self._parse_tool_choice(),
-            thinking=Thinking(self.reasoning.effort, self.thinking_token_budget, thinking_keys),
+            thinking=Thinking.from_openai(self.reasoning.effort, self.thinking_token_budget, "reasoning.effort"),
             constraint=Constraint(rule, "text.format") if rule else None,
             variables=self.chat_template_kwargs,
         )
@@ -218,7 +213,7 @@ class ResponsesRenderer(BlockRenderer):
         return [self._event(f"response.{response['status']}", response=response)]
 
     def _render_whole(self, output: SequenceOutput) -> Record:
-        is_cut_short = output.finish_reason == "length"
+        is_cut_short = self._is_cut_short(output)
         items = [_render_item(block, is_cut_short and block is self.blocks[-1]) for block in self.blocks]
         return self._render_empty_response() | {
             "status": "incomplete" if is_cut_short else "completed",

@@ -75,10 +75,11 @@ class ChatPrompts:
         thought = message.get("reasoning_content", message.get("reasoning"))
         if not (self.reasoning_format and thought and isinstance(thought, str)):
             return message
-        key = self.reasoning_format.history_key
-        if key == "thinking" and message.get("tool_calls"):  # gpt-oss's template takes only one text before a call
-            return message | {key: f"{thought}\n\n{message['content']}".rstrip(), "content": ""}
-        return message | {key: thought}
+        if not self.reasoning_format.has_channels:
+            return message | {"reasoning_content": thought}
+        if message.get("tool_calls"):  # gpt-oss's template takes only one text before a call
+            return message | {"thinking": f"{thought}\n\n{message['content']}".rstrip(), "content": ""}
+        return message | {"thinking": thought}
 
 
 def _places_for_instructions(messages: Sequence[Message]) -> list[int]:

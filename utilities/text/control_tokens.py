@@ -18,6 +18,7 @@ from utilities.text.markers import TAG
 
 # No client can know it, and digits come through whatever a template does to a string.
 ESCAPE = f"{secrets.randbelow(10**24):024}"
+MAX_TOKEN_LENGTH = 128
 # These only mark parts of a turn. Prompts describe them, and templates look for them in past messages.
 HARMLESS_TOKENS = frozenset("<think> </think> [THINK] [/THINK] <tool_call> </tool_call>".split())
 
@@ -42,12 +43,24 @@ class Escaper:
     def escape(self, value: Any) -> Any:
         """Return a copy of a JSON value in which every string is escaped."""
         if isinstance(value, str):
-            return self._candidates.sub(self._escape_first_character, value) if self._tokens else value
+            return self._escape_text(value) if self._tokens else value
         if isinstance(value, dict):
             return {self.escape(key): self.escape(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return [self.escape(inner) for inner in value]
         return value
+
+    def _escape_text(self, text: str) -> str:
+        """Escape a text, and its ends too if they would make a token between brackets that the template writes."""
+        head = text[:MAX_TOKEN_LENGTH].partition(">")[0]
+        _, bracket, tail = text[-MAX_TOKEN_LENGTH:].rpartition("<")
+        before = ESCAPE if self._is_inside_of_token(head) else ""
+        after = ESCAPE if bracket and self._is_inside_of_token(tail) else ""
+        return before + self._candidates.sub(self._escape_first_character, text) + after
+
+    def _is_inside_of_token(self, text: str) -> bool:
+        # A plain word is left alone, because templates look such words up.
+        return f"<{text}>" in self._tokens and not text.isidentifier()
 
     def _escape_first_character(self, match: re.Match[str]) -> str:
         return match[0] + ESCAPE if match[1] in self._tokens else match[0]

@@ -18,8 +18,13 @@ class ReasoningFormat:
     opening: str
     closing: str
     gap: str = ""  # the white space that the model writes between the closing and its answer
-    framing: tuple[str, ...] = ()  # markup around the answer, which is no part of it. The first one opens an answer.
-    history_key: str = "reasoning_content"  # where its template looks for the thought of a past message
+    # For a reply that is a series of messages in channels, as gpt-oss's is: the markup between them, which is no part
+    # of the answer. The first one opens an answer.
+    framing: tuple[str, ...] = ()
+
+    @property
+    def has_channels(self) -> bool:
+        return bool(self.framing)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -42,14 +47,6 @@ REASONING_FORMATS = (
             "<|end|>",
             "<|start|>assistant",
         ),
-        history_key="thinking",
-    ),
-    ReasoningFormat(
-        parser_names=("granite",),
-        signature=("</think>", "</response>", "<|start_of_role|>"),
-        opening="<think>",
-        closing="</think>",
-        framing=("<response>", "</response>"),
     ),
     ReasoningFormat(
         parser_names=("deepseek_r1", "deepseek_v3", "glm45", "olmo3", "qwen3"),
@@ -96,6 +93,11 @@ class ThoughtReader:
     @property
     def is_thinking(self) -> bool:
         return self._state == "thought"
+
+    @property
+    def may_be_closing(self) -> bool:
+        """Whether the thought so far ends in the first part of its closing marker."""
+        return self.is_thinking and bool(self._held.strip())
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """Take the next piece of text, and return what it adds to the thought and to the answer."""

@@ -1,7 +1,12 @@
 """Build the grammar of a chat reply: a thought, which is free, and then tool calls or the answer.
 
 llguidance's lexer takes the longest match and never goes back. So a lexeme of free text must not match what another
-would begin with, and text that runs up to a marker is a lazy lexeme.
+would begin with, and text that runs up to a marker is a lazy lexeme. With Qwen3's tokens and one function, the rules
+come to about this:
+
+    start: (<think> (THOUGHT <tool_call>)* THOUGHT </think> "\\n\\n")? (TEXT | TEXT <tool_call> calls)
+    calls: "\\n" call ("\\n" <tool_call> "\\n" call)*
+    call:  '{"name": "weather", "arguments": ' %json {...} "}\\n" </tool_call>
 """
 
 from __future__ import annotations
@@ -40,7 +45,9 @@ def compile_reply_grammar(
         tools = replace(tools, functions=functions)
         return ReplyRules(compiler, tools, constraint, reasoning).compile(), tools
     except RequestError:  # the schemas may be too large together
-        tools = replace(tools, functions={name: _unless_strict(function) for name, function in functions.items()})
+        tools = replace(
+            tools, functions={name: _unless_strict(function, tools.tool_format) for name, function in functions.items()}
+        )
         return ReplyRules(compiler, tools, constraint, reasoning).compile(), tools
 
 
@@ -49,13 +56,18 @@ def _enforceable(function: Function, tools: ToolParser, compiler: GrammarCompile
     try:
         ReplyRules(compiler, alone, None, None).compile()
     except RequestError:
-        return _unless_strict(function)
+        return _unless_strict(function, tools.tool_format)
     return function
 
 
-def _unless_strict(function: Function) -> Function:
+def _unless_strict(function: Function, tool_format: ToolFormat) -> Function:
     """Return the function with a schema that allows any arguments, unless it is strict."""
-    return function if function.strict else function.model_copy(update={"parameters": {"type": "object"}})
+    if function.strict:
+        return function
+    # An open XML schema is not enforced, and its types still tell the reader what is a string.
+    is_xml = tool_format.syntax == "xml"
+    schema = function.arguments_schema | {"additionalProperties": True} if is_xml else {"type": "object"}
+    return function.model_copy(update={"parameters": schema})
 
 
 class ReplyRules:
@@ -113,6 +125,8 @@ class ReplyRules:
                 alternatives.append(self._text_and_then_calls(tools.tool_format))
             else:
                 alternatives.append(f"{self._one_of(tools.tool_format.openings)} calls")
+            if tools.tool_format.first_openings:
+                alternatives.append(f"{self._one_of(tools.tool_format.first_openings)} calls")
         if self._constraint and not (tools and tools.required):
             self._rules["constrained"] = self._constraint.rule
             alternatives.append(f"{self._one_of(self._framing)}? constrained" if self._framing else "constrained")
@@ -121,7 +135,7 @@ class ReplyRules:
     def _text_and_then_calls(self, tool_format: ToolFormat) -> str:
         """Return the terms for free text, which may go on into calls."""
         tokens = self._compiler.text_tokens - self._compiler.tokens_in(tool_format.openings)
-        other_beginnings = []
+        other_beginnings = [opening.lstrip() for opening in tool_format.first_openings]
         if tool_format.opening_is_optional:
             other_beginnings.append(tool_format.headers[0][0])
         if self._reasoning:

@@ -109,7 +109,7 @@ class ToolCallReader:
     def _read_start(self, is_last: bool) -> None:
         """Find out whether the reply begins with a call, once it is long enough to tell."""
         text = self._held.lstrip()
-        openings = [opening.lstrip() for opening in self._format.openings]
+        openings = [opening.lstrip() for opening in (*self._format.openings, *self._format.first_openings)]
         if opening := next(filter(text.startswith, openings), None):
             self._held = text.removeprefix(opening)
             self._is_opened = True

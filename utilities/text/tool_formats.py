@@ -27,6 +27,7 @@ class ToolFormat:
     parser_names: tuple[str, ...]  # the values of option.tool_call_parser that select it, which are vLLM's
     signature: tuple[str, ...]  # regular expressions that all match in a chat template of this format
     openings: tuple[str, ...]
+    first_openings: tuple[str, ...] = ()  # those that count only at the start of the answer, being ordinary text
     opening_is_optional: bool = False  # whether a call that is the whole reply may leave it out
     starts: tuple[str, ...] = ("",)
     headers: tuple[str, ...] = (JSON_HEADER,)
@@ -48,7 +49,8 @@ class ToolFormat:
     @cached_property
     def header_pattern(self) -> re.Pattern[str]:
         """Matches any call's header. The last group that took part holds the function's name."""
-        return re.compile("|".join(re.escape(header).replace(NAME, f"({NAME_PATTERN})") for header in self.headers))
+        name = rf'([^\s"<>\[\]]{{1,{MAX_NAME_LENGTH}}})'  # Python's \w lacks some letters that pydantic's has
+        return re.compile("|".join(re.escape(header).replace(NAME, name) for header in self.headers))
 
     @property
     def example(self) -> str:
@@ -129,7 +131,8 @@ TOOL_FORMATS = (
     ToolFormat(  # gpt-oss
         parser_names=("openai",),
         signature=(r"<\|channel\|>", r"functions\."),
-        openings=("<|channel|>commentary to=functions.", " to=functions."),
+        openings=("<|channel|>commentary to=functions.",),
+        first_openings=(" to=functions.",),
         headers=(
             "NAME <|constrain|>json<|message|>",
             "NAME json<|message|>",

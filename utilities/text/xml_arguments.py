@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json
 
+from utilities.errors import RequestError
 from utilities.text.grammar import json_rule
 from utilities.text.markers import find_marker
 
@@ -18,9 +19,18 @@ ARGUMENTS_END = "</function>"
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # its template writes past values with str()
 ANNOTATIONS = {"default", "description", "examples", "title"}  # keywords of a schema that constrain nothing
 DEFINITIONS = ("$defs", "definitions")
+PLAIN_OBJECT_KEYWORDS = {
+    "$schema",
+    "additionalProperties",
+    "properties",
+    "required",
+    "type",
+    *ANNOTATIONS,
+    *DEFINITIONS,
+}
 # The rules that `xml_arguments_rule` refers to.
 XML_RULES = {
-    "XML_NAME": r"/[\w.:-]{1,128}/",
+    "XML_NAME": r"/[^<>\n]{1,128}/",
     "xml_text[lazy]": rf"/(.|\n)*/ {json.dumps(VALUE_END)}",
 }
 
@@ -38,7 +48,11 @@ def write_xml_arguments(arguments: Mapping[str, Any]) -> str:
 
 def xml_arguments_rule(schema: Mapping[str, Any], strict: bool) -> str:
     """Return the right side of a Lark rule for the arguments that a function's schema lists, in its order."""
-    if not isinstance(schema.get("properties"), Mapping):
+    is_open = not isinstance(schema.get("properties"), Mapping) or schema.get("additionalProperties") is not False
+    is_complex = not schema.keys() <= PLAIN_OBJECT_KEYWORDS or '"$ref": "#"' in json.dumps(schema)
+    if strict and (is_complex or (is_open and (schema.get("properties") or schema.get("additionalProperties")))):
+        raise RequestError("tools: in this model's format, a strict schema should be a plain list of properties")
+    if is_open or is_complex:
         return f"({json.dumps(NAME_START)} XML_NAME {json.dumps(NAME_END)} xml_text)*"
     definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
     required = schema["required"] if isinstance(schema.get("required"), list) else []
@@ -97,6 +111,8 @@ class XmlArgumentsReader:
 
     def __init__(self, schema: Mapping[str, Any], strict: bool) -> None:
         self._properties = _properties(schema)
+        others = schema.get("additionalProperties")
+        self._other_properties: Mapping[str, Any] = others if isinstance(others, Mapping) else {}
         self._strict = strict
         self._held = ""
         self._spelling: Spelling | None = None  # of the value that is being read, if any
@@ -121,7 +137,7 @@ class XmlArgumentsReader:
 
     def _read_name(self) -> str:
         name, _, self._held = self._held.removeprefix(NAME_START).partition(NAME_END)
-        self._spelling = _spelling(self._properties.get(name, {}), self._strict)
+        self._spelling = _spelling(self._properties.get(name, self._other_properties), self._strict)
         prefix = ", " if self._has_arguments else "{"
         self._has_arguments = True
         return prefix + json.dumps(name, ensure_ascii=False) + (': "' if self._spelling == "text" else ": ")
@@ -139,7 +155,7 @@ class XmlArgumentsReader:
         value = "".join(self._value_parts)
         self._value_parts.clear()
         as_json = PYTHON_CONSTANTS.get(value, value)
-        if spelling == "json" or as_json == "null" or (spelling == "any" and _is_json(as_json)):
+        if as_json == "null" or (spelling != "text_or_null" and _is_json(as_json)):
             return as_json
         return json.dumps(value, ensure_ascii=False)
 

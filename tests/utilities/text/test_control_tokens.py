@@ -70,3 +70,10 @@ def test_the_option_and_raw_prompts_keep_control_tokens(smollm, smollm_service):
     token_ids, text = prompt_ids(load(smollm, control_tokens_in_messages=True, max_model_len=64), BODIES["user"])
     assert token_ids == smollm_service.tokenizer.encode(text)
     assert ask(smollm_service, {"prompt": text, "max_tokens": 1})["usage"]["prompt_tokens"] == len(token_ids)
+
+
+@pytest.mark.parametrize("text", ["|User|", "|User|>a", "a><|User|"])
+def test_the_templates_own_brackets_complete_no_token(tmp_path, text):
+    service = load_chat_model(tmp_path, "<{{ messages[0].content }}>", special=("<|User|>",))
+    token_ids, prompt = prompt_ids(service, says(text))
+    assert len(token_ids) == len(prompt) == len(text) + 2

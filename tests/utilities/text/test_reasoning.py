@@ -220,3 +220,10 @@ def test_what_is_read_does_not_depend_on_where_tokens_end(data, thought_format, 
         return ["".join(parts) for parts in zip(*results, strict=True)]
 
     assert read([text[start : start + piece_length] for start in range(0, len(text), piece_length)]) == read([text])
+
+
+def test_a_budget_that_runs_out_inside_the_closing_lets_it_finish(model):
+    service, sample = model
+    first, last = (len(service.vocabulary.encode(text)) for text in (sample.before + THOUGHT, thinks(sample)))
+    for budget in range(first + 2, last):
+        assert chat_reply(service, answers(sample, "12"), thinking_token_budget=budget, **NUMBER)[:2] == (THOUGHT, "12")

@@ -80,7 +80,7 @@ def test_text_may_come_before_calls(model):
     service, sample = model
     if sample is LLAMA:  # with no tag, a call is one only as the whole reply
         assert reply_to(service, f"Use {sample.written}") == (f"Use {sample.written}", [], "stop")
-    else:
+    elif not sample.written.startswith(" to="):  # which counts only at the start
         assert reply_to(service, f"Wait.\n{sample.written}") == ("Wait.", sample.calls, "tool_calls")
 
 
@@ -255,3 +255,26 @@ def test_the_option_overrides_the_format_and_an_unknown_name_is_reported(tmp_pat
     assert reply_to(service, HERMES.written)[1] == CALLS
     assert "option.tool_call_parser has no effect as pythonic" in caplog.text
     assert "enable_auto_tool_choice" not in caplog.text
+
+
+def test_open_xml_schemas_keep_their_strings_and_are_refused_if_strict(coder):
+    written = "<tool_call>\n<function=f>\n<parameter=zip>\n123\n</parameter>\n</function>\n</tool_call>"
+    for schema in (
+        {"properties": {}, "additionalProperties": {"type": "string"}},
+        {"properties": {"zip": {"type": "string"}, "a": {"$ref": "#/nowhere"}}},
+        {"properties": {"zip": {"type": "string"}, "a": {"items": {"$ref": "#"}}}},
+    ):
+        assert reply_to(coder, written, tools=tool(schema))[1] == [("f", '{"zip": "123"}')]
+        assert chunks_for(coder, {"messages": HI, "tools": tool(schema, strict=True)})[0].status == 400
+
+
+def test_gpt_oss_may_mention_a_recipient_in_its_answer(tmp_path):
+    service = load_sample(tmp_path, TOOL_SAMPLES["gpt-oss"])
+    answer = "Write to=functions.weather to call it."
+    assert reply_to(service, f"<|channel|>final<|message|>{answer}") == (answer, [], "stop")
+
+
+def test_a_name_may_be_in_any_script(hermes):
+    assert reply_to(
+        hermes, "", tools=tool({"properties": {}}, name="मौसम"), tool_choice="required", parallel_tool_calls=False
+    )[1] == [("मौसम", "{}")]
