@@ -34,7 +34,8 @@ test-all: test-environments
 		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py \
 		--ignore tests/utilities/checkpoint/test_versions.py
 
-test-environments: .venv-lmi/installed .venv-foundry/installed .venv-clients/installed .venv/quantizers-installed
+test-environments: .venv-lmi/installed .venv-foundry/installed .venv-clients/installed .venv/quantizers-installed \
+	.venv/oldest-triton-installed
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -74,6 +75,11 @@ lint: .venv/dev-installed
 .venv/quantizers-installed: .venv/dev-installed
 	$(INSTALL) --no-deps --only-binary :all: --python-version 3.11 --target .venv/quantizers \
 		auto_gptq==0.7.1 autoawq==0.2.7.post3
+	touch $@
+
+# The Triton of torch 2.6, the oldest that we support. The tests only compile with it.
+.venv/oldest-triton-installed: .venv/dev-installed
+	$(INSTALL) --target .venv/oldest-triton "triton==3.2.0; sys_platform == 'linux' and platform_machine == 'x86_64'" setuptools
 	touch $@
 
 # The clients of docs/clients.md. LlamaIndex's comes without llama.cpp, which it never calls and pip would compile.

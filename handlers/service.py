@@ -168,7 +168,7 @@ class TextGenerationService(BaseService):
             return parse(wire_format, body).without_streaming()
 
         submit = partial(self.submit_body, parse=parse_whole, adapter=headers.get(ADAPTER_HEADER))
-        return RecordBatch(records, submit, send, max_open=self.settings.max_rolling_batch_size).start()
+        return RecordBatch(records, submit, send, max_open=self.engine.capacity.sequences).start()
 
     def submit_body(
         self,
@@ -259,9 +259,7 @@ class TextGenerationService(BaseService):
         )
         self.metrics = Metrics()
         self.metrics.watch_scheduler(self.engine.scheduler)
-        self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests)
-        abandon = self.engine_thread.abandon  # a callback that held `self` would keep it from being collected
-        self.failure.add_done_callback(lambda failure: abandon(failure.result()))
+        self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests, self.failure)
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
         """Return whether transformers' class for the family implements this whole config."""

@@ -9,7 +9,7 @@ from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
 from utilities.lora.registry import LoadedAdapter
 from utilities.text.tokenizer import Vocabulary
-from utilities.types import Request, Stopping
+from utilities.types import Request, RequestGroup, Stopping
 
 
 def build_requests(
@@ -24,12 +24,14 @@ def build_requests(
     adapters = _find_adapters(parsed, model_info)
     _check_parameters(parsed, vocabulary, is_encoder_decoder=bool(decoder_start))
     eos_ids = frozenset() if parameters.ignore_eos_token else vocabulary.end_ids
+    end_tokens = eos_ids.union(parameters.stop_token_ids)
     logprobs = parsed.logprobs
     if logprobs is None and parameters.needs_ranking:
         logprobs = 0  # sequences are ranked by their log-probabilities
     banned_sequences = _tokenize_bad_words(parameters.bad_words, vocabulary)
 
-    requests = []
+    requests: list[Request] = []
+    group = RequestGroup()
     for index, prompt in enumerate(parsed.prompts):
         field = parsed.prompt_field if len(parsed.prompts) == 1 else f"{parsed.prompt_field}[{index}]"
         tokens = _tokenize(prompt, parameters.truncate, vocabulary, context_length, field)
@@ -42,7 +44,7 @@ def build_requests(
         stopping = Stopping(
             max_new_tokens=max_new_tokens,
             min_new_tokens=min_new_tokens,
-            end_tokens=eos_ids.union(parameters.stop_token_ids),
+            end_tokens=end_tokens,
             stop_strings=tuple(parameters.stop_sequences),
             keep_stop_string=parsed.keep_stop_string,
             max_time=parameters.max_time,
@@ -62,6 +64,8 @@ def build_requests(
                 reasoning=parsed.reasoning,
                 beams=beams,
                 adapter=adapters[index],
+                group=group,
+                number=index * parameters.sequences_per_prompt + sequence_number,
             )
             for sequence_number in range(parameters.sequences_per_prompt)
         ]

@@ -35,6 +35,8 @@ DJL_KEYS = frozenset(
     """.split()
 )
 DEGREE_VARIABLE = "TENSOR_PARALLEL_DEGREE"  # LMI's, for when option.tensor_parallel_degree is not set
+MPI_VARIABLE = "OMPI_COMM_WORLD_RANK"
+MAX_DEFAULT_BATCH_SIZE = 256  # on a GPU, where the default follows the memory
 QUANTIZE_VALUES = ("int8", "int4")  # the names of RECIPES, which cannot be imported without torch
 # vLLM's values of `load_format` that read the usual files, by whether those must be safetensors.
 SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "runai_streamer")
@@ -97,6 +99,7 @@ class Settings(BaseModel):
     speculative_draft_model: str | None = None
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enforce_eager: bool = False
+    async_scheduling: bool | None = None
     flash_attn_wheel_dir: str | None = None
     max_queued_requests: int = Field(1024, ge=0)
     request_timeout: PositiveFloat = 600
@@ -179,6 +182,8 @@ class Settings(BaseModel):
             given["tensor_parallel_degree"] = _degree_from_dimensions(
                 given["tp_dimensions"], given.get("tensor_parallel_degree")
             )
+        if given.get("device_id") == "-1" and "model_dir" in given and MPI_VARIABLE in os.environ:
+            del given["device_id"]  # DJL's MPI mode gives that to every worker, so there it does not ask for the CPU
         try:
             return cls.model_validate({key: value for key, value in given.items() if value})
         except ValidationError as error:
@@ -199,6 +204,12 @@ class Settings(BaseModel):
     def draft_tokens(self) -> int | None:
         """The most draft tokens in a step, under either of the option's names, or None for the default."""
         return self.speculative_length if self.speculative_tokens is None else self.speculative_tokens
+
+    @property
+    def max_open_sequences(self) -> int:
+        """An upper bound on the sequences that are admitted at once, which is known before the model is loaded."""
+        is_chosen = "max_rolling_batch_size" in self.model_fields_set
+        return (self.max_rolling_batch_size if is_chosen else MAX_DEFAULT_BATCH_SIZE) + self.max_queued_requests
 
     @property
     def places_layers(self) -> bool:

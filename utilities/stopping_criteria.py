@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import itemgetter
+
 from utilities.types import FinishReason, Stopping
 
 
@@ -20,6 +25,55 @@ def finish_reason_for_token(
     return None
 
 
+class StopMatcher:
+    """An Aho-Corasick automaton over some stop strings, so that the work for a character does not grow with them.
+
+    A state is made only when a text first reaches it. Making them all could take a second.
+    """
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = sorted(set(stops))
+        self.start = _State(depth=0, first=0, end=len(self._stops))
+
+    def step(self, state: _State, character: str) -> _State:
+        """Return the state of a text, given that of the text without this last character."""
+        # Follow ever shorter ends of the text until one has met the character before, and then come back.
+        unexplored = []
+        suffix: _State | None = state
+        while suffix and character not in suffix.following:
+            unexplored.append(suffix)
+            suffix = suffix.shorter
+        reached = suffix.following[character] if suffix else self.start
+        for suffix in reversed(unexplored):
+            reached = suffix.following[character] = self._extend(suffix, character, shorter=reached)
+        return reached
+
+    def _extend(self, state: _State, character: str, shorter: _State) -> _State:
+        """Return the state one character deeper, or `shorter` if no stop string goes on that way."""
+        next_character = itemgetter(slice(state.depth, state.depth + 1))
+        first = bisect_left(self._stops, character, state.first, state.end, key=next_character)
+        end = bisect_right(self._stops, character, first, state.end, key=next_character)
+        if first == end:
+            return shorter
+        depth = state.depth + 1
+        match = self._stops[first] if len(self._stops[first]) == depth else shorter.match
+        unfinished = depth if len(self._stops[end - 1]) > depth else shorter.unfinished
+        return _State(depth, first, end, shorter, match, unfinished)
+
+
+@dataclass(eq=False, slots=True)
+class _State:
+    """The longest end of a text that begins a stop string."""
+
+    depth: int  # its length
+    first: int  # the range of the sorted stop strings that it begins
+    end: int
+    shorter: _State | None = None  # the next longest such end
+    match: str | None = None  # the longest stop string that the text ends with
+    unfinished: int = 0  # the length of the longest end that may yet grow into one
+    following: dict[str, _State] = field(default_factory=dict)
+
+
 class StopStrings:
     """Finds stop strings in streamed text. The result does not depend on how the stream is cut into chunks.
 
@@ -27,41 +81,36 @@ class StopStrings:
     back until the next chunks show whether it is one.
     """
 
-    def __init__(self, stops: tuple[str, ...], keep: bool) -> None:
-        self._stops = stops
+    def __init__(self, matcher: StopMatcher, keep: bool) -> None:
+        self._matcher = matcher
         self._keep = keep
-        self._partial_match = ""  # the longest end of the text so far that is the start of a stop string
+        self._state = matcher.start
+        self._held = ""
         self.matched: str | None = None
 
     def feed(self, new_text: str, can_stop: bool = True) -> tuple[str, bool]:
         """Return the text that is safe to show, and whether a stop string ended within `new_text`.
 
-        Unless `can_stop`, such a stop string is ordinary text.
+        Unless `can_stop`, such a stop string is ordinary text. Of those that end together, the longest wins.
         """
-        text = self._partial_match + new_text
-        new_start = len(self._partial_match)
-        match = self._first_match(text, new_start) if can_stop else None
-        if match is not None:
-            end, start = match
-            self._partial_match = ""
-            self.matched = text[start:end]
-            return (text[new_start:end] if self._keep else text[:start]), True
-        safe_end = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
-        self._partial_match = text[safe_end:]
-        return (new_text if self._keep else text[:safe_end]), False
+        state = self._state
+        for count, character in enumerate(new_text, start=1):
+            state = state.following.get(character) or self._matcher.step(state, character)
+            if state.match and can_stop:
+                text, self._held = self._held + new_text[:count], ""
+                self.matched = state.match
+                return (text if self._keep else text.removesuffix(state.match)), True
+        self._state = state
+        if self._keep:
+            return new_text, False
+        text = self._held + new_text
+        safe_end = len(text) - state.unfinished
+        self._held = text[safe_end:]
+        return text[:safe_end], False
 
     def flush(self) -> str:
         """Return the text that was held back for a stop string that never came."""
-        return "" if self._keep else self._partial_match
-
-    def _first_match(self, text: str, new_start: int) -> tuple[int, int] | None:
-        """Return the end and start of the first stop string to end in `text[new_start:]`. The longest wins a tie."""
-        matches = []
-        for stop in self._stops:
-            start = text.find(stop, max(0, new_start + 1 - len(stop)))
-            if start >= 0:
-                matches.append((start + len(stop), start))
-        return min(matches) if matches else None
+        return self._held
 
 
 def start_of_partial_match(text: str, stop: str) -> int:

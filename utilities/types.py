@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from utilities.errors import RequestError
 
@@ -31,6 +32,8 @@ Route: TypeAlias = Literal[
     "rerank",
     "models",
 ]
+
+Shared = TypeVar("Shared")
 
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
 
@@ -77,6 +80,20 @@ class Beams:
     early_stopping: bool | Literal["never"] = False
 
 
+class RequestGroup:
+    """Joins the sequences of one client's request. They share one turn in the engine's queue, and their set-up."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, Any] = {}
+
+    def share(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
+        """Return what the first sequence to ask for this key made."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        value: Shared = self._shared[key]
+        return value
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """One sequence to generate. A client's request with several prompts or return sequences makes several."""
@@ -93,6 +110,8 @@ class Request:
     beams: Beams | None = None
     adapter: LoadedAdapter | None = None
     source: tuple[int, ...] = ()  # the encoder's input, if there is one; `prompt` is then only the decoder's start
+    group: RequestGroup = field(default_factory=RequestGroup)
+    number: int = 0  # its place in the group
 
     @property
     def input_length(self) -> int:
@@ -100,8 +119,7 @@ class Request:
         return len(self.source or self.prompt)
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(NamedTuple):
     """A token as it is reported to a client."""
 
     id: int
@@ -111,8 +129,7 @@ class Token:
     top_logprobs: tuple[Token, ...] = ()
 
 
-@dataclass(frozen=True)
-class Generated:
+class Generated(NamedTuple):
     """The event of one generated token.
 
     `token.text` is the newly released text. It is empty while a partial character or a possible stop string is held
@@ -148,13 +165,12 @@ class RawRequest:
     route: Route = "invocations"  # DJL does not tell us the URL, so there it is only what the headers show
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """A whole reply, or one record of a stream. Only a reply's first chunk has headers or an error."""
 
     data: str
     last: bool = True
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = MappingProxyType({})
     error: RequestError | None = None
 
     @property

@@ -105,7 +105,7 @@ class GenerationRun:
 
     def _results_in_order(self, records: Sequence[PromptRecord], adapters: Sequence[str]) -> Iterator[list[Result]]:
         """Yield each prompt's results, one per adapter, while later prompts keep the engine's batch full."""
-        batch_size = self._service.settings.max_rolling_batch_size
+        batch_size = self._service.engine.capacity.sequences
         pool = ThreadPoolExecutor(2 * batch_size)
         pending: deque[list[Future[Result]]] = deque()
         try:

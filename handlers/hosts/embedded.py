@@ -220,17 +220,20 @@ class _ServiceResponse(Response):
             hung_up.cancel()
 
     async def _send_chunks(self, send: Send) -> None:
+        """Send the response. When the server falls behind, it catches up by joining chunks into one write."""
         started = False
-        async with aclosing(stream_chunks(self._submit)) as chunks:
-            async for chunk in chunks:
-                status, headers, body = self._encode(chunk)
+        async with aclosing(stream_chunks(self._submit)) as arrivals:
+            async for chunks in arrivals:
+                parts = [self._encode(chunk) for chunk in chunks]
+                body = b"".join([part.body for part in parts])
                 if not started:
-                    if chunk.last:
+                    status, headers, _ = parts[0]
+                    if chunks[0].last:
                         headers["Content-Length"] = str(len(body))
                     raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
                     await send({"type": "http.response.start", "status": status, "headers": raw_headers})
                     started = True
-                await send({"type": "http.response.body", "body": body, "more_body": not chunk.last})
+                await send({"type": "http.response.body", "body": body, "more_body": not chunks[-1].last})
 
 
 def _encode_unchanged(chunk: Chunk) -> HttpPart:

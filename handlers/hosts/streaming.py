@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from utilities.types import Cancel, Chunk, Send
+from utilities.wakeups import wake
 
 # More threads than asyncio's own executor has, because a request for an adapter that is still loading waits in one.
 _SUBMIT_POOL = ThreadPoolExecutor(256, thread_name_prefix="submit")
@@ -21,22 +25,64 @@ class HttpPart(NamedTuple):
     body: bytes
 
 
-async def stream_chunks(submit: Callable[[Send], Cancel]) -> AsyncGenerator[Chunk, None]:
-    """Submit a request and yield its chunks, up to the last. A reader that leaves early cancels the request."""
-    loop = asyncio.get_running_loop()
-    queue: asyncio.Queue[Chunk] = asyncio.Queue()
+class _Mailroom:
+    """Passes chunks from other threads to the readers on one event loop, waking it once for all that have come."""
 
-    def send(chunk: Chunk) -> None:
-        loop.call_soon_threadsafe(queue.put_nowait, chunk)
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._call_soon = weakref.WeakMethod(loop.call_soon_threadsafe)
+        self._mail: deque[tuple[_Inbox, Chunk]] = deque()
+
+    def send(self, inbox: _Inbox, chunk: Chunk) -> None:
+        self._mail.append((inbox, chunk))
+        wake(self._wake_loop)
+
+    def _wake_loop(self) -> None:
+        if call_soon := self._call_soon():
+            call_soon(self._distribute)
+
+    def _distribute(self) -> None:
+        while self._mail:
+            inbox, chunk = self._mail.popleft()
+            inbox.put(chunk)
+
+
+class _Inbox:
+    """One response's unread chunks."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Chunk] = []
+        self._arrival: asyncio.Future[None] | None = None
+
+    def put(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    async def take_all(self) -> list[Chunk]:
+        if not self._chunks:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        chunks, self._chunks = self._chunks, []
+        return chunks
+
+
+_MAILROOMS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailroom] = weakref.WeakKeyDictionary()
+
+
+async def stream_chunks(submit: Callable[[Send], Cancel]) -> AsyncGenerator[list[Chunk], None]:
+    """Submit a request and yield its chunks, as many at a time as have come. A reader that leaves early cancels it."""
+    loop = asyncio.get_running_loop()
+    inbox = _Inbox()
+    send = partial(_MAILROOMS.setdefault(loop, _Mailroom(loop)).send, inbox)
 
     # Submit off the loop, so that tokenizing a long prompt does not stall other streams.
     submission = loop.run_in_executor(_SUBMIT_POOL, submit, send)
     try:
         await asyncio.shield(submission)
         while True:
-            chunk = await queue.get()
-            yield chunk
-            if chunk.last:
+            chunks = await inbox.take_all()
+            yield chunks
+            if chunks[-1].last:
                 return
     finally:
         submission.add_done_callback(_cancel_request)  # the reader may leave before the submission has finished

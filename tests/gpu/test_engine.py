@@ -19,7 +19,7 @@ from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.gpu_info import INTERPRETER
 from utilities.model import backend_selection
 from utilities.model.parameters import tensor_shapes
-from utilities.types import Request, Stopping
+from utilities.types import Generated, Request, Sampling, Stopping
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CROWDED = {"max_rolling_batch_prefill_tokens": 40, "kv_cache_tokens": 128, "max_model_len": 128}
@@ -41,7 +41,7 @@ def models(tmp_path_factory):
 def crowded(request, models, load_quickly):
     """In fp32, with so little room that prompts are chunked and sequences are preempted."""
     folder, oracle = models[request.param]
-    return oracle, load_quickly(folder, dtype="fp32", **CROWDED)
+    return oracle, load_quickly(folder, dtype="fp32", async_scheduling=True, **CROWDED)
 
 
 @settings(max_examples=3)
@@ -125,17 +125,15 @@ def test_the_torch_back_end_on_the_gpu(models, load_on_gpu):
 
 
 @needs_a_gpu
-def test_a_decode_step_waits_for_the_gpu_once(crowded):
+def test_torch_never_makes_a_step_wait_for_the_gpu(crowded):
     engine = crowded[1].engine
-    engine.add(Request(random_prompt(5), Stopping(2)))
-    engine.step()
-    torch.cuda.set_sync_debug_mode("warn")
+    engine.add(Request(random_prompt(5), Stopping(4), Sampling(temperature=1, repetition_penalty=1.2), logprobs=2))
+    torch.cuda.set_sync_debug_mode("error")  # which allows the wait for an event
     try:
-        with pytest.warns(UserWarning, match="synchroniz") as waits:
-            engine.step()
+        events = [event for _ in range(5) for event in engine.step()]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) == 1
+    assert [type(event) for event in events] == [Generated] * 4
 
 
 def test_beams_grammars_and_prompt_scores_are_the_hosts(crowded):

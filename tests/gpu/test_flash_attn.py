@@ -12,7 +12,7 @@ from tests.support.checkpoints import write_llama, write_mpt
 from tests.support.driving import divergence_from, in_transformers, random_prompt
 from tests.support.tools import variation
 from utilities.errors import LoadError
-from utilities.kernels.gpu.flash_wheels import fitting_name
+from utilities.kernels.gpu.flash_wheels import remedy
 from utilities.model import backend_selection
 
 pytestmark = pytest.mark.usefixtures("no_flash_attn")
@@ -23,7 +23,7 @@ PROMPTS = [random_prompt(35), random_prompt(7)]
 def load_automatically(load_on_gpu, gpu, monkeypatch):
     """As on an Ampere card, with nothing forced."""
     monkeypatch.setattr(backend_selection, "find_gpu", lambda _: replace(gpu, capability=(8, 0)))
-    return partial(load_on_gpu, device_id=0, enforce_eager=True)
+    return partial(load_on_gpu, device_id=0, enforce_eager=True, max_rolling_batch_prefill_tokens=64)
 
 
 def warnings(caplog):
@@ -84,10 +84,10 @@ def test_a_wheel_that_raises_is_passed_over_with_its_reason(
     assert reason in warning
 
 
-def test_no_wheel_is_one_line_with_the_name_that_would_fit(tmp_path, tiny_mpt, load_automatically, caplog):
+def test_no_wheel_is_one_line_with_the_remedy(tmp_path, tiny_mpt, load_automatically, caplog):
     assert load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, dtype="fp16").backend.description[:6] == "Triton"
     (warning,) = warnings(caplog)
-    assert f"Put {fitting_name()} in {tmp_path}" in warning
+    assert remedy(tmp_path) in warning
 
 
 def test_forcing_it_fails_when_it_cannot_be_had(tmp_path, tiny_mpt, load_automatically):

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 from tests.support.tools import SUPPORT, require
-from utilities.kernels.cpu.library import Library, library_file
+from utilities.kernels.cpu.library import Library, library_file, load_library
 
 COMPILER = "aarch64-linux-gnu-g++"
 PROCESSORS = {"NEON": "cortex-a72", "NEON-DOTPROD": "neoverse-n1"}  # Graviton 1 and Graviton 2
@@ -33,7 +33,9 @@ def emulated_library(instruction_set, folder):
         with subprocess.Popen([*command, library], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
             serve_pages(host)
             if is_clear_of_our_memory(host.pid):
-                yield Library(instruction_set, lambda *arguments: run_step(host, *arguments))
+                yield Library(
+                    instruction_set, lambda *arguments: run_step(host, *arguments), load_library().sample_rows
+                )
                 return
     raise RuntimeError("qemu's addresses collide with ours. Is address space randomization off?")
 

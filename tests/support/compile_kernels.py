@@ -1,19 +1,25 @@
 """Compile, for one architecture, every kernel launch that real models make. Prints one JSON line per kernel.
 
-A script, because Triton decides on import whether it interprets or compiles.
+The launches go through Triton's own JIT, with a stand-in for the CUDA driver. It is a script, because Triton decides on
+import whether it interprets or compiles.
 """
 
 import json
+import re
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime.cache import get_cache_manager
 
+from utilities.engine.sampling.sampler import pack_rows
+from utilities.engine.sampling.types import GREEDY
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
@@ -23,15 +29,6 @@ from utilities.model.parameters import tensor_shapes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames
 
-POINTERS = {
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.int8: "*i8",
-    torch.uint8: "*u8",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
 NAMES = WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head")
 
 
@@ -87,52 +84,53 @@ class ShapesOnly:
         return torch.empty(self.shapes[name], dtype=self.dtype, device="meta")
 
 
-def launches(capability):
-    """The back end's own launches, on tensors that have only shapes."""
-    recorded = {}
+class NoCard:
+    """Stands in for Triton's CUDA driver. It describes each kernel that it is given, and its launches do nothing."""
 
-    def record(kernel, *arguments, grid, warmup, **keywords):
-        options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
-        source = specialised(kernel, dict(zip(kernel.arg_names, arguments, strict=False)), keywords)
-        recorded[source.hash(), str(options)] = source, options
-
-    triton.JITFunction.run = record
-    for spec, dtype, quantize in MODELS:
-        gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
-        backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.head_shape)
-        loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), apply_recipe(spec, quantize), backend)
-        cache = backend.new_cache(spec.cached_layers, spec.head_shape, 8)
-        step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8))
-        step(
-            Batch.of(
-                [
-                    BatchEntry([0], 40, [0, 1], True),
-                    BatchEntry([0] * 100, 0, [2, 3, 4, 5], True, backend.load_adapter([None])),
-                ]
-            )
+    def __init__(self, architecture):
+        self._target = GPUTarget("cuda", architecture, 32)
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 1 << 30},
+            load_binary=lambda *_: (1, 1, 0, 0, 1024)[: 4 if triton.__version__.startswith("3.2") else 5],
+            unload_module=lambda module: None,
         )
-    return recorded.values()
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def launcher_cls(self, source, metadata):
+        files = get_cache_manager(metadata.hash).get_group(f"{metadata.name}.json")
+        ttir, ptx = (Path(files[f"{metadata.name}.{suffix}"]).read_text() for suffix in ("ttir", "ptx"))
+        description = {
+            "kernel": metadata.name,
+            "shared": metadata.shared,
+            "tensor_cores": "mma" in ptx,
+            "sign_extends_a_bool": bool(re.search(r"arith\.extsi .*[ x]i1>? to", ttir)),  # which makes True -1
+        }
+        print(json.dumps(description))
+        return lambda *arguments: None
 
 
-def specialised(kernel, arguments, constants):
-    """As Triton does at a launch: it folds None into the code, and notes what is a multiple of 16."""
-    constants |= {name: None for name, value in arguments.items() if value is None}
-    signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
-    for index, (name, value) in enumerate(arguments.items()):
-        if isinstance(value, torch.Tensor):
-            signature[name], divisible = POINTERS[value.dtype], value.storage_offset() * value.itemsize % 16 == 0
-        elif value is None:
-            continue
-        else:
-            signature[name] = "fp32" if isinstance(value, float) else "i32"
-            divisible = isinstance(value, int) and value % 16 == 0 and not kernel.params[index].do_not_specialize
-        if divisible:
-            aligned[index,] = [["tt.divisibility", 16]]
-    return ASTSource(kernel, signature, constants, aligned)
+def run_a_step(model, capability):
+    """Make the back end's own launches, on tensors that have only shapes."""
+    spec, dtype, quantize = model
+    gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
+    backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.head_shape, use_graphs=False)
+    loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), apply_recipe(spec, quantize), backend)
+    cache = backend.new_cache(spec.cached_layers, spec.head_shape, 8)
+    step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8))
+    prompt = BatchEntry([0] * 100, 0, [2, 3, 4, 5], sampled=1, adapter=backend.load_adapter([None]))
+    logits = step(Batch.of([BatchEntry([0], 40, [0, 1], sampled=1), prompt]))
+    backend.sample(logits, pack_rows([GREEDY] * 2))
 
 
 if __name__ == "__main__":
-    for source, options in launches(divmod(int(sys.argv[1]), 10)):
-        compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
-        tensor_cores = "mma" in compiled.asm["ptx"]
-        print(json.dumps({"kernel": source.name, "shared": compiled.metadata.shared, "tensor_cores": tensor_cores}))
+    triton.runtime.driver.set_active(NoCard(int(sys.argv[1])))
+    for each in MODELS:
+        run_a_step(each, capability=divmod(int(sys.argv[1]), 10))

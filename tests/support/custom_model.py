@@ -2,6 +2,7 @@
 
 from handlers import create_handle
 from handlers.mpt import MptService
+from tests.support.driving import fail_at_step
 from tests.support.runners import ObservedRunner
 
 FAILING_PROMPT_TOKENS = 7
@@ -21,6 +22,8 @@ class CustomService(MptService):
     def inference(self, inputs):
         if inputs.get_property("x-crash"):
             raise KeyError("oops")
+        if inputs.get_property("x-break-the-device"):
+            fail_at_step(self, 1, for_good=True)
         return super().inference(inputs).add_property("X-Custom", "yes")
 
 

@@ -12,7 +12,6 @@ from handlers.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.runners import LogitRecorder, ObservedRunner
 from utilities.engine.kv_cache import pages_for
-from utilities.engine.runners.decoder import DecoderRunner
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.types import RawRequest, Request, Stopping
 
@@ -59,14 +58,14 @@ def trace(service, prompts, new_tokens, adapters=None):
     return [(sequence.tokens, torch.stack(list(recorder.logits[sequence].values()))) for sequence in sequences]
 
 
-def fail_at_step(service, number):
-    """Make the service's runner raise at its `number`th step from here, counting from 1."""
+def fail_at_step(service, number, for_good=False):
+    """Make the service's runner raise at its `number`th step from here, counting from 1, or from that step on."""
     steps = 0
 
     def count_and_fail(step):
         nonlocal steps
         steps += 1
-        if steps == number:
+        if steps == number or (for_good and steps > number):
             raise RuntimeError("injected\nfault")
 
     service.engine.runner = ObservedRunner(service.engine.runner, count_and_fail)
@@ -74,14 +73,14 @@ def fail_at_step(service, number):
 
 def rows_computed(service):
     """Return a list that gains the number of rows in each of the decoder's batches from here on."""
-    runner = service.engine.runner
+    forward = service.engine.runner.forward
     counts = []
 
     def count_and_forward(batch):
         counts.append(len(batch.token_ids))
-        return runner.forward(batch)
+        return forward(batch)
 
-    service.engine.runner = DecoderRunner(count_and_forward, runner.samples_on_device)
+    service.engine.runner.forward = count_and_forward
     return counts
 
 

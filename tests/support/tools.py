@@ -22,7 +22,7 @@ ROOT = SUPPORT.parents[1]
 
 
 def require(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
+    if missing := [str(program) for program in programs if not shutil.which(program)]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)} on PATH")
 
 

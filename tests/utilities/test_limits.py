@@ -26,7 +26,7 @@ LIMITS = {
     "values": (lambda count: {"prompt": [1] * (count + 1)}, 1 << 22),
     "prompts": (lambda count: {"inputs": ["a"] * count}, 1024),
     "messages": (lambda count: {"messages": [{"role": "user"}] * count}, 16384),
-    "tools": (lambda count: {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}] * count}, 128),
+    "tools": (lambda count: {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}] * count}, 512),
     "sequences": (lambda count: asking(n=count), 128),
     "beams": (lambda count: asking(num_beams=count), 32),
     "stops": (lambda count: asking(stop=["a"] * count), 256),
@@ -74,7 +74,7 @@ def test_streams_go_on_while_a_prompt_is_tokenized(mpt_service, monkeypatch):
 
     async def status(prompt):
         raw_request = RawRequest(json.dumps({"inputs": prompt}).encode())
-        return [chunk.status async for chunk in stream_chunks(partial(mpt_service.submit, raw_request))]
+        return [chunks[0].status async for chunks in stream_chunks(partial(mpt_service.submit, raw_request))]
 
     async def one_beside_the_other():
         slow = asyncio.ensure_future(status("slow"))

@@ -71,3 +71,10 @@ def test_threads_follow_the_cores_that_we_may_use(tmp_path, monkeypatch, omp, fi
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", omp)
     assert Settings().num_threads == threads
+
+
+def test_in_djls_mpi_mode_no_device_does_not_mean_the_cpu(monkeypatch):
+    from_djl = {"model_dir": "/model", "device_id": "-1"}
+    assert Settings.from_properties(from_djl).device_id == -1
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    assert Settings.from_properties(from_djl).device_id is None

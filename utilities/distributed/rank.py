@@ -13,7 +13,7 @@ from torch.nn import functional
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.group import RankGroup
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
-from utilities.engine.loading import compile_decoder, load_onto_backend, open_weights
+from utilities.engine.loading import compile_decoder, load_onto_backend, measure_decoder, open_weights
 from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
 from utilities.kernels.interface import Backend, Norm, Step
@@ -111,6 +111,7 @@ def _load_shard(group: RankGroup, settings: Settings, checkpoint: Checkpoint, sp
     backend, decoder = load_onto_backend(settings, shard.spec, weights, ShardCollectives(group, shard))
     # Rank 0 samples from the whole vocabulary, so that is what the logits need room for.
     footprint = replace(Footprint.of(shard.spec, backend), vocab_size=spec.vocab_size)
+    footprint = measure_decoder(footprint, settings, decoder, backend)
     own_capacity = plan_capacity(settings, footprint, Memory.of(backend.device, group.info.local_size))
     capacity = _agree_on_capacity(group, settings, backend, own_capacity)
     return Rank(group, shard, backend, capacity, compile_decoder(decoder, backend, capacity))
@@ -122,10 +123,9 @@ def _agree_on_capacity(group: RankGroup, settings: Settings, backend: Backend, c
     The ranks must also have the same back end and batch limits, so that they capture the same graphs in the same order.
     """
     backend_setup = (type(backend), backend.device.type, backend.dtype, settings.quantize)
-    setup = (backend_setup, capacity.prefill_tokens, capacity.sequences)
-    setups, contexts, pages = zip(
-        *group.all_gather_object("load", (setup, capacity.context, capacity.pages)), strict=True
-    )
+    setup = (backend_setup, capacity.prefill_tokens, settings.max_rolling_batch_size)
+    own = (setup, capacity.context, capacity.pages, capacity.sequences)
+    setups, contexts, pages, sequences = zip(*group.all_gather_object("load", own), strict=True)
     if len(set(setups)) > 1:
         raise LoadError("The ranks differ in their back end, dtype or batch limits. Give them the same options")
-    return replace(capacity, context=min(contexts), pages=min(pages))
+    return replace(capacity, context=min(contexts), pages=min(pages), sequences=min(sequences))

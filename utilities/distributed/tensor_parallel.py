@@ -63,6 +63,8 @@ def load_across_ranks(settings: Settings, checkpoint: Checkpoint, spec: DecoderS
 
     On a launcher's other ranks this never returns: they follow rank 0 until it shuts down, and then exit.
     """
+    if settings.async_scheduling:
+        logger.warning("option.async_scheduling has no effect with tensor parallelism, where steps do not overlap.")
     degree = resolve_degree(settings)
     Shard(spec, 0, degree)  # this refuses a degree that the heads do not allow, before any rank is started
     info = rank_to_join(settings)
@@ -95,7 +97,7 @@ def load_leader(
     on_close = cleanup.pop_all()
     on_close.callback(leader.close)
     return LoadedModel(
-        runner=DecoderRunner(leader.forward, rank.backend.samples_on_device),
+        runner=DecoderRunner(leader.forward, rank.backend.sample),
         capacity=rank.capacity,
         backend=rank.backend,
         vocab_size=spec.vocab_size,

@@ -7,23 +7,23 @@ is known only at the end, so all of a request's events come at once.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
 
 from utilities.engine.output_processor import OutputProcessor
-from utilities.engine.sampling.host_sampler import Logits, apply_edits, apply_filters, top_tokens
 from utilities.engine.sampling.state import SamplingState
-from utilities.engine.sampling.types import GREEDY, SampledToken, SamplingRow, no_token_error
+from utilities.engine.sampling.types import GREEDY, SampledToken, SamplingResult, SamplingRow, no_token_error
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence
+from utilities.errors import RequestError
+from utilities.kernels.reference_sampler import Logits, apply_edits, apply_filters, top_tokens
 from utilities.stopping_criteria import finish_reason_for_token
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, FinishReason, Generated, Request
 
-WHOLE_DISTRIBUTION = replace(GREEDY, wants_distribution=True)
+WHOLE_DISTRIBUTION = GREEDY._replace(wants_distribution=True)
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class BeamSearch:
 
     def __init__(self, request: Request, beams: Beams, vocabulary: Vocabulary, scheduler: Scheduler) -> None:
         self.requests = [request]
+        self.max_length = 0  # no beam goes on as the same sequence
         self._request = request
         self._settings = beams
         self._vocabulary = vocabulary
@@ -64,6 +65,7 @@ class BeamSearch:
         # The state of the current round.
         root = self._new_sequence(list(request.prompt))
         self._live = {root: Beam(samples=(), score=0.0)}
+        self._sampling_states = {root: SamplingState(request)}
         self._pending_beams = 1  # how many of the live beams have not had their logits yet
         self._candidates: list[Candidate] = []
         scheduler.add(root)
@@ -76,10 +78,13 @@ class BeamSearch:
     def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
         return [WHOLE_DISTRIBUTION]
 
-    def record(self, scheduled: ScheduledSequence, samples: Iterator[SampledToken]) -> list[Generated]:
+    def record(self, scheduled: ScheduledSequence, results: list[SamplingResult]) -> list[Generated]:
         """Collect one beam's candidates. After the round's last beam, start the next round or finish the search."""
         sequence = scheduled.sequence
-        logprobs = next(samples).distribution
+        (result,) = results
+        if isinstance(result, RequestError):
+            raise result
+        logprobs = result.distribution
         assert logprobs is not None
         if scheduled.end == len(self._request.prompt):
             self._cached_tokens = sequence.cached_tokens
@@ -96,7 +101,7 @@ class BeamSearch:
         return []
 
     def _new_sequence(self, tokens: list[int], parent: Sequence | None = None) -> Sequence:
-        return Sequence(tokens, task=self, source=self._request.source, adapter=self._request.adapter, parent=parent)
+        return Sequence.for_request(self._request, tokens, task=self, parent=parent)
 
     def _expand(self, parent: Sequence, logprobs: Logits) -> list[Candidate]:
         """Return the best one-token extensions of a beam.
@@ -104,11 +109,11 @@ class BeamSearch:
         As in transformers, the penalties act on log-probabilities here, where in ordinary sampling they act on logits.
         """
         sampling = self._request.sampling
-        edits = SamplingState(self._request).next_row(parent.tokens).edits
-        scores = apply_edits(logprobs, edits)
+        row = self._sampling_states[parent].next_row(parent.tokens)
+        scores = apply_edits(logprobs, row.edits)
         priorities = scores
         if sampling.temperature and np.isfinite(scores.max()):
-            allowed, _ = apply_filters(scores, sampling)
+            allowed, _ = apply_filters(scores, row.filters)
             scores = scores / np.float32(sampling.temperature)
             priorities = np.full_like(scores, -np.inf)
             priorities[allowed] = scores[allowed] + self._random.gumbel(size=len(allowed))
@@ -191,11 +196,12 @@ class BeamSearch:
 
     def _start_round(self, survivors: list[Candidate]) -> None:
         """Queue a new sequence for each survivor, and remove the sequences that the new round does not start from."""
-        live = {}
+        live, sampling_states = {}, {}
         for candidate in survivors:
             parent = candidate.parent
             child = self._new_sequence([*parent.tokens, candidate.sample.token], parent)
             live[child] = Beam((*self._live[parent].samples, candidate.sample), candidate.score)
+            sampling_states[child] = self._sampling_states[parent].fork()
             self._scheduler.add(child)
         for sequence in self._live:
             if sequence.parent:
@@ -203,7 +209,7 @@ class BeamSearch:
                 sequence.parent = None
             if not sequence.waiting_children:
                 self._scheduler.remove(sequence)
-        self._live = live
+        self._live, self._sampling_states = live, sampling_states
         self._pending_beams = len(live)
 
     def _final_events(self) -> list[Generated]:

@@ -10,23 +10,24 @@ import torch
 from utilities.engine.kv_cache import max_held_pages, pages_for
 from utilities.errors import LoadError
 from utilities.kernels.batch import PAGE_TOKENS, StepLimits
-from utilities.kernels.gpu.graphs import bucket_sizes
 from utilities.kernels.interface import Backend
 from utilities.machine import available_memory
 from utilities.model.spec import DecoderSpec
-from utilities.settings import Settings
+from utilities.settings import MAX_DEFAULT_BATCH_SIZE, Settings
 
 logger = logging.getLogger(__name__)
 
 # Enough prompt tokens in a step to be compute-bound, and few enough not to stall the sequences that are decoding.
 DEFAULT_PREFILL_TOKENS = {"cpu": 512, "cuda": 2048}
-DEFAULT_DRAFT_TOKENS = {"cpu": 5, "cuda": 0}  # a step with draft tokens cannot replay a CUDA graph
+DEFAULT_DRAFT_TOKENS = {"cpu": 5, "cuda": 0}  # a step with draft tokens cannot overlap the next
 DRAFT_MODEL_TOKENS = 5  # the default with a draft model, on any device
 
 KV_SHARE_OF_FREE_RAM = 0.5
 PREFIX_CACHE_RAM_BYTES = 1 << 30
+CACHE_TOKENS_PER_SEQUENCE = 256  # on a GPU, the default batch has a sequence for this much of the KV cache
+# For the estimate of a step's memory, where it cannot be measured.
 GRAPHS_AND_LIBRARIES_BYTES = 512 << 20
-SAMPLING_BYTES_PER_LOGIT = 64  # sorted and cumulative copies, some of them float64
+BYTES_PER_LOGIT = 8  # the head's result, the copy that graphs share, and the sampler's scores in fp32
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Capacity:
     draft_tokens: int = 0  # the maximum number of draft tokens in a step
     window: int | None = None  # the widest sliding window, if every layer has one: pages behind it are freed
     long_rope_after: int | None = None  # the length beyond which LongRoPE has a sequence computed again
+    overlaps: bool = False  # whether a step is launched before the last one is recorded
 
     @property
     def step_limits(self) -> StepLimits:
@@ -80,6 +82,7 @@ class Footprint:
     vocab_size: int
     window: int | None = None  # these two are as in `Capacity`
     long_rope_after: int | None = None
+    step_bytes: int | None = None  # what the largest step was measured to take, beside the weights and the KV cache
 
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
@@ -98,23 +101,34 @@ class Footprint:
         )
 
 
-def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
-    """Return the engine's limits, given the memory that is free once the weights are loaded."""
+def largest_capacity(settings: Settings, model: Footprint) -> Capacity:
+    """Return the limits that the engine would have if memory were no concern, but with a KV cache of one page."""
     context = settings.max_model_len or model.positions
     if context > model.reachable_positions:
         raise LoadError(
             f"option.max_model_len is {context}, but the model has only {model.reachable_positions} positions"
         )
     prefill_tokens = settings.max_rolling_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[model.device.type]
+    sequences = MAX_DEFAULT_BATCH_SIZE if _batch_follows_memory(settings, model) else settings.max_rolling_batch_size
+    return Capacity(context, sequences, prefill_tokens, pages=1)
+
+
+def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
+    """Return the engine's limits, given the memory that is free once the weights are loaded."""
+    largest = largest_capacity(settings, model)
+    context, sequences, prefill_tokens = largest.context, largest.sequences, largest.prefill_tokens
     draft_tokens = settings.draft_tokens
     if draft_tokens is None:
         draft_tokens = (
             DRAFT_MODEL_TOKENS if settings.speculative_draft_model else DEFAULT_DRAFT_TOKENS[model.device.type]
         )
-    pages = _plan_pages(settings, model, memory, context, prefill_tokens)
+    pages = _plan_pages(settings, model, memory, largest)
+    if _batch_follows_memory(settings, model):
+        affordable = pages * PAGE_TOKENS // min(CACHE_TOKENS_PER_SEQUENCE, context)
+        sequences = min(max(affordable, settings.max_rolling_batch_size), sequences)
     return Capacity(
         context=_fit_context(settings, model, context, prefill_tokens, cache_tokens=pages * PAGE_TOKENS),
-        sequences=settings.max_rolling_batch_size,
+        sequences=sequences,
         prefill_tokens=prefill_tokens,
         pages=pages,
         kept_pages=_plan_kept_pages(settings, model, context, pages),
@@ -124,22 +138,25 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
     )
 
 
-def _plan_pages(settings: Settings, model: Footprint, memory: Memory, context: int, prefill_tokens: int) -> int:
+def _batch_follows_memory(settings: Settings, model: Footprint) -> bool:
+    return model.device.type == "cuda" and "max_rolling_batch_size" not in settings.model_fields_set
+
+
+def _plan_pages(settings: Settings, model: Footprint, memory: Memory, largest: Capacity) -> int:
     """Return the size of the KV cache.
 
     It is option.kv_cache_tokens if that is set. Otherwise it takes its share of the memory, but no more than a full
     batch of the longest sequences can use.
     """
-    sequences = settings.max_rolling_batch_size
     if model.device.type == "cuda":
-        usable_bytes = memory.free - _gpu_step_bytes(model, sequences, prefill_tokens)
+        usable_bytes = memory.free - (model.step_bytes or _estimate_step_bytes(model, largest.step_limits))
         default_bytes = usable_bytes - round(memory.total * (1 - settings.gpu_memory_utilization))
     else:
         usable_bytes = memory.free
         default_bytes = int(memory.free * KV_SHARE_OF_FREE_RAM)
 
     if not settings.kv_cache_tokens:
-        useful_pages = _count_useful_pages(model, sequences, context, prefill_tokens)
+        useful_pages = _count_useful_pages(model, largest.sequences, largest.context, largest.prefill_tokens)
         return min(useful_pages, max(default_bytes, 0) // model.page_bytes)
     pages = pages_for(settings.kv_cache_tokens)
     max_pages = max(usable_bytes, 0) // model.page_bytes
@@ -206,11 +223,7 @@ def _plan_kept_pages(settings: Settings, model: Footprint, context: int, pages: 
     return max(PREFIX_CACHE_RAM_BYTES // model.page_bytes, pages_for(context))
 
 
-def _gpu_step_bytes(model: Footprint, sequences: int, prefill_tokens: int) -> int:
-    """Estimate the memory that the largest step needs, beside the weights and the KV cache."""
-    limits = StepLimits(tokens=prefill_tokens + sequences, sequences=sequences, pages=0)
+def _estimate_step_bytes(model: Footprint, limits: StepLimits) -> int:
+    """Estimate the GPU memory that the largest step needs. `djl-llm doctor` has no weights to measure it with."""
     activation_bytes = 2 * limits.tokens * model.activation_bytes  # doubled for fragmentation
-    sampling_bytes = limits.sampled * model.vocab_size * SAMPLING_BYTES_PER_LOGIT
-    # Every CUDA graph holds on to its logits, and each batch size has two graphs: with adapters and without.
-    graph_logit_bytes = 2 * sum(bucket_sizes(sequences)) * model.vocab_size * torch.float32.itemsize
-    return activation_bytes + sampling_bytes + graph_logit_bytes + GRAPHS_AND_LIBRARIES_BYTES
+    return activation_bytes + limits.sampled * model.vocab_size * BYTES_PER_LOGIT + GRAPHS_AND_LIBRARIES_BYTES

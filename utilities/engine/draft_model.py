@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import replace
 
 from torch.nn import functional
 
 from utilities.engine.capacity import Capacity
-from utilities.engine.kv_cache import PagePool
+from utilities.engine.kv_cache import PagePool, PageTable
 from utilities.engine.kv_cache_manager import KVCacheManager
-from utilities.engine.sampling.sampler import launch_sampler
+from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.state import SamplingState
 from utilities.engine.sampling.types import SampledToken, SamplingRow
 from utilities.engine.sequence import Sequence
@@ -23,6 +22,7 @@ from utilities.engine.speculative import PromptLookup
 from utilities.errors import one_line
 from utilities.kernels.batch import Batch, BatchEntry
 from utilities.kernels.interface import Step
+from utilities.kernels.sampling import SampleKernel
 
 logger = logging.getLogger(__name__)
 
@@ -38,29 +38,29 @@ UNREAD_TOKENS_PER_REPLY_TOKEN = 64
 class DraftModel:
     """The small model, with a KV cache and a prefix cache of its own."""
 
-    def __init__(self, forward: Step, samples_on_device: bool, capacity: Capacity, vocab_size: int) -> None:
+    def __init__(self, forward: Step, sample: SampleKernel, capacity: Capacity, vocab_size: int) -> None:
         self.capacity = capacity
         self.pool = PagePool(capacity.pages, max_kept=capacity.kept_pages)
         self.kv_cache = KVCacheManager(self.pool, window=None, max_chunk_tokens=capacity.prefill_tokens)
         self.has_failed = False
         self._forward = forward
-        self._samples_on_device = samples_on_device
+        self._sample = sample
         self._vocab_size = vocab_size
 
-    def read(self, tokens: list[int], start: int, pages: list[int]) -> None:
+    def read(self, tokens: list[int], start: int, pages: PageTable) -> None:
         """Store these tokens' keys and values."""
         self._forward(self._batch(tokens, start, pages, sampled=0))
 
     def guess(
-        self, tokens: list[int], start: int, pages: list[int], row: SamplingRow, vocab_size: int
+        self, tokens: list[int], start: int, pages: PageTable, row: SamplingRow, vocab_size: int
     ) -> SampledToken | None:
         """Do as `read` does, and sample the next token. `vocab_size` is the real model's, which may be padded more."""
         logits = self._forward(self._batch(tokens, start, pages, sampled=1))
         logits = functional.pad(logits, (0, vocab_size - self._vocab_size), value=-math.inf)
-        (result,) = launch_sampler([replace(row, logprobs=0)], logits, self._samples_on_device).collect()
+        (result,) = Sampler(self._sample, logits, [row.with_logprobs(0)]).collect()
         return result if isinstance(result, SampledToken) else None
 
-    def _batch(self, tokens: list[int], start: int, pages: list[int], sampled: int) -> Batch:
+    def _batch(self, tokens: list[int], start: int, pages: PageTable, sampled: int) -> Batch:
         known = [min(token, self._vocab_size - 1) for token in tokens]
         return Batch.of([BatchEntry(known, start, pages, sampled)])
 

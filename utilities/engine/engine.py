@@ -1,10 +1,17 @@
-"""The engine's step: schedule some tokens, run the model on them, and record what was sampled."""
+"""The engine's step: schedule some tokens, run the model on them, and record what was sampled.
+
+With `Capacity.overlaps`, a step's forward pass is launched before the last step's tokens are read, and takes them on
+the device. The last step is recorded while it runs. Only then is its own sampling launched, so that penalties, grammars
+and random draws see exactly what they would without overlap:
+
+    device:   forward 1   sample 1   forward 2              sample 2   forward 3
+    host:     launch 2               record 1, sample 2, launch 3      record 2 ...
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from utilities.engine.beam_search import BeamSearch
 from utilities.engine.capacity import Capacity
@@ -12,14 +19,22 @@ from utilities.engine.draft_model import DraftModel
 from utilities.engine.generation import GenerationTask
 from utilities.engine.kv_cache import PagePool
 from utilities.engine.runners.interface import Runner
-from utilities.engine.sampling.types import GREEDY, SampledToken, SamplingResult, SamplingRow
+from utilities.engine.sampling.sampler import Sampler
+from utilities.engine.sampling.types import GREEDY, SamplingRow
 from utilities.engine.scheduler import Scheduler
-from utilities.engine.sequence import ScheduledSequence, Task
-from utilities.errors import RequestError, as_request_error, as_step_error
+from utilities.engine.sequence import ScheduledSequence, Sequence, Task
+from utilities.errors import RequestError, as_fatal_error, as_request_error, as_step_error
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, Event, Failed, Request
 
 Failures: TypeAlias = dict[Task, RequestError]
+
+
+class RunningStep(NamedTuple):
+    """A step that has been launched, with its sampling, and is not recorded yet."""
+
+    scheduled: list[ScheduledSequence]
+    sampler: Sampler
 
 
 class Engine:
@@ -36,6 +51,7 @@ class Engine:
         timeout: float,
         draft_model: DraftModel | None = None,
     ) -> None:
+        self.fatal_error: RequestError | None = None  # set once the model fails even a trivial step
         self.runner = runner
         self.draft_model = draft_model
         self.capacity = capacity
@@ -52,6 +68,7 @@ class Engine:
         self._tasks: dict[Request, Task] = {}
         self._arrival_times: dict[Request, float] = {}  # oldest first
         self._beam_searches: dict[Beams, BeamSearch] = {}
+        self._running_step: RunningStep | None = None
 
     @property
     def idle(self) -> bool:
@@ -87,13 +104,41 @@ class Engine:
         if request.beams:
             del self._beam_searches[request.beams]
         self._release_sequences()
+        if self.idle:
+            self._running_step = None
 
     def step(self) -> list[Event]:
-        """Fail the requests that have timed out or, if there are none, run the model once. Return the events."""
-        events = self._timeout_events() or self._run_model()
-        for event in events:
-            if isinstance(event, Failed) or event.finish_reason:
-                self.remove(event.request)
+        """Fail the requests that have timed out or, if there are none, run the model once. Return the events.
+
+        With overlap, they are those of the step before.
+        """
+        if events := self._timeout_events():
+            return self._remove_finished(events)
+        previous, self._running_step = self._running_step, None
+        pending = self._mark_pending_tokens(previous.scheduled) if previous else []
+        must_wait = previous is not None and (pending is None or not self.scheduler.can_schedule_ahead())
+        step = [] if must_wait else self.scheduler.schedule()
+        self._release_sequences()
+        try:
+            logits = self.runner.launch(step, previous.sampler if previous else None) if step else None
+        except Exception as error:
+            return self._fail_steps(error, step + (previous.scheduled if previous else []))
+        finally:
+            for sequence in pending or ():
+                sequence.pending_row = None
+
+        try:
+            if previous:
+                events += self._record(previous)
+            if logits is not None:
+                rows, failures = _sampling_rows(step)
+                events += self._remove_finished(_failure_events(failures))
+                self._running_step = RunningStep(step, self.runner.sample(logits, rows))
+            if self._running_step and (self.idle or not self.capacity.overlaps):
+                last, self._running_step = self._running_step, None
+                events += self._record(last)
+        except Exception as error:
+            events += self._fail_steps(error, step + (previous.scheduled if previous else []))
         return events
 
     def reset_prefix_cache(self) -> None:
@@ -128,29 +173,69 @@ class Engine:
             events.append(Failed(request, error))
         return events
 
-    def _run_model(self) -> list[Event]:
-        """Schedule, run and record one step.
+    def _mark_pending_tokens(self, step: list[ScheduledSequence]) -> list[Sequence] | None:
+        """Give each sequence that goes on the token that this step is sampling for it, and return those sequences.
 
-        An error in a task's own code fails that task alone. An error in the runner fails every task in the step.
+        Return None if the next step depends on more: on which draft tokens were right, or on a prompt's scores.
         """
-        step = self.scheduler.schedule()
-        self._release_sequences()
-        if not step:
-            return []
+        if any(scheduled.draft_tokens or scheduled.sequence.prompt_logprobs_left for scheduled in step):
+            return None
+        pending = []
+        sampled = [scheduled.sequence for scheduled in step if scheduled.logit_rows]
+        for row, sequence in enumerate(sampled):
+            if len(sequence.tokens) + 1 < sequence.task.max_length:
+                sequence.pending_row = row
+                pending.append(sequence)
+        return pending
 
+    def _record(self, step: RunningStep) -> list[Event]:
+        """Wait for a step's tokens, give them to the tasks, and return their events.
+
+        An error in a task's own code fails that task alone. A task that has ended since the launch is skipped.
+        """
+        results = step.sampler.collect()
+        events: list[Event] = []
         failures: Failures = {}
-        sampled = [scheduled for scheduled in step if scheduled.logit_rows]
-        rows = _sampling_rows(sampled, failures)
-        try:
-            handle = self.runner.launch(step, rows)
-            results = self.runner.collect(handle)
-        except Exception as error:
-            self.reset_prefix_cache()
-            failure = as_step_error(error)
-            return _failure_events({scheduled.sequence.task: failure for scheduled in step})
+        end = 0
+        for scheduled in step.scheduled:
+            start, end = end, end + scheduled.logit_rows
+            task = scheduled.sequence.task
+            if start == end or not task.requests or task in failures:
+                continue
+            try:
+                events += task.record(scheduled, results[start:end])
+            except Exception as error:
+                failures[task] = as_request_error(error)
+        return self._remove_finished(events + _failure_events(failures))
 
-        events = _record(sampled, results, failures)
-        return events + _failure_events(failures)
+    def _remove_finished(self, events: list[Event]) -> list[Event]:
+        for event in events:
+            if isinstance(event, Failed) or event.finish_reason:
+                self.remove(event.request)
+        return events
+
+    def _fail_steps(self, error: Exception, scheduled: list[ScheduledSequence]) -> list[Event]:
+        """Fail every task in the steps that the runner's error has cut short, and see whether the model still runs."""
+        self.reset_prefix_cache()
+        failures = dict.fromkeys((each.sequence.task for each in scheduled), as_step_error(error))
+        events = self._remove_finished(_failure_events(failures))
+        try:
+            self._run_trial_step(scheduled[0].sequence.task)
+        except Exception as trial_error:
+            self.fatal_error = as_fatal_error(trial_error)
+        return events
+
+    def _run_trial_step(self, task: Task) -> None:
+        """Run the model on one token. After some faults, such as an illegal access, a GPU fails every later step."""
+        sequence = Sequence([0], task, source=(0,))
+        if not self.scheduler.pool.grow(sequence.pages, 1):
+            return
+        try:
+            logits = self.runner.launch([ScheduledSequence(sequence, 0, 1, logit_rows=1)], None)
+            self.runner.sample(logits, [GREEDY]).collect()
+        finally:
+            self.scheduler.pool.release(sequence.pages)
+            self.runner.release(sequence)
 
     def _release_sequences(self) -> None:
         for sequence in self.scheduler.take_released():
@@ -159,48 +244,23 @@ class Engine:
                 sequence.proposer.release()
 
 
-def _sampling_rows(sampled: list[ScheduledSequence], failures: Failures) -> list[SamplingRow]:
-    """Ask the tasks how to sample their rows.
+def _sampling_rows(step: list[ScheduledSequence]) -> tuple[list[SamplingRow], Failures]:
+    """Ask the tasks how to sample their rows, and return the rows with the tasks that raised.
 
-    A task that raises, as when its grammar hits a limit, is added to `failures`. Its rows are scheduled already, so
-    they are sampled greedily and then ignored.
+    A task may raise when its grammar hits a limit. Its rows, and those of one that has ended since the launch, are
+    sampled greedily and then ignored.
     """
     rows: list[SamplingRow] = []
-    for scheduled in sampled:
+    failures: Failures = {}
+    for scheduled in step:
         task = scheduled.sequence.task
         try:
-            rows += task.sampling_rows(scheduled)
+            is_wanted = scheduled.logit_rows and task.requests
+            rows += task.sampling_rows(scheduled) if is_wanted else [GREEDY] * scheduled.logit_rows
         except Exception as error:
             failures[task] = as_request_error(error)
             rows += [GREEDY] * scheduled.logit_rows
-    return rows
-
-
-def _record(sampled: list[ScheduledSequence], results: list[SamplingResult], failures: Failures) -> list[Event]:
-    """Give the tasks their sampled tokens, and return their events. A task that raises is added to `failures`."""
-    events: list[Event] = []
-    end = 0
-    for scheduled in sampled:
-        start, end = end, end + scheduled.logit_rows
-        task = scheduled.sequence.task
-        if task in failures:
-            continue
-        try:
-            events += task.record(scheduled, _tokens_or_raise(results[start:end]))
-        except Exception as error:
-            failures[task] = as_request_error(error)
-    return events
-
-
-def _tokens_or_raise(results: list[SamplingResult]) -> Iterator[SampledToken]:
-    """Yield the sampled tokens, and raise a row's error only when that row is reached.
-
-    A task stops reading at a rejected draft token, so the rows after it cannot fail the request.
-    """
-    for result in results:
-        if isinstance(result, RequestError):
-            raise result
-        yield result
+    return rows, failures
 
 
 def _failure_events(failures: Failures) -> list[Event]:

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
 from utilities.engine.prefix_cache import PrefixCache
 from utilities.kernels.batch import PAGE_TOKENS
+
+# A sequence's pages, in order. It is kept in the form that a batch needs, so no step has to convert it.
+PageTable: TypeAlias = "array[int]"
+
+
+def new_page_table(pages: Iterable[int] = ()) -> PageTable:
+    return array("i", pages)
 
 
 def pages_for(tokens: int) -> int:
@@ -41,7 +52,7 @@ class PagePool:
     def ref_count(self, page: int) -> int:
         return self._ref_counts[page]
 
-    def grow(self, pages: list[int], tokens: int) -> bool:
+    def grow(self, pages: PageTable, tokens: int) -> bool:
         """Append pages to a page table until it holds `tokens`. If too few are free, append none and return False."""
         missing = pages_for(tokens) - len(pages)
         if missing <= 0:
@@ -51,16 +62,16 @@ class PagePool:
         self._evict(missing - len(self._empty))
         new_pages = [self._empty.pop() for _ in range(missing)]
         self.share(new_pages)
-        pages += new_pages
+        pages.extend(new_pages)
         return True
 
-    def share(self, pages: list[int]) -> None:
+    def share(self, pages: Sequence[int]) -> None:
         """Add a reference to each of these pages."""
         for page in pages:
             self._ref_counts[page] += 1
             self.prefix_cache.mark_used(page)
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         """Drop a reference to each of these pages.
 
         The last page goes first, so that a prefix stays in the cache for longer than the tokens that follow it.

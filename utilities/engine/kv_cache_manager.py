@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from utilities.engine.kv_cache import PagePool, max_held_pages, pages_for
+from utilities.engine.kv_cache import PagePool, max_held_pages, new_page_table, pages_for
 from utilities.engine.sequence import Sequence
 from utilities.kernels.batch import PAGE_TOKENS
 
@@ -29,7 +29,8 @@ class KVCacheManager:
         """Return how many pages stay free once these sequences have all that they need, or a negative shortfall."""
         spare_pages = self._pool.free
         for sequence in sequences:
-            if missing_pages := sequence.missing_pages:
+            may_lack_pages = len(sequence.tokens) >= len(sequence.pages) * PAGE_TOKENS  # which is quicker to find out
+            if may_lack_pages and (missing_pages := sequence.missing_pages):
                 spare_pages -= min(missing_pages, self._max_held_pages - len(sequence.held_pages))
         return spare_pages
 
@@ -41,11 +42,13 @@ class KVCacheManager:
         """Count a sequence's tokens up to `end` as computed, and allocate their pages.
 
         The pages that they fill are offered to the prefix cache at once. They can be shared even within this step,
-        because a layer stores all of a step's keys before any row reads them.
+        because a layer stores all of a step's keys before any row reads them. A page that ends in a pending token
+        is offered in the next step.
         """
         sequence.computed = end
         self._pool.grow(sequence.pages, end)
-        while self._prefix_cache.enabled and sequence.registered_pages < end // PAGE_TOKENS:
+        known_pages = min(end, len(sequence.tokens)) // PAGE_TOKENS
+        while self._prefix_cache.enabled and sequence.registered_pages < known_pages:
             index = sequence.registered_pages
             self._prefix_cache.cache_page(sequence.pages[index], sequence.page_hash(index))
             sequence.registered_pages += 1
@@ -64,7 +67,7 @@ class KVCacheManager:
         sequence.cached_tokens += end * PAGE_TOKENS - sequence.computed
         sequence.computed = end * PAGE_TOKENS
         self.free_behind_window(sequence)
-        sequence.pages += hits
+        sequence.pages.extend(hits)
 
     def share_pages(self, parent: Sequence, child: Sequence, tokens: int) -> None:
         """Start a beam from the pages that hold its parent's first `tokens`."""
@@ -85,14 +88,15 @@ class KVCacheManager:
             return
         behind = slice(sequence.freed_pages, first_needed)
         self._pool.release(sequence.pages[behind])
-        sequence.pages[behind] = [FREED_PAGE] * (first_needed - sequence.freed_pages)  # this also fills a skipped gap
+        # This also fills a gap that was skipped.
+        sequence.pages[behind] = new_page_table([FREED_PAGE]) * (first_needed - sequence.freed_pages)
         sequence.freed_pages = first_needed
         sequence.registered_pages = max(sequence.registered_pages, first_needed)
 
     def free(self, sequence: Sequence) -> None:
         """Give back all of a sequence's pages, so that it has nothing computed."""
         self._pool.release(sequence.held_pages)
-        sequence.pages = []
+        sequence.pages = new_page_table()
         sequence.freed_pages = 0
         sequence.computed = 0
         sequence.cached_tokens = 0

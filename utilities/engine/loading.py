@@ -16,6 +16,7 @@ import torch
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.draft_model import DraftModel
+from utilities.engine.measurement import with_measured_step
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
 from utilities.engine.runners.transformers import TransformersRunner
@@ -25,7 +26,7 @@ from utilities.kernels.interface import Backend, Step
 from utilities.lora.peft import LoraDelta, PeftAdapter
 from utilities.lora.registry import LoadedAdapter
 from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
-from utilities.model.backend_selection import select_backend, select_device
+from utilities.model.backend_selection import select_backend, select_device, select_sampler
 from utilities.model.decoder import Decoder, TensorParallelGroup
 from utilities.model.loading import assemble_decoder, weight_type
 from utilities.model.parameters import weight_bytes
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DECODER_ONLY_OPTIONS = ("quantize",)
+LARGEST_STEP = "trying the largest step. Lower option.max_rolling_batch_size or option.max_rolling_batch_prefill_tokens"
+DECODER_ONLY_OPTIONS = ("async_scheduling", "quantize")
 # These need keys and values in pages.
 PAGED_OPTIONS = (
     "enable_prefix_caching",
@@ -71,14 +73,19 @@ class LoadedModel:
 def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> LoadedModel:
     """Load our decoder on one device. A tensor-parallel `Rank` goes through the same stages with its shard."""
     backend, decoder = load_onto_backend(settings, spec, weights)
-    capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
+    footprint = measure_decoder(Footprint.of(spec, backend), settings, decoder, backend)
+    capacity = plan_capacity(settings, footprint, Memory.of(backend.device))
+    is_asynchronous = backend.takes_pending_tokens and backend.device.type == "cuda"
+    capacity = replace(
+        capacity, overlaps=is_asynchronous if settings.async_scheduling is None else settings.async_scheduling
+    )
     forward = compile_decoder(decoder, backend, capacity)
 
     def upload_adapter(deltas: dict[str, LoraDelta]) -> Adapter:
         return backend.load_adapter(fuse_deltas(deltas, spec))
 
     return LoadedModel(
-        runner=DecoderRunner(forward, backend.samples_on_device),
+        runner=DecoderRunner(forward, backend.sample, backend.takes_pending_tokens),
         capacity=capacity,
         backend=backend,
         vocab_size=spec.vocab_size,
@@ -96,7 +103,7 @@ def load_draft_model(settings: Settings, checkpoint: Checkpoint, spec: DecoderSp
     cache_tokens = min(2 * context, affordable_pages * PAGE_TOKENS)
     limits = {"max_model_len": min(context, cache_tokens), "kv_cache_tokens": cache_tokens, "max_rolling_batch_size": 1}
     capacity = plan_capacity(settings.model_copy(update=limits), footprint, memory)
-    return DraftModel(compile_decoder(decoder, backend, capacity), backend.samples_on_device, capacity, spec.vocab_size)
+    return DraftModel(compile_decoder(decoder, backend, capacity), backend.sample, capacity, spec.vocab_size)
 
 
 def as_draft_model(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
@@ -119,6 +126,11 @@ def load_onto_backend(
         backend = select_backend(settings, spec, weights.dtype).backend
     with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
         return backend, assemble_decoder(weights, spec, backend, group)
+
+
+def measure_decoder(footprint: Footprint, settings: Settings, decoder: Decoder, backend: Backend) -> Footprint:
+    with _explain_out_of_memory(LARGEST_STEP):
+        return with_measured_step(footprint, settings, partial(compile_decoder, decoder, backend), backend.sample)
 
 
 def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> Step:
@@ -145,13 +157,17 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
         activation_bytes=ACTIVATIONS_PER_HIDDEN_UNIT * model.hidden_size * model.dtype.itemsize,
         vocab_size=model.vocab_size,
     )
+    sample = select_sampler(model.device, settings)
+    if batched:
+        with _explain_out_of_memory(LARGEST_STEP):
+            footprint = with_measured_step(footprint, settings, lambda limits: batched.compile(limits.pages), sample)
     capacity = plan_capacity(settings, footprint, Memory.of(model.device))
     runner: Runner
     if batched:
         with _explain_out_of_memory("setting up the KV cache. Lower option.gpu_memory_utilization"):
-            runner = DecoderRunner(batched.compile(capacity.pages), samples_on_device=model.device.type != "cpu")
+            runner = DecoderRunner(batched.compile(capacity.pages), sample)
     else:
-        runner = TransformersRunner(model)
+        runner = TransformersRunner(model, sample)
         capacity = replace(capacity, kept_pages=0, draft_tokens=0)
     return LoadedModel(
         runner=runner,

@@ -1,15 +1,15 @@
-"""Decide what each step computes: first come, first served, within a prefill budget and the free pages."""
+"""Decide what each step computes: requests take turns, within a prefill budget and the free pages."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections import deque
 from operator import attrgetter
 
 from utilities.engine.kv_cache import PagePool
 from utilities.engine.kv_cache_manager import KVCacheManager
 from utilities.engine.sequence import ScheduledSequence, Sequence
+from utilities.engine.waiting import STEPS_BETWEEN_ROTATIONS, TURN_STEPS, WaitingQueue, has_earned_its_pages
 from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS
 
 
@@ -18,6 +18,9 @@ class Scheduler:
 
     Every sequence must fit in the pool by itself: all of it or, if every layer has a sliding window, the widest
     `window` and one more page. The oldest one can then always advance, so all of them finish.
+
+    While requests wait, a sequence that has had its turn is suspended: it goes back to the queue, and keeps its pages
+    for as long as there is room.
 
     With LongRoPE, a sequence of more than `long_rope_after` tokens has other keys and values at all of its positions.
     """
@@ -32,12 +35,14 @@ class Scheduler:
         long_rope_after: int | None = None,
     ) -> None:
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting = WaitingQueue()
+        self.running: list[Sequence] = []  # in the order in which they joined the batch
+        self.suspended: list[Sequence] = []  # those of the waiting that hold pages
         self.paused: list[Sequence] = []  # beams that keep their pages for their children, while there is room
         self.preemptions = 0
         self.proposed_draft_tokens = 0
         self.accepted_draft_tokens = 0
+        self._steps = 0
         self._released: list[Sequence] = []
         self._kv_cache = KVCacheManager(pool, window, max_chunk_tokens=prefill_budget)
         self._max_sequences = max_sequences
@@ -47,15 +52,18 @@ class Scheduler:
         self._long_rope_after = long_rope_after or sys.maxsize
 
     def add(self, sequence: Sequence) -> None:
-        """Queue a sequence. A beam's child goes to the front, since its request has waited its turn already."""
+        """Queue a sequence. A beam's child goes to the front, except at the end of each of its search's turns."""
         if len(sequence.tokens) > self._long_rope_after:
             sequence.switch_to_long_context()
         parent = sequence.parent
         if parent is None:
-            self.waiting.append(sequence)
+            self.waiting.add(sequence, later_rounds=sequence.number)
             return
         parent.waiting_children += 1
-        self.waiting.appendleft(sequence)
+        if len(sequence.tokens) % TURN_STEPS:
+            self.waiting.add_first(sequence)
+        else:
+            self.waiting.add(sequence)
         if parent.long_context != sequence.long_context:
             self.remove(parent)  # its pages are of no use to its children
 
@@ -70,8 +78,7 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
                 break
-        self._kv_cache.free(sequence)
-        self._released.append(sequence)
+        self._take_pages(sequence)
 
     def accept_draft_tokens(self, sequence: Sequence, count: int) -> None:
         """Count the first `count` draft tokens of the last step as computed, since the model agreed with them."""
@@ -91,71 +98,147 @@ class Scheduler:
         released, self._released = self._released, []
         return released
 
+    def can_schedule_ahead(self) -> bool:
+        """Whether the next step can be chosen while the running sequences' last one is still being computed.
+
+        It cannot if one of them would leave the batch or start again, nor if it could have draft tokens.
+        """
+        running = self.running
+        if len(running) <= self._max_draft_tokens and any(sequence.proposer for sequence in running):
+            return False
+        if self._long_rope_after < sys.maxsize and any(map(self._needs_long_context, running)):
+            return False
+        return not self._may_end_turns() and self._kv_cache.count_spare_pages(running) >= 0
+
     def schedule(self) -> list[ScheduledSequence]:
         """Choose the tokens of the next step, allocate their pages, and count them as computed.
 
         Every decoding sequence gets its token outside the prefill budget, so a long prompt delays a stream by one chunk
         at most.
         """
-        for sequence in self.running:
-            if len(sequence.tokens) > self._long_rope_after and not sequence.long_context:
-                self._restart_with_long_context(sequence)
-            elif self._has_window:
-                self._kv_cache.free_behind_window(sequence)
-        while not self._make_room_for(self.running):
+        if self._has_window or self._long_rope_after < sys.maxsize:
+            for sequence in self.running:
+                if self._needs_long_context(sequence):
+                    self._take_pages(sequence)  # it is computed again, in its place in the batch
+                    sequence.switch_to_long_context()
+                elif self._has_window:
+                    self._kv_cache.free_behind_window(sequence)
+        while not self._make_room_for(self.running, self.suspended):
             self._preempt_newest()
-        while self._admit_next():
-            pass
-        prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
-        decodes = [self._schedule_tokens(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
+        self._admit_waiting()
+        if self._may_end_turns():
+            self._end_turns()
+        self._steps += 1
+
+        decodes, prefilling = self._schedule_decodes()
         if prefilling:
             return decodes + self._schedule_prefills(prefilling)
         self._add_draft_tokens(decodes)
         return decodes
 
-    def _restart_with_long_context(self, sequence: Sequence) -> None:
-        """Have a sequence that has outgrown LongRoPE's short frequencies computed again, in its place in the batch."""
+    def _needs_long_context(self, sequence: Sequence) -> bool:
+        """Whether a sequence has outgrown LongRoPE's short frequencies."""
+        return sequence.length > self._long_rope_after and not sequence.long_context
+
+    def _take_pages(self, sequence: Sequence) -> None:
+        if sequence in self.suspended:
+            self.suspended.remove(sequence)
         self._kv_cache.free(sequence)
         self._released.append(sequence)
-        sequence.switch_to_long_context()
 
-    def _make_room_for(self, sequences: list[Sequence]) -> bool:
-        """Evict paused beams until the free pages can hold these sequences' tokens, and return whether they can.
+    def _make_room_for(self, sequences: list[Sequence], evictable: list[Sequence]) -> bool:
+        """Free pages until there are enough for these sequences' tokens, and return whether there are.
 
-        Nothing is allocated here. Pages are taken only when written, since a prompt may yet find its own in the prefix
-        cache.
+        Paused beams give theirs up first, and then the last of `evictable`. Nothing is allocated here. Pages are taken
+        only when written, since a prompt may yet find its own in the prefix cache.
         """
+        evictable = list(evictable)
         while self._kv_cache.count_spare_pages(sequences) < 0:
-            if not self.paused:
+            if self.paused:
+                self.remove(self.paused[-1])
+            elif evictable:
+                self._take_pages(evictable.pop())
+                self.preemptions += 1
+            else:
                 return False
-            self.remove(self.paused[-1])
         return True
 
     def _preempt_newest(self) -> None:
         """Free the newest sequence's pages, and put it at the front of the queue to be computed again."""
         sequence = self.running.pop()
-        self._kv_cache.free(sequence)
-        self._released.append(sequence)
-        self.waiting.appendleft(sequence)
+        self._take_pages(sequence)
+        self.waiting.add_first(sequence)
         self.preemptions += 1
 
-    def _admit_next(self) -> bool:
-        """Start the first waiting sequence if there is room, and return whether there was.
+    def _admit_waiting(self) -> None:
+        """Fill the batch from the front of the queue. While that lacks pages, those that have their own go ahead."""
+        while self.waiting and self._admit(self.waiting[0]):
+            pass
+        while self.suspended and self._admit(self.suspended[0]):
+            pass
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Start a waiting sequence if there is room, and return whether there was.
 
         There must be room for its whole prompt, or for a window and a chunk of it, so that it is not started only to be
         preempted halfway.
         """
-        if not self.waiting or len(self.running) == self._max_sequences:
+        if len(self.running) == self._max_sequences:
             return False
-        sequence = self.waiting[0]
-        if sequence.parent and sequence.parent.pages:
-            self._inherit_pages(sequence, sequence.parent)
-        self._kv_cache.reuse_cached_pages(sequence, self.running)
-        if not self._make_room_for([*self.running, sequence]):
-            self._kv_cache.free(sequence)
+        is_suspended = sequence in self.suspended
+        if not is_suspended:
+            sequence.prefilled_length = len(sequence.tokens)
+            if sequence.parent and sequence.parent.pages:
+                self._inherit_pages(sequence, sequence.parent)
+            self._kv_cache.reuse_cached_pages(sequence, self.running)
+        others = [other for other in self.suspended if other is not sequence]
+        # A suspended sequence may take any other's pages to join an empty batch, so something always runs.
+        evictable = others if is_suspended and not self.running else list(filter(has_earned_its_pages, others))
+        if not self._make_room_for([*self.running, sequence], evictable):
+            if not is_suspended:
+                self._kv_cache.free(sequence)
             return False
-        self.running.append(self.waiting.popleft())
+        if is_suspended:
+            self.suspended.remove(sequence)
+        self.waiting.take(sequence)
+        self.running.append(sequence)
+        sequence.turn_start = self._steps
         return True
+
+    def _may_end_turns(self) -> bool:
+        return self._steps % STEPS_BETWEEN_ROTATIONS == 0 and self._find_successor() is not None
+
+    def _find_successor(self) -> Sequence | None:
+        """Return the first waiting sequence of another request, if the longest-running one has had its turn."""
+        if not self.running or self._steps - self.running[0].turn_start < TURN_STEPS:
+            return None
+        group = self.running[0].group
+        return next((sequence for sequence in self.waiting if sequence.group is not group), None)
+
+    def _end_turns(self) -> None:
+        """Suspend each sequence that has had its turn, for as long as another request is waiting to take its place."""
+        while successor := self._find_successor():
+            sequence = self.running.pop(0)
+            self.suspended.append(sequence)
+            self.waiting.add(sequence)
+            self._admit(successor)
+        self._admit_waiting()
+
+    def _schedule_decodes(self) -> tuple[list[ScheduledSequence], list[Sequence]]:
+        """Schedule each running sequence that has one token to compute, and return those that have more apart."""
+        decodes, prefilling = [], []
+        for sequence in self.running:
+            start = sequence.computed
+            uncomputed = sequence.length - start
+            if uncomputed > 1:
+                prefilling.append(sequence)
+            elif uncomputed:
+                if 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1:  # it neither starts a page nor fills one
+                    sequence.computed = start + 1
+                else:
+                    self._kv_cache.advance(sequence, start + 1)
+                decodes.append(ScheduledSequence(sequence, start, start + 1, 1))
+        return decodes, prefilling
 
     def _schedule_prefills(self, sequences: list[Sequence]) -> list[ScheduledSequence]:
         """Share the prefill budget among these sequences, oldest first.
@@ -210,7 +293,7 @@ class Scheduler:
             if spare_rows <= 0:
                 break
             sequence = scheduled.sequence
-            if sequence.proposer is None:
+            if sequence.proposer is None or sequence.pending_row is not None:
                 continue
             max_end = self._kv_cache.max_end(sequence)
             if not sequence.long_context:

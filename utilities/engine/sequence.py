@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from utilities.engine.kv_cache import pages_for
+from utilities.engine.kv_cache import PageTable, new_page_table, pages_for
 from utilities.engine.prefix_cache import hash_page
-from utilities.engine.sampling.types import SampledToken, SamplingRow
+from utilities.engine.sampling.types import SamplingResult, SamplingRow
 from utilities.engine.speculative import Proposer
 from utilities.kernels.batch import PAGE_TOKENS
-from utilities.types import Generated, Request
+from utilities.types import Generated, Request, RequestGroup
 
 if TYPE_CHECKING:
     from utilities.lora.registry import LoadedAdapter
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A list of tokens, and the pages that hold the keys and values computed for them so far.
 
@@ -32,35 +31,54 @@ class Sequence:
     prompt_logprobs_left: int = 0  # how many tokens at the end of the prompt still need their log-probability
     proposer: Proposer | None = None  # proposes draft tokens, if the request allows speculative decoding
     parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
+    group: RequestGroup | None = None
+    number: int = 0  # its place in the group
+
+    # The engine writes this while it schedules a step before the last one has ended.
+    pending_row: int | None = None  # the row in which the last step samples this sequence's next token
 
     # Only the scheduler and its `KVCacheManager` write these, or in a draft model's copy, its proposer.
-    pages: list[int] = field(default_factory=list)  # the page table
+    pages: PageTable = field(default_factory=new_page_table)
     freed_pages: int = 0  # how many of its first entries are placeholders, for pages behind the sliding window
     computed: int = 0  # how many tokens have had their keys and values stored, counting those that are scheduled
     cached_tokens: int = 0  # how many of the computed tokens came from the prefix cache
     registered_pages: int = 0  # how many of `pages` have been offered to the prefix cache
     waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
     long_context: bool = False  # whether it is computed with LongRoPE's long frequencies
+    round: int = 0  # its place in the queue, while it waits
+    turn_start: int = 0  # the step at which it last joined the batch
+    prefilled_length: int = 0  # how many tokens it had when it last started from nothing
 
     _page_hashes: list[bytes] = field(default_factory=list)
 
-    @property
-    def uncomputed(self) -> int:
-        return len(self.tokens) - self.computed
+    @classmethod
+    def for_request(cls, request: Request, tokens: list[int], task: Task, parent: Sequence | None = None) -> Sequence:
+        return cls(
+            tokens, task, request.source, request.adapter, parent=parent, group=request.group, number=request.number
+        )
 
     @property
-    def held_pages(self) -> list[int]:
+    def length(self) -> int:
+        """The number of its tokens, with any that is pending."""
+        return len(self.tokens) + (self.pending_row is not None)
+
+    @property
+    def uncomputed(self) -> int:
+        return self.length - self.computed
+
+    @property
+    def held_pages(self) -> PageTable:
         return self.pages[self.freed_pages :]
 
     @property
     def missing_pages(self) -> int:
         """How many more pages it takes to hold all of the tokens."""
-        return max(pages_for(len(self.tokens)) - len(self.pages), 0)
+        return max(pages_for(self.length) - len(self.pages), 0)
 
     @property
     def first_logits_position(self) -> int:
         """The first position whose logits are still needed."""
-        return len(self.tokens) - 1 - self.prompt_logprobs_left
+        return self.length - 1 - self.prompt_logprobs_left
 
     def switch_to_long_context(self) -> None:
         """Take LongRoPE's long frequencies from here on. The sequence must have nothing computed."""
@@ -96,13 +114,14 @@ class Task(Protocol):
     """
 
     requests: list[Request]
+    max_length: int  # a sequence that is shorter goes on with the token that is sampled for it. For beams it is 0.
 
     @property
     def sequences(self) -> list[Sequence]:
         """Every sequence that the engine must remove from the scheduler when the task ends."""
 
     def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
-        """Say how to sample each of the `scheduled.logit_rows` rows of logits. It is called before the step runs."""
+        """Say how to sample each of the `scheduled.logit_rows` rows of logits. Earlier steps are recorded by now."""
 
-    def record(self, scheduled: ScheduledSequence, samples: Iterator[SampledToken]) -> list[Generated]:
-        """Take the token sampled from each of those rows, and return the events that follow from them."""
+    def record(self, scheduled: ScheduledSequence, results: list[SamplingResult]) -> list[Generated]:
+        """Take the result of each of those rows, and return the events that follow. Raise one that is an error."""

@@ -6,6 +6,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeAlias
@@ -13,6 +15,7 @@ from typing import TypeAlias
 from utilities.engine.engine import Engine
 from utilities.errors import RequestError, as_request_error, as_step_error, log_failure
 from utilities.types import Event, Failed, Request
+from utilities.wakeups import deferred_wakeups
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +33,10 @@ class EngineThread:
     A sequence counts against the queue's limit until its last event is delivered, which bounds the backlog.
     """
 
-    def __init__(self, engine: Engine, max_queued: int) -> None:
+    def __init__(self, engine: Engine, max_queued: int, failure: Future[RequestError]) -> None:
+        """`failure` is done once the model can never run another step, whether the engine or its owner finds that."""
         self._engine = engine
+        self._failure = failure
         self._max_sequences = engine.capacity.sequences + max_queued
         self._listeners: dict[Request, Listener] = {}
         self._admission_lock = threading.Lock()
@@ -44,6 +49,7 @@ class EngineThread:
         self._delivery_thread = threading.Thread(target=self._run_delivery, name="delivery", daemon=True)
         self._engine_thread.start()
         self._delivery_thread.start()
+        failure.add_done_callback(lambda _: self._abandon(failure.result()))
 
     def check_room(self, sequences: int) -> None:
         """Raise if this many sequences would be refused. Callers use it to refuse before they spend any work."""
@@ -78,14 +84,6 @@ class EngineThread:
             self._refusal = error
             self._commands.put(partial(self._fail_engine_requests, error))
 
-    def abandon(self, error: RequestError) -> None:
-        """Do as `fail_all` does, but without waiting for the current step, which may never end."""
-        logger.error("%s", error)
-        with self._admission_lock:
-            self._refusal = error
-            self._is_abandoned = True
-            self._hand_over([Failed(request, error) for request in list(self._listeners)])
-
     def stop(self) -> None:
         """End both threads. It waits for the current step, since Python must not unmap the weights under it."""
         self._commands.put(None)
@@ -95,6 +93,14 @@ class EngineThread:
         self._events.put(None)
         if threading.current_thread() is not self._delivery_thread:  # a finalizer may run on any thread
             self._delivery_thread.join(JOIN_SECONDS)
+
+    def _abandon(self, error: RequestError) -> None:
+        """Do as `fail_all` does, but without waiting for the current step, which may never end."""
+        logger.error("%s", error)
+        with self._admission_lock:
+            self._refusal = error
+            self._is_abandoned = True
+            self._hand_over([Failed(request, error) for request in list(self._listeners)])
 
     def _hand_over(self, events: Sequence[Event]) -> None:
         if events:
@@ -114,6 +120,10 @@ class EngineThread:
             except Exception as error:  # it was outside any one request's work, so all of them fail
                 self._engine.reset_prefix_cache()  # some cached pages may never have been written
                 self._fail_engine_requests(as_step_error(error))
+            if self._engine.fatal_error:
+                with suppress(InvalidStateError):  # the model's owner may have found it too
+                    self._failure.set_result(self._engine.fatal_error)
+                self._remove_from_engine(self._engine.requests)
 
     def _add_to_engine(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -135,8 +145,9 @@ class EngineThread:
 
     def _run_delivery(self) -> None:
         for events, step_time in iter(self._events.get, None):
-            for event in events:
-                self._deliver(event, step_time)
+            with deferred_wakeups():
+                for event in events:
+                    self._deliver(event, step_time)
 
     def _deliver(self, event: Event, step_time: float) -> None:
         if isinstance(event, Failed) or event.finish_reason:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PAGE_TOKENS = 32  # the tokens in one page of the KV cache
 MAX_SCORED_ROWS = 64  # the prompt tokens whose log-probabilities one step can compute
 
 Adapter: TypeAlias = Any  # a LoRA adapter's weights, in the form that `Backend.load_adapter` returns
+Index = TypeVar("Index", int, NDArray[np.int32], "Tensor")
 
 
 class BatchEntry(NamedTuple):
     """Consecutive tokens of one sequence: a chunk of its prompt, or its newest token and any draft tokens."""
 
-    token_ids: Sequence[int]
+    token_ids: Sequence[int]  # where a negative one, from `pending_token`, is still being sampled
     start: int  # the position of the first token
     pages: Sequence[int]  # the sequence's page table, where entries behind every layer's window must not be read
     sampled: int  # how many of the last tokens need logits
@@ -46,32 +51,50 @@ class Batch:
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
     long_context: NDArray[np.int32]  # [tokens]: 1 in the rows that take LongRoPE's long frequencies, and otherwise 0
     adapter_runs: Sequence[AdapterRun] = ()
+    previous_tokens: Tensor | None = None  # on the device: those of the step before, if any token is pending
 
     @classmethod
     def of(cls, entries: Sequence[BatchEntry]) -> Batch:
         """Flatten the entries into one batch, in their order."""
-        first_rows = [0, *accumulate(len(entry.token_ids) for entry in entries)]
-        page_table = np.zeros((len(entries), max(len(entry.pages) for entry in entries)), np.int32)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        sampled_rows: list[int] = []
-        long_context = np.zeros(first_rows[-1], np.int32)
-        for index, entry in enumerate(entries):
-            token_ids += entry.token_ids
-            positions += range(entry.start, entry.start + len(entry.token_ids))
-            sampled_rows += range(len(token_ids) - entry.sampled, len(token_ids))
-            page_table[index, : len(entry.pages)] = entry.pages
-            if entry.long_context:
-                long_context[first_rows[index] : first_rows[index + 1]] = 1
+        token_lists, starts, page_lists, sampled, adapters, long_context = zip(*entries, strict=True)
+        lengths = np.fromiter(map(len, token_lists), np.int32)
+        first_rows = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
+        rows = np.arange(first_rows[-1], dtype=np.int32)
+        first_sampled_rows = first_rows[1:] - np.array(sampled, np.int32)
         return cls(
-            token_ids=np.array(token_ids, np.int32),
-            positions=np.array(positions, np.int32),
-            first_rows=np.array(first_rows, np.int32),
-            page_table=page_table,
-            sampled_rows=np.array(sampled_rows, np.int32),
-            long_context=long_context,
-            adapter_runs=_find_adapter_runs(entries),
+            token_ids=np.fromiter(chain.from_iterable(token_lists), np.int32),
+            positions=rows + (np.array(starts, np.int32) - first_rows[:-1]).repeat(lengths),
+            first_rows=first_rows,
+            page_table=_stack_page_tables(page_lists),
+            sampled_rows=rows[rows >= first_sampled_rows.repeat(lengths)],
+            long_context=np.array(long_context, np.int32).repeat(lengths),
+            adapter_runs=_find_adapter_runs(entries) if adapters.count(None) < len(adapters) else (),
         )
+
+    def with_tokens_on_host(self) -> Batch:
+        """Return the batch with its pending tokens filled in, which waits for the step that samples them."""
+        if self.previous_tokens is None:
+            return self
+        token_ids = self.token_ids.copy()
+        is_pending = token_ids < 0
+        token_ids[is_pending] = self.previous_tokens.cpu().numpy()[pending_token(token_ids[is_pending])]
+        return replace(self, token_ids=token_ids, previous_tokens=None)
+
+
+def pending_token(row: Index) -> Index:
+    """Return the id that stands for the token which the previous step samples in this row. It is its own inverse."""
+    return -1 - row
+
+
+def _stack_page_tables(page_lists: Sequence[Sequence[int]]) -> NDArray[np.int32]:
+    """Return the page tables as rows of one matrix. A sequence keeps its table as an `array`, which is copied whole."""
+    pages = array("i")
+    for page_list in page_lists:
+        pages.extend(page_list)
+    counts = np.fromiter(map(len, page_lists), np.int32)
+    table = np.zeros((len(counts), counts.max()), np.int32)
+    table[np.arange(table.shape[1]) < counts[:, None]] = np.frombuffer(pages, np.int32)
+    return table
 
 
 @dataclass(frozen=True)

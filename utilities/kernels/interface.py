@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 
 from utilities.kernels.batch import Adapter, Batch, StepLimits
+from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 
 MAX_SLOT_RANK = 768  # the sum of the LoRA ranks of the modules that one matrix fuses
@@ -213,7 +214,8 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the weights that are not quantized
     cache_dtype: torch.dtype
-    samples_on_device: bool
+    sample: SampleKernel
+    takes_pending_tokens: bool  # whether its steps fill in a `Batch`'s pending tokens themselves, on the device
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> Matrix:
         """Copy a linear layer, with its gate if it has one, into the back end's own memory."""

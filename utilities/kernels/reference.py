@@ -17,6 +17,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
+from utilities.kernels import reference_sampler
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
 from utilities.kernels.interface import (
     Activation,
@@ -30,6 +31,7 @@ from utilities.kernels.interface import (
     Routing,
     Step,
 )
+from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection, QuantizedTensor, to_dense
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -152,7 +154,8 @@ class TorchBackend(TensorStorage):
         # On most CPUs, torch's 16-bit arithmetic is both slower and less exact than converting the weights to fp32.
         super().__init__(device, dtype, compute_dtype or (torch.float32 if device.type == "cpu" else dtype))
         self.description = f"torch back end on {device}"
-        self.samples_on_device = device.type != "cpu"
+        self.sample: SampleKernel = reference_sampler.sample
+        self.takes_pending_tokens = False
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> TorchMatrix:
         return TorchMatrix(self.copy(projection), self.copy(gate) if gate else None)

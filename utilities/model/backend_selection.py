@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from utilities.errors import LoadError, UnavailableError, one_line
+from utilities.kernels import reference_sampler
+from utilities.kernels.cpu import sampler as cpu_sampler
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library
 from utilities.kernels.gpu.flash_attention import load_flash_attention
@@ -16,7 +19,8 @@ from utilities.kernels.gpu.gpu_info import INTERPRETER, GpuInfo, find_gpu, inter
 from utilities.kernels.gpu.toolchain import prepare_toolchain
 from utilities.kernels.interface import Backend, dtype_name
 from utilities.kernels.reference import TorchBackend
-from utilities.model.self_check import check_backend
+from utilities.kernels.sampling import SampleKernel
+from utilities.model.self_check import check_backend, check_sampler
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings
 
@@ -75,6 +79,21 @@ def select_device(settings: Settings) -> torch.device:
     return gpu.device if gpu else torch.device("cpu")
 
 
+def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
+    """Return the fastest sampling kernel that works, for a model that does not run on one of our back ends."""
+    try:
+        if device.type != "cuda":
+            return partial(cpu_sampler.sample, load_library(), settings.num_threads)
+        prepare_toolchain(compiles=True)
+        from utilities.kernels.gpu import sampler  # here, because it imports Triton
+
+        check_sampler(sampler.sample, device)
+        return sampler.sample
+    except Exception as error:  # a compiler or a driver can raise anything
+        logger.warning("Sampling with numpy, which is slower: %s", _describe_failure(error))
+        return reference_sampler.sample
+
+
 def wheel_folders(settings: Settings) -> list[Path]:
     """Return the folders to search for flash-attn wheels.
 
@@ -109,6 +128,8 @@ def _select_gpu(settings: Settings) -> GpuInfo | None:
     if settings.attention_backend == "cpu":
         return None
     if settings.device_id != -1 and (gpu := find_gpu(settings.device_id or 0)):
+        # Where torch prefers cuDNN's attention, that plans again for each new shape, and so at every token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return gpu
     if settings.attention_backend in ("triton", "flash_attn"):
         return INTERPRETER if interpreter_is_on() else None

@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from utilities.errors import UnavailableError
+from utilities.kernels import reference_sampler
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
+from utilities.kernels.sampling import EDIT_STAGES, NO_MASK, Filters, Result, SampleKernel, SamplingBatch
 from utilities.model.loading import assemble_decoder
 from utilities.model.parameters import adaptable_matrices, axis_sizes
 from utilities.model.spec import DecoderSpec, LayerSpec
@@ -19,6 +22,7 @@ from utilities.quantization.formats import Projection
 
 VOCAB_SIZE = 128
 MLP_SIZE = 256
+SAMPLER_VOCAB_SIZE = 4160  # more than one of the kernel's blocks
 PAGE_TABLES = ([4, 1, 3], [0, 5], [2])  # of three sequences, the last of which has a LoRA adapter
 # The (start, end) positions of each sequence in each step.
 STEPS = (
@@ -45,6 +49,28 @@ def check_backend(backend: Backend, spec: DecoderSpec) -> None:
         raise UnavailableError(
             f"it failed the self-check against torch, with a relative error of {error:.2g} where {allowed:.2g} is "
             "allowed. Check that torch, Triton and flash-attn were built for each other"
+        )
+    check_sampler(backend.sample, backend.device)
+
+
+def check_sampler(sample: SampleKernel, device: torch.device) -> None:
+    """Raise `UnavailableError` unless a sampling kernel chooses the reference's tokens, with every filter in use."""
+    filters = [Filters(), Filters(1.0), Filters(0.8, top_k=40, top_p=0.9), Filters(2.0, min_p=0.05, typical_p=0.7)]
+    random = np.random.default_rng(0)
+    logits = torch.from_numpy(random.normal(0, 3, (len(filters), SAMPLER_VOCAB_SIZE))).float()
+    bans = [(token, 1, -np.inf) for token in logits.argmax(dim=1).tolist()]
+    batch = SamplingBatch(
+        filters=np.array(filters, np.float32),
+        draws=random.random(len(filters)),
+        edits=np.array(bans, np.float32),
+        edit_bounds=np.arange(len(filters) * EDIT_STAGES + 1, dtype=np.int32) // EDIT_STAGES,
+        masks=random.integers(0, 256, (1, SAMPLER_VOCAB_SIZE // 8), np.uint8),
+        mask_numbers=np.array([NO_MASK, 0, NO_MASK, 0], np.int32),
+    )
+    expected = reference_sampler.sample(logits, batch)[:, Result.TOKEN]
+    if not torch.equal(sample(logits.to(device), batch)[:, Result.TOKEN].cpu(), expected):
+        raise UnavailableError(
+            "its sampler failed the self-check. Check that torch and Triton were built for each other"
         )
 
 

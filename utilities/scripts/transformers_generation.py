@@ -15,7 +15,7 @@ from utilities.formats.jumpstart import DEFAULT_NEW_TOKENS
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import parse_prompts
 from utilities.request_building import new_token_range
-from utilities.stopping_criteria import StopStrings
+from utilities.stopping_criteria import StopMatcher, StopStrings
 
 # The parameters that `generate` takes as they are.
 SHARED_PARAMETERS = frozenset(
@@ -165,7 +165,8 @@ def _generate_batch(model: Any, prompt_ids: Sequence[Sequence[int]], arguments: 
 def _reply_text(tokenizer: Any, prompt_ids: Sequence[int], new_ids: Sequence[int], parameters: Parameters) -> str:
     """Decode a sequence, and cut it at its stop string, which may end inside a token."""
     text = _decode_after(tokenizer, prompt_ids, new_ids, parameters.skip_special_tokens)
-    stop_strings = StopStrings(tuple(parameters.stop_sequences), parameters.include_stop_str_in_output is not False)
+    keep = parameters.include_stop_str_in_output is not False
+    stop_strings = StopStrings(StopMatcher(parameters.stop_sequences), keep)
     shown, _ = stop_strings.feed(text)
     return shown + stop_strings.flush()
 

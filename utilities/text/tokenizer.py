@@ -40,6 +40,7 @@ class Vocabulary:
         self.bos_id: int | None = tokenizer.bos_token_id
         self.grammars = GrammarCompiler(self.backend, size, self.end_ids)
 
+        self._token_texts: dict[int, str] = {}
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.backend.decode(self._anchor, skip_special_tokens=False))
 
@@ -67,8 +68,10 @@ class Vocabulary:
 
         It is decoded after an anchor token, because a SentencePiece token that is decoded alone loses its space.
         """
-        text: str = self.backend.decode([*self._anchor, token_id], skip_special_tokens=False)
-        return text[self._anchor_length :]
+        if token_id not in self._token_texts:
+            text = self.backend.decode([*self._anchor, token_id], skip_special_tokens=False)
+            self._token_texts[token_id] = text[self._anchor_length :]
+        return self._token_texts[token_id]
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return one token's bytes, which are exact even if it holds only part of a character."""

@@ -17,7 +17,7 @@ from handlers.families import service_for
 from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.djl.lora_replay import AdapterJournal
 from handlers.hosts.djl.metrics import start_reporting
-from handlers.hosts.djl.properties import repair_encoding
+from handlers.hosts.djl.properties import repair_encoding, without_default_batch_size
 from handlers.hosts.djl.rolling_batch import RollingBatch
 from handlers.hosts.djl.stream_end import guard_stream_end
 from handlers.hosts.djl.submission import Service, make_submitter
@@ -86,8 +86,9 @@ class Dispatcher:
 
     async def stream_frames(self, inputs: Input) -> AsyncIterator[Output]:
         """Serve one request in async mode."""
-        async for chunk in stream_chunks(partial(self._submit, inputs)):
-            yield add_frame(new_output(), chunk)
+        async for chunks in stream_chunks(partial(self._submit, inputs)):
+            for chunk in chunks:  # a frame holds one, because some clients drop a write that holds two records
+                yield add_frame(new_output(), chunk)
 
 
 def create_handle(service: Service) -> Callable[[Input], Any]:
@@ -125,7 +126,7 @@ def _read_options(first_call: Input) -> dict[str, Any]:
     # DJL adds model.py's formatters as callables, one of them under the name of the option `output_formatter`.
     # `Hooks` takes them from the module itself, because DJL leaves that one out when the option is set.
     properties = {key: value for key, value in first_call.get_properties().items() if not callable(value)}
-    properties = repair_encoding(properties)
+    properties = without_default_batch_size(repair_encoding(properties))
     report_overridden_variables(properties)
     return properties
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from handlers.hosts.djl.submission import SubmitInput
 from utilities.djl_messages import add_frame, new_output
 from utilities.types import Cancel, Chunk
+from utilities.wakeups import wake
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
@@ -68,6 +69,6 @@ class RollingBatch:
 
         def send(chunk: Chunk) -> None:
             chunks.append(chunk)
-            self._chunk_arrived.set()
+            wake(self._chunk_arrived.set)
 
         return _OpenRequest(chunks, self._submit(inputs, send))

@@ -91,7 +91,7 @@ def _djl_timeout(settings: Settings) -> int:
 def _djl_environment(settings: Settings, scratch: str, log_folder: Path | None) -> dict[str, str]:
     """Return the environment variables for the JVM, which its workers inherit."""
     # Each open reply blocks a thread of the JVM's common pool, which by default has only cores - 1.
-    reply_threads = settings.max_rolling_batch_size + settings.max_queued_requests + SPARE_REPLY_THREADS
+    reply_threads = settings.max_open_sequences + SPARE_REPLY_THREADS
     java_options = (
         f"-Djava.util.concurrent.ForkJoinPool.common.parallelism={min(reply_threads, MAX_JAVA_POOL_THREADS)} "
         "-Xmn32m "  # the JVM only relays, yet would fill hundreds of MB with garbage between collections

@@ -44,7 +44,7 @@ def make_submitter(service: Service, model: BaseService | None) -> SubmitInput:
     if service is model and inherits_inference:
         return partial(djl_messages.submit_input, submit=model.submit)
     # A thread for each request that the engine can admit, and one more to refuse the others.
-    threads = model.settings.max_rolling_batch_size + model.settings.max_queued_requests + 1
+    threads = model.settings.max_open_sequences + 1
     guard = nullcontext if service is model else partial(taking_turn, threading.Lock())
     return partial(_submit_to_thread, service, ThreadPoolExecutor(threads), guard)
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from handlers import create_handle
+from handlers.hosts.djl.properties import without_default_batch_size
 from handlers.mpt import MptService
 from tests.support import driving, hosts
 from tests.support.custom_model import FAILING_PROMPT_TOKENS
@@ -128,6 +129,28 @@ def test_a_subclass_and_its_faults_under_the_real_engine(tiny_mpt, mode):
             424 if mode == "plain" else 500
         )
         assert server.post({"inputs": LONG_ENOUGH}).status_code == 200
+
+
+@pytest.mark.parametrize("host", ["engine", "serving"])
+def test_a_fault_that_no_step_recovers_from_ends_the_worker_and_djl_starts_another(tiny_mpt, host):
+    with hosts.start(host, tiny_mpt, entryPoint=SUPPORT / "custom_model.py") as server:
+        expected, worker = server.generate(LONG_ENOUGH), hosts.djl_worker(server)
+        assert server.post({"inputs": LONG_ENOUGH}, headers={"x-break-the-device": "1"}).status_code == 500
+        hosts.wait_until(lambda: not worker.is_running())
+        hosts.wait_until(lambda: server.log.count("CustomService loaded") == 2)
+        hosts.wait_until(lambda: server.post({"inputs": LONG_ENOUGH}).status_code == 200)
+        assert server.generate(LONG_ENOUGH) == expected
+        assert "The model fails at every step (injected fault)" in server.log
+
+
+@pytest.mark.parametrize(
+    ("line", "mode", "is_kept"),
+    [("", "disable", False), ("option.max_rolling_batch_size = 32", "disable", True), ("", "djl-llm", True)],
+)
+def test_the_batch_size_that_djl_fills_in_is_not_taken_for_the_users(tmp_path, line, mode, is_kept):
+    (tmp_path / "serving.properties").write_text(line)
+    properties = {"model_dir": str(tmp_path), "max_rolling_batch_size": "32", "rolling_batch": mode}
+    assert ("max_rolling_batch_size" in without_default_batch_size(properties)) == is_kept
 
 
 @pytest.mark.parametrize("host", [variation("embedded"), "engine", "serving"])

@@ -1,7 +1,6 @@
 """SageMaker's runtime routes on the embedded server, through boto3 with nothing but `endpoint_url`."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from botocore.exceptions import ClientError
@@ -99,7 +98,7 @@ def test_custom_attributes_pass_both_ways_and_other_headers_do_not(client, servi
     def submit_and_add_headers(raw_request, send):
         seen.update(raw_request.headers)
         added = {"X-Amzn-SageMaker-Custom-Attributes": "trace=out", "X-Other": "1"}
-        return submit(raw_request, lambda chunk: send(replace(chunk, headers={**chunk.headers, **added})))
+        return submit(raw_request, lambda chunk: send(chunk._replace(headers={**chunk.headers, **added})))
 
     monkeypatch.setattr(service, "submit", submit_and_add_headers)
     reply = call(client, operation, BODY, CustomAttributes="trace=in", Accept="text/x-mine")

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from handlers.cli.diagnosis import ORDINARY_MODEL
-from tests.support.driving import load
+from tests.support.driving import load, rows_computed
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
+from utilities.engine.measurement import run_largest_step
 from utilities.errors import LoadError
+from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.interface import Attention
 from utilities.kernels.reference import TorchBackend
 from utilities.model.spec import LayerSpec
@@ -36,6 +38,28 @@ def test_the_cache_takes_what_the_utilization_leaves(caplog):
     assert 5 * GB < cache_bytes() < 10 * GB - 2.4 * GB
     assert cache_bytes() - cache_bytes(gpu_memory_utilization=0.8) == pytest.approx(2.4 * GB, rel=0.01)
     assert "fewer than one sequence of 65536" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "options", "sequences", "min_cache_tokens"),
+    [(24, {"max_rolling_batch_size": 256}, 256, 25_000), (24, {}, 100, 25_000), (80, {}, 256, 400_000)],
+)
+def test_llama_3_8b_gets_a_batch_and_a_cache_that_suit_the_card(gigabytes, options, sequences, min_cache_tokens):
+    layers = [LayerSpec(Attention(32, 8, 128, 1.0))] * 32
+    spec = replace(MPT_7B, layers=layers, mlp_size=14336, vocab_size=128256, max_positions=8192)
+    weights_and_context = 16.06 * GB + 0.4 * GB
+    memory = Memory(free=int(gigabytes * GB - weights_and_context), total=gigabytes * GB)
+    capacity = plan_capacity(Settings(**options), Footprint.of(spec, CUDA), memory)
+    assert sequences <= capacity.sequences <= 256
+    assert capacity.pages * PAGE_TOKENS > min_cache_tokens
+
+
+def test_the_step_that_is_measured_fills_the_limits(tiny_mpt):
+    service = load(tiny_mpt, max_rolling_batch_size=5, max_rolling_batch_prefill_tokens=100, kv_cache_tokens=2048)
+    rows = rows_computed(service)
+    runner, capacity = service.engine.runner, service.engine.capacity
+    assert run_largest_step(runner.forward, capacity, runner.sample_kernel) == service.vocabulary.size
+    assert rows == [4 + 100]
 
 
 def test_it_takes_no_more_than_a_full_batch_can_use():

@@ -9,7 +9,6 @@ import pytest
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, chunks_for, fail_at_step, generate, load, token_ids
 from utilities.engine.output_processor import OutputProcessor
-from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.sampling.state import SamplingState
 from utilities.errors import RequestError
 from utilities.hooks import Hooks
@@ -42,6 +41,15 @@ def test_a_fault_at_step_three_is_reported_and_the_engine_goes_on(smollm, stream
     assert service.engine.scheduler.pool.free == service.engine.capacity.pages
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_model_that_fails_every_step_is_given_up(tiny_mpt, overlaps):
+    service = load(tiny_mpt, async_scheduling=overlaps)
+    fail_at_step(service, 3, for_good=True)
+    assert chunks_for(service, {"inputs": "a"})[0].status == 500
+    assert "injected" in str(service.failure.result(timeout=60))
+    assert chunks_for(service, {"inputs": "a"})[0].status == 503
+
+
 def test_broken_logits_fail_their_request_alone(tiny_mpt):
     engine = load(tiny_mpt).engine
     forward = engine.runner.forward
@@ -51,7 +59,7 @@ def test_broken_logits_fail_their_request_alone(tiny_mpt):
         logits[0] = math.nan
         return logits
 
-    engine.runner = DecoderRunner(poisoned, engine.runner.samples_on_device)
+    engine.runner.forward = poisoned
     first, second = Request((5, 6), Stopping(1)), Request((5, 6), Stopping(1))
     engine.add(first)
     engine.add(second)

@@ -5,9 +5,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.sampling.host_sampler import apply_edits, apply_filters, sample_row
+from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.state import SamplingState
 from utilities.engine.sampling.types import SamplingRow
+from utilities.kernels import reference_sampler
+from utilities.kernels.reference_sampler import apply_edits, apply_filters
+from utilities.kernels.sampling import Filters
 from utilities.types import Request, Sampling, Stopping
 
 
@@ -17,6 +20,11 @@ def random_logits(seed, size=500):
 
 def state_for(prompt=(0,), stopping=None, **sampling):
     return SamplingState(Request(tuple(prompt), stopping or Stopping(1000), Sampling(**sampling)))
+
+
+def sample_row(row, logits):
+    (result,) = Sampler(reference_sampler.sample, torch.from_numpy(logits)[None], [row]).collect()
+    return result
 
 
 def run_processors(processors, tokens, logits):
@@ -37,7 +45,7 @@ def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p, typi
     processors += [transformers.TopKLogitsWarper(top_k)] if top_k else []
     processors += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
     processors += [transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
-    candidates, weights = apply_filters(logits, Sampling(temperature, top_k, top_p, min_p, typical_p))
+    candidates, weights = apply_filters(logits, Filters(temperature, top_k, top_p, min_p, typical_p))
     actual = np.zeros(len(logits))
     actual[candidates] = weights / weights.sum()
     np.testing.assert_allclose(actual, run_processors(processors, [0], logits).softmax(-1), atol=1e-5)
@@ -89,7 +97,7 @@ def test_draws_follow_the_distribution():
 def test_log_probabilities_match_torch():
     logits = random_logits(0)
     expected = torch.tensor(logits).log_softmax(-1)
-    sample = sample_row(SamplingRow(Sampling(temperature=5), edits=None, draw=0.5, logprobs=3), logits)
+    sample = sample_row(SamplingRow(Filters(temperature=5), draw=0.5).with_logprobs(3), logits)
     top_logprobs = sample.top_logprobs
     assert sample.logprob == pytest.approx(float(expected[sample.token]), abs=1e-5)
     assert [token for token, _ in top_logprobs] == expected.topk(3).indices.tolist()

@@ -7,6 +7,7 @@ import subprocess
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.build import SOURCES
+from utilities.kernels.sampling import EDIT_STAGES, Filters, Result, Status
 from utilities.quantization.formats import MAX_BLOCK_SIZE
 
 
@@ -18,6 +19,15 @@ def claims():
     for enum, members in {"Element": abi.ELEMENTS, "Activation": abi.ACTIVATIONS, "Kind": kinds}.items():
         for number, member in enumerate(members):
             yield f"Index({enum}::{member}) == {number}"
+    yield f"kEditStages == {EDIT_STAGES}"
+    for status in Status:
+        yield f"Index(SamplingStatus::{status.name.lower()}) == {status.value}"
+    for name, fields in {
+        "Filters": Filters._fields,
+        "SamplingResult": [column.name.lower() for column in Result],
+    }.items():
+        yield f"sizeof({name}) == {4 * len(fields)}"
+        yield from (f"offsetof({name}, {field}) == {4 * number}" for number, field in enumerate(fields))
     for name, structure in vars(abi).items():
         if isinstance(structure, type) and issubclass(structure, ctypes.Structure):
             yield f"sizeof({name}) == {ctypes.sizeof(structure)}"

@@ -5,28 +5,34 @@ import sys
 
 import pytest
 
-from tests.support.tools import ROOT, variation
+from tests.support.tools import ROOT, require, variation
 
+OLDEST_TRITON = ROOT / ".venv/oldest-triton"  # from `make test-environments`
 SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 
+@pytest.mark.parametrize("version", ["oldest", "newest"])
 @pytest.mark.parametrize("architecture", [86, *map(variation, (75, 80, 89, 90))])
-def test_every_kernel_compiles_within_the_cards_shared_memory(architecture):
-    triton = pytest.importorskip("triton", minversion="3.3", reason="describing a launch needs Triton 3.3")
-    from utilities.kernels.gpu import attention, experts, lora, quantized_linear, rowwise
+def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, version):
+    triton = pytest.importorskip("triton")
+    from utilities.kernels.gpu import attention, experts, lora, quantized_linear, rowwise, sampler
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if version == "oldest":
+        require(OLDEST_TRITON / "triton/backends/nvidia/bin/ptxas")
+        environment["PYTHONPATH"] = str(OLDEST_TRITON)
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(architecture)]
     lines = subprocess.check_output(command, cwd=ROOT, env=environment, text=True).splitlines()
     compiled = [json.loads(line) for line in lines]
 
     defined = {
         name
-        for module in (attention, experts, lora, quantized_linear, rowwise)
+        for module in (attention, experts, lora, quantized_linear, rowwise, sampler)
         for name, member in vars(module).items()
         if isinstance(member, triton.runtime.KernelInterface) and name.endswith("_kernel")
     }
     assert {each["kernel"] for each in compiled} == defined
+    assert [each["kernel"] for each in compiled if each["sign_extends_a_bool"]] == []
     assert max(each["shared"] for each in compiled) <= SHARED_KIB_PER_BLOCK[architecture] * 1024
     if architecture >= 80:  # all but the fp32 model's prefill and decode
         assert sum(not each["tensor_cores"] for each in compiled if each["kernel"] == "attention_kernel") == 2

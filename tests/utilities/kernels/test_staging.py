@@ -1,5 +1,7 @@
 """The static buffers and the padding that a CUDA graph's replay relies on."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -7,12 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.kernels.batch import PAGE_TOKENS, Batch, BatchEntry, StepLimits
-from utilities.kernels.gpu.graphs import ONE_TOKEN, GraphedSteps, bucket_sizes
-from utilities.kernels.gpu.staging import NO_SLOT, Stager
+from utilities.kernels.batch import PAGE_TOKENS, Batch, BatchEntry, StepLimits, pending_token
+from utilities.kernels.gpu.graphs import ONE_TOKEN, GraphedSteps, graph_shapes
+from utilities.kernels.gpu.staging import NO_SLOT, GraphShape, Stager
 
 CPU = torch.device("cpu")
 LIMITS = StepLimits(tokens=100, sequences=12, pages=48)
+EIGHT_DECODES = GraphShape(8, only_decodes=True, has_adapters=False)
 
 
 def stager(separate_fresh=False):
@@ -24,21 +27,23 @@ def decoding(positions):
     return Batch.of([BatchEntry([7 + at], at, own, sampled=True) for at, own in zip(positions, pages, strict=False)])
 
 
-@given(st.integers(1, 2000))
-def test_buckets_cover_every_batch_with_little_padding(sequences):
-    sizes = bucket_sizes(sequences)
-    assert sizes == sorted(set(sizes))
-    assert (sizes[0], sizes[-1]) == (1, sequences)
-    assert all(larger <= 2 * smaller for smaller, larger in pairwise(sizes))
+@given(st.integers(1, 2000), st.integers(1, 10_000))
+def test_graphs_cover_every_batch_with_little_padding(sequences, prompt_tokens):
+    shapes = graph_shapes(StepLimits(sequences + prompt_tokens, sequences, pages=1))
+    for only_decodes, largest in [(True, sequences), (False, sequences + prompt_tokens)]:
+        sizes = [shape.tokens for shape in shapes if shape.only_decodes == only_decodes and not shape.has_adapters]
+        assert sizes == sorted(set(sizes))
+        assert sizes[-1] == largest
+        assert all(larger <= max(2 * smaller, 32) for smaller, larger in pairwise(sizes))
 
 
 @given(st.lists(st.lists(st.integers(0, 127), min_size=1, max_size=8), min_size=1, max_size=4), st.booleans())
 def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh):
     buffers = stager(separate_fresh)
-    captured = buffers.upload(ONE_TOKEN, 8)
+    captured = buffers.upload(ONE_TOKEN, EIGHT_DECODES)
     for positions in steps:
         batch, rows = decoding(positions), len(positions)
-        assert buffers.upload(batch, 8).fresh is None
+        assert buffers.upload(batch, EIGHT_DECODES).fresh is None
         pages = [batch.page_table[row, at // PAGE_TOKENS] for row, at in enumerate(positions)]
         slots = [page * PAGE_TOKENS + at % PAGE_TOKENS for page, at in zip(pages, positions, strict=True)]
         assert captured.token_ids[:rows].tolist() == batch.token_ids.tolist()
@@ -51,19 +56,36 @@ def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh):
             assert (at, captured.pages[first_page]) == (0, pages[0])  # padding reads a page that cannot have been freed
 
 
-def test_decode_steps_replay_the_next_bucket_and_others_run_eagerly():
+def echo(seen, batch):
+    seen.append(batch)
+    return batch.token_ids[batch.sampled_rows.long(), None]
+
+
+def test_steps_replay_the_next_graph_of_their_kind():
     seen = []
-
-    def forward(batch):
-        seen.append(batch)
-        return batch.token_ids[batch.sampled_rows.long(), None]
-
-    step = GraphedSteps(forward, stager(), CPU, [1, 4, 8])
+    step = GraphedSteps(partial(echo, seen), stager(), CPU, use_graphs=True)
     assert step(decoding([3, 40, 5])).flatten().tolist() == [10, 47, 12]
-    assert step(decoding([1, 2])).flatten().tolist() == [8, 9]
-    step(Batch.of([BatchEntry([1, 2, 3], 0, [0], sampled=True)]))
+    assert step(decoding([1, 2, 3, 4])).flatten().tolist() == [8, 9, 10, 11]
+    assert step(Batch.of([BatchEntry([1, 2, 3], 0, [0], sampled=2)])).flatten().tolist() == [2, 3]
     assert seen[0] is seen[1]
-    assert [len(batch.token_ids) for batch in seen] == [4, 4, 3]
+    assert [len(batch.token_ids) for batch in seen] == [4, 4, 8]
+
+
+def test_a_failed_capture_leaves_the_same_kernels_to_run_one_by_one(monkeypatch, caplog):
+    class FailingGraphs:
+        def capture(self, call):
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(GraphedSteps, "_start_graphs", lambda _: FailingGraphs())
+    step = GraphedSteps(partial(echo, []), stager(), CPU, use_graphs=True)
+    assert step(decoding([3, 40, 5])).flatten().tolist() == [10, 47, 12]
+    assert caplog.text.count("cannot be captured: operation not permitted") == 1
+
+
+def test_pending_tokens_are_filled_in_on_the_device():
+    entries = [BatchEntry([token], 3, [0], sampled=1) for token in (pending_token(2), 5, pending_token(0))]
+    batch = replace(Batch.of(entries), previous_tokens=torch.tensor([70.0, 71.0, 72.0]))
+    assert stager().upload(batch).token_ids.tolist() == batch.with_tokens_on_host().token_ids.tolist() == [72, 5, 70]
 
 
 def test_a_batch_travels_in_one_copy(monkeypatch):

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from utilities.engine.sampling.sampler import Sampler, launch_sampler
-from utilities.engine.sampling.types import SamplingResult, SamplingRow
+from dataclasses import replace
+
+from torch import Tensor
+
+from utilities.engine.sampling.sampler import Sampler
+from utilities.engine.sampling.types import SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
-from utilities.kernels.batch import Batch, BatchEntry
+from utilities.kernels.batch import Batch, BatchEntry, pending_token
 from utilities.kernels.interface import Step
+from utilities.kernels.sampling import SampleKernel
 
 
 class DecoderRunner:
@@ -15,23 +20,30 @@ class DecoderRunner:
     `forward` is our compiled decoder, the leader's function that runs it on every rank, or a `BatchedModel`'s.
     """
 
-    def __init__(self, forward: Step, samples_on_device: bool) -> None:
+    def __init__(self, forward: Step, sample_kernel: SampleKernel, takes_pending_tokens: bool = False) -> None:
         self.forward = forward
-        self.samples_on_device = samples_on_device
+        self.sample_kernel = sample_kernel
+        self._takes_pending_tokens = takes_pending_tokens
 
-    def launch(self, step: list[ScheduledSequence], rows: list[SamplingRow]) -> Sampler:
+    def launch(self, step: list[ScheduledSequence], previous: Sampler | None) -> Tensor:
         batch = Batch.of([_batch_entry(scheduled) for scheduled in step])
-        return launch_sampler(rows, self.forward(batch), self.samples_on_device)
+        if previous and batch.token_ids.min() < 0:
+            batch = replace(batch, previous_tokens=previous.tokens)
+        return self.forward(batch if self._takes_pending_tokens else batch.with_tokens_on_host())
 
-    def collect(self, handle: Sampler) -> list[SamplingResult]:
-        return handle.collect()
+    def sample(self, logits: Tensor, rows: list[SamplingRow]) -> Sampler:
+        return Sampler(self.sample_kernel, logits, rows)
 
     def release(self, sequence: Sequence) -> None:
         """Do nothing: all of a sequence's state is in its pages, which the scheduler frees."""
 
 
 def _batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
-    sequence = scheduled.sequence
-    token_ids = [*sequence.tokens[scheduled.start : scheduled.end], *scheduled.draft_tokens]
+    sequence, start, end, logit_rows, draft_tokens = scheduled
+    if sequence.pending_row is None:
+        token_ids = sequence.tokens[start:end]
+        token_ids += draft_tokens
+    else:
+        token_ids = [pending_token(sequence.pending_row)]
     adapter = sequence.adapter.weights if sequence.adapter else None
-    return BatchEntry(token_ids, scheduled.start, sequence.pages, scheduled.logit_rows, adapter, sequence.long_context)
+    return BatchEntry(token_ids, start, sequence.pages, logit_rows, adapter, sequence.long_context)

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol
 
-from utilities.engine.sampling.types import SamplingResult, SamplingRow
+from torch import Tensor
+
+from utilities.engine.sampling.sampler import Sampler
+from utilities.engine.sampling.types import SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
-
-StepHandle: TypeAlias = Any  # each runner has its own form of it, and the engine only passes it back
 
 
 class Runner(Protocol):
-    """Runs the model on the steps that the scheduler chooses, and samples from its logits."""
+    """Runs the model on the steps that the scheduler chooses, and samples from its logits.
 
-    def launch(self, step: list[ScheduledSequence], rows: list[SamplingRow]) -> StepHandle:
-        """Start a step and its sampling, without waiting for the device. On a CPU, all the work happens here.
+    On a GPU, its methods only queue their work. On a CPU they do it.
+    """
 
-        `rows` has one entry for each row that needs logits, in the order of `step`.
-        """
+    def launch(self, step: list[ScheduledSequence], previous: Sampler | None) -> Tensor:
+        """Start a step's forward pass, and return its logits. A sequence's `pending_row` is a row of `previous`."""
 
-    def collect(self, handle: StepHandle) -> list[SamplingResult]:
-        """Wait for a launched step, and return one result for each of its sampling rows."""
+    def sample(self, logits: Tensor, rows: list[SamplingRow]) -> Sampler:
+        """Start sampling from the logits of the last step that was launched."""
 
     def release(self, sequence: Sequence) -> None:
         """Free whatever is held for a sequence that was removed or preempted.

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from utilities.engine.sampling.sampler import Sampler, launch_sampler
-from utilities.engine.sampling.types import SamplingResult, SamplingRow
+from utilities.engine.sampling.sampler import Sampler
+from utilities.engine.sampling.types import SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
+from utilities.kernels.sampling import SampleKernel
 from utilities.model.transformers_model import Past, TransformersModel
 
 
@@ -25,18 +26,19 @@ class TransformersRunner:
     The scheduler's pages hold nothing here. They only limit how many tokens these caches hold at once.
     """
 
-    def __init__(self, model: TransformersModel) -> None:
+    def __init__(self, model: TransformersModel, sample_kernel: SampleKernel) -> None:
         self._model = model
+        self._sample_kernel = sample_kernel
         self._states: dict[Sequence, _SequenceState] = {}
 
-    def launch(self, step: list[ScheduledSequence], rows: list[SamplingRow]) -> Sampler:
+    def launch(self, step: list[ScheduledSequence], previous: Sampler | None) -> torch.Tensor:
+        """Run a step. Steps never overlap here, so no token is pending."""
         # Recurrent models cannot take a prompt in chunks, so a sequence does not run until its logits are needed.
         parts = [self._run_for_logits(scheduled) for scheduled in step if scheduled.logit_rows]
-        logits = torch.cat(parts).float() if parts else torch.empty(0, self._model.vocab_size)
-        return launch_sampler(rows, logits, on_device=logits.device.type != "cpu")
+        return torch.cat(parts).float() if parts else torch.empty(0, self._model.vocab_size)
 
-    def collect(self, handle: Sampler) -> list[SamplingResult]:
-        return handle.collect()
+    def sample(self, logits: torch.Tensor, rows: list[SamplingRow]) -> Sampler:
+        return Sampler(self._sample_kernel, logits, rows)
 
     def release(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)

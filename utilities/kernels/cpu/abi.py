@@ -127,3 +127,10 @@ class Instruction(ctypes.Structure):
 
 # The operations, in the order of the enum `Kind`.
 KINDS = (Embed, Norm, Linear, Experts, Rotation, Attention, KeepSampled)
+
+
+class SamplingBatch(ctypes.Structure):
+    _fields_ = (
+        *_fields(Pointer, "logits filters draws edits edit_bounds masks mask_numbers results"),
+        *_fields(Index, "rows vocabulary stride mask_bytes"),
+    )

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import torch
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.cpu import abi
+from utilities.kernels.cpu import abi, sampler
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena, round_up
 from utilities.kernels.cpu.packing import PackedAdapter, PackedExperts, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder, TorchCall
 from utilities.kernels.interface import ExpertWeights, HeadShape, LoraWeights, Operations, Step
+from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 
 
 class CpuBackend:
     """Holds the weights in panels, and runs each step in the C++ kernels."""
 
-    samples_on_device = False
+    takes_pending_tokens = False
 
     def __init__(self, library: Library, dtype: torch.dtype, threads: int) -> None:
         thread_count = "1 thread" if threads == 1 else f"{threads} threads"
         self.description = f"C++ back end ({library.instruction_set}, {thread_count})"
         self.device = torch.device("cpu")
         self.dtype = dtype
+        self.sample: SampleKernel = partial(sampler.sample, library, threads)
         self._library = library
         self._threads = threads
         self._arena = Arena()

@@ -33,6 +33,7 @@ CPUINFO = Path("/proc/cpuinfo")
 class Library:
     instruction_set: str
     run_step: Callable[..., None]
+    sample_rows: Callable[..., None]
 
     @property
     def has_dot_product(self) -> bool:
@@ -59,7 +60,7 @@ def load_library(instruction_set: str | None = None) -> Library:
         raise UnavailableError(f"the C++ kernels need {REQUIRED_PROCESSOR}. Use one, or a GPU")
     instruction_set = instruction_set or usable[-1]
     try:
-        run_step = ctypes.CDLL(str(library_file(instruction_set))).run_step
+        library = ctypes.CDLL(str(library_file(instruction_set)))
     except BuildError as error:
         raise UnavailableError(f"the C++ kernels are not built, and {error}") from error
     except OSError as error:
@@ -67,9 +68,10 @@ def load_library(instruction_set: str | None = None) -> Library:
             f"the C++ kernels cannot be loaded ({error}). Reinstall on this machine, or set DJL_LLM_CACHE to a "
             "folder that can be written and executed"
         ) from error
-    run_step.argtypes = [ctypes.POINTER(abi.Instruction), abi.Index, ctypes.POINTER(abi.Batch), abi.Index]
-    run_step.restype = None
-    return Library(instruction_set, run_step)
+    library.run_step.argtypes = [ctypes.POINTER(abi.Instruction), abi.Index, ctypes.POINTER(abi.Batch), abi.Index]
+    library.sample_rows.argtypes = [ctypes.POINTER(abi.SamplingBatch), abi.Index]
+    library.run_step.restype = library.sample_rows.restype = None
+    return Library(instruction_set, library.run_step, library.sample_rows)
 
 
 def library_file(instruction_set: str) -> Path:

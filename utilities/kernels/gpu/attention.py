@@ -19,7 +19,7 @@ def prefill(
     """Attend for spans of several tokens, and write their rows of `out`.
 
     A span is a few consecutive tokens of one sequence. `spans` is [spans, 4]: the first row, the number of tokens, the
-    first position, and where in `pages` the sequence's page table begins.
+    first position, and where in `pages` the sequence's page table begins. One with no tokens does nothing.
     """
     tiling = Tiling.of(attention, gpu, cache.itemsize, decoding=False)
     _launch(queries, cache, spans, pages, attention, tiling, out, None)
@@ -134,6 +134,8 @@ def merge_kernel(
 ):
     """Average the splits of one token and head, each weighted by its softmax total."""
     span, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    if tl.load(spans + span * 4 + 1) == 0:  # a graph's padding
+        return
     split, dim = tl.arange(0, BLOCK), tl.arange(0, BLOCK_DIM)
     part = (span * heads + head) * splits + split
     log_total = tl.load(log_totals + part, split < splits, LOWEST)

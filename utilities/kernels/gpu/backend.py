@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from utilities.kernels.batch import StepLimits
+from utilities.kernels.gpu import sampler
 from utilities.kernels.gpu.flash_attention import FlashAttention
 from utilities.kernels.gpu.gpu_info import GpuInfo
-from utilities.kernels.gpu.graphs import GraphedSteps, bucket_sizes
+from utilities.kernels.gpu.graphs import GraphedSteps
 from utilities.kernels.gpu.operations import FusedMatrix, StackedExperts, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
 from utilities.kernels.interface import ExpertWeights, HeadShape, LoraWeights, Operations, Step
 from utilities.kernels.reference import TensorStorage
+from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection, to_dense
 from utilities.quantization.rounding import make_alike
 
@@ -37,7 +39,7 @@ class DeviceAdapter:
 class TritonBackend(TensorStorage):
     """Runs steps on one GPU, or in Triton's interpreter."""
 
-    samples_on_device = True
+    takes_pending_tokens = True
 
     def __init__(
         self,
@@ -54,6 +56,7 @@ class TritonBackend(TensorStorage):
         # Otherwise cuBLAS may add up the parts of a split product in 16 bits.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        self.sample: SampleKernel = sampler.sample
         self._gpu = gpu
         self._span_tokens = Tiling.of(head_shape, gpu, dtype.itemsize, decoding=False).tokens
         self._flash_varlen = flash.varlen if flash else None
@@ -84,4 +87,4 @@ class TritonBackend(TensorStorage):
             return forward(TritonOperations(batch, self._gpu, self.dtype, self._flash_varlen))
 
         stager = Stager(self.device, limits, self._span_tokens, separate_fresh=self._flash_varlen is not None)
-        return GraphedSteps(run, stager, self.device, bucket_sizes(limits.sequences) if self._use_graphs else [])
+        return GraphedSteps(run, stager, self.device, self._use_graphs)

@@ -53,7 +53,7 @@ def load_flash_attention(
         except (UnavailableError, OSError) as reason:
             reasons.append(f"{wheel.name} {reason}")
     why = "; ".join(reasons + found.rejected) or "it is not installed, and there is no wheel"
-    raise UnavailableError(f"{why}. Put {flash_wheels.fitting_name()} in {folders[0]}")
+    raise UnavailableError(f"{why}. {flash_wheels.remedy(folders[0])}")
 
 
 def _is_installed() -> bool:

@@ -28,6 +28,7 @@ from utilities.machine import cache_directory
 logger = logging.getLogger(__name__)
 
 FIRST_WITH_ALIBI = Version("2.4")
+LAST_TORCH_WITH_WHEELS = Version("2.10")
 WRONG_RELEASE = f"is not flash-attn {FIRST_WITH_ALIBI} or a later 2.x, which ALiBi needs"
 # Older wheels give CUDA's minor version too, as in cu122.
 BUILD_TAG = re.compile(r"cu(?P<cuda>\d\d)\d?torch(?P<torch>\d+\.\d+)(\.\d+)?(cxx11abi(?P<abi>true|false))?")
@@ -72,6 +73,16 @@ def fitting_name() -> str:
     python = f"cp{sys.version_info.major}{sys.version_info.minor}"
     local = f"cu{build.cuda}torch{build.torch}cxx11abi{build.abi}"
     return f"flash_attn-<version>+{local}-{python}-{python}-linux_{platform.machine()}.whl"
+
+
+def remedy(folder: Path) -> str:
+    """Say how to get a wheel for this environment."""
+    if Version(Build.of_this_torch().torch) <= LAST_TORCH_WITH_WHEELS:
+        return f"Put {fitting_name()} in {folder}"
+    return (
+        f"Its releases have no wheel for torch after {LAST_TORCH_WITH_WHEELS}. To build one, run: "
+        f"pip wheel flash-attn --no-build-isolation --no-deps --wheel-dir {folder}"
+    )
 
 
 def survey(folders: Sequence[Path]) -> Survey:

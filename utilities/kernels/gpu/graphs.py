@@ -1,69 +1,110 @@
-"""Run decode steps by replaying CUDA graphs, and every other step eagerly."""
+"""Run steps by replaying CUDA graphs, since launching their kernels one by one takes longer than running them."""
 
 from __future__ import annotations
 
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from utilities.kernels.batch import Batch, BatchEntry
-from utilities.kernels.gpu.staging import DeviceBatch, Stager
+from utilities.errors import one_line
+from utilities.kernels.batch import Batch, BatchEntry, StepLimits
+from utilities.kernels.gpu.staging import DeviceBatch, GraphShape, Stager
+
+logger = logging.getLogger(__name__)
+
+Replay: TypeAlias = Callable[[], None]
 
 # The batch that graphs are captured on. It writes to the first slot of the cache, which is still unused then.
 ONE_TOKEN = Batch.of([BatchEntry([0], start=0, pages=[0], sampled=1)])
 
 
-def bucket_sizes(sequences: int) -> list[int]:
-    """Return the batch sizes to capture graphs for.
+def graph_shapes(limits: StepLimits) -> list[GraphShape]:
+    """Return the shapes to capture graphs for, smallest first.
 
     They are close together, since padding rows cost time, but few enough to capture in seconds.
     """
-    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 64)]
-    return [*(size for size in sizes if size < sequences), sequences]
+    decodes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, limits.sequences, 64)]
+    # Up to a hundred tokens or so, a step takes about as long as reading the weights does.
+    prompts = [8, 32, 64, 128, 192, *range(256, 1024, 128), *range(1024, 4096, 256), *range(4096, limits.tokens, 1024)]
+    return sorted(
+        GraphShape(tokens, only_decodes, has_adapters)
+        for only_decodes, sizes, limit in [(True, decodes, limits.sequences), (False, prompts, limits.tokens)]
+        for tokens in [*(size for size in sizes if size < limit), limit]
+        for has_adapters in (False, True)
+    )
 
 
 class GraphedSteps:
-    """A `Step` that pads each decode batch to the next bucket size, and replays that size's graph."""
+    """A `Step` that pads each batch to the next graph's shape, and replays that graph.
+
+    Every graph is captured here, so no kernel is compiled under live traffic. Without `use_graphs` each shape is run
+    once for the same reason, and then steps run eagerly, unpadded.
+    """
 
     def __init__(
-        self, forward: Callable[[DeviceBatch], Tensor], stager: Stager, device: torch.device, buckets: list[int]
+        self, forward: Callable[[DeviceBatch], Tensor], stager: Stager, device: torch.device, use_graphs: bool
     ) -> None:
         self._forward = forward
         self._stager = stager
         self._device = device
-        self._buckets = buckets
+        self._logits: Tensor | None = None  # every graph leaves its own here, so that none holds on to memory
+        self._replays: dict[GraphShape, Replay] = {}
+        self._shapes = graph_shapes(stager.limits) if use_graphs else []
         with self._on_device():
-            # Off a GPU, a "graph" is the same call again on the same static, padded views.
-            self._capture = CudaGraphs().capture if device.type == "cuda" else lambda call: call
-            # The key is the size, and whether the batch has adapters. The largest graph is captured first, so that the
-            # others fit in the memory that it leaves in their shared pool.
-            self._replays = {
-                (size, False): self._capture(partial(forward, stager.upload(ONE_TOKEN, size)))
-                for size in sorted(buckets, reverse=True)
-            }
+            self._graphs = self._start_graphs() if use_graphs else None
+            # The largest goes first, so that the others fit in the memory that it leaves in their shared pool.
+            for shape in reversed(graph_shapes(stager.limits)):
+                self._replays[shape] = self._capture(partial(self._run, stager.upload(ONE_TOKEN, shape)))
 
     def __call__(self, batch: Batch) -> Tensor:
-        rows = len(batch.token_ids)
-        decoding = rows == len(batch.first_rows) - 1
-        bucket = min((size for size in self._buckets if size >= rows), default=None) if decoding else None
+        shape = None if self._stager.suits_flash_attn(batch) else self._choose_shape(batch)
         with self._on_device():
-            staged = self._stager.upload(batch, bucket)
-            logits = self._graph(bucket, staged)() if bucket else self._forward(staged)
-        return logits[: len(batch.sampled_rows)]
+            staged = self._stager.upload(batch, shape)
+            if shape is None:
+                return self._forward(staged)[: len(batch.sampled_rows)]
+            self._replays[shape]()
+        assert self._logits is not None
+        return self._logits[: len(batch.sampled_rows)]
 
-    def _graph(self, bucket: int, staged: DeviceBatch) -> Callable[[], Tensor]:
-        """Return the graph for this batch. One with adapters is captured when it is first needed.
+    def _start_graphs(self) -> CudaGraphs | None:
+        return CudaGraphs() if self._device.type == "cuda" else None
 
-        Capturing runs the live batch an extra time, which is harmless: it only stores the same keys again.
-        """
-        key = bucket, staged.lora_spans is not None
-        if key not in self._replays:
-            self._replays[key] = self._capture(partial(self._forward, staged))
-        return self._replays[key]
+    def _choose_shape(self, batch: Batch) -> GraphShape | None:
+        tokens = len(batch.token_ids)
+        kind = tokens == len(batch.first_rows) - 1, bool(batch.adapter_runs)
+        fitting = (shape for shape in self._shapes if shape.tokens >= tokens)
+        return next((shape for shape in fitting if (shape.only_decodes, shape.has_adapters) == kind), None)
+
+    def _run(self, staged: DeviceBatch) -> None:
+        logits = self._forward(staged)
+        if self._logits is None:
+            self._logits = logits.new_empty(self._stager.limits.sampled, logits.shape[1])
+        self._logits[: len(logits)].copy_(logits)
+
+    def _capture(self, call: Replay) -> Replay:
+        """Return the replay of a call. With no graph, as off a GPU, that is the same call on the same static views."""
+        if self._device.type == "cuda":
+            call()  # compiling kernels and setting up cuBLAS are not allowed during a capture
+        if self._graphs is None:
+            return call
+        try:
+            return self._graphs.capture(call)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            logger.warning(
+                "Launching kernels one by one, which is slower, because a CUDA graph cannot be captured: %s. Check "
+                "that torch, Triton and the driver match, or set option.enforce_eager=true.",
+                one_line(error),
+            )
+            self._graphs = None
+            return call
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -78,23 +119,20 @@ class CudaGraphs:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
+        self._is_warm = False
 
-    def capture(self, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, call: Replay) -> Replay:
         """Capture `call`, and return a function that replays it."""
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            call()  # compiling kernels and setting up cuBLAS are not allowed during a capture
-        torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        capturing = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
-        with _pause_garbage_collection(), capturing:
-            result = call()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+        # Entering the stream here too puts the usual one back even if the capture fails.
+        with torch.cuda.stream(self._stream), _pause_garbage_collection():
+            if not self._is_warm:
+                call()  # cuBLAS sets up a workspace for each stream
+                self._is_warm = True
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                call()
+        return graph.replay
 
 
 @contextmanager

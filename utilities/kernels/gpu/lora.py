@@ -41,7 +41,8 @@ def lora_kernel(
     depth, width = (rank, FULL) if EXPANDS else (FULL, rank)
     if (rank == 0) | (first_column >= width):
         return
-    weights = tl.load(entry + 1 + EXPANDS).to(tl.pointer_type(x.dtype.element_ty))  # [width, depth]
+    MATRIX: tl.constexpr = 2 if EXPANDS else 1  # not `1 + EXPANDS`: Triton 3.2 widens a true flag to -1
+    weights = tl.load(entry + MATRIX).to(tl.pointer_type(x.dtype.element_ty))  # [width, depth]
 
     lane, column = tl.arange(0, BLOCK_ROWS)[:, None], first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
     row, live = tl.load(span) + lane, (lane < rows) & (column < width)

@@ -129,7 +129,7 @@ class TritonOperations(TensorOperations):
             queries = apply_rope(queries.unflatten(1, (attention.heads, -1)), rotation).flatten(1)
         else:
             queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache, batch.slots, attention)
-        out = queries.new_empty(queries.shape)
+        out = queries.new_zeros(queries.shape) if batch.has_unattended_rows else queries.new_empty(queries.shape)
         if len(batch.decode_spans):
             paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._gpu)
         if len(batch.prefill_spans):

@@ -16,6 +16,8 @@ from utilities.quantization.formats import QuantizedTensor, Weight
 DECODING_BLOCK = (TENSOR_CORE_ROWS, 32, 256)
 PREFILLING_BLOCK = (64, 128, 64)
 BLOCK_WITHOUT_TENSOR_CORES = (TENSOR_CORE_ROWS, 32, 32)
+# Triton 3.2 aborts if it is to load a block of three dimensions ahead of its use.
+CAN_PIPELINE_GROUPS = not triton.__version__.startswith("3.2.")
 
 
 def choose_block(rows: int, element_bytes: int, gpu: GpuInfo) -> tuple[int, int, int]:
@@ -56,7 +58,7 @@ def weight_arguments(weight: Weight) -> tuple[list[Tensor | None], dict[str, Any
     levels = weight.levels.view(torch.int8 if format.bits == 8 else torch.uint8)
     tensors = [levels, weight.scales, weight.zeros, weight.mins, weight.group_scales, weight.group_mins]
     sizes = {"DEPTH": weight.depth, "BITS": format.bits, "GROUP": format.group_size, "SCALED": format.block_size}
-    return tensors, sizes | {"ZERO": format.zero}
+    return tensors, sizes | {"ZERO": format.zero, "num_stages": 3 if CAN_PIPELINE_GROUPS else 1}
 
 
 @triton.jit(do_not_specialize=["rows"])

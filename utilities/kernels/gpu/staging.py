@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
-from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
+from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits, pending_token
 from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
 
 SPAN_FIELDS = 4
@@ -19,7 +21,7 @@ LORA_SPAN_WORDS = 6  # three int64, in a buffer of int32 words
 ALIGNMENT = 4  # in words, because Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 NO_SLOT = -1
 
-Span: TypeAlias = tuple[int, int, int, int]
+Spans: TypeAlias = NDArray[np.int64]  # [spans, SPAN_FIELDS]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ class LoraSpans(NamedTuple):
     sampled_rows: Tensor  # the same, counted among the sampled rows alone
 
 
+class GraphShape(NamedTuple):
+    """What a CUDA graph fixes about its batches. Each is padded to it."""
+
+    tokens: int
+    only_decodes: bool  # whether each sequence has one token
+    has_adapters: bool
+
+
 @dataclass(frozen=True)
 class DeviceBatch:
     """A batch on the device, as views into the static buffer."""
@@ -52,27 +62,21 @@ class DeviceBatch:
     pages: Tensor  # every sequence's page table, one after another
     fresh: FreshPrompts | None
     lora_spans: LoraSpans | None
+    has_unattended_rows: bool  # padding that no span covers
 
 
 class Stager:
     """Owns a pinned buffer and its twin on the device. Each field has a fixed place, and the page tables come last."""
 
     def __init__(self, device: torch.device, limits: StepLimits, span_tokens: int, separate_fresh: bool) -> None:
+        self.limits = limits
         self._span_tokens = span_tokens
         self._separate_fresh = separate_fresh
-        sizes = {
-            "token_ids": limits.tokens,
-            "positions": limits.tokens,
-            "long_context": limits.tokens,
-            "slots": limits.tokens,
-            "sampled_rows": limits.sampled,
-            "fresh_starts": limits.sequences + 1,
-            "decode_spans": limits.sequences * SPAN_FIELDS,
-            "prefill_spans": (limits.tokens // span_tokens + limits.sequences) * SPAN_FIELDS,
-            "lora_rows": (limits.tokens // TENSOR_CORE_ROWS + limits.sequences) * LORA_SPAN_WORDS,
-            "lora_sampled_rows": (limits.sampled // TENSOR_CORE_ROWS + limits.sequences) * LORA_SPAN_WORDS,
-            "pages": limits.pages,
-        }
+        largest = self._count_items(GraphShape(limits.tokens, only_decodes=False, has_adapters=True))
+        words_per_item = {"decode_spans": SPAN_FIELDS, "prefill_spans": SPAN_FIELDS}
+        words_per_item |= {"lora_rows": LORA_SPAN_WORDS, "lora_sampled_rows": LORA_SPAN_WORDS}
+        sizes = {field: count * words_per_item.get(field, 1) for field, count in largest.items()}
+        sizes |= {"fresh_starts": limits.sequences + 1, "pages": limits.pages}
         self._offsets: dict[str, int] = {}
         words = 0
         for field, size in sizes.items():
@@ -83,10 +87,15 @@ class Stager:
         self._device = torch.zeros(words, dtype=torch.int32, device=device)
         self._copied = torch.cuda.Event() if device.type == "cuda" else None
 
-    def upload(self, batch: Batch, padded_rows: int | None = None) -> DeviceBatch:
-        """Start copying the batch to the device. `padded_rows` pads a decode batch to the size of a graph."""
+    def suits_flash_attn(self, batch: Batch) -> bool:
+        """Whether fresh prompts fill half a step. No graph can hold flash-attn, but so long a step needs none."""
+        fresh_tokens = len(batch.token_ids) - batch.first_rows[self._count_paged_sequences(batch)]
+        return bool(2 * fresh_tokens >= self.limits.tokens)
+
+    def upload(self, batch: Batch, shape: GraphShape | None = None) -> DeviceBatch:
+        """Start copying the batch to the device, padded to the shape of a graph if there is one."""
         if self._copied:
-            self._copied.synchronize()  # the last copy is long done, unless its step sampled nothing
+            self._copied.synchronize()  # the last copy is done once the step before it is
         lengths = np.diff(batch.first_rows)
         page_counts = batch.positions[batch.first_rows[1:] - 1] // PAGE_TOKENS + 1
         pages = batch.page_table[np.arange(batch.page_table.shape[1]) < page_counts[:, None]]
@@ -94,36 +103,58 @@ class Stager:
         page_of_row = pages[first_pages.repeat(lengths) + batch.positions // PAGE_TOKENS]
         slots = page_of_row * PAGE_TOKENS + batch.positions % PAGE_TOKENS
 
-        paged = self._count_paged_sequences(batch)
-        decode, prefill = self._spans(batch, first_pages, paged)
-        rows = padded_rows or len(batch.token_ids)
-        # A padding row stores nothing. It attends to the first key in the first row's page, since an earlier page may
-        # have been freed.
-        first_rows_page = int(batch.positions[0]) // PAGE_TOKENS
-        decode += [(row, 1, 0, first_rows_page) for row in range(len(batch.token_ids), rows)]
+        # Even an eager step has a row of logits, and a span of each adapter's, since no kernel takes an empty grid.
+        counts = self._count_items(shape) if shape else {"sampled_rows": 1, "lora_sampled_rows": 1}
+        put = partial(self._put, counts)
+        paged = len(lengths) if shape else self._count_paged_sequences(batch)
+        decode, prefill = self._spans(batch, first_pages[:paged])
+        if shape and shape.only_decodes:
+            # A padding row stores nothing. It attends to the first key in the first row's page, since an earlier page
+            # may have been freed.
+            padding = [(row, 1, 0, batch.positions[0] // PAGE_TOKENS) for row in range(len(lengths), shape.tokens)]
+            decode = np.concatenate([decode, np.reshape(padding, (-1, SPAN_FIELDS))])
         fresh = None
         if paged < len(lengths):
             first_row = int(batch.first_rows[paged])
-            starts = self._put("fresh_starts", batch.first_rows[paged:] - first_row)
-            fresh = FreshPrompts(first_row, starts, int(lengths[paged:].max()))
+            fresh = FreshPrompts(
+                first_row, put("fresh_starts", batch.first_rows[paged:] - first_row), int(lengths[paged:].max())
+            )
         lora_spans = None
-        if batch.adapter_runs:
-            lora_spans = LoraSpans(*(self._put_lora_spans(batch, field, padded_rows) for field in LoraSpans._fields))
-        self._put("pages", pages)
+        if shape.has_adapters if shape else batch.adapter_runs:
+            tables = (put(f"lora_{field}", _lora_spans(batch, field)) for field in LoraSpans._fields)
+            lora_spans = LoraSpans(*(table.view(torch.int64) for table in tables))
+        put("pages", pages)
         staged = DeviceBatch(
-            token_ids=self._put("token_ids", batch.token_ids, rows),
-            positions=self._put("positions", batch.positions, rows),
-            long_context=self._put("long_context", batch.long_context, rows),
-            slots=self._put("slots", slots, rows, NO_SLOT),
-            sampled_rows=self._put("sampled_rows", batch.sampled_rows, padded_rows or max(len(batch.sampled_rows), 1)),
-            decode_spans=self._put("decode_spans", decode).view(-1, SPAN_FIELDS),
-            prefill_spans=self._put("prefill_spans", prefill).view(-1, SPAN_FIELDS),
+            token_ids=put("token_ids", batch.token_ids),
+            positions=put("positions", batch.positions),
+            long_context=put("long_context", batch.long_context),
+            slots=put("slots", slots, padding=NO_SLOT),
+            sampled_rows=put("sampled_rows", batch.sampled_rows),
+            decode_spans=put("decode_spans", decode),
+            prefill_spans=put("prefill_spans", prefill),
             pages=self._device[self._offsets["pages"] :],
             fresh=fresh,
             lora_spans=lora_spans,
+            has_unattended_rows=shape is not None and not shape.only_decodes,
         )
         self._send(self._offsets["pages"] + len(pages))
+        if batch.previous_tokens is not None:
+            _fill_pending_tokens(staged.token_ids, batch.previous_tokens)
         return staged
+
+    def _count_items(self, shape: GraphShape) -> dict[str, int]:
+        """Return the most rows or spans that each field has in any batch of this shape."""
+        tokens = shape.tokens
+        sequences = min(tokens, self.limits.sequences)
+        sampled = sequences if shape.only_decodes else min(tokens, self.limits.sampled)
+        return {
+            **dict.fromkeys(("token_ids", "positions", "long_context", "slots"), tokens),
+            "sampled_rows": sampled,
+            "decode_spans": sequences,
+            "prefill_spans": 0 if shape.only_decodes else min(tokens // self._span_tokens + sequences, tokens),
+            "lora_rows": min(tokens // TENSOR_CORE_ROWS + sequences, tokens),
+            "lora_sampled_rows": min(sampled // TENSOR_CORE_ROWS + sequences, sampled),
+        }
 
     def _count_paged_sequences(self, batch: Batch) -> int:
         """Count the sequences that our own attention kernel computes. Any after them are fresh prompts."""
@@ -133,40 +164,45 @@ class Stager:
         has_a_longer_prompt = len(batch.token_ids) - batch.first_rows[paged] > sequences - paged  # than one token
         return paged if self._separate_fresh and has_a_longer_prompt else sequences
 
-    def _spans(self, batch: Batch, first_pages: NDArray[np.int64], sequences: int) -> tuple[list[Span], list[Span]]:
-        """Cut the first `sequences` into the spans of the decode kernel, and those of the prefill kernel."""
-        decode: list[Span] = []
-        prefill: list[Span] = []
-        bounds = pairwise(batch.first_rows[: sequences + 1].tolist())
-        for (first, end), first_page in zip(bounds, first_pages.tolist(), strict=False):
-            spans = decode if end - first == 1 else prefill
-            for row in range(first, end, self._span_tokens):
-                span = (row, min(self._span_tokens, end - row), int(batch.positions[row]), first_page)
-                spans.append(span)
-        return decode, prefill
+    def _spans(self, batch: Batch, first_pages: NDArray[np.int64]) -> tuple[Spans, Spans]:
+        """Cut the first sequences, whose page tables begin there, into spans for the decode and the prefill kernel."""
+        starts, ends = batch.first_rows[: len(first_pages)], batch.first_rows[1 : len(first_pages) + 1]
+        counts = -((starts - ends) // self._span_tokens)
+        owners = np.arange(len(counts)).repeat(counts)
+        rows = starts[owners] + (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * self._span_tokens
+        tokens = np.minimum(ends[owners] - rows, self._span_tokens)
+        spans = np.stack([rows, tokens, batch.positions[rows], first_pages[owners]], axis=1)
+        is_decode = (ends - starts == 1)[owners]
+        return spans[is_decode], spans[~is_decode]
 
-    def _put_lora_spans(self, batch: Batch, field: str, padded_rows: int | None) -> Tensor:
-        runs = [(getattr(run, field), run.adapter.address) for run in batch.adapter_runs]
-        spans = [
-            (row, min(TENSOR_CORE_ROWS, rows.stop - row), address)
-            for rows, address in runs
-            for row in range(rows.start, rows.stop, TENSOR_CORE_ROWS)
-        ]
-        words = np.array(spans, np.int64).view(np.int32)
-        return self._put(f"lora_{field}", words, (padded_rows or 1) * LORA_SPAN_WORDS).view(torch.int64).view(-1, 3)
-
-    def _put(self, field: str, values: ArrayLike, length: int = 0, padding: int = 0) -> Tensor:
-        """Write a field to the host's buffer, padded to `length`, and return where it will be on the device."""
-        words = np.ravel(values)
+    def _put(self, counts: Mapping[str, int], field: str, values: NDArray[Any], padding: int = 0) -> Tensor:
+        """Write a field to the host's buffer, padded to its count of items, and return its view on the device."""
+        shape = (max(counts.get(field, 0), len(values)), *values.shape[1:])
         start = self._offsets[field]
-        self._words[start : start + len(words)] = words
-        self._words[start + len(words) : start + length] = padding
-        return self._device[start : start + max(length, len(words))]
+        end = start + math.prod(shape)
+        self._words[start : start + values.size] = values.ravel()
+        self._words[start + values.size : end] = padding
+        return self._device[start:end].view(shape)
 
     def _send(self, end: int) -> None:
         self._device[:end].copy_(self._host[:end], non_blocking=True)
         if self._copied:
             self._copied.record()
+
+
+def _lora_spans(batch: Batch, field: str) -> NDArray[np.int32]:
+    runs = [(getattr(run, field), run.adapter.address) for run in batch.adapter_runs]
+    spans = [
+        (row, min(TENSOR_CORE_ROWS, rows.stop - row), address)
+        for rows, address in runs
+        for row in range(rows.start, rows.stop, TENSOR_CORE_ROWS)
+    ]
+    return np.array(spans, np.int64).view(np.int32).reshape(-1, LORA_SPAN_WORDS)
+
+
+def _fill_pending_tokens(token_ids: Tensor, previous_tokens: Tensor) -> None:
+    sampled = previous_tokens.index_select(0, pending_token(token_ids).clamp(min=0))
+    token_ids.copy_(torch.where(token_ids < 0, sampled.to(token_ids.dtype), token_ids))
 
 
 def _aligned(words: int) -> int:

@@ -161,3 +161,32 @@ struct Instruction {
   Kind kind;
   const void* arguments;
 };
+
+// kernels/sampling.py describes the rest.
+constexpr Index kEditStages = 3;
+
+struct Filters {
+  float temperature, top_k, top_p, min_p, typical_p, wants_logprobs;
+};
+
+struct Edit {
+  float token, penalty, offset;
+};
+
+enum class SamplingStatus : Index { sampled, none_allowed, not_finite };
+
+struct SamplingResult {
+  float token, logit, log_total, status;
+};
+
+struct SamplingBatch {
+  const float* logits;
+  const Filters* filters;
+  const double* draws;
+  const Edit* edits;
+  const int32_t* edit_bounds;
+  const uint8_t* masks;
+  const int32_t* mask_numbers;
+  SamplingResult* results;
+  Index rows, vocabulary, stride, mask_bytes;
+};

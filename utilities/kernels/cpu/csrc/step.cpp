@@ -1,10 +1,11 @@
-// The library's one entry point: replay a recorded forward pass on a batch.
+// The library's entry points: replay a recorded forward pass on a batch, and sample from its logits.
 #include <omp.h>
 
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
+#include "sampler.h"
 
 namespace {
 
@@ -40,5 +41,18 @@ void run_step(const Instruction* program, Index length, const Batch* batch, Inde
   {
     Team team(counters, omp_get_thread_num(), omp_get_num_threads());
     for (Index i = 0; i < length; ++i) execute(program[i], *batch, spans, groupings[i], team);
+  }
+}
+
+extern "C" __attribute__((visibility("default")))
+void sample_rows(const SamplingBatch* batch, Index threads) {
+  constexpr Index kMinLogitsPerThread = 1 << 15;  // waking a thread for fewer costs more than it saves
+  threads = std::clamp<Index>(batch->rows * batch->vocabulary / kMinLogitsPerThread, 1, std::min(threads, batch->rows));
+  auto counters = Team::counters_for(1, threads);
+#pragma omp parallel num_threads(threads)
+  {
+    sampler::Row row(batch->vocabulary);
+    Team team(counters, omp_get_thread_num(), omp_get_num_threads());
+    team.share(batch->rows, [&](Index index) { batch->results[index] = row.sample(*batch, index); });
   }
 }

@@ -1,0 +1,44 @@
+"""The queue of sequences that wait for a place in the batch, and the rules by which they take turns."""
+
+from __future__ import annotations
+
+from bisect import insort
+from operator import attrgetter
+
+from utilities.engine.sequence import Sequence
+
+TURN_STEPS = 128  # how long a sequence keeps its place in the batch while other requests wait
+STEPS_BETWEEN_ROTATIONS = 16  # a step that ends turns cannot overlap the one before, so they end together
+
+
+class WaitingQueue(list[Sequence]):
+    """Serves requests in rounds, with one sequence of each in a round, and in order of arrival within it.
+
+    So one request's many sequences do not go before everyone else's first.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._current_round = 0
+
+    def add(self, sequence: Sequence, later_rounds: int = 0) -> None:
+        sequence.round = self._current_round + 1 + later_rounds
+        insort(self, sequence, key=attrgetter("round"))
+
+    def add_first(self, sequence: Sequence) -> None:
+        """Put a sequence ahead of all others, because it has waited its turn already."""
+        sequence.round = 0
+        self.insert(0, sequence)
+
+    def take(self, sequence: Sequence) -> None:
+        if sequence is self[0]:
+            self._current_round = max(self._current_round, sequence.round)
+        self.remove(sequence)
+
+
+def has_earned_its_pages(sequence: Sequence) -> bool:
+    """Whether a sequence has generated enough that computing it again is a fair price for letting another in.
+
+    Half of its tokens must be new since it was last computed, so such work can at most double a server's load.
+    """
+    return len(sequence.tokens) >= 2 * sequence.prefilled_length
