@@ -19,6 +19,7 @@ bench: .venv/installed
 	@exec $(BIN)/djl-llm bench "$(MODEL)"
 
 gpu: .venv/dev-installed
+	$(BIN)/pytest tests/gpu
 	$(BIN)/python -m benchmarks.gpu
 
 # Threads that spin would starve the other worker.

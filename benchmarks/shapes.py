@@ -28,19 +28,34 @@ def llama_config(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, 
     }
 
 
+def olmoe_config(experts: int, top_k: int, **sizes: int) -> dict:
+    return llama_config(**sizes) | {"model_type": "olmoe", "num_experts": experts, "num_experts_per_tok": top_k}
+
+
 REAL_SHAPES = {
     "MPT-7B": MPT | {"d_model": 4096, "n_heads": 32, "n_layers": 32, "vocab_size": 50432},
     "Llama-3-8B": llama_config(hidden=4096, mlp=14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
+    "OLMoE-1B-7B": olmoe_config(64, 8, hidden=2048, mlp=1024, layers=16, heads=16, kv_heads=16, vocabulary=50304),
 }
 TINY_SHAPES = {
-    "tiny MPT": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
-    "tiny Llama": llama_config(hidden=32, mlp=64, layers=1, heads=2, kv_heads=1, vocabulary=320),
+    "MPT-7B": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
+    "Llama-3-8B": llama_config(hidden=32, mlp=64, layers=1, heads=2, kv_heads=1, vocabulary=320),
+    "OLMoE-1B-7B": olmoe_config(4, 2, hidden=32, mlp=32, layers=1, heads=2, kv_heads=2, vocabulary=320),
 }
+
+
+def write_checkpoint(folder: Path, config: dict, dtype: torch.dtype = torch.bfloat16) -> None:
+    """Write this config and a tokenizer of its size, which is all that option.load_format=dummy needs."""
+    (folder / "config.json").write_text(json.dumps(config | {"torch_dtype": dtype_name(dtype)}))
+    tokenizers.save(tokenizers.byte_level, folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"w{number}": number for number in range(len(vocabulary), config["vocab_size"])}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def with_random_weights(config: dict, dtype: torch.dtype, **options: object) -> EngineContender:
     """Load this config in our engine, with random weights and these options."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config | {"torch_dtype": dtype_name(dtype)}))
-        tokenizers.save(tokenizers.byte_level, Path(folder))
+        write_checkpoint(Path(folder), config, dtype)
         return EngineContender.load({"model_id": folder, "load_format": "dummy", **NO_SHORTCUTS, **options})

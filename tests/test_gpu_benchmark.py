@@ -5,16 +5,26 @@ import sys
 
 import pytest
 
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, variation
+
+# What a machine with only torch's and transformers' own requirements, and the server's, does not have.
+ABSENT = ("cloudpickle", "gguf", "hypothesis", "pytest")
 
 
-def test_the_gpu_command_runs_at_tiny_shapes():
+def run_part(part, tmp_path):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", "--tests", "tests/gpu/test_device_sampler.py"]
-    printed = subprocess.check_output(
-        command, cwd=ROOT, text=True, env=os.environ | {"PYTEST_ADDOPTS": os.environ.get("PYTEST_ADDOPTS", "") + " -v"}
-    )
-    assert re.search(r"\d+ passed", printed)
-    assert printed.count("Triton back end") == 2
-    assert len(re.findall(r"single .* transformers .*x; \d+% of the bandwidth", printed)) == 2
-    assert len(re.findall(r"concurrent .*x at 2 in flight", printed)) == 2
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))")
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", part]
+    return subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+
+
+@pytest.mark.parametrize("part", ["int4", *map(variation, ["mpt", "llama", "experts"])])
+def test_a_served_part_runs_at_tiny_shapes(part, tmp_path):
+    printed = run_part(part, tmp_path)
+    assert "Triton back end" in printed
+    assert re.search(r"1 streams: .* first token .* busy \d+%, \d+% of the bandwidth\n +2 streams", printed)
+
+
+@pytest.mark.variation
+def test_the_part_beside_transformers_runs_at_tiny_shapes(tmp_path):
+    assert len(re.findall(r"tokens/s, transformers .*x", run_part("transformers", tmp_path))) == 3

@@ -33,6 +33,8 @@ CUSTOM_ATTRIBUTES_HEADER = "X-Amzn-SageMaker-Custom-Attributes"  # the only one 
 MAX_CUSTOM_ATTRIBUTES_LENGTH = 1024
 MAX_REPORTED_KEYS = 20
 MAX_KEY_LENGTH = 64
+REPLY_ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False)
+STREAM_ENCODER = json.JSONEncoder(allow_nan=False)  # ASCII, because SageMaker cuts a stream even inside a character
 
 Message = TypeVar("Message")
 
@@ -105,13 +107,13 @@ class ChunkEncoder:
         self._has_started = False
 
     def encode(self, update: Update) -> list[Chunk]:
-        # Frame every record first: if one of them fails, the response has not started and can still have a status.
-        texts = [self._frame_record(record) for record in self._render(update)]
-        chunks = []
-        for number, text in enumerate(texts, start=1):
-            is_last = update.final_outputs is not None and number == len(texts)
-            chunks.append(Chunk(text, is_last, headers={} if self._has_started else self._headers()))
+        chunks = [Chunk(self._frame_record(record), last=False) for record in self._render(update)]
+        # Had a record failed, the response would not have started, and could still have had a status.
+        if chunks and not self._has_started:
+            chunks[0] = chunks[0]._replace(headers=self._headers())
             self._has_started = True
+        if update.final_outputs is not None:
+            chunks[-1] = chunks[-1]._replace(last=True)
         return chunks
 
     def encode_error(self, error: RequestError) -> tuple[int, Chunk]:
@@ -191,13 +193,12 @@ def frame(record: Any, framing: Framing) -> str:
     if isinstance(record, str):
         text = record.rstrip("\n")
     else:
-        # A stream is kept to ASCII, because SageMaker cuts it anywhere, even inside a character.
-        text = json.dumps(record, allow_nan=False, ensure_ascii=framing != "json")
+        text = (REPLY_ENCODER if framing == "json" else STREAM_ENCODER).encode(record)
     if framing in ("json", "jsonlines"):
         return text + "\n"
     name = record.get("type") if framing == "named_sse" and isinstance(record, dict) else None
-    lines = text.removeprefix("data: ").split("\n")  # a formatter may have added the prefix itself
-    return (f"event: {name}\n" if name else "") + "".join(f"data: {line}\n" for line in lines) + "\n"
+    data = text.removeprefix("data: ").replace("\n", "\ndata: ")  # a formatter may have added the prefix itself
+    return f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
 
 
 def report_ignored_keys(keys: Sequence[str]) -> str:

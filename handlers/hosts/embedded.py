@@ -8,7 +8,7 @@ import math
 import re
 import signal
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from types import FrameType
@@ -27,6 +27,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from handlers.base import BaseService
 from handlers.hosts import sagemaker_runtime
 from handlers.hosts.addresses import Address, unusable_port
+from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.service import TextGenerationService
 from utilities.api_key import check_api_key
@@ -79,6 +80,7 @@ def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], No
     except OSError as error:  # another server bound it too, and loaded its model first
         raise unusable_port(Address.of(listener).port, error) from error
     service.failure.add_done_callback(lambda _: server.request_exit())  # so that a supervisor can restart us
+    settle_garbage_collector()
     on_ready()
     server.run([listener])
     if service.failure.done():
@@ -117,7 +119,8 @@ def create_app(service: BaseService) -> Starlette:
 
     async def invoke_endpoint(encode: Callable[[Chunk], HttpPart], request: Request) -> Response:
         headers = sagemaker_runtime.container_headers(request.headers, service.adapter_names)
-        return _ServiceResponse(service, await read_request(request, headers, "invocations"), encode)
+        raw_request = await read_request(request, headers, "invocations")
+        return _ServiceResponse(service, raw_request, partial(_encode_each, encode))
 
     async def read_request(request: Request, headers: Mapping[str, str], route: Route) -> RawRequest:
         check_api_key(headers)  # before any of the body is read
@@ -161,7 +164,7 @@ def create_app(service: BaseService) -> Starlette:
         route = POST_ROUTES.get(path, "openai" if path.startswith("/v1/") else "invocations")
         chunk = refuse(error, ROUTE_RENDERERS[route], RequestRecord(service.metrics, request.headers))
         is_from_aws_client = path.startswith(sagemaker_runtime.PATH_PREFIX)
-        part = sagemaker_runtime.encode_refusal(chunk) if is_from_aws_client else _encode_unchanged(chunk)
+        part = sagemaker_runtime.encode_refusal(chunk) if is_from_aws_client else _encode_unchanged([chunk])
         return Response(part.body, part.status, part.headers)
 
     routes = [routing.Route(path, partial(answer, route), methods=["POST"]) for path, route in POST_ROUTES.items()]
@@ -203,7 +206,9 @@ def _json_response(document: Any) -> Response:
 class _ServiceResponse(Response):
     """A response whose status comes with its first chunk. A client that hangs up cancels it, streaming or not."""
 
-    def __init__(self, service: BaseService, raw_request: RawRequest, encode: Callable[[Chunk], HttpPart]) -> None:
+    def __init__(
+        self, service: BaseService, raw_request: RawRequest, encode: Callable[[Sequence[Chunk]], HttpPart]
+    ) -> None:
         super().__init__()
         self._submit = partial(service.submit, raw_request)
         self._encode = encode
@@ -224,10 +229,8 @@ class _ServiceResponse(Response):
         started = False
         async with aclosing(stream_chunks(self._submit)) as arrivals:
             async for chunks in arrivals:
-                parts = [self._encode(chunk) for chunk in chunks]
-                body = b"".join([part.body for part in parts])
+                status, headers, body = self._encode(chunks)
                 if not started:
-                    status, headers, _ = parts[0]
                     if chunks[0].last:
                         headers["Content-Length"] = str(len(body))
                     raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
@@ -236,8 +239,13 @@ class _ServiceResponse(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": not chunks[-1].last})
 
 
-def _encode_unchanged(chunk: Chunk) -> HttpPart:
-    return HttpPart(chunk.status, dict(chunk.headers), chunk.data.encode())
+def _encode_unchanged(chunks: Sequence[Chunk]) -> HttpPart:
+    return HttpPart(chunks[0].status, dict(chunks[0].headers), "".join([chunk.data for chunk in chunks]).encode())
+
+
+def _encode_each(encode: Callable[[Chunk], HttpPart], chunks: Sequence[Chunk]) -> HttpPart:
+    parts = [encode(chunk) for chunk in chunks]
+    return parts[0]._replace(body=b"".join(part.body for part in parts))
 
 
 async def _read_body(request: Request) -> bytes:

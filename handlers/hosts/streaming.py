@@ -31,16 +31,20 @@ class _Mailroom:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._call_soon = weakref.WeakMethod(loop.call_soon_threadsafe)
         self._mail: deque[tuple[_Inbox, Chunk]] = deque()
+        self._is_waking = False
 
     def send(self, inbox: _Inbox, chunk: Chunk) -> None:
         self._mail.append((inbox, chunk))
-        wake(self._wake_loop)
+        if not self._is_waking:
+            self._is_waking = True
+            wake(self._wake_loop)
 
     def _wake_loop(self) -> None:
         if call_soon := self._call_soon():
             call_soon(self._distribute)
 
     def _distribute(self) -> None:
+        self._is_waking = False
         while self._mail:
             inbox, chunk = self._mail.popleft()
             inbox.put(chunk)

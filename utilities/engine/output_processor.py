@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import lru_cache
 
 from utilities.engine.sampling.types import SampledToken
 from utilities.stopping_criteria import StopMatcher, StopStrings, finish_reason_for_token
@@ -10,6 +11,9 @@ from utilities.text.detokenizer import Detokenizer
 from utilities.text.reasoning import ThoughtReader
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import FinishReason, Generated, Request, Token
+
+# A reply keeps all of its tokens. Sharing equal ones saves memory, and the garbage collector's visits to them.
+_shared_token = lru_cache(maxsize=1 << 15)(Token)
 
 
 class OutputProcessor:
@@ -108,10 +112,10 @@ class OutputProcessor:
 
     def _make_token(self, sample: SampledToken, text: str) -> Token:
         special_texts = self._vocabulary.special_texts
-        top_logprobs: tuple[Token, ...] = ()
-        if sample.top_logprobs:
-            top_logprobs = tuple(
-                Token(token_id, self._vocabulary.token_text(token_id), token_id in special_texts, logprob)
-                for token_id, logprob in sample.top_logprobs
-            )
+        if sample.logprob is None:
+            return _shared_token(sample.token, text, sample.token in special_texts)
+        top_logprobs = tuple(
+            Token(token_id, self._vocabulary.token_text(token_id), token_id in special_texts, logprob)
+            for token_id, logprob in sample.top_logprobs
+        )
         return Token(sample.token, text, sample.token in special_texts, sample.logprob, top_logprobs)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from utilities.formats.request import ParsedRequest
@@ -23,6 +24,9 @@ class Delta(NamedTuple):
     reasoning: str | None = None  # None unless the token is in the thought
     tool_calls: Sequence[ToolCallDelta] = ()
     finish_reason: FinishReason | None = None
+
+
+_shared_delta = lru_cache(maxsize=1 << 15)(Delta)  # a reply keeps all of its deltas, and most of them recur
 
 
 @dataclass
@@ -104,6 +108,8 @@ class DeltaParser:
         if text and self._drops_leading_space:
             text = text.removeprefix(" ")
             self._drops_leading_space = False
+        if not tool_calls and event.token.logprob is None:
+            return _shared_delta(event.token, text, event.reasoning, (), event.finish_reason)
         return Delta(event.token, text, event.reasoning, tool_calls, event.finish_reason)
 
 

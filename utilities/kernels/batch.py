@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -56,7 +57,8 @@ class Batch:
     @classmethod
     def of(cls, entries: Sequence[BatchEntry]) -> Batch:
         """Flatten the entries into one batch, in their order."""
-        token_lists, starts, page_lists, sampled, adapters, long_context = zip(*entries, strict=True)
+        columns = (list(map(attrgetter(name), entries)) for name in BatchEntry._fields)
+        token_lists, starts, page_lists, sampled, adapters, long_context = columns
         lengths = np.fromiter(map(len, token_lists), np.int32)
         first_rows = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         rows = np.arange(first_rows[-1], dtype=np.int32)

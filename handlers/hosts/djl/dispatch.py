@@ -22,6 +22,7 @@ from handlers.hosts.djl.rolling_batch import RollingBatch
 from handlers.hosts.djl.stream_end import guard_stream_end
 from handlers.hosts.djl.submission import Service, make_submitter
 from handlers.hosts.djl.worker import exit_for_restart, is_worker
+from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
@@ -77,6 +78,7 @@ class Dispatcher:
         if isinstance(service, TextGenerationService):
             self.adapter_journal = AdapterJournal()
             self.adapter_journal.replay(service.adapters)
+        settle_garbage_collector()
 
     def call(self, inputs: Input) -> Output:
         """Serve one call in rolling-batch or plain mode."""

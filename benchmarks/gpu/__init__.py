@@ -1,0 +1,1 @@
+"""The benchmark for a GPU, on models that have real shapes and random weights."""
