@@ -27,10 +27,16 @@ def measure_bandwidth() -> float:
 
 
 class BusyClock:
-    """Times a runner's forward passes and sampling on the device, with a CUDA event before and after each."""
+    """Times a runner's forward passes and sampling on the device, with a CUDA event before and after each.
+
+    A pass's time starts once its batch is uploaded. On an idle device, the host's work until then would count as busy.
+    """
 
     def __init__(self, runner: Any) -> None:
         self._calls: list[tuple[float, Callable[[], float]]] = []  # when each was made, and how to read its seconds
+        self._start_event: torch.cuda.Event | None = None
+        if HAS_GPU and (stager := getattr(runner.forward, "stager", None)):
+            stager.upload = self._restarting_the_clock(stager.upload)
         runner.forward = self._timed(runner.forward)
         runner.sample_kernel = self._timed(runner.sample_kernel)
 
@@ -38,9 +44,19 @@ class BusyClock:
         """Return the share of this stretch of `time.monotonic()` that the device worked for. It must be idle by now."""
         return sum(seconds() for made, seconds in self._calls if start <= made < end) / (end - start)
 
+    def _restarting_the_clock(self, upload: Callable[..., Any]) -> Callable[..., Any]:
+        def upload_and_restart(*arguments: Any) -> Any:
+            staged = upload(*arguments)
+            if self._start_event is not None:
+                self._start_event.record()
+            return staged
+
+        return upload_and_restart
+
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call_on_gpu(*arguments: Any) -> Any:
             before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            self._start_event = before
             before.record()
             result = function(*arguments)
             after.record()

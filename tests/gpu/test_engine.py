@@ -17,6 +17,7 @@ from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.gpu_info import INTERPRETER
+from utilities.kernels.gpu.graphs import CudaGraphs
 from utilities.model import backend_selection
 from utilities.model.parameters import tensor_shapes
 from utilities.types import Generated, Request, Sampling, Stopping
@@ -134,6 +135,18 @@ def test_torch_never_makes_a_step_wait_for_the_gpu(crowded):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [type(event) for event in events] == [Generated] * 4
+
+
+@needs_a_gpu
+def test_a_spoiled_capture_leaves_the_gpu_usable(gpu):
+    ones = torch.ones(4, device=gpu.device)
+    with pytest.raises(RuntimeError):
+        CudaGraphs().capture(lambda: ones.sum().item())
+    large = torch.empty(1 << 28, device=gpu.device)
+    reserved = torch.cuda.memory_reserved()
+    del large
+    torch.cuda.empty_cache()
+    assert (ones.sum().item(), torch.cuda.memory_reserved() < reserved) == (4, True)
 
 
 def test_beams_grammars_and_prompt_scores_are_the_hosts(crowded):

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.group import RankGroup
-from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
+from utilities.engine.capacity import Capacity, Footprint, Memory, largest_capacity, plan_capacity
 from utilities.engine.loading import compile_decoder, load_onto_backend, measure_decoder, open_weights
 from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
@@ -111,21 +111,26 @@ def _load_shard(group: RankGroup, settings: Settings, checkpoint: Checkpoint, sp
     backend, decoder = load_onto_backend(settings, shard.spec, weights, ShardCollectives(group, shard))
     # Rank 0 samples from the whole vocabulary, so that is what the logits need room for.
     footprint = replace(Footprint.of(shard.spec, backend), vocab_size=spec.vocab_size)
+    _check_same_setup(group, settings, backend, largest_capacity(settings, footprint))
     footprint = measure_decoder(footprint, settings, decoder, backend)
     own_capacity = plan_capacity(settings, footprint, Memory.of(backend.device, group.info.local_size))
-    capacity = _agree_on_capacity(group, settings, backend, own_capacity)
+    capacity = _agree_on_capacity(group, own_capacity)
     return Rank(group, shard, backend, capacity, compile_decoder(decoder, backend, capacity))
 
 
-def _agree_on_capacity(group: RankGroup, settings: Settings, backend: Backend, capacity: Capacity) -> Capacity:
-    """Return the smallest capacity of any rank, since the pages that rank 0 allocates must exist on all of them.
+def _check_same_setup(group: RankGroup, settings: Settings, backend: Backend, largest: Capacity) -> None:
+    """Wait until every rank has its weights, and raise unless all will run the same collectives in the same order.
 
-    The ranks must also have the same back end and batch limits, so that they capture the same graphs in the same order.
+    This comes before any step, since a step's collective would wait for ever for a rank that has failed.
     """
-    backend_setup = (type(backend), backend.device.type, backend.dtype, settings.quantize)
-    setup = (backend_setup, capacity.prefill_tokens, settings.max_rolling_batch_size)
-    own = (setup, capacity.context, capacity.pages, capacity.sequences)
-    setups, contexts, pages, sequences = zip(*group.all_gather_object("load", own), strict=True)
-    if len(set(setups)) > 1:
+    setup = (type(backend), backend.device.type, backend.dtype, settings.quantize)
+    limits = (largest.prefill_tokens, largest.sequences)
+    if len(set(group.all_gather_object("load", (setup, limits)))) > 1:
         raise LoadError("The ranks differ in their back end, dtype or batch limits. Give them the same options")
+
+
+def _agree_on_capacity(group: RankGroup, capacity: Capacity) -> Capacity:
+    """Return the smallest capacity of any rank, since the pages that rank 0 allocates must exist on all of them."""
+    own = (capacity.context, capacity.pages, capacity.sequences)
+    contexts, pages, sequences = zip(*group.all_gather_object("capacity", own), strict=True)
     return replace(capacity, context=min(contexts), pages=min(pages), sequences=min(sequences))

@@ -16,7 +16,7 @@ import torch
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.draft_model import DraftModel
-from utilities.engine.measurement import with_measured_step
+from utilities.engine.measurement import warm_up_sampler, with_measured_step
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
 from utilities.engine.runners.transformers import TransformersRunner
@@ -41,7 +41,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LARGEST_STEP = "trying the largest step. Lower option.max_rolling_batch_size or option.max_rolling_batch_prefill_tokens"
+LARGEST_STEP = (
+    "trying the largest step. Lower option.max_model_len, option.max_rolling_batch_size or "
+    "option.max_rolling_batch_prefill_tokens"
+)
 DECODER_ONLY_OPTIONS = ("async_scheduling", "quantize")
 # These need keys and values in pages.
 PAGED_OPTIONS = (
@@ -167,6 +170,7 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
         with _explain_out_of_memory("setting up the KV cache. Lower option.gpu_memory_utilization"):
             runner = DecoderRunner(batched.compile(capacity.pages), sample)
     else:
+        warm_up_sampler(sample, torch.zeros(1, model.vocab_size, device=model.device))
         runner = TransformersRunner(model, sample)
         capacity = replace(capacity, kept_pages=0, draft_tokens=0)
     return LoadedModel(

@@ -12,7 +12,7 @@ from utilities.engine.capacity import BYTES_PER_LOGIT, Capacity, Footprint, larg
 from utilities.engine.kv_cache import pages_for
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.types import GREEDY
-from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
+from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS, Batch, BatchEntry
 from utilities.kernels.interface import Step
 from utilities.kernels.sampling import SampleKernel
 from utilities.settings import Settings
@@ -31,8 +31,11 @@ def with_measured_step(
         return model
     free_before = _free_bytes(model.device)
     capacity = largest_capacity(settings, model)
+    if model.window is None:  # then no sequence can be longer than the KV cache that would fit
+        affordable = max(free_before // model.page_bytes * PAGE_TOKENS, capacity.prefill_tokens)
+        capacity = replace(capacity, context=min(capacity.context, affordable))
     step = compile_step(capacity)
-    logit_width = run_largest_step(step, capacity, sample)
+    logit_width = run_largest_steps(step, capacity, sample, model.vocab_size)
     free_during, _ = torch.cuda.mem_get_info(model.device)
     del step
     # What stays, such as the kernels' code, is not needed twice. The other ranks' logits were not part of the step.
@@ -41,22 +44,29 @@ def with_measured_step(
     return replace(model, step_bytes=max(step_bytes, 0) + gathered_bytes)
 
 
-def run_largest_step(step: Step, capacity: Capacity, sample: SampleKernel) -> int:
-    """Run a full batch, with a chunk that ends the longest prompt, and return the width of its logits.
+def run_largest_steps(step: Step, capacity: Capacity, sample: SampleKernel, vocab_size: int) -> int:
+    """Run a full batch with the first chunk of the longest prompt, and one with its last. Return the logits' width.
 
-    Every page table names the first page throughout, so the KV cache needs no more than that.
+    The first may go to flash-attn, outside the graphs. Every page table names the first page throughout, so the KV
+    cache needs no more than that.
     """
     chunk = min(capacity.prefill_tokens, capacity.context)
-    entries = [BatchEntry([0], start=0, pages=[0], sampled=1)] * (capacity.sequences - 1)
-    pages = [0] * pages_for(capacity.context)
-    entries.append(BatchEntry([0] * chunk, capacity.context - chunk, pages, sampled=min(chunk, MAX_SCORED_ROWS)))
-    logits = step(Batch.of(entries))
-    Sampler(sample, logits, [GREEDY.with_logprobs(MAX_TOP_LOGPROBS)] * len(logits)).collect()
+    decodes = [BatchEntry([0], start=0, pages=[0], sampled=1)] * (capacity.sequences - 1)
+    for end in (chunk, capacity.context):
+        prompt = BatchEntry([0] * chunk, end - chunk, [0] * pages_for(end), sampled=min(chunk, MAX_SCORED_ROWS))
+        logits = step(Batch.of([*decodes, prompt]))
+        Sampler(sample, logits, [GREEDY.with_logprobs(MAX_TOP_LOGPROBS)] * len(logits)).collect()
+    warm_up_sampler(sample, logits.new_zeros(1, vocab_size))  # a rank has only its own part of the logits
     return logits.shape[1]
 
 
+def warm_up_sampler(sample: SampleKernel, logits: torch.Tensor) -> None:
+    """Sample one row, since Triton compiles the kernel for each width and type of logits."""
+    Sampler(sample, logits, [GREEDY]).collect()
+
+
 def _free_bytes(device: torch.device) -> int:
-    gc.collect()  # a step's graphs refer to each other
+    gc.collect()  # a step that runs without graphs refers to itself
     torch.cuda.empty_cache()
     free: int = torch.cuda.mem_get_info(device)[0]
     return free

@@ -108,6 +108,9 @@ class Scheduler:
             return False
         if self._long_rope_after < sys.maxsize and any(map(self._needs_long_context, running)):
             return False
+        if self._has_window:  # as `schedule` will. It can raise a sequence's need, if others share what it frees.
+            for sequence in running:
+                self._kv_cache.free_behind_window(sequence)
         return not self._may_end_turns() and self._kv_cache.count_spare_pages(running) >= 0
 
     def schedule(self) -> list[ScheduledSequence]:

@@ -39,6 +39,6 @@ class WaitingQueue(list[Sequence]):
 def has_earned_its_pages(sequence: Sequence) -> bool:
     """Whether a sequence has generated enough that computing it again is a fair price for letting another in.
 
-    Half of its tokens must be new since it was last computed, so such work can at most double a server's load.
+    Half of its tokens must be new since it was last computed, which keeps such work in proportion to the rest.
     """
     return len(sequence.tokens) >= 2 * sequence.prefilled_length

@@ -80,7 +80,7 @@ def select_device(settings: Settings) -> torch.device:
 
 
 def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
-    """Return the fastest sampling kernel that works, for a model that does not run on one of our back ends."""
+    """Return the fastest sampling kernel that works, for a model or a back end that brings none of its own."""
     try:
         if device.type != "cuda":
             return partial(cpu_sampler.sample, load_library(), settings.num_threads)
@@ -109,7 +109,10 @@ def _create_backend(
     name: str, settings: Settings, spec: DecoderSpec, gpu: GpuInfo | None, dtype: torch.dtype
 ) -> Backend:
     if name == "torch":
-        return TorchBackend(gpu.device if gpu else torch.device("cpu"), dtype)
+        reference = TorchBackend(gpu.device if gpu else torch.device("cpu"), dtype)
+        if reference.device.type == "cuda":  # numpy would need all the logits copied to the host
+            reference.sample = select_sampler(reference.device, settings)
+        return reference
     if name == "cpu":
         return CpuBackend(load_library(), dtype, settings.num_threads)
     if gpu is None:

@@ -8,7 +8,7 @@ import torch
 from handlers.cli.diagnosis import ORDINARY_MODEL
 from tests.support.driving import load, rows_computed
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
-from utilities.engine.measurement import run_largest_step
+from utilities.engine.measurement import run_largest_steps
 from utilities.errors import LoadError
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.interface import Attention
@@ -58,7 +58,8 @@ def test_the_step_that_is_measured_fills_the_limits(tiny_mpt):
     service = load(tiny_mpt, max_rolling_batch_size=5, max_rolling_batch_prefill_tokens=100, kv_cache_tokens=2048)
     rows = rows_computed(service)
     runner, capacity = service.engine.runner, service.engine.capacity
-    assert run_largest_step(runner.forward, capacity, runner.sample_kernel) == service.vocabulary.size
+    size = service.vocabulary.size
+    assert run_largest_steps(runner.forward, capacity, runner.sample_kernel, size) == size
     assert rows == [4 + 100]
 
 

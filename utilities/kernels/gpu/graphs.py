@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TypeAlias
 
@@ -51,7 +51,7 @@ class GraphedSteps:
         self, forward: Callable[[DeviceBatch], Tensor], stager: Stager, device: torch.device, use_graphs: bool
     ) -> None:
         self._forward = forward
-        self._stager = stager
+        self.stager = stager
         self._device = device
         self._logits: Tensor | None = None  # every graph leaves its own here, so that none holds on to memory
         self._replays: dict[GraphShape, Replay] = {}
@@ -63,9 +63,9 @@ class GraphedSteps:
                 self._replays[shape] = self._capture(partial(self._run, stager.upload(ONE_TOKEN, shape)))
 
     def __call__(self, batch: Batch) -> Tensor:
-        shape = None if self._stager.suits_flash_attn(batch) else self._choose_shape(batch)
+        shape = None if self.stager.suits_flash_attn(batch) else self._choose_shape(batch)
         with self._on_device():
-            staged = self._stager.upload(batch, shape)
+            staged = self.stager.upload(batch, shape)
             if shape is None:
                 return self._forward(staged)[: len(batch.sampled_rows)]
             self._replays[shape]()
@@ -84,7 +84,7 @@ class GraphedSteps:
     def _run(self, staged: DeviceBatch) -> None:
         logits = self._forward(staged)
         if self._logits is None:
-            self._logits = logits.new_empty(self._stager.limits.sampled, logits.shape[1])
+            self._logits = logits.new_empty(self.stager.limits.sampled, logits.shape[1])
         self._logits[: len(logits)].copy_(logits)
 
     def _capture(self, call: Replay) -> Replay:
@@ -130,9 +130,25 @@ class CudaGraphs:
             if not self._is_warm:
                 call()  # cuBLAS sets up a workspace for each stream
                 self._is_warm = True
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            # `torch.cuda.graph` does the same, but older versions also collect all garbage, which takes far longer.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
                 call()
+            finally:
+                self._end_capture(graph)
         return graph.replay
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Older versions raise before they tell the allocator that the capture is over, and it then cannot free.
+            for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+                with suppress(AttributeError, RuntimeError):
+                    getattr(torch._C, name)(torch.cuda.current_device(), self._pool)
+            raise
 
 
 @contextmanager
