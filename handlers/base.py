@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from utilities import djl_messages
 from utilities.api_key import check_api_key
+from utilities.batch_transform import RecordBatch, RunningRecord
 from utilities.errors import RequestError
+from utilities.formats.base import Body
 from utilities.formats.models import list_models
 from utilities.formats.registry import ROUTE_RENDERERS, route_from_headers
 from utilities.hooks import Hooks
+from utilities.input_processing import Records
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
+from utilities.preparation import Deadline, holding, preparing
+from utilities.request_limits import Limits
 from utilities.settings import Settings
 from utilities.types import Cancel, RawRequest, Send
 
@@ -24,6 +33,8 @@ if TYPE_CHECKING:
     from djl_python import Input, Output
 
 START_TIME = int(time.time())
+LARGE_BODY_BYTES = 256 << 10
+_LARGE_BODIES = threading.Semaphore(4)  # each that is being prepared takes memory, and a share of the GIL
 
 
 class BaseService(ABC):
@@ -52,16 +63,45 @@ class BaseService(ABC):
 
         It never raises. `send` gets the response's chunks, errors included, usually on the delivery thread.
         """
-        raw_request = RawRequest(raw_request.body, raw_request.headers, route_from_headers(raw_request))
+        raw_request = replace(raw_request, route=route_from_headers(raw_request))
         record = RequestRecord(self.metrics, raw_request.headers)
+        is_large = len(raw_request.body or b"") > LARGE_BODY_BYTES
         try:
             check_api_key(raw_request.headers)
-            if raw_request.route != "models":
+            if raw_request.route == "models":
+                send(whole_reply(self.list_models(), record))
+                return cancel_nothing
+            slot = holding(_LARGE_BODIES) if is_large else nullcontext()
+            with self._preparing(record, raw_request.client_left), slot:
                 return self._submit(raw_request, send, record)
-            send(whole_reply(self.list_models(), record))
         except Exception as error:
             send(refuse(error, ROUTE_RENDERERS[raw_request.route], record))
-        return cancel_nothing
+            return cancel_nothing
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Build what a later request would otherwise stall the others for. A server calls it before it starts."""
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits.of(self.settings.max_request_tokens, self.context_length)
+
+    @contextmanager
+    def _preparing(self, record: RequestRecord, client_left: threading.Event) -> Iterator[None]:
+        """Count the block as a request's preparation, and keep it to the request's deadline."""
+        deadline = Deadline(record.arrival_time, self.settings.request_timeout, client_left)
+        with self.metrics.preparing.track_inprogress(), self.metrics.preparation.time(), preparing(deadline):
+            yield
+
+    def _submit_each(self, records: Records, submit_body: Callable[..., Cancel], send: Send, max_open: int) -> Cancel:
+        """Run each record of a batch transform as a request of its own, and send their replies as JSON Lines."""
+
+        def submit_record(body: Body, send: Send, client_left: threading.Event) -> RunningRecord:
+            record = RequestRecord(self.metrics, {})
+            with self._preparing(record, client_left):
+                cancel = submit_body(body, send, record=record)
+            return RunningRecord(cancel, record.share_of_limits)
+
+        return RecordBatch(records, submit_record, send, max_open).start()
 
     def list_models(self) -> dict[str, Any]:
         return list_models(self.settings.model_name, self.context_length, self.adapter_names, START_TIME)

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from handlers.base import BaseService, cancel_nothing
-from utilities.batch_transform import RecordBatch
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.checkpoint.tokenizer import load_tokenizer
@@ -21,7 +20,13 @@ from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.embedding.batcher import Batcher, Job, Vectors
 from utilities.embedding.model import EmbeddingModel, Tokenized
 from utilities.errors import CannotSplitError, RequestError, validated
-from utilities.formats.embeddings import EmbeddingRequest, Results, asks_for_generation, detect_embedding_format
+from utilities.formats.embeddings import (
+    EmbeddingRequest,
+    OpenAiEmbeddings,
+    Results,
+    asks_for_generation,
+    detect_embedding_format,
+)
 from utilities.formats.registry import ROUTE_RENDERERS
 from utilities.hooks import Hooks
 from utilities.input_processing import Records, read_body
@@ -29,6 +34,8 @@ from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
+from utilities.preparation import check_interrupted
+from utilities.request_limits import check_limit
 from utilities.settings import Settings, report_unused_options
 from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest, Send
 
@@ -39,9 +46,10 @@ BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 # The options that apply here. Any other that is set is reported.
 OPTIONS = frozenset(
     """
-    checkpoint device_id dtype formatters log_prompts max_model_len max_queued_requests max_rolling_batch_prefill_tokens
-    max_rolling_batch_size metrics_interval model_dir model_id num_threads request_timeout revision served_model_name
-    shutdown_timeout task tensor_parallel_degree trust_remote_code use_passive_workers
+    checkpoint device_id dtype formatters log_prompts max_model_len max_queued_requests max_request_tokens
+    max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval model_dir model_id num_threads
+    request_timeout revision served_model_name shutdown_timeout task tensor_parallel_degree trust_remote_code
+    use_passive_workers
     """.split()
 )
 
@@ -107,7 +115,7 @@ class EmbeddingService(BaseService):
         """Do as `submit` does, for a body that is already decoded. `raw_request` has its route and its headers."""
         raw_request = raw_request or RawRequest(None)
         if isinstance(body, Records):
-            return RecordBatch(body, self.submit_body, send, max_open=self.settings.max_rolling_batch_size).start()
+            return self._submit_each(body, self.submit_body, send, max_open=self.settings.max_rolling_batch_size)
         record = record or RequestRecord(self.metrics, {})
         renderer = ROUTE_RENDERERS[raw_request.route]
         try:
@@ -119,9 +127,10 @@ class EmbeddingService(BaseService):
             self._batcher.check_room()
             request = validated(request_class, values)
             texts = self._tokenize(request)
+            record.share_of_limits = self._share_of_limits(request, texts)
             if self.settings.log_prompts:
                 logger.info("prompts id=%s %s", record.id, json.dumps(request.texts))
-            job = Job(texts, lambda result: send(self._reply(request, texts, record, result)))
+            job = Job(texts, lambda result: send(self._reply(request, texts, record, result)), record.arrival_time)
             self._batcher.submit(job)
         except Exception as error:
             send(refuse(error, renderer, record))
@@ -144,13 +153,31 @@ class EmbeddingService(BaseService):
             known = ", ".join(prompts) or "it has none"
             raise RequestError(f"prompt_name: should be one of the model's ({known}), got {request.prompt_name!r}")
         prompt = prompts.get(request.prompt_name or model.config.default_prompt_name or "", "")
-        texts = model.tokenize(request.texts, request.queries, prompt)
-        for index, text in enumerate(texts):
+        check_limit(self._count_numbers(request), self.limits.vector_numbers, "numbers in a reply that is not base64")
+        texts = []
+        token_count = 0
+        for index, text in enumerate(model.tokenize(request.texts, request.queries, prompt)):
+            check_interrupted()
+            texts.append(text)
+            token_count += len(text.token_ids)
+            check_limit(token_count, self.limits.tokens, "tokens")
             if not text.token_ids:
                 raise RequestError(f"{request.FIELD}[{index}]: should have at least 1 token")
             if text.is_truncated and not request.truncate:
                 raise RequestError(f"{request.FIELD}[{index}]: has more tokens than the limit of {model.max_length}")
         return texts
+
+    def _count_numbers(self, request: EmbeddingRequest) -> int:
+        """Return how many numbers the reply would write out."""
+        if self.model.is_cross_encoder or (
+            isinstance(request, OpenAiEmbeddings) and request.encoding_format == "base64"
+        ):
+            return 0
+        return len(request.texts) * (request.dimensions or self.model.dimensions)
+
+    def _share_of_limits(self, request: EmbeddingRequest, texts: Sequence[Tokenized]) -> float:
+        tokens = sum(len(text.token_ids) for text in texts)
+        return max(tokens / self.limits.tokens, self._count_numbers(request) / self.limits.vector_numbers)
 
     def _wrong_kind_of_model(self, wish: str) -> RequestError:
         if self.model.is_cross_encoder:

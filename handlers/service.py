@@ -8,7 +8,7 @@ import time
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers.base import BaseService, cancel_nothing
 from handlers.drafting import load_draft
-from utilities.batch_transform import RecordBatch
 from utilities.checkpoint.files import weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
@@ -54,6 +53,7 @@ from utilities.output_formatting import (
     whole_reply,
 )
 from utilities.request_building import build_requests
+from utilities.request_limits import Cost, check_body
 from utilities.settings import Settings, report_unused_options
 from utilities.text.chat_prompts import ChatPrompts
 from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate, configured_template
@@ -147,6 +147,10 @@ class TextGenerationService(BaseService):
 
     # Answering requests.
 
+    def warm_up(self) -> None:
+        with suppress(RequestError):  # then a request that needs the index is told why there is none
+            self.vocabulary.grammars.index  # noqa: B018
+
     def fail_all(self, error: RequestError) -> None:
         self.engine_thread.fail_all(error)
 
@@ -168,7 +172,7 @@ class TextGenerationService(BaseService):
             return parse(wire_format, body).without_streaming()
 
         submit = partial(self.submit_body, parse=parse_whole, adapter=headers.get(ADAPTER_HEADER))
-        return RecordBatch(records, submit, send, max_open=self.engine.capacity.sequences).start()
+        return self._submit_each(records, submit, send, max_open=self.engine.capacity.sequences)
 
     def submit_body(
         self,
@@ -194,12 +198,13 @@ class TextGenerationService(BaseService):
             wire_format = detect_format(body, route, self.settings)
             renderer = wire_format.renderer
             self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
+            check_body(body, self.limits)
             if isinstance(wire_format, Query):
                 send(whole_reply(wire_format.answer(body, self.model_info), record))
                 return cancel_nothing
             parsed = parse(wire_format, body).with_adapter(adapter)
             encoder = choose_encoder(wire_format, parsed, self.formatters, self.model_info, record.id)
-            return self._start_request(parsed, encoder, send, record)
+            return self._start_request(parsed, encoder, send, record, Cost(parsed, self.limits))
         except Exception as error:
             send(refuse(error, renderer, record))
             return cancel_nothing
@@ -207,8 +212,8 @@ class TextGenerationService(BaseService):
     def stream_updates(self, parsed: ParsedRequest) -> Generator[Update, None, None]:
         """Yield a request's typed results: one per token if it streams, or else only the last.
 
-        This is the entry for callers in this process. It applies no formatters, and raises `RequestError` if the
-        request fails. Closing the iterator cancels the request.
+        This is the entry for callers in this process. It applies no formatters and no limits on the request's cost, and
+        raises `RequestError` if the request fails. Closing the iterator cancels the request.
         """
         queue: SimpleQueue[Update | RequestError] = SimpleQueue()
         cancel = self._start_request(parsed, UpdateEncoder(parsed.streams), queue.put, RequestRecord(self.metrics, {}))
@@ -230,11 +235,20 @@ class TextGenerationService(BaseService):
         return last.final_outputs
 
     def _start_request(
-        self, parsed: ParsedRequest, encoder: Encoder[Message], send: Callable[[Message], None], record: RequestRecord
+        self,
+        parsed: ParsedRequest,
+        encoder: Encoder[Message],
+        send: Callable[[Message], None],
+        record: RequestRecord,
+        cost: Cost | None = None,
     ) -> Cancel:
         """Tokenize a request and queue it for the engine, or raise the `RequestError` that refuses it."""
         self.engine_thread.check_room(parsed.sequence_count)
-        requests = build_requests(parsed, self.model_info, self.engine.capacity.context, self._decoder_start)
+        context_length = self.engine.capacity.context
+        requests = build_requests(
+            parsed, self.model_info, context_length, self._decoder_start, cost, record.arrival_time
+        )
+        record.share_of_limits = cost.share if cost else 0.0
         if self.settings.log_prompts:
             logger.info("prompts id=%s %s", record.id, json.dumps([prompt.text for prompt in parsed.prompts]))
         cancel_sequences = partial(self.engine_thread.cancel, requests)

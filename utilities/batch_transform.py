@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from utilities.errors import RequestError
 from utilities.formats.base import Body
@@ -16,17 +17,25 @@ from utilities.input_processing import Records
 from utilities.output_formatting import CONTENT_TYPES, error_chunk
 from utilities.types import Cancel, Chunk, Send
 
-SubmitRecord = Callable[[Body, Send], Cancel]  # its reply must be a single chunk
-
 QUEUE_FULL = 429
 RETRY_SECONDS = 0.5
+MAX_UNSENT_CHARACTERS = 16 << 20  # of the replies that wait for an earlier record's
+
+
+class RunningRecord(NamedTuple):
+    cancel: Cancel
+    share_of_limits: float = 0.0  # as in `RequestRecord`
+
+
+SubmitRecord = Callable[[Body, Send, threading.Event], RunningRecord]  # its reply must be a single chunk
 
 
 class RecordBatch:
     """Runs each record as a request of its own, and sends the replies in order. A bad record fails alone.
 
-    Only `max_open` records run at once, so that a large body does not keep others out. A record that finds the engine's
-    queue full is tried again, because SageMaker retries nothing in a reply whose status is 200.
+    Only `max_open` records run at once, and together they cost about what one request may, so that a large body does
+    not keep others out. A record that finds the engine's queue full is tried again, because SageMaker retries nothing
+    in a reply whose status is 200.
     """
 
     def __init__(self, records: Records, submit: SubmitRecord, send: Send, max_open: int) -> None:
@@ -35,15 +44,30 @@ class RecordBatch:
         self._submit = submit
         self._send = send
         self._max_open = max_open
-        self._running: dict[int, Cancel] = {}  # by the record's index
+        self._running: dict[int, RunningRecord] = {}  # by the record's index
         self._replies: SimpleQueue[tuple[int, Chunk] | None] = SimpleQueue()  # None says that the client has left
+        self._client_left = threading.Event()
+        self._unsent_characters = 0
 
     def start(self) -> Cancel:
         """Begin on a thread of its own, since parsing and tokenizing the records takes time."""
         threading.Thread(target=self._run, name="records", daemon=True).start()
-        return partial(self._replies.put, None)
+        return self._cancel
+
+    def _cancel(self) -> None:
+        self._client_left.set()
+        self._replies.put(None)
 
     def _run(self) -> None:
+        try:
+            self._answer_records()
+        except RequestError as error:  # the host takes no more of a stream that is not being read
+            self._send(Chunk(error_chunk(error).data))
+        finally:
+            for record in self._running.values():
+                record.cancel()
+
+    def _answer_records(self) -> None:
         unsent: dict[int, Chunk] = {}
         next_to_send = 0
         self._start_records(self._max_open)
@@ -54,12 +78,18 @@ class RecordBatch:
                 self._retry_later(index)
                 continue
             unsent[index] = chunk
-            self._start_records(2)  # more than the one that ended, to win back the room that a full queue took
+            self._unsent_characters += len(chunk.data)
             while next_to_send in unsent:
+                self._unsent_characters -= len(unsent[next_to_send].data)
                 self._send_line(next_to_send, unsent.pop(next_to_send))
                 next_to_send += 1
-        for cancel in self._running.values():
-            cancel()
+            self._start_records(2)  # more than the one that ended, to win back the room that a full queue took
+
+    def _has_room(self) -> bool:
+        if not self._running:
+            return True
+        share = sum(record.share_of_limits for record in self._running.values())
+        return len(self._running) < self._max_open and share < 1 and self._unsent_characters < MAX_UNSENT_CHARACTERS
 
     def _retry_later(self, index: int) -> None:
         """Put a record back, to start when another ends, or after a pause if no other is running."""
@@ -69,15 +99,17 @@ class RecordBatch:
             self._start_records(1)
 
     def _start_records(self, count: int) -> None:
-        for _ in range(min(count, len(self._unstarted), self._max_open - len(self._running))):
+        for _ in range(count):
+            if not (self._unstarted and self._has_room()):
+                return
             index = self._unstarted.popleft()
             try:
                 body = self._records.read(index)
             except RequestError as error:
-                self._running[index] = lambda: None
+                self._running[index] = RunningRecord(cancel=lambda: None)
                 self._keep_reply(index, error_chunk(error))
             else:
-                self._running[index] = self._submit(body, partial(self._keep_reply, index))
+                self._running[index] = self._submit(body, partial(self._keep_reply, index), self._client_left)
 
     def _keep_reply(self, index: int, chunk: Chunk) -> None:
         self._replies.put((index, chunk))

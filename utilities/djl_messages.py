@@ -53,7 +53,7 @@ def split_long_chunks(send: Send) -> Send:
 
     def send_split(chunk: Chunk) -> None:
         while len(chunk.data) > MAX_CHUNK_LENGTH and not chunk.error:
-            send(Chunk(chunk.data[:MAX_CHUNK_LENGTH], last=False, headers=chunk.headers))
+            send(chunk._replace(data=chunk.data[:MAX_CHUNK_LENGTH], last=False))
             chunk = Chunk(chunk.data[MAX_CHUNK_LENGTH:], chunk.last)
         send(chunk)
 

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 MAX_REPORTED_PROBLEMS = 5
 MAX_NAME_LENGTH = 64
+CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that left
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -48,6 +49,10 @@ def as_request_error(error: Exception, summary: str = "A request failed") -> Req
         return error
     log_failure(summary, error)
     return RequestError(f"Internal error: {type(error).__name__}: {error}", 500)
+
+
+def timeout_error(timeout: float) -> RequestError:
+    return RequestError(f"Not finished within option.request_timeout, {timeout:g} s", 504)
 
 
 def as_step_error(error: Exception) -> RequestError:

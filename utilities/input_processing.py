@@ -22,7 +22,10 @@ from utilities.formats.base import Body
 from utilities.formats.registry import EXPECTED_BODIES
 from utilities.types import RawRequest
 
-MAX_COMMAS = 1 << 22
+# Parsing holds the GIL, and so stalls every stream, for a time that grows with the number of values. These characters
+# bound that number, and can be counted beforehand.
+SEPARATOR_LIMITS = {"commas": (",", 1 << 21), "brackets, braces and quotation marks": ('[]{}"', 1 << 20)}
+MAX_LINE_BREAKS = 1 << 20
 MAX_JSON_DEPTH = 200  # the parser's own limit
 WIDE_ENCODINGS = ("utf-16", "utf-32")  # json.detect_encoding gives these names only if there is a byte order mark
 ENCODING_ADVICE = "Send UTF-8, or UTF-16 with a byte order mark"
@@ -77,6 +80,7 @@ def read_body(raw_request: RawRequest, allows_list: bool = False) -> Body | Reco
     if media_type in (*JSON_LINES_TYPES, CSV_TYPE):
         with suppress(RequestError):
             return _parse_json_object(text)  # a lone object is an ordinary request, whatever its label
+        _check_count(text, "line breaks", "\r\n", MAX_LINE_BREAKS)
         return _split_csv(text) if media_type == CSV_TYPE else _split_json_lines(text)
     if not _is_bare_prompt(text, media_type):
         return _parse_json_object(text, allows_list)
@@ -93,6 +97,12 @@ def _is_bare_prompt(text: str, media_type: str) -> bool:
     return media_type == "application/x-text"
 
 
+def _check_count(text: str, name: str, characters: str, limit: int) -> None:
+    count = sum(text.count(character) for character in characters) if len(text) > limit else 0
+    if count > limit:
+        raise RequestError(f"The body has {count} {name}, and the limit is {limit}", 413)
+
+
 def _split_json_lines(text: str) -> Records:
     # Not `splitlines`, which also splits at characters that JSON allows inside a string.
     return Records([line for line in text.split("\n") if line.strip()], _parse_json_object)
@@ -100,6 +110,7 @@ def _split_json_lines(text: str) -> Records:
 
 def _split_csv(text: str) -> Records:
     """Split a table that has either one column of prompts, or a header that names the column `inputs`."""
+    _check_count(text, "commas", *SEPARATOR_LIMITS["commas"])
     reader = csv.reader(io.StringIO(text, newline=""), strict=True)
     try:
         rows = [row for row in reader if row]
@@ -127,10 +138,8 @@ def _parse_row(columns: Sequence[str], row: Sequence[str]) -> Body:
 def _parse_json_object(text: str, allows_list: bool = False) -> dict[str, Any]:
     if not text.strip():
         raise RequestError(f"The body is empty. {EXPECTED_BODIES}")
-    # Parsing holds the GIL, and so stalls every stream, for a time that grows with the number of values.
-    commas = text.count(",")
-    if commas > MAX_COMMAS:
-        raise RequestError(f"The body has {commas} commas, and the limit is {MAX_COMMAS}", 413)
+    for name, (characters, limit) in SEPARATOR_LIMITS.items():
+        _check_count(text, name, characters, limit)
     try:
         body = from_json(text)
     except ValueError as error:

@@ -48,11 +48,11 @@ def choose_encoder(
 class SseFormatterEncoder(ChunkEncoder):
     """Gives the output formatter each record of a stream as a server-sent event, and sends whatever it returns."""
 
-    def _frame_record(self, record: Any) -> str:
-        formatted = self._format_output(frame(record, "sse"))
+    def _frame_record(self, record: Any, may_be_large: bool) -> str:
+        formatted = self._format_output(frame(record, "sse", may_be_large))
         if isinstance(formatted, str) and self._parsed.framing != "sse":
             return formatted + "\n"  # it keeps the blank line that ends an event
-        return frame(formatted, self._parsed.framing)
+        return frame(formatted, self._parsed.framing, may_be_large)
 
     def _render(self, update: Update) -> list[Any]:
         records = super()._render(update)

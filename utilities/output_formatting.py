@@ -1,21 +1,24 @@
 """Turn the engine's events into one request's response: JSON chunks for a server, or typed updates in process.
 
-Everything here runs on the delivery thread, and never on the engine's.
+Everything here runs on the delivery thread, or for a large reply on a thread of its own, and never on the engine's.
 """
 
 from __future__ import annotations
 
 import json
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
-from utilities.errors import RequestError, as_request_error
+from utilities.errors import RequestError, as_request_error, log_failure
 from utilities.formats.base import Renderer
 from utilities.formats.outputs import OutputCollector, Update
 from utilities.formats.request import Framing
+from utilities.json_values import encode_politely
 from utilities.monitoring.request_log import ID_HEADER, RequestRecord
 from utilities.types import Cancel, Chunk, Event, Failed
 
@@ -35,6 +38,7 @@ MAX_REPORTED_KEYS = 20
 MAX_KEY_LENGTH = 64
 REPLY_ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False)
 STREAM_ENCODER = json.JSONEncoder(allow_nan=False)  # ASCII, because SageMaker cuts a stream even inside a character
+WORKER_DIED = RequestError("The model's worker died, and a new one is starting. Send the request again", 503)
 
 Message = TypeVar("Message")
 
@@ -68,8 +72,36 @@ class ResponseStream(Generic[Message]):
         self._send = send
         self._cancel_sequences = cancel_sequences
         self._record = record
+        self._has_ended = False
+        self._backlog: SimpleQueue[tuple[Event, float] | None] | None = None  # once the reply has a thread of its own
 
     def on_event(self, event: Event, step_time: float) -> None:
+        if self._backlog is None:
+            if isinstance(event, Failed) or not self._collector.is_large_with(event):
+                self._handle(event, step_time)
+                return
+            self._backlog = SimpleQueue()
+            threading.Thread(target=self._work_off, args=[self._backlog], name="large reply", daemon=True).start()
+        self._backlog.put((event, step_time))
+
+    def cancel(self) -> None:
+        """Stop generating because the client has left. After the last message, this changes nothing."""
+        self._has_ended = True
+        self._cancel_sequences()
+        self._record.finish_as_cancelled()
+        if self._backlog:
+            self._backlog.put(None)
+
+    def _work_off(self, backlog: SimpleQueue[tuple[Event, float] | None]) -> None:
+        """Handle the rest of a large reply's events, so that writing it does not hold up the other replies."""
+        try:
+            while not self._has_ended and (arrival := backlog.get()):
+                self._handle(*arrival)
+        except Exception as error:
+            log_failure("Dropping a request whose reply could not be delivered", error)
+            self._cancel_sequences()
+
+    def _handle(self, event: Event, step_time: float) -> None:
         if isinstance(event, Failed):
             self._fail(event.error)
             return
@@ -81,16 +113,16 @@ class ResponseStream(Generic[Message]):
             self._fail(as_request_error(error))
             return
         if update.final_outputs is not None:
+            self._has_ended = True
             self._record.finish(200)
-        for message in messages:
-            self._send(message)
-
-    def cancel(self) -> None:
-        """Stop generating because the client has left. After the last message, this changes nothing."""
-        self._cancel_sequences()
-        self._record.finish_as_cancelled()
+        try:
+            for message in messages:
+                self._send(message)
+        except RequestError as error:  # the host takes no more of a stream that is not being read
+            self._fail(error)
 
     def _fail(self, error: RequestError) -> None:
+        self._has_ended = True
         self._cancel_sequences()  # so no further event comes, from any of the request's sequences
         status, message = self._encoder.encode_error(error)
         self._record.finish(status)
@@ -107,10 +139,11 @@ class ChunkEncoder:
         self._has_started = False
 
     def encode(self, update: Update) -> list[Chunk]:
-        chunks = [Chunk(self._frame_record(record), last=False) for record in self._render(update)]
+        may_be_large = update.final_outputs is not None or not self._has_started or bool(update.output.prompt_tokens)
+        chunks = [Chunk(self._frame_record(record, may_be_large), last=False) for record in self._render(update)]
         # Had a record failed, the response would not have started, and could still have had a status.
         if chunks and not self._has_started:
-            chunks[0] = chunks[0]._replace(headers=self._headers())
+            chunks[0] = chunks[0]._replace(headers=self._headers(), failure_record=self._failure_record())
             self._has_started = True
         if update.final_outputs is not None:
             chunks[-1] = chunks[-1]._replace(last=True)
@@ -133,9 +166,15 @@ class ChunkEncoder:
             records += renderer.render_stream_end(final_outputs)
         return records
 
-    def _frame_record(self, record: Any) -> str:
+    def _frame_record(self, record: Any, may_be_large: bool) -> str:
         is_marker = isinstance(record, str)  # such as [DONE], which a formatter does not expect
-        return frame(record if is_marker else self._format_output(record), self._parsed.framing)
+        return frame(record if is_marker else self._format_output(record), self._parsed.framing, may_be_large)
+
+    def _failure_record(self) -> str:
+        if not self._parsed.streams:
+            return ""
+        _, body = self._renderer.render_error(WORKER_DIED)
+        return frame(body, self._parsed.framing)
 
     def _headers(self) -> dict[str, str]:
         return reply_headers(self._parsed.framing, self._parsed.ignored, self._renderer.request_id)
@@ -167,7 +206,7 @@ def reply_headers(framing: Framing, ignored: Sequence[str], request_id: str) -> 
 
 def whole_reply(body: Any, record: RequestRecord, ignored: Sequence[str] = ()) -> Chunk:
     """Log a request that has been answered without generating, and return its response."""
-    chunk = Chunk(frame(body, "json"), headers=reply_headers("json", ignored, record.id))
+    chunk = Chunk(frame(body, "json", may_be_large=True), headers=reply_headers("json", ignored, record.id))
     record.finish(200)
     return chunk
 
@@ -188,12 +227,13 @@ def refuse(error: Exception, renderer: type[Renderer], record: RequestRecord) ->
     return chunk
 
 
-def frame(record: Any, framing: Framing) -> str:
+def frame(record: Any, framing: Framing, may_be_large: bool = False) -> str:
     """Return a record as it goes on the wire. A string is sent as it is, and anything else as JSON."""
     if isinstance(record, str):
         text = record.rstrip("\n")
     else:
-        text = (REPLY_ENCODER if framing == "json" else STREAM_ENCODER).encode(record)
+        encoder = REPLY_ENCODER if framing == "json" else STREAM_ENCODER
+        text = encode_politely(record, encoder) if may_be_large else encoder.encode(record)
     if framing in ("json", "jsonlines"):
         return text + "\n"
     name = record.get("type") if framing == "named_sse" and isinstance(record, dict) else None

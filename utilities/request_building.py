@@ -8,17 +8,24 @@ from utilities.errors import RequestError
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
 from utilities.lora.registry import LoadedAdapter
+from utilities.preparation import check_interrupted
+from utilities.request_limits import Cost
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Request, RequestGroup, Stopping
 
 
 def build_requests(
-    parsed: ParsedRequest, model_info: ModelInfo, context_length: int, decoder_start: tuple[int, ...]
+    parsed: ParsedRequest,
+    model_info: ModelInfo,
+    context_length: int,
+    decoder_start: tuple[int, ...],
+    cost: Cost | None = None,
+    arrival_time: float | None = None,
 ) -> list[Request]:
     """Return one request per sequence: those of the first prompt, then those of the second, and so on.
 
     `decoder_start` is empty except for an encoder-decoder model. There the prompt goes to the encoder, and the length
-    limits count only the decoder's tokens.
+    limits count only the decoder's tokens. With no `cost` to count it, a request may be of any size.
     """
     parameters, vocabulary = parsed.parameters, model_info.vocabulary
     adapters = _find_adapters(parsed, model_info)
@@ -30,17 +37,28 @@ def build_requests(
         logprobs = 0  # sequences are ranked by their log-probabilities
     banned_sequences = _tokenize_bad_words(parameters.bad_words, vocabulary)
 
-    requests: list[Request] = []
-    group = RequestGroup()
+    tokenized: dict[str, tuple[int, ...]] = {}  # by each prompt's place in the body
     for index, prompt in enumerate(parsed.prompts):
+        check_interrupted()
         field = parsed.prompt_field if len(parsed.prompts) == 1 else f"{parsed.prompt_field}[{index}]"
-        tokens = _tokenize(prompt, parameters.truncate, vocabulary, context_length, field)
+        tokens = tokenized[field] = _tokenize(prompt, parameters.truncate, vocabulary, context_length, field)
         if decoder_start and len(tokens) > context_length:
             raise RequestError(f"{field}: the prompt has {len(tokens)} tokens, and the limit is {context_length}")
+        if cost:
+            cost.add_prompt(min(len(tokens), context_length))  # a longer one gets its own message below
+    default_new_tokens = parsed.default_new_tokens
+    if cost and default_new_tokens is None:
+        default_new_tokens = cost.affordable_new_tokens
+
+    requests: list[Request] = []
+    group = RequestGroup(arrival_time)
+    for index, (field, tokens) in enumerate(tokenized.items()):
         decoder_prompt = decoder_start or tokens
         min_new_tokens, max_new_tokens = new_token_range(
-            parameters, parsed.default_new_tokens, len(decoder_prompt), context_length, field
+            parameters, default_new_tokens, len(decoder_prompt), context_length, field
         )
+        if cost:
+            cost.add_new_tokens(max_new_tokens)
         stopping = Stopping(
             max_new_tokens=max_new_tokens,
             min_new_tokens=min_new_tokens,
@@ -102,7 +120,7 @@ def _tokenize(
     tokens = prompt.token_ids
     if tokens is None:
         whole_text = prompt.escaped_text or prompt.text
-        text = vocabulary.trim_huge_text(whole_text, min(truncate or context_length, context_length))
+        text = vocabulary.trim_huge_text(whole_text, min(truncate or context_length, context_length), field)
         is_truncated_to_fit = truncate is not None and truncate <= context_length
         if len(text) < len(whole_text) and not is_truncated_to_fit:
             raise RequestError(

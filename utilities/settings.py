@@ -102,6 +102,7 @@ class Settings(BaseModel):
     async_scheduling: bool | None = None
     flash_attn_wheel_dir: str | None = None
     max_queued_requests: int = Field(1024, ge=0)
+    max_request_tokens: PositiveInt = 1 << 22
     request_timeout: PositiveFloat = 600
     shutdown_timeout: float = Field(25, ge=0, le=1e6)
     metrics_interval: float = Field(10, gt=0, le=1e6)

@@ -33,13 +33,13 @@ class StopMatcher:
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = sorted(set(stops))
-        self.start = _State(depth=0, first=0, end=len(self._stops))
+        self.start = MatchState(depth=0, first=0, end=len(self._stops))
 
-    def step(self, state: _State, character: str) -> _State:
+    def step(self, state: MatchState, character: str) -> MatchState:
         """Return the state of a text, given that of the text without this last character."""
         # Follow ever shorter ends of the text until one has met the character before, and then come back.
         unexplored = []
-        suffix: _State | None = state
+        suffix: MatchState | None = state
         while suffix and character not in suffix.following:
             unexplored.append(suffix)
             suffix = suffix.shorter
@@ -48,7 +48,7 @@ class StopMatcher:
             reached = suffix.following[character] = self._extend(suffix, character, shorter=reached)
         return reached
 
-    def _extend(self, state: _State, character: str, shorter: _State) -> _State:
+    def _extend(self, state: MatchState, character: str, shorter: MatchState) -> MatchState:
         """Return the state one character deeper, or `shorter` if no stop string goes on that way."""
         next_character = itemgetter(slice(state.depth, state.depth + 1))
         first = bisect_left(self._stops, character, state.first, state.end, key=next_character)
@@ -58,20 +58,20 @@ class StopMatcher:
         depth = state.depth + 1
         match = self._stops[first] if len(self._stops[first]) == depth else shorter.match
         unfinished = depth if len(self._stops[end - 1]) > depth else shorter.unfinished
-        return _State(depth, first, end, shorter, match, unfinished)
+        return MatchState(depth, first, end, shorter, match, unfinished)
 
 
 @dataclass(eq=False, slots=True)
-class _State:
+class MatchState:
     """The longest end of a text that begins a stop string."""
 
     depth: int  # its length
     first: int  # the range of the sorted stop strings that it begins
     end: int
-    shorter: _State | None = None  # the next longest such end
+    shorter: MatchState | None = None  # the next longest such end
     match: str | None = None  # the longest stop string that the text ends with
     unfinished: int = 0  # the length of the longest end that may yet grow into one
-    following: dict[str, _State] = field(default_factory=dict)
+    following: dict[str, MatchState] = field(default_factory=dict)
 
 
 class StopStrings:

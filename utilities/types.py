@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from types import MappingProxyType
@@ -83,14 +85,18 @@ class Beams:
 class RequestGroup:
     """Joins the sequences of one client's request. They share one turn in the engine's queue, and their set-up."""
 
-    def __init__(self) -> None:
-        self._shared: dict[Hashable, Any] = {}
+    def __init__(self, arrival_time: float | None = None) -> None:
+        self.arrival_time = arrival_time or time.monotonic()  # its deadline counts from here
+        self._shared: dict[str, tuple[object, Any]] = {}
 
-    def share(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
-        """Return what the first sequence to ask for this key made."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        value: Shared = self._shared[key]
+    def share(self, name: str, make: Callable[[], Shared], source: object = None) -> Shared:
+        """Return what the first sequence to ask for this name made.
+
+        If that depends on a `source` that differs between sequences, such as the prompt, only the latest is kept.
+        """
+        if name not in self._shared or self._shared[name][0] is not source:
+            self._shared[name] = source, make()
+        value: Shared = self._shared[name][1]
         return value
 
 
@@ -163,15 +169,17 @@ class RawRequest:
     body: bytes | None  # None for a form, of which DJL keeps only the fields
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
     route: Route = "invocations"  # DJL does not tell us the URL, so there it is only what the headers show
+    client_left: threading.Event = field(default_factory=threading.Event, compare=False)  # set by a host that can tell
 
 
 class Chunk(NamedTuple):
-    """A whole reply, or one record of a stream. Only a reply's first chunk has headers or an error."""
+    """A whole reply, or one record of a stream. Only a reply's first chunk has the fields after `last`."""
 
     data: str
     last: bool = True
     headers: Mapping[str, str] = MappingProxyType({})
     error: RequestError | None = None
+    failure_record: str = ""  # what should end the stream if this process dies
 
     @property
     def status(self) -> int:

@@ -80,6 +80,7 @@ def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], No
     except OSError as error:  # another server bound it too, and loaded its model first
         raise unusable_port(Address.of(listener).port, error) from error
     service.failure.add_done_callback(lambda _: server.request_exit())  # so that a supervisor can restart us
+    service.warm_up()
     settle_garbage_collector()
     on_ready()
     server.run([listener])
@@ -211,6 +212,7 @@ class _ServiceResponse(Response):
     ) -> None:
         super().__init__()
         self._submit = partial(service.submit, raw_request)
+        self._client_left = raw_request.client_left
         self._encode = encode
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -221,6 +223,7 @@ class _ServiceResponse(Response):
             if replying.done():
                 replying.result()
         finally:
+            self._client_left.set()
             replying.cancel()
             hung_up.cancel()
 

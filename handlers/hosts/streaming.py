@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
+from utilities.errors import RequestError
 from utilities.types import Cancel, Chunk, Send
 from utilities.wakeups import wake
 
 # More threads than asyncio's own executor has, because a request for an adapter that is still loading waits in one.
-_SUBMIT_POOL = ThreadPoolExecutor(256, thread_name_prefix="submit")
+SUBMIT_POOL = ThreadPoolExecutor(256, thread_name_prefix="submit")
+MAX_UNREAD_CHARACTERS = 16 << 20
+GRACE_SECONDS = 2  # for a reader to take a burst that is larger than that
 
 
 class HttpPart(NamedTuple):
@@ -34,6 +38,9 @@ class _Mailroom:
         self._is_waking = False
 
     def send(self, inbox: _Inbox, chunk: Chunk) -> None:
+        """Pass a chunk on. If the reader has stopped reading, raise instead, unless it is the reply's last chunk."""
+        if inbox.unread_characters > MAX_UNREAD_CHARACTERS and not chunk.last:
+            inbox.check_patience()
         self._mail.append((inbox, chunk))
         if not self._is_waking:
             self._is_waking = True
@@ -54,11 +61,24 @@ class _Inbox:
     """One response's unread chunks."""
 
     def __init__(self) -> None:
+        self.unread_characters = 0
+        self._unread_since = 0.0
         self._chunks: list[Chunk] = []
         self._arrival: asyncio.Future[None] | None = None
 
+    def check_patience(self) -> None:
+        if time.monotonic() - self._unread_since > GRACE_SECONDS:
+            raise RequestError(
+                f"The client left {self.unread_characters} characters of the stream unread, and the limit is "
+                f"{MAX_UNREAD_CHARACTERS}",
+                408,
+            )
+
     def put(self, chunk: Chunk) -> None:
+        if not self._chunks:
+            self._unread_since = time.monotonic()
         self._chunks.append(chunk)
+        self.unread_characters += len(chunk.data)
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
@@ -67,6 +87,7 @@ class _Inbox:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
         chunks, self._chunks = self._chunks, []
+        self.unread_characters = 0
         return chunks
 
 
@@ -80,7 +101,7 @@ async def stream_chunks(submit: Callable[[Send], Cancel]) -> AsyncGenerator[list
     send = partial(_MAILROOMS.setdefault(loop, _Mailroom(loop)).send, inbox)
 
     # Submit off the loop, so that tokenizing a long prompt does not stall other streams.
-    submission = loop.run_in_executor(_SUBMIT_POOL, submit, send)
+    submission = loop.run_in_executor(SUBMIT_POOL, submit, send)
     try:
         await asyncio.shield(submission)
         while True:
@@ -89,9 +110,9 @@ async def stream_chunks(submit: Callable[[Send], Cancel]) -> AsyncGenerator[list
             if chunks[-1].last:
                 return
     finally:
-        submission.add_done_callback(_cancel_request)  # the reader may leave before the submission has finished
+        submission.add_done_callback(cancel_submitted)  # the reader may leave before the submission has finished
 
 
-def _cancel_request(submission: asyncio.Future[Cancel]) -> None:
+def cancel_submitted(submission: asyncio.Future[Cancel] | Future[Cancel]) -> None:
     cancel = submission.result()
     cancel()

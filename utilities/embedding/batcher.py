@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from utilities.embedding.model import EmbeddingModel, Tokenized
-from utilities.errors import RequestError, as_fatal_error, as_step_error, log_failure
+from utilities.errors import RequestError, as_fatal_error, as_step_error, log_failure, timeout_error
 
 Vectors: TypeAlias = NDArray[np.float32]  # [texts, dimensions]
 
@@ -25,10 +25,12 @@ PASS_COST_IN_TOKENS = 48  # the fixed cost of a forward pass, which is weighed a
 class Job:
     """One request's texts. `on_done` gets their vectors or an error, once, unless the job is cancelled first."""
 
-    def __init__(self, texts: Sequence[Tokenized], on_done: Callable[[Vectors | RequestError], None]) -> None:
+    def __init__(
+        self, texts: Sequence[Tokenized], on_done: Callable[[Vectors | RequestError], None], arrival_time: float
+    ) -> None:
         self.texts = texts
         self.on_done = on_done
-        self.arrival_time = time.monotonic()
+        self.arrival_time = arrival_time
         # Longest first, so that its texts that share a batch are of about the same length.
         self.unstarted = deque(sorted(range(len(texts)), key=lambda index: -len(texts[index].token_ids)))
         self.vectors: dict[int, Vectors] = {}
@@ -56,7 +58,7 @@ class Batcher:
     def __init__(self, model: EmbeddingModel, batch_tokens: int, max_jobs: int, timeout: float) -> None:
         self.failure: Future[RequestError] = Future()  # done once the model can never run another batch
         self._model = model
-        self._deliveries = ThreadPoolExecutor(2, "delivery")  # a large reply takes a while to write
+        self._deliveries = ThreadPoolExecutor(32, "delivery")  # so that a small reply waits for no large one
         self._batch_tokens = batch_tokens
         self._max_jobs = max_jobs
         self._timeout = timeout
@@ -122,7 +124,7 @@ class Batcher:
     def _fail_late_jobs(self) -> None:
         cutoff = time.monotonic() - self._timeout
         for job in [job for job in list(self._jobs) if job.arrival_time < cutoff]:
-            self._finish(job, RequestError(f"Not finished within option.request_timeout, {self._timeout:g} s", 504))
+            self._finish(job, timeout_error(self._timeout))
 
     def _take_rows(self) -> list[Row]:
         """Take one text from each job in turn, until there are enough tokens. A job that has had its turn goes last."""

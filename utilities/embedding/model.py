@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,10 +70,9 @@ class EmbeddingModel:
     def run_trial(self) -> NDArray[np.float32]:
         return self.run([Tokenized([self._pad_id], [0], unpooled=0, is_truncated=False)])
 
-    def tokenize(self, texts: Sequence[str], queries: Sequence[str] | None, prompt: str) -> list[Tokenized]:
+    def tokenize(self, texts: Sequence[str], queries: Sequence[str] | None, prompt: str) -> Iterator[Tokenized]:
         """Tokenize each text, after its query if it has one. The prompt goes before both."""
         unpooled = 0 if self._pooling.includes_prompt or not prompt else self._prompt_length(prompt)
-        tokenized = []
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             part = slice(start, start + TEXTS_AT_ONCE)
             sides = [texts[part]] if queries is None else [queries[part], texts[part]]
@@ -82,8 +81,7 @@ class EmbeddingModel:
             encodings = self._tokenizer.encode_batch_fast([each[0] if queries is None else each for each in inputs])
             for whole, shortened, encoding in zip(zip(*sides, strict=True), inputs, encodings, strict=True):
                 is_truncated = bool(encoding.overflowing) or shortened != whole
-                tokenized.append(Tokenized(encoding.ids, encoding.type_ids, unpooled, is_truncated))
-        return tokenized
+                yield Tokenized(encoding.ids, encoding.type_ids, unpooled, is_truncated)
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Tokenized]) -> NDArray[np.float32]:

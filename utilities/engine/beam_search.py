@@ -7,7 +7,7 @@ is known only at the end, so all of a request's events come at once.
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 import numpy as np
@@ -19,11 +19,12 @@ from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.errors import RequestError
 from utilities.kernels.reference_sampler import Logits, apply_edits, apply_filters, top_tokens
-from utilities.stopping_criteria import finish_reason_for_token
+from utilities.stopping_criteria import MatchState, StopMatcher, finish_reason_for_token
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, FinishReason, Generated, Request
 
 WHOLE_DISTRIBUTION = GREEDY._replace(wants_distribution=True)
+MAX_CANDIDATES_PER_BEAM = 8
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,10 @@ class Beam:
     samples: tuple[SampledToken, ...]
     score: float  # the sum of the tokens' scores, with the length penalty applied once the beam is finished
     finish_reason: FinishReason | None = None
+    stop_state: MatchState | None = None  # how far its text has come in the stop strings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """A live beam extended by one token."""
 
@@ -58,7 +60,15 @@ class BeamSearch:
         self._arrival_time = time.monotonic()
         self._random = np.random.default_rng(request.sampling.seed)
         # Enough candidates that a full set of beams is left even if every beam also chooses every end token.
-        self._max_candidates = beams.width * max(2, 1 + len(request.stopping.end_tokens))
+        # With very many end tokens, those that cannot finish a beam are dropped instead.
+        end_tokens = request.stopping.end_tokens
+        self._max_candidates = beams.width * min(max(2, 1 + len(end_tokens)), MAX_CANDIDATES_PER_BEAM)
+        self._droppable_tokens = np.array([*end_tokens] if len(end_tokens) >= MAX_CANDIDATES_PER_BEAM else [], np.intp)
+        # A token may hold part of a character, so this matches bytes, each written as one character.
+        stops = request.stopping.stop_strings
+        self._stop_matcher = request.group.share(
+            "stop bytes", lambda: StopMatcher(stop.encode().decode("latin-1") for stop in stops)
+        )
         self._cached_tokens = 0
         self._finished: list[Beam] = []  # best first
 
@@ -95,7 +105,7 @@ class BeamSearch:
             return []
 
         survivors = self._select_survivors()
-        if not survivors or self._is_done(best=survivors[0]):
+        if not survivors or self._is_done(best=next(iter(survivors))):
             return self._final_events()
         self._start_round(survivors)
         return []
@@ -118,6 +128,9 @@ class BeamSearch:
             priorities = np.full_like(scores, -np.inf)
             priorities[allowed] = scores[allowed] + self._random.gumbel(size=len(allowed))
 
+        if len(self._droppable_tokens):
+            priorities = self._without_hopeless_end_tokens(priorities)
+
         beam_score = self._live[parent].score
         top_logprobs = top_tokens(logprobs, self._request.logprobs or 0)
         return [
@@ -131,52 +144,46 @@ class BeamSearch:
             if priority > -np.inf
         ]
 
-    def _select_survivors(self) -> list[Candidate]:
-        """Return the round's best candidates that go on, best first.
+    def _without_hopeless_end_tokens(self, priorities: Logits) -> Logits:
+        """Rule out the end tokens that are not among a beam's best `width`, and so cannot be among those of all."""
+        best = [token for token, _ in top_tokens(priorities, self._settings.width)]
+        remaining = priorities.copy()
+        remaining[self._droppable_tokens] = -np.inf
+        remaining[best] = priorities[best]
+        return remaining
+
+    def _select_survivors(self) -> dict[Candidate, Beam]:
+        """Return the round's best candidates that go on, best first, with their beams.
 
         A candidate that ends here joins the finished beams instead, but only if it is among the best `width` of all.
         """
         width = self._settings.width
         drawn = sorted(self._candidates, key=attrgetter("priority"), reverse=True)[: self._max_candidates]
-        survivors = []
+        survivors: dict[Candidate, Beam] = {}
         for rank, candidate in enumerate(sorted(drawn, key=attrgetter("score"), reverse=True)):
-            samples = (*self._live[candidate.parent].samples, candidate.sample)
-            reason = self._finish_reason(samples)
-            if reason is None:
-                survivors.append(candidate)
+            beam = self._extend(candidate)
+            if beam.finish_reason is None:
+                survivors[candidate] = beam
             elif rank < width:
-                score = self._apply_length_penalty(candidate.score, len(samples))
-                self._finished.append(Beam(samples, score, reason))
+                self._finished.append(replace(beam, score=self._apply_length_penalty(beam.score, len(beam.samples))))
+            if len(survivors) == width:
+                break
         self._candidates = []
         self._finished = sorted(self._finished, key=attrgetter("score"), reverse=True)[:width]
-        return survivors[:width]
+        return survivors
 
-    def _finish_reason(self, samples: tuple[SampledToken, ...]) -> FinishReason | None:
-        """Return why a beam with these tokens ends at the last of them, or None if it goes on."""
-        stopping = self._request.stopping
-        elapsed = time.monotonic() - self._arrival_time
-        reason = finish_reason_for_token(stopping, samples[-1].token, len(samples), elapsed)
-        if reason:
-            return reason
-        if stopping.stop_strings and len(samples) >= stopping.min_new_tokens and self._ends_a_stop_string(samples):
-            return "stop_sequence"
-        return None
-
-    def _ends_a_stop_string(self, samples: tuple[SampledToken, ...]) -> bool:
-        """Return whether the last token completes a stop string.
-
-        Only the tail is decoded, since a stop string cannot span more tokens than it has bytes. The tail's first token
-        is only context for the detokenizer, so its own text is not searched.
-        """
-        stop_strings = self._request.stopping.stop_strings
-        max_span = max(len(stop.encode()) for stop in stop_strings) + 1
-        tokens = [self._request.prompt[-1], *(sample.token for sample in samples)]
-        tail = tokens[-max_span - 1 :]
-        tokenizer = self._vocabulary.backend
-        start = len(tokenizer.decode(tail[:1], skip_special_tokens=False))
-        text_before = tokenizer.decode(tail[:-1], skip_special_tokens=False)
-        text_after = tokenizer.decode(tail, skip_special_tokens=False)
-        return any(text_after.count(stop, start) > text_before.count(stop, start) for stop in stop_strings)
+    def _extend(self, candidate: Candidate) -> Beam:
+        """Return a candidate's beam, with a finish reason if it ends at its new token."""
+        parent, token, stopping = self._live[candidate.parent], candidate.sample.token, self._request.stopping
+        samples = (*parent.samples, candidate.sample)
+        reason = finish_reason_for_token(stopping, token, len(samples), time.monotonic() - self._arrival_time)
+        state = parent.stop_state or self._stop_matcher.start
+        if stopping.stop_strings and not reason:
+            for byte in self._vocabulary.token_bytes(token).decode("latin-1"):
+                state = self._stop_matcher.step(state, byte)
+                if state.match and len(samples) >= stopping.min_new_tokens:
+                    reason = "stop_sequence"
+        return Beam(samples, candidate.score, reason, state)
 
     def _is_done(self, best: Candidate) -> bool:
         """Return whether enough beams have finished and, by `early_stopping`'s rule, no live one can beat them."""
@@ -194,13 +201,13 @@ class BeamSearch:
     def _apply_length_penalty(self, score: float, length: int) -> float:
         return float(score / length**self._settings.length_penalty)
 
-    def _start_round(self, survivors: list[Candidate]) -> None:
+    def _start_round(self, survivors: dict[Candidate, Beam]) -> None:
         """Queue a new sequence for each survivor, and remove the sequences that the new round does not start from."""
         live, sampling_states = {}, {}
-        for candidate in survivors:
+        for candidate, beam in survivors.items():
             parent = candidate.parent
             child = self._new_sequence([*parent.tokens, candidate.sample.token], parent)
-            live[child] = Beam((*self._live[parent].samples, candidate.sample), candidate.score)
+            live[child] = beam
             sampling_states[child] = self._sampling_states[parent].fork()
             self._scheduler.add(child)
         for sequence in self._live:

@@ -10,6 +10,7 @@ and random draws see exactly what they would without overlap:
 
 from __future__ import annotations
 
+import math
 import time
 from typing import NamedTuple, TypeAlias
 
@@ -23,7 +24,7 @@ from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.types import GREEDY, SamplingRow
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence, Task
-from utilities.errors import RequestError, as_fatal_error, as_request_error, as_step_error
+from utilities.errors import RequestError, as_fatal_error, as_request_error, as_step_error, timeout_error
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import Beams, Event, Failed, Request
 
@@ -66,7 +67,7 @@ class Engine:
         self._vocabulary = vocabulary
         self._timeout = timeout
         self._tasks: dict[Request, Task] = {}
-        self._arrival_times: dict[Request, float] = {}  # oldest first
+        self._earliest_arrival = math.inf  # no request that is here arrived before it
         self._beam_searches: dict[Beams, BeamSearch] = {}
         self._running_step: RunningStep | None = None
 
@@ -88,14 +89,13 @@ class Engine:
         if not prompt or not fits or min(prompt) < 0 or max(prompt) >= self._vocabulary.size:
             raise RequestError("The prompt is empty, too long, or has tokens that the model lacks")
         self._tasks[request] = self._start_task(request)
-        self._arrival_times[request] = time.monotonic()
+        self._earliest_arrival = min(self._earliest_arrival, request.group.arrival_time)
 
     def remove(self, request: Request) -> None:
         """Drop a request, if it is still here. Its task ends when it has no requests left."""
         task = self._tasks.pop(request, None)
         if task is None:
             return
-        del self._arrival_times[request]
         task.requests.remove(request)
         if task.requests:
             return
@@ -165,13 +165,11 @@ class Engine:
         DJL never says that a client has left, so the deadline is what frees the slot of an abandoned request.
         """
         cutoff = time.monotonic() - self._timeout
-        events: list[Event] = []
-        for request, arrival_time in self._arrival_times.items():
-            if arrival_time >= cutoff:
-                break
-            error = RequestError(f"Not finished within option.request_timeout, {self._timeout:g} s", 504)
-            events.append(Failed(request, error))
-        return events
+        if self._earliest_arrival >= cutoff:
+            return []
+        self._earliest_arrival = min((request.group.arrival_time for request in self._tasks), default=math.inf)
+        error = timeout_error(self._timeout)
+        return [Failed(request, error) for request in self._tasks if request.group.arrival_time < cutoff]
 
     def _mark_pending_tokens(self, step: list[ScheduledSequence]) -> list[Sequence] | None:
         """Give each sequence that goes on the token that this step is sampling for it, and return those sequences.

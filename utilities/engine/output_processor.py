@@ -77,15 +77,16 @@ class OutputProcessor:
     def _detokenize(self, token_id: int, reason: FinishReason | None) -> str:
         """Return the text that a token completes.
 
-        The detokenizer skips special tokens. One that is part of a stop string or a marker is put back, to be matched.
+        A special token is skipped, unless it is part of a stop string or a marker, which must be matched.
         """
         skips_special = self._request.skip_special_tokens
         if reason == "eos_token" and skips_special:
             return self._detokenizer.flush()
-        text = self._detokenizer.feed(token_id)
         special_text = self._vocabulary.special_texts.get(token_id)
-        if special_text and skips_special and special_text in self._watched_text:
-            text += special_text
+        if special_text and skips_special:
+            text = special_text if special_text in self._watched_text else ""
+        else:
+            text = self._detokenizer.feed(token_id)
         return text + self._detokenizer.flush() if reason else text
 
     def _split_thought(self, reader: ThoughtReader, text: str, is_last: bool) -> tuple[str | None, str]:

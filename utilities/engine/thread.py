@@ -58,14 +58,14 @@ class EngineThread:
         limit = f"{self._max_sequences} ({LIMIT_OPTIONS})"
         if sequences > self._max_sequences:
             raise RequestError(f"The request needs {sequences} sequences, and the limit is {limit}")
-        admitted = len(self._listeners)
+        admitted = _count_sequences(list(self._listeners))
         if admitted + sequences > self._max_sequences:
             raise RequestError(f"The server has {admitted} sequences, and its limit is {limit}", 429)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """Admit all of these requests, or raise and admit none."""
         with self._admission_lock:
-            self.check_room(len(requests))
+            self.check_room(_count_sequences(requests))
             self._listeners.update(dict.fromkeys(requests, listener))
             self._commands.put(partial(self._add_to_engine, requests))
 
@@ -161,3 +161,9 @@ class EngineThread:
         except Exception as error:
             log_failure("Dropping a request whose reply could not be delivered", error)
             self.cancel([event.request])
+
+
+def _count_sequences(requests: Sequence[Request]) -> int:
+    """Return the places in the batch that these requests need. A beam search needs one for each beam."""
+    searches = [request.beams for request in requests if request.beams]
+    return len(requests) - len(searches) + sum(beams.width for beams in set(searches))

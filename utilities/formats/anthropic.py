@@ -25,7 +25,7 @@ from utilities.formats.messages import (
 )
 from utilities.formats.openai import REFUSED_KEYS
 from utilities.formats.outputs import OutputGroups, SequenceOutput
-from utilities.formats.parameters import Integer, Parameters, keys_to_report, refuse_if_set
+from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import response_format_rule
 from utilities.formats.tokenize import tokenize_prompt
@@ -84,7 +84,7 @@ ContentBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBl
 
 class Turn(BaseModel):
     role: Literal["system", "user", "assistant"]
-    content: list[ContentBlock] = Field(max_length=MAX_MESSAGES)
+    content: list[ContentBlock] = Field(max_length=MAX_MESSAGES, fail_fast=True)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -127,10 +127,10 @@ class OutputOptions(BaseModel):
 
 
 class MessagesParameters(Parameters):
-    model: str | None = None
+    model: ModelName | None = None
     anthropic_version: str | None = None
     system: TextContent = ""
-    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoiceOptions = ToolChoiceOptions()
     thinking: ThinkingOptions = ThinkingOptions()

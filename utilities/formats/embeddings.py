@@ -16,7 +16,7 @@ from utilities.errors import RequestError
 from utilities.formats.base import Renderer
 from utilities.formats.lmi import LmiRenderer
 from utilities.formats.openai import OpenAiRenderer
-from utilities.formats.parameters import Integer
+from utilities.formats.parameters import Integer, ModelName
 from utilities.types import RawRequest
 
 MAX_TEXTS = 2048  # as at OpenAI
@@ -57,7 +57,7 @@ class EmbeddingRequest(BaseModel):
     FIELD: ClassVar[str]  # the key that holds the texts, for error messages
     RENDERER: ClassVar[type[Renderer]] = LmiRenderer  # writes its errors
 
-    model: str | None = None
+    model: ModelName | None = None
     prompt_name: str | None = Field(None, max_length=128)
     truncate: bool = True
     dimensions: Integer | None = Field(None, ge=1)

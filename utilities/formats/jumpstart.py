@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
@@ -89,7 +89,7 @@ class OneDialog(BaseModel):
 
 
 class SeveralDialogs(BaseModel):
-    inputs: list[Conversation]
+    inputs: list[Conversation] = Field(fail_fast=True)
 
 
 def holds_dialogs(inputs: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
-from utilities.formats.parameters import Integer, keys_to_report, refuse_if_set
+from utilities.formats.parameters import AdapterNames, Integer, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt, parse_prompts
 from utilities.formats.structured_output import StructuredParameters, response_format_rule
 from utilities.types import Route, Token
@@ -28,7 +29,7 @@ class LmiBody(BaseModel):
     inputs: Any
     parameters: dict[str, Any] = {}
     stream: bool | None = None
-    adapters: str | list[str] | None = None
+    adapters: AdapterNames | None = None
 
     @classmethod
     def parse(cls, body: Mapping[str, Any]) -> LmiBody:
@@ -75,7 +76,8 @@ def parse_lmi(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> P
     parameters = LmiParameters.parse(
         lmi_body.parameters, prefix="parameters.", return_full_text=model_info.settings.return_full_text
     )
-    return build_lmi_request(lmi_body, parameters, parse_prompts(lmi_body.inputs, "inputs"), model_info, route)
+    parsed = build_lmi_request(lmi_body, parameters, parse_prompts(lmi_body.inputs, "inputs"), model_info, route)
+    return replace(parsed, quotes_prompt=parameters.needs_details)
 
 
 def build_lmi_request(

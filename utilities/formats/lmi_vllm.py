@@ -16,7 +16,7 @@ from utilities.types import Route, Token
 
 def parse_lmi_vllm(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
     parsed = parse_lmi(body, model_info, route)
-    return replace(parsed, parameters=parsed.parameters.with_sampling_by_default())
+    return replace(parsed, parameters=parsed.parameters.with_sampling_by_default(), quotes_prompt=False)
 
 
 class LmiVllmRenderer(LmiRenderer):

@@ -64,7 +64,7 @@ class Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: TextContent = ""
-    tool_calls: list[PastToolCall] | None = None
+    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True)] | None = None
 
     def for_template(self) -> dict[str, Any]:
         """Return the message without its empty keys, and with a role that templates know."""
@@ -74,7 +74,7 @@ class Message(BaseModel):
         return message
 
 
-Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def assistant_turn(thoughts: Sequence[str], texts: Sequence[str], calls: list[PastToolCall]) -> Message:

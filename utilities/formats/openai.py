@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from utilities.errors import RequestError
 from utilities.formats.base import Renderer
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
-from utilities.formats.parameters import Integer, keys_to_report, refuse_if_set
+from utilities.formats.parameters import Integer, ModelName, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import StructuredParameters
 from utilities.settings import Settings
@@ -34,7 +34,7 @@ class StreamOptions(BaseModel):
 
 
 class OpenAiParameters(StructuredParameters):
-    model: str | None = None
+    model: ModelName | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: Integer | None = Field(None, ge=0, le=20)

@@ -15,6 +15,9 @@ from utilities.formats.request import ParsedRequest
 from utilities.text.tool_calls import ToolCall, ToolCallDelta, ToolCallReader, join_tool_calls
 from utilities.types import FinishReason, Generated, Request, Token
 
+LARGE_REPLY_LOGPROBS = 4096  # writing this many takes about 30 ms
+LARGE_REPLY_TOKENS = 1 << 16
+
 
 class Delta(NamedTuple):
     """What one token adds to its sequence's reply. Text that may be the start of a tool call comes in a later one."""
@@ -118,6 +121,7 @@ class OutputCollector:
 
     def __init__(self, parsed: ParsedRequest, requests: Sequence[Request]) -> None:
         self._parameters = parsed.parameters
+        self._sequence_count = len(requests)
         self._groups: list[list[SequenceOutput]] = [[] for _ in parsed.prompts]
         self._unfinished: dict[Request, tuple[SequenceOutput, DeltaParser]] = {}
         for index, request in enumerate(requests):
@@ -126,6 +130,19 @@ class OutputCollector:
             output = SequenceOutput(index, prompt, request.input_length)
             self._groups[prompt_index].append(output)
             self._unfinished[request] = output, DeltaParser(parsed, prompt)
+
+    def is_large_with(self, event: Generated) -> bool:
+        """Whether this event shows that the reply takes long to write, if the other sequences are like its own."""
+        request = event.request
+        if not (event.finish_reason or event.prompt_tokens or request.beams):
+            return False
+        # A beam search's tokens all come at once.
+        tokens = request.stopping.max_new_tokens if request.beams else self._unfinished[request][0].token_count
+        logprobs = len(event.prompt_tokens) * (1 + request.prompt_logprobs)
+        if request.logprobs is not None or request.beams:
+            logprobs += tokens * (1 + (request.logprobs or 0))
+        count = self._sequence_count
+        return count * logprobs > LARGE_REPLY_LOGPROBS or count * tokens > LARGE_REPLY_TOKENS
 
     def add(self, event: Generated) -> Update:
         """Add a token to its sequence's output, and return what changed."""

@@ -15,6 +15,8 @@ MAX_SEQUENCES = 128
 MAX_STOPS = 256
 MAX_STOP_TOKENS = 4096
 MAX_BAD_WORDS = 256
+MAX_BIASES = 1 << 16
+MAX_MODEL_NAME_LENGTH = 1024  # every chunk of a stream repeats it
 NEUTRAL_WHEN_FALSE = ("watermark", "store", "use_beam_search")  # features that we lack, which clients turn off
 GREEDY_BELOW = 1e-5  # a colder temperature would overflow fp32
 
@@ -28,6 +30,9 @@ def _refuse_boolean(value: Any) -> Any:
 
 Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
 Number = Annotated[float, BeforeValidator(_refuse_boolean)]
+ModelName = Annotated[str, Field(max_length=MAX_MODEL_NAME_LENGTH)]
+# With `fail_fast`, a long list does not get an error for each of its items.
+AdapterNames = str | Annotated[list[str], Field(fail_fast=True)]
 Self = TypeVar("Self", bound="Parameters")
 
 
@@ -77,7 +82,7 @@ class Parameters(BaseModel):
     length_penalty: Number = Field(1, ge=-10, le=10)
     early_stopping: Literal[True, False, "never"] = False
 
-    adapters: str | list[str] | None = None
+    adapters: AdapterNames | None = None
     return_full_text: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool | None = None
@@ -88,6 +93,14 @@ class Parameters(BaseModel):
         """Accept a lone string as well as a list, and drop empty strings, which would match at once."""
         stops = [value] if isinstance(value, str) else value
         return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, value: Any) -> Any:
+        """Check the length first, which pydantic would do only after it had validated every entry."""
+        if isinstance(value, dict) and len(value) > MAX_BIASES:
+            raise ValueError(f"should have at most {MAX_BIASES} entries, and has {len(value)}")
+        return value
 
     @classmethod
     def parse(cls: type[Self], body: Mapping[str, Any], prefix: str = "", **defaults: Any) -> Self:

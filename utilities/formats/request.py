@@ -85,6 +85,7 @@ class ParsedRequest:
     # How the client wants its reply.
     framing: Framing = "json"
     echo_prompt: bool = False
+    quotes_prompt: bool = False  # whether the reply also has each prompt in a field of its own
     reply_as_list: bool = False  # for the formats whose reply can be either an object or a list of them
 
     # What to tell the client about its request.
@@ -100,8 +101,13 @@ class ParsedRequest:
         return self.prompt_logprobs is not None
 
     @property
+    def sequences_per_prompt(self) -> int:
+        """How many sequences the engine runs for each prompt. Beams count, even those that are not returned."""
+        return max(self.parameters.sequences_per_prompt, self.parameters.num_beams)
+
+    @property
     def sequence_count(self) -> int:
-        return len(self.prompts) * self.parameters.sequences_per_prompt
+        return len(self.prompts) * self.sequences_per_prompt
 
     @property
     def is_fully_constrained(self) -> bool:

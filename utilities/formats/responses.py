@@ -25,7 +25,7 @@ from utilities.formats.messages import (
 )
 from utilities.formats.openai import REFUSED_KEYS, OpenAiRenderer
 from utilities.formats.outputs import OutputGroups, SequenceOutput
-from utilities.formats.parameters import Integer, Parameters, keys_to_report, refuse_if_set
+from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import response_format_rule
 from utilities.text.grammar import Constraint
@@ -87,8 +87,8 @@ class TextOptions(BaseModel):
 class ResponsesParameters(Parameters):
     SYNONYMS: ClassVar[dict[str, str]] = {**Parameters.SYNONYMS, "max_output_tokens": "max_new_tokens"}
 
-    model: str | None = None
-    input: list[Item] = Field(min_length=1, max_length=MAX_MESSAGES)
+    model: ModelName | None = None
+    input: list[Item] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     instructions: str | None = None
     tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"

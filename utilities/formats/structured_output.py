@@ -17,7 +17,8 @@ from pydantic_core import from_json
 
 from utilities.errors import RequestError, one_line
 from utilities.formats.parameters import Parameters
-from utilities.text.grammar import ANY_OBJECT, MAX_REASON_LENGTH, Constraint, Grammar, json_rule
+from utilities.text.grammar import ANY_OBJECT, Constraint, Grammar, json_rule
+from utilities.text.grammar_worker import MAX_REASON_LENGTH
 from utilities.text.tokenizer import Vocabulary
 
 TYPES = ("text", "json_object", "json_schema", "json", "regex")

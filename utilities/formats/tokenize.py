@@ -11,10 +11,10 @@ from utilities.errors import RequestError, validated
 from utilities.formats.base import Query
 from utilities.formats.chat import ChatParameters, ChatRenderer
 from utilities.formats.request import ModelInfo, Prompt
+from utilities.text.tokenizer import MIN_CHARACTER_LIMIT
 
-# Tokenizing takes over 100 bytes of memory per character. A model with a long context gets a higher limit.
-MIN_CHARACTER_LIMIT = 1 << 19
 CHARACTERS_PER_POSITION = 8
+MAX_LISTED_TOKENS = 1 << 17  # in TGI's form, which has an object for each. A longer context raises it.
 
 
 class TokenizeBody(BaseModel):
@@ -49,6 +49,9 @@ def tokenize_prompt(prompt: Prompt, model_info: ModelInfo, field: str) -> tuple[
 def _tokenize_as_tgi(text: str, add_special_tokens: bool, model_info: ModelInfo) -> list[Mapping[str, Any]]:
     _check_length(text, model_info, "inputs")
     (encoding,) = model_info.vocabulary.backend.encode_batch([text], add_special_tokens=add_special_tokens)
+    limit = max(MAX_LISTED_TOKENS, model_info.context_length)
+    if len(encoding) > limit:
+        raise RequestError(f"inputs: the text has {len(encoding)} tokens, and the limit is {limit}")
     return [
         {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}
         for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)

@@ -27,6 +27,10 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the sequences that began to answer.")
         self.cached_tokens = counter("cached_tokens", "Those of them that the prefix cache supplied.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self.preparing = Gauge(
+            "preparing_requests", "Requests that are being prepared.", namespace=NAMESPACE, registry=self.registry
+        )
+        self.preparation = histogram("preparation_seconds", "To parse, template, compile and tokenize a request.")
         self.time_to_first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
         self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two tokens of a sequence.")
 

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Mapping
 
+from utilities.errors import CLIENT_CLOSED_REQUEST
 from utilities.monitoring.metrics import Metrics
 from utilities.types import Generated, Request
 
@@ -17,7 +18,6 @@ logger = logging.getLogger(__name__)
 ID_HEADER = "X-Request-Id"
 CLIENT_ID_HEADERS = ("x-request-id", "requestid")  # the second is DJL's
 SAFE_ID = re.compile(r"[\w.-]{1,128}", re.ASCII)  # it goes into a header and the log
-CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that left
 
 
 class RequestRecord:
@@ -28,8 +28,9 @@ class RequestRecord:
 
     def __init__(self, metrics: Metrics, headers: Mapping[str, str]) -> None:
         self.id = _choose_request_id(headers)
+        self.arrival_time = time.monotonic()
+        self.share_of_limits = 0.0  # how near it comes to the most that a request may cost, once that is known
         self._metrics = metrics
-        self._arrival_time = time.monotonic()
         self._time_to_first_token: float | None = None
         self._last_token_times: dict[Request, float] = {}
         self._prompt_tokens = 0
@@ -41,7 +42,7 @@ class RequestRecord:
         """Count a token that the engine produced at `step_time`, and with a sequence's first token, its prompt."""
         metrics, request = self._metrics, event.request
         if self._time_to_first_token is None:
-            self._time_to_first_token = step_time - self._arrival_time
+            self._time_to_first_token = step_time - self.arrival_time
             metrics.time_to_first_token.observe(self._time_to_first_token)
         if request in self._last_token_times:
             metrics.inter_token_latency.observe(step_time - self._last_token_times[request])
@@ -78,7 +79,7 @@ class RequestRecord:
             self._cached_tokens,
             self._generated_tokens,
             "-" if self._time_to_first_token is None else round(self._time_to_first_token * 1e3),
-            (time.monotonic() - self._arrival_time) * 1e3,
+            (time.monotonic() - self.arrival_time) * 1e3,
         )
 
 

@@ -11,6 +11,7 @@ import jinja2
 
 from utilities.errors import LoadError, RequestError
 from utilities.files import read_text
+from utilities.preparation import check_interrupted
 from utilities.settings import Settings
 
 # Where a prompt ends: at the start of the assistant's turn, after the last message, or in that message's text.
@@ -69,6 +70,14 @@ def configured_template(settings: Settings, tokenizer: Any) -> str | None:
     return source
 
 
+class _InterruptibleMessage(dict[str, Any]):
+    """A message that ends the template which reads it, if its request is interrupted. Some take quadratic time."""
+
+    def __getitem__(self, key: str) -> Any:
+        check_interrupted()
+        return super().__getitem__(key)
+
+
 class ChatTemplate:
     """The chat template that a service uses: the one in its options, or the checkpoint's, or else its family's."""
 
@@ -102,7 +111,7 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
         try:
             prompt: str = self._tokenizer.apply_chat_template(
-                list(messages),
+                [_InterruptibleMessage(message) for message in messages],
                 tools=list(tools) or None,
                 chat_template=self.source(with_tools=bool(tools)),
                 add_generation_prompt=end == "new_turn",
@@ -111,5 +120,6 @@ class ChatTemplate:
                 **(variables or {}),
             )
         except Exception as error:  # a template can raise anything
+            check_interrupted()
             raise RequestError(f"{field}: the model's chat template refuses them: {error}") from None
         return prompt

@@ -9,6 +9,7 @@ from tokenizers.decoders import DecodeStream
 
 BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 MAX_CONTEXT_TOKENS = 8
+MAX_HELD_TOKENS = 64  # the stream decodes all of them again at every token
 
 
 class Detokenizer:
@@ -19,6 +20,7 @@ class Detokenizer:
         self._skip_special_tokens = skip_special_tokens
         self._stream = DecodeStream(self._left_context(prompt), skip_special_tokens)
         self._held: list[int] = []  # the tokens that have given no text yet
+        self._released = 0  # how many characters of their text have been returned all the same
 
     def feed(self, token_id: int) -> str:
         """Return the text that this token completes, which is empty in the middle of a character."""
@@ -29,13 +31,22 @@ class Detokenizer:
             self._stream = DecodeStream(self._left_context(self._held), self._skip_special_tokens)
             text = self._decode(self._held)
         if text is None:
-            return ""
+            return self._release_broken_text() if len(self._held) >= MAX_HELD_TOKENS else ""
+        released, self._released = self._released, 0
         self._held.clear()
-        return text
+        return text[released:]
 
     def flush(self) -> str:
         """Return the whole characters that were held back because they share a token with an incomplete one."""
-        return self._decode(self._held).rstrip(BROKEN_CHARACTER)
+        return self._decode(self._held)[self._released :].rstrip(BROKEN_CHARACTER)
+
+    def _release_broken_text(self) -> str:
+        """Return the text of a long run of tokens that never ends on a whole character, all but the last character."""
+        text = self._decode(self._held)[self._released : -1]
+        del self._held[:-MAX_CONTEXT_TOKENS]
+        self._released = len(self._decode(self._held)[:-1])
+        self._stream = DecodeStream(self._held, self._skip_special_tokens)
+        return text
 
     def _left_context(self, tokens: Sequence[int]) -> list[int]:
         """Return the shortest suffix of the tokens that decodes to whole characters.

@@ -10,10 +10,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from utilities.errors import RequestError
+from utilities.text.grammar_trial import TOO_COSTLY, GrammarTrials
+from utilities.text.grammar_worker import describe_error, new_matcher
 from utilities.text.markers import TAG
 
 if TYPE_CHECKING:
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
 
 ANY_OBJECT = {"type": "object"}
 MAX_GRAMMAR_LENGTH = 1 << 20
-MAX_REASON_LENGTH = 300
 # JSON is spaced as json.dumps does it. If the choice is free, a small model can write white space up to its limit.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -87,6 +88,11 @@ class Grammar:
     end_ids: frozenset[int]
     field: str  # the request's field that it came from, for error messages
     markers: tuple[str, ...]  # texts that must reach the reply even if they are special tokens
+    length: int  # of its source, in characters
+
+
+class CostlyGrammarError(RequestError):
+    """A grammar takes too much time or memory to compile."""
 
 
 class GrammarCompiler:
@@ -101,7 +107,7 @@ class GrammarCompiler:
 
     @property
     def index(self) -> LLTokenizer:
-        """llguidance's view of the tokenizer. It is slow to build, and most services never need it."""
+        """llguidance's view of the tokenizer. Building it holds the GIL, so a server asks for it before it starts."""
         with self._index_lock:
             if not self._end_ids:
                 raise RequestError("This model has no EOS token, so it cannot end a grammar")
@@ -119,6 +125,12 @@ class GrammarCompiler:
         added = self._tokenizer.get_added_tokens_decoder()
         candidates = {token_id for token_id, token in added.items() if not token.special} - self._end_ids
         return frozenset(filter(self.index.is_special_token, candidates))
+
+    @cached_property
+    def _trials(self) -> GrammarTrials:
+        added = self._tokenizer.get_added_tokens_decoder()
+        special = {token_id: added[token_id].content for token_id in filter(self.index.is_special_token, added)}
+        return GrammarTrials(self.index.vocab_size, special)
 
     def literal(self, text: str) -> str:
         """Return the Lark terms for a text. An added token such as <tool_call> can be matched only by its id."""
@@ -146,10 +158,14 @@ class GrammarCompiler:
             raise RequestError(
                 f"{field}: the grammar has {len(source)} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
             )
-        matcher = LLMatcher(self.index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        problem = self._trials.find_problem(source)
+        if problem:
+            error_class = CostlyGrammarError if problem == TOO_COSTLY else RequestError
+            raise error_class(f"{field}: cannot be enforced: {problem}")
+        matcher = new_matcher(self.index, source)
         if matcher.is_error():
             raise _matcher_error(field, matcher)
-        return Grammar(matcher, self._end_ids, field, markers)
+        return Grammar(matcher, self._end_ids, field, markers, len(source))
 
 
 class Guide:
@@ -177,4 +193,4 @@ class Guide:
 
 
 def _matcher_error(field: str, matcher: LLMatcher) -> RequestError:
-    return RequestError(f"{field}: cannot be enforced: {matcher.get_error().splitlines()[0][:MAX_REASON_LENGTH]}")
+    return RequestError(f"{field}: cannot be enforced: {describe_error(matcher)}")

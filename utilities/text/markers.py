@@ -9,6 +9,7 @@ from typing import NamedTuple
 from utilities.stopping_criteria import start_of_partial_match
 
 TAG = re.compile(r"([<\[][^<>\[\]]+[>\]])")  # the shape of nearly every added token, such as <|im_end|> or [INST]
+MAX_HELD_LENGTH = 64  # more than any marker has
 
 
 class Found(NamedTuple):
@@ -37,3 +38,19 @@ def may_become(text: str, markers: Sequence[str]) -> bool:
 def unfinished_marker_as_text(held: str) -> str:
     """Return what to show of a marker that the reply's end cut off. One that has a whole tag in it was not text."""
     return "" if ">" in held else held
+
+
+class BlankRun:
+    """Keeps a long run of white space from a reader, which would otherwise read all of it again at every token."""
+
+    def __init__(self) -> None:
+        self._parts: list[str] = []
+
+    def pass_on(self, text: str, held: str, is_last: bool) -> str:
+        """Return the text that the reader should add to what it holds. It gets none until such a run has ended."""
+        if len(held) > MAX_HELD_LENGTH and not text.strip() and not is_last:
+            self._parts.append(text)
+            return ""
+        if self._parts:
+            text, self._parts = "".join(self._parts) + text, []
+        return text

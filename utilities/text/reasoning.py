@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
-from utilities.text.markers import find_marker, may_become, unfinished_marker_as_text
+from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +88,7 @@ class ThoughtReader:
         self._format = reasoning.format
         self._state: Literal["undecided", "thought", "answer"] = "thought" if reasoning.is_open else "undecided"
         self._held = ""  # text that cannot be returned until more has come
+        self._blank_run = BlankRun()
         self._skips_line_breaks = reasoning.is_open
 
     @property
@@ -101,7 +102,7 @@ class ThoughtReader:
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """Take the next piece of text, and return what it adds to the thought and to the answer."""
-        self._held += text
+        self._held += self._blank_run.pass_on(text, self._held, is_last)
         thought = ""
         while self._state != "answer":
             state = self._state

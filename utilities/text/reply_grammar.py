@@ -14,10 +14,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from utilities.errors import RequestError
-from utilities.text.grammar import Constraint, Grammar, GrammarCompiler, json_rule
+from utilities.preparation import check_interrupted
+from utilities.text.grammar import Constraint, CostlyGrammarError, Grammar, GrammarCompiler, json_rule
 from utilities.text.reasoning import Reasoning
 from utilities.text.tool_calls import Function, ToolParser
 from utilities.text.tool_formats import NAME, ToolFormat
@@ -37,24 +39,25 @@ def compile_reply_grammar(
     """
     if tools is None:
         return (ReplyRules(compiler, None, constraint, reasoning).compile() if constraint else None), None
-    try:
+    with suppress(RequestError):
         return ReplyRules(compiler, tools, constraint, reasoning).compile(), tools
-    except RequestError:
+    with suppress(RequestError):  # the schemas may be too large together
         functions = {name: _enforceable(function, tools, compiler) for name, function in tools.functions.items()}
-    try:
-        tools = replace(tools, functions=functions)
-        return ReplyRules(compiler, tools, constraint, reasoning).compile(), tools
-    except RequestError:  # the schemas may be too large together
-        tools = replace(
-            tools, functions={name: _unless_strict(function, tools.tool_format) for name, function in functions.items()}
-        )
-        return ReplyRules(compiler, tools, constraint, reasoning).compile(), tools
+        fitted = replace(tools, functions=functions)
+        return ReplyRules(compiler, fitted, constraint, reasoning).compile(), fitted
+    functions = {name: _unless_strict(function, tools.tool_format) for name, function in tools.functions.items()}
+    relaxed = replace(tools, functions=functions)
+    return ReplyRules(compiler, relaxed, constraint, reasoning).compile(), relaxed
 
 
 def _enforceable(function: Function, tools: ToolParser, compiler: GrammarCompiler) -> Function:
+    """Return the function as it can be enforced. One that is too costly raises, since hundreds more may be so too."""
+    check_interrupted()
     alone = replace(tools, functions={function.name: function}, required=True)
     try:
         ReplyRules(compiler, alone, None, None).compile()
+    except CostlyGrammarError:
+        raise
     except RequestError:
         return _unless_strict(function, tools.tool_format)
     return function

@@ -11,8 +11,12 @@ from tokenizers import Tokenizer
 
 from utilities.checkpoint.files import read_json
 from utilities.checkpoint.reader import Checkpoint
+from utilities.errors import RequestError
+from utilities.preparation import check_interrupted
 from utilities.text.control_tokens import ESCAPE, EscapedTextTokenizer
 from utilities.text.grammar import GrammarCompiler
+
+MIN_CHARACTER_LIMIT = 1 << 19  # for a text that is tokenized whole. A model with a long context gets a higher one.
 
 
 class Vocabulary:
@@ -80,13 +84,18 @@ class Vocabulary:
             return self.grammars.index.decode_bytes([token_id])
         return text.encode()
 
-    def trim_huge_text(self, text: str, max_tokens: int) -> str:
+    def trim_huge_text(self, text: str, max_tokens: int, field: str) -> str:
         """Return all of `text`, or a suffix of it if that alone has more than twice `max_tokens` tokens.
 
         Tokenizing takes over 100 bytes of memory per character, so a huge prompt is judged by such a suffix.
         """
         length = 16 * max_tokens
         while length < len(text) and len(self.encode(text[-length:])) <= 2 * max_tokens:
+            check_interrupted()
+            if length >= max(MIN_CHARACTER_LIMIT, 32 * max_tokens):
+                raise RequestError(
+                    f"{field}: the prompt has {len(text)} characters, and the limit is {length} for so few tokens"
+                )
             length *= 2
         return text[-length:]
 

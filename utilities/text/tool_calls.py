@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 
 from utilities.text.grammar import ANY_OBJECT, without_null_keywords
-from utilities.text.markers import find_marker, may_become, unfinished_marker_as_text
+from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
 from utilities.text.tool_formats import MAX_NAME_LENGTH, NAME_PATTERN, ToolFormat
 from utilities.text.xml_arguments import XmlArgumentsReader
 
@@ -91,6 +91,7 @@ class ToolCallReader:
         self._parser = tool_parser
         self._format = tool_parser.tool_format
         self._held = ""  # text that cannot be returned until more has come
+        self._blank_run = BlankRun()
         self._is_at_start = True
         self._is_opened = False
         self._arguments: JsonArgumentsReader | XmlArgumentsReader | None = None
@@ -98,7 +99,7 @@ class ToolCallReader:
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCallDelta]]:
         """Take the next piece of text, and return the content and the parts of calls that it makes certain."""
-        self._held += text
+        self._held += self._blank_run.pass_on(text, self._held, is_last)
         if self._is_at_start:
             self._read_start(is_last)
         if self._is_at_start:

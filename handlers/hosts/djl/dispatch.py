@@ -10,6 +10,7 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from handlers.base import BaseService
@@ -21,6 +22,7 @@ from handlers.hosts.djl.properties import repair_encoding, without_default_batch
 from handlers.hosts.djl.rolling_batch import RollingBatch
 from handlers.hosts.djl.stream_end import guard_stream_end
 from handlers.hosts.djl.submission import Service, make_submitter
+from handlers.hosts.djl.watchdog import Watchdog
 from handlers.hosts.djl.worker import exit_for_restart, is_worker
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.script import last_loaded_model
@@ -30,6 +32,7 @@ from utilities.api_key import KEY_VARIABLE, api_key
 from utilities.djl_messages import add_frame, new_output
 from utilities.errors import LoadError
 from utilities.settings import report_overridden_variables
+from utilities.types import Chunk
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
@@ -59,6 +62,8 @@ class Dispatcher:
         self.model = service if isinstance(service, BaseService) else last_loaded_model()
         self.async_mode = async_mode
         self.adapter_journal: AdapterJournal | None = None
+        self._watchdog: Watchdog | None = None
+        self._stream_numbers = count()
         if self.model and is_worker(sys.argv):
             self._set_up_worker(self.model)
         self._submit = make_submitter(service, self.model)
@@ -78,6 +83,8 @@ class Dispatcher:
         if isinstance(service, TextGenerationService):
             self.adapter_journal = AdapterJournal()
             self.adapter_journal.replay(service.adapters)
+        self._watchdog = Watchdog()
+        service.warm_up()
         settle_garbage_collector()
 
     def call(self, inputs: Input) -> Output:
@@ -88,9 +95,17 @@ class Dispatcher:
 
     async def stream_frames(self, inputs: Input) -> AsyncIterator[Output]:
         """Serve one request in async mode."""
+        stream = next(self._stream_numbers)
+        is_watched = False
         async for chunks in stream_chunks(partial(self._submit, inputs)):
             for chunk in chunks:  # a frame holds one, because some clients drop a write that holds two records
-                yield add_frame(new_output(), chunk)
+                frame = add_frame(new_output(), chunk)
+                if self._watchdog and chunk.failure_record and not chunk.last:
+                    self._watchdog.watch(stream, frame, add_frame(new_output(), Chunk(chunk.failure_record)))
+                    is_watched = True
+                elif self._watchdog and is_watched and chunk.last:
+                    self._watchdog.forget(stream, frame)
+                yield frame
 
 
 def create_handle(service: Service) -> Callable[[Input], Any]:

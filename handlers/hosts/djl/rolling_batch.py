@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from handlers.hosts.djl.submission import SubmitInput
+from handlers.hosts.streaming import SUBMIT_POOL, cancel_submitted
 from utilities.djl_messages import add_frame, new_output
 from utilities.types import Cancel, Chunk
 from utilities.wakeups import wake
@@ -27,7 +29,10 @@ EMPTY_CHUNK = Chunk("", last=False)
 @dataclass(frozen=True)
 class _OpenRequest:
     unsent_chunks: deque[Chunk]
-    cancel: Cancel
+    submission: Future[Cancel]
+
+    def cancel(self) -> None:
+        self.submission.add_done_callback(cancel_submitted)
 
 
 class RollingBatch:
@@ -71,4 +76,5 @@ class RollingBatch:
             chunks.append(chunk)
             wake(self._chunk_arrived.set)
 
-        return _OpenRequest(chunks, self._submit(inputs, send))
+        # Off this thread, since every open stream would wait for a request that is slow to prepare.
+        return _OpenRequest(chunks, SUBMIT_POOL.submit(self._submit, inputs, send))

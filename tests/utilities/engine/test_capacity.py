@@ -60,7 +60,7 @@ def test_the_step_that_is_measured_fills_the_limits(tiny_mpt):
     runner, capacity = service.engine.runner, service.engine.capacity
     size = service.vocabulary.size
     assert run_largest_steps(runner.forward, capacity, runner.sample_kernel, size) == size
-    assert rows == [4 + 100]
+    assert rows == [4 + 100] * 2
 
 
 def test_it_takes_no_more_than_a_full_batch_can_use():

@@ -44,7 +44,7 @@ class Penalties:
         self._sampling = request.sampling
         seen: list[int] = []
         if request.sampling.repetition_penalty != 1:
-            seen = request.group.share(("distinct", id(request.prompt)), lambda: list(set(request.prompt)))
+            seen = request.group.share("distinct tokens", lambda: list(set(request.prompt)), request.prompt)
         self._lines = dict(zip(seen, range(len(seen)), strict=True))  # each token's place in the table
         self._counts: dict[int, int] = {}
         self._table = np.zeros((2 * len(seen) + 64, 3), np.float32)
@@ -87,7 +87,7 @@ class NgramBans:
     @classmethod
     def after_prompt(cls, request: Request) -> NgramBans:
         index_prompt = partial(cls._index_prompt, request.prompt, request.sampling.no_repeat_ngram_size)
-        return request.group.share(("n-grams", id(request.prompt)), index_prompt).copy()
+        return request.group.share("n-grams", index_prompt, request.prompt).copy()
 
     @classmethod
     def _index_prompt(cls, prompt: Sequence[int], size: int) -> NgramBans:
