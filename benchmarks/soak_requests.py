@@ -5,10 +5,20 @@ from __future__ import annotations
 import json
 import random
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 WORDS = "the a ship harbour storm sailed quietly towards north captain saw old green light and then it was gone".split()
-VARYING_KEYS = ("id", "created", "prompt_tokens_details")
+# Ids, times, and the counts that the prefix cache changes. A token's id is a number, and must not vary.
+VARYING_KEYS = frozenset(
+    """
+    id item_id call_id created created_at prompt_tokens_details input_tokens_details input_tokens cache_read_input_tokens
+    """.split()
+)
+TOLERANCE = 1e-4  # for embeddings, whose last bits depend on their batch
+INVALID_EVERYWHERE = [b'{"inputs": ', b"\xff\x00", b"[" * 1000, {"inputs": []}]
+
+Task = Literal["text", "embedding", "reranking"]
 
 
 @dataclass(frozen=True)
@@ -17,9 +27,15 @@ class Case:
 
     body: bytes
     disconnect: Literal["during body", "after body", "during reply"] | None = None
+    is_exact: bool = True
 
 
-def build_cases(rng: random.Random, size: int) -> tuple[list[Case], list[Case], list[Case]]:
+class Approximately(float):
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, float) and abs(self - other) < TOLERANCE
+
+
+def build_cases(rng: random.Random, task: Task, size: int) -> tuple[list[Case], list[Case], list[Case]]:
     """Return three lists: `size` valid requests, the invalid ones, and those whose client disconnects."""
 
     def words(count: int) -> str:
@@ -32,26 +48,48 @@ def build_cases(rng: random.Random, size: int) -> tuple[list[Case], list[Case], 
         prefix = rng.choice(prefixes + [""] * 8)
         return f"{prefix} {words(rng.randint(1, 10))}".strip()
 
-    valid = [_valid_body(number, prompt(), new_tokens=rng.randint(1, 10)) for number in range(size)]
+    moments = ("during body", "after body", "during reply", "during reply") * 10
+    if task != "text":
+        texts = ([words(rng.randint(1, 20)) for _ in range(rng.randint(1, 5))] for _ in range(size))
+        bodies = [_encode(_embedding_body(task, number, each)) for number, each in enumerate(texts)]
+        wrong = [*INVALID_EVERYWHERE, {"prompt": "a"}, {"input": ["a"] * 5000}, {"input": [1]}]
+        return (
+            [Case(body, is_exact=False) for body in bodies],
+            [Case(_encode(body)) for body in wrong],
+            [Case(rng.choice(bodies), when) for when in moments],
+        )
+
+    # A few replies are long enough for their turns to end.
+    lengths = [140 if number % 101 == 0 else rng.randint(1, 10) for number in range(size)]
+    valid = [_valid_body(number, prompt(), new_tokens) for number, new_tokens in enumerate(lengths)]
     invalid = [
-        b'{"inputs": ',
-        b"\xff\x00",
-        b"[" * 1000,
-        {"inputs": ""},
+        *INVALID_EVERYWHERE,
         {"inputs": words(100_000)},
         {"inputs": "a", "parameters": {"top_p": 7}},
         {"inputs": "a", "parameters": {"max_new_tokens": 10**6}},
         {"inputs": "a", "adapters": "nope"},
         {"prompt": [10**9]},
+        {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 500},
         {"messages": [{"role": "nobody"}]},
         {"prompt": "a", "response_format": {"type": "regex", "value": "("}},
+        {"input": "a", "previous_response_id": "resp_1"},
+        {"anthropic_version": "1", "max_tokens": 1, "messages": [{"role": "tool", "content": "a"}]},
     ]
     long_reply = {"max_new_tokens": 20, "ignore_eos_token": True}
     abandoned = [
         Case(_encode({"inputs": prompt(), "parameters": long_reply, "stream": when == "during reply"}), when)
-        for when in ("during body", "after body", "during reply", "during reply") * 10
+        for when in moments
     ]
     return [Case(_encode(body)) for body in valid], [Case(_encode(body)) for body in invalid], abandoned
+
+
+def _embedding_body(task: Task, number: int, texts: list[str]) -> dict[str, Any]:
+    if task == "embedding":
+        kinds = [{"input": texts}, {"input": texts[0], "dimensions": 8}, {"inputs": texts}]
+    else:
+        pairs = [{"text": "a ship", "text_pair": text} for text in texts]
+        kinds = [{"query": texts[0], "documents": texts[-1:]}, {"query": "a storm", "texts": texts}, {"inputs": pairs}]
+    return kinds[number % len(kinds)]
 
 
 def _valid_body(number: int, prompt: str, new_tokens: int) -> dict[str, Any]:
@@ -61,6 +99,8 @@ def _valid_body(number: int, prompt: str, new_tokens: int) -> dict[str, Any]:
     """
     greedy = {"max_new_tokens": new_tokens, "details": True}
     sampled = {"max_tokens": new_tokens, "temperature": 0.9, "top_p": 0.9, "seed": number}
+    streams = number % 2 == 1
+    chat = {"messages": [{"role": "user", "content": prompt[:30]}], "stream": streams, **sampled}
     kinds = [
         {"inputs": prompt, "parameters": greedy},
         {"inputs": prompt, "parameters": greedy | {"stop": [" the", "."]}, "stream": True},
@@ -71,12 +111,12 @@ def _valid_body(number: int, prompt: str, new_tokens: int) -> dict[str, Any]:
         {"text_inputs": prompt[-20:], "max_new_tokens": min(new_tokens, 3), "num_beams": 2},
         {"prompt": prompt, "n": 2, "logprobs": 1, **sampled},
         {"prompt": prompt, "logprobs": 0, "stream": True, **sampled},
-        {
-            "messages": [{"role": "user", "content": prompt[:30]}],
-            "logprobs": True,
-            "stream": number % 4 == 1,
-            **sampled,
-        },
+        {**chat, "logprobs": True},
+        {**chat, "tools": [{"function": {"name": "sail"}}], "tool_choice": "required"},
+        {**chat, "anthropic_version": "2023-06-01", "system": "Be brief."},
+        {"anthropic_version": "2023-06-01", "messages": chat["messages"]},
+        {"input": prompt[:30], "stream": streams, **sampled},
+        {"input": prompt[:30], "stream": streams, "text": {"format": {"type": "json_object"}}, **sampled},
     ]
     return kinds[number % len(kinds)]
 
@@ -85,7 +125,7 @@ def _encode(body: bytes | dict[str, Any]) -> bytes:
     return body if isinstance(body, bytes) else json.dumps(body).encode()
 
 
-def normalize_reply(status: int, text: str) -> object:
+def normalize_reply(status: int, text: str, is_exact: bool) -> object:
     """Return the parts of a reply that must be the same on every server and under any load.
 
     For an error that is only the message, because DJL writes the rest of the body itself.
@@ -93,12 +133,12 @@ def normalize_reply(status: int, text: str) -> object:
     if status != 200:
         error = json.loads(text)["error"]
         return error["message"] if isinstance(error, dict) else error
-    lines = (line.removeprefix("data: ") for line in text.split("\n") if line and line != "data: [DONE]")
-    return [json.loads(line, object_hook=_drop_varying_keys) for line in lines]
+    lines = [line.removeprefix("data: ") for line in text.split("\n") if not line.startswith("event: ")]
+    parse = partial(json.loads, object_hook=_drop_varying_keys, parse_float=float if is_exact else Approximately)
+    return [parse(line) for line in lines if line not in ("", "[DONE]")]
 
 
 def _drop_varying_keys(record: dict[str, Any]) -> dict[str, Any]:
-    is_openai = "choices" in record or "total_tokens" in record
-    if not is_openai:
-        return record  # In LMI's format, `id` is a token's id, which must not vary.
+    if isinstance(record.get("id"), int):
+        return record
     return {key: value for key, value in record.items() if key not in VARYING_KEYS}

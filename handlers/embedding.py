@@ -49,7 +49,7 @@ OPTIONS = frozenset(
     checkpoint device_id dtype formatters log_prompts max_model_len max_queued_requests max_request_tokens
     max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval model_dir model_id num_threads
     request_timeout revision served_model_name shutdown_timeout task tensor_parallel_degree trust_remote_code
-    use_passive_workers
+    use_passive_workers verify_checksums
     """.split()
 )
 

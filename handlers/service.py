@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers.base import BaseService, cancel_nothing
 from handlers.drafting import load_draft
-from utilities.checkpoint.files import weight_files
+from utilities.checkpoint.checksums import verify_files
+from utilities.checkpoint.files import ADAPTER_FILES, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.launcher import rank_to_join
@@ -342,4 +343,6 @@ class TextGenerationService(BaseService):
 
 
 def _load_adapter(load_weights: Callable[[Path], LoadedAdapter], settings: Settings, folder: Path) -> LoadedAdapter:
+    if settings.verify_checksums:
+        verify_files(small_files(folder, patterns=ADAPTER_FILES))
     return replace(load_weights(folder), formatters=Hooks.load_for_adapter(folder, settings))

@@ -4,9 +4,10 @@ import sys
 from tests.support.tools import ROOT
 
 
-def test_a_short_soak_finds_nothing_wrong(cpp, tiny_mpt):
-    command = [sys.executable, "-m", "benchmarks.soak", tiny_mpt, "--requests=500", "--server=embedded"]
+def test_a_short_soak_finds_nothing_wrong(cpp):
+    command = [sys.executable, "-m", "benchmarks.soak", "--only=experts", "--requests=500", "--server=embedded"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    _, right, refused, abandoned, *faults = result.stdout.splitlines()[-1].split(" | ")[:7]
-    assert (int(right) + int(refused) + int(abandoned), faults) == (500, ["0", "0", "0"]), result.stderr
-    assert min(int(refused), int(abandoned)) > 30
+    assert result.returncode == 0, result.stdout + result.stderr
+    right, refused, abandoned, _, _, _, guessed = map(int, result.stdout.splitlines()[-1].split(" | ")[2:9])
+    assert right + refused + abandoned == 500
+    assert min(refused, abandoned, guessed) > 0

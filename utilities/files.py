@@ -9,13 +9,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from safetensors import SafetensorError
 
 from utilities.errors import LoadError
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 HASH_BLOCK_BYTES = 1 << 20
 
 
@@ -80,14 +79,6 @@ def open_text(file: Path) -> Iterator[TextIO]:
 def read_text(file: Path) -> str:
     with open_text(file) as text:
         return text.read()
-
-
-def parse_json_line(line: str, location: str) -> Any:
-    """Parse one line of a JSON Lines file. An error begins with `location`."""
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise LoadError(f"{location}: not JSON ({error}). Write one object per line, or name the file .txt") from None
 
 
 def sha256_of(files: Iterable[Path], salt: str = "") -> str:

@@ -1,4 +1,4 @@
-"""Measure and write JSON values, which may be large, without stalling the other threads."""
+"""Measure, check and write JSON values, which may be large, without stalling the other threads."""
 
 from __future__ import annotations
 
@@ -31,6 +31,15 @@ def measure(value: Any, max_values: float = math.inf) -> Size:
             values += len(current)
             unvisited += current
     return Size(values, characters)
+
+
+def find_broken_character(value: Any) -> str:
+    """Return a complaint if a string in the value is not Unicode, which no tokenizer takes, or else ""."""
+    try:
+        json.dumps(value, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        return f"the text has {error.object[error.start]!a}, which is only part of a character"
+    return ""
 
 
 def encode_politely(value: Any, encoder: json.JSONEncoder) -> str:

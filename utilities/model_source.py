@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from utilities.checkpoint.checksums import verify_files
 from utilities.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -36,11 +37,16 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
 
     A caller that needs no weights gets an adapter's base instead, so that nothing is merged.
     """
-    if gguf_files := locate_gguf(settings):
-        return _gguf_folder(gguf_files)
     with_weights = with_weights and settings.load_format != "dummy"
+    verifies = with_weights and settings.verify_checksums
+    if gguf_files := locate_gguf(settings):
+        if verifies:
+            verify_files(gguf_files)
+        return _gguf_folder(gguf_files)
     folder = locate(settings, with_weights=with_weights)
     if not is_adapter(folder):
+        if verifies:
+            verify_files(weight_files(folder), small_files(folder))
         if with_weights and (folder / ADAPTER_CONFIG).is_file():
             logger.warning(
                 "%s also holds an adapter, which is not applied. If it should be, run djl-llm merge.", folder
@@ -49,6 +55,8 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
     base = base_of(folder, settings, with_weights=with_weights)
     if not with_weights:
         return base
+    if verifies:
+        verify_adapter_and_base(folder, base)
     merged = cache_directory() / "merged" / _fingerprint(_merged_files(folder, base), MERGE_VERSION)
     merged.parent.mkdir(exist_ok=True)
     with FileLock(merged.with_suffix(".lock")):  # workers start together
@@ -75,6 +83,10 @@ def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> 
         return locate(base_settings, with_weights=with_weights)
     except LoadError as error:
         raise LoadError(f"The adapter's base model is not available: {error}. {remedy}") from error
+
+
+def verify_adapter_and_base(adapter: Path, base: Path) -> None:
+    verify_files(small_files(adapter, patterns=ADAPTER_FILES) + weight_files(base), small_files(base))
 
 
 def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> None:

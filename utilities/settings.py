@@ -59,7 +59,7 @@ PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder"
 SHARED_WITH_DRAFT_MODEL = set(
     """
     attention_backend device_id dtype enable_prefix_caching enforce_eager flash_attn_wheel_dir load_format max_model_len
-    max_rolling_batch_prefill_tokens model_dir num_threads
+    max_rolling_batch_prefill_tokens model_dir num_threads verify_checksums
     """.split()
 )
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
@@ -84,6 +84,7 @@ class Settings(BaseModel):
     adapters: Json[dict[str, str]] = {}
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     trust_remote_code: bool = False
+    verify_checksums: bool = True
     dtype: str = "auto"
     quantize: str | None = None  # one of QUANTIZE_VALUES
     attention_backend: Literal["auto", "torch", "cpu", "triton", "flash_attn"] = "auto"

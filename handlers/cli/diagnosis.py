@@ -17,7 +17,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
-from utilities.engine.loading import as_draft_model, weights_remedy
+from utilities.engine.loading import as_draft_model, check_weights_fit, weights_remedy
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import flash_wheels
@@ -129,8 +129,7 @@ def _diagnose_memory(
         "kv_bytes_per_token": token_bytes,
         "fits": False,
     }
-    if weights > memory.free:
-        raise LoadError(f"The weights do not fit. {weights_remedy(spec, backend.dtype)}")
+    check_weights_fit(weights, backend.device, weights_remedy(spec, backend.dtype))
     capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory(memory.free - weights, memory.total))
     report["model"] |= {
         "fits": True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +11,10 @@ import typer
 from handlers.cli import generation_flags as flags
 from handlers.cli.common import Model, Options, TensorParallel
 from handlers.cli.options import gather_properties
+from utilities.data_files import Row, read_rows
 from utilities.errors import LoadError
-from utilities.files import JSON_SUFFIXES, parse_json_line, read_text
 
-PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a line has is its prompt
+PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a row has is its prompt
 SETTING_KEYS = ("parameters", "adapters", "adapter_id")
 ERROR_KEYS = ("error", "base_error")
 
@@ -21,7 +22,8 @@ ERROR_KEYS = ("error", "base_error")
 def generate(
     model: Model,
     prompt: Annotated[str | None, typer.Option(help="One prompt.")] = None,
-    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Text, one per line, or JSON Lines.")] = None,
+    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Lines of text, JSON or a table.")] = None,
+    column: Annotated[str | None, typer.Option(help="The column or key of FILE that holds the prompt.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message before each prompt.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     max_new_tokens: flags.MaxNewTokens = None,
@@ -42,6 +44,8 @@ def generate(
     """Generate from MODEL in this process."""
     if (prompt is None) == (prompts is None):
         raise typer.BadParameter("give either --prompt or --prompts")
+    if column and prompts is None:
+        raise typer.BadParameter("--column needs --prompts")
     if compare and not adapter:
         raise typer.BadParameter("--compare needs --adapter")
     if raw and system is not None:
@@ -56,7 +60,7 @@ def generate(
         top_p=top_p,
         min_p=min_p,
     )
-    records = read_prompts(prompts) if prompts else [{"prompt": prompt}]
+    records = read_prompts(prompts, column) if prompts else [{"prompt": prompt}]
     if random_init:
         options = [*(options or ()), "load_format=dummy"]
         parameters["ignore_eos_token"] = True  # an EOS would come by chance, and cut the measurement short
@@ -72,49 +76,38 @@ def generate(
     raise typer.Exit(1 if failures else 0)
 
 
-def read_prompts(file: Path) -> list[dict[str, Any]]:
-    """Return a record for each line of a text or JSON Lines file.
+def read_prompts(file: Path, column: str | None = None) -> list[dict[str, Any]]:
+    """Return a record for each row of a file, with its own keys, and with `prompt`, `messages` or else `error`.
 
-    Each has `prompt` or `messages`, and whatever other keys its line had.
+    If no row has a prompt, the first error is raised, so that the model is not loaded for nothing.
     """
-    lines = [(number, line) for number, line in enumerate(read_text(file).split("\n"), start=1) if line.strip()]
-    if not lines:
+    prompt_keys = [column] if column else PROMPT_KEYS
+    records = [
+        _to_record(row, prompt_keys) for row in read_rows(file, prompt_keys, other_columns=True, detect_json=True)
+    ]
+    if not records:
         raise LoadError(f"{file} holds no prompts")
-    suffix = file.suffix.lower()
-    _, first_line = lines[0]
-    looks_like_json = suffix != ".txt" and first_line.lstrip().startswith("{")
-    if suffix in JSON_SUFFIXES or looks_like_json:
-        return [_parse_record(line, f"{file}, line {number}") for number, line in lines]
-    return [{"prompt": line} for _, line in lines]
+    if all("error" in record for record in records):
+        raise LoadError(f"{file}, {records[0]['error']}")
+    return records
 
 
-def _parse_record(line: str, location: str) -> dict[str, Any]:
-    """Parse one line of a JSON Lines file. An error begins with `location`."""
-    record = parse_json_line(line, location)
-    if isinstance(record, str):
-        return {"prompt": record}
-    prompt_key = _find_prompt_key(record)
-    if prompt_key is None:
-        raise LoadError(
-            f"{location}: should be a string, or an object with a list of messages or a string as its prompt"
-        )
-    for key in SETTING_KEYS:
-        if record.get(key):
-            raise LoadError(f"{location}: {key} would have no effect. The flags apply to every prompt")
+def _to_record(row: Row, prompt_keys: Sequence[str]) -> dict[str, Any]:
+    if isinstance(row.value, str):
+        return {"prompt": row.value}
     # The file may be an earlier run's output, whose errors must not pass for this run's.
-    record = {key: value for key, value in record.items() if key not in ERROR_KEYS}
+    fields = row.value if isinstance(row.value, dict) else {}
+    record = {key: value for key, value in fields.items() if key not in ERROR_KEYS}
+    prompt_key = next((key for key in prompt_keys if record.get(key) is not None), "")
+    prompt = record.get(prompt_key)
+    problem = row.problem
+    if not isinstance(prompt, list if prompt_key == "messages" else str):
+        problem = problem or f"should be a string, or have a prompt under one of {', '.join(prompt_keys)}"
+    elif settings := [key for key in SETTING_KEYS if record.get(key)]:
+        problem = f"{settings[0]} would have no effect. The flags apply to every prompt"
+    if problem:
+        return record | {"error": f"{row.location}: {problem}"}
     if prompt_key != "messages":
         record.pop("messages", None)
-        record["prompt"] = record[prompt_key]
+        record["prompt"] = prompt
     return record
-
-
-def _find_prompt_key(record: Any) -> str | None:
-    """Return the key that holds a record's prompt, or None if there is none or its value has the wrong type."""
-    if not isinstance(record, dict):
-        return None
-    for key in PROMPT_KEYS:
-        if record.get(key) is not None:
-            expected_type = list if key == "messages" else str
-            return key if isinstance(record[key], expected_type) else None
-    return None

@@ -21,15 +21,15 @@ from rich.text import Text
 
 from handlers.cli.common import console
 from handlers.hosts import llm
-from utilities.errors import LoadError, RequestError
+from utilities.errors import LoadError, RequestError, as_request_error
 from utilities.formats.openai import render_finish_reason
 from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formats.request import ParsedRequest
 
-PromptRecord: TypeAlias = Mapping[str, Any]  # has `prompt` or `messages`, and any other keys of its line in the file
+PromptRecord: TypeAlias = Mapping[str, Any]  # has `prompt`, `messages` or `error`, and any other keys of its row
 Result: TypeAlias = SequenceOutput | RequestError
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 PROMPT_STYLE = "bold"
 REPLY_STYLE = "cyan"
 MAX_BATCHES_AHEAD = 16  # how many may finish while an earlier prompt holds up the output
@@ -120,10 +120,12 @@ class GenerationRun:
             self._service.fail_all(RequestError("Interrupted"))
 
     def _generate(self, record: PromptRecord, adapter: str) -> Result:
+        if "error" in record:
+            return RequestError(record["error"])
         try:
             groups = self._service.wait_for_outputs(self._parse(record, adapter))
-        except RequestError as error:
-            return error
+        except Exception as error:
+            return as_request_error(error)
         return groups[0][0]
 
     def _parse(self, record: PromptRecord, adapter: str, stream: bool = False) -> ParsedRequest:
@@ -138,8 +140,10 @@ class GenerationRun:
 
     def _print_text(self, record: PromptRecord, results: Sequence[Result]) -> None:
         """Print a prompt, and below it the reply, or two replies side by side."""
-        prompt = json.dumps(record["messages"], ensure_ascii=False) if "messages" in record else record["prompt"]
-        self._stdout.print(Text(_escape_control_characters(prompt), PROMPT_STYLE), soft_wrap=True)
+        if "error" not in record:
+            prompt = record.get("messages", record.get("prompt"))
+            text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
+            self._stdout.print(Text(_escape_control_characters(text), PROMPT_STYLE), soft_wrap=True)
         replies = [_styled_reply(result) for result in results]
         if len(replies) == 1:
             self._stdout.print(replies[0], end="\n\n", soft_wrap=True)
@@ -171,7 +175,7 @@ def _print_json(record: PromptRecord, results: Sequence[Result]) -> None:
     line = {**record, **_json_fields(results[-1])}
     if len(results) > 1:
         line |= {f"base_{key}": value for key, value in _json_fields(results[0]).items()}
-    print(json.dumps(line), flush=True)
+    print(json.dumps(line, default=str), flush=True)  # a Parquet cell may be a date
 
 
 def _json_fields(result: Result) -> dict[str, Any]:

@@ -22,5 +22,7 @@ def merge(
     """Write a checkpoint with ADAPTER merged into its base model."""
     settings = Settings(model_id=adapter, base_model=base)
     folder = locate(settings)
-    model_source.merge(folder, model_source.base_of(folder, settings), out, overwrite=force)
+    base_folder = model_source.base_of(folder, settings)
+    model_source.verify_adapter_and_base(folder, base_folder)
+    model_source.merge(folder, base_folder, out, overwrite=force)
     console.print(f"Wrote {out}")

@@ -18,6 +18,7 @@ from utilities.formats.completions import COMPLETIONS, CompletionRenderer
 from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_finish_reason
 from utilities.formats.outputs import SequenceOutput
 from utilities.formats.request import MAX_PROMPTS, ParsedRequest
+from utilities.json_values import find_broken_character
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +118,8 @@ def parse_in_process(service: TextGenerationService, body: Mapping[str, Any]) ->
     As in transformers, and unlike at OpenAI, decoding is greedy until a parameter asks for sampling. A parameter with
     no effect is an error, since there is no header to report it in.
     """
+    if problem := find_broken_character(body):
+        raise RequestError(problem.capitalize())
     wire_format = CHAT if "messages" in body else COMPLETIONS
     do_sample = OpenAiParameters.parse(body).is_sampling
     parsed = wire_format.parse({**body, "do_sample": do_sample}, service.model_info, "openai")

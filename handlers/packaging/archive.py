@@ -13,10 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+from utilities.checkpoint.checksums import MANIFEST
+
 Contents: TypeAlias = Mapping[str, Path | bytes]  # each name in the package, with the file to copy or the bytes
 AddFile: TypeAlias = Callable[[str, int, Any], None]  # takes a name, a size, and a stream to read that much from
 
-MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 BLOCK_BYTES = 1 << 20
 GZIP_LEVEL = 1  # weights hardly compress, and higher levels take several times as long

@@ -12,11 +12,11 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from handlers import LLM, EmbeddingService
 from handlers.hosts import sagemaker
-from tests.support import checkpoints, hosts, tokenizers
+from tests.support import hosts
+from tests.support.checkpoints import write_encoder, write_reranker
 from tests.support.driving import TEXT, ask, chunks_for, load
 from tests.support.tools import djl_llm
 from utilities.checkpoint.files import locate
@@ -29,7 +29,6 @@ E5 = "intfloat/e5-small-v2", "ffb93f3bd4047442299a41ebb6fa998a38507c52"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2", "233902d25c440f23af6f7d6e94d2946bac0bee0a"
 TEXTS = ["Paris is in France.", "", "  A 🦊 ate 鱼, [SEP] TODAY\n", TEXT, TEXT * 5]
 QUERY = "Where is Paris?"
-SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 16}
 
 
 def download(model):
@@ -54,21 +53,6 @@ def refusal(service, body, route="invocations", headers=None):
     (chunk,) = chunks_for(service, body, headers, route)
     assert chunk.status == 400
     return chunk.data
-
-
-def write_encoder(folder, model_type="bert", model_class=AutoModel, **config):
-    config = AutoConfig.for_model(
-        model_type, vocab_size=checkpoints.VOCAB_SIZE, max_position_embeddings=64, **SIZES, **config
-    )
-    model = model_class.from_config(config)
-    model.load_state_dict(
-        checkpoints.randomised({name: each.shape for name, each in model.named_parameters()}), strict=False
-    )
-    model.save_pretrained(folder)
-    tokenizers.save(tokenizers.byte_level, folder)
-    tokenizer_config = folder / "tokenizer_config.json"
-    tokenizer_config.write_text(json.dumps(json.loads(tokenizer_config.read_text()) | {"pad_token": "<|endoftext|>"}))
-    return folder
 
 
 def save_with_modules(folder, modules, model_type="bert", config=None, **options):
@@ -126,7 +110,7 @@ def test_a_plain_encoder_needs_the_option_and_stays_within_its_positions(tmp_pat
 
 
 def test_a_cross_encoder_that_names_no_activation_has_a_sigmoid(tmp_path):
-    folder = write_encoder(tmp_path / "plain", model_class=AutoModelForSequenceClassification, num_labels=1)
+    folder = write_reranker(tmp_path / "plain")
     model = CrossEncoder(str(folder), device="cpu", max_length=20)
     model.save(str(tmp_path / "saved"), create_model_card=False)
     scores = ask(load(tmp_path / "saved"), {"query": "My garden", "texts": ["is green", TEXT]})

@@ -4,7 +4,13 @@ import json
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
 
 from handlers.mpt import MptService
 from tests.support import tokenizers
@@ -217,3 +223,19 @@ def write_model(folder, config, dtype=torch.float32, tokenizer=tokenizers.byte_l
     (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__], **config}))
     tokenizers.save(tokenizer, folder)
     return folder
+
+
+def write_encoder(folder, model_type="bert", model_class=AutoModel, **changes):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 16}
+    sizes |= {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 64}
+    model = model_class.from_config(AutoConfig.for_model(model_type, **sizes | changes))
+    model.load_state_dict(randomised({name: each.shape for name, each in model.named_parameters()}), strict=False)
+    model.save_pretrained(folder)
+    tokenizers.save(tokenizers.byte_level, folder)
+    tokenizer_config = folder / "tokenizer_config.json"
+    tokenizer_config.write_text(json.dumps(json.loads(tokenizer_config.read_text()) | {"pad_token": "<|endoftext|>"}))
+    return folder
+
+
+def write_reranker(folder):
+    return write_encoder(folder, model_class=AutoModelForSequenceClassification, num_labels=1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from functools import partial
 from queue import SimpleQueue
 from threading import Event
@@ -9,7 +10,7 @@ from threading import Event
 import pytest
 
 from handlers.hosts.streaming import stream_chunks
-from tests.support.driving import chunks_for, load
+from tests.support.driving import ask, chunks_for, load
 from tests.support.tools import ROOT
 from utilities.errors import LoadError
 from utilities.lora.registry import Adapters
@@ -22,8 +23,17 @@ def asking(**parameters):
     return {"inputs": "a", "parameters": parameters}
 
 
+@pytest.fixture(scope="module")
+def frugal(tiny_mpt):
+    return load(tiny_mpt, max_request_tokens=4096)
+
+
 LIMITS = {
-    "values": (lambda count: {"prompt": [1] * (count + 1)}, 1 << 22),
+    "values": (lambda count: {"prompt": [1] * (count + 1)}, 1 << 21),
+    "biases": (lambda count: asking(logit_bias=dict.fromkeys(range(count), 1)), 1 << 16),
+    "unknown keys": (lambda count: asking(**{f"k{number}": 1 for number in range(count - 2)}), 1 << 18),
+    "a message's length": (lambda count: {"input": "a" * (count - len("input"))}, 1 << 22),
+    "an echo": (lambda count: {"prompt": "a" * count, "truncate": 1, "echo": True}, 1 << 23),
     "prompts": (lambda count: {"inputs": ["a"] * count}, 1024),
     "messages": (lambda count: {"messages": [{"role": "user"}] * count}, 16384),
     "tools": (lambda count: {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}] * count}, 512),
@@ -44,6 +54,47 @@ def test_one_too_many(mpt_service, name):
     assert str(limit) in chunk.data
     assert str(limit + 1) in chunk.data
     assert f"{limit:,}" in MANUAL
+
+
+@pytest.mark.parametrize(
+    ("body", "figure", "limit"),
+    [
+        ({"prompt": ["z"] * 8, "n": 2, "max_tokens": 256}, 4112, 4096),
+        ({"prompt": "z", "logprobs": 20, "max_tokens": 100}, 2100, 2048),
+        ({"prompt": "z" * 100, "prompt_logprobs": 20}, 2100, 2048),
+        ({"prompt": "z", "num_beams": 32, "max_tokens": 65}, 2080, 2048),
+    ],
+)
+def test_what_the_fields_multiply_to_is_bounded(frugal, body, figure, limit):
+    (chunk,) = chunks_for(frugal, body)
+    assert chunk.status == 400
+    assert re.search(f"at least {figure} .* the limit is {limit}", chunk.data)
+
+
+def test_a_length_that_the_client_left_open_is_lowered_and_not_refused(frugal):
+    usage = ask(frugal, {"messages": [{"role": "user", "content": "z"}], "n": 32, "ignore_eos": True})["usage"]
+    assert 32 * usage["prompt_tokens"] + usage["completion_tokens"] == 4096
+
+
+def test_beams_count_at_admission(tiny_mpt):
+    service = load(tiny_mpt, max_rolling_batch_size=1, max_queued_requests=0)
+    (chunk,) = chunks_for(service, asking(num_beams=32))
+    assert (chunk.status, "needs 32 sequences, and the limit is 1" in chunk.data) == (400, True)
+
+
+def test_a_stream_that_is_not_read_is_ended(mpt_service, monkeypatch):
+    monkeypatch.setattr("handlers.hosts.streaming.MAX_UNREAD_CHARACTERS", 1000)
+    monkeypatch.setattr("handlers.hosts.streaming.GRACE_SECONDS", 0)
+    body = json.dumps({"prompt": "z", "n": 8, "max_tokens": 2000, "ignore_eos": True, "stream": True}).encode()
+
+    async def read_late():
+        stream = stream_chunks(partial(mpt_service.submit, RawRequest(body)))
+        await anext(stream)
+        while not mpt_service.engine.idle:
+            await asyncio.sleep(0.01)
+        return [chunk async for chunks in stream for chunk in chunks]
+
+    assert "unread, and the limit is 1000" in asyncio.run(read_late())[-1].data
 
 
 def test_nesting(mpt_service):

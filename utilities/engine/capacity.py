@@ -190,6 +190,8 @@ def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tok
     shortage = f"The KV cache holds {cache_tokens} tokens, fewer than one sequence of {context}"
     if model.device.type == "cuda" and not settings.kv_cache_tokens:
         remedy = "Raise option.gpu_memory_utilization or lower option.max_rolling_batch_size"
+    elif cache_tokens == 0:
+        remedy = "The model does not fit, since its weights leave no memory. Set option.quantize, or allow it more"
     else:
         remedy = "Raise option.kv_cache_tokens"
     if model.window is not None and model.window < context:

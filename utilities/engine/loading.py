@@ -32,6 +32,7 @@ from utilities.model.loading import assemble_decoder, weight_type
 from utilities.model.parameters import weight_bytes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
+from utilities.model.transformers_dtype import loaded_bytes
 from utilities.model.transformers_model import TransformersModel
 from utilities.model.weights import RandomWeights, StoredWeights, Weights
 from utilities.settings import Settings
@@ -127,6 +128,7 @@ def load_onto_backend(
     """Select a back end, and copy the weights into its memory."""
     with _explain_out_of_memory("checking the back end. Stop what else is using the card, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
+    check_weights_fit(weight_bytes(spec, backend.dtype), backend.device, weights_remedy(spec, backend.dtype))
     with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
         return backend, assemble_decoder(weights, spec, backend, group)
 
@@ -148,8 +150,13 @@ def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> S
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> LoadedModel:
     """Load transformers' own model, to run in batches on our pages or, if it cannot, one sequence at a time."""
-    with _explain_out_of_memory("loading the weights. Lower option.dtype, or set option.device_map=auto"):
-        model = TransformersModel(checkpoint, settings, select_device(settings))
+    device = select_device(settings)
+    remedy = "Lower option.dtype, or set option.device_map=auto"
+    if not (settings.places_layers or settings.load_format == "dummy"):
+        size = loaded_bytes(checkpoint, settings.dtype)
+        check_weights_fit(size, device, f"They take {size / 1e9:.1f} GB. {remedy}")
+    with _explain_out_of_memory(f"loading the weights. {remedy}"):
+        model = TransformersModel(checkpoint, settings, device)
         batched = _try_batching(settings, model)
     _warn_about_ignored_options(settings, DECODER_ONLY_OPTIONS if batched else DECODER_ONLY_OPTIONS + PAGED_OPTIONS)
     footprint = Footprint(
@@ -188,6 +195,13 @@ def load_adapter(spec: DecoderSpec, upload: Callable[[dict[str, LoraDelta]], Ada
     deltas = servable_deltas(PeftAdapter(folder), spec)
     with _explain_out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
         return LoadedAdapter(upload(deltas), hash_deltas(deltas))
+
+
+def check_weights_fit(size: int, device: torch.device, remedy: str) -> None:
+    """Raise if the weights cannot fit. On a CPU, loading them would have the process killed without a word."""
+    free = Memory.of(device).free
+    if size > free:
+        raise LoadError(f"The weights do not fit in the {max(free, 0) / 1e9:.1f} GB of free memory. {remedy}")
 
 
 def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:

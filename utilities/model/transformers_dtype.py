@@ -1,4 +1,4 @@
-"""Choose the type in which transformers computes on a CPU."""
+"""Choose the type in which transformers computes on a CPU, and tell how much memory the weights then take."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def should_widen_to_fp32(checkpoint: Checkpoint) -> bool:
         return False
 
     name = dtype_name(stored)
-    fp32_bytes = 2 * sum(file.stat().st_size for file in weight_files(checkpoint.folder))
+    fp32_bytes = 2 * _stored_bytes(checkpoint)
     if fp32_bytes > MAX_WEIGHTS_SHARE_OF_FREE_RAM * available_memory():
         logger.warning(
             "Computing in %s, which is slow on this CPU, because the weights would take %.1f GB in fp32. With more "
@@ -46,6 +46,18 @@ def should_widen_to_fp32(checkpoint: Checkpoint) -> bool:
         "Computing in fp32, because this CPU has no %s arithmetic. Set option.dtype=%s to halve the memory.", name, name
     )
     return True
+
+
+def loaded_bytes(checkpoint: Checkpoint, dtype: str) -> int:
+    """Estimate the memory that the weights take with this option.dtype."""
+    if dtype == "auto" or checkpoint.quantization_config:
+        return _stored_bytes(checkpoint)
+    itemsize: int = getattr(torch, dtype).itemsize
+    return _stored_bytes(checkpoint) * itemsize // _stored_dtype(checkpoint).itemsize
+
+
+def _stored_bytes(checkpoint: Checkpoint) -> int:
+    return sum(file.stat().st_size for file in weight_files(checkpoint.folder))
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

@@ -37,4 +37,4 @@ def test_a_model_that_does_not_fit_needs_only_its_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(mpt_config(d_model=256, n_layers=1, vocab_size=10**10)))
     result = doctor(tmp_path)
     assert result.returncode == 1
-    assert "The weights do not fit. They take 5120.0 GB" in result.stdout
+    assert "GB of free memory. They take 5120.0 GB" in result.stdout

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 
+import pyarrow.parquet
 import pytest
 
 from handlers.cli.generate import read_prompts
@@ -49,11 +50,32 @@ def test_a_file_comes_back_in_order_and_a_bad_prompt_fails_alone(tmp_path, tiny_
     assert (run.exit_code, "1 of 40 prompts failed" in run.stderr) == (1, True)
 
 
-def test_an_empty_conversation_fails_alone_and_names_the_field(tmp_path, tiny_mpt):
-    (tmp_path / "prompts.jsonl").write_text('{"messages": []}\n"Monday"')
-    (empty, other), _ = objects(tiny_mpt, "--prompts", tmp_path / "prompts.jsonl", "--max-new-tokens=2")
-    assert empty["error"].startswith("messages")
-    assert "error" not in other
+@pytest.mark.parametrize("flags", [["--json"], []])
+def test_each_kind_of_bad_line_fails_alone(tmp_path, tiny_mpt, flags):
+    complaints = {
+        '{"messages": []}': "messages: ",
+        '{"prompt": "a\\ud83d"}': "only part of a character",
+        '{"prompt": "b"': "line 3: not JSON",
+        '{"question": "a"}': "line 4: should be",
+        '{"prompt": "a", "parameters": {"top_k": 1}}': "line 5: parameters would have no effect",
+    }
+    (tmp_path / "prompts.jsonl").write_text("\n".join([*complaints, '"Monday"']))
+    run = djl_llm("generate", tiny_mpt, "--prompts", tmp_path / "prompts.jsonl", "--max-new-tokens=2", *flags)
+    assert [complaint for complaint in complaints.values() if complaint not in run.stdout] == []
+    assert (run.exit_code, "5 of 6 prompts failed" in run.stderr) == (1, True)
+
+
+def test_tables_and_arrays_are_read_as_map_reads_them(tmp_path):
+    rows = [{"id": "1", "prompt": "a, b"}, {"id": "2", "prompt": "c\nd"}]
+    (tmp_path / "a.csv").write_text('id,Prompt\n1,"a, b"\n2,"c\nd"\n')
+    (tmp_path / "a.tsv").write_text('id\tprompt\n1\ta, b\n2\t"c\nd"\n')
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert [read_prompts(file) for file in tmp_path.iterdir()] == [rows] * 4
+
+    (tmp_path / "a.csv").write_text("question\na,b\nc")
+    ragged, other = read_prompts(tmp_path / "a.csv", "question")
+    assert (ragged["error"][:23], other["prompt"]) == ("line 2: it has 2 fields", "c")
 
 
 def test_compare_shows_the_base_beside_the_adapter(tmp_path, tiny_mpt):
@@ -110,7 +132,7 @@ def test_a_prompts_file_reads_the_same_however_it_was_saved(tmp_path, encoding, 
     ("content", "complaint"),
     [
         ("a\ncafé".encode("cp1252"), "not valid UTF-8"),
-        (b'{"prompt": "a"}\n\n{"prompt": "b"', "line 3: not JSON"),
+        (b'\n\n{"prompt": "b"', "line 3: not JSON"),
         (b'{"question": "a"}', "line 1: should be"),
         (b"\n \n", "no prompts"),
     ],

@@ -1,12 +1,14 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import openai
 import psutil
 import pytest
 
@@ -141,6 +143,23 @@ def test_a_fault_that_no_step_recovers_from_ends_the_worker_and_djl_starts_anoth
         hosts.wait_until(lambda: server.post({"inputs": LONG_ENOUGH}).status_code == 200)
         assert server.generate(LONG_ENOUGH) == expected
         assert "The model fails at every step (injected fault)" in server.log
+
+
+@pytest.mark.parametrize("host", ["engine", "serving"])
+def test_abandoned_chats_hold_nobody_up_and_a_killed_worker_ends_a_stream_with_an_error(tiny_mpt, host):
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "z"}], "stream": True}
+    with hosts.start(host, tiny_mpt, max_model_len=100_000) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/invocations", api_key="none", max_retries=0)
+        for _ in range(32):
+            client.chat.completions.create(**chat, extra_body={"ignore_eos": True}).close()
+        assert server.generate("Monday", max_new_tokens=2)
+        assert re.findall(r"request id=.* generated_tokens=(\d+)", server.log) in ([], ["2"])
+
+        stream = client.chat.completions.create(**chat, extra_body={"ignore_eos": True})
+        next(stream)
+        hosts.djl_worker(server).kill()
+        with pytest.raises(openai.APIError, match="worker died"):
+            list(stream)
 
 
 @pytest.mark.parametrize(

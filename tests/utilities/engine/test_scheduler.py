@@ -5,6 +5,7 @@ from utilities.engine.kv_cache import PagePool, pages_for
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
 from utilities.engine.speculative import PromptLookup
+from utilities.engine.waiting import STEPS_BETWEEN_ROTATIONS, TURN_STEPS
 from utilities.kernels.batch import MAX_SCORED_ROWS
 from utilities.lora.registry import LoadedAdapter
 
@@ -216,3 +217,24 @@ def test_the_newest_is_preempted_and_keeps_its_turn():
     assert [list(step) for step in sizes_of_steps(scheduler, 2)] == [[oldest, newest], [oldest]]
     assert list(scheduler.waiting) == [newest, queued]
     assert scheduler.take_released() == [newest]
+
+
+def test_a_long_generation_gives_up_its_place_and_keeps_its_pages():
+    scheduler = Scheduler(PagePool(100), max_sequences=2, prefill_budget=100)
+    oldest, other, newcomer = (new_sequence([token]) for token in range(3))
+    for sequence in (oldest, other):
+        scheduler.add(sequence)
+    assert len(sizes_of_steps(scheduler, 2 * TURN_STEPS)[-1]) == 2
+    scheduler.add(newcomer)
+    assert sizes_of_steps(scheduler, STEPS_BETWEEN_ROTATIONS + 1)[-1] == {other: 1, newcomer: 1}
+    scheduler.remove(newcomer)
+    assert sizes_of_steps(scheduler, 1) == [{other: 1, oldest: 1}]
+
+
+def test_one_requests_many_sequences_do_not_go_before_anothers_first():
+    scheduler = Scheduler(PagePool(100), max_sequences=2, prefill_budget=100)
+    many = [new_sequence([0], number=number) for number in range(5)]
+    later = new_sequence([1])
+    for sequence in (*many, later):
+        scheduler.add(sequence)
+    assert sizes_of_steps(scheduler, 1) == [{many[0]: 1, later: 1}]

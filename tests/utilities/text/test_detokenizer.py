@@ -43,3 +43,13 @@ def test_sentencepiece_keeps_every_space():
     tokens = [tokenizer.token_to_id(piece) for piece in ("▁a", "▁b", "</s>", "▁c")]
     assert pieces(tokenizer, tokenizer.encode("hi").ids, tokens) == [" a", " b", "", " c", ""]
     assert pieces(tokenizer, tokenizer.encode("hi").ids, tokens, skip_special_tokens=False)[2] == "</s>"
+
+
+@pytest.mark.parametrize("length", [63, 64, 65, 200])
+def test_a_long_run_of_broken_characters_is_not_held_back(length):
+    tokenizer = TOKENIZERS["byte_level"]
+    lead_byte, *_ = tokenizer.encode("語").ids
+    tokens = [lead_byte] * length + tokenizer.encode("語 ends").ids
+    written = pieces(tokenizer, tokenizer.encode("a").ids, tokens)
+    assert "".join(written) == tokenizer.decode(tokens)
+    assert max(map(len, written)) <= 66

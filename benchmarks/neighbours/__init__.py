@@ -1,0 +1,1 @@
+"""Measure what the heaviest legal requests do to a small one beside them."""

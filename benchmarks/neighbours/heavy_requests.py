@@ -1,0 +1,189 @@
+"""The heavy requests. Each is built from a function that scales its size: to its limit, or to a tenth of that."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from utilities.formats.embeddings import MAX_TEXTS
+from utilities.formats.messages import MAX_MESSAGES, MAX_TOOLS
+from utilities.formats.parameters import (
+    MAX_BAD_WORDS,
+    MAX_BIASES,
+    MAX_MODEL_NAME_LENGTH,
+    MAX_SEQUENCES,
+    MAX_STOP_TOKENS,
+    MAX_STOPS,
+)
+from utilities.formats.request import MAX_PROMPTS
+from utilities.formats.tokenize import MAX_LISTED_TOKENS
+from utilities.request_limits import MAX_BODY_VALUES, Limits
+from utilities.settings import Settings
+from utilities.text.tokenizer import MIN_CHARACTER_LIMIT
+
+CONTEXT = 8192
+LIMITS = Limits.of(Settings().max_request_tokens, CONTEXT)
+BODY_BYTES = (64 << 20) - 200
+BATCH = 32
+WIDE_EMBEDDING = LIMITS.vector_numbers // MAX_TEXTS
+LETTER = 91  # the id of "z", of which the tiny tokenizer makes no longer token
+ENDLESS = {"ignore_eos": True}
+USER = [{"role": "user", "content": "z"}]
+
+Scale = Callable[[int], int]
+ModelKind = Literal["text", "large vocabulary", "embedding", "wide embedding"]
+
+
+@dataclass(frozen=True)
+class Heavy:
+    name: str
+    body: Callable[[Scale], Any]  # returns JSON, or the text itself
+    model: ModelKind = "text"
+    path: str = "/invocations"
+    content_type: str = "application/json"
+    is_read: bool = True
+
+    def encode(self, share: float) -> bytes:
+        body = self.body(lambda limit: max(int(limit * share), 1))
+        text = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+        return text.encode()
+
+
+def _completion(prompt: Any = "z", max_tokens: int = 1, **options: Any) -> dict[str, Any]:
+    return {"prompt": prompt, "max_tokens": max_tokens, **ENDLESS, **options}
+
+
+def _numbered_prompts(count: int, length: int) -> list[str]:
+    """Return prompts of about this many tokens, which share no prefix."""
+    return [f"{number:04}".ljust(length, "z") for number in range(count)]
+
+
+def _nearly_matching_stops(count: int) -> dict[str, Any]:
+    return {"stop": [f"{number:03}".rjust(1024, "z") for number in range(count)], "logit_bias": {LETTER: 100}}
+
+
+def _schema(properties: int) -> dict[str, Any]:
+    return {"type": "object", "properties": {f"p{number}": {"type": "integer"} for number in range(properties)}}
+
+
+def _tools(count: int) -> list[dict[str, Any]]:
+    return [{"function": {"name": f"f{number}", "parameters": _schema(8)}} for number in range(count)]
+
+
+HEAVY_REQUESTS = [
+    # Large bodies.
+    Heavy("A 64 MiB prompt, truncated", lambda scale: _completion("🦊" + "z" * scale(BODY_BYTES), truncate=8)),
+    Heavy("5 MB echoed 128 times", lambda scale: _completion("word " * scale(10**6), truncate=8, echo=True, n=128)),
+    Heavy(
+        "The longest echo",
+        lambda scale: _completion("🦊" * scale(LIMITS.repeated_characters // 128), truncate=8, echo=True, n=128),
+    ),
+    Heavy("1,024 prompts of token ids", lambda scale: _completion([[LETTER + 200] * 2047] * scale(MAX_PROMPTS))),
+    Heavy("1,024 prompts of text", lambda scale: _completion(_numbered_prompts(scale(MAX_PROMPTS), 4095))),
+    Heavy(
+        "Unknown parameters",
+        lambda scale: _completion(**{f"k{number}": 1 for number in range(scale(MAX_BODY_VALUES - 3))}),
+    ),
+    Heavy(
+        "100,000 records",
+        lambda scale: '{"prompt":"z","max_tokens":1}\n' * scale(100_000),
+        content_type="application/jsonlines",
+    ),
+    # Templates and tokenizing.
+    Heavy("16,384 messages", lambda scale: {"messages": USER * scale(MAX_MESSAGES), "truncate": 8, "max_tokens": 1}),
+    Heavy(
+        "The longest message",
+        lambda scale: {"input": "🦊" * scale(LIMITS.body_characters - 100), "truncate": 8, "max_output_tokens": 1},
+        path="/v1/responses",
+    ),
+    Heavy(
+        "Counting tokens",
+        lambda scale: {"messages": [{"role": "user", "content": "鱼" * scale(MIN_CHARACTER_LIMIT - 100)}]},
+        path="/v1/messages/count_tokens",
+    ),
+    Heavy("Listing tokens", lambda scale: {"inputs": "z" * scale(MAX_LISTED_TOKENS)}, path="/tokenize"),
+    # Large replies.
+    Heavy(
+        "The most new tokens",
+        lambda scale: _completion(["z"] * scale(MAX_PROMPTS), LIMITS.tokens // MAX_PROMPTS - 1),
+    ),
+    Heavy(
+        "20 alternatives for each new token",
+        lambda scale: {
+            "messages": USER,
+            "max_tokens": LIMITS.logprobs // (21 * MAX_SEQUENCES),
+            "n": scale(MAX_SEQUENCES),
+            "logprobs": True,
+            "top_logprobs": 20,
+            **ENDLESS,
+        },
+    ),
+    Heavy(
+        "Details of each new token",
+        lambda scale: {
+            "inputs": "z",
+            "parameters": {"n": scale(MAX_SEQUENCES), "max_tokens": LIMITS.logprobs // MAX_SEQUENCES, **ENDLESS},
+        },
+    ),
+    Heavy(
+        "Scoring prompts",
+        lambda scale: _completion(_numbered_prompts(scale(128), LIMITS.logprobs // 128 - 1), echo=True, logprobs=0),
+    ),
+    Heavy(
+        "A stream that is not read",
+        lambda scale: _completion("z", scale(8000), n=MAX_SEQUENCES, stream=True, model="m" * MAX_MODEL_NAME_LENGTH),
+        is_read=False,
+    ),
+    # Work for each token.
+    Heavy(
+        "256 stop strings", lambda scale: _completion("z", 2000, n=BATCH, **_nearly_matching_stops(scale(MAX_STOPS)))
+    ),
+    Heavy("N-gram bans", lambda scale: _completion("z" * scale(8000), 100, n=BATCH, no_repeat_ngram_size=128)),
+    Heavy(
+        "Banned words and stop tokens",
+        lambda scale: _completion(
+            max_tokens=500,
+            min_tokens=500,
+            n=BATCH,
+            bad_words=[f"{number:03}".rjust(128, "z") for number in range(scale(MAX_BAD_WORDS))],
+            stop_token_ids=list(range(1000, 1000 + scale(MAX_STOP_TOKENS))),
+        ),
+        model="large vocabulary",
+    ),
+    Heavy(
+        "65,536 biases",
+        lambda scale: _completion("z", 100, n=BATCH, logit_bias=dict.fromkeys(range(scale(MAX_BIASES)), 1)),
+        model="large vocabulary",
+    ),
+    Heavy(
+        "1,024 beams",
+        lambda scale: _completion(_numbered_prompts(scale(32), 8), 100, num_beams=32, **_nearly_matching_stops(256)),
+    ),
+    # Grammars.
+    Heavy("16,000 optional properties", lambda scale: _completion("z", 20, guided_json=_schema(scale(16_000)))),
+    Heavy(
+        "A multiple of 1,000,003",
+        lambda scale: _completion("z", 20, guided_json={"type": "integer", "multipleOf": scale(1_000_003)}),
+    ),
+    Heavy(
+        "A schema for 128 sequences",
+        lambda scale: _completion("z", 20, n=MAX_SEQUENCES, guided_json=_schema(scale(2000))),
+        model="large vocabulary",
+    ),
+    Heavy(
+        "512 tools",
+        lambda scale: {
+            "messages": USER,
+            "tools": _tools(scale(MAX_TOOLS)),
+            "tool_choice": "required",
+            "truncate": 8,
+            "max_tokens": 100,
+        },
+        model="large vocabulary",
+    ),
+    # Embeddings.
+    Heavy("2,048 long texts to embed", lambda scale: {"input": ["z" * 30_000] * scale(MAX_TEXTS)}, model="embedding"),
+    Heavy("The most numbers in vectors", lambda scale: {"input": ["z"] * scale(MAX_TEXTS)}, model="wide embedding"),
+]

@@ -1,0 +1,49 @@
+"""Slow preparation keeps to the deadline, ends when its client leaves, and shows in the metrics."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.driving import ask, chunks_for, load
+from tests.support.hosts import is_alive, wait_until
+from utilities.types import RawRequest
+
+ENDLESS_TEMPLATE = (
+    "{% for a in messages %}{% for b in messages %}{% for c in messages %}{{ c.content }}" + "{% endfor %}" * 3
+)
+LONG_CHAT = {"messages": [{"role": "user", "content": ""}] * 5000}
+COSTLY_SCHEMA = {"prompt": "z", "guided_json": {"type": "integer", "multipleOf": 1000003}}
+
+
+@pytest.fixture(scope="module")
+def service(tiny_mpt):
+    return load(tiny_mpt, chat_template=ENDLESS_TEMPLATE)
+
+
+def test_a_template_keeps_to_the_deadline(tiny_mpt):
+    (chunk,) = chunks_for(load(tiny_mpt, chat_template=ENDLESS_TEMPLATE, request_timeout=0.2), LONG_CHAT)
+    assert (chunk.status, "option.request_timeout" in chunk.data) == (504, True)
+
+
+@pytest.mark.parametrize("body", [LONG_CHAT, COSTLY_SCHEMA])
+def test_it_is_counted_and_ends_when_the_client_leaves(service, body):
+    read = service.metrics.registry.get_sample_value
+    request, replies = RawRequest(json.dumps(body).encode()), []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(service.submit, request, replies.append)
+        wait_until(lambda: read("djl_llm_preparing_requests") == 1)
+        ask(service, {"prompt": "z"})
+        request.client_left.set()
+    assert [chunk.status for chunk in replies] == [499]
+    assert read("djl_llm_preparing_requests") == 0
+    assert read("djl_llm_preparation_seconds_sum") > 0
+
+
+def test_a_grammar_that_takes_too_much_is_refused_and_its_process_ends(service):
+    others = set(psutil.Process().children())
+    (chunk,) = chunks_for(service, COSTLY_SCHEMA)
+    assert (chunk.status, "more than the limit of 2 s or 160 MiB" in chunk.data) == (400, True)
+    assert not any(map(is_alive, set(psutil.Process().children()) - others))
+    assert ask(service, {"prompt": "z", "guided_regex": "yes"})["choices"][0]["text"] == "yes"
