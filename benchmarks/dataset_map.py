@@ -14,7 +14,7 @@ from statistics import median
 import torch
 
 from handlers import InferenceServer
-from handlers.dataset_map.models import load_model, tokenizer_of
+from handlers.dataset_map.models import load_transformers_model, tokenizer_of
 from utilities.machine import default_threads
 
 WORDS = "the a ship harbour storm sailed quietly towards north captain saw old green light and then it was gone".split()
@@ -32,7 +32,7 @@ def main() -> None:
     arguments = parser.parse_args()
     rng = random.Random(0)
     texts = [" ".join(rng.choices(WORDS, k=rng.randint(3, 16))) for _ in range(arguments.records)]
-    model = load_model(arguments.model, with_head=False).float()
+    model = load_transformers_model(arguments.model, with_head=False).float()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = tokenizer_of(model)
     torch.set_num_threads(default_threads())

@@ -12,7 +12,8 @@ WORDS = "the a ship harbour storm sailed quietly towards north captain saw old g
 # Ids, times, and the counts that the prefix cache changes. A token's id is a number, and must not vary.
 VARYING_KEYS = frozenset(
     """
-    id item_id call_id created created_at prompt_tokens_details input_tokens_details input_tokens cache_read_input_tokens
+    id item_id call_id created created_at
+    prompt_tokens_details input_tokens_details input_tokens cache_read_input_tokens
     """.split()
 )
 TOLERANCE = 1e-4  # for embeddings, whose last bits depend on their batch

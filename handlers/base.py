@@ -19,12 +19,12 @@ from utilities.errors import RequestError
 from utilities.formats.base import Body
 from utilities.formats.models import list_models
 from utilities.formats.registry import ROUTE_RENDERERS, route_from_headers
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.input_processing import Records
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
-from utilities.preparation import Deadline, holding, preparing
+from utilities.preparation import Deadline, Slots, preparing
 from utilities.request_limits import Limits
 from utilities.settings import Settings
 from utilities.types import Cancel, RawRequest, Send
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 START_TIME = int(time.time())
 LARGE_BODY_BYTES = 256 << 10
-_LARGE_BODIES = threading.Semaphore(4)  # each that is being prepared takes memory, and a share of the GIL
+_LARGE_BODIES = Slots(4, "have a large body read")  # each takes memory, and a share of the GIL
 
 
 class BaseService(ABC):
@@ -43,7 +43,7 @@ class BaseService(ABC):
     # `initialize` sets these.
     initialized = False
     settings: Settings
-    formatters: Hooks
+    formatters: Formatters
     metrics: Metrics
     failure: Future[RequestError]  # done once the model can never run another step
     close: Callable[[], object]  # stops the threads and any other ranks; garbage collection and exit call it too
@@ -71,7 +71,7 @@ class BaseService(ABC):
             if raw_request.route == "models":
                 send(whole_reply(self.list_models(), record))
                 return cancel_nothing
-            slot = holding(_LARGE_BODIES) if is_large else nullcontext()
+            slot = _LARGE_BODIES.holding() if is_large else nullcontext()
             with self._preparing(record, raw_request.client_left), slot:
                 return self._submit(raw_request, send, record)
         except Exception as error:

@@ -21,9 +21,7 @@ MIN_SHARED_VOCABULARY = 0.9  # a family's models often differ in their special t
 
 def load_draft(settings: Settings, tokenizer: Any) -> DraftModel | None:
     """Load the draft model, if there is one and this process is the one that samples."""
-    on_leader = (
-        settings_for_leader(settings) if settings.speculative_draft_model and settings.draft_tokens != 0 else None
-    )
+    on_leader = settings_for_leader(settings) if settings.uses_draft_model else None
     if on_leader is None:
         return None
     checkpoint, spec = open_draft(on_leader, tokenizer)

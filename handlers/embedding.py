@@ -19,6 +19,7 @@ from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.embedding.batcher import Batcher, Job, Vectors
 from utilities.embedding.model import EmbeddingModel, Tokenized
+from utilities.engine.loading import check_weights_fit
 from utilities.errors import CannotSplitError, RequestError, validated
 from utilities.formats.embeddings import (
     EmbeddingRequest,
@@ -28,14 +29,16 @@ from utilities.formats.embeddings import (
     detect_embedding_format,
 )
 from utilities.formats.registry import ROUTE_RENDERERS
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.input_processing import Records, read_body
+from utilities.model.backend_selection import select_device
+from utilities.model.transformers_dtype import loaded_bytes
 from utilities.model_source import checkpoint_folder
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
 from utilities.preparation import check_interrupted
-from utilities.request_limits import check_limit
+from utilities.request_limits import check_limit, check_value_count
 from utilities.settings import Settings, report_unused_options
 from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest, Send
 
@@ -68,11 +71,14 @@ class EmbeddingService(BaseService):
         if resolve_degree(settings) > 1:
             raise CannotSplitError("tensor_parallel_degree: an embedding model runs on one device")
         report_unused_options(properties)
-        if unused := sorted(settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set - OPTIONS):
+        changed = settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set
+        if unused := sorted(changed - OPTIONS):
             logger.warning("These options have no effect on a model that does not generate: %s", ", ".join(unused))
-        self.formatters = Hooks.load(settings)
+        self.formatters = Formatters.load(settings)
         checkpoint = Checkpoint(checkpoint_folder(settings))
         self.tokenizer = load_tokenizer(checkpoint)
+        size = loaded_bytes(checkpoint, settings.dtype)
+        check_weights_fit(size, select_device(settings), f"They take at least {size / 1e9:.1f} GB")
         is_cross_encoder = "text-ranking" in (settings.task, detect_task(checkpoint.folder))  # LMI calls both embedding
         self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, is_cross_encoder)
 
@@ -125,6 +131,7 @@ class EmbeddingService(BaseService):
             request_class, values = detect_embedding_format(body, raw_request)
             renderer = request_class.RENDERER
             self._batcher.check_room()
+            check_value_count(values)
             request = validated(request_class, values)
             texts = self._tokenize(request)
             record.share_of_limits = self._share_of_limits(request, texts)
@@ -154,6 +161,7 @@ class EmbeddingService(BaseService):
             raise RequestError(f"prompt_name: should be one of the model's ({known}), got {request.prompt_name!r}")
         prompt = prompts.get(request.prompt_name or model.config.default_prompt_name or "", "")
         check_limit(self._count_numbers(request), self.limits.vector_numbers, "numbers in a reply that is not base64")
+        check_limit(request.repeated_characters, self.limits.repeated_characters, "characters for its reply to repeat")
         texts = []
         token_count = 0
         for index, text in enumerate(model.tokenize(request.texts, request.queries, prompt)):
@@ -179,12 +187,14 @@ class EmbeddingService(BaseService):
         tokens = sum(len(text.token_ids) for text in texts)
         return max(tokens / self.limits.tokens, self._count_numbers(request) / self.limits.vector_numbers)
 
-    def _wrong_kind_of_model(self, wish: str) -> RequestError:
+    def _wrong_kind_of_model(self, action: str) -> RequestError:
         if self.model.is_cross_encoder:
             kind, remedy = "a cross-encoder", '"query" and "documents" to /v1/rerank'
         else:
             kind, remedy = "an embedding model", '"input" to /v1/embeddings'
-        return RequestError(f"{self.settings.model_name} is {kind}, so it cannot {wish}. Send {remedy} or /invocations")
+        return RequestError(
+            f"{self.settings.model_name} is {kind}, so it cannot {action}. Send {remedy} or /invocations"
+        )
 
     def _reply(
         self,

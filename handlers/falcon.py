@@ -50,15 +50,18 @@ class FalconService(TextGenerationService):
 
 
 def _weight_names(config: Any) -> WeightNames:
-    attention_norm, mlp_norm = "input_layernorm", None if config.parallel_attn else "post_attention_layernorm"
     if config.new_decoder_architecture and config.num_ln_in_parallel_attn != 1:
-        attention_norm, mlp_norm = "ln_attn", "ln_mlp"
+        attention_norm, mlp_norm = LAYER + "ln_attn", LAYER + "ln_mlp"
+    elif config.parallel_attn:
+        attention_norm, mlp_norm = LAYER + "input_layernorm", None
+    else:
+        attention_norm, mlp_norm = LAYER + "input_layernorm", LAYER + "post_attention_layernorm"
     return WeightNames(
         embedding="transformer.word_embeddings",
-        attention_norm=LAYER + attention_norm,
+        attention_norm=attention_norm,
         qkv=(LAYER + "self_attention.query_key_value",),
         attention_output=LAYER + "self_attention.dense",
-        mlp_norm=mlp_norm and LAYER + mlp_norm,
+        mlp_norm=mlp_norm,
         mlp_up=LAYER + "mlp.dense_h_to_4h",
         mlp_down=LAYER + "mlp.dense_4h_to_h",
         final_norm="transformer.ln_f",

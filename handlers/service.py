@@ -33,7 +33,7 @@ from utilities.formats.outputs import OutputCollector, OutputGroups, Update
 from utilities.formats.registry import ROUTE_RENDERERS, detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.formats.sampling_defaults import read_sampling_defaults
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.input_processing import Records, read_body
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.lmi_formatters import choose_encoder, formatters_for, take_adapter
@@ -96,7 +96,7 @@ class TextGenerationService(BaseService):
         started = time.monotonic()
         self.settings = Settings.from_properties(properties)
         report_unused_options(properties)
-        self.formatters = Hooks.load(self.settings)
+        self.formatters = Formatters.load(self.settings)
         checkpoint = Checkpoint(checkpoint_folder(self.settings), with_weights=self.settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
         chat_template = ChatTemplate(tokenizer, self.chat_format, configured_template(self.settings, tokenizer))
@@ -345,4 +345,4 @@ class TextGenerationService(BaseService):
 def _load_adapter(load_weights: Callable[[Path], LoadedAdapter], settings: Settings, folder: Path) -> LoadedAdapter:
     if settings.verify_checksums:
         verify_files(small_files(folder, patterns=ADAPTER_FILES))
-    return replace(load_weights(folder), formatters=Hooks.load_for_adapter(folder, settings))
+    return replace(load_weights(folder), formatters=Formatters.load_for_adapter(folder, settings))

@@ -85,20 +85,26 @@ def _read_table(
             yield line
 
     rows = csv.reader(remembered_lines(), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
-    location = f"line {header_number + 1}"
-    try:
-        for cells in rows:
+    while True:
+        location = f"line {header_number + rows.line_num + 1}"
+        row_lines.clear()
+        try:
+            cells = next(rows, None)
             if delimiter == "\t":
                 _refuse_merged_rows(row_lines, len(names))
-            is_blank = not any(cell.strip() for cell in cells) and row_lines[0].strip() != '""'
-            if len(cells) == len(names) and not is_blank:
-                yield Row(location, dict(zip(names, cells, strict=True)) | {column: cells[index]})
-            elif not is_blank:
-                yield Row(location, None, f"it has {len(cells)} fields, and the header {len(names)}. Check its quotes")
-            row_lines.clear()
-            location = f"line {header_number + rows.line_num + 1}"
-    except csv.Error as error:
-        raise LoadError(f"{file}, {location}: {error}. Check its quotes") from None
+        except csv.Error as error:
+            if len(row_lines) > 1:
+                raise LoadError(f"{file}, {location}: {error}. Check its quotes") from None
+            yield Row(location, None, f"{error}. Check its quotes")
+            continue
+        if cells is None:
+            return
+        if not any(cell.strip() for cell in cells) and '"' not in row_lines[0]:
+            continue
+        if len(cells) == len(names):
+            yield Row(location, dict(zip(names, cells, strict=True)) | {column: cells[index]})
+        else:
+            yield Row(location, None, f"it has {len(cells)} fields, and the header {len(names)}. Check its quotes")
 
 
 def _refuse_merged_rows(lines: Sequence[str], width: int) -> None:

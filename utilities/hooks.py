@@ -40,14 +40,14 @@ def output_formatter(function: Function) -> Function:
 
 
 @dataclass(frozen=True)
-class Hooks:
+class Formatters:
     """The user's formatters. Either may be absent."""
 
     for_input: Callable[..., Any] | None = None
     for_output: Callable[[Any], Any] | None = None
 
     @classmethod
-    def load(cls, settings: Settings) -> Hooks:
+    def load(cls, settings: Settings) -> Formatters:
         """Find the formatters in the file that `option.formatters` names, or else in the model directory's model.py.
 
         As under DJL, any marked function among the file's global names counts, wherever it was defined. A model.py
@@ -55,10 +55,10 @@ class Hooks:
         """
         if settings.formatters:
             file = settings.path(settings.formatters)
-            hooks = cls._from_namespace(_load_namespace(file))
-            if hooks.for_input is None and hooks.for_output is None:
+            formatters = cls._from_namespace(_load_namespace(file))
+            if formatters.for_input is None and formatters.for_output is None:
                 raise LoadError(f"option.formatters: {file} has no @input_formatter and no @output_formatter")
-            return hooks
+            return formatters
 
         file = settings.path("model.py")
         if not (settings.model_dir and file.is_file()):
@@ -67,14 +67,15 @@ class Hooks:
             namespace = _load_namespace(file)
         except LoadError as error:
             # A model.py may need DJL for reasons of its own. That matters only if it was meant to have formatters.
-            if b"put_formatter" in file.read_bytes():
+            source = file.read_bytes()
+            if b"input_formatter" in source or b"output_formatter" in source:
                 raise
             logger.warning("%s. If it has none, nothing is lost.", error)
             return cls()
         return cls._from_namespace(namespace)
 
     @classmethod
-    def load_for_adapter(cls, folder: Path, settings: Settings) -> Hooks:
+    def load_for_adapter(cls, folder: Path, settings: Settings) -> Formatters:
         """Find the formatters in an adapter's own model.py, which only `option.lmi_compat` allows to run."""
         file = folder / "model.py"
         if not file.is_file():
@@ -84,11 +85,11 @@ class Hooks:
             return cls()
         return cls._from_namespace(_load_namespace(file))
 
-    def overridden_by(self, other: Hooks) -> Hooks:
-        return Hooks(other.for_input or self.for_input, other.for_output or self.for_output)
+    def overridden_by(self, other: Formatters) -> Formatters:
+        return Formatters(other.for_input or self.for_input, other.for_output or self.for_output)
 
     @classmethod
-    def _from_namespace(cls, namespace: Mapping[str, Any]) -> Hooks:
+    def _from_namespace(cls, namespace: Mapping[str, Any]) -> Formatters:
         return cls(_find_formatter(namespace, "input_formatter"), _find_formatter(namespace, "output_formatter"))
 
     def format_input(self, body: Any, tokenizer: Any) -> Any:

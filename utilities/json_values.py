@@ -36,13 +36,13 @@ def measure(value: Any, max_values: float = math.inf) -> Size:
 def find_broken_character(value: Any) -> str:
     """Return a complaint if a string in the value is not Unicode, which no tokenizer takes, or else ""."""
     try:
-        json.dumps(value, ensure_ascii=False, default=str).encode()
+        json.dumps(value, ensure_ascii=False, skipkeys=True, default=str).encode()
     except UnicodeEncodeError as error:
         return f"the text has {error.object[error.start]!a}, which is only part of a character"
     return ""
 
 
-def encode_politely(value: Any, encoder: json.JSONEncoder) -> str:
+def encode_without_stalling(value: Any, encoder: json.JSONEncoder) -> str:
     """Do as `encoder.encode` does, but in Python if the value is large. That is slower, and it shares the GIL."""
     if measure(value, MAX_VALUES_AT_ONCE).values <= MAX_VALUES_AT_ONCE:
         return encoder.encode(value)

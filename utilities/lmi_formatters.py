@@ -11,7 +11,7 @@ from utilities.formats.lmi_vllm import LMI_VLLM
 from utilities.formats.openai import END_OF_STREAM
 from utilities.formats.outputs import Update
 from utilities.formats.request import ModelInfo, ParsedRequest
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.output_formatting import ChunkEncoder, frame
 
 
@@ -25,7 +25,7 @@ def take_adapter(body: Body) -> tuple[Body, str | None]:
     return {key: value for key, value in body.items() if key != "adapters"}, body["adapters"]
 
 
-def formatters_for(adapters: Sequence[str], model_formatters: Hooks, model_info: ModelInfo) -> Hooks:
+def formatters_for(adapters: Sequence[str], model_formatters: Formatters, model_info: ModelInfo) -> Formatters:
     """Return the formatters for a request. If all its prompts use one adapter, that adapter's own come first."""
     if not model_info.settings.lmi_compat or len(set(adapters)) != 1:
         return model_formatters
@@ -35,7 +35,7 @@ def formatters_for(adapters: Sequence[str], model_formatters: Hooks, model_info:
 
 
 def choose_encoder(
-    wire_format: Format, parsed: ParsedRequest, model_formatters: Hooks, model_info: ModelInfo, request_id: str
+    wire_format: Format, parsed: ParsedRequest, model_formatters: Formatters, model_info: ModelInfo, request_id: str
 ) -> ChunkEncoder:
     """Return what writes the response. LMI gives an output formatter vLLM's own replies, even for `inputs`."""
     formatters = formatters_for(parsed.adapters, model_formatters, model_info)

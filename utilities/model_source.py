@@ -13,6 +13,7 @@ from utilities.checkpoint.checksums import verify_files
 from utilities.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
+    MODULE_WEIGHTS,
     SMALL_FILES,
     is_adapter,
     locate,
@@ -46,7 +47,7 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
     folder = locate(settings, with_weights=with_weights)
     if not is_adapter(folder):
         if verifies:
-            verify_files(weight_files(folder), small_files(folder))
+            verify_files(weight_files(folder) + small_files(folder, patterns=MODULE_WEIGHTS), small_files(folder))
         if with_weights and (folder / ADAPTER_CONFIG).is_file():
             logger.warning(
                 "%s also holds an adapter, which is not applied. If it should be, run djl-llm merge.", folder

@@ -18,7 +18,7 @@ from utilities.errors import RequestError, as_request_error, log_failure
 from utilities.formats.base import Renderer
 from utilities.formats.outputs import OutputCollector, Update
 from utilities.formats.request import Framing
-from utilities.json_values import encode_politely
+from utilities.json_values import encode_without_stalling
 from utilities.monitoring.request_log import ID_HEADER, RequestRecord
 from utilities.types import Cancel, Chunk, Event, Failed
 
@@ -233,7 +233,7 @@ def frame(record: Any, framing: Framing, may_be_large: bool = False) -> str:
         text = record.rstrip("\n")
     else:
         encoder = REPLY_ENCODER if framing == "json" else STREAM_ENCODER
-        text = encode_politely(record, encoder) if may_be_large else encoder.encode(record)
+        text = encode_without_stalling(record, encoder) if may_be_large else encoder.encode(record)
     if framing in ("json", "jsonlines"):
         return text + "\n"
     name = record.get("type") if framing == "named_sse" and isinstance(record, dict) else None

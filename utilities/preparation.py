@@ -9,13 +9,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from utilities.errors import CLIENT_CLOSED_REQUEST, RequestError, timeout_error
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.2
+MAX_WAITING = 256  # for each kind of slot. Each takes a thread, and quick requests need threads too.
 
 
 class Deadline(NamedTuple):
@@ -48,13 +49,23 @@ def check_interrupted() -> None:
         raise timeout_error(deadline.timeout)
 
 
-@contextmanager
-def holding(slots: threading.Semaphore) -> Iterator[None]:
-    """Wait for one of these slots, unless the request is interrupted first, and hold it for the block."""
-    check_interrupted()
-    while not slots.acquire(timeout=POLL_SECONDS):
-        check_interrupted()
-    try:
-        yield
-    finally:
-        slots.release()
+class Slots:
+    """Lets a few requests at a time do some costly work, and a bounded number wait for it."""
+
+    def __init__(self, count: int, work: str) -> None:
+        self._slots = threading.Semaphore(count)
+        self._places = threading.Semaphore(count + MAX_WAITING)
+        self._work = work
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Wait for a slot, unless the request is interrupted first, and hold it for the block."""
+        if not self._places.acquire(blocking=False):
+            raise RequestError(f"{MAX_WAITING} requests are waiting to {self._work}, which is the limit", 429)
+        with ExitStack() as releases:
+            releases.callback(self._places.release)
+            check_interrupted()
+            while not self._slots.acquire(timeout=POLL_SECONDS):
+                check_interrupted()
+            releases.callback(self._slots.release)
+            yield

@@ -38,10 +38,12 @@ def build_requests(
     banned_sequences = _tokenize_bad_words(parameters.bad_words, vocabulary)
 
     tokenized: dict[str, tuple[int, ...]] = {}  # by each prompt's place in the body
+    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}  # equal prompts become one object, and share their set-up
     for index, prompt in enumerate(parsed.prompts):
         check_interrupted()
         field = parsed.prompt_field if len(parsed.prompts) == 1 else f"{parsed.prompt_field}[{index}]"
-        tokens = tokenized[field] = _tokenize(prompt, parameters.truncate, vocabulary, context_length, field)
+        tokens = _tokenize(prompt, parameters.truncate, vocabulary, context_length, field)
+        tokenized[field] = distinct.setdefault(tokens, tokens)
         if decoder_start and len(tokens) > context_length:
             raise RequestError(f"{field}: the prompt has {len(tokens)} tokens, and the limit is {context_length}")
         if cost:

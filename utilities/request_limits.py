@@ -13,12 +13,12 @@ from utilities.errors import RequestError
 from utilities.formats.base import Body
 from utilities.formats.jumpstart import holds_dialogs
 from utilities.formats.request import ParsedRequest
-from utilities.json_values import measure
+from utilities.json_values import Size, measure
+from utilities.text.tokenizer import CHARACTERS_PER_POSITION
 
 MAX_BODY_VALUES = 1 << 18
 RAW_PROMPT_KEYS = ("inputs", "prompt", "text_inputs")
 TOKENS_PER_LOGPROB = 16  # a log-probability takes about this many times the memory of a token
-CHARACTERS_PER_POSITION = 8
 REMEDY = "Split the request, or raise option.max_request_tokens"
 
 
@@ -34,7 +34,7 @@ class Limits:
 
     @classmethod
     def of(cls, max_request_tokens: int, context_length: int) -> Limits:
-        """Return the limits for a model. They always allow one sequence that fills its context."""
+        """Return a model's limits. They always allow one sequence that fills its context, with no alternatives."""
         tokens = max(max_request_tokens, context_length)
         characters = max(tokens, CHARACTERS_PER_POSITION * context_length)
         return cls(
@@ -56,12 +56,18 @@ def check_body(body: Body, limits: Limits) -> None:
     if isinstance(body, str):
         return
     raw_prompts: dict[str, Any] = {key: "" for key in RAW_PROMPT_KEYS if key in body and not holds_dialogs(body[key])}
-    size = measure(body | raw_prompts, MAX_BODY_VALUES)
+    size = check_value_count(body | raw_prompts)
+    check_limit(size.characters, limits.body_characters, "characters outside raw prompts")
+
+
+def check_value_count(body: Any) -> Size:
+    """Return a body's size, or refuse one that has too many values to validate."""
+    size = measure(body, MAX_BODY_VALUES)
     if size.values > MAX_BODY_VALUES:
         raise RequestError(
             f"The body has at least {size.values} JSON values outside raw prompts, and the limit is {MAX_BODY_VALUES}"
         )
-    check_limit(size.characters, limits.body_characters, "characters outside raw prompts")
+    return size
 
 
 class Cost:
@@ -70,7 +76,7 @@ class Cost:
     def __init__(self, parsed: ParsedRequest, limits: Limits) -> None:
         self._limits = limits
         self._sequences = parsed.sequence_count
-        self._copies = parsed.sequences_per_prompt
+        self._copies = parsed.engine_sequences_per_prompt
         self._tokens = 0
         self._logprobs = 0
         self._prompt_tokens = 0

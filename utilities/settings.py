@@ -208,6 +208,10 @@ class Settings(BaseModel):
         return self.speculative_length if self.speculative_tokens is None else self.speculative_tokens
 
     @property
+    def uses_draft_model(self) -> bool:
+        return bool(self.speculative_draft_model) and self.draft_tokens != 0
+
+    @property
     def max_open_sequences(self) -> int:
         """An upper bound on the sequences that are admitted at once, which is known before the model is loaded."""
         is_chosen = "max_rolling_batch_size" in self.model_fields_set

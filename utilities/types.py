@@ -38,6 +38,7 @@ Route: TypeAlias = Literal[
 Shared = TypeVar("Shared")
 
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
+MAX_TOP_LOGPROBS = 20  # alternatives for one token, as at OpenAI
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from utilities.formats.chat_turn import MAX_TOOLS
 from utilities.formats.embeddings import MAX_TEXTS
-from utilities.formats.messages import MAX_MESSAGES, MAX_TOOLS
+from utilities.formats.messages import MAX_MESSAGES
 from utilities.formats.parameters import (
     MAX_BAD_WORDS,
     MAX_BIASES,
@@ -142,6 +143,10 @@ HEAVY_REQUESTS = [
     ),
     Heavy("N-gram bans", lambda scale: _completion("z" * scale(8000), 100, n=BATCH, no_repeat_ngram_size=128)),
     Heavy(
+        "N-gram bans for 32 similar prompts",
+        lambda scale: _completion([f"{'z' * scale(8000)}{n}" for n in range(BATCH)], 20, no_repeat_ngram_size=128),
+    ),
+    Heavy(
         "Banned words and stop tokens",
         lambda scale: _completion(
             max_tokens=500,
@@ -161,6 +166,7 @@ HEAVY_REQUESTS = [
         "1,024 beams",
         lambda scale: _completion(_numbered_prompts(scale(32), 8), 100, num_beams=32, **_nearly_matching_stops(256)),
     ),
+    Heavy("32 long beams, all returned", lambda scale: _completion("z", scale(4000), num_beams=32, n=32)),
     # Grammars.
     Heavy("16,000 optional properties", lambda scale: _completion("z", 20, guided_json=_schema(scale(16_000)))),
     Heavy(

@@ -50,7 +50,6 @@ def main(
     measured = [Results.load(file) for file in files.values()]
     table = report.table(measured)
     print(table)
-    print(report.targets_table(measured), file=sys.stderr)
     (folder / "table.md").write_text(table)
     installation.run(installation.python(), "-m", "benchmarks.peers.plot", plot, *files.values())
     print(f"The plot is {plot}. The table and the raw figures are in {folder}.", file=sys.stderr)

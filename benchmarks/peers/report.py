@@ -1,9 +1,8 @@
-"""Format the results as Markdown: the rates and ratios for the manual, and a separate check against targets."""
+"""Format the results as Markdown: the rates and ratios for the manual."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.peers.results import (
@@ -24,26 +23,13 @@ from benchmarks.peers.results import (
 WORKLOADS = ("single", "concurrent", "prefill")
 ENGINE_ROWS = (ENGINE_INT8, ENGINE_IN_PROCESS, ENGINE, ENGINE_ON_DJL)
 PEER_ROWS = (LLAMA_Q8, LLAMA_F16, OPENVINO, TRANSFORMERS, STOCK_HANDLER)
-MAX_ROOFLINE_SHARE = 0.9  # a target is lowered if it would need more of the roofline than this
-
-
-@dataclass(frozen=True)
-class Target:
-    """A comparison between one of our contenders and a peer, and the ratios that we aim for."""
-
-    label: str
-    contender: str
-    peer: str
-    roofline: str
-    ratios: tuple[float | None, ...]  # one for each of WORKLOADS, or None where there is no target
-
-
-TARGETS = (
-    Target("16-bit / llama.cpp f16", ENGINE, LLAMA_F16, ROOFLINE, (1.2, 1.6, 1.3)),
-    Target("int8 / llama.cpp q8_0", ENGINE_INT8, LLAMA_Q8, ROOFLINE_INT8, (1.3, 2.2, 1.8)),
-    Target("16-bit / OpenVINO f16", ENGINE, OPENVINO, ROOFLINE, (2, 1.3, 1.05)),
-    Target("through DJL / its stock handler", ENGINE_ON_DJL, STOCK_HANDLER, ROOFLINE, (4, 4, None)),
-    Target("through DJL / in process", ENGINE_ON_DJL, ENGINE_IN_PROCESS, ROOFLINE, (0.85, 0.85, 0.85)),
+# Each ratio's label, our contender, and the peer.
+COMPARISONS = (
+    ("16-bit / llama.cpp f16", ENGINE, LLAMA_F16),
+    ("int8 / llama.cpp q8_0", ENGINE_INT8, LLAMA_Q8),
+    ("16-bit / OpenVINO f16", ENGINE, OPENVINO),
+    ("through DJL / its stock handler", ENGINE_ON_DJL, STOCK_HANDLER),
+    ("through DJL / in process", ENGINE_ON_DJL, ENGINE_IN_PROCESS),
 )
 
 
@@ -54,35 +40,13 @@ def table(models: Sequence[Results]) -> str:
     for name in (ROOFLINE_INT8, ROOFLINE, *ENGINE_ROWS, *PEER_ROWS):
         lines.append(_row(name, [_format_rate(results.rate(workload, name)) for results, workload in columns]))
     lines += ["", *_header("Ratio", models)]
-    for target in TARGETS:
-        ratios = [results.ratio(workload, target.contender, target.peer) for results, workload in columns]
-        lines.append(_row(target.label, map(_format_ratio, ratios)))
+    for label, contender, peer in COMPARISONS:
+        ratios = [results.ratio(workload, contender, peer) for results, workload in columns]
+        lines.append(_row(label, map(_format_ratio, ratios)))
     lines.append("")
     for results in models:
         lines += _notes(results)
     return "\n".join(lines) + "\n"
-
-
-def targets_table(models: Sequence[Results]) -> str:
-    """Return a table that says whether each ratio meets its target. It is for developers, and not for the manual."""
-    lines = _header("Ratio (target)", models)
-    for target in TARGETS:
-        lines.append(_row(target.label, [verdict(target, results, workload) for results, workload in _columns(models)]))
-    lines += ["", f"† Lowered to {MAX_ROOFLINE_SHARE:.0%} of the roofline."]
-    return "\n".join(lines) + "\n"
-
-
-def verdict(target: Target, results: Results, workload: str) -> str:
-    """Return the measured ratio, with its target and whether it was met."""
-    ratio = results.ratio(workload, target.contender, target.peer)
-    wanted = target.ratios[WORKLOADS.index(workload)]
-    if ratio is None or wanted is None:
-        return _format_ratio(ratio)
-    best_possible = results.ratio(workload, target.roofline, target.peer)
-    goal = min(wanted, MAX_ROOFLINE_SHARE * best_possible) if best_possible else wanted
-    lowered_mark = "†" if goal < wanted else ""
-    outcome = "met" if ratio >= goal else "**missed**"
-    return f"{ratio:.2f}x ({goal:.2f}x{lowered_mark}, {outcome})"
 
 
 def _columns(models: Sequence[Results]) -> list[tuple[Results, str]]:

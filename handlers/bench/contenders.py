@@ -18,6 +18,7 @@ from utilities.errors import LoadError, one_line
 from utilities.kernels.interface import dtype_name
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
+from utilities.model.transformers_model import DEFAULT_POSITIONS, stated_positions
 from utilities.settings import Settings
 from utilities.types import Failed, Request, Stopping
 
@@ -84,7 +85,7 @@ class TransformersContender:
         self._model = model
         self.description = f"generate on {model.device}, {dtype_name(model.dtype)} weights, padded batches"
         self.weight_bytes = model.num_parameters() * model.dtype.itemsize
-        self.context = getattr(model.config, "max_position_embeddings", None) or model.config.max_seq_len
+        self.context = stated_positions(model.config) or DEFAULT_POSITIONS
         self.vocab_size = model.config.vocab_size
         self.device = str(model.device)
 

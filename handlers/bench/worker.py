@@ -59,7 +59,7 @@ class ContenderProcess:
             self._child.connection.send((method, arguments))
             result = self._child.connection.recv()
         except (EOFError, OSError):
-            raise ChildProcessError(f"A process of the benchmark {self._child.describe_exit()}") from None
+            raise LoadError(f"A process of the benchmark {self._child.describe_exit()}") from None
         if isinstance(result, LoadError):
             raise result
         return result

@@ -95,7 +95,7 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
         spec = max(shards, key=lambda shard: weight_bytes(shard, stored_dtype))
     backend = _diagnose_backend(settings, spec, stored_dtype, report)
     draft_bytes = 0
-    if settings.speculative_draft_model:
+    if settings.uses_draft_model:
         _, draft_spec = open_draft(settings, load_tokenizer(checkpoint), with_weights=False)
         draft_bytes = weight_bytes(as_draft_model(draft_spec, backend.device), backend.dtype)
     _diagnose_memory(settings, spec, backend, draft_bytes, report)

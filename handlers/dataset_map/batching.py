@@ -20,7 +20,7 @@ WINDOW = 1024  # the number of consecutive records that are grouped into batches
 DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-class RecordBatch(NamedTuple):
+class MapBatch(NamedTuple):
     """The inputs of one forward pass, and which records they came from."""
 
     indices: list[int]  # of the records in the dataset
@@ -28,7 +28,7 @@ class RecordBatch(NamedTuple):
     label_shift: int | None = None  # how many positions ahead of its logits a label is
 
 
-class Batcher:
+class MapBatcher:
     """Groups records of the same shape into batches.
 
     No padding is needed, so any model gives a record the result that it would get alone.
@@ -43,7 +43,7 @@ class Batcher:
         self._never_batch = getattr(model.config, "output_router_logits", False)
         self._decoder_start = model.config.decoder_start_token_id if model.config.is_encoder_decoder else None
 
-    def batches(self, records: Iterable[Any]) -> Iterator[RecordBatch]:
+    def batches(self, records: Iterable[Any]) -> Iterator[MapBatch]:
         """Yield batches in the order of their first records, so that results can be returned as early as possible."""
         indexed_records = enumerate(records)
         while window := list(islice(indexed_records, WINDOW)):
@@ -55,7 +55,7 @@ class Batcher:
             batches = [batch for group in by_shape.values() for batch in self._split_group(group)]
             yield from sorted(batches, key=lambda batch: batch.indices[0])
 
-    def _split_group(self, group: Mapping[int, ModelInputs]) -> Iterator[RecordBatch]:
+    def _split_group(self, group: Mapping[int, ModelInputs]) -> Iterator[MapBatch]:
         """Split records of one shape, keyed by index, into batches that fit the token budget."""
         all_indices = list(group)
         example = group[all_indices[0]]
@@ -63,7 +63,7 @@ class Batcher:
         for start in range(0, len(all_indices), batch_size):
             indices = all_indices[start : start + batch_size]
             inputs = {name: torch.cat([group[index][name] for index in indices]) for name in example}
-            yield RecordBatch(indices, inputs, self._label_shift)
+            yield MapBatch(indices, inputs, self._label_shift)
 
     def _batch_size(self, example: ModelInputs) -> int:
         cannot_split_loss = "labels" in example and self._label_shift is None

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from handlers.dataset_map.models import load_model, tokenizer_of
+from handlers.dataset_map.models import load_transformers_model, tokenizer_of
 from handlers.dataset_map.server import InferenceServer
 from handlers.dataset_map.texts import read_texts
 from utilities.checkpoint.files import read_json, weight_files
@@ -62,7 +62,7 @@ def write_hidden_states(
     if not missing_parts:
         return description
 
-    model = load_model(job.model, with_head=False)
+    model = load_transformers_model(job.model, with_head=False)
     if model.config.is_encoder_decoder:
         model = model.get_encoder()
     _check_layers(job.layers, model.config.get_text_config().num_hidden_layers)
@@ -78,6 +78,7 @@ def write_hidden_states(
             part_rows, states = zip(*islice(rows_with_states, job.part_rows), strict=True)
             tensors = {"rows": torch.tensor(part_rows), "hidden_states": torch.stack(states)}
             _write_atomically(files[part], save(tensors), rank)
+        next(rows_with_states, None)  # lets the texts come to their end, where any that were cut are reported
     return description
 
 

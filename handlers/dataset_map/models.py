@@ -16,7 +16,7 @@ from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
 
 
-def load_model(name: str, with_head: bool = True) -> Any:
+def load_transformers_model(name: str, with_head: bool = True) -> Any:
     """Load a Hub id or a folder. With its head, the model has the class that saved it, and so that class's loss."""
     settings = Settings(model_id=name)
     checkpoint = Checkpoint(checkpoint_folder(settings))

@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from handlers.dataset_map.batching import WINDOW, RecordBatch
+from handlers.dataset_map.batching import WINDOW, MapBatch
 from handlers.dataset_map.worker import WorkerConfig, WorkerFailure, run_worker, save_model
 from utilities.distributed.processes import ChildProcess
 
@@ -58,7 +58,7 @@ class MapPool:
             self.close()
             raise
 
-    def run(self, closure: Callable[[Any], Any] | None, batches: Iterator[RecordBatch]) -> Iterator[Any]:
+    def run(self, closure: Callable[[Any], Any] | None, batches: Iterator[MapBatch]) -> Iterator[Any]:
         """Yield the closure's result for each record, in the dataset's order."""
         while self._busy:  # with the batches of an abandoned run
             self._receive(ignore_errors=True)
@@ -92,7 +92,7 @@ class MapPool:
         # FSDP's ranks gather each layer together, so they must all start a batch at once.
         return not self._fsdp and buffered_results <= MAX_BUFFERED_RESULTS
 
-    def _dispatch(self, batches: Iterator[RecordBatch]) -> bool:
+    def _dispatch(self, batches: Iterator[MapBatch]) -> bool:
         """Send a batch to each idle worker. Return False if the batches ran out."""
         idle_workers = [worker for worker in self.workers if worker not in self._busy]
         taken = list(islice(batches, len(idle_workers)))  # all are made before any is sent, since making one can raise
@@ -107,7 +107,7 @@ class MapPool:
         payload = cloudpickle.dumps(message)
         with self._close_if_interrupted(worker):
             worker.connection.send_bytes(payload)
-            self._busy[worker] = message.indices if isinstance(message, RecordBatch) else []
+            self._busy[worker] = message.indices if isinstance(message, MapBatch) else []
 
     def _wait_for_all(self) -> None:
         while self._busy:

@@ -12,8 +12,8 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from handlers.dataset_map.batching import Batcher
-from handlers.dataset_map.models import load_model, tokenizer_of
+from handlers.dataset_map.batching import MapBatcher
+from handlers.dataset_map.models import load_transformers_model, tokenizer_of
 from handlers.dataset_map.pool import MapPool
 from utilities.distributed.launcher import launched_rank
 from utilities.machine import default_threads
@@ -65,10 +65,14 @@ class InferenceServer:
         """Start the workers, and wait until each has the model."""
         if self.running:
             raise RuntimeError("The server is already running")
-        model = load_model(os.fspath(self._model)) if isinstance(self._model, str | os.PathLike) else self._model
+        model = (
+            load_transformers_model(os.fspath(self._model))
+            if isinstance(self._model, str | os.PathLike)
+            else self._model
+        )
         devices = self._select_devices(model)
         tokenizer = tokenizer_of(model) if self._tokenizer is None else self._tokenizer
-        self._batcher = Batcher(model, tokenizer, self._batch_tokens or BATCH_TOKENS[devices[0].type])
+        self._batcher = MapBatcher(model, tokenizer, self._batch_tokens or BATCH_TOKENS[devices[0].type])
         launched = launched_rank()
         workers_on_machine = len(devices) * (launched.local_size if launched else 1)
         threads = max(default_threads() // workers_on_machine, 1)
@@ -136,7 +140,8 @@ class InferenceServer:
         if self._cpu_offload:
             return 0
         weight_bytes: int = sum(tensor.nbytes for tensor in model.parameters())
-        shards = max(gpu_count, 1) if self._fsdp else 1
+        workers = gpu_count if self._num_workers == -1 else self._num_workers
+        shards = max(workers, 1) if self._fsdp else 1
         return weight_bytes / shards * MEMORY_PER_WEIGHT_BYTE
 
 

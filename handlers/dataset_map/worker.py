@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from handlers.dataset_map.batching import ModelInputs, RecordBatch, split_output
+from handlers.dataset_map.batching import MapBatch, ModelInputs, split_output
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,14 @@ class _Worker:
         self._in_model = False
         try:
             message = pickle.loads(payload)
-            if isinstance(message, RecordBatch):
+            if isinstance(message, MapBatch):
                 return bytes(cloudpickle.dumps(self._run_batch(message)))
             self._closure = message
             return pickle.dumps([])
         except Exception as error:
             return bytes(cloudpickle.dumps(WorkerFailure.capture(error, self._stage, self._in_model)))
 
-    def _run_batch(self, batch: RecordBatch) -> list[Any]:
+    def _run_batch(self, batch: MapBatch) -> list[Any]:
         self._stage = f"In the model, on records {batch.indices}:"
         self._in_model = True
         inputs = {name: tensor.to(self._device) for name, tensor in batch.inputs.items()}

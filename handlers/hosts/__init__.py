@@ -1,1 +1,1 @@
-"""The ways a service is reached: through DJL, the embedded server, or in process."""
+"""The ways a service is reached: through DJL, the embedded server or SageMaker's toolkit, or in process."""

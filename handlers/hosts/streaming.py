@@ -15,8 +15,8 @@ from utilities.errors import RequestError
 from utilities.types import Cancel, Chunk, Send
 from utilities.wakeups import wake
 
-# More threads than asyncio's own executor has, because a request for an adapter that is still loading waits in one.
-SUBMIT_POOL = ThreadPoolExecutor(256, thread_name_prefix="submit")
+# More threads than asyncio's own executor has, because requests wait in them: for an adapter, or for their preparation.
+SUBMIT_POOL = ThreadPoolExecutor(1024, thread_name_prefix="submit")
 MAX_UNREAD_CHARACTERS = 16 << 20
 GRACE_SECONDS = 2  # for a reader to take a burst that is larger than that
 
@@ -29,19 +29,19 @@ class HttpPart(NamedTuple):
     body: bytes
 
 
-class _Mailroom:
+class _LoopBridge:
     """Passes chunks from other threads to the readers on one event loop, waking it once for all that have come."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._call_soon = weakref.WeakMethod(loop.call_soon_threadsafe)
-        self._mail: deque[tuple[_Inbox, Chunk]] = deque()
+        self._pending: deque[tuple[_Inbox, Chunk]] = deque()
         self._is_waking = False
 
     def send(self, inbox: _Inbox, chunk: Chunk) -> None:
         """Pass a chunk on. If the reader has stopped reading, raise instead, unless it is the reply's last chunk."""
         if inbox.unread_characters > MAX_UNREAD_CHARACTERS and not chunk.last:
-            inbox.check_patience()
-        self._mail.append((inbox, chunk))
+            inbox.raise_if_stalled()
+        self._pending.append((inbox, chunk))
         if not self._is_waking:
             self._is_waking = True
             wake(self._wake_loop)
@@ -52,8 +52,8 @@ class _Mailroom:
 
     def _distribute(self) -> None:
         self._is_waking = False
-        while self._mail:
-            inbox, chunk = self._mail.popleft()
+        while self._pending:
+            inbox, chunk = self._pending.popleft()
             inbox.put(chunk)
 
 
@@ -66,7 +66,7 @@ class _Inbox:
         self._chunks: list[Chunk] = []
         self._arrival: asyncio.Future[None] | None = None
 
-    def check_patience(self) -> None:
+    def raise_if_stalled(self) -> None:
         if time.monotonic() - self._unread_since > GRACE_SECONDS:
             raise RequestError(
                 f"The client left {self.unread_characters} characters of the stream unread, and the limit is "
@@ -91,14 +91,14 @@ class _Inbox:
         return chunks
 
 
-_MAILROOMS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailroom] = weakref.WeakKeyDictionary()
+_BRIDGES: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopBridge] = weakref.WeakKeyDictionary()
 
 
 async def stream_chunks(submit: Callable[[Send], Cancel]) -> AsyncGenerator[list[Chunk], None]:
     """Submit a request and yield its chunks, as many at a time as have come. A reader that leaves early cancels it."""
     loop = asyncio.get_running_loop()
     inbox = _Inbox()
-    send = partial(_MAILROOMS.setdefault(loop, _Mailroom(loop)).send, inbox)
+    send = partial(_BRIDGES.setdefault(loop, _LoopBridge(loop)).send, inbox)
 
     # Submit off the loop, so that tokenizing a long prompt does not stall other streams.
     submission = loop.run_in_executor(SUBMIT_POOL, submit, send)

@@ -180,6 +180,13 @@ def test_token_ids_from_another_tokenizer_are_refused(embedder):
     assert "check_embedding_ctx_length=False" in refusal(embedder, {"input": [[9906, 1917]]})
 
 
+def test_unknown_keys_and_repeated_documents_are_bounded(embedder, reranker):
+    assert "the limit is 262144" in refusal(embedder, {"input": "a", "unknown": [1] * 300_000})
+    body = {"query": "a", "documents": ["b " * 2_500_000] * 2}
+    assert "10000000 characters for its reply to repeat" in refusal(reranker, body)
+    assert len(ask(reranker, body | {"return_documents": False})["results"]) == 2
+
+
 def hold_first_batch(service):
     """Return the list of every batch's size, and the event that lets the first one run."""
     sizes, release, run = [], threading.Event(), service.model.run

@@ -6,7 +6,7 @@ import pytest
 from handlers.hosts import sagemaker
 from tests.support import hosts
 from tests.support.driving import ask, chunks_for, load
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.types import RawRequest
 
 JSON_LINES, CSV = "application/jsonlines", "text/csv"
@@ -78,7 +78,7 @@ def test_a_body_that_cannot_be_split_is_explained(mpt_service, body, content_typ
 
 
 def test_a_formatters_text_stays_on_one_line(mpt_service, monkeypatch):
-    monkeypatch.setattr(mpt_service, "formatters", Hooks(for_output=lambda _: "two\nlines"))
+    monkeypatch.setattr(mpt_service, "formatters", Formatters(for_output=lambda _: "two\nlines"))
     assert results(mpt_service, "a\nb", CSV) == ["two\nlines"] * 2
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from utilities.errors import LoadError
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.settings import Settings
 
 SIGNING = """
@@ -26,28 +26,28 @@ def _restore_the_search_path(monkeypatch):
 def test_a_formatter_that_model_py_imports_is_found(tmp_path):
     (tmp_path / "signing_hooks.py").write_text(SIGNING)
     (tmp_path / "model.py").write_text("from signing_hooks import sign")
-    assert Hooks.load(Settings(model_dir=str(tmp_path))).format_output({}) == {"signed": True}
+    assert Formatters.load(Settings(model_dir=str(tmp_path))).format_output({}) == {"signed": True}
 
 
 def test_a_file_that_the_program_has_imported_is_not_run_again(tmp_path, monkeypatch):
     (tmp_path / "imported_hooks.py").write_text(SIGNING)
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("imported_hooks")
-    assert Hooks.load(Settings(formatters=str(tmp_path / "imported_hooks.py"))).for_output is module.sign
+    assert Formatters.load(Settings(formatters=str(tmp_path / "imported_hooks.py"))).for_output is module.sign
 
 
 def test_a_model_py_that_cannot_be_imported_stops_the_load_only_if_it_names_a_formatter(tmp_path, caplog):
     settings = Settings(model_dir=str(tmp_path))
     (tmp_path / "model.py").write_text("import not_installed")
-    assert Hooks.load(settings) == Hooks()
+    assert Formatters.load(settings) == Formatters()
     assert "No module named 'not_installed'" in caplog.text
     (tmp_path / "model.py").write_text(f"import not_installed\n{SIGNING}")
     with pytest.raises(LoadError, match="not_installed"):
-        Hooks.load(settings)
+        Formatters.load(settings)
 
 
 def test_a_neighbouring_file_that_our_package_hides_is_named(tmp_path):
     (tmp_path / "utilities.py").write_text(SIGNING)
     (tmp_path / "hooks.py").write_text("from utilities import sign")
     with pytest.raises(LoadError, match=f"Rename {tmp_path}/utilities.py"):
-        Hooks.load(Settings(formatters=str(tmp_path / "hooks.py")))
+        Formatters.load(Settings(formatters=str(tmp_path / "hooks.py")))

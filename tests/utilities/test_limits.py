@@ -12,8 +12,9 @@ import pytest
 from handlers.hosts.streaming import stream_chunks
 from tests.support.driving import ask, chunks_for, load
 from tests.support.tools import ROOT
-from utilities.errors import LoadError
+from utilities.errors import LoadError, RequestError
 from utilities.lora.registry import Adapters
+from utilities.text.xml_arguments import xml_arguments_rule
 from utilities.types import RawRequest
 
 MANUAL = (ROOT / "docs/operations.md").read_text()
@@ -147,6 +148,29 @@ def test_a_full_queue_refuses_at_once_and_what_it_admitted_completes(tiny_mpt, m
     paused.set()
     assert (chunk.status, "has 2 sequences, and its limit is 2" in chunk.data) == (429, True)
     assert [replies.get(timeout=60).status for _ in range(2)] == [200, 200]
+
+
+def test_one_request_cannot_fill_the_queue(tiny_mpt, monkeypatch):
+    service, paused, replies = load(tiny_mpt, max_rolling_batch_size=2, max_queued_requests=2), Event(), SimpleQueue()
+    step = service.engine.step
+    monkeypatch.setattr(service.engine, "step", lambda: paused.wait() and step())
+    for sequences in (4, 4, 1, 1, 1):
+        service.submit(RawRequest(json.dumps({"prompt": "a", "n": sequences}).encode()), replies.put)
+    paused.set()
+    assert [replies.get(timeout=60).status for _ in range(5)] == [429, 429, 200, 200, 200]
+
+
+def test_token_ids_are_refused_before_they_are_decoded_into_a_huge_text(mpt_service, monkeypatch):
+    monkeypatch.setattr("utilities.formats.completions.MAX_DECODED_CHARACTERS", 99)
+    (chunk,) = chunks_for(mpt_service, {"prompt": [list(mpt_service.vocabulary.encode("z" * 50))] * 2})
+    assert (chunk.status, "100 characters, and the limit is 99" in chunk.data) == (400, True)
+
+
+def test_definitions_are_not_copied_for_each_of_many_xml_arguments():
+    properties = {f"p{number}": {"type": "integer"} for number in range(10_000)}
+    schema = {"properties": properties, "additionalProperties": False, "$defs": {"a": {"const": "a" * 500_000}}}
+    with pytest.raises(RequestError, match=r"at least 15\d{5} characters, and the limit is 1048576"):
+        xml_arguments_rule(schema, strict=True)
 
 
 def test_adapters():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.driving import chunks_for, load
 from tests.support.hosts import wait_until
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.types import RawRequest
 
 NEW_TOKENS = 20
@@ -25,7 +25,7 @@ def blocked(tiny_mpt):
         unblock.wait(120)
         return record
 
-    service.formatters = Hooks(for_output=wait_then_pass)
+    service.formatters = Formatters(for_output=wait_then_pass)
     yield service, unblock
     unblock.set()
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.driving import ask, chunks_for, load
 from tests.support.hosts import is_alive, wait_until
+from utilities.errors import RequestError
+from utilities.preparation import Slots
 from utilities.types import RawRequest
 
 ENDLESS_TEMPLATE = (
@@ -47,3 +49,11 @@ def test_a_grammar_that_takes_too_much_is_refused_and_its_process_ends(service):
     assert (chunk.status, "more than the limit of 2 s or 160 MiB" in chunk.data) == (400, True)
     assert not any(map(is_alive, set(psutil.Process().children()) - others))
     assert ask(service, {"prompt": "z", "guided_regex": "yes"})["choices"][0]["text"] == "yes"
+
+
+def test_only_so_many_requests_wait_for_a_slot(monkeypatch):
+    monkeypatch.setattr("utilities.preparation.MAX_WAITING", 0)
+    slots = Slots(1, "be served")
+    for _ in range(2):  # the place is given back
+        with slots.holding(), pytest.raises(RequestError, match="waiting to be served"), slots.holding():
+            pass

@@ -28,7 +28,8 @@ TOKENIZER_FILES = [
     *CHAT_TEMPLATE_FILES,
 ]
 MODULES_FILE = "modules.json"  # sentence-transformers' list of the steps after the model, each with a folder
-MODULE_FILES = [f"[0-9]_*/{name}" for name in ("config.json", "model.safetensors", "pytorch_model.bin")]
+MODULE_WEIGHTS = ["[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin"]
+MODULE_FILES = ["[0-9]_*/config.json", *MODULE_WEIGHTS]
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -116,7 +117,7 @@ def _require_config(folder: Path) -> None:
     """Raise if the folder holds no model. People often name a training run's folder, so point at what is inside."""
     if _has_config(folder):
         return
-    subfolders = sorted(config.parent.name for config in folder.glob("*/*config.json"))
+    subfolders = sorted({config.parent.name for config in folder.glob("*/*config.json")})
     if subfolders:
         raise LoadError(f"{folder} has no config.json. Name a folder inside it, such as {', '.join(subfolders[-3:])}")
     raise LoadError(f"{folder} has no config.json. Set option.model_id to a Hub id or a checkpoint's folder")
@@ -196,6 +197,10 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise LoadError(f"{file} should hold a JSON object")
     return content
+
+
+def read_optional_json(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}
 
 
 def _expected_files(folder: Path, name: str) -> list[Path]:

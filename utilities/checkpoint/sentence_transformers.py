@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from utilities.checkpoint.files import MODULES_FILE, read_config, read_json
+from utilities.checkpoint.files import MODULES_FILE, read_config, read_optional_json
 from utilities.errors import LoadError
 from utilities.settings import Task
 
@@ -41,7 +41,7 @@ class Module:
 
     @property
     def config(self) -> dict[str, Any]:
-        return _read_if_there(self.folder / "config.json")
+        return read_optional_json(self.folder / "config.json")
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class SentenceTransformersConfig:
 
     @classmethod
     def read(cls, folder: Path) -> SentenceTransformersConfig:
-        transformer = _read_if_there(folder / "sentence_bert_config.json")
-        general = _read_if_there(folder / "config_sentence_transformers.json")
+        transformer = read_optional_json(folder / "sentence_bert_config.json")
+        general = read_optional_json(folder / "config_sentence_transformers.json")
         _refuse_unknown_settings(transformer)
         if general.get("model_type") not in (None, "SentenceTransformer", "CrossEncoder"):
             raise LoadError(f"{folder} is a {general['model_type']}. We serve dense embeddings and cross-encoders")
@@ -120,7 +120,3 @@ def _refuse_unknown_settings(transformer: Mapping[str, Any]) -> None:
         is_read = key in ("max_seq_length", "do_lower_case")
         if value and not (is_read or is_plain_text or value in NEUTRAL_SETTINGS.get(key, ())):
             raise LoadError(f"sentence_bert_config.json sets {key} to {value!r}, which is not supported")
-
-
-def _read_if_there(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.is_file() else {}

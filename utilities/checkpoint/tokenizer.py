@@ -27,7 +27,7 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, 
 from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from utilities.checkpoint.config import IS_TRANSFORMERS_4, Config
-from utilities.checkpoint.files import read_json
+from utilities.checkpoint.files import read_json, read_optional_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
 
@@ -46,7 +46,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             f"{folder} has a SentencePiece model and no tokenizer.json. To convert it, run: "
             "pip install sentencepiece protobuf"
         )
-    config = _read_optional_json(folder / "tokenizer_config.json")
+    config = read_optional_json(folder / "tokenizer_config.json")
     try:
         with _hide_class_mismatch_warning():
             tokenizer = _open_tokenizer(checkpoint, config)
@@ -198,11 +198,7 @@ def _set_default_chat_template(tokenizer: Any, folder: Path, config: Config) -> 
         if isinstance(config.get("chat_template"), str):
             templates.setdefault("default", config["chat_template"])
     elif not templates:
-        tokenizer.chat_template = _read_optional_json(folder / "chat_template.json").get("chat_template")
-
-
-def _read_optional_json(file: Path) -> Config:
-    return read_json(file) if file.is_file() else {}
+        tokenizer.chat_template = read_optional_json(folder / "chat_template.json").get("chat_template")
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """Beam search by transformers' rules, batched with the engine's other requests.
 
 The search goes in rounds of one token. Each round's beams are new sequences that inherit their parents' pages. The text
-is known only at the end, so all of a request's events come at once.
+is known only at the end, so all of a request's events come then.
 """
 
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from operator import attrgetter
 
 import numpy as np
@@ -25,6 +27,7 @@ from utilities.types import Beams, FinishReason, Generated, Request
 
 WHOLE_DISTRIBUTION = GREEDY._replace(wants_distribution=True)
 MAX_CANDIDATES_PER_BEAM = 8
+MAX_EVENTS_PER_STEP = 1024  # detokenizing every beam at once would stall the other requests
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class BeamSearch:
         )
         self._cached_tokens = 0
         self._finished: list[Beam] = []  # best first
+        self._events: Iterator[Generated] = iter(())
 
         # The state of the current round.
         root = self._new_sequence(list(request.prompt))
@@ -106,9 +110,16 @@ class BeamSearch:
 
         survivors = self._select_survivors()
         if not survivors or self._is_done(best=next(iter(survivors))):
-            return self._final_events()
+            if not self._finished:
+                raise no_token_error(logits_are_finite=True)
+            self._events = self._final_events(list(self.requests))
+            return self.take_events()
         self._start_round(survivors)
         return []
+
+    def take_events(self) -> list[Generated]:
+        """Return the next few events of a search that has finished. The engine asks at every step."""
+        return list(islice(self._events, MAX_EVENTS_PER_STEP))
 
     def _new_sequence(self, tokens: list[int], parent: Sequence | None = None) -> Sequence:
         return Sequence.for_request(self._request, tokens, task=self, parent=parent)
@@ -219,18 +230,16 @@ class BeamSearch:
         self._live, self._sampling_states = live, sampling_states
         self._pending_beams = len(live)
 
-    def _final_events(self) -> list[Generated]:
-        """Return every token of the best finished beams, one beam for each request."""
-        if not self._finished:
-            raise no_token_error(logits_are_finite=True)
-        events = []
-        for rank, request in enumerate(self.requests):
+    def _final_events(self, requests: list[Request]) -> Iterator[Generated]:
+        """Yield every token of the best finished beams, one beam for each request that has not been removed."""
+        for rank, request in enumerate(requests):
             beam = self._finished[min(rank, len(self._finished) - 1)]  # filters may leave fewer beams than requests
             output_processor = OutputProcessor(request, self._vocabulary)
             for count, sample in enumerate(beam.samples, start=1):
+                if request not in self.requests:
+                    break
                 reason = beam.finish_reason if count == len(beam.samples) else None
                 event = output_processor.make_event(sample, reason, self._cached_tokens)
-                events.append(event)
+                yield event
                 if event.finish_reason:
                     break
-        return events

@@ -41,7 +41,7 @@ class DraftModel:
     def __init__(self, forward: Step, sample: SampleKernel, capacity: Capacity, vocab_size: int) -> None:
         self.capacity = capacity
         self.pool = PagePool(capacity.pages, max_kept=capacity.kept_pages)
-        self.kv_cache = KVCacheManager(self.pool, window=None, max_chunk_tokens=capacity.prefill_tokens)
+        self.kv_cache = KVCacheManager(self.pool, window=None, max_prefill_tokens=capacity.prefill_tokens)
         self.has_failed = False
         self._forward = forward
         self._sample = sample
@@ -68,7 +68,7 @@ class DraftModel:
 class DraftModelProposer:
     """Guesses for one sequence. The draft model reads it only when a guess is wanted, so a full batch costs nothing."""
 
-    guesses_every_step = True
+    proposes_every_step = True
 
     def __init__(
         self, model: DraftModel, sequence: Sequence, sampling: SamplingState, max_length: int, vocab_size: int
@@ -80,12 +80,12 @@ class DraftModelProposer:
         self._lookup = PromptLookup(max_length)
         self._max_length = min(max_length, model.capacity.context)
         self._vocab_size = vocab_size
-        self._guesses: list[int] = []  # the last ones, which follow the tokens that `_sequence` has computed
+        self._draft_tokens: list[int] = []  # the last ones, which follow the tokens that `_sequence` has computed
         self._misses = 0
         self._pause_steps = 0
 
     def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
-        self._review_guesses()
+        self._review_draft_tokens()
         copied = self._lookup.propose(tokens, max_tokens)
         tokens_left = self._max_length - 1 - len(tokens)  # the final token is never an input
         if tokens_left <= 0:
@@ -102,11 +102,11 @@ class DraftModelProposer:
 
     def release(self) -> None:
         self._model.kv_cache.free(self._sequence)
-        self._guesses = []
+        self._draft_tokens = []
 
-    def _review_guesses(self) -> None:
+    def _review_draft_tokens(self) -> None:
         """Keep the keys and values of the guesses that came true, and back off if none did."""
-        sequence, guesses = self._sequence, self._guesses
+        sequence, guesses = self._sequence, self._draft_tokens
         if not guesses:
             return
         actual = sequence.tokens[sequence.computed :]
@@ -114,7 +114,7 @@ class DraftModelProposer:
         right = next((index for index, (guess, token) in enumerate(pairs) if guess != token), len(pairs))
         # The last guess was never an input, and the last token has to be one.
         sequence.computed += min(right, len(guesses) - 1, len(actual) - 1)
-        self._guesses = []
+        self._draft_tokens = []
         self._count_step(missed=right == 0)
 
     def _count_step(self, missed: bool) -> None:
@@ -139,13 +139,13 @@ class DraftModelProposer:
             return ()
 
         log_confidence = 0.0
-        while len(self._guesses) < max_tokens and log_confidence > math.log(MIN_CONFIDENCE):
-            row = self._sampling.next_row(tokens, self._guesses)
+        while len(self._draft_tokens) < max_tokens and log_confidence > math.log(MIN_CONFIDENCE):
+            row = self._sampling.next_row(tokens, self._draft_tokens)
             guess = model.guess(unread, start, sequence.pages, row, self._vocab_size)
             if guess is None:  # its logits are not finite
                 self._count_step(missed=True)
                 break
-            self._guesses.append(guess.token)
+            self._draft_tokens.append(guess.token)
             log_confidence += guess.logprob or 0.0
             start, unread = start + len(unread), [guess.token]
-        return tuple(self._guesses)
+        return tuple(self._draft_tokens)

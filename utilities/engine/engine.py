@@ -59,7 +59,7 @@ class Engine:
         self.scheduler = Scheduler(
             PagePool(capacity.pages, max_kept=capacity.kept_pages),
             max_sequences=capacity.sequences,
-            prefill_budget=capacity.prefill_tokens,
+            max_prefill_tokens=capacity.prefill_tokens,
             max_draft_tokens=capacity.draft_tokens,
             window=capacity.window,
             long_rope_after=capacity.long_rope_after,
@@ -114,6 +114,7 @@ class Engine:
         """
         if events := self._timeout_events():
             return self._remove_finished(events)
+        events = self._take_beam_events()
         previous, self._running_step = self._running_step, None
         pending = self._mark_pending_tokens(previous.scheduled) if previous else []
         must_wait = previous is not None and (pending is None or not self.scheduler.can_schedule_ahead())
@@ -122,7 +123,7 @@ class Engine:
         try:
             logits = self.runner.launch(step, previous.sampler if previous else None) if step else None
         except Exception as error:
-            return self._fail_steps(error, step + (previous.scheduled if previous else []))
+            return events + self._fail_steps(error, step + (previous.scheduled if previous else []))
         finally:
             for sequence in pending or ():
                 sequence.pending_row = None
@@ -170,6 +171,16 @@ class Engine:
         self._earliest_arrival = min((request.group.arrival_time for request in self._tasks), default=math.inf)
         error = timeout_error(self._timeout)
         return [Failed(request, error) for request in self._tasks if request.group.arrival_time < cutoff]
+
+    def _take_beam_events(self) -> list[Event]:
+        """Return more events of the beam searches that finished in earlier steps."""
+        events: list[Event] = []
+        for search in self._beam_searches.values():
+            try:
+                events += search.take_events()
+            except Exception as error:
+                events += _failure_events({search: as_request_error(error)})
+        return self._remove_finished(events)
 
     def _mark_pending_tokens(self, step: list[ScheduledSequence]) -> list[Sequence] | None:
         """Give each sequence that goes on the token that this step is sampling for it, and return those sequences.

@@ -82,9 +82,9 @@ class GenerationTask:
             sequence.tokens.append(sample.token)
             event = self._output_processor.process_token(sample, sequence.cached_tokens)
             events.append(event)
-            guessed_right = accepted < len(draft_tokens) and sample.token == draft_tokens[accepted]
+            is_accepted = accepted < len(draft_tokens) and sample.token == draft_tokens[accepted]
             # The next row was made without knowing of any token that is forced.
-            if not guessed_right or event.finish_reason or self._output_processor.forced_tokens:
+            if not is_accepted or event.finish_reason or self._output_processor.forced_tokens:
                 break
             accepted += 1
         if accepted:

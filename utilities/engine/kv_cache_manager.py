@@ -18,12 +18,12 @@ class KVCacheManager:
     that is where a beam, or a prompt that hits the prefix cache, takes over.
     """
 
-    def __init__(self, pool: PagePool, window: int | None, max_chunk_tokens: int) -> None:
+    def __init__(self, pool: PagePool, window: int | None, max_prefill_tokens: int) -> None:
         self._pool = pool
         self._prefix_cache = pool.prefix_cache
         window = window or pool.size * PAGE_TOKENS  # without one, no sequence is longer than this
         self._window_pages = pages_for(window)
-        self._max_held_pages = min(max_held_pages(window, max_chunk_tokens), pool.size)
+        self._max_held_pages = min(max_held_pages(window, max_prefill_tokens), pool.size)
 
     def count_spare_pages(self, sequences: list[Sequence]) -> int:
         """Return how many pages stay free once these sequences have all that they need, or a negative shortfall."""

@@ -126,7 +126,7 @@ def load_onto_backend(
     settings: Settings, spec: DecoderSpec, weights: Weights, group: TensorParallelGroup | None = None
 ) -> tuple[Backend, Decoder]:
     """Select a back end, and copy the weights into its memory."""
-    with _explain_out_of_memory("checking the back end. Stop what else is using the card, or choose another"):
+    with _explain_out_of_memory("checking the back end. Stop what else is using the GPU, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
     check_weights_fit(weight_bytes(spec, backend.dtype), backend.device, weights_remedy(spec, backend.dtype))
     with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):

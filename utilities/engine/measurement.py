@@ -16,8 +16,7 @@ from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS, Batch, BatchEn
 from utilities.kernels.interface import Step
 from utilities.kernels.sampling import SampleKernel
 from utilities.settings import Settings
-
-MAX_TOP_LOGPROBS = 20
+from utilities.types import MAX_TOP_LOGPROBS
 
 
 def with_measured_step(

@@ -107,7 +107,7 @@ class OutputProcessor:
             return
         if reasoning.budget is not None and self._generated_count >= reasoning.budget:
             # Without a grammar, only the start of an answer keeps gpt-oss from thinking again.
-            answer_start = () if self._request.grammar else reasoning.format.framing[:1]
+            answer_start = () if self._request.grammar else reasoning.format.channel_markers[:1]
             ending = "".join(["\n", reasoning.format.closing, *answer_start])
             self.forced_tokens = list(self._vocabulary.encode(ending, add_special_tokens=False))
 

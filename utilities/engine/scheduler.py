@@ -29,7 +29,7 @@ class Scheduler:
         self,
         pool: PagePool,
         max_sequences: int,
-        prefill_budget: int,
+        max_prefill_tokens: int,
         max_draft_tokens: int = 0,
         window: int | None = None,
         long_rope_after: int | None = None,
@@ -44,10 +44,10 @@ class Scheduler:
         self.accepted_draft_tokens = 0
         self._steps = 0
         self._released: list[Sequence] = []
-        self._kv_cache = KVCacheManager(pool, window, max_chunk_tokens=prefill_budget)
+        self._kv_cache = KVCacheManager(pool, window, max_prefill_tokens=max_prefill_tokens)
         self._max_sequences = max_sequences
-        self._prefill_budget = prefill_budget
-        self._max_draft_tokens = min(max_draft_tokens, prefill_budget)
+        self._max_prefill_tokens = max_prefill_tokens
+        self._max_draft_tokens = min(max_draft_tokens, max_prefill_tokens)
         self._has_window = window is not None
         self._long_rope_after = long_rope_after or sys.maxsize
 
@@ -174,9 +174,16 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit_waiting(self) -> None:
-        """Fill the batch from the front of the queue. While that lacks pages, those that have their own go ahead."""
+        """Fill the batch from the front of the queue.
+
+        If the first sequence lacks pages, others go ahead of it: short ones that fit, and those that have their own.
+        """
         while self.waiting and self._admit(self.waiting[0]):
             pass
+        if len(self.running) == self._max_sequences:
+            return
+        while (short := self.waiting.find_overtaker()) and self._admit(short):
+            self.waiting[0].times_overtaken += 1
         while self.suspended and self._admit(self.suspended[0]):
             pass
 
@@ -228,7 +235,7 @@ class Scheduler:
         self._admit_waiting()
 
     def _schedule_decodes(self) -> tuple[list[ScheduledSequence], list[Sequence]]:
-        """Schedule each running sequence that has one token to compute, and return those that have more apart."""
+        """Schedule each running sequence that has one token to compute. Also return those that have more."""
         decodes, prefilling = [], []
         for sequence in self.running:
             start = sequence.computed
@@ -249,7 +256,7 @@ class Scheduler:
         If the oldest needs several steps, prompts of at most half its length go first, so that a short request does not
         wait for a long one. Beams go first too. Together they get at most half of the budget, so the oldest advances.
         """
-        budget = self._prefill_budget
+        budget = self._max_prefill_tokens
         oldest, *others = sequences
         max_short_prompt = oldest.uncomputed // 2 if oldest.uncomputed > budget else 0
 
@@ -303,7 +310,7 @@ class Scheduler:
                 max_end = min(max_end, self._long_rope_after)  # a row beyond it would need the long frequencies
             # An early guess is likelier to be right than a late one, so several short guesses beat one long one.
             share = (
-                math.ceil(spare_rows / (len(decodes) - index)) if sequence.proposer.guesses_every_step else spare_rows
+                math.ceil(spare_rows / (len(decodes) - index)) if sequence.proposer.proposes_every_step else spare_rows
             )
             draft_tokens = sequence.proposer.propose(sequence.tokens, min(share, max_end - scheduled.end))
             if draft_tokens and self.pool.grow(sequence.pages, scheduled.end + len(draft_tokens)):

@@ -46,6 +46,7 @@ class Sequence:
     waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
     long_context: bool = False  # whether it is computed with LongRoPE's long frequencies
     round: int = 0  # its place in the queue, while it waits
+    times_overtaken: int = 0  # by shorter sequences, while it is first in the queue and lacks pages
     turn_start: int = 0  # the step at which it last joined the batch
     prefilled_length: int = 0  # how many tokens it had when it last started from nothing
 
@@ -53,9 +54,12 @@ class Sequence:
 
     @classmethod
     def for_request(cls, request: Request, tokens: list[int], task: Task, parent: Sequence | None = None) -> Sequence:
-        return cls(
+        sequence = cls(
             tokens, task, request.source, request.adapter, parent=parent, group=request.group, number=request.number
         )
+        if parent:
+            sequence._page_hashes = parent._page_hashes.copy()
+        return sequence
 
     @property
     def length(self) -> int:

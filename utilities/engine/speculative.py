@@ -17,7 +17,7 @@ DRAFT_LENGTH_BY_NGRAM = {8: 32, 4: 3}
 class Proposer(Protocol):
     """Guesses one sequence's next tokens. A wrong guess costs time, and changes nothing else."""
 
-    guesses_every_step: bool  # then it gets an even share of a step's draft tokens, and otherwise all that are left
+    proposes_every_step: bool  # then it gets an even share of a step's draft tokens, and otherwise all that are left
 
     def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
         """Return up to `max_tokens` draft tokens. `tokens` must extend those of the previous call."""
@@ -29,7 +29,7 @@ class Proposer(Protocol):
 class PromptLookup:
     """Proposes the tokens that followed the last time that one sequence ended in the same n-gram."""
 
-    guesses_every_step = False
+    proposes_every_step = False
 
     def __init__(self, max_length: int) -> None:
         self._max_length = max_length  # of the sequence, prompt included

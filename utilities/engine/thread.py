@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -14,7 +16,7 @@ from typing import TypeAlias
 
 from utilities.engine.engine import Engine
 from utilities.errors import RequestError, as_request_error, as_step_error, log_failure
-from utilities.types import Event, Failed, Request
+from utilities.types import Event, Failed, Request, RequestGroup
 from utilities.wakeups import deferred_wakeups
 
 logger = logging.getLogger(__name__)
@@ -58,8 +60,11 @@ class EngineThread:
         limit = f"{self._max_sequences} ({LIMIT_OPTIONS})"
         if sequences > self._max_sequences:
             raise RequestError(f"The request needs {sequences} sequences, and the limit is {limit}")
-        admitted = _count_sequences(list(self._listeners))
-        if admitted + sequences > self._max_sequences:
+        requests = list(self._listeners)
+        admitted = _count_sequences(requests)
+        shortfall = admitted + sequences - self._max_sequences
+        # One client's request counts for at most half of the limit, so that it cannot have all the others refused.
+        if shortfall > 0 and shortfall > _count_largest_group(requests) - math.ceil(self._max_sequences / 2):
             raise RequestError(f"The server has {admitted} sequences, and its limit is {limit}", 429)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
@@ -167,3 +172,11 @@ def _count_sequences(requests: Sequence[Request]) -> int:
     """Return the places in the batch that these requests need. A beam search needs one for each beam."""
     searches = [request.beams for request in requests if request.beams]
     return len(requests) - len(searches) + sum(beams.width for beams in set(searches))
+
+
+def _count_largest_group(requests: Sequence[Request]) -> int:
+    """Return the most places that any one client's request needs."""
+    groups: defaultdict[RequestGroup, list[Request]] = defaultdict(list)
+    for request in requests:
+        groups[request.group].append(request)
+    return max(map(_count_sequences, groups.values()), default=0)

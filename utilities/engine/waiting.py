@@ -9,6 +9,7 @@ from utilities.engine.sequence import Sequence
 
 TURN_STEPS = 128  # how long a sequence keeps its place in the batch while other requests wait
 STEPS_BETWEEN_ROTATIONS = 16  # a step that ends turns cannot overlap the one before, so they end together
+MAX_OVERTAKES = 256  # how many short sequences may pass one that lacks pages, which then cannot starve
 
 
 class WaitingQueue(list[Sequence]):
@@ -34,6 +35,14 @@ class WaitingQueue(list[Sequence]):
         if sequence is self[0]:
             self._current_round = max(self._current_round, sequence.round)
         self.remove(sequence)
+        sequence.times_overtaken = 0
+
+    def find_overtaker(self) -> Sequence | None:
+        """Return the shortest sequence, if it may pass the first. It must be at most half as long."""
+        if not self or self[0].times_overtaken >= MAX_OVERTAKES:
+            return None
+        shortest = min(self, key=lambda sequence: len(sequence.tokens))
+        return shortest if 2 * len(shortest.tokens) <= len(self[0].tokens) else None
 
 
 def has_earned_its_pages(sequence: Sequence) -> bool:

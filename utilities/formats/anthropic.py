@@ -145,6 +145,8 @@ class MessagesParameters(Parameters):
             unknown |= {f"{name}.{key}": value for key, value in (options.model_extra or {}).items() if value}
         if self.output_config.effort and self.thinking.type == "disabled":
             unknown["output_config.effort"] = self.output_config.effort
+        if self.return_full_text:
+            unknown["return_full_text"] = True
         return keys_to_report(unknown) + self.ineffective_keys
 
     def to_turn(self) -> ChatTurn:

@@ -19,7 +19,7 @@ from utilities.formats.parameters import Integer
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.text.chat_templates import PromptEnd
 from utilities.text.tool_calls import Function, ToolCall, ToolCallDelta
-from utilities.types import Route, Token
+from utilities.types import MAX_TOP_LOGPROBS, Route, Token
 
 
 class Tool(BaseModel):
@@ -35,7 +35,7 @@ class AllowedTools(BaseModel):
 class ChatParameters(OpenAiParameters):
     messages: Conversation
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=20)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True

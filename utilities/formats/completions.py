@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,13 +16,14 @@ from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formats.parameters import Integer
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt, check_prompt_count, parse_prompts
 from utilities.text.tokenizer import Vocabulary
-from utilities.types import Route, Token
+from utilities.types import MAX_TOP_LOGPROBS, Route, Token
 
 DEFAULT_NEW_TOKENS = 16
+MAX_DECODED_CHARACTERS = 1 << 25  # one token id can stand for hundreds
 
 
 class CompletionParameters(OpenAiParameters):
-    logprobs: Integer | None = Field(None, ge=0, le=20)
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
 
 
@@ -57,10 +58,15 @@ def _parse_text_or_token_ids(value: Any, vocabulary: Vocabulary) -> list[Prompt]
         return parse_prompts(value, "prompt")
     id_lists = value if isinstance(value[0], list) else [value]
     check_prompt_count(id_lists, "prompt")
+    counts: Counter[int] = Counter()
     for ids in id_lists:
         are_integers = isinstance(ids, list) and set(map(type, ids)) <= {int}
         if not (are_integers and min(ids, default=0) >= 0 and max(ids, default=0) < vocabulary.size):
             raise RequestError(f"prompt: should be text, or lists of token ids from 0 to {vocabulary.size - 1}")
+        counts.update(ids)
+    length = sum(count * len(vocabulary.backend.id_to_token(token_id) or "") for token_id, count in counts.items())
+    if length > MAX_DECODED_CHARACTERS:
+        raise RequestError(f"prompt: the tokens have {length} characters, and the limit is {MAX_DECODED_CHARACTERS}")
     texts = vocabulary.backend.decode_batch(id_lists, skip_special_tokens=False)
     return [Prompt(text, token_ids=tuple(ids)) for text, ids in zip(texts, id_lists, strict=True)]
 

@@ -73,6 +73,11 @@ class EmbeddingRequest(BaseModel):
         return None
 
     @property
+    def repeated_characters(self) -> int:
+        """How much of its texts the reply quotes."""
+        return 0
+
+    @property
     def ignored_keys(self) -> list[str]:
         only_for_vectors = [key for key in ("dimensions", "normalize") if self.queries and getattr(self, key)]
         return [*(self.model_extra or ()), *only_for_vectors]
@@ -122,6 +127,11 @@ class Rerank(EmbeddingRequest):
     @property
     def queries(self) -> Sequence[str]:
         return [self.query] * len(self.documents)
+
+    @property
+    def repeated_characters(self) -> int:
+        longest_first = sorted(map(len, self.documents), reverse=True)
+        return sum(longest_first[: self.top_n or None]) if self.return_documents else 0
 
     def render(self, results: Results) -> Any:
         scores = results.vectors[:, 0]
@@ -229,7 +239,7 @@ def detect_embedding_format(body: Any, raw_request: RawRequest) -> tuple[type[Em
     if "inputs" not in values:
         raise RequestError(f"The body has no text. {EXPECTED_BODIES}")
     if isinstance(values.get("parameters"), dict):
-        values = values.pop("parameters") | values
+        values = {key: value for key, value in values.pop("parameters").items() if value is not None} | values
     is_batch = isinstance(values["inputs"], list)
     items = values["inputs"] if is_batch else [values["inputs"]]
     holds_pairs = any(isinstance(item, dict) for item in items[:1])

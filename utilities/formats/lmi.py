@@ -14,7 +14,7 @@ from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.parameters import AdapterNames, Integer, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt, parse_prompts
 from utilities.formats.structured_output import StructuredParameters, response_format_rule
-from utilities.types import Route, Token
+from utilities.types import MAX_TOP_LOGPROBS, Route, Token
 
 DEFAULT_NEW_TOKENS = 30
 REFUSED_KEYS = ("adapter_id", "grammar", "response_format", "watermark")
@@ -39,12 +39,12 @@ class LmiBody(BaseModel):
 class LmiParameters(StructuredParameters):
     details: bool = False
     decoder_input_details: bool = False
-    top_n_tokens: Integer = Field(0, ge=0, le=20)
+    top_n_tokens: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     grammar: dict[str, Any] | None = None
     stream: bool | None = None  # older LMI clients put it here
     # vLLM's counterparts of `top_n_tokens` and `decoder_input_details`. `true` counts as 1.
-    logprobs: int | None = Field(None, ge=0, le=20)
-    prompt_logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @field_validator("logprobs", "prompt_logprobs", mode="before")
     @classmethod

@@ -15,7 +15,7 @@ from utilities.formats.parameters import Integer, ModelName, keys_to_report, ref
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import StructuredParameters
 from utilities.settings import Settings
-from utilities.types import Token
+from utilities.types import MAX_TOP_LOGPROBS, Token
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 ERROR_TYPES = {
@@ -37,7 +37,7 @@ class OpenAiParameters(StructuredParameters):
     model: ModelName | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    prompt_logprobs: Integer | None = Field(None, ge=0, le=20)
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     def refuse_unsupported(self) -> None:
         refuse_if_set(self.unknown, REFUSED_KEYS)

@@ -101,13 +101,13 @@ class ParsedRequest:
         return self.prompt_logprobs is not None
 
     @property
-    def sequences_per_prompt(self) -> int:
+    def engine_sequences_per_prompt(self) -> int:
         """How many sequences the engine runs for each prompt. Beams count, even those that are not returned."""
         return max(self.parameters.sequences_per_prompt, self.parameters.num_beams)
 
     @property
     def sequence_count(self) -> int:
-        return len(self.prompts) * self.sequences_per_prompt
+        return len(self.prompts) * self.engine_sequences_per_prompt
 
     @property
     def is_fully_constrained(self) -> bool:

@@ -114,6 +114,8 @@ class ResponsesParameters(Parameters):
         unknown = {key: value for key, value in self.unknown.items() if (key, value) != ("truncation", "disabled")}
         for name, options in (("reasoning", self.reasoning), ("text", self.text)):
             unknown |= {f"{name}.{key}": value for key, value in (options.model_extra or {}).items() if value}
+        if self.return_full_text:
+            unknown["return_full_text"] = True
         return keys_to_report(unknown) + self.ineffective_keys
 
     def to_turn(self) -> ChatTurn:

@@ -11,9 +11,8 @@ from utilities.errors import RequestError, validated
 from utilities.formats.base import Query
 from utilities.formats.chat import ChatParameters, ChatRenderer
 from utilities.formats.request import ModelInfo, Prompt
-from utilities.text.tokenizer import MIN_CHARACTER_LIMIT
+from utilities.text.tokenizer import CHARACTERS_PER_POSITION, MIN_CHARACTER_LIMIT
 
-CHARACTERS_PER_POSITION = 8
 MAX_LISTED_TOKENS = 1 << 17  # in TGI's form, which has an object for each. A longer context raises it.
 
 

@@ -243,9 +243,9 @@ class TorchOperations(TensorOperations):
         results = x.new_empty(*chosen.shape, x.shape[1])  # [rows, top_k, hidden]
         for number in chosen.unique().tolist():
             gate, up, down = matrices.experts[number]
-            rows, ranks = torch.where(chosen == number)
+            rows, choices = torch.where(chosen == number)
             hidden = ACTIVATIONS[activation](_multiply(x[rows], gate)) * _multiply(x[rows], up)
-            results[rows, ranks] = _multiply(hidden, down)
+            results[rows, choices] = _multiply(hidden, down)
         y = ((results * weights[..., None]).sum(dim=1) * scale).to(x.dtype)
         return y if residual is None else y + residual
 

@@ -15,7 +15,7 @@ from utilities.kernels.sampling import EDIT_STAGES, NO_MASK, Edits, Filters, Res
 
 Logits: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.intp]
-Weights: TypeAlias = NDArray[np.floating]  # probabilities that need not add up to one
+TokenWeights: TypeAlias = NDArray[np.floating]  # probabilities that need not add up to one
 
 
 def sample(logits: torch.Tensor, batch: SamplingBatch) -> torch.Tensor:
@@ -52,7 +52,7 @@ def apply_edits(logits: Logits, stages: Iterable[Edits]) -> Logits:
     return scores
 
 
-def apply_filters(scores: Logits, filters: Filters) -> tuple[Indices, Weights]:
+def apply_filters(scores: Logits, filters: Filters) -> tuple[Indices, TokenWeights]:
     """Return the tokens that pass top-k, top-p, min-p and typical-p, and their weights at this temperature."""
     candidates = _all_tokens(len(scores))
     top_k = int(filters.top_k)
@@ -60,7 +60,7 @@ def apply_filters(scores: Logits, filters: Filters) -> tuple[Indices, Weights]:
         kth_score = np.partition(scores, -top_k)[-top_k]
         candidates = np.flatnonzero(scores >= kth_score)
         scores = scores.take(candidates)
-    weights: Weights = scores - scores.max()
+    weights: TokenWeights = scores - scores.max()
     weights /= np.float32(filters.temperature)
     np.exp(weights, out=weights)
 
@@ -90,7 +90,7 @@ def _all_tokens(count: int) -> Indices:
     return np.arange(count)
 
 
-def _top_p_threshold(weights: Weights, top_p: float) -> float:
+def _top_p_threshold(weights: TokenWeights, top_p: float) -> float:
     """Return the smallest weight among the most likely tokens that together hold `top_p` of the total."""
     total = float(weights.sum())
     # Even all the tokens below this weight together fall short of the mass to discard, so they need not be sorted.
@@ -100,7 +100,7 @@ def _top_p_threshold(weights: Weights, top_p: float) -> float:
     return float(descending[min(last, len(descending) - 1)])
 
 
-def _typical_indices(weights: Weights, typical_p: float) -> Indices:
+def _typical_indices(weights: TokenWeights, typical_p: float) -> Indices:
     """Return the indices of the tokens whose surprisal is nearest to the entropy, up to a mass of `typical_p`."""
     possible = np.flatnonzero(weights)
     probabilities = weights[possible].astype(np.float64) / weights.sum()

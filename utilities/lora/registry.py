@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from utilities.errors import LoadError, RequestError
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 
 if TYPE_CHECKING:
     from utilities.kernels.batch import Adapter
@@ -38,7 +38,7 @@ class LoadedAdapter:
 
     weights: Adapter
     digest: bytes  # identifies it in the prefix cache, since a name can later be given to other weights
-    formatters: Hooks = field(default_factory=Hooks)  # from its own model.py
+    formatters: Formatters = field(default_factory=Formatters)  # from its own model.py
 
 
 class Adapters:

@@ -16,7 +16,7 @@ from utilities.text.chat_templates import ChatTemplate, PromptEnd
 from utilities.text.control_tokens import Escaper, find_control_tokens
 from utilities.text.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
 from utilities.text.tool_formats import TOOL_FORMATS, ToolFormat, find_tool_format
-from utilities.text.tool_history import Message, fit_history, inline_history, write_instructions
+from utilities.text.tool_history import MessageDict, fit_history, inline_history, write_instructions
 
 logger = logging.getLogger(__name__)
 
@@ -32,15 +32,15 @@ class ChatPrompts:
         _warn_if_unknown("tool_call_parser", settings.tool_call_parser, TOOL_FORMATS)
         self.reasoning_format = _choose_reasoning_format(settings.reasoning_parser, source, tokenizer)
 
-    def tool_format(self, with_tools: bool = True) -> ToolFormat:
-        tool_format, _ = find_tool_format(self.template.source(with_tools), self._tool_call_parser)
+    def tool_format(self) -> ToolFormat:
+        tool_format, _ = find_tool_format(self.template.source(with_tools=True), self._tool_call_parser)
         return tool_format
 
     def write(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[MessageDict],
         field: str,
-        tools: Sequence[Message] = (),
+        tools: Sequence[MessageDict] = (),
         variables: Mapping[str, Any] | None = None,
         end: PromptEnd = "new_turn",
     ) -> str:
@@ -70,7 +70,7 @@ class ChatPrompts:
                 return prompt
         raise RequestError(f"tools: the model's chat template leaves out each of the {field} that could describe them")
 
-    def _with_thought_for_template(self, message: Message) -> Message:
+    def _with_thought_for_template(self, message: MessageDict) -> MessageDict:
         """Return a message with its thought under the key that the template reads. Clients use two names for it."""
         thought = message.get("reasoning_content", message.get("reasoning"))
         if not (self.reasoning_format and thought and isinstance(thought, str)):
@@ -82,7 +82,7 @@ class ChatPrompts:
         return message | {"thinking": thought}
 
 
-def _places_for_instructions(messages: Sequence[Message]) -> list[int]:
+def _places_for_instructions(messages: Sequence[MessageDict]) -> list[int]:
     """Return the messages to try putting the instructions in. Templates drop some, and may refuse a new one."""
     first_from_user = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
     return list(dict.fromkeys([0, first_from_user, len(messages) - 1]))

@@ -27,6 +27,14 @@ MAX_GRAMMAR_LENGTH = 1 << 20
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def check_grammar_length(length: int, field: str) -> None:
+    """Refuse a grammar that is too long. Call it on the parts too, since a short schema can make a long grammar."""
+    if length > MAX_GRAMMAR_LENGTH:
+        raise RequestError(
+            f"{field}: the grammar has at least {length} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
+        )
+
+
 def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
     """Return the right side of a Lark rule that matches JSON of this schema.
 
@@ -154,10 +162,7 @@ class GrammarCompiler:
 
     def compile(self, source: str, field: str, markers: tuple[str, ...] = ()) -> Grammar:
         """Compile a Lark grammar, or refuse it with an error that names the request's `field`."""
-        if len(source) > MAX_GRAMMAR_LENGTH:
-            raise RequestError(
-                f"{field}: the grammar has {len(source)} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
-            )
+        check_grammar_length(len(source), field)
         problem = self._trials.find_problem(source)
         if problem:
             error_class = CostlyGrammarError if problem == TOO_COSTLY else RequestError

@@ -10,13 +10,12 @@ import hashlib
 import json
 import selectors
 import subprocess
-import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 
 from utilities.interpreter import python_command
-from utilities.preparation import POLL_SECONDS, check_interrupted, holding
+from utilities.preparation import POLL_SECONDS, Slots, check_interrupted
 from utilities.text import grammar_worker
 from utilities.text.grammar_worker import MAX_CPU_SECONDS, MAX_MEMORY_BYTES
 
@@ -30,7 +29,7 @@ class GrammarTrials:
 
     def __init__(self, vocab_size: int, special_tokens: Mapping[int, str]) -> None:
         self._vocabulary = [vocab_size, list(special_tokens.items())]
-        self._slots = threading.Semaphore(MAX_PROCESSES)
+        self._slots = Slots(MAX_PROCESSES, "have a grammar compiled")
         self._idle_workers: list[subprocess.Popen[bytes]] = []
         self._verdicts: dict[bytes, str] = {}  # by the grammar's hash. Agents send the same tools with every request.
         weakref.finalize(self, _stop_all, self._idle_workers)
@@ -38,9 +37,10 @@ class GrammarTrials:
     def find_problem(self, source: str) -> str:
         """Return why a grammar cannot be used, or "" if it can."""
         key = hashlib.sha256(source.encode(errors="replace")).digest()
-        problem = self._verdicts.get(key)
-        if problem is None:
-            with holding(self._slots):
+        if (problem := self._verdicts.get(key)) is not None:
+            return problem
+        with self._slots.holding():
+            if (problem := self._verdicts.get(key)) is None:  # another request may have tried it meanwhile
                 problem = self._try(source)
             if len(self._verdicts) >= MAX_VERDICTS:
                 self._verdicts.clear()

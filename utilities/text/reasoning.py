@@ -20,15 +20,15 @@ class ReasoningFormat:
     gap: str = ""  # the white space that the model writes between the closing and its answer
     # For a reply that is a series of messages in channels, as gpt-oss's is: the markup between them, which is no part
     # of the answer. The first one opens an answer.
-    framing: tuple[str, ...] = ()
+    channel_markers: tuple[str, ...] = ()
 
     @property
     def has_channels(self) -> bool:
-        return bool(self.framing)
+        return bool(self.channel_markers)
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (self.opening, self.closing, *self.framing)
+        return (self.opening, self.closing, *self.channel_markers)
 
 
 # The first whose signature is found wins.
@@ -38,7 +38,7 @@ REASONING_FORMATS = (
         signature=("<|channel|>", "<|message|>"),
         opening="<|channel|>analysis<|message|>",
         closing="<|end|><|start|>assistant",
-        framing=(
+        channel_markers=(
             "<|channel|>final<|message|>",
             "<|channel|>final <|constrain|>json<|message|>",
             "<|channel|>final <|constrain|>JSON<|message|>",
@@ -141,9 +141,9 @@ class ThoughtReader:
         return thought
 
     def _read_answer(self, is_last: bool) -> str:
-        answer, marker, rest = find_marker(self._take_held(), self._format.framing)
+        answer, marker, rest = find_marker(self._take_held(), self._format.channel_markers)
         while marker:
-            before, marker, rest = find_marker(rest, self._format.framing)
+            before, marker, rest = find_marker(rest, self._format.channel_markers)
             answer += before
         if is_last:
             return answer + unfinished_marker_as_text(rest)

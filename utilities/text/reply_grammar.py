@@ -13,13 +13,21 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from utilities.errors import RequestError
 from utilities.preparation import check_interrupted
-from utilities.text.grammar import Constraint, CostlyGrammarError, Grammar, GrammarCompiler, json_rule
+from utilities.text.grammar import (
+    Constraint,
+    CostlyGrammarError,
+    Grammar,
+    GrammarCompiler,
+    check_grammar_length,
+    json_rule,
+)
 from utilities.text.reasoning import Reasoning
 from utilities.text.tool_calls import Function, ToolParser
 from utilities.text.tool_formats import NAME, ToolFormat
@@ -28,6 +36,7 @@ from utilities.text.xml_arguments import XML_RULES, xml_arguments_rule
 ANY_TEXT = r"/(.|\n)*/"
 WHITE_SPACE = r"/\s*/"
 JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
+MAX_FITTING_SECONDS = 10  # for finding out which of a request's functions cannot be enforced
 
 
 def compile_reply_grammar(
@@ -39,28 +48,41 @@ def compile_reply_grammar(
     """
     if tools is None:
         return (ReplyRules(compiler, None, constraint, reasoning).compile() if constraint else None), None
-    with suppress(RequestError):
+    with _unless_unenforceable():
         return ReplyRules(compiler, tools, constraint, reasoning).compile(), tools
-    with suppress(RequestError):  # the schemas may be too large together
-        functions = {name: _enforceable(function, tools, compiler) for name, function in tools.functions.items()}
-        fitted = replace(tools, functions=functions)
+    with _unless_unenforceable():  # the schemas may be too large together
+        fitted = _fit_each_function(tools, compiler)
         return ReplyRules(compiler, fitted, constraint, reasoning).compile(), fitted
     functions = {name: _unless_strict(function, tools.tool_format) for name, function in tools.functions.items()}
     relaxed = replace(tools, functions=functions)
     return ReplyRules(compiler, relaxed, constraint, reasoning).compile(), relaxed
 
 
-def _enforceable(function: Function, tools: ToolParser, compiler: GrammarCompiler) -> Function:
-    """Return the function as it can be enforced. One that is too costly raises, since hundreds more may be so too."""
-    check_interrupted()
-    alone = replace(tools, functions={function.name: function}, required=True)
+@contextmanager
+def _unless_unenforceable() -> Iterator[None]:
+    """Go on after the block if it refuses a grammar. Other errors, such as that of a busy server, are raised."""
     try:
-        ReplyRules(compiler, alone, None, None).compile()
-    except CostlyGrammarError:
-        raise
-    except RequestError:
-        return _unless_strict(function, tools.tool_format)
-    return function
+        yield
+    except RequestError as error:
+        if error.status != 400:
+            raise
+
+
+def _fit_each_function(tools: ToolParser, compiler: GrammarCompiler) -> ToolParser:
+    """Try each function alone, and relax those that cannot be enforced. Raise if that proves costly."""
+    give_up_time = time.monotonic() + MAX_FITTING_SECONDS
+    functions = dict(tools.functions)
+    for name, function in tools.functions.items():
+        check_interrupted()
+        if time.monotonic() > give_up_time:
+            raise CostlyGrammarError("tools: trying each function takes too long")
+        try:
+            ReplyRules(compiler, replace(tools, functions={name: function}, required=True), None, None).compile()
+        except RequestError as error:
+            if isinstance(error, CostlyGrammarError) or error.status != 400:
+                raise
+            functions[name] = _unless_strict(function, tools.tool_format)
+    return replace(tools, functions=functions)
 
 
 def _unless_strict(function: Function, tool_format: ToolFormat) -> Function:
@@ -87,16 +109,16 @@ class ReplyRules:
         self._tools = tools
         self._constraint = constraint
         self._reasoning = reasoning
-        self._framing = reasoning.format.framing if reasoning else ()
+        self._channel_markers = reasoning.format.channel_markers if reasoning else ()
         self._tool_markers = tools.tool_format.markers if tools else ()
         self._rules: dict[str, str] = {}
 
     def compile(self) -> Grammar:
         self._rules["start"] = f"{self._thought()} ({self._answer()})"
         source = "\n".join(f"{name}: {rule}" for name, rule in self._rules.items())
-        fields = [
-            field for field in ("tools" if self._tools else "", self._constraint and self._constraint.field) if field
-        ]
+        fields = ["tools"] if self._tools else []
+        if self._constraint:
+            fields.append(self._constraint.field)
         return self._compiler.compile(source, " or ".join(fields), self._tool_markers)
 
     def _thought(self) -> str:
@@ -132,7 +154,9 @@ class ReplyRules:
                 alternatives.append(f"{self._one_of(tools.tool_format.first_openings)} calls")
         if self._constraint and not (tools and tools.required):
             self._rules["constrained"] = self._constraint.rule
-            alternatives.append(f"{self._one_of(self._framing)}? constrained" if self._framing else "constrained")
+            alternatives.append(
+                f"{self._one_of(self._channel_markers)}? constrained" if self._channel_markers else "constrained"
+            )
         return " | ".join(alternatives)
 
     def _text_and_then_calls(self, tool_format: ToolFormat) -> str:
@@ -147,8 +171,8 @@ class ReplyRules:
         exclusions = [f"~({WHITE_SPACE} {json.dumps(text)} {ANY_TEXT})" for text in other_beginnings]
         self._rules["TEXT"] = " & ".join([ANY_TEXT, *exclusions])
 
-        framing = [terms for terms in map(self._literal, self._framing) if self._has_tokens(terms)]
-        text = self._text_with("TEXT", [*_one_of_tokens(tokens), *framing])
+        markers = [terms for terms in map(self._literal, self._channel_markers) if self._has_tokens(terms)]
+        text = self._text_with("TEXT", [*_one_of_tokens(tokens), *markers])
         opened = " | ".join(self._text_until("TEXT", opening) for opening in tool_format.openings)
         return f"{text} (TEXT | ({opened}) calls)"
 
@@ -156,12 +180,15 @@ class ReplyRules:
         """Add the rule `calls`, for all that follows the opening marker."""
         tool_format = tools.tool_format
         calls = []
+        length = 0
         for number, function in enumerate(tools.functions.values()):
             schema, strict = function.arguments_schema, bool(function.strict)
             if tool_format.syntax == "xml":
                 self._rules |= XML_RULES | {f"arguments_{number}": xml_arguments_rule(schema, strict)}
             else:
                 self._rules[f"arguments_{number}"] = json_rule(schema, lenient=not strict)
+            length += len(self._rules[f"arguments_{number}"])
+            check_grammar_length(length, "tools")
             calls.append(f"{self._header(tool_format, function.name)} arguments_{number}")
         self._rules["call"] = f"({' | '.join(calls)}) {self._literal(tool_format.footer)}"
         more = f"({self._literal(tool_format.separator)} call)*" if tools.parallel and tool_format.separator else ""

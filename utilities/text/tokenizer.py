@@ -17,6 +17,7 @@ from utilities.text.control_tokens import ESCAPE, EscapedTextTokenizer
 from utilities.text.grammar import GrammarCompiler
 
 MIN_CHARACTER_LIMIT = 1 << 19  # for a text that is tokenized whole. A model with a long context gets a higher one.
+CHARACTERS_PER_POSITION = 8  # about twice what a token of ordinary text has
 
 
 class Vocabulary:

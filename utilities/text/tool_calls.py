@@ -146,7 +146,7 @@ class ToolCallReader:
             name = None if self._arguments else self._read_header()
             if self._arguments is None:
                 return deltas
-            # The newest character waits for the next token, which keeps a stream's pieces as clients have known them.
+            # The newest character waits for the next token. Where a stream's pieces are cut is part of its format.
             ready = self._held if is_last else self._held[:-1]
             arguments, rest = self._arguments.feed(ready)
             self._held = (rest or "") + self._held[len(ready) :]

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 
 from utilities.text.tool_formats import ToolFormat
 
-Message: TypeAlias = dict[str, Any]
+MessageDict: TypeAlias = dict[str, Any]
 
 INSTRUCTIONS = "You can call these functions:\n<tools>\n{tools}\n</tools>\nTo call one, write:\n{example}"
 
 
-def fit_history(messages: Sequence[Message], tool_format: ToolFormat, template: str) -> list[Message]:
+def fit_history(messages: Sequence[MessageDict], tool_format: ToolFormat, template: str) -> list[MessageDict]:
     """Return the messages for a template that knows tools."""
     fitted = list(messages)
     if tool_format.separator is None:
@@ -27,11 +27,11 @@ def fit_history(messages: Sequence[Message], tool_format: ToolFormat, template: 
     return fitted
 
 
-def inline_history(messages: Sequence[Message], tool_format: ToolFormat) -> list[Message]:
+def inline_history(messages: Sequence[MessageDict], tool_format: ToolFormat) -> list[MessageDict]:
     """Return the messages for a template that knows no tools, with the calls and their results as ordinary text."""
     if tool_format.separator is None:
         messages = _one_call_per_turn(messages)
-    inlined: list[Message] = []
+    turns: list[tuple[MessageDict, list[str]]] = []  # each with the parts of its content
     for previous, message, following in zip([None, *messages], messages, [*messages[1:], None], strict=False):
         role, content = message["role"], message["content"]
         if role == "tool":
@@ -39,19 +39,19 @@ def inline_history(messages: Sequence[Message], tool_format: ToolFormat) -> list
             if following is None or following["role"] == "assistant":
                 content += tool_format.after_results
         if role == "user" and previous and previous["role"] == "tool":  # some templates refuse two user turns in a row
-            inlined[-1]["content"] += f"\n{content}"
+            turns[-1][1].append(content)
         else:
-            inlined.append(_with_calls_as_text(message | {"role": role, "content": content}, tool_format))
-    return inlined
+            turns.append((message | {"role": role}, [content]))
+    return [_with_calls_as_text(turn | {"content": "\n".join(parts)}, tool_format) for turn, parts in turns]
 
 
-def write_instructions(tools: Sequence[Message], tool_format: ToolFormat) -> str:
+def write_instructions(tools: Sequence[MessageDict], tool_format: ToolFormat) -> str:
     """Return our description of the tools, for a template that has none."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     return INSTRUCTIONS.format(tools=listed, example=tool_format.example)
 
 
-def _with_calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
+def _with_calls_as_text(message: MessageDict, tool_format: ToolFormat) -> MessageDict:
     rewritten = dict(message)
     if calls := rewritten.pop("tool_calls", None):
         text = tool_format.write([call["function"] for call in calls])
@@ -59,9 +59,9 @@ def _with_calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
     return rewritten
 
 
-def _one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
+def _one_call_per_turn(messages: Sequence[MessageDict]) -> list[MessageDict]:
     """Split each turn that has several calls into one turn for each, followed by its own result."""
-    split: list[Message] = []
+    split: list[MessageDict] = []
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results and split and len(split[-1].get("tool_calls", ())) > 1:
             split += _split_turn(split.pop(), list(group))
@@ -70,7 +70,7 @@ def _one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
     return [part for message in split for part in _split_turn(message, [])]
 
 
-def _split_turn(turn: Message, results: Sequence[Message]) -> list[Message]:
+def _split_turn(turn: MessageDict, results: Sequence[MessageDict]) -> list[MessageDict]:
     calls = turn.get("tool_calls", ())
     if len(calls) <= 1:
         return [turn, *results]
@@ -82,7 +82,7 @@ def _split_turn(turn: Message, results: Sequence[Message]) -> list[Message]:
     return [message for group in groups for message in group]
 
 
-def _with_short_ids(message: Message, length: int) -> Message:
+def _with_short_ids(message: MessageDict, length: int) -> MessageDict:
     def shorten(call_id: Any) -> str:
         if isinstance(call_id, str) and len(call_id) == length and call_id.isalnum():
             return call_id

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic_core import from_json
 
 from utilities.errors import RequestError
-from utilities.text.grammar import json_rule
+from utilities.text.grammar import check_grammar_length, json_rule
 from utilities.text.markers import find_marker
 
 NAME_START = "<parameter="
@@ -57,9 +57,12 @@ def xml_arguments_rule(schema: Mapping[str, Any], strict: bool) -> str:
     definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
     required = schema["required"] if isinstance(schema.get("required"), list) else []
     terms = []
+    length = 0
     for name, value_schema in _properties(schema).items():
         term = f"({json.dumps(NAME_START + name + NAME_END)} {_value_rule(value_schema, definitions, strict)})"
         terms.append(term if name in required else f"{term}?")
+        length += len(term)  # each may hold all the definitions
+        check_grammar_length(length, "tools")
     return " ".join(terms) or '""'
 
 

@@ -141,7 +141,7 @@ def _make_handle(choose_service: Callable[[Mapping[str, Any]], Service]) -> Call
 def _read_options(first_call: Input) -> dict[str, Any]:
     """Return the options that DJL sends with its first call. The properties of later calls are a client's headers."""
     # DJL adds model.py's formatters as callables, one of them under the name of the option `output_formatter`.
-    # `Hooks` takes them from the module itself, because DJL leaves that one out when the option is set.
+    # `Formatters` takes them from the module itself, because DJL leaves that one out when the option is set.
     properties = {key: value for key, value in first_call.get_properties().items() if not callable(value)}
     properties = without_default_batch_size(repair_encoding(properties))
     report_overridden_variables(properties)

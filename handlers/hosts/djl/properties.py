@@ -23,7 +23,7 @@ def option_in_file(properties: Mapping[str, Any], name: str) -> str | None:
     file = Path(properties.get("model_dir", ""), "serving.properties")
     if "model_dir" not in properties or not file.is_file():
         return None
-    match = re.search(rf"^\s*option\.{name}[\s=:]+(\S+)", file.read_text("latin-1"), re.MULTILINE)
+    match = re.search(rf"^[ \t]*option\.{name}[ \t=:]+([^\s=:]\S*)", file.read_text("latin-1"), re.MULTILINE)
     return match[1] if match else None
 
 

@@ -64,6 +64,8 @@ def _submit_to_thread(
         stream_started = False
         try:
             with guard():
+                if cancelled.is_set():  # while it waited for its turn
+                    return
                 for chunk in djl_messages.output_to_chunks(service.inference(inputs)):
                     if cancelled.is_set():
                         return

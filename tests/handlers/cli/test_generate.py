@@ -77,6 +77,10 @@ def test_tables_and_arrays_are_read_as_map_reads_them(tmp_path):
     ragged, other = read_prompts(tmp_path / "a.csv", "question")
     assert (ragged["error"][:23], other["prompt"]) == ("line 2: it has 2 fields", "c")
 
+    (tmp_path / "a.csv").write_text('id,prompt\n1,"a"b\n"",""\n,\n3,c')
+    misquoted, empty, other = read_prompts(tmp_path / "a.csv")
+    assert (misquoted["error"][:7], empty["prompt"], other["prompt"]) == ("line 2:", "", "c")
+
 
 def test_compare_shows_the_base_beside_the_adapter(tmp_path, tiny_mpt):
     asked = [tiny_mpt, "--prompt=Monday", "--max-new-tokens=9"]

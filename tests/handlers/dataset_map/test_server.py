@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from handlers import InferenceServer
-from handlers.dataset_map.batching import WINDOW, Batcher, split_output
-from handlers.dataset_map.models import load_model
+from handlers.dataset_map.batching import WINDOW, MapBatcher, split_output
+from handlers.dataset_map.models import load_transformers_model
 from handlers.dataset_map.pool import WorkerError
 from tests.support.checkpoints import write_llama, write_model, write_mpt
 from tests.support.driving import random_prompt
@@ -62,7 +62,7 @@ def server(request, llama):
 
 @pytest.mark.parametrize("count", [0, 1, len(LABELLED)])
 def test_each_record_gets_its_own_output_and_loss_however_the_batches_divide(server, llama, count):
-    assert_same(server.map(None, LABELLED[:count]), loop(load_model(str(llama)), LABELLED[:count]))
+    assert_same(server.map(None, LABELLED[:count]), loop(load_transformers_model(str(llama)), LABELLED[:count]))
 
 
 def test_a_lambda_runs_in_the_workers_on_a_dataset_of_texts(server, llama):
@@ -131,7 +131,7 @@ KINDS = {
         lambda folder: transformers.AutoModelForSeq2SeqLM.from_pretrained(write_model(folder, T5)),
         LABELLED,
     ),
-    "mpt": (lambda folder: load_model(str(write_mpt(folder))), LABELLED),
+    "mpt": (lambda folder: load_transformers_model(str(write_mpt(folder))), LABELLED),
 }
 
 
@@ -139,7 +139,7 @@ KINDS = {
 def test_batching_changes_no_result_for_any_kind_of_model(tmp_path, kind):
     build, records = KINDS[kind]
     model, outputs = build(tmp_path).eval(), {}
-    batches = list(Batcher(model, None, batch_tokens=512).batches(records))
+    batches = list(MapBatcher(model, None, batch_tokens=512).batches(records))
     assert len(batches) == (len(records) if kind == "classifier" else 4)
     for numbers, inputs, label_shift in batches:
         with torch.no_grad():
@@ -154,7 +154,9 @@ def test_a_record_loses_its_padding_and_keeps_its_inputs_whatever_their_type():
             return super().forward(input_ids, **others)
 
     record = {"input_ids": [0, 7, 8, 0], "attention_mask": [0, 1, 1, 0], "labels": [-100, 7, 8, -100]}
-    (batch,) = Batcher(Wrapped(BERT), None, 512).batches([{name: np.array(record[name], np.int16) for name in record}])
+    (batch,) = MapBatcher(Wrapped(BERT), None, 512).batches(
+        [{name: np.array(record[name], np.int16) for name in record}]
+    )
     assert {name: tensor.tolist() for name, tensor in batch.inputs.items()} == {
         name: [record[name][1:3]] for name in record
     }
@@ -162,7 +164,7 @@ def test_a_record_loses_its_padding_and_keeps_its_inputs_whatever_their_type():
 
 
 def test_a_model_that_has_run_here_gives_the_same_there(llama):
-    model = load_model(str(llama))
+    model = load_transformers_model(str(llama))
     expected = loop(model, LABELLED)
     with InferenceServer(model) as server:
         assert_same(server.map(None, LABELLED), expected)

@@ -133,3 +133,10 @@ def test_a_stop_string_ends_a_beam_as_in_transformers(gpt2, gpt2_service):
     reply = generate(gpt2_service, prompt, num_beams=3, max_new_tokens=12, stop="Frid")
     assert (token_ids(reply), reply["details"]["finish_reason"]) == (expected, "stop_sequence")
     assert tokenizer.decode(expected).startswith(reply["generated_text"] + "Frid")
+
+
+def test_results_that_take_several_steps_to_hand_over_are_the_same(roomy, monkeypatch):
+    search = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 12}
+    at_once = all_token_ids(generate(roomy, "xyzzy", **search))
+    monkeypatch.setattr("utilities.engine.beam_search.MAX_EVENTS_PER_STEP", 5)
+    assert all_token_ids(generate(roomy, "xyzzy", **search)) == at_once

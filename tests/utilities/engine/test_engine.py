@@ -11,7 +11,7 @@ from tests.support.driving import ask, chunks_for, fail_at_step, generate, load,
 from utilities.engine.output_processor import OutputProcessor
 from utilities.engine.sampling.state import SamplingState
 from utilities.errors import RequestError
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 from utilities.types import Failed, RawRequest, Request, Stopping
 
 
@@ -87,7 +87,7 @@ def test_a_fault_in_one_requests_sampling_text_or_hook_fails_it_alone(tiny_mpt, 
     service, replies = load(tiny_mpt), SimpleQueue()
     expected = ask(service, {"inputs": "a"})
     if stage == "formatter":
-        service.formatters = Hooks(for_output=lambda reply: sys.exit() if "details" in reply else reply)
+        service.formatters = Formatters(for_output=lambda reply: sys.exit() if "details" in reply else reply)
     else:
         owner = {"next_row": SamplingState, "process_token": OutputProcessor}[stage]
         method = getattr(owner, stage)

@@ -5,7 +5,7 @@ from utilities.engine.kv_cache import PagePool, pages_for
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
 from utilities.engine.speculative import PromptLookup
-from utilities.engine.waiting import STEPS_BETWEEN_ROTATIONS, TURN_STEPS
+from utilities.engine.waiting import MAX_OVERTAKES, STEPS_BETWEEN_ROTATIONS, TURN_STEPS
 from utilities.kernels.batch import MAX_SCORED_ROWS
 from utilities.lora.registry import LoadedAdapter
 
@@ -178,7 +178,7 @@ def sizes_of_steps(scheduler, count):
 
 
 def test_a_long_prompt_is_chunked_beside_a_running_stream():
-    scheduler = Scheduler(PagePool(pages_for(1000)), max_sequences=4, prefill_budget=100)
+    scheduler = Scheduler(PagePool(pages_for(1000)), max_sequences=4, max_prefill_tokens=100)
     stream, long = new_sequence([0]), new_sequence([0] * 250)
     scheduler.add(stream)
     scheduler.add(long)
@@ -186,7 +186,7 @@ def test_a_long_prompt_is_chunked_beside_a_running_stream():
 
 
 def test_short_prompts_pass_long_ones_but_cannot_starve_them():
-    scheduler = Scheduler(PagePool(100), max_sequences=8, prefill_budget=100)
+    scheduler = Scheduler(PagePool(100), max_sequences=8, max_prefill_tokens=100)
     oldest, long, short, shortest = (new_sequence([0] * length) for length in (1000, 900, 45, 10))
     for sequence in (oldest, long, short, shortest):
         scheduler.add(sequence)
@@ -197,7 +197,7 @@ def test_short_prompts_pass_long_ones_but_cannot_starve_them():
 
 
 def test_a_beam_does_not_wait_behind_the_prompts():
-    scheduler = Scheduler(PagePool(100), max_sequences=8, prefill_budget=100)
+    scheduler = Scheduler(PagePool(100), max_sequences=8, max_prefill_tokens=100)
     parent, *prompts = (new_sequence([0] * length) for length in (20, 80, 100, 100))
     for sequence in (parent, *prompts):
         scheduler.add(sequence)
@@ -210,7 +210,7 @@ def test_a_beam_does_not_wait_behind_the_prompts():
 
 
 def test_the_newest_is_preempted_and_keeps_its_turn():
-    scheduler = Scheduler(PagePool(2), max_sequences=4, prefill_budget=100)
+    scheduler = Scheduler(PagePool(2), max_sequences=4, max_prefill_tokens=100)
     oldest, newest, queued = new_sequence([0] * 32), new_sequence([0] * 20), new_sequence([0])
     for sequence in (oldest, newest, queued):
         scheduler.add(sequence)
@@ -220,7 +220,7 @@ def test_the_newest_is_preempted_and_keeps_its_turn():
 
 
 def test_a_long_generation_gives_up_its_place_and_keeps_its_pages():
-    scheduler = Scheduler(PagePool(100), max_sequences=2, prefill_budget=100)
+    scheduler = Scheduler(PagePool(100), max_sequences=2, max_prefill_tokens=100)
     oldest, other, newcomer = (new_sequence([token]) for token in range(3))
     for sequence in (oldest, other):
         scheduler.add(sequence)
@@ -232,9 +232,22 @@ def test_a_long_generation_gives_up_its_place_and_keeps_its_pages():
 
 
 def test_one_requests_many_sequences_do_not_go_before_anothers_first():
-    scheduler = Scheduler(PagePool(100), max_sequences=2, prefill_budget=100)
+    scheduler = Scheduler(PagePool(100), max_sequences=2, max_prefill_tokens=100)
     many = [new_sequence([0], number=number) for number in range(5)]
     later = new_sequence([1])
     for sequence in (*many, later):
         scheduler.add(sequence)
     assert sizes_of_steps(scheduler, 1) == [{many[0]: 1, later: 1}]
+
+
+def test_short_prompts_pass_one_that_lacks_pages_but_cannot_starve_it():
+    scheduler = Scheduler(PagePool(10), max_sequences=4, max_prefill_tokens=1000)
+    running, long = new_sequence([0] * 129), new_sequence([1] * 200)
+    scheduler.add(running)
+    scheduler.add(long)
+    has_passed = []
+    for _ in range(MAX_OVERTAKES + 1):
+        scheduler.add(short := new_sequence([2]))
+        has_passed.append(short in {scheduled.sequence for scheduled in scheduler.schedule()})
+        scheduler.remove(short)
+    assert has_passed == [True] * MAX_OVERTAKES + [False]

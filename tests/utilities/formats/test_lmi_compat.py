@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.adapters import write_adapter
 from tests.support.driving import ask, chunks_for, generate, load
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "temperature": 0}
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
@@ -32,7 +32,7 @@ def lmi(tiny_mpt):
 
 @pytest.fixture
 def with_formatters(lmi, monkeypatch):
-    return lambda **formatters: monkeypatch.setattr(lmi, "formatters", Hooks(**formatters)) or lmi
+    return lambda **formatters: monkeypatch.setattr(lmi, "formatters", Formatters(**formatters)) or lmi
 
 
 def lines(service, body):
@@ -82,7 +82,7 @@ def test_an_output_formatter_reads_attributes_even_without_the_option(mpt_servic
         return {"answer": message.content, "tokens": reply["usage"].completion_tokens}
 
     expected = ask(mpt_service, CHAT)["choices"][0]["message"]["content"]
-    monkeypatch.setattr(mpt_service, "formatters", Hooks(for_output=read))
+    monkeypatch.setattr(mpt_service, "formatters", Formatters(for_output=read))
     assert ask(mpt_service, CHAT) == {"answer": expected, "tokens": 3}
 
 
@@ -116,7 +116,7 @@ def test_an_input_formatter_need_not_pass_the_adapter_on(tiny_mpt, adapters):
     service = load(tiny_mpt, lmi_compat=True, adapters=adapters)
     body = {"inputs": "Monday", "parameters": GREEDY | {"details": True}}
     adapted, base = ask(service, body | {"adapters": "b"}), ask(service, body)
-    service.formatters = Hooks(for_input=lambda _: body)
+    service.formatters = Formatters(for_input=lambda _: body)
     assert ask(service, {"adapters": "b"}) == adapted != base
 
 

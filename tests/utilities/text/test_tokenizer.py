@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, load
-from utilities.hooks import Hooks
+from utilities.hooks import Formatters
 
 TEXT = "my garden has a red fox and a red hen"
 GREEDY = {"max_tokens": 4, "temperature": 0}
@@ -49,7 +49,7 @@ def test_input_formatters_may_truncate_on_several_threads(service):
         return ask(service, {"prompt": TEXT, **GREEDY})["usage"]["prompt_tokens"]
 
     expected = count_prompt_tokens(None)
-    service.formatters = Hooks(for_input=truncate)
+    service.formatters = Formatters(for_input=truncate)
     assert count_prompt_tokens(None) == expected > 8
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(count_prompt_tokens, range(32))) == {expected}

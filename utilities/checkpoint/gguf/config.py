@@ -206,7 +206,7 @@ class Architecture:
         is_gemma_2 = self._name == "gemma2"  # whose first files leave these settings to llama.cpp's defaults
         window = self._take("attention.sliding_window", 4096 if is_gemma_2 else None)
         period = 2 if is_gemma_2 else 6
-        is_local = [window and (index + 1) % period for index in range(self._layers)]
+        is_local = [bool(window) and (index + 1) % period != 0 for index in range(self._layers)]
         config = {
             "query_pre_attn_scalar": self._hidden // self._heads if is_largest else self._head_dim,
             "sliding_window": window,

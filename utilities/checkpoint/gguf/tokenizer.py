@@ -103,9 +103,8 @@ def tokenizer_config(metadata: Metadata) -> dict[str, Any]:
         if (token_id := metadata.get(f"tokenizer.ggml.{key}_token_id")) is not None:
             config[name] = metadata["tokenizer.ggml.tokens"][token_id]
     prefix = "tokenizer.chat_template"
-    templates = {
-        key[len(prefix) + 1 :] or "default": metadata[key] for key in metadata if f"{key}.".startswith(f"{prefix}.")
-    }
+    templates = {"default": metadata[prefix]} if prefix in metadata else {}
+    templates |= {key.removeprefix(f"{prefix}."): metadata[key] for key in metadata if key.startswith(f"{prefix}.")}
     if templates.keys() == {"default"}:
         config["chat_template"] = templates["default"]
     elif templates:

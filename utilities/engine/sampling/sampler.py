@@ -27,8 +27,9 @@ class Sampler:
         self._distributions: dict[int, Tensor] = {}
         if wanting := [index for index, row in enumerate(rows) if row.logprobs]:
             self._find_top_logits(logits, wanting)
-        for index in [index for index, row in enumerate(rows) if row.wants_distribution]:
-            self._distributions[index] = _start_copy_to_host(logits[index].float().log_softmax(0))
+        for index, row in enumerate(rows):
+            if row.wants_distribution:
+                self._distributions[index] = _start_copy_to_host(logits[index].float().log_softmax(0))
         self._copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
 
     def collect(self) -> list[SamplingResult]:
@@ -85,5 +86,5 @@ def pack_rows(rows: Sequence[SamplingRow]) -> SamplingBatch:
 
 
 def _start_copy_to_host(tensor: Tensor) -> Tensor:
-    """From a GPU, the copy goes to pinned memory, and holds its values only once the device has got that far."""
+    """Start copying a tensor to the CPU. From a GPU, the copy has its values only once the device has got that far."""
     return tensor.to("cpu", non_blocking=True)

@@ -70,7 +70,7 @@ class SamplingState:
         sampling = self._request.sampling
         return self.allows_speculation and not (sampling.temperature or self._has_penalty or sampling.banned_sequences)
 
-    def next_row(self, tokens: list[int], drafted: Sequence[int] = ()) -> SamplingRow:
+    def next_row(self, tokens: list[int], draft_tokens: Sequence[int] = ()) -> SamplingRow:
         """Return the row for the token that follows `tokens`, prompt included, and then these draft tokens.
 
         The row is valid until this is called with more `tokens`.
@@ -79,9 +79,9 @@ class SamplingState:
             return self._constant_row
         if not self._tracked_length:
             self._set_up()
-        generated_count = len(tokens) + len(drafted) - len(self._request.prompt)
+        generated_count = len(tokens) + len(draft_tokens) - len(self._request.prompt)
         allowed = self._guide.allowed_after(tokens[self._tracked_length :]) if self._guide else None
-        edits = self._edits(tokens, drafted, generated_count) if self._has_edits else UNEDITED
+        edits = self._edits(tokens, draft_tokens, generated_count) if self._has_edits else UNEDITED
         self._tracked_length = len(tokens)
         draw = 0.0
         if self._random:
@@ -113,19 +113,21 @@ class SamplingState:
         if sampling.banned_sequences:
             self._bad_words = request.group.share("bad words", lambda: BadWords(sampling.banned_sequences))
 
-    def _edits(self, tokens: list[int], drafted: Sequence[int], generated_count: int) -> tuple[Edits, Edits, Edits]:
+    def _edits(
+        self, tokens: list[int], draft_tokens: Sequence[int], generated_count: int
+    ) -> tuple[Edits, Edits, Edits]:
         penalties = self._penalties
         if penalties:
             for token in tokens[self._tracked_length :]:
                 penalties.add(token)
-            if drafted:
+            if draft_tokens:
                 penalties = penalties.copy()
-                for token in drafted:
+                for token in draft_tokens:
                     penalties.add(token)
-        bans = self._bans(tokens, drafted, generated_count) if self._has_bans else NO_EDITS
+        bans = self._bans(tokens, draft_tokens, generated_count) if self._has_bans else NO_EDITS
         return self._biases, penalties.edits if penalties else NO_EDITS, bans
 
-    def _bans(self, tokens: list[int], drafted: Sequence[int], generated_count: int) -> Edits:
+    def _bans(self, tokens: list[int], draft_tokens: Sequence[int], generated_count: int) -> Edits:
         """Ban the tokens that would repeat an n-gram, complete a bad word, or end the sequence too soon."""
         request = self._request
         bans = b""
@@ -135,7 +137,7 @@ class SamplingState:
             bans += self._ngram_bans.bans
         if self._bad_words:
             start = max(len(tokens) - self._bad_words.max_prefix_length, len(request.prompt))
-            bans += self._bad_words.bans([*tokens[start:], *drafted])
+            bans += self._bad_words.bans([*tokens[start:], *draft_tokens])
         if generated_count < request.stopping.min_new_tokens:
             bans += request.group.share("end tokens", lambda: pack_bans(request.stopping.end_tokens))
         return unpack_bans(bans)

@@ -1,1 +1,1 @@
-"""The GPU back end: Triton kernels around cuBLAS, flash-attn for fresh prompts, and CUDA graphs for decoding."""
+"""The GPU back end: Triton kernels around cuBLAS, flash-attn for fresh prompts, and CUDA graphs for whole steps."""

@@ -30,7 +30,7 @@ def load_flash_attention(
     if gpu.capability < AMPERE:
         capability = ".".join(map(str, gpu.capability))
         raise UnavailableError(
-            f"it needs compute capability 8.0, and {gpu.name} has {capability}. On a newer card, "
+            f"it needs compute capability 8.0, and {gpu.name} has {capability}. On a newer GPU, "
             f"{flash_wheels.fitting_name()} would fit"
         )
     if dtype == torch.float32:

@@ -98,7 +98,7 @@ class TritonOperations(TensorOperations):
 
     def experts(
         self,
-        x: Tensor,
+        x: Tensor | PendingAdd,
         matrices: StackedExperts,
         routing: Routing,
         *,
@@ -106,6 +106,7 @@ class TritonOperations(TensorOperations):
         scale: float = 1.0,
         residual: Tensor | PendingAdd | None = None,
     ) -> Tensor | PendingAdd:
+        x = _finish_add(x)
         weights, chosen = route(functional.linear(x, matrices.router), routing)
         grouping = group_by_expert(chosen, routing.experts)
         hidden = rowwise.activate(grouped_linear(x, matrices.gate_up, grouping, self._gpu), activation, gated=True)

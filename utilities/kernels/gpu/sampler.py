@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from utilities.kernels.gpu.staging import ALIGNMENT
 from utilities.kernels.sampling import EDIT_STAGES, Filters, Result, SamplingBatch, Status
 
 MAX_BLOCK = 4096
 SEARCH_BLOCK = 512  # the search keeps 16 sums for each column of its block
-ALIGNMENT = 4  # in words, because Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 
 STAGES = tl.constexpr(EDIT_STAGES)
 FILTER_FIELDS = tl.constexpr(len(Filters._fields))

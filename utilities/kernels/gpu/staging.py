@@ -120,7 +120,8 @@ class Stager:
                 first_row, put("fresh_starts", batch.first_rows[paged:] - first_row), int(lengths[paged:].max())
             )
         lora_spans = None
-        if shape.has_adapters if shape else batch.adapter_runs:
+        has_adapters = shape.has_adapters if shape else bool(batch.adapter_runs)
+        if has_adapters:
             tables = (put(f"lora_{field}", _lora_spans(batch, field)) for field in LoraSpans._fields)
             lora_spans = LoraSpans(*(table.view(torch.int64) for table in tables))
         put("pages", pages)

@@ -48,7 +48,7 @@ void for_each_adapted(const Linear& op, const Batch& batch, Index begin, Index e
 
 // sums (+)= left @ one of an adapter's panels
 inline void multiply_lora(const Matrix& matrix, Index panel, const float* left, Index left_stride, Index rows,
-                              float* sums, Index sums_stride, bool resume) {
+                          float* sums, Index sums_stride, bool resume) {
   with_element(matrix.element, [&](auto weight) {
     const Index size = matrix.depth * kPanelWidth;
     const auto* weights = static_cast<const decltype(weight)*>(matrix.data) + panel * size;
@@ -83,7 +83,7 @@ inline void prepare(const Linear& op, const Batch& batch, Team& team) {
     for_each_adapted(op, batch, begin, end, [&](const LoraWeights& lora, Index row, Index rows) {
       for (Index panel = 0; panel < lora.down.panels; ++panel) {
         multiply_lora(lora.down, panel, op.input[row], op.input.stride, rows, op.reduced[row] + panel * kPanelWidth,
-                          op.reduced.stride, false);
+                      op.reduced.stride, false);
       }
     });
   });
@@ -130,7 +130,7 @@ inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, 
   // An adapter only lengthens each sum's chain, so its rows still do not depend on their neighbours.
   for_each_adapted(op, batch, first_row, first_row + rows, [&](const LoraWeights& lora, Index row, Index count) {
     multiply_lora(lora.up, panel, op.reduced[row], op.reduced.stride, count, sums + (row - first_row) * kPanelWidth,
-                      kPanelWidth, true);
+                  kPanelWidth, true);
   });
   for (Index row = 0; row < rows; ++row) finish_row(op, sums + row * kPanelWidth, first_row + row, panel);
 }

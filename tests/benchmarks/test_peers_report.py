@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.peers.report import TARGETS, table, targets_table, verdict
-from benchmarks.peers.results import ENGINE, LLAMA_F16, OPENVINO, ROOFLINE, Peaks, Results
+from benchmarks.peers.report import table
+from benchmarks.peers.results import ENGINE, LLAMA_F16, OPENVINO, Peaks, Results
 from benchmarks.peers.roofline import Shape, bound
 from handlers.bench.workloads import workloads
 
@@ -22,29 +22,9 @@ def single(*rounds):
     return Results("owner/model", "a machine", {"single": list(rounds)}, [PEAKS])
 
 
-@pytest.mark.parametrize(
-    ("ours", "roofline", "expected"),
-    [
-        (120, 200, "1.20x (1.20x, met)"),
-        (110, 200, "1.10x (1.20x, **missed**)"),
-        (110, 120, "1.10x (1.08x†, met)"),
-        (100, 120, "1.00x (1.08x†, **missed**)"),
-    ],
-)
-def test_no_target_asks_for_more_than_nine_tenths_of_the_roofline(ours, roofline, expected):
-    assert verdict(TARGETS[0], single({ENGINE: ours, LLAMA_F16: 100, ROOFLINE: roofline}), "single") == expected
-
-
 def test_a_ratio_is_the_median_over_the_rounds_that_both_ran():
     rounds = [{ENGINE: 10, LLAMA_F16: 5}, {ENGINE: 20, LLAMA_F16: 40}, {ENGINE: 90, LLAMA_F16: 30}, {ENGINE: 1000}]
-    assert verdict(TARGETS[0], single(*rounds), "single").startswith("2.00x")
-
-
-def test_the_manuals_table_has_the_ratios_without_their_targets():
-    results = single({ENGINE: 110, LLAMA_F16: 100})
-    assert "| 16-bit / llama.cpp f16 | 1.10x | - | - |" in table([results])
-    assert "target" not in table([results])
-    assert "1.10x (1.20x, **missed**)" in targets_table([results])
+    assert "| 16-bit / llama.cpp f16 | 2.00x | - | - |" in table([single(*rounds)])
 
 
 def test_a_failure_is_reported_beside_the_saved_figures_of_the_others(tmp_path):
