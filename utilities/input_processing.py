@@ -24,13 +24,14 @@ from utilities.types import RawRequest
 
 # Parsing holds the GIL, and so stalls every stream, for a time that grows with the number of values. These characters
 # bound that number, and can be counted beforehand.
-SEPARATOR_LIMITS = {"commas": (",", 1 << 21), "brackets, braces and quotation marks": ('[]{}"', 1 << 20)}
+SEPARATOR_LIMITS = {"commas": (b",", 1 << 21), "brackets, braces and quotation marks": (b'[]{}"', 1 << 20)}
 MAX_LINE_BREAKS = 1 << 20
 MAX_JSON_DEPTH = 200  # the parser's own limit
 WIDE_ENCODINGS = ("utf-16", "utf-32")  # json.detect_encoding gives these names only if there is a byte order mark
 ENCODING_ADVICE = "Send UTF-8, or UTF-16 with a byte order mark"
 JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-jsonlines", "application/x-ndjson")
 CSV_TYPE = "text/csv"
+PROMPT_TYPES = ("text/plain", "application/x-text")
 PROMPT_COLUMN = "inputs"
 MAX_RECORDS = 100_000
 
@@ -70,20 +71,22 @@ def read_body(raw_request: RawRequest, allows_list: bool = False) -> Body | Reco
             "DJL splits a form body apart before we see it. Send the header Content-Type: application/json"
         )
     encoding = json.detect_encoding(raw_request.body)
-    try:
-        text = raw_request.body.decode(encoding)
-    except UnicodeDecodeError:
-        raise RequestError(f"The body is not valid {encoding!r}. {ENCODING_ADVICE}") from None
-
     media_type, _, attributes = raw_request.headers.get("content-type", "").lower().partition(";")
     media_type = media_type.strip()
+    if encoding == "utf-8" and media_type not in (*JSON_LINES_TYPES, CSV_TYPE, *PROMPT_TYPES):
+        return _parse_json_object(raw_request.body, allows_list)  # as a `str`, it could take four times the memory
+
+    text = _decode(raw_request.body, encoding)
     if media_type in (*JSON_LINES_TYPES, CSV_TYPE):
         with suppress(RequestError):
-            return _parse_json_object(text)  # a lone object is an ordinary request, whatever its label
-        _check_count(text, "line breaks", "\r\n", MAX_LINE_BREAKS)
-        return _split_csv(text) if media_type == CSV_TYPE else _split_json_lines(text)
+            return _parse_record(text)  # a lone object is an ordinary request, whatever its label
+        _check_count(raw_request.body, "line breaks", b"\r\n", MAX_LINE_BREAKS)
+        if media_type != CSV_TYPE:
+            return _split_json_lines(text)
+        _check_count(raw_request.body, "commas", *SEPARATOR_LIMITS["commas"])
+        return _split_csv(text)
     if not _is_bare_prompt(text, media_type):
-        return _parse_json_object(text, allows_list)
+        return _parse_json_object(text.encode(), allows_list)
     # JSON starts with ASCII, which gives its encoding away. A prompt need not, and could be misread.
     claims_wide_encoding = any(name in attributes for name in WIDE_ENCODINGS)
     if claims_wide_encoding and encoding not in WIDE_ENCODINGS:
@@ -91,26 +94,32 @@ def read_body(raw_request: RawRequest, allows_list: bool = False) -> Body | Reco
     return text
 
 
+def _decode(data: bytes, encoding: str) -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        raise RequestError(f"The body is not valid {encoding!r}. {ENCODING_ADVICE}") from None
+
+
 def _is_bare_prompt(text: str, media_type: str) -> bool:
     if media_type == "text/plain":
         return not text.lstrip().startswith("{")
-    return media_type == "application/x-text"
+    return media_type in PROMPT_TYPES
 
 
-def _check_count(text: str, name: str, characters: str, limit: int) -> None:
-    count = sum(text.count(character) for character in characters) if len(text) > limit else 0
+def _check_count(data: bytes, name: str, characters: bytes, limit: int) -> None:
+    count = sum(data.count(character) for character in characters) if len(data) > limit else 0
     if count > limit:
         raise RequestError(f"The body has {count} {name}, and the limit is {limit}", 413)
 
 
 def _split_json_lines(text: str) -> Records:
     # Not `splitlines`, which also splits at characters that JSON allows inside a string.
-    return Records([line for line in text.split("\n") if line.strip()], _parse_json_object)
+    return Records([line for line in text.split("\n") if line.strip()], _parse_record)
 
 
 def _split_csv(text: str) -> Records:
     """Split a table that has either one column of prompts, or a header that names the column `inputs`."""
-    _check_count(text, "commas", *SEPARATOR_LIMITS["commas"])
     reader = csv.reader(io.StringIO(text, newline=""), strict=True)
     try:
         rows = [row for row in reader if row]
@@ -135,19 +144,24 @@ def _parse_row(columns: Sequence[str], row: Sequence[str]) -> Body:
     return {"inputs": prompt, "parameters": {name: cell for name, cell in cells.items() if cell}}
 
 
-def _parse_json_object(text: str, allows_list: bool = False) -> dict[str, Any]:
-    if not text.strip():
+def _parse_record(text: str) -> dict[str, Any]:
+    return _parse_json_object(text.encode())
+
+
+def _parse_json_object(data: bytes, allows_list: bool = False) -> dict[str, Any]:
+    if not data or data.isspace():
         raise RequestError(f"The body is empty. {EXPECTED_BODIES}")
     for name, (characters, limit) in SEPARATOR_LIMITS.items():
-        _check_count(text, name, characters, limit)
+        _check_count(data, name, characters, limit)
     try:
-        body = from_json(text)
+        body = from_json(data)
     except ValueError as error:
+        _decode(data, "utf-8")  # which raises if the encoding is the cause
         if "recursion limit" in str(error):
             raise RequestError(
                 f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit"
             ) from None
-        if "trailing characters" in str(error) and "}\n" in text.replace("\r", ""):
+        if "trailing characters" in str(error) and b"}\n" in data.replace(b"\r", b""):
             raise RequestError(
                 f"The body is not valid JSON: {error}. Send several records as Content-Type: application/jsonlines"
             ) from None

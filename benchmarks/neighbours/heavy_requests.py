@@ -101,7 +101,7 @@ HEAVY_REQUESTS = [
     ),
     Heavy(
         "Counting tokens",
-        lambda scale: {"messages": [{"role": "user", "content": "鱼" * scale(MIN_CHARACTER_LIMIT - 100)}]},
+        lambda scale: {"messages": [{"role": "user", "content": "鱼" * scale(MIN_CHARACTER_LIMIT // 3 - 100)}]},
         path="/v1/messages/count_tokens",
     ),
     Heavy("Listing tokens", lambda scale: {"inputs": "z" * scale(MAX_LISTED_TOKENS)}, path="/tokenize"),

@@ -40,7 +40,7 @@ from utilities.formats.request import MAX_PROMPTS
 from utilities.formats.responses import NOTHING_IS_STORED
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import RequestRecord
-from utilities.output_formatting import JSON, refuse
+from utilities.output_formatting import CONTENT_TYPES, JSON, refuse
 from utilities.types import Chunk, RawRequest, Route
 
 MAX_BODY_BYTES = 64 << 20  # DJL's default
@@ -228,18 +228,27 @@ class _ServiceResponse(Response):
             hung_up.cancel()
 
     async def _send_chunks(self, send: Send) -> None:
-        """Send the response. When the server falls behind, it catches up by joining chunks into one write."""
-        started = False
+        """Send the response. When the server falls behind, it catches up by joining events into one write.
+
+        A record of JSON Lines always has a write of its own, since LMI's clients parse each one as it comes.
+        """
+        started = may_join = False
         async with aclosing(stream_chunks(self._submit)) as arrivals:
             async for chunks in arrivals:
-                status, headers, body = self._encode(chunks)
                 if not started:
-                    if chunks[0].last:
-                        headers["Content-Length"] = str(len(body))
-                    raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-                    await send({"type": "http.response.start", "status": status, "headers": raw_headers})
-                    started = True
-                await send({"type": "http.response.body", "body": body, "more_body": not chunks[-1].last})
+                    may_join = chunks[0].headers.get("Content-Type") == CONTENT_TYPES["sse"]
+                for group in [chunks] if may_join else ([chunk] for chunk in chunks):
+                    part = self._encode(group)
+                    if not started:
+                        await send(_response_start(part, is_whole=group[0].last))
+                        started = True
+                    await send({"type": "http.response.body", "body": part.body, "more_body": not group[-1].last})
+
+
+def _response_start(part: HttpPart, is_whole: bool) -> dict[str, Any]:
+    headers = part.headers | {"Content-Length": str(len(part.body))} if is_whole else part.headers
+    raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    return {"type": "http.response.start", "status": part.status, "headers": raw_headers}
 
 
 def _encode_unchanged(chunks: Sequence[Chunk]) -> HttpPart:

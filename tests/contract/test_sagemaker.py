@@ -24,7 +24,7 @@ def test_each_format(server, reference):
 
 def test_dialogs_get_what_chat_gets(server):
     chat = invoke_endpoint(server, {"messages": DIALOG, "max_tokens": 5, "seed": 2})
-    expected = {"generation": chat["choices"][0]["message"]}
+    expected = {"generation": {"role": "assistant", "content": chat["choices"][0]["message"]["content"]}}
     for inputs, replies in [([DIALOG], 1), (DIALOG, 1), ([DIALOG, DIALOG], 2)]:
         body = {"inputs": inputs, "parameters": {"max_new_tokens": 5, "seed": 2}}
         assert invoke_endpoint(server, body, CustomAttributes="accept_eula=true") == [expected] * replies

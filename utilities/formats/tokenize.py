@@ -59,8 +59,9 @@ def _tokenize_as_tgi(text: str, add_special_tokens: bool, model_info: ModelInfo)
 
 def _check_length(text: str, model_info: ModelInfo, field: str) -> None:
     limit = max(MIN_CHARACTER_LIMIT, CHARACTERS_PER_POSITION * model_info.context_length)
-    if len(text) > limit:
-        raise RequestError(f"{field}: the text has {len(text)} characters, and the limit is {limit}")
+    size = len(text.encode())  # the memory that tokenizing takes goes by bytes
+    if size > limit:
+        raise RequestError(f"{field}: the text has {size} bytes, and the limit is {limit}")
 
 
 TOKENIZE = Query(tokenize, ChatRenderer)

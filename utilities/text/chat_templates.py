@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -11,8 +12,10 @@ import jinja2
 
 from utilities.errors import LoadError, RequestError
 from utilities.files import read_text
-from utilities.preparation import check_interrupted
+from utilities.preparation import check_interrupted, interruptible
 from utilities.settings import Settings
+
+MAX_UNWATCHED_MESSAGES = 256  # some templates take quadratic time, so a longer conversation's can be interrupted
 
 # Where a prompt ends: at the start of the assistant's turn, after the last message, or in that message's text.
 PromptEnd: TypeAlias = Literal["new_turn", "after_message", "inside_message"]
@@ -70,14 +73,6 @@ def configured_template(settings: Settings, tokenizer: Any) -> str | None:
     return source
 
 
-class _InterruptibleMessage(dict[str, Any]):
-    """A message that ends the template which reads it, if its request is interrupted. Some take quadratic time."""
-
-    def __getitem__(self, key: str) -> Any:
-        check_interrupted()
-        return super().__getitem__(key)
-
-
 class ChatTemplate:
     """The chat template that a service uses: the one in its options, or the checkpoint's, or else its family's."""
 
@@ -109,16 +104,18 @@ class ChatTemplate:
         """Return the prompt for a conversation. An error names the request's `field`."""
         if reserved := self._reserved_names.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
+        is_long = len(messages) > MAX_UNWATCHED_MESSAGES
         try:
-            prompt: str = self._tokenizer.apply_chat_template(
-                [_InterruptibleMessage(message) for message in messages],
-                tools=list(tools) or None,
-                chat_template=self.source(with_tools=bool(tools)),
-                add_generation_prompt=end == "new_turn",
-                continue_final_message=end == "inside_message",
-                tokenize=False,
-                **(variables or {}),
-            )
+            with interruptible() if is_long else nullcontext():
+                prompt: str = self._tokenizer.apply_chat_template(
+                    list(messages),
+                    tools=list(tools) or None,
+                    chat_template=self.source(with_tools=bool(tools)),
+                    add_generation_prompt=end == "new_turn",
+                    continue_final_message=end == "inside_message",
+                    tokenize=False,
+                    **(variables or {}),
+                )
         except Exception as error:  # a template can raise anything
             check_interrupted()
             raise RequestError(f"{field}: the model's chat template refuses them: {error}") from None

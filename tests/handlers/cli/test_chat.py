@@ -56,7 +56,7 @@ def test_an_interrupted_reply_is_cancelled(tiny_mpt, monkeypatch, caplog):
     def press_ctrl_c(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("handlers.cli.chat_session.print_reply_text", press_ctrl_c)
+    monkeypatch.setattr("handlers.cli.chat_session.ReplyPrinter.print", press_ctrl_c)
     caplog.set_level(logging.INFO, REQUEST_LOGGER)
     assert djl_llm("chat", tiny_mpt, "--max-new-tokens=1900", stdin="Monday").exit_code != 0
     assert "status=499" in caplog.text

@@ -73,7 +73,7 @@ def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, fol
         manage(server, "unregister", "removed")
         with server.open_stream(PROMPT, max_new_tokens=49_000, ignore_eos_token=True) as stream:
             kill_and_wait()
-            assert b'"code":500' in stream.read()[-500:]
+            assert b'"code": 503' in stream.read()[-500:]
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["one"]
         manage(server, "update", "mine", folders["two"])
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]

@@ -10,29 +10,29 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from handlers.hosts import llm, sagemaker
+from handlers.hosts import sagemaker
+from handlers.mpt import MptService
 from tests.support.tools import ROOT
 from utilities.errors import RequestError
 
 STUCK_WORKER = """
 import sys, time
-from handlers.hosts import llm, sagemaker
-llm.load = lambda _: print("loading", flush=True) or time.sleep(100)
+from handlers.hosts import sagemaker
+sagemaker.service_for = lambda _: print("loading", flush=True) or time.sleep(100)
 sagemaker.model_fn(sys.argv[1])
 """
 
 
 def test_workers_load_one_at_a_time_and_a_dead_one_leaves_no_lock(tiny_mpt, monkeypatch):
-    load, alone, began = llm.load, threading.Lock(), []
+    initialize, alone, began = MptService.initialize, threading.Lock(), []
 
-    def load_alone(properties):
+    def initialize_alone(service, properties):
         assert alone.acquire(blocking=False)
         began.append(time.monotonic())
-        service = load(properties)
+        initialize(service, properties)
         alone.release()
-        return service
 
-    monkeypatch.setattr(llm, "load", load_alone)
+    monkeypatch.setattr(MptService, "initialize", initialize_alone)
     with subprocess.Popen([sys.executable, "-c", STUCK_WORKER, tiny_mpt], cwd=ROOT, stdout=subprocess.PIPE) as stuck:
         assert stuck.stdout.readline() == b"loading\n"
         with ThreadPoolExecutor(3) as pool:

@@ -8,6 +8,7 @@ from utilities.engine.speculative import PromptLookup
 from utilities.engine.waiting import MAX_OVERTAKES, STEPS_BETWEEN_ROTATIONS, TURN_STEPS
 from utilities.kernels.batch import MAX_SCORED_ROWS
 from utilities.lora.registry import LoadedAdapter
+from utilities.types import RequestGroup
 
 ADAPTERS = [None, None, LoadedAdapter(None, b"one"), LoadedAdapter(None, b"two")]
 
@@ -221,10 +222,11 @@ def test_the_newest_is_preempted_and_keeps_its_turn():
 
 def test_a_long_generation_gives_up_its_place_and_keeps_its_pages():
     scheduler = Scheduler(PagePool(100), max_sequences=2, max_prefill_tokens=100)
-    oldest, other, newcomer = (new_sequence([token]) for token in range(3))
-    for sequence in (oldest, other):
-        scheduler.add(sequence)
-    assert len(sizes_of_steps(scheduler, 2 * TURN_STEPS)[-1]) == 2
+    oldest, other, newcomer = (new_sequence([token], group=RequestGroup()) for token in range(3))
+    scheduler.add(oldest)
+    sizes_of_steps(scheduler, TURN_STEPS // 2)
+    scheduler.add(other)
+    assert len(sizes_of_steps(scheduler, TURN_STEPS // 2)[-1]) == 2
     scheduler.add(newcomer)
     assert sizes_of_steps(scheduler, STEPS_BETWEEN_ROTATIONS + 1)[-1] == {other: 1, newcomer: 1}
     scheduler.remove(newcomer)

@@ -142,7 +142,7 @@ def test_no_request_gets_a_5xx_or_passes_the_bounds(services, name):
             check({key: data.draw(ANYTHING)})
 
     vary_each_field()
-    assert statuses == {200, 400}
+    assert statuses == {200, 422 if name == "TGI" else 400}
 
 
 def test_every_model_of_parameters_is_among_the_formats():

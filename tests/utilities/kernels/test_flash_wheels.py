@@ -14,7 +14,7 @@ from tests.support.hosts import wait_until
 from tests.support.tools import ROOT
 from utilities.errors import UnavailableError
 from utilities.kernels.gpu.flash_attention import load_flash_attention
-from utilities.kernels.gpu.flash_wheels import Build, fitting_name, survey
+from utilities.kernels.gpu.flash_wheels import Build, fitting_name, remedy, survey
 from utilities.kernels.gpu.gpu_info import INTERPRETER
 from utilities.kernels.interface import Attention
 
@@ -57,7 +57,7 @@ def test_a_wrong_wheel_is_named_and_never_installed(tmp_path, no_flash_attn, par
     (tmp_path / FITTING.replace(part, other)).touch()
     with pytest.raises(UnavailableError, match=reason) as raised:
         load(tmp_path)
-    assert fitting_name() in str(raised.value)
+    assert remedy(tmp_path) in str(raised.value)
     assert not no_flash_attn.exists()
 
 
