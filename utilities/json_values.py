@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import json
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 MAX_VALUES_AT_ONCE = 20_000  # about 20 ms of encoding
+ITEMS_AT_ONCE = 256
 
 
 class Size(NamedTuple):
@@ -42,10 +43,33 @@ def find_broken_character(value: Any) -> str:
     return ""
 
 
-def encode_without_stalling(value: Any, encoder: json.JSONEncoder) -> str:
-    """Do as `encoder.encode` does, but in Python if the value is large. That is slower, and it shares the GIL."""
-    if measure(value, MAX_VALUES_AT_ONCE).values <= MAX_VALUES_AT_ONCE:
-        return encoder.encode(value)
-    text = io.StringIO()
-    text.writelines(encoder.iterencode(value))
-    return text.getvalue()
+def encode_in_pieces(value: Any, encoder: json.JSONEncoder) -> Iterator[str]:
+    """Yield the text of `encoder.encode`. A large value comes in pieces, between which other threads get the GIL."""
+    if _is_small(value):
+        yield encoder.encode(value)
+    elif isinstance(value, dict):
+        for number, (key, item) in enumerate(value.items()):
+            yield ", " if number else "{"
+            yield encoder.encode({key: None}).removeprefix("{").removesuffix("null}")
+            yield from encode_in_pieces(item, encoder)
+        yield "}"
+    else:
+        for start in range(0, len(value), ITEMS_AT_ONCE):
+            yield ", " if start else "["
+            yield from _encode_items(value[start : start + ITEMS_AT_ONCE], encoder)
+        yield "]"
+
+
+def _encode_items(items: list[Any], encoder: json.JSONEncoder) -> Iterator[str]:
+    """Yield the text of some of a list's items, with commas between them."""
+    if _is_small(items):
+        yield encoder.encode(items)[1:-1]
+        return
+    for number, item in enumerate(items):
+        if number:
+            yield ", "
+        yield from encode_in_pieces(item, encoder)
+
+
+def _is_small(value: Any) -> bool:
+    return measure(value, MAX_VALUES_AT_ONCE).values <= MAX_VALUES_AT_ONCE

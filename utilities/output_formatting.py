@@ -18,7 +18,7 @@ from utilities.errors import RequestError, as_request_error, log_failure
 from utilities.formats.base import Renderer
 from utilities.formats.outputs import OutputCollector, Update
 from utilities.formats.request import Framing
-from utilities.json_values import encode_without_stalling
+from utilities.json_values import encode_in_pieces
 from utilities.monitoring.request_log import ID_HEADER, RequestRecord
 from utilities.types import Cancel, Chunk, Event, Failed
 
@@ -229,13 +229,14 @@ def refuse(error: Exception, renderer: type[Renderer], record: RequestRecord) ->
 
 def frame(record: Any, framing: Framing, may_be_large: bool = False) -> str:
     """Return a record as it goes on the wire. A string is sent as it is, and anything else as JSON."""
+    encoder = REPLY_ENCODER if framing == "json" else STREAM_ENCODER
     if isinstance(record, str):
-        text = record.rstrip("\n")
+        pieces = [record.rstrip("\n")]
     else:
-        encoder = REPLY_ENCODER if framing == "json" else STREAM_ENCODER
-        text = encode_without_stalling(record, encoder) if may_be_large else encoder.encode(record)
+        pieces = list(encode_in_pieces(record, encoder)) if may_be_large else [encoder.encode(record)]
     if framing in ("json", "jsonlines"):
-        return text + "\n"
+        return "".join([*pieces, "\n"])
+    text = "".join(pieces)
     name = record.get("type") if framing == "named_sse" and isinstance(record, dict) else None
     data = text.removeprefix("data: ").replace("\n", "\ndata: ")  # a formatter may have added the prefix itself
     return f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"

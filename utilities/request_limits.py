@@ -18,7 +18,7 @@ from utilities.text.tokenizer import CHARACTERS_PER_POSITION
 
 MAX_BODY_VALUES = 1 << 18
 RAW_PROMPT_KEYS = ("inputs", "prompt", "text_inputs")
-TOKENS_PER_LOGPROB = 16  # a log-probability takes about this many times the memory of a token
+TOKENS_PER_LOGPROB = 32  # a log-probability takes about this many times the memory of a token
 REMEDY = "Split the request, or raise option.max_request_tokens"
 
 

@@ -44,6 +44,7 @@ from utilities.output_formatting import CONTENT_TYPES, JSON, refuse
 from utilities.types import Chunk, RawRequest, Route
 
 MAX_BODY_BYTES = 64 << 20  # DJL's default
+MAX_WRITE_BYTES = 1 << 20
 MAX_DRAIN_SECONDS_ON_INTERRUPT = 3  # whoever presses Ctrl-C is waiting
 ERROR_DELIVERY_SECONDS = 5  # after the drain, for unfinished requests to receive their error
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
@@ -242,7 +243,14 @@ class _ServiceResponse(Response):
                     if not started:
                         await send(_response_start(part, is_whole=group[0].last))
                         started = True
-                    await send({"type": "http.response.body", "body": part.body, "more_body": not group[-1].last})
+                    await _send_body(send, part.body, is_last=group[-1].last)
+
+
+async def _send_body(send: Send, body: bytes, is_last: bool) -> None:
+    """Write some of a response. A large part goes in slices, since the server copies what it is given several times."""
+    for start in range(0, max(len(body), 1), MAX_WRITE_BYTES):
+        end = start + MAX_WRITE_BYTES
+        await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body) or not is_last})
 
 
 def _response_start(part: HttpPart, is_whole: bool) -> dict[str, Any]:

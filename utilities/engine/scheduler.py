@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import Counter
+from itertools import chain
 from operator import attrgetter
 
 from utilities.engine.kv_cache import PagePool
@@ -178,7 +180,7 @@ class Scheduler:
 
         If the first sequence lacks pages, others go ahead of it: short ones that fit, and those that have their own.
         """
-        while self.waiting and self._admit(self.waiting[0]):
+        while self.waiting and self._admit(self._prefer_suspended(self.waiting[0])):
             pass
         if len(self.running) == self._max_sequences:
             return
@@ -186,6 +188,17 @@ class Scheduler:
             self.waiting[0].times_overtaken += 1
         while self.suspended and self._admit(self.suspended[0]):
             pass
+
+    def _prefer_suspended(self, sequence: Sequence) -> Sequence:
+        """Return a waiting sequence, or a suspended one of the same request, which then takes its place in the queue.
+
+        Otherwise each turn would start one more, until all of a request's sequences were half done and held memory.
+        """
+        sibling = next((other for other in self.suspended if other.group is sequence.group), None)
+        if sibling is None or sequence.parent or sequence in self.suspended:
+            return sequence
+        self.waiting.swap(sequence, sibling)
+        return sibling
 
     def _admit(self, sequence: Sequence) -> bool:
         """Start a waiting sequence if there is room, and return whether there was.
@@ -216,23 +229,34 @@ class Scheduler:
         return True
 
     def _may_end_turns(self) -> bool:
-        return self._steps % STEPS_BETWEEN_ROTATIONS == 0 and self._find_successor() is not None
-
-    def _find_successor(self) -> Sequence | None:
-        """Return the first waiting sequence of another request, if the longest-running one has had its turn."""
-        if not self.running or self._steps - self.running[0].turn_start < TURN_STEPS:
-            return None
-        group = self.running[0].group
-        return next((sequence for sequence in self.waiting if sequence.group is not group), None)
+        """Whether turns can end in this step: one of a few, in which several requests compete for the batch."""
+        if self._steps % STEPS_BETWEEN_ROTATIONS or not self.waiting:
+            return False
+        group = self.waiting[0].group
+        return any(sequence.group is not group for sequence in chain(self.running, self.waiting))
 
     def _end_turns(self) -> None:
-        """Suspend each sequence that has had its turn, for as long as another request is waiting to take its place."""
-        while successor := self._find_successor():
-            sequence = self.running.pop(0)
+        """Suspend each sequence whose turn is over, for as long as another request is waiting to take its place."""
+        while sequence := self._find_turn_to_end():
+            successor = next((other for other in self.waiting if other.group is not sequence.group), None)
+            if successor is None:
+                break
+            self.running.remove(sequence)
             self.suspended.append(sequence)
             self.waiting.add(sequence)
-            self._admit(successor)
+            self._admit(self._prefer_suspended(successor))
         self._admit_waiting()
+
+    def _find_turn_to_end(self) -> Sequence | None:
+        """Return the oldest sequence if it has had its turn, or else one of a request that has over half the batch."""
+        if not self.running:
+            return None
+        if self._steps - self.running[0].turn_start >= TURN_STEPS:
+            return self.running[0]
+        ((group, count),) = Counter(sequence.group for sequence in self.running).most_common(1)
+        if count <= math.ceil(self._max_sequences / 2):
+            return None
+        return next(sequence for sequence in self.running if sequence.group is group)
 
     def _schedule_decodes(self) -> tuple[list[ScheduledSequence], list[Sequence]]:
         """Schedule each running sequence that has one token to compute. Also return those that have more."""

@@ -37,6 +37,11 @@ class WaitingQueue(list[Sequence]):
         self.remove(sequence)
         sequence.times_overtaken = 0
 
+    def swap(self, one: Sequence, other: Sequence) -> None:
+        one_index, other_index = self.index(one), self.index(other)
+        self[one_index], self[other_index] = other, one
+        one.round, other.round = other.round, one.round
+
     def find_overtaker(self) -> Sequence | None:
         """Return the shortest sequence, if it may pass the first. It must be at most half as long."""
         if not self or self[0].times_overtaken >= MAX_OVERTAKES:

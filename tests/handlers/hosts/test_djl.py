@@ -212,7 +212,7 @@ def test_djl_serving_loads_the_repository_root_and_survives_its_worker(tiny_mpt)
 
 @pytest.mark.parametrize("mode", ["async", variation("rolling"), variation("plain")])
 def test_a_reply_beyond_djls_limit_for_one_piece_arrives_whole(tiny_mpt, mode):
-    with hosts.start("engine", tiny_mpt, mode, max_request_tokens=1 << 23) as server:
+    with hosts.start("engine", tiny_mpt, mode, max_request_tokens=1 << 24) as server:
         parameters = {"n": 32, "top_n_tokens": 20, "max_new_tokens": 450, "ignore_eos_token": True}
         response = server.post({"inputs": "Monday", "parameters": parameters})
     assert len(response.content) > 20 << 20

@@ -253,3 +253,27 @@ def test_short_prompts_pass_one_that_lacks_pages_but_cannot_starve_it():
         has_passed.append(short in {scheduled.sequence for scheduled in scheduler.schedule()})
         scheduler.remove(short)
     assert has_passed == [True] * MAX_OVERTAKES + [False]
+
+
+def test_a_request_that_has_most_of_the_batch_gives_way_before_its_turn_is_over():
+    scheduler, group = Scheduler(PagePool(100), max_sequences=4, max_prefill_tokens=100), RequestGroup()
+    for number in range(4):
+        scheduler.add(new_sequence([0], group=group, number=number))
+    sizes_of_steps(scheduler, 1)
+    for _ in range(3):
+        scheduler.add(new_sequence([1], group=RequestGroup()))
+    batch = sizes_of_steps(scheduler, STEPS_BETWEEN_ROTATIONS)[-1]
+    assert [sequence.group is group for sequence in batch] == [True, True, False, False]
+
+
+def test_a_request_resumes_its_suspended_sequences_before_it_starts_more():
+    scheduler, group = Scheduler(PagePool(100), max_sequences=2, max_prefill_tokens=100), RequestGroup()
+    many = [new_sequence([0], group=group, number=number) for number in range(8)]
+    for sequence in many:
+        scheduler.add(sequence)
+    for _ in range(8):
+        sizes_of_steps(scheduler, 1)
+        scheduler.add(visitor := new_sequence([1], group=RequestGroup()))
+        assert visitor in sizes_of_steps(scheduler, STEPS_BETWEEN_ROTATIONS)[-1]
+        scheduler.remove(visitor)
+    assert [sequence for sequence in many if sequence.computed] == many[:2]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -51,7 +52,7 @@ class SamplingState:
         self._constant_row = SamplingRow(self.filters, logprobs=request.logprobs) if is_constant else None
 
         self._tracked_length = 0  # how many tokens the parts below have seen
-        self._draws: list[float] = []  # one for each generated token, so that a draft token can share its own
+        self._draws = array("d")  # one for each generated token, so that a draft token can share its own
         self._random: np.random.Generator | None = None
         self._guide: Guide | None = None
         self._biases = NO_EDITS
@@ -86,7 +87,7 @@ class SamplingState:
         draw = 0.0
         if self._random:
             while len(self._draws) <= generated_count:
-                self._draws += self._random.random(DRAWS_AT_ONCE).tolist()
+                self._draws.extend(self._random.random(DRAWS_AT_ONCE).tolist())
             draw = self._draws[generated_count]
         return SamplingRow(self.filters, draw, self._request.logprobs, edits, allowed)
 
