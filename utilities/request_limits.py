@@ -42,7 +42,7 @@ class Limits:
             logprobs=max(tokens // TOKENS_PER_LOGPROB, context_length),
             body_characters=characters,
             repeated_characters=2 * characters,
-            vector_numbers=tokens // 2,
+            vector_numbers=tokens // 4,
         )
 
 
