@@ -18,6 +18,7 @@ from handlers.families import service_for
 from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.djl.lora_replay import AdapterJournal
 from handlers.hosts.djl.metrics import start_reporting
+from handlers.hosts.djl.pacing import take_turns
 from handlers.hosts.djl.properties import repair_encoding, without_default_batch_size
 from handlers.hosts.djl.rolling_batch import RollingBatch
 from handlers.hosts.djl.stream_end import guard_stream_end
@@ -126,7 +127,7 @@ def _make_handle(choose_service: Callable[[Mapping[str, Any]], Service]) -> Call
 
     async def handle_async(inputs: Input) -> AsyncIterator[Output] | None:
         loaded = load_once(inputs, async_mode=True)
-        return None if _is_warm_up(inputs) else loaded.stream_frames(inputs)
+        return None if _is_warm_up(inputs) else take_turns(loaded.stream_frames(inputs))
 
     def handle(inputs: Input) -> Any:
         """Return a coroutine under DJL's async engine, which awaits it, and an `Output` otherwise."""
