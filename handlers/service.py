@@ -55,7 +55,7 @@ from utilities.output_formatting import (
 )
 from utilities.request_building import build_requests
 from utilities.request_limits import Cost, check_body
-from utilities.settings import Settings, report_unused_options
+from utilities.settings import EMBEDDING_OPTIONS, Settings, report_unused_options
 from utilities.text.chat_prompts import ChatPrompts
 from utilities.text.chat_templates import PLAIN, ChatFormat, ChatTemplate, configured_template
 from utilities.text.tokenizer import Vocabulary
@@ -96,6 +96,8 @@ class TextGenerationService(BaseService):
         started = time.monotonic()
         self.settings = Settings.from_properties(properties)
         report_unused_options(properties)
+        if unused := sorted(EMBEDDING_OPTIONS & self.settings.model_fields_set):
+            logger.warning("These options have no effect on a model that generates text: %s", ", ".join(unused))
         self.formatters = Formatters.load(self.settings)
         checkpoint = Checkpoint(checkpoint_folder(self.settings), with_weights=self.settings.load_format != "dummy")
         tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail

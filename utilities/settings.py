@@ -56,6 +56,7 @@ TASK_SPELLINGS: dict[str, Task] = {
 }
 # Options whose value is a file or a folder.
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
+EMBEDDING_OPTIONS = {"normalize", "pooling", "sigmoid"}
 SHARED_WITH_DRAFT_MODEL = set(
     """
     attention_backend device_id dtype enable_prefix_caching enforce_eager flash_attn_wheel_dir load_format max_model_len
@@ -132,6 +133,12 @@ class Settings(BaseModel):
     formatters: str | None = None
     family: str | None = None
 
+    # LMI's options for a model that embeds or reranks.
+    pooling: Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len", "weightedmean"] | None = None
+    normalize: bool | None = None
+    reranking: bool = False
+    sigmoid: bool | None = None
+
     # DJL supplies these.
     model_dir: str | None = None
     device_id: int | None = Field(None, ge=-1)
@@ -186,6 +193,8 @@ class Settings(BaseModel):
             )
         if given.get("device_id") == "-1" and "model_dir" in given and MPI_VARIABLE in os.environ:
             del given["device_id"]  # DJL's MPI mode gives that to every worker, so there it does not ask for the CPU
+        if given.get("reranking", "").lower() == "true":  # LMI sets it beside task=text_embedding
+            given["task"] = "text-ranking"
         try:
             return cls.model_validate({key: value for key, value in given.items() if value})
         except ValidationError as error:
