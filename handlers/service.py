@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from handlers.base import BaseService, cancel_nothing
 from handlers.drafting import load_draft
+from utilities.callers import identify_caller
 from utilities.checkpoint.checksums import verify_files
 from utilities.checkpoint.files import ADAPTER_FILES, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
@@ -166,7 +167,7 @@ class TextGenerationService(BaseService):
 
         if isinstance(body, Records):
             return self.submit_records(body, send, parse, headers)
-        return self.submit_body(body, send, parse, route, record, headers.get(ADAPTER_HEADER))
+        return self.submit_body(body, send, parse, route, record, headers)
 
     def submit_records(self, records: Records, send: Send, parse: Parse, headers: Mapping[str, str]) -> Cancel:
         """Do as `submit_body` does for each record of a batch transform, and send their replies as JSON Lines."""
@@ -174,7 +175,7 @@ class TextGenerationService(BaseService):
         def parse_whole(wire_format: Format, body: Body) -> ParsedRequest:
             return parse(wire_format, body).without_streaming()
 
-        submit = partial(self.submit_body, parse=parse_whole, adapter=headers.get(ADAPTER_HEADER))
+        submit = partial(self.submit_body, parse=parse_whole, headers=headers)
         return self._submit_each(records, submit, send, max_open=self.engine.capacity.sequences)
 
     def submit_body(
@@ -184,15 +185,14 @@ class TextGenerationService(BaseService):
         parse: Parse,
         route: Route = "invocations",
         record: RequestRecord | None = None,
-        adapter: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Cancel:
-        """Do as `submit` does, for a body that is already decoded. With `parse`, a host applies its own defaults.
-
-        `adapter` is the LoRA adapter that was named outside the body.
-        """
+        """Do as `submit` does, for a body that is already decoded. With `parse`, a host applies its own defaults."""
         record = record or RequestRecord(self.metrics, {})
         renderer = ROUTE_RENDERERS[route]
+        adapter = (headers or {}).get(ADAPTER_HEADER)
         try:
+            caller = identify_caller(body, headers)  # before an input formatter can drop the keys
             if self.settings.lmi_compat and not adapter:
                 body, adapter = take_adapter(body)
             formatters = formatters_for([adapter] if adapter else [], self.formatters, self.model_info)
@@ -205,7 +205,7 @@ class TextGenerationService(BaseService):
             if isinstance(wire_format, Query):
                 send(whole_reply(wire_format.answer(body, self.model_info), record))
                 return cancel_nothing
-            parsed = parse(wire_format, body).with_adapter(adapter)
+            parsed = parse(wire_format, body).with_adapter(adapter).with_caller(caller)
             encoder = choose_encoder(wire_format, parsed, self.formatters, self.model_info, record.id)
             return self._start_request(parsed, encoder, send, record, Cost(parsed, self.limits))
         except Exception as error:

@@ -84,6 +84,7 @@ def build_requests(
                 reasoning=parsed.reasoning,
                 beams=beams,
                 adapter=adapters[index],
+                caller=parsed.caller,
                 group=group,
                 number=index * parameters.sequences_per_prompt + sequence_number,
             )

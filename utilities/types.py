@@ -116,6 +116,7 @@ class Request:
     reasoning: Reasoning | None = None  # set if the reply may begin with a thought
     beams: Beams | None = None
     adapter: LoadedAdapter | None = None
+    caller: bytes = b""  # it shares cached pages only with requests that have the same one
     source: tuple[int, ...] = ()  # the encoder's input, if there is one; `prompt` is then only the decoder's start
     group: RequestGroup = field(default_factory=RequestGroup)
     number: int = 0  # its place in the group

@@ -18,7 +18,7 @@ from handlers.bench.serving import ConcurrencyReport, Latency, distinct_prompts,
 from handlers.bench.workloads import NO_SHORTCUTS
 from handlers.cli.common import AsJson, Options, configure_logging, console
 from handlers.cli.options import gather_properties
-from utilities.api_key import KEY_VARIABLE
+from utilities.api_key import KEY_VARIABLE, split_keys
 
 MAX_CONCURRENCY = 4096  # each request in flight takes a thread
 MIN_REQUESTS = 8
@@ -49,13 +49,14 @@ def bench(
     ] = None,
     prompt_tokens: Annotated[int, _url_option("The rough length of a prompt.", min=1)] = 128,
     new_tokens: Annotated[int, _url_option("The length of a reply.", min=1)] = 64,
-    api_key: Annotated[str | None, _url_option("Sent as a bearer token.", envvar=KEY_VARIABLE)] = None,
+    api_key: Annotated[str | None, _url_option("A bearer token, or the first of several.", envvar=KEY_VARIABLE)] = None,
 ) -> None:
     """Measure MODEL on three workloads, interleaved with transformers' generate. Or load the endpoint at --url."""
     if url is not None:
         _refuse_flags(context, ["rounds", "options"], "does not apply to --url")
         requests_by_concurrency = _requests_by_concurrency(concurrency, requests)
-        _bench_endpoint(url, model, api_key, requests_by_concurrency, prompt_tokens, new_tokens, as_json)
+        first_key = next(iter(split_keys(api_key or "")), None)
+        _bench_endpoint(url, model, first_key, requests_by_concurrency, prompt_tokens, new_tokens, as_json)
     elif model is not None:
         _refuse_flags(context, ["concurrency", "requests", "prompt_tokens", "new_tokens", "api_key"], "needs --url")
         _bench_model(model, options, rounds, as_json)

@@ -9,7 +9,7 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +20,7 @@ from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Options, Tensor
 from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
-from utilities.api_key import KEY_VARIABLE
+from utilities.api_key import KEY_VARIABLE, split_keys
 from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
@@ -45,9 +45,13 @@ def serve(
     model: Model,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
-    api_key: Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="Require this bearer token.")] = None,
+    api_keys: Annotated[
+        list[str] | None,
+        typer.Option("--api-key", help=f"Require this bearer token. Repeat it for several. Default: ${KEY_VARIABLE}."),
+    ] = None,
     management_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="A port on loopback for DJL's management API alone.")
+        int | None,
+        typer.Option(min=0, max=65535, help="The loopback port of DJL's management API. Default: a free one."),
     ] = None,
     djl_home: Annotated[Path | None, typer.Option(help="A folder for DJL to keep its logs/ in.")] = None,
     server: Annotated[Server | None, typer.Option(help="Default: DJL Serving if it is on PATH.")] = None,
@@ -65,13 +69,9 @@ def serve(
     server = _choose_server(server, under_launcher=launched is not None)
     if server is Server.embedded and (management_port is not None or djl_home):
         logger.warning("--management-port and --djl-home have no effect on the embedded server.")
-    if api_key is not None and not api_key.strip():
-        raise typer.BadParameter("is blank, which would let everyone in", param_hint="--api-key")
+    has_key = _set_api_keys(api_keys)
     if server is Server.djl and ":" in host:
         raise LoadError("DJL Serving cannot listen on an IPv6 address. Use another --host, or --server embedded")
-    if api_key:
-        os.environ[KEY_VARIABLE] = api_key
-    has_key = bool(api_key)
     if launched and launched.rank > 0:  # only rank 0 serves, so the others must leave its port free
         host = LOOPBACK
         port = 0
@@ -80,7 +80,7 @@ def serve(
     with bind(host, port) as listener:
         address = Address.of(listener)
         warn_if_exposed(address, has_key)
-        management = management_address(address, management_port, has_key) if server is Server.djl else None
+        management = management_address(address, management_port) if server is Server.djl else None
         properties = gather_properties(model, options, adapters, tensor_parallel)
         task = Settings.from_properties(properties).task or detect_task(Path(properties["model_id"]))
         announce = partial(_announce, address, has_key, management, EXAMPLE_BODIES[task])
@@ -89,6 +89,17 @@ def serve(
             djl_serving.run(properties, address, management, djl_home, on_ready=announce)
         else:
             _serve_embedded(properties, listener, announce)
+
+
+def _set_api_keys(flags: Sequence[str] | None) -> bool:
+    """Put the flags' keys in the variable that both servers read, and return whether there are any."""
+    if flags:
+        os.environ[KEY_VARIABLE] = ",".join(flags)
+    elif not os.environ.get(KEY_VARIABLE):
+        return False
+    if not split_keys(os.environ[KEY_VARIABLE]):
+        raise typer.BadParameter("is blank, which would let everyone in", param_hint=f"--api-key or {KEY_VARIABLE}")
+    return True
 
 
 def _serve_embedded(properties: Mapping[str, str], listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -131,7 +142,7 @@ def _announce(address: Address, has_key: bool, management: Address | None, examp
     """Print that the server is ready, with a curl command to try."""
     url = address.reachable.url
     key_header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if has_key else ""
-    if management and management != address:
+    if management:
         print(f"\nDJL's management API is at {management.url}")
     example = f"curl {url}/invocations{key_header} -H 'Content-Type: application/json' -d '{example_body}'"
     print(f"\nReady at {url}. Try:\n  {example}")

@@ -66,15 +66,13 @@ def warn_if_exposed(address: Address, has_key: bool) -> None:
         logger.warning("Anyone who can reach %s can use the model. Set %s to require a key.", address.url, KEY_VARIABLE)
 
 
-def management_address(inference: Address, port: int | None, has_key: bool) -> Address:
-    """Choose the address of DJL's management API, which is always on loopback.
+def management_address(inference: Address, port: int | None) -> Address:
+    """Choose the address of DJL's management API, which is a port of its own on loopback.
 
-    That API checks no key and can load any file. So it shares the inference address only if that is on loopback and
-    needs no key either.
+    That API checks no key and can load any file. Even on loopback, a proxy or a web page may reach the inference port.
     """
-    if port is None and inference.is_loopback and not has_key:
-        return inference
-    if port == inference.port:
-        raise LoadError(f"--management-port should differ from --port, got {port} for both")
     with bind(LOOPBACK, port or 0, "--management-port") as probe:
-        return Address.of(probe)
+        management = Address.of(probe)
+    if management.port == inference.port:
+        raise LoadError(f"--management-port should differ from --port, got {management.port} for both")
+    return management

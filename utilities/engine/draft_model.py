@@ -74,7 +74,8 @@ class DraftModelProposer:
         self, model: DraftModel, sequence: Sequence, sampling: SamplingState, max_length: int, vocab_size: int
     ) -> None:
         self._model = model
-        self._sequence = Sequence(sequence.tokens, sequence.task)  # the same list, in the draft model's pages
+        # The same list of tokens, in the draft model's pages.
+        self._sequence = Sequence(sequence.tokens, sequence.task, caller=sequence.caller)
         self._prompt_length = len(sequence.tokens)
         self._sampling = sampling
         self._lookup = PromptLookup(max_length)

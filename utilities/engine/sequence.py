@@ -28,6 +28,7 @@ class Sequence:
     task: Task
     source: tuple[int, ...] = ()  # the encoder's input, for an encoder-decoder model
     adapter: LoadedAdapter | None = None
+    caller: bytes = b""
     prompt_logprobs_left: int = 0  # how many tokens at the end of the prompt still need their log-probability
     proposer: Proposer | None = None  # proposes draft tokens, if the request allows speculative decoding
     parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
@@ -55,7 +56,14 @@ class Sequence:
     @classmethod
     def for_request(cls, request: Request, tokens: list[int], task: Task, parent: Sequence | None = None) -> Sequence:
         sequence = cls(
-            tokens, task, request.source, request.adapter, parent=parent, group=request.group, number=request.number
+            tokens,
+            task,
+            request.source,
+            request.adapter,
+            request.caller,
+            parent=parent,
+            group=request.group,
+            number=request.number,
         )
         if parent:
             sequence._page_hashes = parent._page_hashes.copy()
@@ -90,10 +98,10 @@ class Sequence:
         self._page_hashes.clear()
 
     def page_hash(self, index: int) -> bytes:
-        """Return a hash of all that a full page depends on: the adapter, RoPE's frequencies and the tokens so far."""
+        """Return a hash of a full page's caller, and all it depends on: the adapter, RoPE and the tokens so far."""
         hashes = self._page_hashes
         while len(hashes) <= index:
-            root_hash = self.adapter.digest if self.adapter else b""
+            root_hash = self.caller + (self.adapter.digest if self.adapter else b"")
             if self.long_context:
                 root_hash += b"long context"
             start = len(hashes) * PAGE_TOKENS

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from utilities.errors import RequestError
+from utilities.callers import identify_caller
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.types import Route
@@ -67,7 +68,7 @@ class Format:
 
     def parse(self, body: Body, model_info: ModelInfo, route: Route) -> ParsedRequest:
         """Run the format's parser, and then apply the rules that hold in every format."""
-        parsed = self.parser(body, model_info, route)
+        parsed = self.parser(body, model_info, route).with_caller(identify_caller(body))
         parsed = replace(parsed, parameters=parsed.parameters.with_sampling_defaults(model_info.sampling_defaults))
         model = body.get("model") if isinstance(body, dict) else None
         # `model` often holds an endpoint's name, so it means the base model unless an adapter has that name.

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from utilities.callers import without_caller_keys
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
@@ -94,7 +95,7 @@ def build_lmi_request(
 ) -> ParsedRequest:
     """Finish parsing an `inputs` body. The keyword arguments are the defaults in which LMI's relatives differ."""
     settings = model_info.settings
-    unknown = {**(body.model_extra or {}), **parameters.unknown}
+    unknown = without_caller_keys(body.model_extra or {}) | parameters.unknown
     refuse_if_set(unknown, REFUSED_KEYS)
     ignored = keys_to_report(unknown) + parameters.ineffective_keys
 

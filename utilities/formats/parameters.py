@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from utilities.callers import without_caller_keys
 from utilities.errors import RequestError, validated
 from utilities.types import Beams, Sampling
 
@@ -143,8 +144,8 @@ class Parameters(BaseModel):
 
     @property
     def unknown(self) -> dict[str, Any]:
-        """The keys that the client sent and that are not fields, with their values."""
-        return self.model_extra or {}
+        """The keys that the client sent and that nothing reads, with their values."""
+        return without_caller_keys(self.model_extra or {})
 
     @property
     def ineffective_keys(self) -> list[str]:

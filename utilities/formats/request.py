@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
+from utilities.callers import combine_callers
 from utilities.errors import RequestError
 from utilities.formats.parameters import Parameters
 from utilities.lora.registry import Adapters, LoadedAdapter
@@ -76,6 +77,7 @@ class ParsedRequest:
     grammar: Grammar | None = None
     reasoning: Reasoning | None = None
     adapters: Sequence[str] = ()  # empty, or one name for each prompt, where "" is the base model
+    caller: bytes = b""  # who asks, from `identify_caller`
 
     # How to read the generated text.
     is_chat_turn: bool = False  # whether the prompts came from a chat template
@@ -120,6 +122,10 @@ class ParsedRequest:
         """Return a copy that is answered whole. If the client asked for a stream, it is told that it has none."""
         ignored = [*self.ignored, "stream"] if self.streams else self.ignored
         return replace(self, framing="json", ignored=ignored)
+
+    def with_caller(self, caller: bytes) -> ParsedRequest:
+        """Return a copy with more known of who sent it. That can only narrow whom it shares cached pages with."""
+        return replace(self, caller=combine_callers(self.caller, caller))
 
     def with_adapter(self, requested: str | Sequence[str] | None) -> ParsedRequest:
         """Return a copy that uses one LoRA adapter for all prompts, or one for each.

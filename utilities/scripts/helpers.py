@@ -10,6 +10,7 @@ import contextvars
 import functools
 import json
 import random
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ import torch
 import transformers
 
 from utilities import djl_messages
+from utilities.callers import combine_callers, identify_caller, without_caller_keys
 from utilities.errors import RequestError, log_failure
 from utilities.formats.jumpstart import JUMPSTART, holds_dialogs, parse_jumpstart_parameters
 from utilities.formats.lmi import LmiBody
@@ -39,8 +41,9 @@ if TYPE_CHECKING:
 # Arguments of transformers' `generate` that scripts often add, and that our engine has no need of.
 NEEDLESS_ARGUMENTS = ("bos_token_id", "pad_token_id", "use_cache")
 
-# The seed travels beside `model_kwargs`, because transformers' `generate` would refuse it.
+# The seed and the caller travel beside `model_kwargs`, because transformers' `generate` would refuse them.
 _request_seed: contextvars.ContextVar[int | None] = contextvars.ContextVar("request_seed", default=None)
+_request_caller: contextvars.ContextVar[bytes] = contextvars.ContextVar("request_caller", default=b"")
 
 
 @runtime_checkable
@@ -58,7 +61,8 @@ def process_input(
     """Return a request's prompts and its validated `model_kwargs`, or raise a `ValueError` that says what is wrong.
 
     The body has `text_inputs` beside its parameters or, with `use_parameters_key`, `inputs` and `parameters`. It may
-    also be a bare prompt. `input_data_as_list` puts a lone prompt in a list. A `seed` is applied, and not returned.
+    also be a bare prompt. `input_data_as_list` puts a lone prompt in a list. A `seed`, and the keys that say who the
+    caller is, are applied and not returned.
     """
     with _bad_request_as_value_error():
         raw_request = djl_messages.to_raw_request(inputs)
@@ -66,12 +70,14 @@ def process_input(
         if isinstance(body, Records):
             raise RequestError("The body should be one JSON object or a prompt, and not JSON Lines or CSV")
         prompts, values, prefix = _split_body(body, use_parameters_key)
-        model_kwargs = parse_jumpstart_parameters(values, prefix).model_dump(exclude_unset=True)
+        model_kwargs = parse_jumpstart_parameters(without_caller_keys(values), prefix).model_dump(exclude_unset=True)
 
     if "stop_sequences" in model_kwargs:
         model_kwargs["stopping_criteria"] = model_kwargs.pop("stop_sequences")
     if adapter := raw_request.headers.get(ADAPTER_HEADER):
         model_kwargs.setdefault("adapters", adapter)
+    # A script may read several requests before it generates for any, so a later caller must not replace an earlier one.
+    _request_caller.set(combine_callers(_request_caller.get(), identify_caller(body, raw_request.headers)))
     seed = model_kwargs.pop("seed", None)
     _request_seed.set(seed)
     if seed is not None:
@@ -92,7 +98,8 @@ def _split_body(body: str | Mapping[str, Any], use_parameters_key: bool) -> tupl
     if not use_parameters_key:
         values = {key: value for key, value in body.items() if key != field and (key, value) != ("stream", False)}
         return body[field], values, ""
-    if others := sorted(key for key, value in body.items() if value and key not in ("inputs", "parameters")):
+    given = without_caller_keys(body)
+    if others := sorted(key for key, value in given.items() if value and key not in ("inputs", "parameters")):
         raise RequestError(f"{others[0]}: the body should have only inputs and parameters")
     return body[field], LmiBody.parse(body).parameters, "parameters."
 
@@ -122,7 +129,8 @@ def generate_text(
         if not isinstance(model, EngineModel):
             return generate_with_transformers(model, tokenizer, prompts, model_kwargs)
         body = {"seed": _take_seed(), **_engine_parameters(model_kwargs), "text_inputs": prompts}
-        parsed = JUMPSTART.parse(body, model.model_info, "invocations")
+        caller = _request_caller.get() or secrets.token_bytes()  # one that is unknown shares pages with nobody
+        parsed = JUMPSTART.parse(body, model.model_info, "invocations").with_caller(caller)
         if parsed.ignored:
             report_ignored_keys(parsed.ignored)
         with letting_others_run():
@@ -168,7 +176,7 @@ def format_djl_output(inference: Callable[..., Any]) -> Callable[..., Output]:
 
     def answer(call: Callable[[Input], Any], inputs: Input) -> Any:
         try:
-            # In a context of its own, so that the request's seed ends with it.
+            # In a context of its own, so that the request's seed and caller end with it.
             reply = contextvars.copy_context().run(call, inputs)
             if isinstance(reply, type(djl_messages.new_output())):
                 return reply

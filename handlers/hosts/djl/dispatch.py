@@ -29,7 +29,7 @@ from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
 from handlers.service import TextGenerationService
-from utilities.api_key import KEY_VARIABLE, api_key
+from utilities.api_key import KEY_VARIABLE, requires_key
 from utilities.djl_messages import add_frame, new_output
 from utilities.errors import LoadError
 from utilities.settings import report_overridden_variables
@@ -53,7 +53,7 @@ class Dispatcher:
                 "DJL can run only one of option.async_mode=true, option.rolling_batch (any value but disable) "
                 "and a batch_size above 1"
             )
-        if api_key() and not isinstance(service, BaseService):
+        if requires_key() and not isinstance(service, BaseService):
             raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService or EmbeddingService checks it")
         if not service.initialized:
             initialize_service(service, properties)
