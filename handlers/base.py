@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -104,11 +104,12 @@ class BaseService(ABC):
         return RecordBatch(records, submit_record, send, max_open).start()
 
     def list_models(self) -> dict[str, Any]:
-        return list_models(self.settings.model_name, self.context_length, self.adapter_names, START_TIME)
+        return list_models(self.settings.model_names, self.context_length, self.adapter_details, START_TIME)
 
     @property
-    def adapter_names(self) -> Sequence[str]:
-        return ()
+    def adapter_details(self) -> Mapping[str, Mapping[str, Any]]:
+        """Each adapter's name, and what the list of models adds about it."""
+        return {}
 
     @property
     @abstractmethod

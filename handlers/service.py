@@ -7,7 +7,7 @@ import logging
 import time
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -29,7 +29,7 @@ from utilities.engine.engine import Engine
 from utilities.engine.loading import LoadedModel, load_decoder, load_with_transformers, open_weights
 from utilities.engine.thread import EngineThread
 from utilities.errors import CannotSplitError, LoadError, RequestError, UnsupportedError, one_line
-from utilities.formats.base import Body, Format, Query
+from utilities.formats.base import Body, Format, Query, named_model
 from utilities.formats.outputs import OutputCollector, OutputGroups, Update
 from utilities.formats.registry import ROUTE_RENDERERS, detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
@@ -114,7 +114,7 @@ class TextGenerationService(BaseService):
         self._decoder_start = loaded.decoder_start
 
         self.vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, self.end_tokens)
-        self.adapters = Adapters(partial(_load_adapter, loaded.load_adapter, self.settings))
+        self.adapters = Adapters(partial(_load_adapter, loaded.load_adapter, self.settings), self.settings.model_names)
         self._register_adapters(checkpoint)
         sampling_defaults = read_sampling_defaults(checkpoint.folder, self.settings)
         chat_prompts = ChatPrompts(chat_template, self.vocabulary.backend, self.settings)
@@ -146,8 +146,9 @@ class TextGenerationService(BaseService):
         return self.model_info.context_length
 
     @property
-    def adapter_names(self) -> Sequence[str]:
-        return self.adapters.names
+    def adapter_details(self) -> Mapping[str, Mapping[str, Any]]:
+        updates = self.adapters.updates
+        return {name: {"update": updates[name]} if name in updates else {} for name in self.adapters.names}
 
     # Answering requests.
 
@@ -203,6 +204,7 @@ class TextGenerationService(BaseService):
             self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
             check_body(body, self.limits)
             if isinstance(wire_format, Query):
+                self.adapters.for_model(named_model(body))
                 send(whole_reply(wire_format.answer(body, self.model_info), record))
                 return cancel_nothing
             parsed = parse(wire_format, body).with_adapter(adapter).with_caller(caller)

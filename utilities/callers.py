@@ -36,7 +36,7 @@ def combine_callers(first: bytes, second: bytes) -> bytes:
 
 
 def without_caller_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys of a body that `identify_caller` does not read. Those beside `metadata.user_id` are spelled so."""
+    """Return the keys that `identify_caller` does not read. Those beside `metadata.user_id` get such a name too."""
     others = {key: value for key, value in values.items() if key not in CALLER_KEYS}
     if "user_id" in _as_object(others.get("metadata")):
         metadata = others.pop("metadata")

@@ -253,12 +253,20 @@ class Settings(BaseModel):
         return Path(self.model_dir or "", Path(given).expanduser())
 
     @cached_property
-    def model_name(self) -> str:
-        """The name that clients see. For a path it is the last component, so that replies reveal no more of it."""
+    def model_names(self) -> tuple[str, ...]:
+        """The names that clients may use. For a path it is the last component, so that replies reveal no more of it."""
+        given = [name.strip() for name in (self.served_model_name or "").split(",") if name.strip()]
+        if given:
+            return tuple(dict.fromkeys(given))
         path = Path(self.model).expanduser()
-        if self.served_model_name or not path.exists():
-            return self.served_model_name or self.model
-        return path.resolve().name if path.is_dir() else path.name
+        if not path.exists():
+            return (self.model,)
+        return (path.resolve().name if path.is_dir() else path.name,)
+
+    @property
+    def model_name(self) -> str:
+        """The name that clients see, where there is room for only one."""
+        return self.model_names[0]
 
 
 def _find_task(name: Any) -> Task | None:
@@ -280,6 +288,8 @@ def _degree_from_dimensions(dimensions: str, stated_degree: str | None) -> str:
 
 def _to_property_value(value: Any) -> str:
     """Return a Python value as the text that serving.properties would hold."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
     return json.dumps(value, default=str) if isinstance(value, Mapping) else str(value).strip()
 
 

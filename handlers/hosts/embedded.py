@@ -8,6 +8,7 @@ import math
 import re
 import signal
 import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -25,10 +26,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from handlers.base import BaseService
-from handlers.hosts import sagemaker_runtime
+from handlers.hosts import connections, sagemaker_runtime
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.streaming import HttpPart, stream_chunks
+from handlers.hosts.uploads import Uploads
 from handlers.service import TextGenerationService
 from utilities.api_key import check_api_key
 from utilities.errors import LoadError, RequestError
@@ -43,8 +45,9 @@ from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import CONTENT_TYPES, JSON, refuse
 from utilities.types import Chunk, RawRequest, Route
 
-MAX_BODY_BYTES = 64 << 20  # DJL's default
+BACKLOG = 2048  # connections that the system holds until we accept them
 MAX_WRITE_BYTES = 1 << 20
+TICKS_PER_SECOND = 10  # of uvicorn's main loop
 MAX_DRAIN_SECONDS_ON_INTERRUPT = 3  # whoever presses Ctrl-C is waiting
 ERROR_DELIVERY_SECONDS = 5  # after the drain, for unfinished requests to receive their error
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
@@ -75,9 +78,9 @@ HEALTHY = {"status": "Healthy"}
 
 def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT or SIGTERM, or until the model fails for good."""
-    server = _Server(service)
+    server = Server(service)
     try:
-        listener.listen(server.config.backlog)
+        listener.listen(BACKLOG)
     except OSError as error:  # another server bound it too, and loaded its model first
         raise unusable_port(Address.of(listener).port, error) from error
     service.failure.add_done_callback(lambda _: server.request_exit())  # so that a supervisor can restart us
@@ -89,13 +92,32 @@ def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], No
         raise LoadError(str(service.failure.result()))
 
 
-class _Server(uvicorn.Server):
-    """uvicorn's server, with a shutdown that drains open requests."""
+class Server(uvicorn.Server):
+    """uvicorn's server, with bounded connections, and a shutdown that drains open requests."""
 
     def __init__(self, service: BaseService) -> None:
-        super().__init__(uvicorn.Config(create_app(service), log_config=None, log_level="warning"))
+        limit = connections.connection_limit(service.settings.max_open_sequences)
+        config = uvicorn.Config(
+            create_app(service, connections.reply_limit(limit)),
+            http=partial(connections.Connection, limit=limit),  # type: ignore[arg-type]
+            ws="none",
+            backlog=connections.ACCEPT_BATCH,
+            log_config=None,
+            log_level="warning",
+        )
+        super().__init__(config)
         self._service = service
         self._drain_seconds = service.settings.shutdown_timeout
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(BACKLOG)  # asyncio has one number for this and for `ACCEPT_BATCH`
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_PER_SECOND == 0:
+            connections.close_stalled(self.server_state.connections, self._service.settings.request_timeout)
+        return await super().on_tick(counter)
 
     def request_exit(self) -> None:
         self.should_exit = True
@@ -113,24 +135,30 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def create_app(service: BaseService) -> Starlette:
-    """Return the ASGI application that serves every route from this service."""
+def create_app(service: BaseService, max_replies: int = sys.maxsize) -> Starlette:
+    """Return the ASGI application that serves every route from this service, with at most `max_replies` open."""
+    uploads = Uploads(service.settings.request_timeout)
+    open_replies: set[Response] = set()
+
+    def reply(raw_request: RawRequest, encode: Callable[[Sequence[Chunk]], HttpPart]) -> Response:
+        if len(open_replies) >= max_replies:
+            raise RequestError(f"The server has {max_replies} open replies, which is its limit. Try again later", 429)
+        return _ServiceResponse(service, raw_request, encode, open_replies)
 
     async def answer(route: Route, request: Request) -> Response:
-        return _ServiceResponse(service, await read_request(request, request.headers, route), _encode_unchanged)
+        return reply(await read_request(request, request.headers, route), _encode_unchanged)
 
     async def invoke_endpoint(encode: Callable[[Chunk], HttpPart], request: Request) -> Response:
-        headers = sagemaker_runtime.container_headers(request.headers, service.adapter_names)
+        headers = sagemaker_runtime.container_headers(request.headers)
+        if isinstance(service, TextGenerationService):
+            check_api_key(headers)  # before an error can list the models
+            headers = sagemaker_runtime.component_headers(headers, service.adapters) | headers
         raw_request = await read_request(request, headers, "invocations")
-        return _ServiceResponse(service, raw_request, partial(_encode_each, encode))
+        return reply(raw_request, partial(_encode_each, encode))
 
     async def read_request(request: Request, headers: Mapping[str, str], route: Route) -> RawRequest:
         check_api_key(headers)  # before any of the body is read
-        try:
-            body = await asyncio.wait_for(_read_body(request), service.settings.request_timeout)
-        except asyncio.TimeoutError:
-            raise RequestError("The body did not arrive within option.request_timeout", 408) from None
-        return RawRequest(body, dict(headers), route)
+        return RawRequest(await uploads.read(request), dict(headers), route)
 
     async def get_health(request: Request) -> Response:
         return _json_response(HEALTHY)
@@ -209,14 +237,20 @@ class _ServiceResponse(Response):
     """A response whose status comes with its first chunk. A client that hangs up cancels it, streaming or not."""
 
     def __init__(
-        self, service: BaseService, raw_request: RawRequest, encode: Callable[[Sequence[Chunk]], HttpPart]
+        self,
+        service: BaseService,
+        raw_request: RawRequest,
+        encode: Callable[[Sequence[Chunk]], HttpPart],
+        open_replies: set[Response],
     ) -> None:
         super().__init__()
         self._submit = partial(service.submit, raw_request)
         self._client_left = raw_request.client_left
         self._encode = encode
+        self._open_replies = open_replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._open_replies.add(self)
         replying = asyncio.ensure_future(self._send_chunks(send))
         hung_up = asyncio.ensure_future(receive())  # the body is read, so the next message is the disconnect
         try:
@@ -224,6 +258,7 @@ class _ServiceResponse(Response):
             if replying.done():
                 replying.result()
         finally:
+            self._open_replies.remove(self)
             self._client_left.set()
             replying.cancel()
             hung_up.cancel()
@@ -266,21 +301,6 @@ def _encode_unchanged(chunks: Sequence[Chunk]) -> HttpPart:
 def _encode_each(encode: Callable[[Chunk], HttpPart], chunks: Sequence[Chunk]) -> HttpPart:
     parts = [encode(chunk) for chunk in chunks]
     return parts[0]._replace(body=b"".join(part.body for part in parts))
-
-
-async def _read_body(request: Request) -> bytes:
-    """Return the body. One that is too large is refused as soon as its header or its bytes show that."""
-
-    def check_size(size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise RequestError(f"The body has at least {size} bytes, and the limit is {MAX_BODY_BYTES}", 413)
-
-    check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        check_size(len(body))
-    return bytes(body)
 
 
 def tgi_info(service: BaseService) -> dict[str, Any]:

@@ -144,5 +144,5 @@ def _as_built_in_errors() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        error_class = ValueError if error.status == 400 else RuntimeError
+        error_class = ValueError if error.status in (400, 404) else RuntimeError
         raise error_class(str(error)) from None

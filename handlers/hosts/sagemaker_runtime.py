@@ -8,10 +8,11 @@ from __future__ import annotations
 import json
 import struct
 import zlib
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from handlers.hosts.streaming import HttpPart
+from utilities.lora.registry import Adapters
 from utilities.monitoring.request_log import ID_HEADER
 from utilities.output_formatting import CUSTOM_ATTRIBUTES_HEADER, JSON
 from utilities.types import ADAPTER_HEADER, Chunk
@@ -26,7 +27,7 @@ PAYLOAD_PART_HEADERS = {
 STRING_TYPE = 7  # in an event's headers
 
 
-def container_headers(headers: Mapping[str, str], adapters: Container[str]) -> dict[str, str]:
+def container_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """Return the headers that a container would get for a client's request. All names are in lower case."""
     passed = {
         name: value
@@ -35,14 +36,16 @@ def container_headers(headers: Mapping[str, str], adapters: Container[str]) -> d
     }
     if "x-amzn-sagemaker-accept" in passed:  # the streaming call's spelling
         passed["accept"] = passed.pop("x-amzn-sagemaker-accept")
-    # An inference component is an adapter or a base model, so a name that no adapter has means the base model.
-    component = passed.get("x-amzn-sagemaker-inference-component")
-    if component is not None and component in adapters:
-        passed.setdefault(ADAPTER_HEADER, component)
     # AWS's clients fill Authorization with a signature, so they carry our API key as their session token.
     if "x-amz-security-token" in headers and passed.get("authorization", "").startswith("AWS4-"):
         passed["authorization"] = f"Bearer {headers['x-amz-security-token']}"
     return passed
+
+
+def component_headers(headers: Mapping[str, str], adapters: Adapters) -> dict[str, str]:
+    """Return the header that selects a request's inference component. That names a model, as `model` does."""
+    adapter = adapters.for_model(headers.get("x-amzn-sagemaker-inference-component"), "InferenceComponentName")
+    return {ADAPTER_HEADER: adapter} if adapter else {}
 
 
 def encode_reply(chunk: Chunk) -> HttpPart:

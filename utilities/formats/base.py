@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from utilities.errors import RequestError
 from utilities.callers import identify_caller
+from utilities.errors import RequestError
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.types import Route
@@ -68,12 +68,11 @@ class Format:
 
     def parse(self, body: Body, model_info: ModelInfo, route: Route) -> ParsedRequest:
         """Run the format's parser, and then apply the rules that hold in every format."""
+        adapter = model_info.adapters.for_model(named_model(body))
         parsed = self.parser(body, model_info, route).with_caller(identify_caller(body))
         parsed = replace(parsed, parameters=parsed.parameters.with_sampling_defaults(model_info.sampling_defaults))
-        model = body.get("model") if isinstance(body, dict) else None
-        # `model` often holds an endpoint's name, so it means the base model unless an adapter has that name.
-        if isinstance(model, str) and model in model_info.adapters:
-            parsed = replace(parsed, ignored=[key for key in parsed.ignored if key != "model"]).with_adapter(model)
+        if adapter:
+            parsed = replace(parsed, ignored=[key for key in parsed.ignored if key != "model"]).with_adapter(adapter)
         if parsed.is_fully_constrained and parsed.parameters.stop_sequences:
             parsed = _without_stop_strings(parsed, model_info)
         return parsed.with_adapter(parsed.parameters.adapters)
@@ -85,6 +84,10 @@ class Query:
 
     answer: Callable[[Any, ModelInfo], Any]
     renderer: type[Renderer]
+
+
+def named_model(body: Body) -> Any:
+    return body.get("model") if isinstance(body, dict) else None
 
 
 def new_id(prefix: str) -> str:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
 SERVER_NAME = "djl-llm"
 
 
-def list_models(name: str, context_length: int, adapters: Iterable[str], created: int) -> dict[str, Any]:
-    """Return the body of /v1/models: the base model, and each adapter as a model of its own."""
+def list_models(
+    names: Sequence[str], context_length: int, adapters: Mapping[str, Mapping[str, Any]], created: int
+) -> dict[str, Any]:
+    """Return the body of /v1/models: the base model under each of its names, and each adapter as a model of its own."""
     common = {
         "object": "model",
         "type": "model",
@@ -20,6 +22,6 @@ def list_models(name: str, context_length: int, adapters: Iterable[str], created
         "owned_by": SERVER_NAME,
         "max_model_len": context_length,
     }
-    models = [{"id": name, "display_name": name, **common}]
-    models += [{"id": adapter, "display_name": adapter, **common, "parent": name} for adapter in adapters]
-    return {"object": "list", "data": models, "has_more": False, "first_id": name, "last_id": models[-1]["id"]}
+    models = [{"id": name, "display_name": name, **common} for name in names]
+    models += [{"id": name, "display_name": name, **common, "parent": names[0], **adapters[name]} for name in adapters]
+    return {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": models[-1]["id"]}

@@ -24,16 +24,27 @@ if TYPE_CHECKING:
 
 
 def register_adapter(inputs: Input) -> Any:
-    """Load the adapter in the folder `src`. One that is already registered under its name is replaced."""
-    name = str(inputs.get_property("name"))
-    folder = Path(inputs.get_property("src") or "").expanduser()
+    """Load the adapter in the folder `src`.
+
+    DJL refuses to register a name twice, but only after this call. So here such a name must keep its weights.
+    """
+    name, folder = _name_and_folder(inputs)
+    journal = Dispatcher.current().adapter_journal
+    if journal and journal.folder(name) not in (None, folder) and name in _adapters().names:
+        return _reply(_error_output(f"The adapter {name!r} is registered already. Update it instead", 409))
+    return update_adapter(inputs)
+
+
+def update_adapter(inputs: Input) -> Any:
+    """Load the adapter again, even if its folder is the same. If that fails, its earlier weights stay in use."""
+    name, folder = _name_and_folder(inputs)
     if Dispatcher.current().async_mode:
         return _register_async(name, folder)
     try:
         _adapters().register(name, folder)
     except LoadError as error:
-        return _error_output(error)
-    _record(name, folder)
+        return _error_output(str(error))
+    _record(name)
     return _success_output(f"Adapter {name} registered")
 
 
@@ -41,28 +52,33 @@ async def _register_async(name: str, folder: Path) -> Output:
     """Load an adapter without blocking the event loop.
 
     In async mode DJL may answer 200 without waiting. So the name is registered and recorded before the load ends, and
-    the reason for a failed load also reaches the requests that name the adapter.
+    the reason for a failure also reaches the requests for a new adapter, or the list of models for an updated one.
     """
     try:
         loading = _adapters().begin(name, folder)
-        _record(name, folder)
-        await asyncio.wrap_future(loading)
+        _record(name)
+        try:
+            await asyncio.wrap_future(loading)
+        finally:
+            _record(name)  # a failed update has put the earlier folder back
     except LoadError as error:
-        return _error_output(error)
+        return _error_output(str(error))
     return _success_output(f"Adapter {name} registered")
-
-
-def update_adapter(inputs: Input) -> Any:
-    """Load the adapter again, even if its folder is the same."""
-    return register_adapter(inputs)
 
 
 def unregister_adapter(inputs: Input) -> Any:
     """Remove an adapter. This also succeeds for a name that this worker lacks, so that DJL can forget it too."""
     name = str(inputs.get_property("name"))
     _adapters().unregister(name)
-    _record(name, None)
-    output = _success_output(f"Adapter {name} unregistered")
+    _record(name)
+    return _reply(_success_output(f"Adapter {name} unregistered"))
+
+
+def _name_and_folder(inputs: Input) -> tuple[str, Path]:
+    return str(inputs.get_property("name")), Path(inputs.get_property("src") or "").expanduser().absolute()
+
+
+def _reply(output: Output) -> Any:
     return _as_coroutine(output) if Dispatcher.current().async_mode else output
 
 
@@ -78,13 +94,13 @@ def _adapters() -> Adapters:
     return dispatcher.model.adapters
 
 
-def _record(name: str, folder: Path | None) -> None:
+def _record(name: str) -> None:
     if journal := Dispatcher.current().adapter_journal:
-        journal.record(name, folder)
+        journal.record(name, _adapters().folder(name))
 
 
-def _error_output(error: LoadError) -> Output:
-    return _to_output(error_chunk(RequestError(str(error))))
+def _error_output(message: str, status: int = 400) -> Output:
+    return _to_output(error_chunk(RequestError(message, status)))
 
 
 def _success_output(message: str) -> Output:

@@ -46,6 +46,11 @@ class AdapterJournal:
                 with contextlib.suppress(LoadError):  # too many adapters, as there were the first time
                     adapters.begin(name, Path(folder))
 
+    def folder(self, name: str) -> Path | None:
+        """Return the folder that DJL's API registered an adapter from, if it did."""
+        folder = self._folders.get(name)
+        return Path(folder) if folder else None
+
     def record(self, name: str, folder: Path | None) -> None:
         """Record that an adapter was registered from `folder`, or that it was removed if `folder` is None."""
         self._folders[name] = str(folder.absolute()) if folder else None

@@ -1,5 +1,9 @@
 """An adapter's life through DJL's own calls."""
 
+import re
+import shutil
+
+import httpx
 import pytest
 
 from tests.support import clients, driving, hosts
@@ -24,43 +28,60 @@ def texts(tiny_mpt, folders):
     return texts
 
 
+@pytest.fixture(scope="module")
+def truncated(folders, tmp_path_factory):
+    folder = shutil.copytree(folders["one"], tmp_path_factory.mktemp("truncated") / "adapter")
+    weights = folder / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    return folder
+
+
 def manage(server, action, name, src=None):
     given = {"name": name, **({"src": str(src)} if src else {})}
     if server.host == "engine":  # DJL Serving also passes these as properties
         return server.client.post(f"/invocations?{action}_adapter", headers=given)
+    hosts.wait_until(lambda: "management API is at" in server.log)
+    url = re.search(r"management API is at (\S+)", server.log)[1] + "/adapters"
     if action == "register":
-        return server.client.post("/adapters", params=given)
+        return httpx.post(url, params=given, trust_env=False)
     if action == "update":
-        return server.client.post(f"/adapters/{name}/update", params={"src": str(src)})
-    return server.client.delete(f"/adapters/{name}")
+        return httpx.post(f"{url}/{name}/update", params={"src": str(src)}, trust_env=False)
+    return httpx.delete(f"{url}/{name}", trust_env=False)
 
 
 @pytest.mark.parametrize("mode", ["async", variation("rolling"), variation("plain")])
 @pytest.mark.parametrize("host", ["engine", "serving"])
-def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folders, texts, host, mode):
+def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folders, truncated, texts, host, mode):
     with hosts.start(host, tiny_mpt, mode) as server:
+        if host == "serving":  # on loopback and with no key
+            assert server.client.get("/models").status_code == 404
+            assert server.client.post("/adapters", params={"name": "a", "src": str(tmp_path)}).status_code == 404
         assert manage(server, "register", "mine", folders["one"]).status_code == 200
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["one"]
         assert server.ask({"inputs": PROMPT})["generated_text"] == texts[""]
+        assert manage(server, "register", "mine", folders["two"]).status_code == 409
+        assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["one"]
         assert manage(server, "update", "mine", folders["two"]).status_code == 200
         header = {"X-Amzn-SageMaker-Adapter-Identifier": "mine"}
         assert server.post({"inputs": PROMPT}, headers=header).json()["generated_text"] == texts["two"]
 
-        refusal = manage(server, "register", "empty", tmp_path)
-        assert (refusal.status_code, "adapter_config.json" in refusal.text) == (400, True) or (host, mode) == (
-            "serving",
-            "async",
-        )
+        refusals = [manage(server, "update", "mine", truncated), manage(server, "register", "empty", tmp_path)]
+        if (host, mode) != ("serving", "async"):  # where DJL answers without waiting
+            assert [(refusal.status_code, "is refused" in refusal.text) for refusal in refusals] == [(400, True)] * 2
+        assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
+        (_, mine) = server.client.get("/invocations").json()["data"]
+        assert (mine["update"]["status"], "adapter_model.safetensors" in mine["update"]["error"]) == ("failed", True)
         response = server.post({"inputs": PROMPT, "adapters": "empty"})
         assert (response.status_code, "adapter_config.json" in response.text) == (400, True)
 
         assert manage(server, "unregister", "mine").status_code == 200
         response = server.post({"inputs": PROMPT, "adapters": "mine"})
         assert (response.status_code, "no adapter 'mine'" in response.json()["error"]) == (400, True)
+        assert server.post({"prompt": PROMPT, "model": "mine"}).status_code == 404
 
 
 @pytest.mark.parametrize("host", ["engine", "serving"])
-def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, folders, texts, host):
+def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, folders, truncated, texts, host):
     def kill_and_wait():
         loads = server.log.count("MptService loaded")
         hosts.djl_worker(server).kill()
@@ -76,11 +97,12 @@ def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, fol
             assert b'"code": 503' in stream.read()[-500:]
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["one"]
         manage(server, "update", "mine", folders["two"])
+        manage(server, "update", "mine", truncated)
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
 
         kill_and_wait()
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
-        assert server.post({"inputs": PROMPT, "adapters": "removed"}).status_code == 400
+        assert server.post({"prompt": PROMPT, "model": "removed"}).status_code == 404
 
 
 @pytest.mark.parametrize("server_name", ["embedded", "djl"])

@@ -15,8 +15,9 @@ from handlers.hosts.addresses import Address, management_address, warn_if_expose
 from tests.support import hosts
 from tests.support.tools import SUPPORT
 from utilities.api_key import KEY_VARIABLE
+from utilities.errors import LoadError
 
-KEY, SECRET = "k3y-0f-the-test", "my-diagnosis"
+KEY, OTHER_KEY, SECRET = "k3y-0f-the-test", "an0ther-k3y", "my-diagnosis"
 PROMPT = f"{SECRET} " * 8
 FIVE_TOKENS = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
@@ -25,7 +26,7 @@ AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 @pytest.fixture(scope="module", params=["embedded", "engine", "serving"])
 def server(request, tiny_mpt):
     options = {"metrics_interval": 0.2, "formatters": SUPPORT / "formatted_model.py"}
-    with hosts.start(request.param, tiny_mpt, variables={KEY_VARIABLE: KEY}, **options) as started:
+    with hosts.start(request.param, tiny_mpt, variables={KEY_VARIABLE: f"{KEY}, {OTHER_KEY}"}, **options) as started:
         yield started
 
 
@@ -65,6 +66,13 @@ def test_only_the_key_gets_an_answer(server):
         assert openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY).models.list().data
 
 
+def test_each_key_has_a_prefix_cache_of_its_own(server):
+    body = FIVE_TOKENS | {"prompt": f"Keys. {PROMPT}"}
+    senders = [AUTHORIZED, {"x-api-key": OTHER_KEY}, {"Authorization": f"Bearer {OTHER_KEY}"}]
+    usages = [server.post(body, headers=headers).json()["usage"] for headers in senders]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, False, True]
+
+
 def test_each_request_has_one_line_with_its_id_and_no_prompt(server):
     bodies = {
         "fine": FIVE_TOKENS,
@@ -91,11 +99,6 @@ def test_no_request_names_a_file_or_an_option(server, tmp_path):
     assert server.post(template, headers=AUTHORIZED).status_code == 400
     response = server.post({"inputs": "a", "parameters": {"log_prompts": True}}, headers=AUTHORIZED)
     assert response.headers["x-ignored-parameters"] == "log_prompts"
-    if server.host == "serving":
-        management = re.search(r"management API is at (\S+)", server.log)[1]
-        assert httpx.get(f"{management}/models", trust_env=False).status_code == 200
-        assert server.client.get("/models").status_code == 404
-        assert server.client.post("/adapters", params={"name": "a", "src": str(tmp_path)}).status_code == 404
 
 
 def test_prompts_are_logged_when_asked_for_and_cannot_pass_for_metrics(tiny_mpt):
@@ -107,27 +110,30 @@ def test_prompts_are_logged_when_asked_for_and_cannot_pass_for_metrics(tiny_mpt)
 
 
 @pytest.mark.parametrize(
-    ("host", "has_key", "warns", "shares"),
-    [
-        ("127.0.0.1", False, False, True),
-        ("::1", True, False, False),
-        ("0.0.0.0", False, True, False),
-        ("::", True, False, False),
-    ],
+    ("host", "has_key", "warns"),
+    [("127.0.0.1", False, False), ("::1", True, False), ("0.0.0.0", False, True), ("::", True, False)],
 )
-def test_an_address_beyond_loopback_wants_a_key_and_gets_no_management_api(caplog, host, has_key, warns, shares):
+def test_an_address_beyond_loopback_wants_a_key_and_none_gets_the_management_api(caplog, host, has_key, warns):
     address = Address(host, 1)  # never bound
     warn_if_exposed(address, has_key)
     assert (KEY_VARIABLE in caplog.text) == warns
-    management = management_address(address, None, has_key)
-    assert (management == address, management.is_loopback) == (shares, True)
+    management = management_address(address, None)
+    assert (management.port == address.port, management.is_loopback) == (False, True)
+
+
+def test_the_management_api_cannot_be_put_on_the_inference_port():
+    port = hosts.free_port()
+    with pytest.raises(LoadError, match="should differ from --port"):
+        management_address(Address("127.0.0.1", port), port)
 
 
 def test_the_flags_set_the_address_and_the_key_and_a_stalled_body_has_a_deadline(tiny_mpt):
     port = hosts.free_port()
     command = [*hosts.DJL_LLM, "serve", tiny_mpt, "--server=embedded", f"--port={port}", "--host=localhost"]
-    with hosts.running([*command, f"--api-key={KEY}", "-orequest_timeout=0.5"], port) as server:
+    keys = [f"--api-key={KEY}", f"--api-key={OTHER_KEY}"]
+    with hosts.running([*command, *keys, "-orequest_timeout=0.5"], port) as server:
         assert server.post(FIVE_TOKENS).status_code == 401
+        assert server.client.get("/info", headers={"x-api-key": OTHER_KEY}).status_code == 200
         with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
             connection.request("POST", "/invocations", b"{", {**AUTHORIZED, "Content-Length": "2"})
             assert connection.getresponse().status == 408

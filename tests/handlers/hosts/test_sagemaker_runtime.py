@@ -6,7 +6,7 @@ import pytest
 from botocore.exceptions import ClientError
 from prometheus_client import generate_latest
 
-from handlers.hosts import embedded
+from handlers.hosts import uploads
 from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from tests.support.clients import sagemaker_client
@@ -111,8 +111,10 @@ def test_custom_attributes_pass_both_ways_and_other_headers_do_not(client, servi
 def test_an_inference_component_selects_the_adapter_of_its_name(client, service):
     adapted, base = (
         json.load(call(client, "invoke_endpoint", BODY, InferenceComponentName=name)["Body"])
-        for name in ("support", "base")
+        for name in ("support", service.settings.model_name)
     )
+    with pytest.raises(client.exceptions.ValidationError, match=r"no model 'suport'. The models are mpt\d+, support"):
+        call(client, "invoke_endpoint", BODY, InferenceComponentName="suport")
     assert adapted == driving.ask(service, BODY | {"adapters": "support"}) != base == driving.ask(service, BODY)
 
 
@@ -128,7 +130,7 @@ def test_the_api_key_is_the_session_token(url, operation, monkeypatch):
 def test_what_never_reaches_the_model_is_not_a_model_error(client, monkeypatch):
     with pytest.raises(client.exceptions.ValidationError, match=r"The routes are .*invocations-response-stream"):
         client.invoke_endpoint_async(EndpointName="any-name", InputLocation="s3://bucket/key")
-    monkeypatch.setattr(embedded, "MAX_BODY_BYTES", 10)
+    monkeypatch.setattr(uploads, "MAX_BODY_BYTES", 10)
     with pytest.raises(client.exceptions.ValidationError, match="the limit is 10"):
         call(client, "invoke_endpoint", BODY)
 

@@ -87,7 +87,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end(llama, room):
 def test_an_adapter_is_known_by_its_contents_and_not_its_name(llama, tmp_path):
     one, two = (write_adapter(tmp_path / str(seed), llama, seed) for seed in range(2))
     service = load(llama, adapters={"a": one, "copy": shutil.copytree(one, tmp_path / "copy")})
-    assert [cached(service, SHARED, model=name) for name in ("base", "a", "copy")] == [0, 0, 96]
+    assert [cached(service, SHARED, model=name) for name in (llama.name, "a", "copy")] == [0, 0, 96]
     shutil.copytree(two, one, dirs_exist_ok=True)
     service.adapters.register("a", one)
     assert complete(service, SHARED, model="a") == complete(load(llama, adapters={"a": two}), SHARED, model="a")
