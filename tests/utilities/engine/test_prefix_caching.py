@@ -50,6 +50,7 @@ def test_usage_counts_the_whole_pages_that_were_not_computed(llama):
 def test_a_reply_is_cached_for_the_next_turn(llama):
     service = load(llama)
     ((tokens, _),) = trace(service, [SHARED[:10]], 60)
+    complete(service, SHARED[:10], max_tokens=60, ignore_eos=True)
     assert cached(service, tokens) == 64
 
 

@@ -99,7 +99,7 @@ def test_every_way_to_name_one(service):
 
     lmi, openai = {"inputs": "my garden"}, {"prompt": "my garden", "temperature": 0, "max_tokens": 30}
     plain, adapted = text(lmi), text(lmi | {"adapters": "one"})
-    assert plain == text(openai | {"model": "prod-ep-7"}) != adapted
+    assert plain == text(openai | {"model": service.settings.model_name}) != adapted
     assert text(lmi | {"adapters": ["one"]}) == text(lmi | {"parameters": {"adapter_id": "one"}}) == adapted
     assert text(lmi, {ADAPTER_HEADER: "one"}) == text(openai | {"model": "one"}) == adapted
     replies = ask(service, {"inputs": ["my garden"] * 2, "adapters": ["", "one"]})
