@@ -18,7 +18,8 @@ from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.embedding.batcher import Batcher, Job, Vectors
-from utilities.embedding.model import EmbeddingModel, Tokenized
+from utilities.embedding.model import EmbeddingModel
+from utilities.embedding.tokenizing import Tokenized
 from utilities.engine.loading import check_weights_fit
 from utilities.errors import CannotSplitError, RequestError, validated
 from utilities.formats.embeddings import (
@@ -51,10 +52,12 @@ OPTIONS = frozenset(
     """
     checkpoint device_id dtype formatters log_prompts max_model_len max_queued_requests max_request_tokens
     max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval model_dir model_id num_threads
-    request_timeout revision served_model_name shutdown_timeout task tensor_parallel_degree trust_remote_code
+    request_timeout reranking revision served_model_name shutdown_timeout task tensor_parallel_degree trust_remote_code
     use_passive_workers verify_checksums
     """.split()
 )
+VECTOR_OPTIONS = frozenset({"normalize", "pooling"})
+SCORE_OPTIONS = frozenset({"sigmoid"})
 
 
 class EmbeddingService(BaseService):
@@ -71,15 +74,16 @@ class EmbeddingService(BaseService):
         if resolve_degree(settings) > 1:
             raise CannotSplitError("tensor_parallel_degree: an embedding model runs on one device")
         report_unused_options(properties)
-        changed = settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set
-        if unused := sorted(changed - OPTIONS):
-            logger.warning("These options have no effect on a model that does not generate: %s", ", ".join(unused))
         self.formatters = Formatters.load(settings)
         checkpoint = Checkpoint(checkpoint_folder(settings))
         self.tokenizer = load_tokenizer(checkpoint)
         size = loaded_bytes(checkpoint, settings.dtype)
         check_weights_fit(size, select_device(settings), f"They take at least {size / 1e9:.1f} GB")
         is_cross_encoder = "text-ranking" in (settings.task, detect_task(checkpoint.folder))  # LMI calls both embedding
+        changed = settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set
+        if unused := sorted(changed - OPTIONS - (SCORE_OPTIONS if is_cross_encoder else VECTOR_OPTIONS)):
+            action = "reranks" if is_cross_encoder else "embeds"
+            logger.warning("These options have no effect on a model that %s: %s", action, ", ".join(unused))
         self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, is_cross_encoder)
 
         batcher = self._batcher = Batcher(
@@ -153,18 +157,14 @@ class EmbeddingService(BaseService):
             raise RequestError(
                 f"dimensions: should be at most the model's {model.dimensions}, got {request.dimensions}"
             )
-        if request.normalize is False and model.normalizes:
-            raise RequestError("normalize: this model always normalizes its vectors, got false")
-        prompts = model.config.prompts
-        if request.prompt_name is not None and request.prompt_name not in prompts:
-            known = ", ".join(prompts) or "it has none"
-            raise RequestError(f"prompt_name: should be one of the model's ({known}), got {request.prompt_name!r}")
-        prompt = prompts.get(request.prompt_name or model.config.default_prompt_name or "", "")
+        prompt = self._choose_prompt(request)
         check_limit(self._count_numbers(request), self.limits.vector_numbers, "numbers in a reply that is not base64")
         check_limit(request.repeated_characters, self.limits.repeated_characters, "characters for its reply to repeat")
         texts = []
         token_count = 0
-        for index, text in enumerate(model.tokenize(request.texts, request.queries, prompt)):
+        direction = request.truncation_direction
+        cuts_left = direction.lower() == "left" if direction else model.inputs.cuts_left
+        for index, text in enumerate(model.inputs.tokenize(request.texts, request.queries, prompt, cuts_left)):
             check_interrupted()
             texts.append(text)
             token_count += len(text.token_ids)
@@ -174,6 +174,15 @@ class EmbeddingService(BaseService):
             if text.is_truncated and not request.truncate:
                 raise RequestError(f"{request.FIELD}[{index}]: has more tokens than the limit of {model.max_length}")
         return texts
+
+    def _choose_prompt(self, request: EmbeddingRequest) -> str:
+        prompts = self.model.config.prompts
+        if request.prompt_name is None:
+            return "" if request.HAS_LMI_DEFAULTS else prompts.get(self.model.config.default_prompt_name or "", "")
+        if request.prompt_name not in prompts:
+            known = ", ".join(prompts) or "it has none"
+            raise RequestError(f"prompt_name: should be one of the model's ({known}), got {request.prompt_name!r}")
+        return prompts[request.prompt_name]
 
     def _count_numbers(self, request: EmbeddingRequest) -> int:
         """Return how many numbers the reply would write out."""
@@ -210,21 +219,43 @@ class EmbeddingService(BaseService):
                 raise RequestError("The model's result is not finite. If it overflowed, set option.dtype=fp32", 500)
             tokens = sum(len(text.token_ids) for text in texts)
             record.count_prompt(tokens)
-            vectors = result if self.model.is_cross_encoder else self._shape_vectors(result, request)
-            body = request.render(Results(vectors, tokens, self.settings.model_name, record.id))
+            finish = self._to_scores if self.model.is_cross_encoder else self._shape_vectors
+            body = request.render(Results(finish(result, request), tokens, self.settings.model_name, record.id))
             chunk = whole_reply(self.formatters.format_output(body), record, request.ignored_keys)
         except Exception as error:
             return refuse(error, request.RENDERER, record)
         truncated = sum(text.is_truncated for text in texts)
         return Chunk(chunk.data, headers={**chunk.headers, TRUNCATED_HEADER: str(truncated)}) if truncated else chunk
 
+    def _to_scores(self, logits: Vectors, request: EmbeddingRequest) -> Vectors:
+        asked = None if request.raw_scores is None else not request.raw_scores
+        return self.model.scores(logits, sigmoid=_decide(asked, self.settings.sigmoid, request))
+
     def _shape_vectors(self, vectors: Vectors, request: EmbeddingRequest) -> Vectors:
-        """Keep the first dimensions. As at OpenAI, those of a unit vector are then scaled to be one again."""
-        shortened = vectors[:, : request.dimensions or self.model.config.dimensions]
-        if request.normalize or (request.dimensions and self.model.normalizes):
-            shortened = shortened / np.linalg.norm(shortened, axis=1, keepdims=True).clip(min=1e-12)
-        return shortened
+        """Keep the first dimensions, and normalize. As at OpenAI, a unit vector that a request shortens stays one."""
+        dimensions = request.dimensions or (None if request.HAS_LMI_DEFAULTS else self.model.config.dimensions)
+        normalize = _decide(request.normalize, self.settings.normalize, request)
+        if normalize is None and self.model.normalizes:
+            return _unit(vectors[:, :dimensions]) if request.dimensions else _unit(vectors)[:, :dimensions]
+        return _unit(vectors[:, :dimensions]) if normalize else vectors[:, :dimensions]
 
     def _cancel(self, job: Job, record: RequestRecord) -> None:
         self._batcher.cancel(job)
         record.finish_as_cancelled()
+
+
+def _decide(asked: bool | None, configured: bool | None, request: EmbeddingRequest) -> bool | None:
+    """Return whether to normalize, or to apply a sigmoid: as the request, the option or the format says, in that order.
+
+    None leaves it to the checkpoint.
+    """
+    if asked is not None:
+        return asked
+    if configured is not None:
+        return configured
+    return True if request.HAS_LMI_DEFAULTS else None
+
+
+def _unit(vectors: Vectors) -> Vectors:
+    unit_vectors: Vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return unit_vectors

@@ -10,8 +10,11 @@ import numpy as np
 import openai
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from tokenizers import Tokenizer
 
 from handlers import LLM, EmbeddingService
 from handlers.hosts import sagemaker
@@ -20,6 +23,7 @@ from tests.support.checkpoints import write_encoder, write_reranker
 from tests.support.driving import TEXT, ask, chunks_for, load
 from tests.support.tools import djl_llm
 from utilities.checkpoint.files import locate
+from utilities.embedding.tokenizing import InputTokenizer
 from utilities.errors import LoadError
 from utilities.settings import Settings
 from utilities.types import RawRequest
@@ -28,6 +32,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1
 E5 = "intfloat/e5-small-v2", "ffb93f3bd4047442299a41ebb6fa998a38507c52"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2", "233902d25c440f23af6f7d6e94d2946bac0bee0a"
 TEXTS = ["Paris is in France.", "", "  A 🦊 ate 鱼, [SEP] TODAY\n", TEXT, TEXT * 5]
+SPACED = "Invoice" + " " * 20_000 + "The payment is due on Monday."
 QUERY = "Where is Paris?"
 
 
@@ -43,6 +48,13 @@ def embedder():
 @pytest.fixture(scope="module")
 def reranker():
     return load(download(MS_MARCO))
+
+
+@pytest.fixture(scope="module")
+def short_tokenizers(reranker):
+    """Ours and the tokenizers library's own, for an even and an odd length."""
+    theirs = Tokenizer.from_file(str(download(MS_MARCO) / "tokenizer.json"))
+    return {length: (InputTokenizer(reranker.tokenizer, None, length, False, True), theirs) for length in (12, 13)}
 
 
 def embed(service, texts, **options):
@@ -65,8 +77,8 @@ def save_with_modules(folder, modules, model_type="bert", config=None, **options
 @pytest.mark.parametrize("model", [MINILM, E5], ids=["minilm", "e5"])
 def test_embeddings_agree_with_sentence_transformers(model):
     folder = download(model)
-    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
-    np.testing.assert_allclose(embed(load(folder), TEXTS), expected, atol=1e-3)
+    expected = SentenceTransformer(str(folder), device="cpu").encode([*TEXTS, SPACED])
+    np.testing.assert_allclose(embed(load(folder), [*TEXTS, SPACED]), expected, atol=1e-3)
 
 
 def test_scores_agree_with_sentence_transformers(reranker):
@@ -135,12 +147,36 @@ def test_dimensions_and_base64(embedder):
 
 
 def test_truncation_is_reported_or_refused(embedder):
-    (chunk,) = chunks_for(embedder, {"input": TEXTS, "user": "me"})
-    assert (chunk.headers["X-Truncated-Inputs"], chunk.headers["X-Ignored-Parameters"]) == ("1", "user")
+    (chunk,) = chunks_for(embedder, {"input": TEXTS, "colour": "red"})
+    assert (chunk.headers["X-Truncated-Inputs"], chunk.headers["X-Ignored-Parameters"]) == ("1", "colour")
     assert json.loads(chunk.data)["usage"]["prompt_tokens"] == sum(
         min(len(embedder.tokenizer.encode(text)), 256) for text in TEXTS
     )
     assert "input[4]: has more tokens than the limit of 256" in refusal(embedder, {"input": TEXTS, "truncate": False})
+
+
+def test_a_text_is_cut_by_its_tokens_and_not_its_characters(embedder):
+    (chunk,) = chunks_for(embedder, {"input": SPACED, "truncate": False})
+    assert json.loads(chunk.data)["usage"]["prompt_tokens"] == len(embedder.tokenizer.encode(SPACED))
+    assert "has 600001 characters, and the limit is 524288" in refusal(embedder, {"input": " " * 600_000 + "a"})
+    left_cut = embed(embedder, ["b " * 300 + "a " * 254], truncation_direction="Left")
+    np.testing.assert_allclose(left_cut, embed(embedder, ["a " * 254]), atol=1e-6)
+
+
+WORDS = st.lists(st.sampled_from(["a ", "garden ", "鱼", "unaffable, ", " " * 400, "z" * 120]), max_size=25).map(
+    "".join
+)
+
+
+@given(st.lists(WORDS, min_size=1, max_size=2), st.integers(12, 13), st.sampled_from(["left", "right"]))
+def test_texts_are_cut_and_joined_as_their_tokenizer_does_it(short_tokenizers, sides, length, direction):
+    ours, theirs = short_tokenizers[length]
+    theirs.enable_truncation(length, direction=direction)
+    expected = theirs.encode(*sides)
+    (text,) = ours.tokenize(sides[-1:], sides[:-1] or None, "", cuts_left=direction == "left")
+    assert (text.token_ids, text.type_ids) == (expected.ids, expected.type_ids)
+    theirs.no_truncation()
+    assert text.is_truncated == (len(theirs.encode(*sides)) > length)
 
 
 def test_lmis_forms(embedder, reranker):
@@ -154,6 +190,49 @@ def test_lmis_forms(embedder, reranker):
     (score,) = ask(reranker, {"query": QUERY, "texts": TEXTS[:1]})
     assert ask(reranker, {"key": QUERY, "value": TEXTS[0]}) == score
     assert ask(reranker, [{"text": QUERY, "text_pair": TEXTS[0]}]) == [score]
+
+
+def test_lmis_body_gets_unit_vectors_with_no_default_prompt_and_every_dimension(tmp_path):
+    settings = {"prompts": {"query": "Monday, "}, "default_prompt_name": "query", "truncate_dim": 12}
+    model, folder = save_with_modules(tmp_path, [Pooling(32)], **settings)
+    service = load(folder)
+    np.testing.assert_allclose(embed(service, TEXT)[0], model.encode(TEXT), atol=1e-4)
+    model.truncate_dim = None
+    raw = model.encode(TEXT, prompt="")
+    np.testing.assert_allclose(ask(service, {"inputs": TEXT}), raw / np.linalg.norm(raw), atol=1e-4)
+    np.testing.assert_allclose(ask(service, {"inputs": TEXT, "normalize": False}), raw, atol=1e-4)
+
+
+@pytest.mark.parametrize(("option", "mode"), [("cls", "cls"), ("mean_sqrt_len", "mean_sqrt_len_tokens")])
+def test_lmis_options_replace_the_checkpoints_pooling_and_normalization(tmp_path, option, mode):
+    model, folder = save_with_modules(tmp_path, [Pooling(32, "max"), Normalize()])
+    raw = SentenceTransformer(modules=[model[0], Pooling(32, mode)], device="cpu").encode(TEXT)
+    service = load(folder, pooling=option, normalize=False)
+    np.testing.assert_allclose(ask(service, {"inputs": TEXT}), raw, atol=1e-4)
+    np.testing.assert_allclose(embed(service, TEXT)[0], raw, atol=1e-4)
+    np.testing.assert_allclose(embed(service, TEXT, normalize=True)[0], raw / np.linalg.norm(raw), atol=1e-4)
+
+
+def test_lmis_and_teis_scores_go_through_a_sigmoid_unless_they_are_raw(reranker):
+    oracle = CrossEncoder(str(download(MS_MARCO)), device="cpu")
+    pairs, body = [(QUERY, text) for text in TEXTS[:2]], {"query": QUERY, "texts": TEXTS[:2]}
+    logits, scores = oracle.predict(pairs), oracle.predict(pairs, activation_fn=torch.nn.Sigmoid())
+    np.testing.assert_allclose(np.ravel(ask(reranker, body)), scores, rtol=1e-3)
+    for raw_scores, expected in ((None, scores), (True, logits)):
+        (chunk,) = chunks_for(reranker, body | {"raw_scores": raw_scores, "return_text": True}, route="rerank")
+        assert json.loads(chunk.data) == [
+            {"index": index, "score": pytest.approx(expected[index], rel=1e-3), "text": TEXTS[index]}
+            for index in (0, 1)
+        ]
+        assert "X-Ignored-Parameters" not in chunk.headers
+
+
+def test_lmis_options_for_a_reranker(tmp_path, caplog):
+    folder = write_reranker(tmp_path)
+    service = load(folder, task="text_embedding", reranking=True, sigmoid=False, pooling="cls")
+    logit = CrossEncoder(str(folder), device="cpu").predict(("My garden", "is"), activation_fn=torch.nn.Identity())
+    assert ask(service, {"key": "My garden", "value": "is"}) == pytest.approx([logit], abs=1e-4)
+    assert "no effect on a model that reranks: pooling\n" in caplog.text
 
 
 def test_text_for_the_wrong_kind_of_model_is_told_so(embedder, reranker, mpt_service):
@@ -254,14 +333,14 @@ def test_a_package_keeps_the_modules_and_runs_under_the_toolkit(tmp_path, monkey
     service = sagemaker.model_fn(str(tmp_path / "package"))
     assert isinstance(service, EmbeddingService)
     reply = sagemaker.predict_fn(sagemaker.input_fn('{"inputs": ["My garden"]}', "application/json"), service)
-    np.testing.assert_allclose(reply, model.encode(["My garden"]), atol=1e-4)
+    np.testing.assert_allclose(reply, model.encode(["My garden"], normalize_embeddings=True), atol=1e-4)
 
 
 def test_a_long_query_with_a_long_document(reranker):
     pairs = [(TEXT * 6, TEXT * 5), (TEXT * 5, "." * 9000)]
     expected = CrossEncoder(str(download(MS_MARCO)), device="cpu").predict([pairs[0], (TEXT * 5, "." * 800)])
-    scores = ask(reranker, [{"text": query, "text_pair": text} for query, text in pairs])
-    np.testing.assert_allclose(np.ravel(scores), expected, atol=1e-3)
+    body = {"inputs": [{"text": query, "text_pair": text} for query, text in pairs], "raw_scores": True}
+    np.testing.assert_allclose(np.ravel(ask(reranker, body)), expected, atol=1e-3)
 
 
 def test_a_model_that_fails_every_batch_gives_up(tmp_path):

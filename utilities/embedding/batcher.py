@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from utilities.embedding.model import EmbeddingModel, Tokenized
+from utilities.embedding.model import EmbeddingModel
+from utilities.embedding.tokenizing import Tokenized
 from utilities.errors import RequestError, as_fatal_error, as_step_error, log_failure, timeout_error
 
 Vectors: TypeAlias = NDArray[np.float32]  # [texts, dimensions]

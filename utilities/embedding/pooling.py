@@ -37,21 +37,27 @@ POOLS: dict[str, Pool] = {
     "mean_sqrt_len_tokens": lambda states, mask: _weighted_mean(states, mask) * mask.sum(1).sqrt(),
     "weightedmean": lambda states, mask: _weighted_mean(states, _positions(mask)),
 }
+LMI_SPELLINGS = {"mean_sqrt_len": "mean_sqrt_len_tokens"}
 
 
 class Pooling:
-    """The pooling and the steps after it. A checkpoint that names none gets the mean of its tokens."""
+    """The pooling and the steps after it, but for a last Normalize, which a request may turn off."""
 
-    def __init__(self, modules: Sequence[Module], device: torch.device) -> None:
-        config = modules[0].config if modules else {}
+    def __init__(self, modules: Sequence[Module], device: torch.device, chosen_mode: str | None, default: str) -> None:
+        """`chosen_mode` replaces the checkpoint's mode, and `default` is for a checkpoint that has no modules."""
+        config = modules[0].config if modules else {"pooling_mode": default}
         if modules and (modules[0].kind != "Pooling" or not config):
             raise LoadError(f"{modules[0].folder} should hold a Pooling module's config.json, as it follows the model")
-        if unknown := [mode for mode in pooling_modes(config) if mode not in POOLS]:
+        modes = [LMI_SPELLINGS.get(chosen_mode, chosen_mode)] if chosen_mode else pooling_modes(config)
+        if unknown := [mode for mode in modes if mode not in POOLS]:
             raise LoadError(f"The pooling mode {unknown[0]!r} is not supported. These are: {', '.join(POOLS)}")
-        self._pools = [POOLS[mode] for mode in pooling_modes(config)]
-        self._steps = [_load_step(module, device) for module in modules[1:] if module.kind != "Dropout"]
+        self._pools = [POOLS[mode] for mode in modes]
         self.includes_prompt: bool = config.get("include_prompt", True)
-        self.normalizes = bool(modules) and modules[-1].kind == "Normalize"
+        later = [module for module in modules[1:] if module.kind != "Dropout"]
+        self.normalizes = bool(later) and later[-1].kind == "Normalize"
+        self._steps = [_load_step(module, device) for module in later]
+        if self.normalizes:
+            self._steps.pop()
 
     def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
         """Return [texts, dimensions], given the states and a mask [texts, tokens] of those to pool."""

@@ -56,12 +56,17 @@ class EmbeddingRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
     FIELD: ClassVar[str]  # the key that holds the texts, for error messages
     RENDERER: ClassVar[type[Renderer]] = LmiRenderer  # writes its errors
+    # LMI and Text Embeddings Inference normalize every vector and put every score through a sigmoid. They read neither
+    # a checkpoint's default prompt nor its number of dimensions. The other formats get sentence-transformers' numbers.
+    HAS_LMI_DEFAULTS: ClassVar[bool] = False
 
     model: ModelName | None = None
     prompt_name: str | None = Field(None, max_length=128)
     truncate: bool = True
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
     dimensions: Integer | None = Field(None, ge=1)
     normalize: bool | None = None
+    raw_scores: bool | None = None
 
     @property
     @abstractmethod
@@ -79,8 +84,8 @@ class EmbeddingRequest(BaseModel):
 
     @property
     def ignored_keys(self) -> list[str]:
-        only_for_vectors = [key for key in ("dimensions", "normalize") if self.queries and getattr(self, key)]
-        return [*(self.model_extra or ()), *only_for_vectors]
+        for_other_models = ("dimensions", "normalize") if self.queries else ("raw_scores",)
+        return [*(self.model_extra or ()), *(key for key in for_other_models if getattr(self, key))]
 
     @abstractmethod
     def render(self, results: Results) -> Any: ...
@@ -153,6 +158,7 @@ class LmiRequest(EmbeddingRequest):
     """LMI answers with a bare array for each text, or with that array alone if the text was not in a list."""
 
     FIELD = "inputs"
+    HAS_LMI_DEFAULTS = True
 
     is_batch: bool  # set by `detect_embedding_format`
 
@@ -203,8 +209,16 @@ class LmiRerank(LmiRequest):
 class TeiRerank(LmiRerank):
     """LMI's body on a rerank route, where it comes from a client of Hugging Face's Text Embeddings Inference."""
 
+    return_text: bool = False
+
+    @property
+    def repeated_characters(self) -> int:
+        return sum(map(len, self.documents)) if self.return_text else 0
+
     def render(self, results: Results) -> Any:
         ranked = [{"index": index, "score": score} for index, (score,) in enumerate(results.vectors.tolist())]
+        if self.return_text:
+            ranked = [entry | {"text": text} for entry, text in zip(ranked, self.documents, strict=True)]
         return sorted(ranked, key=itemgetter("score"), reverse=True)
 
 
