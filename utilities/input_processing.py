@@ -9,7 +9,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,15 +24,21 @@ from utilities.types import RawRequest
 
 # Parsing holds the GIL, and so stalls every stream, for a time that grows with the number of values. These characters
 # bound that number, and can be counted beforehand.
-SEPARATOR_LIMITS = {"commas": (b",", 1 << 21), "brackets, braces and quotation marks": (b'[]{}"', 1 << 20)}
+MAX_COMMAS = 1 << 21
+SEPARATOR_LIMITS = {"commas": (b",", MAX_COMMAS), "brackets, braces and quotation marks": (b'[]{}"', 1 << 20)}
 MAX_LINE_BREAKS = 1 << 20
+BLOCK_BYTES = 1 << 16  # how much is scanned before another thread can have the GIL
 MAX_JSON_DEPTH = 200  # the parser's own limit
 WIDE_ENCODINGS = ("utf-16", "utf-32")  # json.detect_encoding gives these names only if there is a byte order mark
 ENCODING_ADVICE = "Send UTF-8, or UTF-16 with a byte order mark"
 JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-jsonlines", "application/x-ndjson")
 CSV_TYPE = "text/csv"
 PROMPT_TYPES = ("text/plain", "application/x-text")
-PROMPT_COLUMN = "inputs"
+# The names by which a table's header is known. The first is the prompt, whatever other columns there are.
+PROMPT_COLUMNS = tuple("inputs input prompt prompts text texts text_inputs question query sentence instruction".split())
+BLANK_ROW_CHARACTERS = ", \t\r\n"  # a spreadsheet writes an empty row as commas
+MAX_TITLE_ROWS = 5  # how many rows a spreadsheet may have above its header
+HEADER_ATTRIBUTE = re.compile(r'\bheader\s*=\s*"?(present|absent)')  # of the content type, as in RFC 4180
 MAX_RECORDS = 100_000
 
 
@@ -83,8 +89,9 @@ def read_body(raw_request: RawRequest, allows_list: bool = False) -> Body | Reco
         _check_count(raw_request.body, "line breaks", b"\r\n", MAX_LINE_BREAKS)
         if media_type != CSV_TYPE:
             return _split_json_lines(text)
-        _check_count(raw_request.body, "commas", *SEPARATOR_LIMITS["commas"])
-        return _split_csv(text)
+        _check_count(raw_request.body, "commas", b",", MAX_COMMAS)
+        stated = HEADER_ATTRIBUTE.search(attributes)
+        return _split_csv(text, has_header=stated[1] == "present" if stated else None)
     if not _is_bare_prompt(text, media_type):
         return _parse_json_object(text.encode(), allows_list)
     # JSON starts with ASCII, which gives its encoding away. A prompt need not, and could be misread.
@@ -113,35 +120,96 @@ def _check_count(data: bytes, name: str, characters: bytes, limit: int) -> None:
         raise RequestError(f"The body has {count} {name}, and the limit is {limit}", 413)
 
 
+def _check_json_separators(data: bytes) -> None:
+    """Refuse JSON that has too many values to parse. What is inside its strings is text, and does not count."""
+    if len(data) <= min(limit for _, limit in SEPARATOR_LIMITS.values()):
+        return
+    counts = dict.fromkeys(SEPARATOR_LIMITS, 0)
+    for block in _without_string_contents(data):
+        for name, (characters, limit) in SEPARATOR_LIMITS.items():
+            counts[name] += sum(map(block.count, characters))
+            if counts[name] > limit:
+                raise RequestError(
+                    f"The body has at least {counts[name]} {name} outside its strings, and the limit is {limit}", 413
+                )
+
+
+def _without_string_contents(data: bytes) -> Iterator[bytes]:
+    """Yield, for each block of JSON, what is outside its strings, and then their quotation marks."""
+    is_in_string = False
+    open_escape = b""  # a backslash that ended the last block
+    for start in range(0, len(data), BLOCK_BYTES):
+        block = open_escape + data[start : start + BLOCK_BYTES]
+        block = block.replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if block.endswith(b"\\") else b""
+        pieces = block.split(b'"')
+        yield b"".join(pieces[is_in_string::2]) + b'"' * (len(pieces) - 1)
+        is_in_string ^= len(pieces) % 2 == 0
+
+
 def _split_json_lines(text: str) -> Records:
     # Not `splitlines`, which also splits at characters that JSON allows inside a string.
-    return Records([line for line in text.split("\n") if line.strip()], _parse_record)
+    return Records([line for line in text.replace("\r", "\n").split("\n") if line.strip()], _parse_record)
 
 
-def _split_csv(text: str) -> Records:
-    """Split a table that has either one column of prompts, or a header that names the column `inputs`."""
-    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
+def _split_csv(text: str, has_header: bool | None) -> Records:
+    """Split a table that has either one column of prompts, or a header. With None, its first rows show which."""
+    lines = list(io.StringIO(text, newline=""))
+    first = next(filter(str.strip, lines), "")
+    reader = csv.reader(lines, skipinitialspace=", " in first and '"' not in first, strict=True)
     try:
-        rows = [row for row in reader if row]
+        rows = [row for row in reader if lines[reader.line_num - 1].strip(BLANK_ROW_CHARACTERS)]
     except csv.Error as error:
         raise RequestError(f"The body is not valid CSV at line {reader.line_num}: {error}") from None
-    header = [name.strip().lower() for name in rows[0]] if rows else []
-    if PROMPT_COLUMN in header:
-        return Records(rows[1:], partial(_parse_row, header))
-    if len(header) > 1:
-        raise RequestError(f"A CSV body should have one column, or a header that names the column {PROMPT_COLUMN}")
-    if header and PROMPT_COLUMN in re.split(r'["\s]*[;\t]["\s]*', header[0]):
-        raise RequestError("A CSV body's columns should be separated by commas, and not by semicolons or tabs")
-    return Records(rows, partial(_parse_row, [PROMPT_COLUMN]))
+    if has_header is None:
+        has_header = _begins_with_header(rows)
+    if not (has_header and rows):
+        if rows and len(rows[0]) > 1:
+            raise RequestError(
+                "A CSV body should have one column, or a header that names the column inputs. Quote a text that has a "
+                "comma"
+            )
+        return Records(rows, partial(_parse_row, PROMPT_COLUMNS[:1], 0))
+    header = [name.strip().lower().replace(" ", "_") for name in rows[0]]
+    return Records(rows[1:], partial(_parse_row, header, _find_prompt_column(header)))
 
 
-def _parse_row(columns: Sequence[str], row: Sequence[str]) -> Body:
+def _begins_with_header(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the first row names a column of prompts. One that does so further down would be answered as a prompt."""
+    for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
+        is_header = any(cell.strip().lower() in PROMPT_COLUMNS for cell in row)
+        if is_header and index == 0:
+            return True
+        if is_header:
+            raise RequestError(
+                f"Row {index + 1} of the CSV body looks like its header. Remove the rows above it, or if it is a "
+                "prompt, send Content-Type: text/csv; header=absent"
+            )
+        if any(name.strip('" ').lower() in PROMPT_COLUMNS for name in re.split(r"[;\t|]", row[0])):
+            raise RequestError(
+                "A CSV body's columns should be separated by commas, and not by semicolons, tabs or bars"
+            )
+    return False
+
+
+def _find_prompt_column(header: Sequence[str]) -> int:
+    names = list(filter(None, header))
+    if len(set(names)) < len(names):
+        raise RequestError("A CSV body's header should give each column a name of its own")
+    if PROMPT_COLUMNS[0] in header:
+        return header.index(PROMPT_COLUMNS[0])
+    candidates = [index for index, name in enumerate(header) if name in PROMPT_COLUMNS or len(header) == 1]
+    if len(candidates) != 1:
+        raise RequestError("A CSV body's header leaves it unclear which column holds the prompts. Name that one inputs")
+    return candidates[0]
+
+
+def _parse_row(columns: Sequence[str], prompt_column: int, row: Sequence[str]) -> Body:
     """Return a row as an LMI body, whose parameters are the other cells that are not empty."""
     if len(row) != len(columns):
         raise RequestError(f"should have {len(columns)} columns, got {len(row)}. Quote a text that has a comma")
-    cells = dict(zip(columns, row, strict=True))
-    prompt = cells.pop(PROMPT_COLUMN)
-    return {"inputs": prompt, "parameters": {name: cell for name, cell in cells.items() if cell}}
+    parameters = {columns[index]: cell for index, cell in enumerate(row) if cell and index != prompt_column}
+    return {"inputs": row[prompt_column], "parameters": parameters}
 
 
 def _parse_record(text: str) -> dict[str, Any]:
@@ -151,8 +219,7 @@ def _parse_record(text: str) -> dict[str, Any]:
 def _parse_json_object(data: bytes, allows_list: bool = False) -> dict[str, Any]:
     if not data or data.isspace():
         raise RequestError(f"The body is empty. {EXPECTED_BODIES}")
-    for name, (characters, limit) in SEPARATOR_LIMITS.items():
-        _check_count(data, name, characters, limit)
+    _check_json_separators(data)
     try:
         body = from_json(data)
     except ValueError as error:

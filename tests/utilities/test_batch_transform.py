@@ -31,7 +31,9 @@ def test_a_record_that_finds_the_queue_full_waits_its_turn(tiny_mpt, mpt_service
     assert results(service, f"{json.dumps(record)}\n" * 8, JSON_LINES) == [ask(mpt_service, record)] * 8
 
 
-@pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-8", "\n"), ("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n")]
+)
 def test_each_record_has_its_own_format_and_a_bad_one_fails_alone(mpt_service, encoding, ending):
     lines = ['{"text_inputs": "x\u2028é"}', "{", '{"inputs": ""}', '{"inputs": "a", "stream": true}']
     body = "".join(line + ending for line in lines).encode(encoding)
@@ -48,10 +50,22 @@ def test_a_lone_record_is_an_ordinary_request(mpt_service):
 
 @pytest.mark.parametrize(
     "table",
-    ['Monday\n"a, ""b""\nc"\n', 'inputs\r\nMonday\r\n\r\n"a, ""b""\nc"', 'id, Inputs\n1,Monday\n2,"a, ""b""\nc"'],
+    [
+        'Monday\n"a, ""b""\nc"\n',
+        'inputs\r\nMonday\r\n\r\n"a, ""b""\nc"',
+        'id, Inputs\n1, Monday\n \n2, "a, ""b""\nc"',
+        'prompt\nMonday\n"a, ""b""\nc"',
+        ',,\nid,Text,\n1,Monday,\n,,\n2,"a, ""b""\nc",',
+    ],
 )
 def test_csv_has_one_column_or_a_header(mpt_service, table):
     assert results(mpt_service, table, CSV) == [ask(mpt_service, {"inputs": text}) for text in ("Monday", 'a, "b"\nc')]
+
+
+def test_the_content_type_can_say_whether_there_is_a_header(mpt_service):
+    replies = [ask(mpt_service, {"inputs": text}) for text in ("prompt", "text")]
+    assert results(mpt_service, "prompt\ntext", f"{CSV}; header=absent") == replies
+    assert results(mpt_service, "Customer review\nprompt\ntext", f"{CSV};charset=utf-8;header=present") == replies
 
 
 def test_other_columns_are_parameters_and_a_ragged_row_fails_alone(mpt_service):
@@ -64,7 +78,12 @@ def test_other_columns_are_parameters_and_a_ragged_row_fails_alone(mpt_service):
 @pytest.mark.parametrize(
     ("body", "content_type", "complaint"),
     [
-        ("id,text\n1,a", CSV, "names the column inputs"),
+        ("id,body\n1,a", CSV, "names the column inputs"),
+        ("instruction,input\na,b", CSV, "unclear which column"),
+        ("inputs,seed,seed\na,1,2", CSV, "a name of its own"),
+        ("March export\n\nprompt\na", CSV, "Row 2 of the CSV body looks like its header"),
+        ("March export,\nid,inputs\n1,a", CSV, "Row 2 of the CSV body looks like its header"),
+        ("sep=;\nid;prompt\n1;a", CSV, "separated by commas"),
         ("id;inputs\n1;a", CSV, "separated by commas"),
         ('a\n"b\nc', CSV, "not valid CSV at line 3"),
         ("inputs\n", CSV, "1 to 100000 records, got 0"),

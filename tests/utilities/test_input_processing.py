@@ -1,11 +1,12 @@
 import codecs
 import json
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.driving import chunks_for, load
+from tests.support.driving import ask, chunks_for, load
 from utilities.errors import RequestError
 from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
@@ -80,6 +81,25 @@ def test_a_body_that_could_be_misread_is_refused_with_the_remedy(body, content_t
     with pytest.raises(RequestError, match="Send UTF-8") as refusal:
         read_body(RawRequest(body, {"content-type": content_type}))
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize("piece", ["a,", '{"'])
+def test_a_huge_prompts_punctuation_is_only_text(mpt_service, piece):
+    parameters = {"truncate": 8, "max_new_tokens": 2}
+    huge, short = ({"inputs": piece * count, "parameters": parameters} for count in (2_200_000, 100))
+    assert ask(mpt_service, huge) == ask(mpt_service, short)
+
+
+@given(st.lists(st.text('\\",n', max_size=6), min_size=2, max_size=5), st.integers(1, 8))
+def test_no_escape_hides_a_comma_or_shows_one(texts, block_bytes):
+    def read(limit):
+        limits = {"SEPARATOR_LIMITS": {"commas": (b",", limit)}, "BLOCK_BYTES": block_bytes}
+        with patch.multiple("utilities.input_processing", **limits):
+            return read_body(RawRequest(json.dumps({"inputs": texts}).encode()))
+
+    assert read(len(texts) - 1) == {"inputs": texts}
+    with pytest.raises(RequestError, match="commas outside its strings"):
+        read(len(texts) - 2)
 
 
 @settings(max_examples=1000)
