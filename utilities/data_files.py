@@ -6,7 +6,7 @@ import csv
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,6 +77,7 @@ def _read_table(
     names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter))]
     column, index = _find_column(columns, names, file)
     names[index] = column
+    names = _make_distinct(names)
     row_lines: list[str] = []
 
     def remembered_lines() -> Iterator[str]:
@@ -102,9 +103,18 @@ def _read_table(
         if not any(cell.strip() for cell in cells) and '"' not in row_lines[0]:
             continue
         if len(cells) == len(names):
-            yield Row(location, dict(zip(names, cells, strict=True)) | {column: cells[index]})
+            yield Row(location, dict(zip(names, cells, strict=True)))
         else:
             yield Row(location, None, f"it has {len(cells)} fields, and the header {len(names)}. Check its quotes")
+
+
+def _make_distinct(names: Sequence[str]) -> list[str]:
+    """Number the repeats of a column's name as pandas does, as in `note` and `note.1`, so that none hides another."""
+    distinct: list[str] = []
+    for name in names:
+        numbered = (f"{name}.{number}" for number in count(1))
+        distinct.append(next(new for new in numbered if new not in (*names, *distinct)) if name in distinct else name)
+    return distinct
 
 
 def _refuse_merged_rows(lines: Sequence[str], width: int) -> None:
@@ -141,5 +151,6 @@ def _find_column(columns: Sequence[str], names: list[str], file: Path) -> tuple[
             return column, names.index(column)
         if column.lower() in lower_case_names:
             return column, lower_case_names.index(column.lower())
+    advice = "Choose one with --column, or remove any title above the header"
     wanted = " or ".join(map(repr, columns))
-    raise LoadError(f"{file} has no column {wanted}. Its header names {names!r:.200}. Choose one with --column")
+    raise LoadError(f"{file} has no column {wanted}. Its header names {names!r:.200}. {advice}")

@@ -1,22 +1,16 @@
-"""`djl-llm generate`: its arguments, and its files of prompts."""
+"""`djl-llm generate`: its arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from handlers.cli import generation_flags as flags
-from handlers.cli.common import Model, Options, TensorParallel
+from handlers.cli.common import Model, Options, TensorParallel, console
 from handlers.cli.options import gather_properties
-from utilities.data_files import Row, read_rows
-from utilities.errors import LoadError
-
-PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a row has is its prompt
-SETTING_KEYS = ("parameters", "adapters", "adapter_id")
-ERROR_KEYS = ("error", "base_error")
+from handlers.cli.prompt_files import PromptRow, describe_columns, read_prompts
 
 
 def generate(
@@ -60,7 +54,12 @@ def generate(
         top_p=top_p,
         min_p=min_p,
     )
-    records = read_prompts(prompts, column) if prompts else [{"prompt": prompt}]
+    open_flags = [name for name, value in parameters.items() if value is None]
+    if system is None and not raw:
+        open_flags.append("system")
+    rows = read_prompts(prompts, column, open_flags) if prompts else [PromptRow({"prompt": prompt})]
+    if description := describe_columns(rows):
+        console.print(description)
     if random_init:
         options = [*(options or ()), "load_format=dummy"]
         parameters["ignore_eos_token"] = True  # an EOS would come by chance, and cut the measurement short
@@ -72,42 +71,5 @@ def generate(
     adapters = [flags.ADAPTER_NAME if adapter else ""]  # "" is the base model
     if compare:
         adapters.insert(0, "")
-    failures = GenerationRun(properties, parameters, system, raw).run(records, adapters, as_json)
+    failures = GenerationRun(properties, parameters, system, raw).run(rows, adapters, as_json)
     raise typer.Exit(1 if failures else 0)
-
-
-def read_prompts(file: Path, column: str | None = None) -> list[dict[str, Any]]:
-    """Return a record for each row of a file, with its own keys, and with `prompt`, `messages` or else `error`.
-
-    If no row has a prompt, the first error is raised, so that the model is not loaded for nothing.
-    """
-    prompt_keys = [column] if column else PROMPT_KEYS
-    records = [
-        _to_record(row, prompt_keys) for row in read_rows(file, prompt_keys, other_columns=True, detect_json=True)
-    ]
-    if not records:
-        raise LoadError(f"{file} holds no prompts")
-    if all("error" in record for record in records):
-        raise LoadError(f"{file}, {records[0]['error']}")
-    return records
-
-
-def _to_record(row: Row, prompt_keys: Sequence[str]) -> dict[str, Any]:
-    if isinstance(row.value, str):
-        return {"prompt": row.value}
-    # The file may be an earlier run's output, whose errors must not pass for this run's.
-    fields = row.value if isinstance(row.value, dict) else {}
-    record = {key: value for key, value in fields.items() if key not in ERROR_KEYS}
-    prompt_key = next((key for key in prompt_keys if record.get(key) is not None), "")
-    prompt = record.get(prompt_key)
-    problem = row.problem
-    if not isinstance(prompt, list if prompt_key == "messages" else str):
-        problem = problem or f"should be a string, or have a prompt under one of {', '.join(prompt_keys)}"
-    elif settings := [key for key in SETTING_KEYS if record.get(key)]:
-        problem = f"{settings[0]} would have no effect. The flags apply to every prompt"
-    if problem:
-        return record | {"error": f"{row.location}: {problem}"}
-    if prompt_key != "messages":
-        record.pop("messages", None)
-        record["prompt"] = prompt
-    return record

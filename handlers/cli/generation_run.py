@@ -5,13 +5,15 @@ This is apart from generate.py because it imports torch, which `--help` and a mi
 
 from __future__ import annotations
 
+import errno
 import json
 import re
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeAlias
 
 from rich.console import Console
@@ -20,19 +22,21 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from handlers.cli.common import console
+from handlers.cli.prompt_files import PromptRow
 from handlers.hosts import llm
 from utilities.errors import LoadError, RequestError, as_request_error
 from utilities.formats.openai import render_finish_reason
 from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formats.request import ParsedRequest
 
-PromptRecord: TypeAlias = Mapping[str, Any]  # has `prompt`, `messages` or `error`, and any other keys of its row
 Result: TypeAlias = SequenceOutput | RequestError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 PROMPT_STYLE = "bold"
 REPLY_STYLE = "cyan"
 MAX_BATCHES_AHEAD = 16  # how many may finish while an earlier prompt holds up the output
+RESULT_KEYS = ("generated_text", "reasoning_content", "finish_reason", "prompt_tokens", "generated_tokens", "error")
+OUR_KEYS = frozenset(prefix + key for prefix in ("", "base_") for key in RESULT_KEYS)
 
 
 class GenerationRun:
@@ -44,37 +48,37 @@ class GenerationRun:
         self._service = llm.load(properties)
         llm.warn_if_formatters_are_skipped(self._service)
         self._parameters = parameters
-        self._system_messages = [] if system is None else [{"role": "system", "content": system}]
-        self._skips_template = raw
-        if not raw and system is None and self._service.model_info.chat_template.is_family_default:
+        self._system = system
+        self._skips_template = raw or self._service.model_info.chat_template.is_family_default
+        if self._skips_template and not raw and system is None:
             console.print("The checkpoint has no chat template, so prompts are continued as they are.")
-            self._skips_template = True
         self._stdout = Console(markup=False, highlight=False, emoji=False)
 
-    def run(self, records: Sequence[PromptRecord], adapters: Sequence[str], as_json: bool) -> int:
+    def run(self, rows: Sequence[PromptRow], adapters: Sequence[str], as_json: bool) -> int:
         """Generate from each prompt with each adapter, print the results, and return how many prompts failed.
 
         `adapters` holds one name, or two to compare. "" is the base model.
         """
         started = time.perf_counter()
-        if len(records) == 1 and len(adapters) == 1 and not as_json:
-            tokens = self._run_streamed(records[0], adapters[0])
+        if len(rows) == 1 and len(adapters) == 1 and not as_json:
+            with _writing_output("The reply is cut short"):
+                tokens = self._run_streamed(rows[0], adapters[0])
             failures = 0
         else:
-            tokens, failures = self._run_batched(records, adapters, as_json)
+            tokens, failures = self._run_batched(rows, adapters, as_json)
         seconds = time.perf_counter() - started
         summary = f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s"
         if failures:
-            summary += f". {failures} of {len(records)} prompts failed"
+            summary += f". {failures} of {len(rows)} prompts failed"
         console.print(summary, style="dim")
         return failures
 
-    def _run_streamed(self, record: PromptRecord, adapter: str) -> int:
+    def _run_streamed(self, row: PromptRow, adapter: str) -> int:
         """Print one reply as it comes, and return its number of tokens."""
         tokens = 0
         printer = ReplyPrinter(self._stdout)
         try:
-            for update in self._service.stream_updates(self._parse(record, adapter, stream=True)):
+            for update in self._service.stream_updates(self._parse(row, adapter, stream=True)):
                 printer.print(update.delta)
                 tokens += 1
         except RequestError as error:
@@ -82,7 +86,7 @@ class GenerationRun:
         self._stdout.out()
         return tokens
 
-    def _run_batched(self, records: Sequence[PromptRecord], adapters: Sequence[str], as_json: bool) -> tuple[int, int]:
+    def _run_batched(self, rows: Sequence[PromptRow], adapters: Sequence[str], as_json: bool) -> tuple[int, int]:
         """Print every prompt's results under a progress bar, and return the numbers of tokens and failed prompts."""
         print_results = _print_json if as_json else self._print_text
         progress = Progress(
@@ -94,23 +98,26 @@ class GenerationRun:
             disable=not console.is_terminal,
         )
         tokens = failures = 0
-        with progress:
-            tracked = progress.track(self._results_in_order(records, adapters), len(records), description="Generating")
-            for record, results in zip(records, tracked, strict=True):
-                print_results(record, results)
+        with progress, closing(self._results_in_order(rows, adapters)) as in_order:
+            tracked = progress.track(in_order, len(rows), description="Generating")
+            for written, (row, results) in enumerate(zip(rows, tracked, strict=True)):
+                with _writing_output(f"It has the results of the first {written} of {len(rows)} prompts"):
+                    print_results(row, results)
                 tokens += sum(result.token_count for result in results if isinstance(result, SequenceOutput))
                 if any(isinstance(result, RequestError) for result in results):
                     failures += 1
         return tokens, failures
 
-    def _results_in_order(self, records: Sequence[PromptRecord], adapters: Sequence[str]) -> Iterator[list[Result]]:
+    def _results_in_order(
+        self, rows: Sequence[PromptRow], adapters: Sequence[str]
+    ) -> Generator[list[Result], None, None]:
         """Yield each prompt's results, one per adapter, while later prompts keep the engine's batch full."""
         batch_size = self._service.engine.capacity.sequences
         pool = ThreadPoolExecutor(2 * batch_size)
         pending: deque[list[Future[Result]]] = deque()
         try:
-            for record in records:
-                pending.append([pool.submit(self._generate, record, adapter) for adapter in adapters])
+            for row in rows:
+                pending.append([pool.submit(self._generate, row, adapter) for adapter in adapters])
                 if len(pending) > MAX_BATCHES_AHEAD * batch_size:
                     yield [future.result() for future in pending.popleft()]
             while pending:
@@ -119,29 +126,31 @@ class GenerationRun:
             pool.shutdown(wait=False, cancel_futures=True)
             self._service.fail_all(RequestError("Interrupted"))
 
-    def _generate(self, record: PromptRecord, adapter: str) -> Result:
-        if "error" in record:
-            return RequestError(record["error"])
+    def _generate(self, row: PromptRow, adapter: str) -> Result:
+        if row.error:
+            return RequestError(row.error)
         try:
-            groups = self._service.wait_for_outputs(self._parse(record, adapter))
+            groups = self._service.wait_for_outputs(self._parse(row, adapter))
         except Exception as error:
             return as_request_error(error)
         return groups[0][0]
 
-    def _parse(self, record: PromptRecord, adapter: str, stream: bool = False) -> ParsedRequest:
-        body = {**self._parameters, "adapters": adapter, "stream": stream}
-        if "messages" in record:
-            body["messages"] = self._system_messages + record["messages"]
-        elif self._skips_template:
-            body["prompt"] = record["prompt"]
+    def _parse(self, row: PromptRow, adapter: str, stream: bool = False) -> ParsedRequest:
+        body = {**self._parameters, **row.flag_values, "adapters": adapter, "stream": stream}
+        system = body.pop("system", self._system)
+        system_messages = [] if system is None else [{"role": "system", "content": system}]
+        if row.prompt_key == "messages":
+            body["messages"] = system_messages + row.prompt
+        elif self._skips_template and system is None:
+            body["prompt"] = row.prompt
         else:
-            body["messages"] = [*self._system_messages, {"role": "user", "content": record["prompt"]}]
+            body["messages"] = [*system_messages, {"role": "user", "content": row.prompt}]
         return llm.parse_in_process(self._service, body)
 
-    def _print_text(self, record: PromptRecord, results: Sequence[Result]) -> None:
+    def _print_text(self, row: PromptRow, results: Sequence[Result]) -> None:
         """Print a prompt, and below it the reply, or two replies side by side."""
-        if "error" not in record:
-            prompt = record.get("messages", record.get("prompt"))
+        if not row.error:
+            prompt = row.prompt
             text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
             self._stdout.print(Text(_escape_control_characters(text), PROMPT_STYLE), soft_wrap=True)
         replies = [_styled_reply(result) for result in results]
@@ -170,12 +179,38 @@ class ReplyPrinter:
         self._stdout.out(_escape_control_characters(delta.text), style=REPLY_STYLE, end="")
 
 
-def _print_json(record: PromptRecord, results: Sequence[Result]) -> None:
+@contextmanager
+def _writing_output(what_is_kept: str) -> Iterator[None]:
+    """Turn a failure to write to stdout, as on a full disk, into a `LoadError`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EPIPE:  # the reader has had enough, which is no fault
+            raise
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try the same write again as it exits
+        raise LoadError(f"The output cannot be written: {error.strerror}. {what_is_kept}") from None
+
+
+def _print_json(row: PromptRow, results: Sequence[Result]) -> None:
     """Print a prompt's own keys with its result. In a comparison, the base model's keys are prefixed."""
-    line = {**record, **_json_fields(results[-1])}
+    line = _own_fields(row) | _json_fields(results[-1])
     if len(results) > 1:
         line |= {f"base_{key}": value for key, value in _json_fields(results[0]).items()}
     print(json.dumps(line, default=str), flush=True)  # a Parquet cell may be a date
+
+
+def _own_fields(row: PromptRow) -> dict[str, Any]:
+    """Return all of a row's columns. One that has a result's name, as in an earlier run's output, gets a prefix."""
+    fields = {}
+    for key, value in row.columns.items():
+        name = key
+        while name in OUR_KEYS or (name != key and name in row.columns):
+            name = f"input_{name}"
+        fields[name] = value
+    if not row.error and row.prompt_key != "messages":
+        fields.setdefault("prompt", row.prompt)
+    return fields
 
 
 def _json_fields(result: Result) -> dict[str, Any]:

@@ -1,14 +1,18 @@
+import errno
+import io
 import json
 import os
 import pty
 import re
 import shutil
 import subprocess
+import sys
 
 import pyarrow.parquet
 import pytest
 
-from handlers.cli.generate import read_prompts
+from handlers.cli import app
+from handlers.cli.prompt_files import read_prompts
 from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from tests.support.tools import ROOT, djl_llm
@@ -20,6 +24,10 @@ PROMPTS = ["Le café est", "Monday, Tuesday,", "x\u2028y"]
 def objects(*arguments):
     result = djl_llm("generate", *arguments, "--json")
     return [json.loads(line) for line in result.stdout.splitlines()], result
+
+
+def columns_of(file):
+    return [row.columns for row in read_prompts(file)]
 
 
 def test_one_prompt_goes_through_the_template_unless_raw(smollm, smollm_service):
@@ -65,21 +73,66 @@ def test_each_kind_of_bad_line_fails_alone(tmp_path, tiny_mpt, flags):
     assert (run.exit_code, "5 of 6 prompts failed" in run.stderr) == (1, True)
 
 
+def test_every_column_of_a_row_comes_back(tmp_path, tiny_mpt):
+    own = {"question": "Monday", "prompt": "mine", "messages": 3, "input_error": "E0"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(own | {"error": "E1", "generated_text": "old"}))
+    (result,), run = objects(tiny_mpt, "--prompts", tmp_path / "a.jsonl", "--column=question", "--max-new-tokens=2")
+    (alone,), _ = objects(tiny_mpt, "--prompt=Monday", "--max-new-tokens=2")
+    assert result == alone | own | {"input_input_error": "E1", "input_generated_text": "old"}
+    assert run.exit_code == 0
+
+
+def test_a_rows_settings_stand_in_for_the_flags_that_are_not_given(tmp_path, tiny_mpt, mpt_service):
+    (tmp_path / "a.csv").write_text("id,prompt,System,Max Tokens,top_k\n1,Monday,Be brief.,3,9\n2,Monday,,5,\n3,a,,x,")
+    (first, second, bad), run = objects(tiny_mpt, "--prompts", tmp_path / "a.csv", "--top-k=1")
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Monday"}]
+    expected = driving.ask(mpt_service, {"messages": messages, "max_tokens": 3, "temperature": 0})
+    assert first["generated_text"] == expected["choices"][0]["message"]["content"]
+    assert (first["prompt_tokens"], first["generated_tokens"]) == (expected["usage"]["prompt_tokens"], 3)
+    assert second["generated_text"] == driving.generate(mpt_service, "Monday", max_new_tokens=5)["generated_text"]
+    assert bad["error"].startswith("max_new_tokens: ")
+    assert "their row: 'Max Tokens', 'System'. These columns do not affect the replies: 'id', 'top_k'." in run.stderr
+
+
+class SmallDisk(io.StringIO):
+    """Is full after two lines."""
+
+    def write(self, text):
+        if self.getvalue().count("\n") == 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return super().write(text)
+
+    def close(self):
+        self.kept = self.getvalue()
+        super().close()
+
+
+def test_a_full_disk_is_named_with_what_it_holds(tmp_path, tiny_mpt, monkeypatch):
+    (tmp_path / "a.txt").write_text("a\nb\nc\nd")
+    monkeypatch.setattr(sys, "stdout", disk := SmallDisk())
+    with pytest.raises(LoadError, match=r"No space left on device\. It has the results of the first 2 of 4 prompts"):
+        app(["generate", str(tiny_mpt), "--prompts", str(tmp_path / "a.txt"), "--max-new-tokens=1", "--json"])
+    assert [json.loads(line)["prompt"] for line in disk.kept.splitlines()] == ["a", "b"]
+
+
 def test_tables_and_arrays_are_read_as_map_reads_them(tmp_path):
     rows = [{"id": "1", "prompt": "a, b"}, {"id": "2", "prompt": "c\nd"}]
     (tmp_path / "a.csv").write_text('id,Prompt\n1,"a, b"\n2,"c\nd"\n')
     (tmp_path / "a.tsv").write_text('id\tprompt\n1\ta, b\n2\t"c\nd"\n')
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert [read_prompts(file) for file in tmp_path.iterdir()] == [rows] * 4
+    assert [columns_of(file) for file in tmp_path.iterdir()] == [rows] * 4
 
     (tmp_path / "a.csv").write_text("question\na,b\nc")
     ragged, other = read_prompts(tmp_path / "a.csv", "question")
-    assert (ragged["error"][:23], other["prompt"]) == ("line 2: it has 2 fields", "c")
+    assert (ragged.error[:23], other.prompt) == ("line 2: it has 2 fields", "c")
 
     (tmp_path / "a.csv").write_text('id,prompt\n1,"a"b\n"",""\n,\n3,c')
     misquoted, empty, other = read_prompts(tmp_path / "a.csv")
-    assert (misquoted["error"][:7], empty["prompt"], other["prompt"]) == ("line 2:", "", "c")
+    assert (misquoted.error[:7], empty.prompt, other.prompt) == ("line 2:", "", "c")
+
+    (tmp_path / "a.csv").write_text("note,prompt,note,prompt\n1,a,2,b")
+    assert columns_of(tmp_path / "a.csv") == [{"note": "1", "prompt": "a", "note.1": "2", "prompt.1": "b"}]
 
 
 def test_compare_shows_the_base_beside_the_adapter(tmp_path, tiny_mpt):
@@ -129,7 +182,7 @@ def test_a_terminal_gets_colour_and_no_control_character_of_the_models(tiny_mpt,
 @pytest.mark.parametrize("line", [str, lambda text: json.dumps({"prompt": text}, ensure_ascii=False)])
 def test_a_prompts_file_reads_the_same_however_it_was_saved(tmp_path, encoding, ending, line):
     (tmp_path / "prompts").write_bytes((ending + ending.join(map(line, PROMPTS)) + ending).encode(encoding))
-    assert read_prompts(tmp_path / "prompts") == [{"prompt": prompt} for prompt in PROMPTS]
+    assert columns_of(tmp_path / "prompts") == [{"prompt": prompt} for prompt in PROMPTS]
 
 
 @pytest.mark.parametrize(
