@@ -9,6 +9,8 @@ import hashlib
 import json
 import logging
 import math
+import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -22,7 +24,7 @@ from safetensors.torch import save
 from handlers.dataset_map.models import load_transformers_model, tokenizer_of
 from handlers.dataset_map.server import InferenceServer
 from handlers.dataset_map.texts import read_texts
-from utilities.checkpoint.files import read_json, weight_files
+from utilities.checkpoint.files import TOKENIZER_FILES, read_json, weight_files
 from utilities.distributed.launcher import launched_rank
 from utilities.errors import LoadError
 from utilities.files import sha256_of
@@ -34,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "map.json"
+CONFIG_FILES = ("config.json", *TOKENIZER_FILES)  # patterns for all that decides the output beside the weights
 MAX_TOKENS = 1 << 20  # a tokenizer that has no limit states one that is too large to truncate to
 
 
@@ -66,19 +69,32 @@ def write_hidden_states(
     if model.config.is_encoder_decoder:
         model = model.get_encoder()
     _check_layers(job.layers, model.config.get_text_config().num_hidden_layers)
+    tokenizer = tokenizer_of(model)
+    if tokenizer is None:
+        raise LoadError(f"{model.name_or_path} has no tokenizer.json")
+    limit = _token_limit(model, tokenizer, job.max_length)
     _write_atomically(out / DESCRIPTION_FILE, json.dumps(description, indent=1).encode(), rank)
 
     rows = [row for row in range(description["rows"]) if row // job.part_rows in missing_parts]
     texts = (text for row, text in enumerate(read_texts(data, column)) if row // job.part_rows in missing_parts)
+    were_cut: deque[bool] = deque()  # for each text that has been tokenized and not yet written
+    cut_count = 0
     with InferenceServer(model, **server_options) as server:
         pool = partial(_pool_hidden_states, job.layers, job.pooling)
-        results = server.imap(pool, _tokenize(texts, model, job.max_length), progress=False)
+        results = server.imap(pool, _tokenize(texts, tokenizer, limit, were_cut), progress=False)
         rows_with_states = zip(rows, progress(results, total=len(rows)), strict=True)
         for part in sorted(missing_parts):
             part_rows, states = zip(*islice(rows_with_states, job.part_rows), strict=True)
-            tensors = {"rows": torch.tensor(part_rows), "hidden_states": torch.stack(states)}
+            _check_finite(part_rows, states)
+            truncated = torch.tensor([were_cut.popleft() for _ in part_rows])
+            tensors = {"rows": torch.tensor(part_rows), "hidden_states": torch.stack(states), "truncated": truncated}
             _write_atomically(files[part], save(tensors), rank)
-        next(rows_with_states, None)  # lets the texts come to their end, where any that were cut are reported
+            cut_count += int(truncated.sum())
+        next(rows_with_states, None)  # lets the progress bar come to its end
+    if cut_count:
+        logger.warning(
+            "%d texts were cut to their first %d tokens. The parts' `truncated` marks them.", cut_count, limit
+        )
     return description
 
 
@@ -92,13 +108,15 @@ def _describe_run(job: MapJob, data: Path, column: str) -> dict[str, Any]:
     if row_count == 0:
         raise LoadError(f"{data} holds no texts")
     # The model's name or path does not identify it: that stays the same when it is trained again.
-    weights = weight_files(checkpoint_folder(Settings(model_id=job.model)))
+    folder = checkpoint_folder(Settings(model_id=job.model))
+    config_files = {file for pattern in CONFIG_FILES for file in folder.glob(pattern) if file.is_file()}
     return {
         "format_version": FORMAT_VERSION,
         **asdict(job),
         "rows": row_count,
         "texts_sha256": texts_digest.hexdigest(),
-        "weights_sha256": sha256_of(weights),
+        "weights_sha256": sha256_of(weight_files(folder)),
+        "config_sha256": sha256_of(sorted(config_files)),
         "parts": [f"part-{part:05}.safetensors" for part in range(math.ceil(row_count / job.part_rows))],
     }
 
@@ -106,7 +124,8 @@ def _describe_run(job: MapJob, data: Path, column: str) -> dict[str, Any]:
 def _check_resumable(out: Path, description: dict[str, Any]) -> None:
     """Refuse an output folder that holds anything but an earlier run of the same job."""
     if (out / DESCRIPTION_FILE).is_file():
-        stored = read_json(out / DESCRIPTION_FILE)
+        # An earlier version's description has no digest of the config.
+        stored = {"config_sha256": description["config_sha256"]} | read_json(out / DESCRIPTION_FILE)
         if changed := [key for key in description if stored.get(key) != description[key]]:
             raise LoadError(
                 f"{out} holds a run with another {' and '.join(changed)}. Write somewhere else, or delete it"
@@ -126,24 +145,27 @@ def _check_layers(layers: Sequence[int], layer_count: int) -> None:
             )
 
 
-def _tokenize(texts: Iterator[str], model: Any, max_length: int | None) -> Iterator[Any]:
-    """Yield each text's encoding, truncated to `max_length` or else to what the model and its tokenizer allow."""
-    tokenizer = tokenizer_of(model)
-    if tokenizer is None:
-        raise LoadError(f"{model.name_or_path} has no tokenizer.json")
-    positions = stated_positions(model.config)
+def _token_limit(model: Any, tokenizer: Any, max_length: int | None) -> int:
+    """Return `max_length`, or else what the model and its tokenizer allow."""
+    positions = stated_positions(model.config.get_text_config())
     if max_length and positions and max_length > positions:
         raise LoadError(f"--max-length is {max_length}, but the model has only {positions} positions")
-    limit = max_length or min(positions or MAX_TOKENS, tokenizer.model_max_length, MAX_TOKENS)
+    limit: int = max_length or min(positions or MAX_TOKENS, tokenizer.model_max_length, MAX_TOKENS)
+    return limit
 
-    truncated_count = 0
+
+def _tokenize(texts: Iterator[str], tokenizer: Any, limit: int, were_cut: deque[bool]) -> Iterator[Any]:
+    """Yield each text's encoding, truncated to `limit`, and note in `were_cut` whether that cut it."""
     for text in texts:
         encoding = tokenizer(text, truncation=True, max_length=limit)
-        if encoding.encodings[0].overflowing:
-            truncated_count += 1
+        were_cut.append(bool(encoding.encodings[0].overflowing))
         yield encoding
-    if truncated_count:
-        logger.warning("%d texts were cut to their first %d tokens.", truncated_count, limit)
+
+
+def _check_finite(rows: Sequence[int], states: Sequence[torch.Tensor]) -> None:
+    for row, row_states in zip(rows, states, strict=True):
+        if not row_states.isfinite().all():
+            raise LoadError(f"Row {row}'s hidden states are not finite. If the model overflowed, use a copy in fp32")
 
 
 def _pool_hidden_states(layers: Sequence[int], pooling: str, output: Any) -> torch.Tensor:
@@ -158,7 +180,10 @@ def _write_atomically(file: Path, content: bytes, rank: int) -> None:
     draft = file.with_name(f".partial-{rank}")  # a fixed name, so that a killed run's draft is overwritten
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
+        with draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())  # or a crash of the machine could leave an empty part, which a rerun would keep
         draft.replace(file)
     except OSError as error:
         raise LoadError(f"{file} was not written: {error}. The parts before it are kept") from error

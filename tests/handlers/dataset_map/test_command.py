@@ -1,13 +1,14 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 
 import psutil
 import pyarrow.parquet
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
 from handlers.dataset_map.texts import read_texts
@@ -61,6 +62,9 @@ def test_it_resumes_after_a_kill_and_refuses_another_job(tmp_path, llama, caplog
     assert_matches_a_loop(
         stored(out)[::97], llama, texts[::97], lambda states: states.mean(0), (0, -1), truncation=True, max_length=40
     )
+    lengths = map(len, AutoTokenizer.from_pretrained(llama)(texts).input_ids)
+    marks = torch.cat([load_file(part)["truncated"] for part in sorted(out.glob("part-*"))])
+    assert marks.tolist() == [length > 40 for length in lengths]
     with pytest.raises(LoadError, match="another pooling"):
         djl_llm(*arguments, "--pooling=last")
     (out / "map.json").write_text(json.dumps(json.loads((out / "map.json").read_text()) | {"weights_sha256": "old"}))
@@ -68,6 +72,22 @@ def test_it_resumes_after_a_kill_and_refuses_another_job(tmp_path, llama, caplog
         djl_llm(*arguments)
     with pytest.raises(LoadError, match="not an earlier run's"):
         djl_llm("map", llama, data, tmp_path)
+
+
+def test_states_that_are_not_finite_stop_it_and_another_config_cannot_resume(tmp_path, llama):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    weights = load_file(llama / "model.safetensors")
+    weights["model.embed_tokens.weight"][AutoTokenizer.from_pretrained(llama).encode("z")[-1]] = torch.inf
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (tmp_path / "texts.txt").write_text("a\nz")
+    arguments = ["map", folder, tmp_path / "texts.txt", tmp_path / "out", "--part-rows=1"]
+    with pytest.raises(LoadError, match="Row 1's hidden states are not finite"):
+        djl_llm(*arguments)
+    assert [part.name for part in (tmp_path / "out").glob("part-*")] == ["part-00000.safetensors"]
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    with pytest.raises(LoadError, match="another config_sha256"):
+        djl_llm(*arguments)
 
 
 @pytest.mark.variation  # of the workers on one node
