@@ -19,6 +19,10 @@ NOT_GREEN = {"type": "regex", "value": " (red|blue) today"}
 MILD = {"repetition_penalty": 1.01, "presence_penalty": 0.01, "frequency_penalty": 0.01, "no_repeat_ngram_size": 8}
 MILD |= {"min_new_tokens": 1, "max_time": 100, "min_p": 0.9, "typical_p": 0.99, "ignore_eos": False}
 STREAM = {"stream": True}
+FUNCTIONS = [{"type": "function", "name": "weather", "parameters": CITY}]
+ANTHROPIC_TOOLS = [{"name": "weather", "input_schema": CITY}]
+JSON_LINES, CSV = {"Content-Type": "application/jsonlines"}, {"Content-Type": "text/csv"}
+WHERE, PARIS, RAIN = "Where is Paris?", "Paris is in France.", "It is raining."
 
 
 def lmi(inputs, beside=None, **parameters):
@@ -39,6 +43,23 @@ def chat(messages, **parameters):
 
 def completion(prompt, **parameters):
     return {"route": "POST /v1/completions", "body": {"prompt": prompt, "temperature": 0, **parameters}}
+
+
+def responses(given, **parameters):
+    return {"route": "POST /v1/responses", "body": {"input": given, "temperature": 0, **parameters}}
+
+
+def messages(turns, **parameters):
+    body = {"messages": turns, "max_tokens": 60, "temperature": 0, **parameters}
+    return {"route": "POST /v1/messages", "body": body}
+
+
+def post(route, **body):
+    return {"route": f"POST {route}", "body": body}
+
+
+def with_options(requests, **options):
+    return {name: {"options": options, **request} for name, request in requests.items()}
 
 
 def call(method, argument, **parameters):
@@ -141,11 +162,125 @@ REQUESTS = {
     "completion stop": completion(DAYS, stop="nes"),
     "completion stream": completion(GARDEN, stream=True, logprobs=0, stream_options={"include_usage": True}),
     "completion bad value": completion(DAYS, best_of=0) | {"blames": "best_of"},
+    "chat with no model": chat(COLOUR),
+    "completion with no model": completion(DAYS),
+    "chat choice": chat(COLOUR, structured_outputs={"choice": ["I like red.", "No."]}),
+    "chat guided regex": chat(COLOUR, guided_regex=r"I like (red|blue)\."),
+    "chat guided json": chat([{"role": "user", "content": AS_JSON}], guided_json=ONLY_ROME),
+    "chat continued": chat([*COLOUR, {"role": "assistant", "content": "I like"}], continue_final_message=True),
+    "completion guided grammar": completion(GARDEN, guided_grammar='root ::= " blue" " today"'),
+    "completion bad words": completion(GARDEN, bad_words=["green"]),
+    "completion prompt logprobs": completion(GARDEN, prompt_logprobs=0, max_tokens=1),
+    "lmi with vllm's keys": lmi(GARDEN, guided_choice=[" red", " blue"], prompt_logprobs=1, details=True),
+    "responses": responses("Name a colour.", metadata={"run": "7"}),
+    "responses at invocations": {"body": responses(COLOUR, instructions="Be brief.")["body"]},
+    "responses length": responses(COLOUR, max_output_tokens=2),
+    "responses schema": responses(AS_JSON, text={"format": {"type": "json_schema", "name": "a", "schema": ONLY_ROME}}),
+    "responses tool call": responses(DRY, tools=FUNCTIONS),
+    "responses tool result": responses(
+        [
+            *DRY,
+            {"type": "function_call", "call_id": "call_1", **CALL["function"]},
+            {"type": "function_call_output", "call_id": "call_1", "output": "dry"},
+        ],
+        tools=FUNCTIONS,
+    ),
+    "responses stream": responses(BRIEFLY, stream=True),
+    "responses stored": responses(COLOUR, previous_response_id="resp_1") | {"blames": "previous_response_id"},
+    "count tokens": post("/v1/messages/count_tokens", messages=DRY, tools=ANTHROPIC_TOOLS),
+    "tokenize": post("/tokenize", prompt=GARDEN, return_token_strs=True),
+    "tokenize messages": post("/tokenize", messages=COLOUR),
+    "tokenize as tgi": post("/tokenize", inputs=GARDEN),
+    "batch transform": {
+        "body": f'{{"inputs": "{DAYS}"}}\n\n{{"inputs": ""}}\n{{"text_inputs": "{GARDEN}"}}\n',
+        "headers": JSON_LINES,
+        "blames": "inputs",
+    },
+    "batch transform of a column": {"body": f'"{DAYS}"\n{GARDEN}\n', "headers": CSV},
+    "batch transform of a table": {"body": f'inputs,max_new_tokens\n"{DAYS}",2\n{GARDEN},1\n', "headers": CSV},
+    "sagemaker runtime": lmi(GARDEN) | {"route": "POST /endpoints/any/invocations"},
+    "one model": {"route": "GET /v1/models/blue"},
     "ping": {"route": "GET /ping"},
     "health": {"route": "GET /health"},
     "info": {"route": "GET /info"},
     "models": {"route": "GET /v1/models"},
     "unknown route": {"route": "GET /absent", "blames": ""},
+}
+
+# With no prefix cache, the Messages API's count of input tokens does not depend on what was asked before.
+ONE_MODEL = {
+    "chat with any model": chat(COLOUR, model="any"),
+    "messages": messages(COLOUR, model="any"),
+    "messages at invocations": {"body": messages(COLOUR, system="Be brief.", anthropic_version="1")["body"]},
+    "messages stop": messages(COLOUR, stop_sequences=["green"]),
+    "messages continued": messages([*COLOUR, {"role": "assistant", "content": "I like"}]),
+    "messages tool call": messages(DRY, tools=ANTHROPIC_TOOLS),
+    "messages tool result": messages(
+        [
+            *DRY,
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {"city": "Paris"}}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "toolu_1", "content": "dry"}]},
+        ],
+        tools=ANTHROPIC_TOOLS,
+    ),
+    "messages stream": messages(COLOUR, stream=True),
+    "messages bad value": messages(COLOUR, top_p=7) | {"blames": "top_p"},
+}
+REASONING = {
+    "chat thought": chat(COLOUR),
+    "chat thought with a budget": chat(COLOUR, thinking_token_budget=3),
+    "chat stream of a thought": chat(COLOUR, stream=True),
+    "responses thought": responses(COLOUR, reasoning={"effort": "low"}),
+    "messages thought": messages(COLOUR, thinking={"type": "adaptive"}),
+}
+LMI_COMPAT = {
+    "lmi_compat details": lmi(GARDEN, details=True, temperature=0),
+    "lmi_compat samples": lmi(GARDEN, seed=4, top_k=3),
+    "lmi_compat stream": lmi(GARDEN, STREAM, temperature=0),
+    "lmi_compat chat stream": chat(BRIEFLY, stream=True),
+}
+EMBEDDINGS = {
+    "embeddings": post("/v1/embeddings", input=[PARIS, RAIN], model="any"),
+    "embeddings at invocations": {"body": {"input": PARIS}},
+    "embeddings shortened": post("/v1/embeddings", input=PARIS, dimensions=4, normalize=True),
+    "embeddings with a prompt": post("/v1/embeddings", input=WHERE, prompt_name="query"),
+    "embeddings truncated": post("/v1/embeddings", input=PARIS * 4),
+    "embeddings too long": post("/v1/embeddings", input=PARIS * 4, truncate=False) | {"blames": "input"},
+    "embeddings of lmi": {"body": {"inputs": PARIS}},
+    "embeddings of lmi's list": {"body": [PARIS, RAIN]},
+    "embeddings of lmi, normalized": {"body": {"inputs": [PARIS, RAIN], "normalize": True}},
+}
+RERANKING = {
+    "rerank": post("/v1/rerank", query=WHERE, documents=[RAIN, {"text": PARIS}]),
+    "rerank the best": post("/v2/rerank", query=WHERE, documents=[RAIN, PARIS], top_n=1, return_documents=False),
+    "rerank of tei": post("/rerank", query=WHERE, texts=[RAIN, PARIS]),
+    "rerank of lmi": {"body": {"query": WHERE, "texts": [RAIN, PARIS]}},
+    "rerank of lmi's pair": {"body": {"text": WHERE, "text_pair": PARIS}},
+}
+LOGPROBS = completion(GARDEN, logprobs=3, max_tokens=1)
+CONFIGURED_REQUESTS = {
+    **with_options(ONE_MODEL, enable_prefix_caching=False),
+    **with_options(REASONING, enable_prefix_caching=False, model_id="{inputs}/thinker"),
+    **with_options(LMI_COMPAT, lmi_compat=True),
+    **with_options(EMBEDDINGS, model_id="{inputs}/embedder"),
+    **with_options(RERANKING, model_id="{inputs}/reranker"),
+    **with_options({"family": LOGPROBS}, family="{inputs}/family.py"),
+    **with_options({"family from llama_spec": LOGPROBS}, family="{inputs}/llama_family.py"),
+    **with_options({"family that falls back": LOGPROBS}, family="{inputs}/unsupported_family.py"),
+    **with_options({"draft model": completion(DAYS)}, speculative_draft_model="{inputs}/checkpoint"),
+    **with_options({"chat template": chat(COLOUR)}, chat_template=GARDEN + "{{ messages[0].content[:0] }}"),
+}
+
+SCRIPT_CALLS = {
+    f"{script} {case}": {"script": script, **request}
+    for script in ("Script", "TransformersScript")
+    for case, request in {
+        "stop": jumpstart([DAYS, GARDEN], max_new_tokens=8, stopping_criteria=["Wednesday"]),
+        "bad value": jumpstart(DAYS, top_p=7) | {"blames": "top_p"},
+    }.items()
 }
 
 LLM_CALLS = {
@@ -179,6 +314,7 @@ GENERATE_RUNS = {
     "stop": {"arguments": ["--prompt", DAYS, "--raw", "--stop", "Friday"]},
     "seed": {"arguments": ["--prompt", GARDEN, "--raw", "--temperature", "1", "--top-k", "3", "--seed", "4"]},
     "compare": {"arguments": ["--prompt", "Name a colour.", "--adapter", "{inputs}/adapter", "--compare"]},
+    "table": {"arguments": ["--prompts", "{inputs}/prompts.csv", "--column", "question"]},
     "failure": {"arguments": ["--prompt", DAYS, "--max-new-tokens", "1000"], "blames": "max_new_tokens"},
 }
 
@@ -187,9 +323,11 @@ PACKAGE_OPTIONS = {"max_model_len": "24", "served_model_name": "gardener", "jump
 PACKAGE_REQUESTS = [completion(GARDEN), lmi(COUNT), jumpstart(GARDEN), lmi(GARDEN, adapters="blue")]
 PACKAGE_GENERATE = {"arguments": ["--prompt", COUNT, "--raw"]}
 
-MERGED_CALL = {"body": completion(GARDEN, logprobs=3, max_tokens=1)["body"]}
+MERGED_CALL = {"body": LOGPROBS["body"]}
+INT4_CALLS = [{"body": LOGPROBS["body"]}, lmi(DAYS)]
 MAP_FLAGS = ["--layers", "0,-1", "--pooling", "last", "--part-rows", "2", "--max-length", "8"]
 
+# What a family needs is not here. Only some fields of its classes are public, and the families in `inputs` use those.
 PUBLIC_NAMES = """
     handlers.hosts.djl.handle handlers.hosts.djl.register_adapter handlers.hosts.djl.update_adapter
     handlers.hosts.djl.unregister_adapter
@@ -205,4 +343,9 @@ PUBLIC_NAMES = """
     handlers.InferenceServer.running handlers.InferenceServer.map handlers.InferenceServer.imap
     handlers.InferenceServer.__enter__
     handlers.input_formatter handlers.output_formatter handlers.create_handle
+    handlers.gemma.GemmaService handlers.granite.GraniteService handlers.mixtral.MixtralService
+    handlers.olmo.OlmoService handlers.phi.PhiService handlers.smollm3.SmolLm3Service
+    handlers.EmbeddingService.initialize handlers.EmbeddingService.inference handlers.load_model
+    utilities.process_input utilities.add_stopping_criteria_to_model_kwargs utilities.generate_text
+    utilities.model_output_to_batch_output utilities.format_djl_output utilities.get_torch_dtype_from_str
 """.split()

@@ -16,6 +16,12 @@ TOLERANCE = 0.01  # the back ends differ by about a tenth of it
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
+def each_release_with(name):
+    """Run a test for each release whose recording has this file or folder."""
+    releases = [release for release in RELEASES if (release / name).exists()]
+    return pytest.mark.parametrize("release", releases, ids=lambda release: release.name)
+
+
 def read(file):
     """Read JSON, or JSON Lines as a list."""
     text = file.read_text(encoding="utf-8")
@@ -36,9 +42,24 @@ def with_paths(content):
     return json.loads(json.dumps(content).replace(PLACEHOLDER, INPUTS.resolve().as_posix()))
 
 
+def exchanges_in(file):
+    """Return the questions and answers that any release recorded in `file`, by their release and name."""
+    files = HERE.glob(f"*/{file}")
+    return {f"{found.parent.name}-{each['name']}": each for found in sorted(files) for each in read(found)}
+
+
+def is_recorded(exchange, file):
+    """Whether a release has recorded this question, with an answer that holds all of this one."""
+    return any(
+        each["question"] == exchange["question"]
+        and not any(_differences(exchange["answer"], each["answer"], TOLERANCE, ""))
+        for each in exchanges_in(file).values()
+    )
+
+
 def each_exchange(file):
     """Run a test for each question and answer that any release recorded in `file`."""
-    exchanges = {f"{release.name}-{each['name']}": each for release in RELEASES for each in read(release / file)}
+    exchanges = exchanges_in(file)
     return pytest.mark.parametrize(
         ("question", "answer"), [(each["question"], each["answer"]) for each in exchanges.values()], ids=list(exchanges)
     )

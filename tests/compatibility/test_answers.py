@@ -22,6 +22,16 @@ def test_the_metrics(server, release):
     assert_kept(read(release / "metrics.json"), surface.metrics_of(server))
 
 
+@each_exchange("configured.jsonl")
+def test_a_server_with_other_options(question, answer):
+    assert_kept(answer, asking.ask_configured(**question))
+
+
+@each_exchange("scripts.jsonl")
+def test_a_jumpstart_script(question, answer):
+    assert_kept(answer, asking.ask_script(**question))
+
+
 @each_exchange("llm.jsonl")
 def test_the_llm_class(question, answer):
     assert_kept(answer, asking.ask_llm(**question))

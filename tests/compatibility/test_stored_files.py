@@ -1,4 +1,4 @@
-"""What a release wrote opens today: its packages, its merged checkpoint and its half-finished map."""
+"""What a release wrote opens today: its packages, its int4 weights, its merged checkpoint and its half-finished map."""
 
 import hashlib
 import json
@@ -12,18 +12,36 @@ import torch
 from safetensors.torch import load_file
 
 from tests.compatibility import asking
-from tests.compatibility.recordings import FROZEN, INPUTS, TOLERANCE, assert_kept, each_release, read, with_paths, write
+from tests.compatibility.recordings import (
+    FROZEN,
+    HERE,
+    INPUTS,
+    TOLERANCE,
+    assert_kept,
+    each_release,
+    each_release_with,
+    read,
+    with_paths,
+    write,
+)
 from tests.support import hosts
 
 DJL_HOOKS = ["handle", "register_adapter", "update_adapter", "unregister_adapter"]
 HOOKS = {
     "djl": ("model.py", DJL_HOOKS),
+    "djl-cpu": ("model.py", DJL_HOOKS),
     "jumpstart": ("model.py", DJL_HOOKS),
     "sagemaker-hf": ("code/inference.py", ["model_fn", "input_fn", "predict_fn", "output_fn"]),
 }
 MODEL_FILES = {file.name: file for file in [*INPUTS.glob("checkpoint/*"), *INPUTS.glob("adapter/*")]}
 
-each_target = pytest.mark.parametrize("target", HOOKS)
+each_package = pytest.mark.parametrize(
+    ("release", "target"),
+    [
+        pytest.param(file.parents[1], file.stem, id=f"{file.parents[1].name}-{file.stem}")
+        for file in sorted(HERE.glob("*/packages/*.json"))
+    ],
+)
 
 
 def rebuild_package(release, target, folder):
@@ -65,8 +83,7 @@ def test_a_package_is_served_with_its_options_and_its_adapter(release, tmp_path)
             assert_kept(each["answer"], asking.ask_server(server, **each["question"]))
 
 
-@each_release
-@each_target
+@each_package
 def test_a_package_generates_with_its_options(release, target, tmp_path):
     package = rebuild_package(release, target, tmp_path / "package")
     recorded = read(release / f"packages/{target}.json")["generate"]
@@ -80,8 +97,7 @@ def test_the_toolkit_loads_its_package_with_its_options_and_its_adapter(release,
         assert_kept(each["answer"]["body"], asking.ask_toolkit(each["question"]["body"], folder=package))
 
 
-@each_release
-@each_target
+@each_package
 def test_a_packages_entry_point_finds_its_hooks(release, target, tmp_path, monkeypatch):
     entry_point, hooks = HOOKS[target]
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -93,7 +109,7 @@ def test_a_packages_entry_point_finds_its_hooks(release, target, tmp_path, monke
 
 
 @each_release
-@pytest.mark.parametrize("target", ["djl", "jumpstart"])  # the third fetches wheels
+@pytest.mark.parametrize("target", ["djl", "jumpstart"])  # the others fetch wheels
 def test_packaging_a_package_again_keeps_its_manifest_and_its_options(release, target, tmp_path):
     old, new = rebuild_package(release, target, tmp_path / "old"), tmp_path / "new"
     printed = asking.run("package", old, new, "--target", target, "--json")
@@ -111,7 +127,13 @@ def test_packaging_a_package_again_keeps_its_manifest_and_its_options(release, t
     assert_kept({f"option.{name}": value for name, value in options.items()}, properties_in(new))
 
 
-@each_release
+@each_release_with("int4")
+def test_an_int4_package_answers_as_it_did(release):
+    for each in read(release / "int4.json"):
+        assert_kept(each["answer"], asking.ask_toolkit(**each["question"], folder=release / "int4"))
+
+
+@each_release_with("merged")
 def test_a_merged_checkpoint_answers_as_it_did_and_as_one_merged_today_does(release, tmp_path):
     asking.run("merge", INPUTS / "adapter", tmp_path / "merged", "--base", INPUTS / "checkpoint")
     recorded = read(release / "merged.json")
@@ -119,7 +141,7 @@ def test_a_merged_checkpoint_answers_as_it_did_and_as_one_merged_today_does(rele
         assert_kept(recorded["answer"], asking.ask_toolkit(**recorded["question"], folder=folder))
 
 
-@each_release
+@each_release_with("map")
 def test_a_half_finished_map_is_resumed(release, tmp_path):
     out, finished = shutil.copytree(release / "map/unfinished", tmp_path / "out"), release / "map/finished"
     description = with_paths(read(out / "map.json"))
