@@ -77,6 +77,7 @@ def test_long_sequences_run_side_by_side_in_less_than_one_of_them(mistral):
 def test_a_prompt_hits_the_prefix_cache_if_its_window_is_there(mistral):
     service = load_cramped(mistral)
     assert [cached_tokens(service, LONG_PROMPT), cached_tokens(service, LONG_PROMPT)] == [0, 288]
+    trace(service, [LONG_PROMPT], 1)  # as the caller that sends the next turn
     next_turn = LONG_PROMPT + random_prompt(50, seed=1)
     rows = rows_computed(service)
     assert divergence_from(in_transformers(mistral), service, [next_turn], new_tokens=1) < 1e-8
