@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from utilities.checkpoint.containment import is_trusted
 from utilities.errors import LoadError, RequestError, log_failure
 from utilities.formatter_arguments import with_attributes
 from utilities.interpreter import OUR_PACKAGES
@@ -76,13 +77,17 @@ class Formatters:
 
     @classmethod
     def load_for_adapter(cls, folder: Path, settings: Settings) -> Formatters:
-        """Find the formatters in an adapter's own model.py, which only `option.lmi_compat` allows to run."""
+        """Find the formatters in an adapter's own model.py, which runs with `option.lmi_compat` if it is trusted."""
         file = folder / "model.py"
         if not file.is_file():
             return cls()
         if not settings.lmi_compat:
             logger.warning("%s is not run. Set option.lmi_compat=true to use an adapter's own formatters.", file)
             return cls()
+        if not is_trusted(folder, settings):
+            raise LoadError(
+                f"{file} is code from outside the model directory. If you trust it, set option.trust_remote_code=true"
+            )
         return cls._from_namespace(_load_namespace(file))
 
     def overridden_by(self, other: Formatters) -> Formatters:

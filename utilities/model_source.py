@@ -9,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from utilities.checkpoint.checksums import verify_files
+from utilities.checkpoint.checksums import digests_of, verify_files
+from utilities.checkpoint.containment import is_inside, is_trusted, names_a_path, require_inside, require_self_contained
 from utilities.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -30,7 +31,7 @@ from utilities.settings import Settings
 logger = logging.getLogger(__name__)
 
 MERGE_VERSION = 1  # raise it when a merge of the same files would differ
-GGUF_VERSION = 1  # and this when a GGUF file's folder would
+GGUF_VERSION = 2  # and this when a GGUF file's folder would
 
 
 def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
@@ -41,10 +42,13 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
     with_weights = with_weights and settings.load_format != "dummy"
     verifies = with_weights and settings.verify_checksums
     if gguf_files := locate_gguf(settings):
+        given = Path(settings.model).expanduser()
+        if given.is_dir() and not is_trusted(given, settings):
+            require_inside(given, gguf_files)
         if verifies:
             verify_files(gguf_files)
         return _gguf_folder(gguf_files)
-    folder = locate(settings, with_weights=with_weights)
+    folder = find_folder(settings, with_weights=with_weights)
     if not is_adapter(folder):
         if verifies:
             verify_files(weight_files(folder) + small_files(folder, patterns=MODULE_WEIGHTS), small_files(folder))
@@ -58,13 +62,22 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
         return base
     if verifies:
         verify_adapter_and_base(folder, base)
-    merged = cache_directory() / "merged" / _fingerprint(_merged_files(folder, base), MERGE_VERSION)
+    merged = cache_directory() / "merged" / _merge_fingerprint(folder, base)
     merged.parent.mkdir(exist_ok=True)
     with FileLock(merged.with_suffix(".lock")):  # workers start together
         if not merged.exists():
             logger.info("Merging %s with its base, once, into %s", settings.model, merged)
             merge(folder, base, merged)
     return merged
+
+
+def find_folder(settings: Settings, *, with_weights: bool = True) -> Path:
+    """Return the folder of a checkpoint or an adapter. Unless it is trusted, it may name no file outside itself."""
+    folder = locate(settings, with_weights=with_weights)
+    is_ours = is_inside(folder, cache_directory() / "gguf")  # such a folder links to the GGUF files
+    if not (is_ours or is_trusted(folder, settings)):
+        require_self_contained(folder)
+    return folder
 
 
 def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> Path:
@@ -78,10 +91,16 @@ def base_of(adapter: Path, settings: Settings, *, with_weights: bool = True) -> 
         raise LoadError(f"{adapter / ADAPTER_CONFIG} names no base model. {remedy}")
     if settings.model_dir and settings.path(base).is_dir():
         base = str(settings.path(base))
+    if not (settings.base_model or is_trusted(adapter, settings)) and names_a_path(base):
+        raise LoadError(
+            f"{adapter / ADAPTER_CONFIG} names the folder {base} as its base model, and an adapter may name only a Hub "
+            f"id. {remedy}"
+        )
     revision = None if settings.base_model else config.get("revision")
     try:
-        base_settings = Settings(model_id=base, revision=revision, trust_remote_code=settings.trust_remote_code)
-        return locate(base_settings, with_weights=with_weights)
+        return find_folder(
+            settings.model_copy(update={"model_id": base, "revision": revision}), with_weights=with_weights
+        )
     except LoadError as error:
         raise LoadError(f"The adapter's base model is not available: {error}. {remedy}") from error
 
@@ -104,7 +123,8 @@ def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> N
 
 def _gguf_folder(files: Sequence[Path]) -> Path:
     """Return the folder that describes a GGUF model, writing it first if these files are new."""
-    folder = cache_directory() / "gguf" / _fingerprint(files, GGUF_VERSION)
+    places = [str(file.resolve()) for file in files]  # which the folder links to
+    folder = cache_directory() / "gguf" / _fingerprint(files, GGUF_VERSION, places)
     folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -116,13 +136,14 @@ def _gguf_folder(files: Sequence[Path]) -> Path:
     return folder
 
 
-def _merged_files(adapter: Path, base: Path) -> list[Path]:
-    """Return the files that a merge reads. A training run goes on writing others beside them."""
-    adapter_files = small_files(adapter, patterns=[*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES])
-    return adapter_files + small_files(base) + weight_files(base)
+def _merge_fingerprint(adapter: Path, base: Path) -> str:
+    """Hash the files that a merge reads. A training run goes on writing others beside them."""
+    of_adapter = small_files(adapter, patterns=[*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES])
+    of_base = small_files(base, with_code=True) + weight_files(base)
+    return _fingerprint(of_adapter + of_base, MERGE_VERSION, len(of_adapter))
 
 
-def _fingerprint(files: Sequence[Path], version: int) -> str:
-    """Hash the files' places, sizes and times."""
-    facts = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr((version, facts)).encode()).hexdigest()[:16]
+def _fingerprint(files: Sequence[Path], *other_facts: object) -> str:
+    """Hash the files' names and contents, with whatever else a result that is made from them depends on."""
+    contents = list(zip((file.name for file in files), digests_of(files), strict=True))
+    return hashlib.sha256(repr((other_facts, contents)).encode()).hexdigest()[:32]

@@ -9,19 +9,20 @@ import typer
 
 from handlers.cli.common import Force, console
 from utilities import model_source
-from utilities.checkpoint.files import locate
 from utilities.settings import Settings
 
 
 def merge(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="A PEFT LoRA adapter's folder or Hub id.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
-    base: Annotated[str | None, typer.Option(metavar="MODEL", help="Default: the one that the adapter names.")] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Default: the Hub id that the adapter names.")
+    ] = None,
     force: Force = False,
 ) -> None:
     """Write a checkpoint with ADAPTER merged into its base model."""
     settings = Settings(model_id=adapter, base_model=base)
-    folder = locate(settings)
+    folder = model_source.find_folder(settings)
     base_folder = model_source.base_of(folder, settings)
     model_source.verify_adapter_and_base(folder, base_folder)
     model_source.merge(folder, base_folder, out, overwrite=force)

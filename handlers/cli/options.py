@@ -1,13 +1,14 @@
 """Gather a command's options.
 
-They come from MODEL's own serving.properties, from `OPTION_*` variables and from `-o`. A later source wins.
+They come from MODEL's own serving.properties, from `OPTION_*` variables and from `-o`. A later source wins. MODEL may
+come from anywhere, so unless the user trusts it, its file says only how to serve what is in its folder.
 """
 
 from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import typer
@@ -15,7 +16,15 @@ import typer
 from handlers.cli.common import console
 from handlers.hosts.model_directory import options_in_environment, read_options, shipped_file
 from handlers.packaging.targets import TARGETS
+from utilities.checkpoint.containment import (
+    PEFT_FILES,
+    is_trusted,
+    names_a_path,
+    require_inside,
+    require_self_contained,
+)
 from utilities.distributed.launcher import rank_to_join
+from utilities.errors import LoadError
 from utilities.lora.registry import adapters_in
 from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings, is_djl_option
@@ -25,6 +34,19 @@ logger = logging.getLogger(__name__)
 PROPERTIES_FILES = ("serving.properties", "code/serving.properties")  # where the kinds of package keep theirs
 # model_dir is among them because its model.py is imported, and lmi_compat because each adapter's is.
 OPTIONS_THAT_RUN_CODE = ("family", "formatters", "lmi_compat", "model_dir", "trust_remote_code")
+MODEL_OPTIONS = ("model_id", "base_model", "speculative_draft_model")  # each a path or a Hub id
+# All that a folder may set unless it is trusted. None runs code, writes a file, or reveals what a caller sent.
+CHECKPOINT_OPTIONS = frozenset(
+    """
+    adapters async_scheduling attention_backend base_model chat_template checkpoint device_id device_map dtype
+    enable_prefix_caching enforce_eager generation_config gpu_memory_utilization jumpstart_reply kv_cache_tokens
+    load_format max_memory max_model_len max_queued_requests max_request_tokens max_rolling_batch_prefill_tokens
+    max_rolling_batch_size metrics_interval model_id normalize num_threads output_formatter pooling prefix_cache_tokens
+    quantize reasoning_parser reply_shape request_timeout reranking return_full_text revision served_model_name
+    shutdown_timeout sigmoid speculative_draft_model speculative_length speculative_tokens task tensor_parallel_degree
+    tgi_compat tool_call_parser tp_dimensions verify_checksums
+    """.split()
+)
 
 
 def gather_properties(
@@ -62,8 +84,9 @@ def gather_properties(
 
 def options_for_model(model: str, options: Sequence[str] | None) -> dict[str, str]:
     """Return the options from all three sources, with `model_id` naming the weights. Nothing is downloaded."""
-    stored = _stored_options(Path(model).expanduser())
-    properties = stored | user_options(options) | {"model_id": stored.get("model_id", model)}
+    given = user_options(options)
+    stored = _stored_options(Path(model).expanduser(), given)
+    properties = stored | given | {"model_id": stored.get("model_id", model)}
     properties.pop("checkpoint", None)
     return properties
 
@@ -104,36 +127,60 @@ def _absolute(path: str | Path) -> str:
     return str(Path(path).expanduser().resolve())
 
 
-def _stored_options(folder: Path) -> dict[str, str]:
-    """Return the options of the folder's own serving.properties, if it has one."""
+def _stored_options(folder: Path, given: Mapping[str, str]) -> dict[str, str]:
+    """Return the options of the folder's own serving.properties, if it has one. `given` are the user's."""
     file = _find_properties_file(folder)
-    return _resolve_paths(_read_safe_options(file), folder) if file else {}
+    if file is None:
+        return {}
+    trust = Settings.from_properties({key: given.get(key) for key in ("trust_remote_code", "model_dir")})
+    if is_trusted(folder, trust):
+        return _resolve_paths(_read_allowed_options(file, _is_plain_option), folder)
+    require_self_contained(folder)
+    stored = _resolve_paths(_read_allowed_options(file, CHECKPOINT_OPTIONS.__contains__), folder)
+    overridden = given.keys() - {"model_id"}  # the folder's own model_id is the one that counts
+    _require_paths_inside({key: value for key, value in stored.items() if key not in overridden}, folder, file)
+    return stored
 
 
 def _find_properties_file(folder: Path) -> Path | None:
     return next((folder / name for name in PROPERTIES_FILES if (folder / name).is_file()), None)
 
 
-def _read_safe_options(file: Path) -> dict[str, str]:
-    """Read a serving.properties without the options that run code or change how DJL starts.
+def _is_plain_option(key: str) -> bool:
+    """Whether an option neither runs code nor changes how DJL starts."""
+    return key not in OPTIONS_THAT_RUN_CODE and not is_djl_option(key)
 
-    A model's folder may come from anywhere. A warning names what is left out, unless we would have set it so ourselves.
-    """
+
+def _read_allowed_options(file: Path, is_allowed: Callable[[str], bool]) -> dict[str, str]:
+    """Read a serving.properties. A warning names what is left out, unless we would have set it so ourselves."""
     stored = read_options(file)
     defaults = read_options(shipped_file("serving.properties")) | TARGETS["djl-cpu"].options
-    unsafe = [key for key in stored if key in OPTIONS_THAT_RUN_CODE or is_djl_option(key)]
-    if notable := [key for key in unsafe if stored[key] not in (defaults.get(key), "false")]:
+    if notable := [key for key in stored if not is_allowed(key) and stored[key] not in (defaults.get(key), "false")]:
         logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))
-    return {key: value for key, value in stored.items() if key not in unsafe and value}
+    return {key: value for key, value in stored.items() if is_allowed(key) and value}
+
+
+def _require_paths_inside(stored: Mapping[str, str], folder: Path, file: Path) -> None:
+    """Raise if an option from the folder's own file, with its path resolved, leads out of the folder."""
+    settings = Settings.from_properties(stored)
+    paths = [(key, stored[key]) for key in MODEL_OPTIONS if key in stored and names_a_path(stored[key])]
+    paths += [(key, stored[key]) for key in settings.path_options if key in stored]
+    paths += [("adapters", f"{adapter}/{name}") for adapter in settings.adapters.values() for name in PEFT_FILES]
+    for key, path in paths:
+        try:
+            require_inside(folder, [Path(path).expanduser()])
+        except LoadError as error:
+            remedy = "or if you trust that folder, pass -o trust_remote_code=true"
+            raise LoadError(f"{file} sets {key}: {error}, {remedy}") from None
 
 
 def _resolve_paths(stored: dict[str, str], folder: Path) -> dict[str, str]:
     """Return the stored options with their relative paths starting at the folder, as they would under DJL."""
     options = dict(stored)
-    settings = Settings.from_properties(options | {"model_dir": str(folder)})
+    settings = Settings.from_properties(options | {"model_dir": str(folder.absolute())})
     if settings.checkpoint:
         options.setdefault("model_id", settings.checkpoint)
-    for key in ("model_id", "base_model", "speculative_draft_model"):
+    for key in MODEL_OPTIONS:
         if key in options and settings.path(options[key]).exists():  # otherwise it is a Hub id
             options[key] = str(settings.path(options[key]))
     for key in settings.path_options:
@@ -141,7 +188,7 @@ def _resolve_paths(stored: dict[str, str], folder: Path) -> dict[str, str]:
             options[key] = str(settings.path(options[key]))
 
     # The service finds the folder's adapters by itself only when the weights are in the same folder.
-    adapters = adapters_in([folder]) if "model_id" in options else {}
+    adapters = adapters_in([folder.absolute()]) if "model_id" in options else {}
     adapters |= {name: settings.path(path) for name, path in settings.adapters.items()}
     if adapters:
         options["adapters"] = json.dumps(adapters, default=str)

@@ -12,7 +12,7 @@ from handlers.families import service_for
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
-from utilities.checkpoint.files import ADAPTER_CONFIG, is_litgpt, small_files, weight_files
+from utilities.checkpoint.files import ADAPTER_CONFIG, LICENCE_FILES, is_litgpt, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
 from utilities.checkpoint.tokenizer import load_tokenizer, needs_sentencepiece
@@ -98,7 +98,7 @@ def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], setti
 
 def _checkpoint_files(folder: Path, with_code: bool) -> dict[str, Path | bytes]:
     """Return the files that a load reads, and the licences. Weights in a second format are left out."""
-    licences = [file for pattern in ("LICEN[SC]E*", "NOTICE*") for file in folder.glob(pattern) if file.is_file()]
+    licences = small_files(folder, patterns=LICENCE_FILES)
     found = [*_weights_and_index(folder), *licences, *small_files(folder, with_code)]
     files: dict[str, Path | bytes] = {file.relative_to(folder).as_posix(): file for file in found}
     if needs_sentencepiece(folder):  # converted here, so that the image needs no converter

@@ -34,7 +34,7 @@ def test_a_bundled_wheel_is_installed_selected_and_called(tmp_path, load_automat
     folder = write_mpt(tmp_path / "model")
     wheel = wheels.build(folder / "lib/extra_dependencies", wheels.WORKING)
     before = sorted(folder.rglob("*"))
-    service = load_automatically(folder)
+    service = load_automatically(folder, model_dir=folder)
     assert wheel.name in service.backend.description
     assert not warnings(caplog)
     assert sorted(folder.rglob("*")) == before  # the model directory may be read-only

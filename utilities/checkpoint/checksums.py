@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import re
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 MANIFEST = "manifest.json"
 MAX_DEPTH_IN_PACKAGE = 3  # that of an adapter's weights
 SHA256 = re.compile(r"[0-9a-f]{64}")
+MIN_REMEMBERED_BYTES = 64 << 20  # a smaller file is hashed in a blink
+SETTLING_SECONDS = 2  # the coarsest clock of a file system, within a tick of which a second change would not show
 
 
 class Checksum(NamedTuple):
@@ -34,38 +37,51 @@ class Checksum(NamedTuple):
 
 def verify_files(weights: Sequence[Path], small_files: Sequence[Path] = ()) -> None:
     """Raise if any weights differ from their checksum. A small file gets a warning, since people edit those."""
-    files = [*weights, *small_files]
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        mismatches = list(pool.map(_find_mismatch, files))
-    for file, checksum in zip(files, mismatches, strict=True):
-        if checksum and file in weights:
+    known = {file: _from_manifest(file) or _from_hub_cache(file) for file in (*weights, *small_files)}
+    checksums = {file: checksum for file, checksum in known.items() if checksum}
+    for (file, checksum), digest in zip(checksums.items(), digests_of(list(checksums)), strict=True):
+        if digest == checksum.sha256:
+            continue
+        if file in weights:
             raise LoadError(
                 f"{file} is damaged: it does not match the checksum in {checksum.source}. {checksum.remedy}. If you "
                 "changed it on purpose, set option.verify_checksums=false"
             )
-        if checksum:
-            logger.warning("%s does not match the checksum in %s. It was edited or is damaged.", file, checksum.source)
+        logger.warning("%s does not match the checksum in %s. It was edited or is damaged.", file, checksum.source)
 
 
-def _find_mismatch(file: Path) -> Checksum | None:
-    """Return the file's checksum if it has one that it fails. A file that passes is not read again until it changes."""
-    checksum = _from_manifest(file) or _from_hub_cache(file)
-    if checksum is None:
-        return None
-    status = file.stat()
-    facts = (checksum.sha256, str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    receipt = cache_directory() / "verified" / hashlib.sha256(repr(facts).encode()).hexdigest()
-    if receipt.exists():
-        return None
+def digests_of(files: Sequence[Path]) -> list[str]:
+    """Return the SHA-256 of each file's content, reading several at once."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(_digest_of, files))
+
+
+def _digest_of(file: Path) -> str:
     try:
-        if sha256_of([file]) != checksum.sha256:
-            return checksum
+        record = _record_for(file)
+        with suppress(OSError):
+            if record and SHA256.fullmatch(remembered := record.read_text()):
+                return remembered
+        digest = sha256_of([file])
     except OSError as error:
         raise LoadError(f"{file} cannot be read: {error.strerror}") from error
-    with suppress(OSError):
-        receipt.parent.mkdir(exist_ok=True)
-        receipt.touch()
-    return None
+    if record:
+        with suppress(OSError):
+            record.parent.mkdir(exist_ok=True)
+            record.write_text(digest)
+    return digest
+
+
+def _record_for(file: Path) -> Path | None:
+    """Return where a large file's digest is remembered until the file is next written to, or None if it is not.
+
+    Tools such as tar and cp keep a file's size and its time of modification. Only the kernel sets its time of change.
+    """
+    status = file.stat()
+    if status.st_size < MIN_REMEMBERED_BYTES or time.time() - status.st_ctime < SETTLING_SECONDS:
+        return None
+    facts = (str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return cache_directory() / "digests" / hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def _from_manifest(file: Path) -> Checksum | None:

@@ -6,6 +6,7 @@ import glob
 import json
 import re
 from collections.abc import Sequence
+from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +35,15 @@ SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "quant*_config.json",
+    "hf_quant_config.json",
     "model_config.yaml",
     "config_sentence_transformers.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     MODULES_FILE,
     *MODULE_FILES,
     *TOKENIZER_FILES,
 ]
+LICENCE_FILES = ["LICEN[SC]E*", "NOTICE*"]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each whole, or as the shards that its index lists
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -48,6 +51,8 @@ LITGPT_CONFIG = "model_config.yaml"
 LITGPT_WEIGHTS = "lit_model.pth"
 GGUF_WEIGHTS = "model.gguf"
 GGUF_INDEX = f"{GGUF_WEIGHTS}.index.json"  # only a folder that checkpoint/gguf has written holds one
+INDEX_FILES = [f"{name}.index.json" for name in (*WEIGHT_FILES, GGUF_WEIGHTS)]
+SHARD_SUFFIXES = (".safetensors", ".bin", ".gguf")
 NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^\.")  # a GGUF file for images, one of statistics, or a hidden one
 GGUF_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")  # in the name of a model that is split over several files
 
@@ -163,10 +168,13 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def small_files(folder: Path, with_code: bool = False, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
-    """Return the model's files other than its weights. It goes by name, since a run's folder also has data and logs."""
+    """Return the model's files other than its weights. It goes by name, since a run's folder also has data and logs.
+
+    A pattern never brings in code, such as a tokenizers.py that would be imported from the top of a package.
+    """
+    found = {file for pattern in patterns for file in folder.glob(pattern) if file.suffix not in all_suffixes()}
     if with_code:
-        patterns = [*patterns, "*.py"]
-    found = {file for pattern in patterns for file in folder.glob(pattern)}
+        found.update(folder.glob("*.py"))
     return sorted(file for file in found if file.is_file())
 
 
@@ -203,12 +211,22 @@ def read_optional_json(file: Path) -> dict[str, Any]:
     return read_json(file) if file.is_file() else {}
 
 
+def shards_in(index: Path) -> list[Path]:
+    """Return the files that an index lists, whether or not they exist. A missing index lists none."""
+    weight_map = read_optional_json(index).get("weight_map", {})
+    if not isinstance(weight_map, dict):
+        raise LoadError(f"{index} should have a weight_map from each tensor's name to its file's")
+    shards = sorted({Path(str(name)) for name in weight_map.values()})
+    for shard in shards:
+        if shard.is_absolute() or ".." in shard.parts or shard.suffix not in SHARD_SUFFIXES:
+            raise LoadError(f"{index} names {shard}, which should be a .safetensors or .bin file in the same folder")
+    return [index.parent / shard for shard in shards]
+
+
 def _expected_files(folder: Path, name: str) -> list[Path]:
     """Return the file called `name`, or else the shards that its index lists, whether or not they exist."""
-    index = folder / f"{name}.index.json"
-    sharded = index.is_file() and not (folder / name).is_file()
-    shards = read_json(index).get("weight_map", {}).values() if sharded else ()
-    return sorted({folder / shard for shard in shards}) or [folder / name]
+    whole = folder / name
+    return [whole] if whole.is_file() else shards_in(folder / f"{name}.index.json") or [whole]
 
 
 def _download(settings: Settings, patterns: list[str], from_subfolders: bool = False) -> Path:

@@ -8,6 +8,7 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,10 @@ from utilities.checkpoint.config import (
     needs_newer_transformers,
     translate_config,
 )
-from utilities.checkpoint.multimodal import WRAPPERS, is_text_tensor, unwrapped_name
+from utilities.checkpoint.containment import view_of
+from utilities.checkpoint.files import ADAPTER_CONFIG, INDEX_FILES, small_files, weight_files
+from utilities.checkpoint.leftovers import needed_tensors
+from utilities.checkpoint.multimodal import WRAPPERS, unwrapped_name
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 
@@ -78,6 +82,8 @@ HARMLESS_KEYS = frozenset(
     use_cache use_mamba_kernels use_mambapy
     """.split()
 )
+# These choose a kernel, and may name a repository on the Hub, whose code transformers would download and run.
+KERNEL_KEYS = re.compile(r"_?(attn|experts)_implementation\w*")
 
 
 def transformers_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -87,6 +93,8 @@ def transformers_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
             "This needs transformers' own model, which is not built from GGUF. Use a safetensors checkpoint"
         )
     config = translate_config(checkpoint.stored_config)
+    if not trust_remote_code:
+        config = _without_kernels(config)
     text = config["text_config"] if checkpoint.is_multimodal else config
     if checkpoint.is_multimodal:  # the two must agree, since versions differ in which one they read
         text["model_type"] = checkpoint.config["model_type"]
@@ -102,9 +110,20 @@ def transformers_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         return type(loaded).from_dict(config, name_or_path=str(checkpoint.folder))
     _refuse_faulty_version(checkpoint.config)
     _refuse_ignored_settings(checkpoint)
+    _refuse_ignored_quantization(checkpoint)
     with tempfile.TemporaryDirectory() as folder:  # AutoConfig reads only files, and does more than pick a class
         Path(folder, "config.json").write_text(json.dumps(config))
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def folder_for_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> AbstractContextManager[Path]:
+    """Return a view of the files from which transformers may build the model. It never includes an adapter."""
+    folder = checkpoint.folder
+    if trust_remote_code:  # which may read any of them
+        return view_of(folder, set(folder.iterdir()) - {folder / ADAPTER_CONFIG})
+    weights = weight_files(folder)
+    indexes = [name for name in INDEX_FILES if weights[0].suffix in Path(name).suffixes]
+    return view_of(folder, weights + small_files(folder, patterns=["config.json", "generation_config.json", *indexes]))
 
 
 def generating_class(checkpoint: Checkpoint, config: Any) -> Any:
@@ -123,23 +142,26 @@ def generating_class(checkpoint: Checkpoint, config: Any) -> Any:
 
 
 def check_loaded_model(checkpoint: Checkpoint, model: Any, loading_info: Mapping[str, Collection[str]]) -> None:
-    """Raise if transformers filled a tensor with noise, or dropped one that a newer version had a use for."""
+    """Raise if transformers filled a tensor with noise, or dropped one that is not known to be harmless."""
     model_name = type(model).__name__
     # BERT's pooler is absent from many checkpoints, and nothing that we use depends on it.
     missing = sorted(name for name in loading_info["missing_keys"] if not name.startswith("pooler."))
-    dropped = sorted(loading_info["unexpected_keys"])
+    dropped = list(loading_info["unexpected_keys"])
     if model.can_generate():
         missing = list(filter(checkpoint.is_served, missing))
         dropped = list(filter(checkpoint.is_served, dropped))
-        if "text_config" in checkpoint.config:  # transformers itself took the text model out of a multimodal one
-            dropped = list(filter(is_text_tensor, dropped))
-        if dropped:
-            problem = f"{checkpoint.folder} has {len(dropped)} tensors that {model_name} lacks, such as {dropped[0]}"
-            if _is_from_newer_transformers(checkpoint):
-                raise needs_newer_transformers(problem)
-            logger.warning("%s. They are left out. If the model needs them, config.json is wrong.", problem)
     if missing:
         raise LoadError(f"{checkpoint.folder} lacks {len(missing)} tensors of {model_name}, such as {missing[0]}")
+
+    if not model.can_generate() or "text_config" in checkpoint.config:
+        # The model is then only some of the checkpoint's parts: it may lack a head, a decoder or a vision tower.
+        parts = {_part_of(name, model) for name in model.state_dict()}
+        dropped = [name for name in dropped if _part_of(name, model) in parts]
+    if needed := needed_tensors(checkpoint, dropped):
+        problem = f"{checkpoint.folder} has {len(needed)} tensors that {model_name} lacks, such as {needed[0]}"
+        if _is_from_newer_transformers(checkpoint):
+            raise needs_newer_transformers(problem)
+        raise LoadError(f"{problem}. It would run as another model without them")
     _report_unknown_keys(checkpoint)
 
 
@@ -149,6 +171,20 @@ def version_advice(checkpoint: Checkpoint) -> str:
         return ""
     saved_by = checkpoint.stored_config["transformers_version"]
     return f". transformers {saved_by} saved it and this is {INSTALLED_VERSION}, so try a newer one"
+
+
+def _part_of(tensor_name: str, model: Any) -> str:
+    """Return the top module that a tensor is in, such as `layers` or `lm_head`, whichever class saved it."""
+    wrappers = (model.base_model_prefix, "model", "language_model", "text_model")
+    return next((module for module in tensor_name.split(".") if module not in wrappers), "")
+
+
+def _without_kernels(config: Config) -> Config:
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not KERNEL_KEYS.fullmatch(str(key))
+    }
 
 
 def _has_its_own_head(checkpoint: Checkpoint) -> bool:
@@ -200,6 +236,20 @@ def _refuse_ignored_settings(checkpoint: Checkpoint) -> None:
             raise needs_newer_transformers(f"config.json sets {key} to {unknown[key]!r}")
     if "sliding_attention" in unknown.get("layer_types", ()):
         raise needs_newer_transformers("config.json gives layers a sliding window in layer_types")
+
+
+def _refuse_ignored_quantization(checkpoint: Checkpoint) -> None:
+    """Raise for a method that transformers lacks. It would take the quantized numbers for the weights themselves."""
+    if checkpoint.quantization_config is None:
+        return
+    from transformers.quantizers import AutoHfQuantizer  # here, because it takes seconds to import
+
+    if not AutoHfQuantizer.supports_quant_method(checkpoint.quantization_config):
+        method = checkpoint.quantization_config.get("quant_method")
+        raise LoadError(
+            f"{checkpoint.folder} is quantized with {method!r}, which transformers {INSTALLED_VERSION} does not read. "
+            "Use a checkpoint that is not quantized, or one of those in docs/quantization.md"
+        )
 
 
 def _report_unknown_keys(checkpoint: Checkpoint) -> None:

@@ -14,7 +14,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from utilities.checkpoint.config import translate_config
-from utilities.checkpoint.files import GGUF_INDEX, read_config, read_json, weight_files
+from utilities.checkpoint.files import (
+    GGUF_INDEX,
+    INDEX_FILES,
+    WEIGHT_FILES,
+    read_config,
+    read_json,
+    read_optional_json,
+    weight_files,
+)
 from utilities.checkpoint.multimodal import is_text_tensor, is_wrapper, text_config
 from utilities.errors import LoadError, one_line
 
@@ -34,6 +42,7 @@ class Checkpoint:
         self.folder = folder
         self._with_weights = with_weights
         self.stored_config = read_config(folder)
+        _refuse_other_files(self.stored_config)
         self.is_multimodal = is_wrapper(self.stored_config)
         self.is_gguf = (folder / GGUF_INDEX).is_file()  # then only `GgufTensors` reads its tensors
 
@@ -49,7 +58,7 @@ class Checkpoint:
 
     @cached_property
     def quantization_config(self) -> dict[str, Any] | None:
-        """How the weights are quantized, if they are. The first GPTQ and AWQ checkpoints have it in a file apart."""
+        """How the weights are quantized, if they are. Older GPTQ, AWQ and ModelOpt checkpoints have a file for it."""
         stated: dict[str, Any] | None = self.config.get("quantization_config")
         older = self.config.get("compression_config")  # compressed-tensors' first name for it
         if stated is None and isinstance(older, dict) and "config_groups" in older:
@@ -57,6 +66,9 @@ class Checkpoint:
         for method, name in QUANTIZATION_FILES.items():
             if stated is None and (self.folder / name).is_file() and self._has_packed_weights():
                 return {"quant_method": method, **read_json(self.folder / name)}
+        model_opt = read_optional_json(self.folder / "hf_quant_config.json").get("quantization")
+        if stated is None and isinstance(model_opt, dict) and model_opt.get("quant_algo"):
+            return {"quant_method": "modelopt", **model_opt}
         return stated
 
     def _has_packed_weights(self) -> bool:
@@ -116,6 +128,14 @@ def read_tensors(file: Path) -> dict[str, torch.Tensor]:
     with _reading(file):
         tensors = load_file(file) if file.suffix == ".safetensors" else _unpickle(file)
         return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def _refuse_other_files(config: dict[str, Any]) -> None:
+    """Raise if the config tells transformers to read another config, or other weights, than those that we read."""
+    usual_values = {"configuration_files": [None], "transformers_weights": [None, *WEIGHT_FILES, *INDEX_FILES]}
+    for key, usual in usual_values.items():
+        if config.get(key) not in usual:
+            raise LoadError(f"config.json sets {key} to {config[key]!r}. Give that file the usual name instead")
 
 
 def _unpickle(file: Path) -> dict[str, torch.Tensor]:

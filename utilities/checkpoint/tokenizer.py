@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,11 +28,16 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, 
 from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from utilities.checkpoint.config import IS_TRANSFORMERS_4, Config
-from utilities.checkpoint.files import read_json, read_optional_json
+from utilities.checkpoint.containment import view_of
+from utilities.checkpoint.files import read_json, read_optional_json, small_files
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.writer import write_json
 from utilities.errors import LoadError, one_line
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+CONFIG_FILE = "tokenizer_config.json"
+# The keys of that file by which transformers would open another. Published ones hold paths on their authors' machines.
+FILE_KEYS = re.compile(r".*_files?|init_inputs|merges|vocab")
 PROBE_TEXT = "The quick brown fox, aged 12, jumps over\nthe lazy dog's café."
 REMEDY = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not run"
 
@@ -46,10 +52,10 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             f"{folder} has a SentencePiece model and no tokenizer.json. To convert it, run: "
             "pip install sentencepiece protobuf"
         )
-    config = read_optional_json(folder / "tokenizer_config.json")
+    config = read_optional_json(folder / CONFIG_FILE)
     try:
-        with _hide_class_mismatch_warning():
-            tokenizer = _open_tokenizer(checkpoint, config)
+        with _hide_class_mismatch_warning(), _only_its_own_files(folder, config) as view:
+            tokenizer = _open_tokenizer(checkpoint, view, config)
     except LoadError:
         raise
     except Exception as error:  # tokenizers raises bare Exceptions
@@ -57,6 +63,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     # With no vocabulary file, transformers 5 builds a tokenizer of special tokens alone.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LoadError(f"{folder} has no vocabulary that the tokenizers library reads. {REMEDY}")
+    tokenizer.name_or_path = str(folder)
     _set_bos_and_eos(tokenizer, config.get("add_bos_token"), config.get("add_eos_token"))
     _set_default_chat_template(tokenizer, folder, config)
     if tokenizer.pad_token is None:
@@ -69,8 +76,15 @@ def needs_sentencepiece(folder: Path) -> bool:
     return any(folder.glob("*.model")) and not (folder / "tokenizer.json").is_file()
 
 
-def _open_tokenizer(checkpoint: Checkpoint, config: Config) -> Any:
-    folder = checkpoint.folder
+@contextmanager
+def _only_its_own_files(folder: Path, config: Config) -> Iterator[Path]:
+    """Yield a view of the checkpoint's small files, in which the tokenizer's config names no file."""
+    with view_of(folder, set(small_files(folder)) - {folder / CONFIG_FILE}) as view:
+        write_json({key: value for key, value in config.items() if not FILE_KEYS.fullmatch(key)}, view / CONFIG_FILE)
+        yield view
+
+
+def _open_tokenizer(checkpoint: Checkpoint, folder: Path, config: Config) -> Any:
     options = _special_tokens_for_transformers_4(config) if IS_TRANSFORMERS_4 else {}
     if (folder / "tokenizer.json").is_file():
         # transformers 4 writes this option, or its default, over the file's.
@@ -80,7 +94,7 @@ def _open_tokenizer(checkpoint: Checkpoint, config: Config) -> Any:
         _apply_class_defaults(tokenizer, _family_class(checkpoint, config), config)
         return tokenizer
     if (folder / "tokenizer.model").is_file():
-        return _convert_sentencepiece(checkpoint, config, options)
+        return _convert_sentencepiece(checkpoint, folder, config, options)
     # Pass the family's default config, because transformers would validate the real one against its own model class.
     model_type = checkpoint.config.get("model_type")
     model_config = AutoConfig.for_model(model_type) if model_type in CONFIG_MAPPING else PretrainedConfig()
@@ -127,12 +141,12 @@ def _apply_class_defaults(tokenizer: Any, family_class: Any, config: Config) -> 
             setattr(tokenizer, name, getattr(family_class, name))
 
 
-def _convert_sentencepiece(checkpoint: Checkpoint, config: Config, options: Config) -> Any:
+def _convert_sentencepiece(checkpoint: Checkpoint, folder: Path, config: Config, options: Config) -> Any:
     """Convert tokenizer.model, with the defaults of transformers 4, for which such checkpoints were written."""
     family_class = _family_class(checkpoint, config)
     if family_class is None:
         raise ValueError(f"tokenizer_config.json names {config.get('tokenizer_class')}, which transformers lacks")
-    tokenizer = family_class.from_pretrained(checkpoint.folder, **options)
+    tokenizer = family_class.from_pretrained(folder, **options)
     _set_bos_and_eos(tokenizer, add_bos=True, add_eos=None)
     if config.get("add_prefix_space") is False:  # the checkpoint departs from SentencePiece on purpose
         return tokenizer
@@ -141,7 +155,7 @@ def _convert_sentencepiece(checkpoint: Checkpoint, config: Config, options: Conf
         # As SentencePiece does, put a space before every text. transformers 5 skips one that starts with a space.
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         backend.pre_tokenizer = None
-    _check_conversion(backend, checkpoint.folder / "tokenizer.model")
+    _check_conversion(backend, folder / "tokenizer.model")
     return tokenizer
 
 

@@ -97,11 +97,12 @@ def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
 def wheel_folders(settings: Settings) -> list[Path]:
     """Return the folders to search for flash-attn wheels.
 
-    That is the option's folder, or else the one in the model directory, in the checkpoint and beside our code.
+    That is the option's folder, or else the one in the model directory and the one beside our code. A checkpoint's
+    folder is never searched, since a wheel is code.
     """
     if settings.flash_attn_wheel_dir:
         return [settings.path(settings.flash_attn_wheel_dir)]
-    roots = [settings.model_dir, settings.model_id or settings.checkpoint, Path(__file__).parents[2]]
+    roots = [settings.model_dir, Path(__file__).parents[2]]
     return [Path(root, WHEEL_FOLDER) for root in roots if root and Path(root).is_dir()]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -30,9 +29,8 @@ from utilities.model.spec import DecoderSpec, LayerSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight, to_dense
 
-logger = logging.getLogger(__name__)
-
 FP16 = torch.finfo(torch.float16)
+MAX_HARMLESS_GAIN = 2.0**13  # fp16 is up to 2^-25 off near zero, which this lifts to its ordinary error for a 1
 
 
 def assemble_decoder(
@@ -84,10 +82,14 @@ class _Loader:
         self._kv_weights = {
             module.weight for module in all_modules(spec) if module.outputs in (Axis.KEYS, Axis.FUSED_QKV)
         }
-        self._warned_of_small_values = False
+        self._names_read: list[str] = []  # these two are of the table that is being loaded
+        self._too_small: list[str] = []
 
     def load(self, table: ParameterTable) -> dict[str, Any]:
-        return {field: self._load_parameter(parameter) for field, parameter in table.items()}
+        self._names_read, self._too_small = [], []
+        loaded = {field: self._load_parameter(parameter) for field, parameter in table.items()}
+        self._refuse_magnified_underflow()
+        return loaded
 
     def _load_parameter(self, parameter: Parameter) -> Norm | Linear | ExpertMatrices:
         match parameter:
@@ -108,8 +110,10 @@ class _Loader:
         module = parameter.module
         weight = load_vector(module.weight) + self._spec.layout.norm_offset
         bias = load_vector(module.bias) if module.bias else None
-        if torch.float16 in (self._backend.dtype, self._backend.cache_dtype):
-            self._warn_if_too_small(module.weight, _peak(weight))  # it scales what fp16 then holds
+        self._names_read.append(module.weight)
+        holds_fp16 = torch.float16 in (self._backend.dtype, self._backend.cache_dtype)
+        if holds_fp16 and _has_underflow(_row_peaks(weight[:, None])):  # it scales what fp16 then holds
+            self._too_small.append(module.weight)
         return Norm(weight, bias, parameter.spec.eps, subtract_mean=not parameter.spec.rms)
 
     def _read_experts(self, parameter: ExpertsParameter) -> Iterator[ExpertWeights]:
@@ -135,25 +139,29 @@ class _Loader:
     def _read_tensor(self, name: str) -> Weight:
         """Read a tensor, and check that its values are within the range of the types that will hold them."""
         tensor = self._weights.read(name)
+        self._names_read.append(name)
         if isinstance(tensor, QuantizedTensor) or tensor.dtype == torch.float16 or not self._passes_through_fp16(name):
             return tensor
-        peak, is_rounded = _peak(tensor), self._spec.format_of(name) is not None
-        if peak > FP16.max and (self._backend.dtype == torch.float16 or is_rounded):
+        peaks, is_rounded = _row_peaks(tensor), self._spec.format_of(name) is not None
+        if peaks.max() > FP16.max and (self._backend.dtype == torch.float16 or is_rounded):
             remedy = "Remove option.quantize" if is_rounded else "Set option.dtype to bf16 or fp32"
             raise LoadError(f"{name} has values too large for fp16. {remedy}")
-        if tensor.ndim > 1:
-            self._warn_if_too_small(name, peak)
+        if tensor.ndim > 1 and _has_underflow(peaks):
+            self._too_small.append(name)
         return tensor
 
-    def _warn_if_too_small(self, name: str, peak: float) -> None:
-        """Warn of the first such tensor. It is no error, because real models have dead experts and dead layers."""
-        if 0 < peak < FP16.smallest_normal and not self._warned_of_small_values:
-            logger.warning(
-                "%s has values too small for fp16 to hold exactly. If the replies are poor, set option.dtype=fp32 and "
-                "remove any option.quantize.",
-                name,
-            )
-            self._warned_of_small_values = True
+    def _refuse_magnified_underflow(self) -> None:
+        """Raise if fp16 loses the values of one tensor, and another in its layer is large enough to make that matter.
+
+        Small values alone are no error: real models have dead rows, experts and layers, which add nothing either way.
+        """
+        for name in self._names_read if self._too_small else ():
+            tensor = self._weights.read(name)
+            if not isinstance(tensor, QuantizedTensor) and _row_peaks(tensor).max() > MAX_HARMLESS_GAIN:
+                raise LoadError(
+                    f"{self._too_small[0]} has values too small for fp16, and {name} magnifies what is lost. Set "
+                    "option.dtype=fp32, and remove any option.quantize"
+                )
 
     def _passes_through_fp16(self, name: str) -> bool:
         """Whether fp16 will hold this tensor, or its quantization scales, or the keys and values that it computes."""
@@ -162,9 +170,12 @@ class _Loader:
         return self._backend.cache_dtype == torch.float16 and name in self._kv_weights
 
 
-def _peak(tensor: torch.Tensor) -> float:
-    """Return the largest magnitude in a tensor, without copying it. A meta tensor has no values, and gives 0."""
+def _row_peaks(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the largest magnitude in each row, without copying the tensor. A meta tensor gives 0."""
     if tensor.is_meta:
-        return 0.0
-    lowest, highest = tensor.aminmax()
-    return max(-float(lowest), float(highest))
+        return torch.zeros(1)
+    return torch.maximum(-tensor.amin(-1), tensor.amax(-1)).float()
+
+
+def _has_underflow(peaks: torch.Tensor) -> bool:
+    return bool(((peaks > 0) & (peaks < FP16.smallest_normal)).any())

@@ -12,11 +12,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from utilities.checkpoint.pretrained import check_loaded_model, generating_class, transformers_config, version_advice
+from utilities.checkpoint.pretrained import (
+    check_loaded_model,
+    folder_for_transformers,
+    generating_class,
+    transformers_config,
+    version_advice,
+)
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
 from utilities.model.positions import rope_stretch
 from utilities.model.transformers_dtype import should_widen_to_fp32
+from utilities.model.transformers_memory import copy_out_of_files
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -120,18 +127,27 @@ def stated_positions(config: Any) -> int | None:
     return None
 
 
-def load_pretrained(model_class: Any, checkpoint: Checkpoint, settings: Settings, **options: Any) -> Any:
-    """Call `from_pretrained`, and refuse a checkpoint that transformers would not load faithfully."""
+def load_pretrained(
+    model_class: Any, checkpoint: Checkpoint, settings: Settings, device: torch.device | None = None, **options: Any
+) -> Any:
+    """Call `from_pretrained`, and refuse a checkpoint that transformers would not load faithfully.
+
+    The model is moved to `device`, if there is one. It no longer depends on the checkpoint's files.
+    """
     with _as_load_error(checkpoint):
-        model, loading_info = model_class.from_pretrained(
-            checkpoint.folder,
-            config=transformers_config(checkpoint, settings.trust_remote_code),
-            dtype="auto" if settings.dtype == "auto" else getattr(torch, settings.dtype),
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
-    check_loaded_model(checkpoint, model, loading_info)
+        config = transformers_config(checkpoint, settings.trust_remote_code)
+        with folder_for_transformers(checkpoint, settings.trust_remote_code) as folder:
+            model, loading_info = model_class.from_pretrained(
+                folder,
+                config=config,
+                dtype="auto" if settings.dtype == "auto" else getattr(torch, settings.dtype),
+                trust_remote_code=settings.trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+            check_loaded_model(checkpoint, model, loading_info)
+            copy_out_of_files(model.to(device) if device else model, options.get("offload_folder"))
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     return model.eval()
 
 
@@ -150,7 +166,7 @@ def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device
         return load_pretrained(model_class, checkpoint, settings, device_map=device)
     if device.type == "cpu" and settings.dtype == "auto" and should_widen_to_fp32(checkpoint):
         settings = settings.model_copy(update={"dtype": "float32"})
-    return load_pretrained(model_class, checkpoint, settings).to(device)
+    return load_pretrained(model_class, checkpoint, settings, device)
 
 
 def _load_across_devices(model_class: Any, checkpoint: Checkpoint, settings: Settings) -> Any:
@@ -183,11 +199,17 @@ def _decoder_start_tokens(generation_config: Any) -> tuple[int, ...]:
 
 def _estimate_cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
     """Return twice the size of ordinary keys and values. It errs high, because each model has its own form of cache."""
+    layers: int = getattr(config, "num_hidden_layers", 1)
+    # Where layers differ, as Gemma 4's do, only a layer's own config has its sizes.
+    by_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return math.ceil(4 * layers * max(map(_kv_width, by_layer)) * dtype.itemsize)
+
+
+def _kv_width(config: Any) -> float:
     heads = getattr(config, "num_attention_heads", None) or 1
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    layers: int = getattr(config, "num_hidden_layers", 1)
-    kv_width = getattr(config, "hidden_size", 1) * kv_heads / heads
-    return math.ceil(4 * layers * kv_width * dtype.itemsize)
+    width: float = getattr(config, "hidden_size", 1) * kv_heads / heads
+    return width
 
 
 @contextmanager

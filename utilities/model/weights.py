@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from utilities.checkpoint.leftovers import needed_tensors
 from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
@@ -21,8 +22,6 @@ from utilities.quantization.formats import QuantizedTensor, Weight
 
 logger = logging.getLogger(__name__)
 
-# What older checkpoints store beside their weights, and a model computes from its config.
-BUFFERS = (".bias", ".masked_bias", ".inv_freq", ".position_ids", ".embed_positions", "._extra_state")
 GGUF_EXPERTS = {"router": "ffn_gate_inp", "gate": "ffn_gate_exps", "up": "ffn_up_exps", "down": "ffn_down_exps"}
 
 
@@ -81,24 +80,10 @@ class StoredWeights:
             self._has_reported_rounding = True
 
     def _check_unused_tensors(self, tied_head: str) -> None:
-        """Raise for a layer that the spec does not use, other than a copy of a tied head. Warn of other tensors."""
+        """Raise for a tensor that the spec does not use, unless it is harmless, as a copy of a tied head is."""
         stored = set(filter(self._checkpoint.is_served, self._tensors.names))
-
-        def is_learned(name: str) -> bool:
-            # A `.bias` with no weight beside it is a causal mask, which older checkpoints store.
-            module, _, part = name.rpartition(".")
-            return part in ("weight", "bias") and f"{module}.weight" in stored
-
-        unused = sorted(stored - self._shapes.keys() - {tied_head})
-        if learned := list(filter(is_learned, unused)):
-            raise LoadError(f"config.json does not account for {len(learned)} tensors, such as {learned[0]}")
-        if unknown := [name for name in unused if not name.endswith(BUFFERS)]:
-            logger.warning(
-                "config.json does not account for %d tensors, such as %s. They are left out. If the model needs them, "
-                "its model_type is wrong.",
-                len(unknown),
-                unknown[0],
-            )
+        if needed := needed_tensors(self._checkpoint, stored - self._shapes.keys() - {tied_head}):
+            raise LoadError(f"config.json does not account for {len(needed)} tensors, such as {needed[0]}")
 
 
 class RandomWeights:

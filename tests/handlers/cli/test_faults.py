@@ -18,6 +18,10 @@ def adapter(tmp_path):
     return write_adapter(tmp_path / "adapter", write_llama(tmp_path / "base"))
 
 
+def base_flags(command, folder):
+    return ["--base", folder / "base"] if command == "merge" else []
+
+
 @pytest.mark.parametrize(("command", "model", "out"), [("merge", "adapter", "out"), ("package", "base", "out.tar.gz")])
 def test_a_disk_that_fills_part_way(tmp_path, adapter, command, model, out):
     """A limit on file size makes real writes fail, as a full disk does, and needs no privilege."""
@@ -25,7 +29,7 @@ def test_a_disk_that_fills_part_way(tmp_path, adapter, command, model, out):
         djl_llm(command, tmp_path / model, tmp_path / "whole")  # builds the kernels, where they are not installed
     before = sorted(tmp_path.rglob("*"))
     result = subprocess.run(
-        [*hosts.DJL_LLM, command, tmp_path / model, tmp_path / out],
+        [*hosts.DJL_LLM, command, tmp_path / model, tmp_path / out, *base_flags(command, tmp_path)],
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -45,5 +49,5 @@ def test_a_truncated_checkpoint(tmp_path, adapter, command):
         "--prompt=Hello" if command == "generate" else tmp_path / "out",
     ]
     with pytest.raises(LoadError, match=r"^[^\n]*model.safetensors is damaged[^\n]*$"):
-        djl_llm(command, *arguments)
+        djl_llm(command, *arguments, *base_flags(command, tmp_path))
     assert sorted(tmp_path.rglob("*")) == before

@@ -208,6 +208,6 @@ def test_the_offload_folder_is_not_resolved_on_this_machine(tmp_path, caplog, fo
     model = write_mpt(tmp_path / "model")
     if stored:
         (model / "serving.properties").write_text(f"option.offload_folder={folder}")
-    djl_llm("package", model, tmp_path / "out", *([] if stored else [f"-ooffload_folder={folder}"]))
+    djl_llm("package", model, tmp_path / "out", "-otrust_remote_code=true" if stored else f"-ooffload_folder={folder}")
     assert read_options(tmp_path / "out/serving.properties")["offload_folder"] == folder
     assert ("read-only" in caplog.text) == warns

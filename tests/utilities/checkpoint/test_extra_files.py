@@ -82,15 +82,6 @@ def test_a_package_has_additional_templates_and_a_converted_tokenizer(cpp, tmp_p
     assert service.vocabulary.bos_id == processor.bos_id()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "starcoder2"])
-def test_a_tensor_that_the_model_has_no_place_for_is_named(tmp_path, caplog, model_type):
-    file = write_model(tmp_path, llama_config(model_type=model_type)) / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    save_file(tensors | {"model.layers.0.self_attn.sinks": torch.ones(6)}, file, {"format": "pt"})
-    load(tmp_path)
-    assert "such as model.layers.0.self_attn.sinks. They are left out" in caplog.text
-
-
 def test_a_bidirectional_model_is_refused(tmp_path):
     with pytest.raises(LoadError, match="is_causal"):
         load(write_model(tmp_path, llama_config(is_causal=False)))

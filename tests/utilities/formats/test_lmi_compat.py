@@ -106,14 +106,14 @@ def adapters(tmp_path_factory, tiny_mpt):
 
 def test_an_adapters_own_formatter_replaces_the_models(tmp_path, tiny_mpt, adapters):
     (tmp_path / "model.py").write_text(STAMP.format(name="base"))
-    service = load(tiny_mpt, lmi_compat=True, adapters=adapters, model_dir=tmp_path)
+    service = load(tiny_mpt, lmi_compat=True, adapters=adapters, model_dir=tmp_path, trust_remote_code=True)
     for keys, stamp in [({"adapters": "a"}, "a"), ({"model": "a"}, "a"), ({"adapters": "b"}, "base"), ({}, "base")]:
         assert ask(service, CHAT | keys)["stamp"] == stamp
         assert json.loads(lines(service, CHAT | keys)[0])["stamp"] == stamp
 
 
 def test_an_input_formatter_need_not_pass_the_adapter_on(tiny_mpt, adapters):
-    service = load(tiny_mpt, lmi_compat=True, adapters=adapters)
+    service = load(tiny_mpt, lmi_compat=True, adapters=adapters, trust_remote_code=True)
     body = {"inputs": "Monday", "parameters": GREEDY | {"details": True}}
     adapted, base = ask(service, body | {"adapters": "b"}), ask(service, body)
     service.formatters = Formatters(for_input=lambda _: body)

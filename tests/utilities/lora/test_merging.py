@@ -3,6 +3,7 @@
 import errno
 import json
 import logging
+import os
 
 import pytest
 import torch
@@ -73,16 +74,16 @@ def pair(tmp_path):
 
 def test_the_command_keeps_the_type_and_never_overwrites_unasked(tmp_path, pair):
     out = tmp_path / "out"
-    assert djl_llm("merge", pair[0], out).exit_code == 0
+    assert djl_llm("merge", pair[0], out, "--base", pair[1]).exit_code == 0
     assert load(out).backend.dtype == torch.bfloat16
     (out / "mine").touch()
     with pytest.raises(LoadError, match="--force"):
-        djl_llm("merge", pair[0], out)
+        djl_llm("merge", pair[0], out, "--base", pair[1])
     assert (out / "mine").exists()
     djl_llm("merge", pair[0], out, "--force", "--base", pair[1])
     assert not (out / "mine").exists()
     with pytest.raises(LoadError, match="in use"):
-        djl_llm("merge", pair[0], pair[1], "--force")
+        djl_llm("merge", pair[0], pair[1], "--force", "--base", pair[1])
 
 
 def test_a_failure_leaves_what_was_there(tmp_path, pair, monkeypatch):
@@ -103,16 +104,19 @@ def test_an_adapter_as_the_model_is_merged_once_and_again_when_it_changes(tmp_pa
     monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
     caplog.set_level(logging.INFO)
     adapter, base = pair
-    first, again = (token_ids(generate(load(adapter, attention_backend="torch"), "hi")) for _ in range(2))
-    assert (caplog.text.count("Merging"), again) == (1, first)
-    write_adapter(adapter, base, seed=1)
-    assert token_ids(generate(load(adapter, attention_backend="torch"), "hi")) != first
+    weights = adapter / "adapter_model.safetensors"
 
-    config = adapter / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/gone"}))
-    with pytest.raises(LoadError, match=r"option\.base_model"):
-        load(adapter)
-    assert load(adapter, base_model=base, attention_backend="torch").initialized
+    def reply():
+        return token_ids(generate(load(adapter, base_model=base, attention_backend="torch"), "hi"))
+
+    first = reply()
+    os.utime(weights, (0, 0))  # as in our own archives
+    assert (reply(), caplog.text.count("Merging")) == (first, 1)
+    size = weights.stat().st_size
+    write_adapter(adapter, base, seed=1)
+    os.utime(weights, (0, 0))
+    assert weights.stat().st_size == size
+    assert reply() != first
 
 
 def test_the_adapters_own_template_wins_and_its_other_files_stay_behind(tmp_path, pair, monkeypatch):
@@ -123,8 +127,8 @@ def test_the_adapters_own_template_wins_and_its_other_files_stay_behind(tmp_path
     (adapter / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "tuned"}))
     for content in ("[]", "[1]"):
         (adapter / "train_data.json").write_text(content)
-        assert load(adapter, attention_backend="torch").tokenizer.chat_template == "tuned"
+        assert load(adapter, base_model=base, attention_backend="torch").tokenizer.chat_template == "tuned"
     (merged,) = (tmp_path / "cache/merged").glob("*/")
     assert not (merged / "train_data.json").exists()
     with pytest.raises(LoadError, match="in use"):
-        djl_llm("package", adapter, adapter, "--force")
+        djl_llm("package", adapter, adapter, "--force", f"-obase_model={base}")

@@ -27,19 +27,38 @@ def test_an_overflow_of_the_kv_cache_fails_with_a_remedy_that_works(cpp, tmp_pat
     assert divergence_from(in_transformers(folder), load(folder, dtype="fp32"), [random_prompt(20)]) < 1e-8
 
 
-def test_values_too_small_for_the_kv_cache_are_reported_once(cpp, tmp_path, caplog):
-    load(write_llama(tmp_path / "ordinary", torch.bfloat16))
-    load(rescaled(tmp_path / "small", larger="o_proj", smaller="v_proj"))
-    assert caplog.text.count("too small for fp16") == caplog.text.count("v_proj.weight has values too small") == 1
+@pytest.mark.parametrize("options", [{}, {"dtype": "fp16"}, {"quantize": "int8"}], ids=str)
+def test_an_underflow_that_matters_is_refused_with_a_remedy_that_works(cpp, tmp_path, options):
+    folder = rescaled(tmp_path, larger="o_proj", smaller="v_proj", factor=2.0**26)
+    with pytest.raises(LoadError, match=r"[vo]_proj\.weight has values too (small|large) for fp16"):
+        load(folder, **options)
+    assert divergence_from(in_transformers(folder), load(folder, dtype="fp32"), [random_prompt(20)]) < 1e-8
 
 
-def test_a_norm_that_makes_the_keys_too_small_is_reported(cpp, tmp_path, caplog):
-    file = write_llama(tmp_path, torch.bfloat16, model_type="qwen3", head_dim=16) / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    tensors["model.layers.0.self_attn.k_norm.weight"] /= 2.0**24
-    save_file(tensors, file, {"format": "pt"})
-    load(tmp_path)
-    assert "k_norm.weight has values too small" in caplog.text
+def scale_tensors(folder, factors):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name, factor in factors.items():
+        tensors[f"model.layers.0.self_attn.{name}.weight"] *= factor
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_so_is_one_in_a_norm_or_in_only_some_rows(cpp, tmp_path):
+    qwen = write_llama(tmp_path / "qwen", torch.bfloat16, model_type="qwen3", head_dim=16)
+    with pytest.raises(
+        LoadError, match=r"k_norm\.weight has values too small for fp16, and .*q_norm\.weight magnifies"
+    ):
+        load(scale_tensors(qwen, {"k_norm": 2.0**-24, "q_norm": 2.0**24}))
+
+    of_values = torch.tensor([2.0**-26] * 12 + [1] * 12)
+    factors = {"v_proj": of_values[:, None], "o_proj": 1 / of_values.repeat_interleave(3)}
+    with pytest.raises(LoadError, match=r"v_proj\.weight has values too small.*option\.dtype=fp32"):
+        load(scale_tensors(write_llama(tmp_path / "llama", torch.bfloat16), factors))
+
+
+def test_a_dead_layer_is_served_as_it_is(cpp, tmp_path):
+    folder = scale_tensors(write_llama(tmp_path, torch.bfloat16), {"v_proj": 2.0**-26})
+    assert divergence_from(in_transformers(folder), load(folder), [random_prompt(20)]) < 1e-5
 
 
 def test_int8_refuses_weights_that_its_scales_cannot_hold(tmp_path):

@@ -1,5 +1,6 @@
 """GGUF files from llama.cpp's converter and quantizer, against transformers and the gguf library."""
 
+import os
 import shutil
 
 import gguf
@@ -51,7 +52,7 @@ def dequantized(tmp_path_factory):
     return folder
 
 
-def rewritten(source, file, metadata=None, change_tensor=lambda tensor: (tensor.data, tensor.tensor_type)):
+def rewritten(source, file, metadata=None, change_tensor=lambda tensor: (tensor.data, tensor.tensor_type), added=None):
     """Copy a GGUF file with some keys changed, or removed by None. A tensor that is changed to None is left out."""
     reader = gguf.GGUFReader(source)
     values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
@@ -63,6 +64,8 @@ def rewritten(source, file, metadata=None, change_tensor=lambda tensor: (tensor.
     for tensor in reader.tensors:
         if changed := change_tensor(tensor):
             writer.add_tensor(tensor.name, changed[0], raw_dtype=changed[1])
+    for name, data in (added or {}).items():
+        writer.add_tensor(name, data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -121,6 +124,66 @@ def test_other_types_in_a_whole_file(tmp_path, caplog, name, is_rounded_again):
     expected = last_logits(rewritten(file, tmp_path / "wide.gguf", change_tensor=widen))
     assert divergence(expected, last_logits(file, attention_backend="torch")) < (1e-3 if is_rounded_again else 1e-8)
     assert ("are rounded to int8" in caplog.text) == is_rounded_again
+
+
+def test_nvfp4_is_multiplied_by_its_scales(tmp_path):
+    """llama.cpp's converter stores one scale for each matrix beside it, and one for its inputs."""
+    rng, nvfp4, scales = np.random.default_rng(0), gguf.GGMLQuantizationType.NVFP4, {}
+
+    def convert(tensor):
+        if len(tensor.shape) == 1 or not tensor.name.startswith("blk."):
+            return tensor.data, tensor.tensor_type
+        inputs, outputs = map(int, tensor.shape)
+        blocks = rng.integers(256, size=(outputs, inputs // 64, 36), dtype=np.uint8)
+        blocks[..., :4] = rng.integers(0x68, 0x7F, size=blocks[..., :4].shape)  # FP8, from 64 to 448
+        for kind in ("scale", "input_scale"):
+            scales[tensor.name.replace("weight", kind)] = rng.uniform(5e-5, 2e-4, 1).astype(np.float32)
+        return blocks.reshape(outputs, -1), nvfp4
+
+    def widen(tensor):
+        scale = scales.get(tensor.name.replace("weight", "scale"), 1)
+        wide = gguf.dequantize(tensor.data, tensor.tensor_type) * scale
+        return None if tensor.name in scales else (wide, gguf.GGMLQuantizationType.F32)
+
+    file = rewritten(HERE / "q4_k_m.gguf", tmp_path / "nvfp4.gguf", change_tensor=convert, added=scales)
+    expected = last_logits(rewritten(file, tmp_path / "wide.gguf", change_tensor=widen))
+    assert divergence(expected, last_logits(file, attention_backend="torch")) < 2e-3
+
+
+def test_each_expert_is_multiplied_by_its_own_scale(tmp_path):
+    scales = 2 ** np.arange(5, dtype=np.float32)
+
+    def divide(tensor):
+        if tensor.name != "blk.0.ffn_up_exps.weight":
+            return tensor.data, tensor.tensor_type
+        return tensor.data / scales[:, None, None], gguf.GGMLQuantizationType.F32
+
+    added = {"blk.0.ffn_up_exps.scale": scales}
+    file = rewritten(HERE / "qwen3_moe.gguf", tmp_path / "scaled.gguf", change_tensor=divide, added=added)
+    assert divergence(LOGITS["qwen3_moe"][None], last_logits(file)) < 1e-8
+
+
+@pytest.mark.parametrize("name", ["blk.0.attn_sinks", "blk.0.attn_q.offset", "blk.7.attn_q.scale", "output_norm.bias"])
+def test_a_tensor_that_we_have_no_use_for_is_refused(tmp_path, name):
+    file = rewritten(HERE / "qwen3.gguf", tmp_path / "more.gguf", added={name: np.ones(2, np.float32)})
+    with pytest.raises(LoadError, match=f"does not account for 1 tensors, such as .*{name.rpartition('.')[2]}"):
+        load(file)
+
+
+def test_yarns_attn_factor_changes_nothing_as_in_llama_cpp_and_transformers(tmp_path):
+    file = rewritten(HERE / "qwen2.gguf", tmp_path / "yarn.gguf", {"qwen2.rope.scaling.yarn_attn_factor": 0.878})
+    assert load(file).spec.layers[0].rope.scale == pytest.approx(1.139, abs=1e-3)
+    assert divergence(LOGITS["qwen2"][None], last_logits(file)) < 1e-8
+
+
+def test_a_file_that_is_replaced_by_one_of_the_same_size_and_time_is_read_again(tmp_path):
+    file, facts, logits = tmp_path / "model.gguf", set(), []
+    for base in (10000.0, 50.0):
+        os.utime(rewritten(HERE / "qwen3.gguf", file, {"qwen3.rope.freq_base": base}), (0, 0))
+        facts.add((file.stat().st_size, file.stat().st_mtime_ns))
+        logits.append(last_logits(file))
+    assert len(facts) == 1
+    assert divergence(*logits) > 1e-4
 
 
 def test_the_tokenizers_and_the_chat_template():
@@ -223,6 +286,7 @@ def test_a_damaged_or_missing_tensor_is_named(tmp_path):
         ({"general.architecture": "mamba"}, "has the architecture 'mamba', and from GGUF we load only"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"qwen3.attention.clamp_kqv": 8.0}, "sets qwen3.attention.clamp_kqv, which we do not read"),
+        ({"prism.hadamard.version": 1}, "sets prism.hadamard.version, which we do not read"),
         ({"qwen3.block_count": None}, "it has no 'block_count'"),
         ({"qwen3.block_count": 1}, "does not account for"),
         ({"qwen3.attention.head_count": "two"}, "has metadata that is not valid"),

@@ -59,10 +59,13 @@ MODULES = {
         "ffn_down": "ffn.down_proj",
     },
 }
-TENSOR_NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<part>weight|bias)")
+TENSOR_NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<part>weight|bias|scale)")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-# Keys that repeat what other keys, or the tensors, say.
-HARMLESS_KEYS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
+# Keys that repeat what other keys, or the tensors, say. The last stands for either of two keys of config.json, of which
+# transformers reads only one. llama.cpp ignores it in these architectures, and derives the factor from YaRN's.
+HARMLESS_KEYS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "rope.scaling.yarn_attn_factor"}
+# The keys outside an architecture's own by which llama.cpp changes what its weights mean.
+TRANSFORM_KEYS = ("prism.",)
 
 
 class Architecture:
@@ -79,6 +82,8 @@ class Architecture:
             )
         if "blk.0.ffn_gate.0.weight" in tensors:
             raise LoadError("has its experts in a layout that llama.cpp too has dropped. Use a newer GGUF file")
+        if transform := next((key for key in metadata if key.startswith(TRANSFORM_KEYS)), None):
+            raise LoadError(f"sets {transform}, which we do not read. Use a GGUF file whose weights are not rotated")
         self._tensors = tensors
         self._unread = {key.removeprefix(f"{name}."): metadata[key] for key in metadata if key.startswith(f"{name}.")}
         self._hidden, self._layers = self._take("embedding_length"), self._take("block_count")
@@ -115,7 +120,7 @@ class Architecture:
 
     def changes_to(self, tensor_name: str) -> Config:
         """Return what llama.cpp's converter did to a tensor, which reading it must undo."""
-        if self._name in INTERLEAVED and re.search(r"\.attn_[qk]\.", tensor_name):
+        if self._name in INTERLEAVED and re.search(r"\.attn_[qk]\.(weight|bias)", tensor_name):
             return {"interleaved_head_dim": self._head_dim}
         if self._name in GEMMAS and tensor_name.endswith("norm.weight"):
             return {"added": 1}
@@ -248,7 +253,6 @@ class Architecture:
             return config | {"rope_scaling": scaling, "original_max_position_embeddings": original}
         if kind == "yarn":
             stated = {
-                "attention_factor": self._take("rope.scaling.yarn_attn_factor", None),
                 "beta_fast": self._take("rope.scaling.yarn_beta_fast", None),
                 "beta_slow": self._take("rope.scaling.yarn_beta_slow", None),
                 "truncate": self._take("rope.scaling.yarn_truncate", None),

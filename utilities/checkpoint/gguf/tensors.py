@@ -16,7 +16,7 @@ from utilities.checkpoint.files import GGUF_INDEX, read_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import Shape, Tensors
 from utilities.errors import LoadError
-from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, concatenate
+from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, concatenate, to_dense
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 
 TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -36,13 +36,13 @@ class GgufTensors(Tensors):
 
     @cached_property
     def names(self) -> Set[str]:
-        return self._entries.keys()
+        return self._entries.keys() - set(map(self._scale_name, self._entries))
 
     def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
         stored_type = self._entry(name)["type"]
         if stored_type in TORCH_TYPES:
             return None
-        return BLOCK_TYPES[stored_type].format if stored_type in BLOCK_TYPES else INT8
+        return BLOCK_TYPES[stored_type].format if stored_type in BLOCK_TYPES and not self._scale_name(name) else INT8
 
     def read(self, name: str, shape: Shape) -> Weight:
         entry = self._entry(name)
@@ -52,10 +52,24 @@ class GgufTensors(Tensors):
             weight = weight.map(lambda tensor: tensor.view(*rows, -1))
         else:
             weight = weight.view(*rows, -1)
+        if scale_name := self._scale_name(name):
+            weight = self._apply_scale(to_dense(weight, torch.float32), scale_name)
         if head_dim := entry.get("interleaved_head_dim"):
             order = torch.arange(len(weight))
             weight = weight[rearrange(order, "(head pair half) -> (head half pair)", half=2, pair=head_dim // 2)]
         return weight - entry["added"] if "added" in entry else weight
+
+    def _scale_name(self, name: str) -> str | None:
+        """Return the name of the tensor that a matrix is to be multiplied by, as NVFP4's are, if it has one."""
+        scale_name = f"{name.removesuffix('.weight')}.scale"
+        return scale_name if name.endswith(".weight") and scale_name in self._entries else None
+
+    def _apply_scale(self, weight: Tensor, scale_name: str) -> Tensor:
+        """Multiply by one number, or by one for each output or each expert."""
+        scale = to_dense(self.read(scale_name, ()), torch.float32)
+        if scale.numel() not in (1, len(weight)):
+            raise LoadError(f"{scale_name} has {scale.numel()} numbers, and should have 1 or {len(weight)}")
+        return weight * scale.view(-1, *[1] * (weight.ndim - 1))
 
     def _entry(self, name: str) -> dict[str, Any]:
         if name not in self._entries:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from pydantic import ValidationError
 
 from utilities.checkpoint.gguf.tensors import GgufTensors
-from utilities.checkpoint.quantized.compressed import CompressedTensors, Fp8Tensors
+from utilities.checkpoint.quantized.compressed import CompressedTensors, Fp8Tensors, ModelOptTensors
 from utilities.checkpoint.quantized.gptq import AwqTensors, GptqTensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import Tensors, unsupported_setting
@@ -24,6 +24,7 @@ READERS: dict[str, type[Tensors]] = {
     "fp8": Fp8Tensors,
     "gguf": GgufTensors,
     "gptq": GptqTensors,
+    "modelopt": ModelOptTensors,
 }
 
 

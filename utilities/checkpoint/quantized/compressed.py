@@ -17,6 +17,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
+from utilities.checkpoint.leftovers import OF_ACTIVATIONS
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
 from utilities.errors import UnsupportedError
@@ -27,7 +28,6 @@ LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantize
 STRATEGIES = ("tensor", "channel", "group", "block")
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 PART = re.compile(r"(?P<matrix>.*)_(packed|scale|scale_inv|zero_point|shape|g_idx)")
-OF_ACTIVATIONS = re.compile(r".*\.(input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)")
 
 
 class Scheme(BaseModel):
@@ -165,6 +165,15 @@ class Fp8Tensors(_ScaledTensors):
         scale_name = self._scale_name(name)
         has_one_scale = scale_name in self.checkpoint.tensor_names and self.checkpoint.read(scale_name).numel() == 1
         return Scheme(type="float", strategy="tensor" if has_one_scale else "channel", block_structure=block)
+
+
+class ModelOptTensors(Fp8Tensors):
+    """NVIDIA's ModelOpt, whose plain FP8 has one scale for each matrix."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        if (algorithm := (checkpoint.quantization_config or {}).get("quant_algo")) != "FP8":
+            raise unsupported_setting("quant_algo", algorithm)
 
 
 def _require_supported(scheme: Scheme, layout: str) -> None:

@@ -1,0 +1,58 @@
+"""Tell which of the tensors that a model has no place for are harmless. Any other is a reason to refuse it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from utilities.checkpoint.reader import Checkpoint
+
+# What older checkpoints store beside their weights, and a model computes from its config or has no need of.
+BUFFERS = tuple(
+    f".{name}"
+    for name in """
+    _extra_state _float_tensor causal_mask cos_cached embed_positions embed_positions.weights inv_freq masked_bias
+    position_embeddings._weight position_ids rope.freqs sin_cached token_type_ids version weight_format weight_shape
+    word_embeddings._weight
+    """.split()
+)
+# The scales by which other engines round a layer's inputs or the KV cache. We keep both in more bits.
+OF_ACTIVATIONS = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)")
+# The parts that read images or sound, and the heads that guess several tokens ahead.
+OTHER_PARTS = re.compile(r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|multi_modal|mm_|mtp|medusa_head)")
+LAYER = re.compile(r"\blayers\.(\d+)\.")
+
+
+def needed_tensors(checkpoint: Checkpoint, unused: Iterable[str]) -> list[str]:
+    """Return those of the unused tensors that are not known to be harmless, in order."""
+    return sorted(name for name in unused if not _is_harmless(checkpoint, name))
+
+
+def _is_harmless(checkpoint: Checkpoint, name: str) -> bool:
+    if name.endswith(BUFFERS) or OF_ACTIVATIONS.fullmatch(name) or OTHER_PARTS.match(name):
+        return True
+    return _is_in_prediction_layer(checkpoint, name) or _is_mask_or_zeros(checkpoint, name)
+
+
+def _is_mask_or_zeros(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether a tensor is an attention mask, which goes by the name of a bias, or a quantizer's stand-in for none."""
+    if not name.endswith((".bias", ".weight_zero_point")):
+        return False
+    names = checkpoint.tensor_names
+    # transformers may have added its model's prefix to the name, or taken it off.
+    alike = (other for other in names if name.endswith(f".{other}") or other.endswith(f".{name}"))
+    stored = name if name in names else next(alike, None)
+    if stored is None:
+        return False
+    tensor = checkpoint.read(stored)
+    return not tensor.any() or (
+        name.endswith(".bias") and tensor.ndim > 1 and tensor.equal(tensor.bool().tril().to(tensor))
+    )
+
+
+def _is_in_prediction_layer(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether a tensor is in a layer for multi-token prediction, which DeepSeek and GLM store after the real ones."""
+    config = checkpoint.config.get("text_config") or checkpoint.config
+    layer, layers = LAYER.search(name), config.get("num_hidden_layers")
+    extra_layers = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers") or 0
+    return bool(layer and layers and layers <= int(layer[1]) < layers + extra_layers)
