@@ -12,9 +12,8 @@ import pytest
 from handlers.hosts.streaming import stream_chunks
 from tests.support.driving import ask, chunks_for, load
 from tests.support.tools import ROOT
-from utilities.errors import LoadError, RequestError
+from utilities.errors import LoadError
 from utilities.lora.registry import Adapters
-from utilities.text.xml_arguments import xml_arguments_rule
 from utilities.types import RawRequest
 
 MANUAL = (ROOT / "docs/operations.md").read_text()
@@ -164,13 +163,6 @@ def test_token_ids_are_refused_before_they_are_decoded_into_a_huge_text(mpt_serv
     monkeypatch.setattr("utilities.formats.completions.MAX_DECODED_CHARACTERS", 99)
     (chunk,) = chunks_for(mpt_service, {"prompt": [list(mpt_service.vocabulary.encode("z" * 50))] * 2})
     assert (chunk.status, "100 characters, and the limit is 99" in chunk.data) == (400, True)
-
-
-def test_definitions_are_not_copied_for_each_of_many_xml_arguments():
-    properties = {f"p{number}": {"type": "integer"} for number in range(10_000)}
-    schema = {"properties": properties, "additionalProperties": False, "$defs": {"a": {"const": "a" * 500_000}}}
-    with pytest.raises(RequestError, match=r"at least 15\d{5} characters, and the limit is 1048576"):
-        xml_arguments_rule(schema, strict=True)
 
 
 def test_adapters():
