@@ -147,7 +147,7 @@ def test_dimensions_and_base64(embedder):
 
 
 def test_truncation_is_reported_or_refused(embedder):
-    (chunk,) = chunks_for(embedder, {"input": TEXTS, "colour": "red"})
+    (chunk,) = chunks_for(embedder, {"input": TEXTS, "colour": "red", "user": "me"})
     assert (chunk.headers["X-Truncated-Inputs"], chunk.headers["X-Ignored-Parameters"]) == ("1", "colour")
     assert json.loads(chunk.data)["usage"]["prompt_tokens"] == sum(
         min(len(embedder.tokenizer.encode(text)), 256) for text in TEXTS

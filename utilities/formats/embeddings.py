@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
+from utilities.callers import without_caller_keys
 from utilities.errors import RequestError
 from utilities.formats.base import Renderer
 from utilities.formats.lmi import LmiRenderer
@@ -85,7 +86,8 @@ class EmbeddingRequest(BaseModel):
     @property
     def ignored_keys(self) -> list[str]:
         for_other_models = ("dimensions", "normalize") if self.queries else ("raw_scores",)
-        return [*(self.model_extra or ()), *(key for key in for_other_models if getattr(self, key))]
+        unknown = without_caller_keys(self.model_extra or {})  # nothing is cached here, so callers are apart anyway
+        return [*unknown, *(key for key in for_other_models if getattr(self, key))]
 
     @abstractmethod
     def render(self, results: Results) -> Any: ...
