@@ -38,6 +38,7 @@ from utilities.hooks import Formatters
 from utilities.input_processing import Records, read_body
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.lmi_formatters import choose_encoder, formatters_for, take_adapter
+from utilities.lora.own_template import has_other_template
 from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.model.loading import weight_type
 from utilities.model.recipes import apply_recipe
@@ -114,7 +115,8 @@ class TextGenerationService(BaseService):
         self._decoder_start = loaded.decoder_start
 
         self.vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, self.end_tokens)
-        self.adapters = Adapters(partial(_load_adapter, loaded.load_adapter, self.settings), self.settings.model_names)
+        load_adapter = partial(_load_adapter, loaded.load_adapter, self.settings, tokenizer, chat_template)
+        self.adapters = Adapters(load_adapter, self.settings.model_names)
         self._register_adapters(checkpoint)
         sampling_defaults = read_sampling_defaults(checkpoint.folder, self.settings)
         chat_prompts = ChatPrompts(chat_template, self.vocabulary.backend, self.settings)
@@ -346,7 +348,16 @@ class TextGenerationService(BaseService):
             ) from error
 
 
-def _load_adapter(load_weights: Callable[[Path], LoadedAdapter], settings: Settings, folder: Path) -> LoadedAdapter:
+def _load_adapter(
+    load_weights: Callable[[Path], LoadedAdapter],
+    settings: Settings,
+    tokenizer: Any,
+    template: ChatTemplate,
+    folder: Path,
+) -> LoadedAdapter:
     if settings.verify_checksums:
         verify_files(small_files(folder, patterns=ADAPTER_FILES))
-    return replace(load_weights(folder), formatters=Formatters.load_for_adapter(folder, settings))
+    # option.chat_template is the operator's choice for the adapters too.
+    differs = not settings.chat_template and has_other_template(folder, tokenizer, template.source(with_tools=False))
+    adapter = load_weights(folder)
+    return replace(adapter, formatters=Formatters.load_for_adapter(folder, settings), has_other_template=differs)

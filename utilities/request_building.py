@@ -97,6 +97,12 @@ def _find_adapters(parsed: ParsedRequest, model_info: ModelInfo) -> list[LoadedA
     """Return each prompt's LoRA adapter, or None for the base model."""
     names = parsed.adapters or [""] * len(parsed.prompts)
     loaded = {name: model_info.find_adapter(name) for name in set(names) if name}
+    for name, adapter in loaded.items():
+        if parsed.is_chat_turn and adapter.has_other_template:
+            raise RequestError(
+                f"{parsed.prompt_field}: the adapter {name!r} was saved with another chat template than this model's. "
+                "Send a prompt that is formatted already, or set option.chat_template, or merge the adapter"
+            )
     return [loaded.get(name) for name in names]
 
 

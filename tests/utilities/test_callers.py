@@ -156,6 +156,15 @@ def test_a_script_keeps_them_apart_or_else_shares_nothing(service, djl_python):
     assert not any(hits(service, lambda text, name: reads_by_itself(to_input(text, name)), ["Ann", "Bob"]))
 
 
+def test_an_inference_of_ones_own_gets_no_prompt_without_the_key(djl_python, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "a")
+    inputs, inference = djl_python.Input(), format_djl_output(process_input)
+    inputs.content.add("data", b'{"text_inputs": "Hi"}')
+    assert inference(inputs).code == 401
+    inputs.properties["X-Api-Key"] = "a"
+    assert inference(inputs).code == 200
+
+
 def pages_kept_after_each(pool, service, body):
     """Return how many pages a request added to the cache, for a first caller, another, and the first again."""
     added = []

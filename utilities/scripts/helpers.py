@@ -21,6 +21,7 @@ import torch
 import transformers
 
 from utilities import djl_messages
+from utilities.api_key import check_api_key
 from utilities.callers import combine_callers, identify_caller, without_caller_keys
 from utilities.errors import RequestError, log_failure
 from utilities.formats.jumpstart import JUMPSTART, holds_dialogs, parse_jumpstart_parameters
@@ -66,6 +67,7 @@ def process_input(
     """
     with _bad_request_as_value_error():
         raw_request = djl_messages.to_raw_request(inputs)
+        check_api_key(raw_request.headers)  # for a subclass of ours whose `inference` goes around `submit`
         body = read_body(raw_request)
         if isinstance(body, Records):
             raise RequestError("The body should be one JSON object or a prompt, and not JSON Lines or CSV")

@@ -1,5 +1,6 @@
 """A name means one model, and a failed update leaves it meaning the same one."""
 
+import json
 import shutil
 import threading
 from pathlib import Path
@@ -91,6 +92,21 @@ def test_a_failed_update_keeps_the_old_weights_and_is_listed_until_one_succeeds(
     assert service.adapters.folder("acme") == adapter
     service.adapters.register("acme", adapter)
     assert "update" not in service.list_models()["data"][-1]
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_chat_is_refused_if_the_adapter_was_saved_with_another_template(tiny_mpt, adapter, service, tmp_path, file):
+    served = service.model_info.chat_template.source(with_tools=False)
+    templates = {"alike": "{# a trainer's copy #}" + served, "other": "### {{ messages[-1].content }}"}
+    folders = {name: shutil.copytree(adapter, tmp_path / name) for name in templates}
+    for name, template in templates.items():
+        (folders[name] / file).write_text(json.dumps({"chat_template": template}) if "json" in file else template)
+    chat, both = {"messages": HI, "max_tokens": 1}, load(tiny_mpt, adapters=folders)
+    assert ask(both, chat | {"model": "alike"})["choices"]
+    assert text(both, "other") == text(both, "alike")
+    (refusal,) = chunks_for(both, chat | {"model": "other"})
+    assert (refusal.status, "'other' was saved with another chat template" in refusal.data) == (400, True)
+    assert ask(load(tiny_mpt, adapters=folders, chat_template=templates["other"]), chat | {"model": "other"})["choices"]
 
 
 def test_a_load_that_ends_after_its_adapter_was_removed_does_not_bring_it_back():
