@@ -187,11 +187,12 @@ def test_a_setting_that_we_would_not_follow_is_refused(tmp_path, saved, file, ch
     [
         (0, {"type": "custom_st.Transformer"}, "got custom_st.Transformer"),
         (1, {"type": "custom_st.Pooling"}, "should hold a Pooling module"),
-        (1, {"path": "../model/1_Pooling"}, "outside the checkpoint's folder"),
+        (1, {"path": "../pooling"}, "outside its folder"),
     ],
 )
 def test_a_module_of_other_code_or_from_another_folder_is_refused(tmp_path, saved, index, changes, complaint):
     folder = shutil.copytree(saved, tmp_path / "model")
+    shutil.copytree(folder / "1_Pooling", tmp_path / "pooling")
     modules = json.loads((folder / "modules.json").read_text())
     modules[index] |= changes
     (folder / "modules.json").write_text(json.dumps(modules))

@@ -124,10 +124,10 @@ def _load_module(checkpoint: Checkpoint, settings: Settings, device: torch.devic
     model_class = transformers.AutoModelForSequenceClassification if is_cross_encoder else transformers.AutoModel
     if checkpoint.config.get("architectures") == ["T5EncoderModel"]:  # AutoModel would want a decoder too
         model_class = transformers.T5EncoderModel
-    module = load_pretrained(model_class, checkpoint, settings)
+    module = load_pretrained(model_class, checkpoint, settings, device)
     if module.config.is_encoder_decoder and not is_cross_encoder and hasattr(module, "decoder"):
         module = module.get_encoder()
     is_built_in = type(module).__module__.startswith("transformers.")
     if is_built_in and not READS_IS_CAUSAL and getattr(module.config.get_text_config(), "is_causal", True) is False:
         raise LoadError("config.json sets is_causal to false, which transformers ignores before 5.2. Upgrade it")
-    return module.to(device)
+    return module
