@@ -78,7 +78,7 @@ def gather_properties(
     properties["model_id"] = _absolute(checkpoint_folder(settings))
     if settings.speculative_draft_model:
         properties["speculative_draft_model"] = _absolute(checkpoint_folder(settings.for_draft_model()))
-    properties["served_model_name"] = settings.model_name
+    properties["served_model_name"] = ",".join(settings.model_names)
     return properties
 
 

@@ -64,7 +64,7 @@ def package(
 
     from handlers.packaging.contents import list_contents  # imports torch
 
-    description = {"target": target.value, "model": properties["served_model_name"]}
+    description = {"target": target.value, "model": Settings.from_properties(properties).model_name}
     inputs = _input_paths(model, properties)
     # The scratch folders lie beside the package, since quantized weights may not fit in /tmp.
     with atomic_write(out, overwrite=force, inputs=inputs) as draft:

@@ -12,6 +12,7 @@ from handlers.families import service_for
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
+from utilities.checkpoint.containment import is_trusted, require_inside
 from utilities.checkpoint.files import ADAPTER_CONFIG, LICENCE_FILES, is_litgpt, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
@@ -21,6 +22,7 @@ from utilities.interpreter import OUR_PACKAGES
 from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
 from utilities.kernels.cpu.library import library_file
 from utilities.kernels.gpu.flash_wheels import parse_wheel_name
+from utilities.lora.own_template import TEMPLATE_FILES
 from utilities.lora.peft import PeftAdapter
 from utilities.lora.registry import FOLDER, adapters_in, refusal
 from utilities.lora.serving import servable_deltas
@@ -142,7 +144,7 @@ def _code_files() -> dict[str, Path]:
 
 
 def _adapter_files(checkpoint_folder: Path, settings: Settings, spec: DecoderSpec | None) -> dict[str, Path]:
-    """Check that each LoRA adapter can be served with this model, and return its config and weights."""
+    """Check that each LoRA adapter can be served with this model, and return its config, weights and template."""
     folders = adapters_in([checkpoint_folder]) | {name: Path(path) for name, path in settings.adapters.items()}
     files = {}
     for name, folder in folders.items():
@@ -153,7 +155,10 @@ def _adapter_files(checkpoint_folder: Path, settings: Settings, spec: DecoderSpe
             servable_deltas(adapter, spec)
         except LoadError as error:
             raise refusal(name, error) from None
-        for file in (folder / ADAPTER_CONFIG, adapter.file):
+        adapter_files = [folder / ADAPTER_CONFIG, adapter.file, *small_files(folder, patterns=TEMPLATE_FILES)]
+        if not is_trusted(folder, settings):
+            require_inside(folder, adapter_files)
+        for file in adapter_files:
             files[f"{FOLDER}/{name}/{file.name}"] = file
     return files
 

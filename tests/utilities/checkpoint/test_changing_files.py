@@ -22,7 +22,7 @@ TORCH = {"attention_backend": "torch", "dtype": "fp32"}  # for which no weight h
 
 
 def fallback(folder):
-    return write_model(folder, llama_config(model_type="starcoder2", num_hidden_layers=4))
+    return write_model(folder, llama_config(model_type="starcoder2", num_hidden_layers=6))
 
 
 def pickled(folder):
@@ -64,7 +64,7 @@ def overwrite_everything(folder):
         pytest.param(in_w8a16, TORCH, id="compressed-tensors"),
         pytest.param(fallback, {}, id="transformers"),
         pytest.param(pickled, {}, id="pickled"),
-        pytest.param(fallback, {"max_memory": {"cpu": "200KB"}}, id="offloaded"),
+        pytest.param(fallback, {"max_memory": {"cpu": "400KB"}}, id="offloaded"),
         pytest.param(lambda folder: with_bitsandbytes(folder, load_in_8bit=True), {}, id="bitsandbytes 8"),
         pytest.param(lambda folder: with_bitsandbytes(folder, load_in_4bit=True), {}, id="bitsandbytes 4"),
     ],

@@ -75,6 +75,17 @@ def test_a_link_out_of_the_folder_is_refused(tmp_path, model, private, name):
         assert checkpoint_folder(Settings(model_id=str(model), **trust)) == model
 
 
+def test_a_package_takes_an_adapters_template_unless_it_is_such_a_link(tmp_path, model, private):
+    template = write_adapter(model / "adapters/a", model) / "chat_template.jinja"
+    template.write_text("its own")
+    djl_llm("package", model, tmp_path / "out")
+    assert (tmp_path / "out/adapters/a/chat_template.jinja").read_text() == "its own"
+    template.unlink()
+    template.symlink_to(private)
+    with pytest.raises(LoadError, match=OUTSIDE):
+        djl_llm("package", model, tmp_path / "other")
+
+
 def test_links_that_stay_inside_or_that_nothing_reads_are_fine(tmp_path, model, private):
     (model / "model.safetensors").symlink_to((model / "model.safetensors").rename(model / "step-100"))
     (model / "train.jsonl").symlink_to(private)
@@ -151,9 +162,9 @@ def test_an_adapter_names_no_folder_as_its_base(tmp_path, monkeypatch):
 def test_an_adapters_formatters_run_only_if_it_is_trusted(tmp_path, model):
     adapter, mark = write_adapter(model / "adapters/a", model), tmp_path / "ran"
     (adapter / "model.py").write_text(f"open({str(mark)!r}, 'w').close()")
-    assert load(model, lmi_compat=True).adapter_names == []
+    assert load(model, lmi_compat=True).adapters.names == []
     assert not mark.exists()
-    assert load(model, lmi_compat=True, model_dir=model).adapter_names == ["a"]
+    assert load(model, lmi_compat=True, model_dir=model).adapters.names == ["a"]
     assert mark.exists()
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForMaskedLM
+from transformers import CONFIG_MAPPING, AutoModelForMaskedLM
 
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import llama_config, write_encoder, write_model
@@ -131,6 +131,7 @@ def test_an_adapter_beside_whole_weights_is_not_applied_by_transformers_either(t
     assert divergence_from(oracle, load(folder, dtype="fp32"), PROMPTS) < 1e-8
 
 
+@pytest.mark.skipif("gemma4" not in CONFIG_MAPPING, reason="this transformers has no Gemma 4")
 @pytest.mark.parametrize("experts", [{}, {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}], ids=len)
 def test_a_gemma_4_whose_layers_have_other_sizes_of_head(tmp_path, caplog, experts):
     vision = {key: value for key, value in VISION.items() if key != "image_size"}
