@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from tests.support import clients, driving
+from utilities.text.conversation import Conversation
 
 DAYS = "Monday, Tuesday,"
 HELLO = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say hello."}]
@@ -27,7 +28,7 @@ def client(server):
 def test_chat(client, reference):
     reply = client.chat.completions.create(model="prod-ep-7", messages=HELLO, max_tokens=6, temperature=0)
     (choice,) = type(reply).model_validate(reply.to_dict()).choices  # the client itself does not validate
-    prompt = reference.model_info.chat_template.render(HELLO, "messages")
+    prompt = reference.model_info.chat_template.render(Conversation(HELLO))
     expected = driving.generate(reference, prompt, max_new_tokens=6)
     assert (choice.message.role, choice.message.content) == ("assistant", expected["generated_text"])
     assert choice.finish_reason == {"length": "length", "eos_token": "stop"}[expected["details"]["finish_reason"]]

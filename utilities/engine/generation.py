@@ -58,7 +58,7 @@ class GenerationTask:
     def _next_row(self, tokens: list[int]) -> SamplingRow:
         if forced_tokens := self._output_processor.forced_tokens:
             return forcing_row(forced_tokens[0], self._request.logprobs)
-        return self._sampling_state.next_row(tokens)
+        return self._sampling_state.next_row(tokens, may_end=self._output_processor.may_end_in_thought)
 
     def record(self, scheduled: ScheduledSequence, results: list[SamplingResult]) -> list[Generated]:
         """Append the sampled tokens to the sequence, and return an event for each.

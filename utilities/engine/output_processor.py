@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from utilities.engine.sampling.types import SampledToken
 from utilities.stopping_criteria import StopMatcher, StopStrings, finish_reason_for_token
+from utilities.text.calls_in_thought import CallsInThought
 from utilities.text.detokenizer import Detokenizer
 from utilities.text.reasoning import ThoughtReader
 from utilities.text.tokenizer import Vocabulary
@@ -29,6 +30,9 @@ class OutputProcessor:
             matcher = request.group.share("stop strings", lambda: StopMatcher(stops))
             self._stop_strings = StopStrings(matcher, request.stopping.keep_stop_string)
         self._thought = ThoughtReader(request.reasoning) if request.reasoning else None
+        self._calls_in_thought: CallsInThought | None = None
+        if request.reasoning and request.reasoning.call_openings and request.grammar:
+            self._calls_in_thought = CallsInThought(request.reasoning, request.grammar, vocabulary.grammars)
         self.forced_tokens: list[int] = []  # those that must come next to end the thought, once its budget is spent
         tool_call_markers = request.grammar.markers if request.grammar else ()
         thought_markers = request.reasoning.format.markers if request.reasoning else ()
@@ -41,6 +45,13 @@ class OutputProcessor:
             self._prompt_detokenizer = Detokenizer(vocabulary.backend, (), skip_special_tokens=False)
             self.add_prompt_token(SampledToken(request.prompt[0]))  # the first token has no log-probability
         self._check_budget()
+
+    @property
+    def may_end_in_thought(self) -> bool:
+        """Whether the reply may end now although its grammar forbids that, because its thought ends in valid calls."""
+        if not (self._thought and self._calls_in_thought):
+            return False
+        return self._calls_in_thought.are_complete and not self._thought.may_be_closing
 
     def add_prompt_token(self, sample: SampledToken) -> None:
         """Keep a scored token of the prompt, to be reported with the first generated token."""
@@ -60,7 +71,7 @@ class OutputProcessor:
         text = self._detokenize(sample.token, reason)
         thought = stop_string = None
         if self._thought:
-            thought, text = self._split_thought(self._thought, text, is_last=reason is not None)
+            thought, text = self._split_thought(self._thought, text, reason)
         if self._stop_strings:
             can_stop = self._generated_count >= request.stopping.min_new_tokens
             text, stopped = self._stop_strings.feed(text, can_stop)
@@ -89,10 +100,16 @@ class OutputProcessor:
             text = self._detokenizer.feed(token_id)
         return text + self._detokenizer.flush() if reason else text
 
-    def _split_thought(self, reader: ThoughtReader, text: str, is_last: bool) -> tuple[str | None, str]:
+    def _split_thought(self, reader: ThoughtReader, text: str, reason: FinishReason | None) -> tuple[str | None, str]:
         """Return what a token's text adds to the thought, or None if the token is not in one, and to the answer."""
         was_thinking = reader.is_thinking
-        thought, answer = reader.feed(text, is_last)
+        thought, answer = reader.feed(text, is_last=reason is not None)
+        if (calls := self._calls_in_thought) and (was_thinking or reader.is_thinking):
+            if reason == "eos_token" and calls.are_complete:
+                return "", calls.release()
+            thought = calls.feed(thought)
+            if reason or not reader.is_thinking:  # so any call was only a draft
+                thought += calls.release()
         if self.forced_tokens:
             del self.forced_tokens[0]
         elif text:  # otherwise a character is incomplete

@@ -17,7 +17,7 @@ from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_fi
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.parameters import Integer
 from utilities.formats.request import ModelInfo, ParsedRequest
-from utilities.text.chat_templates import PromptEnd
+from utilities.text.conversation import PromptEnd
 from utilities.text.tool_calls import Function, ToolCall, ToolCallDelta
 from utilities.types import MAX_TOP_LOGPROBS, Route, Token
 
@@ -42,6 +42,7 @@ class ChatParameters(OpenAiParameters):
     reasoning_effort: Effort | None = None
     thinking_token_budget: Integer | None = Field(None, ge=0)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    documents: Any = None  # checked with those that come as a variable
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -52,9 +53,16 @@ class ChatParameters(OpenAiParameters):
             tool_choice=self._parse_tool_choice(),
             thinking=Thinking.from_openai(self.reasoning_effort, self.thinking_token_budget, "reasoning_effort"),
             constraint=self.constraint(),
-            variables=self.chat_template_kwargs,
+            variables=self._variables(),
             end=self._prompt_end(),
         )
+
+    def _variables(self) -> dict[str, Any]:
+        if not self.documents:
+            return self.chat_template_kwargs
+        if self.chat_template_kwargs.get("documents"):
+            raise RequestError("documents: should be at the top of the body or in chat_template_kwargs, not in both")
+        return self.chat_template_kwargs | {"documents": self.documents}
 
     def _parse_tool_choice(self) -> ToolChoice:
         choice = self.tool_choice

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, TypeAlias
 
-from utilities.errors import RequestError
-from utilities.formats.messages import Message, with_turn_stops
+from pydantic import BaseModel, Field
+
+from utilities.errors import RequestError, validated
+from utilities.formats.messages import MAX_MESSAGES, Message, with_turn_stops
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt
-from utilities.text.chat_templates import PromptEnd
+from utilities.text.conversation import Conversation, PromptEnd
 from utilities.text.grammar import Constraint
 from utilities.text.reasoning import Reasoning, ReasoningFormat
 from utilities.text.reply_grammar import compile_reply_grammar
 from utilities.text.tool_calls import Function, ToolParser
 
 MAX_TOOLS = 512
+MAX_DOCUMENT_KEYS = 64
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # A template that reads `reasoning_effort`, as gpt-oss's does, knows three levels.
 TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 # For any other model, a low effort is a limit on the thought's tokens.
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+
+
+class Documents(BaseModel):
+    """The texts that a template for retrieval, such as Granite's, gives the model to answer from."""
+
+    documents: list[Annotated[dict[str, Any], Field(max_length=MAX_DOCUMENT_KEYS)]] | None = Field(
+        None, max_length=MAX_MESSAGES, fail_fast=True
+    )
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class ChatTurn:
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     constraint: Constraint | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, with any `documents`
     end: PromptEnd = "new_turn"
 
     def write_prompt(self, model_info: ModelInfo) -> Prompt:
@@ -66,8 +77,9 @@ class ChatTurn:
         functions = () if self.tool_choice.mode == "none" else self.functions
         tools = [function.for_template() for function in functions]
         variables = {**self._thinking_variables(), **self.variables}
-        text = model_info.chat_prompts.write(messages, self.messages_field, tools, variables, self.end)
-        return Prompt.from_template(text, model_info.chat_template)
+        documents = validated(Documents, {"documents": variables.pop("documents", None)}).documents
+        conversation = Conversation(messages, tools, documents, variables, self.end, self.messages_field)
+        return Prompt.from_template(model_info.chat_prompts.write(conversation), model_info.chat_template)
 
     def to_request(
         self, parameters: Parameters, model_info: ModelInfo, framing: Framing, ignored: Sequence[str]
@@ -75,7 +87,7 @@ class ChatTurn:
         """Write the prompt, and compile the grammar of the reply."""
         tool_parser = self._tool_parser(model_info)
         prompt = self.write_prompt(model_info)
-        reasoning = self._reasoning(prompt.text, model_info)
+        reasoning = self._reasoning(prompt.text, model_info, tool_parser)
         grammars = model_info.vocabulary.grammars
         grammar, tool_parser = compile_reply_grammar(grammars, tool_parser, self.constraint, reasoning)
         return ParsedRequest(
@@ -124,7 +136,7 @@ class ChatTurn:
         level = {"reasoning_effort": TEMPLATE_EFFORTS.get(effort, effort)} if effort else {}
         return {"enable_thinking": thinks, "thinking": thinks, **level}
 
-    def _reasoning(self, prompt: str, model_info: ModelInfo) -> Reasoning | None:
+    def _reasoning(self, prompt: str, model_info: ModelInfo, tool_parser: ToolParser | None) -> Reasoning | None:
         """Return how the reply may think after this prompt, or None if it cannot."""
         thought_format = model_info.chat_prompts.reasoning_format
         if thought_format is None:
@@ -135,10 +147,11 @@ class ChatTurn:
         if not is_open and (is_closed or self.end == "inside_message"):
             return None
         effort, budget = self.thinking.effort, self.thinking.budget
-        template_sets_effort = "reasoning_effort" in model_info.chat_template.source(with_tools=False)
-        if budget is None and effort and (effort == "none" or not template_sets_effort):
+        if budget is None and effort and (effort == "none" or not model_info.chat_prompts.template_reads_effort):
             budget = EFFORT_BUDGETS.get(effort)
-        return Reasoning(thought_format, is_open, budget)
+        if self.constraint:  # then the answer is exactly what the client's grammar says
+            thought_format = replace(thought_format, answer_tags=())
+        return Reasoning(thought_format, is_open, budget, tool_parser.tool_format.openings if tool_parser else ())
 
     def _ends_in_thought(self, prompt: str, thought_format: ReasoningFormat) -> bool:
         if self.end != "inside_message":

@@ -84,7 +84,7 @@ def assistant_turn(thoughts: Sequence[str], texts: Sequence[str], calls: list[Pa
 
 
 def join_leading_system_messages(messages: Sequence[Message]) -> list[Message]:
-    """Return the messages with only one from the system at their start. Many templates drop or refuse a second."""
+    """Return the messages with one from the system at their start, for a format that has a key for it as well."""
     leading = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
     if len(leading) < 2:
         return list(messages)

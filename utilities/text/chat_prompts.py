@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 from tokenizers import Tokenizer
 
 from utilities.errors import RequestError
 from utilities.settings import Settings
-from utilities.text.chat_templates import ChatTemplate, PromptEnd
-from utilities.text.control_tokens import Escaper, find_control_tokens
+from utilities.text.chat_templates import ChatTemplate
+from utilities.text.control_tokens import ESCAPE, Escaper, find_control_tokens, find_tokens_that_text_can_become
+from utilities.text.conversation import Conversation, MarkedConversation
 from utilities.text.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
+from utilities.text.template_habits import TemplateAdapter, learn_adapter, reads_effort
 from utilities.text.tool_formats import TOOL_FORMATS, ToolFormat, find_tool_format
-from utilities.text.tool_history import MessageDict, fit_history, inline_history, write_instructions
 
 logger = logging.getLogger(__name__)
 
@@ -27,65 +27,53 @@ class ChatPrompts:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, settings: Settings) -> None:
         self.template = template
         source = template.source(with_tools=False) + template.source(with_tools=True)
-        self._escaper = Escaper(() if settings.control_tokens_in_messages else find_control_tokens(tokenizer, source))
+        self._escaper = Escaper(find_control_tokens(tokenizer, source))
+        # A normalizer can make such a token of text that does not spell it, so every prompt is then an escaped one.
+        self._prompt_suffix = ESCAPE if find_tokens_that_text_can_become(tokenizer) else ""
         self._tool_call_parser = settings.tool_call_parser
         _warn_if_unknown("tool_call_parser", settings.tool_call_parser, TOOL_FORMATS)
         self.reasoning_format = _choose_reasoning_format(settings.reasoning_parser, source, tokenizer)
+
+        # For requests with and without tools, the adapters to try. A template that knows tools may still fail on a
+        # schema that is valid, such as one with no `type`, and then we describe them ourselves.
+        learn = cache(partial(learn_adapter, template, self.reasoning_format))
+        self._adapters: dict[bool, list[TemplateAdapter]] = {}
+        for with_tools in (False, True):
+            tool_format, knows_tools = find_tool_format(template.source(with_tools), self._tool_call_parser)
+            own = [learn(tool_format, knows_tools=True, with_tools=with_tools)] if knows_tools else []
+            self._adapters[with_tools] = [*own, learn(tool_format, knows_tools=False, with_tools=False)]
+        self.template_reads_effort = reads_effort(self._adapters[False][0])
 
     def tool_format(self) -> ToolFormat:
         tool_format, _ = find_tool_format(self.template.source(with_tools=True), self._tool_call_parser)
         return tool_format
 
-    def write(
-        self,
-        messages: Sequence[MessageDict],
-        field: str,
-        tools: Sequence[MessageDict] = (),
-        variables: Mapping[str, Any] | None = None,
-        end: PromptEnd = "new_turn",
-    ) -> str:
-        """Return the prompt, in which control tokens that the client spelled are escaped."""
-        messages = [self._with_thought_for_template(message) for message in self._escaper.escape(list(messages))]
-        tools = self._escaper.escape(list(tools))
-        variables = self._escaper.escape(dict(variables or {}))
-        render = partial(self.template.render, field=field, variables=variables, end=end)
+    def write(self, conversation: Conversation) -> str:
+        """Return a prompt that has all of the conversation, or raise an error that names what it would lack.
 
-        source = self.template.source(with_tools=bool(tools))
-        tool_format, template_knows_tools = find_tool_format(source, self._tool_call_parser)
-        if template_knows_tools:
-            fitted = fit_history(messages, tool_format, source)
-            if not tools:
-                return render(fitted)
-            with suppress(RequestError):  # some fail on a schema that is valid, such as one with no `type`
-                return render(fitted, tools=tools)
-
-        messages = inline_history(messages, tool_format)
-        if not tools:
-            return render(messages)
-        instructions = write_instructions(tools, tool_format)
-        for index in _places_for_instructions(messages):
-            instructed = messages[index] | {"content": f"{instructions}\n\n{messages[index]['content']}"}
-            prompt = render([*messages[:index], instructed, *messages[index + 1 :]])
-            if instructions in prompt:
-                return prompt
-        raise RequestError(f"tools: the model's chat template leaves out each of the {field} that could describe them")
-
-    def _with_thought_for_template(self, message: MessageDict) -> MessageDict:
-        """Return a message with its thought under the key that the template reads. Clients use two names for it."""
-        thought = message.get("reasoning_content", message.get("reasoning"))
-        if not (self.reasoning_format and thought and isinstance(thought, str)):
-            return message
-        if not self.reasoning_format.has_channels:
-            return message | {"reasoning_content": thought}
-        if message.get("tool_calls"):  # gpt-oss's template takes only one text before a call
-            return message | {"thinking": f"{thought}\n\n{message['content']}".rstrip(), "content": ""}
-        return message | {"thinking": thought}
-
-
-def _places_for_instructions(messages: Sequence[MessageDict]) -> list[int]:
-    """Return the messages to try putting the instructions in. Templates drop some, and may refuse a new one."""
-    first_from_user = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
-    return list(dict.fromkeys([0, first_from_user, len(messages) - 1]))
+        Control tokens that the client spelled are escaped in it.
+        """
+        escaped = replace(
+            conversation,
+            messages=self._escaper.escape(list(conversation.messages)),
+            tools=self._escaper.escape(list(conversation.tools or ())) or None,
+            documents=self._escaper.escape(list(conversation.documents or ())) or None,
+            variables=self._escaper.escape(dict(conversation.variables)),
+        )
+        marked = MarkedConversation(escaped)
+        refusals = []
+        for adapter in self._adapters[bool(conversation.tools)]:
+            try:
+                prompt = adapter.render(escaped)
+                loss = marked.find_loss(adapter.render(marked.conversation))
+            except RequestError as error:
+                if error.status != 400:
+                    raise
+                loss = str(error)
+            if loss is None:
+                return prompt + self._prompt_suffix
+            refusals.append(loss)
+        raise RequestError(refusals[0].replace(ESCAPE, ""))  # a template's error may quote a message
 
 
 def _choose_reasoning_format(parser_name: str | None, template: str, tokenizer: Tokenizer) -> ReasoningFormat | None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import jinja2
 
@@ -14,11 +14,9 @@ from utilities.errors import LoadError, RequestError
 from utilities.files import read_text
 from utilities.preparation import check_interrupted, interruptible
 from utilities.settings import Settings
+from utilities.text.conversation import Conversation
 
 MAX_UNWATCHED_MESSAGES = 256  # some templates take quadratic time, so a longer conversation's can be interrupted
-
-# Where a prompt ends: at the start of the assistant's turn, after the last message, or in that message's text.
-PromptEnd: TypeAlias = Literal["new_turn", "after_message", "inside_message"]
 
 
 @dataclass(frozen=True)
@@ -93,30 +91,26 @@ class ChatTemplate:
             return self._sources["tool_use"]
         return self._sources.get("default") or next(iter(self._sources.values()))
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        field: str,
-        tools: Sequence[Mapping[str, Any]] = (),
-        variables: Mapping[str, Any] | None = None,
-        end: PromptEnd = "new_turn",
-    ) -> str:
-        """Return the prompt for a conversation. An error names the request's `field`."""
-        if reserved := self._reserved_names.intersection(variables or ()):
+    def render(self, conversation: Conversation) -> str:
+        """Return what the template makes of a conversation as it is. `ChatPrompts` sees to it that nothing is lost."""
+        if reserved := self._reserved_names.intersection(conversation.variables):
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
-        is_long = len(messages) > MAX_UNWATCHED_MESSAGES
+        is_long = len(conversation.messages) > MAX_UNWATCHED_MESSAGES
         try:
             with interruptible() if is_long else nullcontext():
                 prompt: str = self._tokenizer.apply_chat_template(
-                    list(messages),
-                    tools=list(tools) or None,
-                    chat_template=self.source(with_tools=bool(tools)),
-                    add_generation_prompt=end == "new_turn",
-                    continue_final_message=end == "inside_message",
+                    list(conversation.messages),
+                    tools=conversation.tools,
+                    documents=conversation.documents,
+                    chat_template=self.source(with_tools=bool(conversation.tools)),
+                    add_generation_prompt=conversation.end == "new_turn",
+                    continue_final_message=conversation.end == "inside_message",
                     tokenize=False,
-                    **(variables or {}),
+                    **conversation.variables,
                 )
         except Exception as error:  # a template can raise anything
             check_interrupted()
-            raise RequestError(f"{field}: the model's chat template refuses them: {error}") from None
+            raise RequestError(
+                f"{conversation.messages_field}: the model's chat template refuses them: {error}"
+            ) from None
         return prompt

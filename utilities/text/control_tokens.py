@@ -7,12 +7,13 @@ escape out again before the text is split into ordinary tokens.
 
 from __future__ import annotations
 
+import json
 import re
 import secrets
 from collections.abc import Collection
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from utilities.text.markers import TAG
 
@@ -29,6 +30,19 @@ def find_control_tokens(tokenizer: Tokenizer, template: str) -> frozenset[str]:
     added = tokenizer.get_added_tokens_decoder().values()
     tokens = {token.content for token in added if token.special or token.content in tags_in_template}
     return frozenset(token for token in tokens if len(token) > 1) - HARMLESS_TOKENS
+
+
+def find_tokens_that_text_can_become(tokenizer: Tokenizer) -> set[str]:
+    """Return the control tokens that the tokenizer's model finds in ordinary text, as a Unigram model does."""
+    model = tokenizer.model
+    return {
+        token.content
+        for token_id, token in tokenizer.get_added_tokens_decoder().items()
+        if _may_be_escaped(token)
+        and token.content != getattr(model, "unk_token", None)
+        and model.token_to_id(token.content) == token_id
+        and [piece.id for piece in model.tokenize(token.content)] == [token_id]
+    }
 
 
 class Escaper:
@@ -67,10 +81,10 @@ class Escaper:
 
 
 class EscapedTextTokenizer:
-    """Tokenizes text that has escapes. It shares the vocabulary of the checkpoint's tokenizer, which stays as it is."""
+    """Tokenizes text that has escapes. The checkpoint's tokenizer stays as it is."""
 
     def __init__(self, original: Tokenizer) -> None:
-        backend = Tokenizer(original.model)
+        backend = Tokenizer(_model_for_text(original))
         backend.normalizer = normalizers.Sequence(
             [normalizers.Replace(ESCAPE, ""), *([] if original.normalizer is None else [original.normalizer])]
         )
@@ -84,8 +98,30 @@ class EscapedTextTokenizer:
         self.original_ids = {backend.token_to_id(token.content): token_id for token_id, token in added.items()}
 
 
+def _model_for_text(original: Tokenizer) -> models.Model:
+    """Return the tokenizer's own model, or a copy in which no text matches the control tokens that it would find."""
+    hidden = find_tokens_that_text_can_become(original)
+    if not hidden:
+        return original.model
+
+    def rename(piece: str) -> str:
+        return piece + ESCAPE if piece in hidden else piece
+
+    config = json.loads(original.to_str())["model"]
+    if config["type"] == "Unigram":
+        config["vocab"] = [[rename(piece), score] for piece, score in config["vocab"]]
+    else:
+        config["vocab"] = {rename(piece): token_id for piece, token_id in config["vocab"].items()}
+    if "merges" in config:
+        config["merges"] = [pair for pair in config["merges"] if hidden.isdisjoint([*pair, "".join(pair)])]
+    return Tokenizer.from_str(json.dumps({"model": config})).model
+
+
+def _may_be_escaped(token: AddedToken) -> bool:
+    return len(token.content) > 1 and bool(token.special or TAG.fullmatch(token.content))
+
+
 def _found_before_normalizing(token: AddedToken) -> AddedToken:
     """Return a copy of an added token that is looked for while the escapes are still there, if it may have one."""
-    may_be_escaped = token.special or TAG.fullmatch(token.content)
     flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
-    return AddedToken(token.content, normalized=token.normalized and not may_be_escaped, **flags)
+    return AddedToken(token.content, normalized=token.normalized and not _may_be_escaped(token), **flags)

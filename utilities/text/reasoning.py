@@ -6,6 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
+from utilities.stopping_criteria import start_of_partial_match
 from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
 
 
@@ -21,6 +22,11 @@ class ReasoningFormat:
     # For a reply that is a series of messages in channels, as gpt-oss's is: the markup between them, which is no part
     # of the answer. The first one opens an answer.
     channel_markers: tuple[str, ...] = ()
+    answer_tags: tuple[str, ...] = ()  # the two that the model puts around an answer that follows a thought, if any
+
+    def write(self, thought: str) -> str:
+        """Return a thought as the model would have written it."""
+        return self.opening + thought + self.closing + self.gap
 
     @property
     def has_channels(self) -> bool:
@@ -28,7 +34,7 @@ class ReasoningFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (self.opening, self.closing, *self.channel_markers)
+        return (self.opening, self.closing, *self.channel_markers, *self.answer_tags)
 
 
 # The first whose signature is found wins.
@@ -47,6 +53,13 @@ REASONING_FORMATS = (
             "<|end|>",
             "<|start|>assistant",
         ),
+    ),
+    ReasoningFormat(  # Granite 3.3
+        parser_names=(),
+        signature=("</think>", "<response></response>"),
+        opening="<think>",
+        closing="</think>",
+        answer_tags=("<response>", "</response>"),
     ),
     ReasoningFormat(
         parser_names=("deepseek_r1", "deepseek_v3", "glm45", "olmo3", "qwen3"),
@@ -75,6 +88,7 @@ class Reasoning:
     format: ReasoningFormat
     is_open: bool = False  # whether the prompt ends inside the thought
     budget: int | None = None  # the number of tokens after which the thought is ended for the model
+    call_openings: tuple[str, ...] = ()  # what begins a tool call, if the reply may have one
 
 
 class ThoughtReader:
@@ -90,6 +104,8 @@ class ThoughtReader:
         self._held = ""  # text that cannot be returned until more has come
         self._blank_run = BlankRun()
         self._skips_line_breaks = reasoning.is_open
+        self._has_thought = False
+        self._answer_closing = ""  # the tag that the answer will end with, if it began with one
 
     @property
     def is_thinking(self) -> bool:
@@ -112,16 +128,22 @@ class ThoughtReader:
                 self._decide(is_last)
             if self._state == state:
                 return thought, ""
-        return thought, self._read_answer(is_last)
+        return thought, self._read_tagged_answer(is_last) if self._answer_closing else self._read_answer(is_last)
 
     def _decide(self, is_last: bool) -> None:
         """Enter the thought or the answer, once the text shows which of them comes."""
         text, opening = self._held.lstrip(), self._format.opening
+        answer_openings = self._format.answer_tags[:1] if self._has_thought else ()
         if text.startswith(opening):
             self._held = text.removeprefix(opening)
             self._state = "thought"
             self._skips_line_breaks = True
-        elif not may_become(text, [opening]):
+        elif text.startswith(answer_openings):
+            answer_opening, self._answer_closing = self._format.answer_tags
+            self._held = text.removeprefix(answer_opening)
+            self._state = "answer"
+            self._skips_line_breaks = True
+        elif not may_become(text, [opening, *answer_openings]):
             self._state = "answer"
         elif is_last:
             self._held = unfinished_marker_as_text(self._held)
@@ -132,6 +154,7 @@ class ThoughtReader:
         if closing:
             self._held = after
             self._state = "undecided"  # gpt-oss may go on with a second thought
+            self._has_thought = True
             self._skips_line_breaks = True
             return before.rstrip("\n")
         if is_last:
@@ -148,6 +171,16 @@ class ThoughtReader:
         if is_last:
             return answer + unfinished_marker_as_text(rest)
         self._held = rest
+        return answer
+
+    def _read_tagged_answer(self, is_last: bool) -> str:
+        """Return the answer without its closing tag. One that more text follows is part of the answer."""
+        text = self._take_held()
+        if text.rstrip().endswith(self._answer_closing):
+            answer = text.rstrip().removesuffix(self._answer_closing)
+        else:
+            answer = text if is_last else text[: start_of_partial_match(text, self._answer_closing)]
+        self._held = text[len(answer) :]
         return answer
 
     def _take_held(self) -> str:

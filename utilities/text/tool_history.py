@@ -5,50 +5,121 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
+from utilities.text.conversation import BEFORE_CALL, Conversation, MessageDict, seal, with_function
 from utilities.text.tool_formats import ToolFormat
-
-MessageDict: TypeAlias = dict[str, Any]
+from utilities.text.turn_rewrites import THOUGHT, paragraphs, thought_of
 
 INSTRUCTIONS = "You can call these functions:\n<tools>\n{tools}\n</tools>\nTo call one, write:\n{example}"
 
 
-def fit_history(messages: Sequence[MessageDict], tool_format: ToolFormat, template: str) -> list[MessageDict]:
-    """Return the messages for a template that knows tools."""
-    fitted = list(messages)
-    if tool_format.separator is None:
-        fitted = _one_call_per_turn(fitted)
+def fit_history(messages: Sequence[MessageDict], tool_format: ToolFormat) -> list[MessageDict]:
+    """Return the messages with as many calls in a turn, and with such ids, as the format has."""
+    fitted = one_call_per_turn(messages) if tool_format.separator is None else list(messages)
     if tool_format.id_length:
         fitted = [_with_short_ids(message, tool_format.id_length) for message in fitted]
-    if "tool_calls" not in template:
-        fitted = [_with_calls_as_text(message, tool_format) for message in fitted]
     return fitted
 
 
-def inline_history(messages: Sequence[MessageDict], tool_format: ToolFormat) -> list[MessageDict]:
-    """Return the messages for a template that knows no tools, with the calls and their results as ordinary text."""
-    if tool_format.separator is None:
-        messages = _one_call_per_turn(messages)
+def inline_history(
+    messages: Sequence[MessageDict], tool_format: ToolFormat, keeps_role_after_thought: bool = False
+) -> list[MessageDict]:
+    """Return the messages for a template that knows no tools, with the calls and their results as ordinary text.
+
+    The user gives the results. That makes a template drop the thought before them, so those may keep their role.
+    """
     turns: list[tuple[MessageDict, list[str]]] = []  # each with the parts of its content
-    for previous, message, following in zip([None, *messages], messages, [*messages[1:], None], strict=False):
+    keeps_role = follows_result = False
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
         role, content = message["role"], message["content"]
-        if role == "tool":
+        if role == "assistant":
+            keeps_role = keeps_role_after_thought and (bool(thought_of(message)) or keeps_role)
+        is_inlined = role == "tool" and not keeps_role
+        if is_inlined:
             role, content = "user", tool_format.result.format(content)
             if following is None or following["role"] == "assistant":
                 content += tool_format.after_results
-        if role == "user" and previous and previous["role"] == "tool":  # some templates refuse two user turns in a row
+        if role == "user" and follows_result:
             turns[-1][1].append(content)
         else:
             turns.append((message | {"role": role}, [content]))
-    return [_with_calls_as_text(turn | {"content": "\n".join(parts)}, tool_format) for turn, parts in turns]
+        follows_result = is_inlined
+    return calls_as_text([turn | {"content": "\n".join(parts)} for turn, parts in turns], tool_format)
 
 
-def write_instructions(tools: Sequence[MessageDict], tool_format: ToolFormat) -> str:
-    """Return our description of the tools, for a template that has none."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return INSTRUCTIONS.format(tools=listed, example=tool_format.example)
+def describe_tools(conversation: Conversation, tool_format: ToolFormat) -> Conversation:
+    """Put our description of the tools in the first message, for a template that has none."""
+    if not conversation.tools:
+        return conversation
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in conversation.tools)
+    instructions = INSTRUCTIONS.format(tools=listed, example=tool_format.example)
+    first, *rest = conversation.messages
+    return replace(
+        conversation, messages=[first | {"content": f"{instructions}\n\n{first['content']}"}, *rest], tools=None
+    )
+
+
+def calls_as_text(messages: Sequence[MessageDict], tool_format: ToolFormat) -> list[MessageDict]:
+    return [_with_calls_as_text(message, tool_format) for message in messages]
+
+
+def arguments_as_objects(messages: Sequence[MessageDict]) -> list[MessageDict]:
+    """Wrap the arguments that are not an object, such as those of a call that was cut short, in one."""
+
+    def wrap(call: MessageDict) -> MessageDict:
+        arguments = call["function"]["arguments"]
+        return call if isinstance(arguments, dict) else with_function(call, arguments={"arguments": arguments})
+
+    return [
+        message | {"tool_calls": list(map(wrap, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in messages
+    ]
+
+
+def calls_beside_text_as_text(messages: Sequence[MessageDict], tool_format: ToolFormat) -> list[MessageDict]:
+    """Write out the calls of each turn that also has text, so that the template sees only text."""
+    return [_with_calls_as_text(turn, tool_format) if _has_text_and_calls(turn) else turn for turn in messages]
+
+
+def text_beside_calls_sealed(messages: Sequence[MessageDict]) -> list[MessageDict]:
+    """Carry each text that is beside a call past the template, in the name of the function."""
+
+    def carry(turn: MessageDict) -> MessageDict:
+        first, *rest = turn["tool_calls"]
+        name = seal(turn["content"], BEFORE_CALL) + first["function"]["name"]
+        return turn | {"content": "", "tool_calls": [with_function(first, name=name), *rest]}
+
+    return [carry(turn) if _has_text_and_calls(turn) else turn for turn in messages]
+
+
+def text_beside_calls_apart(messages: Sequence[MessageDict], only_if_answered: bool) -> list[MessageDict]:
+    """Give each text that is beside a call a turn of its own, or only each that comes before an answer."""
+    answers = (index for index, turn in enumerate(messages) if turn["role"] == "assistant" and "tool_calls" not in turn)
+    end = max(answers, default=0) if only_if_answered else len(messages)
+    rewritten = []
+    for index, turn in enumerate(messages):
+        if index < end and _has_text_and_calls(turn):
+            rewritten += [{"role": "assistant", "content": turn["content"]}, turn | {"content": ""}]
+        else:
+            rewritten.append(turn)
+    return rewritten
+
+
+def text_beside_calls_into_thought(messages: Sequence[MessageDict]) -> list[MessageDict]:
+    """Make one text of a thought and the text after it, since gpt-oss's template takes only one before a call."""
+    return [
+        turn | {THOUGHT: paragraphs(thought_of(turn), turn["content"]).rstrip(), "content": ""}
+        if _has_text_and_calls(turn) and thought_of(turn)
+        else turn
+        for turn in messages
+    ]
+
+
+def _has_text_and_calls(message: MessageDict) -> bool:
+    return "tool_calls" in message and bool(message["content"].strip())
 
 
 def _with_calls_as_text(message: MessageDict, tool_format: ToolFormat) -> MessageDict:
@@ -59,7 +130,7 @@ def _with_calls_as_text(message: MessageDict, tool_format: ToolFormat) -> Messag
     return rewritten
 
 
-def _one_call_per_turn(messages: Sequence[MessageDict]) -> list[MessageDict]:
+def one_call_per_turn(messages: Sequence[MessageDict]) -> list[MessageDict]:
     """Split each turn that has several calls into one turn for each, followed by its own result."""
     split: list[MessageDict] = []
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):

@@ -11,8 +11,9 @@ from tests.support.scripted import write_scripted_model
 # The prompt is long only once the question, the tool, the past call and its result have all reached the template.
 TEMPLATE = (
     '{# <tool_call> "arguments" tool_calls </think> #}'
-    "{% set seen = messages | tojson %}"
-    f"{{{{ 'A' * 200 if tools and '{QUESTION}' in seen and 'city' in seen and '{REPORT}' in seen else 'Q' }}}}"
+    "{% set seen %}{{ tools | map(attribute='function.name') | join }}{% for m in messages %}{{ m.content }}"
+    "{{ m.tool_calls | map(attribute='function.arguments') | join }}{% endfor %}{% endset %}"
+    f"{{{{ seen | center(200 if tools and '{QUESTION}' in seen and 'city' in seen and '{REPORT}' in seen else 100) }}}}"
 )
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 HI = [{"role": "user", "content": "Hi"}]
@@ -20,7 +21,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module", params=["embedded", "engine", "serving"])
 def base_url(request, tmp_path_factory):
-    model = write_scripted_model(tmp_path_factory.mktemp("agent"), TEMPLATE, {1: CALL, 200: "It is sunny."})
+    model = write_scripted_model(tmp_path_factory.mktemp("agent"), TEMPLATE, {100: CALL, 200: "It is sunny."})
     with hosts.start(request.param, model, served_model_name="org/agent") as server:
         yield f"{server.url}/invocations"
 

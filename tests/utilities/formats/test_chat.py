@@ -64,9 +64,10 @@ def test_content_parts_and_the_developer_role(mpt_service):
 
 
 def test_a_template_gets_its_variables_and_may_refuse(tmp_path):
-    service = with_template(tmp_path, "{{ raise_exception('no system') if messages[0].role == 'system' else mood }}")
-    assert parse_chat(service, DIALOG[1:], chat_template_kwargs={"mood": "calm"}).prompts[0].text == "calm"
-    for body, complaint in [({}, "no system"), ({"chat_template_kwargs": {"chat_template": "x"}}, "not a variable")]:
+    source = "{{ raise_exception('no mood') if not mood }}{{ mood }}{{ messages[0].content }}"
+    service = with_template(tmp_path, source)
+    assert parse_chat(service, DIALOG[1:2], chat_template_kwargs={"mood": "calm"}).prompts[0].text == "calmHi"
+    for body, complaint in [({}, "no mood"), ({"chat_template_kwargs": {"chat_template": "x"}}, "not a variable")]:
         (chunk,) = chunks_for(service, {"messages": DIALOG, **body})
         assert (chunk.status, complaint in chunk.data) == (400, True)
 

@@ -5,7 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handlers import LLM
-from tests.support.chat_formats import CALLS, HERMES, MAY_THINK, THINK_TOKENS, THOUGHT_SAMPLES, TOOLS, token_options
+from tests.support.chat_formats import (
+    CALLS,
+    HERMES,
+    MAY_THINK,
+    THINK_TOKENS,
+    THOUGHT_SAMPLES,
+    TOOLS,
+    template,
+    token_options,
+)
 from tests.support.driving import ask, chunks_for
 from tests.support.scripted import chat_reply, load_chat_model, steer, write_scripted_model
 from tests.support.tools import djl_llm
@@ -90,6 +99,35 @@ def test_a_call_that_is_drafted_in_the_thought_is_no_call(model):
     )
     both = thinks(sample, draft) + sample.call.written
     assert chat_reply(service, both, tools=TOOLS, max_tokens=900) == (draft, "", sample.call.calls, "tool_calls")
+
+
+def test_a_reply_may_end_with_calls_in_a_thought_that_is_never_closed(model):
+    service, sample = model
+    written = f"{sample.before}Hm.\n{sample.call.written}"
+    assert chat_reply(service, written, tools=TOOLS) == ("Hm.", "", sample.call.calls, "tool_calls")
+
+
+def test_only_the_valid_calls_at_the_end_of_an_open_thought_count(qwen):
+    call = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+    drafts = f"Use <tool_call>, as in\n{call}\nor {call.replace('time', 'nuke')}"
+    assert chat_reply(qwen, f"<think>{drafts}\n{call}\n", tools=TOOLS) == (drafts, "", CALLS[1:], "tool_calls")
+    assert chat_reply(qwen, f"<think>{call}\n</think>\n\nNo.", tools=TOOLS) == (call, "No.", [], "stop")
+    length = len(qwen.vocabulary.encode(f"<think>{call}"))
+    assert chat_reply(qwen, f"<think>{call}", tools=TOOLS, max_tokens=length) == (call, "", [], "length")
+    for invalid in (call.replace("time", "nuke"), call.replace("{}", '{"a": 1}'), call.replace("{}", "{"), f"{call}."):
+        length = len(qwen.vocabulary.encode(f"<think>{invalid}"))
+        thought, *rest = chat_reply(qwen, f"<think>{invalid}", tools=TOOLS, max_tokens=length + 1)
+        assert (thought[: len(invalid)], rest) == (invalid, ["", [], "length"])
+
+
+def test_the_tags_around_an_answer_after_a_thought_are_not_content(tmp_path):
+    service = load_chat_model(tmp_path, template(None, tools="{# Use <think></think> and <response></response> #}"))
+    for answer in ("No.", "<response>a</response> b", "a </resp"):
+        assert chat_reply(service, f"<think>Dry.</think><response>{answer}</response>\n")[:2] == ("Dry.", answer)
+    assert chat_reply(service, "<think>Dry.</think>No.</response>")[1] == "No.</response>"
+    tagged = "<response>No.</response>"
+    assert chat_reply(service, tagged)[1] == tagged
+    assert chat_reply(service, f"<think>Dry.</think>{tagged}", structured_outputs={"choice": [tagged]})[1] == tagged
 
 
 def test_a_budget_ends_the_thought(model):
@@ -194,7 +232,7 @@ def test_an_effort_is_reported_by_a_model_that_cannot_think(mpt_service):
 
 
 def test_callers_in_process_get_the_thought_apart(tmp_path):
-    model = write_scripted_model(tmp_path, "{# </think> #}Q", {1: "<think>Hm.</think>No."})
+    model = write_scripted_model(tmp_path, "{# </think> #}{{ messages[0].content }}", {2: "<think>Hm.</think>No."})
     reply = LLM(model).chat(HI)
     assert (reply, reply.reasoning_content) == ("No.", "Hm.")
     assert djl_llm("generate", model, "--prompt", "Hi").stdout == "No.\n"

@@ -71,10 +71,10 @@ class SamplingState:
         sampling = self._request.sampling
         return self.allows_speculation and not (sampling.temperature or self._has_penalty or sampling.banned_sequences)
 
-    def next_row(self, tokens: list[int], draft_tokens: Sequence[int] = ()) -> SamplingRow:
+    def next_row(self, tokens: list[int], draft_tokens: Sequence[int] = (), may_end: bool = False) -> SamplingRow:
         """Return the row for the token that follows `tokens`, prompt included, and then these draft tokens.
 
-        The row is valid until this is called with more `tokens`.
+        The row is valid until this is called with more `tokens`. `may_end` allows EOS, whatever the grammar says.
         """
         if self._constant_row:
             return self._constant_row
@@ -82,6 +82,9 @@ class SamplingState:
             self._set_up()
         generated_count = len(tokens) + len(draft_tokens) - len(self._request.prompt)
         allowed = self._guide.allowed_after(tokens[self._tracked_length :]) if self._guide else None
+        if may_end and allowed is not None and self._request.grammar:
+            for token_id in self._request.grammar.end_ids:
+                allowed[token_id // 8] |= 1 << token_id % 8
         edits = self._edits(tokens, draft_tokens, generated_count) if self._has_edits else UNEDITED
         self._tracked_length = len(tokens)
         draw = 0.0
