@@ -44,6 +44,7 @@ def steer(service, text):
     When a token that it did not want is forced on it, it goes on from the same place in the text.
     """
     wanted = [token for part in text.split("\0") for token in service.vocabulary.encode(part, False)]
+    blanks = [token for character in " \t\r\n" for token in service.vocabulary.encode(character, False)]
     runner = service.engine.runner
     forward = vars(runner).setdefault("unsteered", runner.forward)
     progress = {}  # how much of the text has been written up to each position
@@ -56,6 +57,7 @@ def steer(service, text):
             if written is not None and wanted[written : written + 1] == [token]:
                 written += 1
             progress[position] = written = written or 0
+            row[blanks] -= 100  # where it has no wish, it does not idle in a grammar's white space
             row[wanted[written] if written < len(wanted) else 0] += 1000
         return logits
 
