@@ -31,8 +31,10 @@ class OutputProcessor:
             self._stop_strings = StopStrings(matcher, request.stopping.keep_stop_string)
         self._thought = ThoughtReader(request.reasoning) if request.reasoning else None
         self._calls_in_thought: CallsInThought | None = None
-        if request.reasoning and request.reasoning.call_openings and request.grammar:
-            self._calls_in_thought = CallsInThought(request.reasoning, request.grammar, vocabulary.grammars)
+        if (reasoning := request.reasoning) and reasoning.tool_parser and request.grammar:
+            self._calls_in_thought = CallsInThought(
+                reasoning, reasoning.tool_parser, request.grammar, vocabulary.grammars
+            )
         self.forced_tokens: list[int] = []  # those that must come next to end the thought, once its budget is spent
         tool_call_markers = request.grammar.markers if request.grammar else ()
         thought_markers = request.reasoning.format.markers if request.reasoning else ()

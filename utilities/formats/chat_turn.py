@@ -87,7 +87,7 @@ class ChatTurn:
         """Write the prompt, and compile the grammar of the reply."""
         tool_parser = self._tool_parser(model_info)
         prompt = self.write_prompt(model_info)
-        reasoning = self._reasoning(prompt.text, model_info, tool_parser)
+        reasoning = self._reasoning(prompt.text, model_info)
         grammars = model_info.vocabulary.grammars
         grammar, tool_parser = compile_reply_grammar(grammars, tool_parser, self.constraint, reasoning)
         return ParsedRequest(
@@ -96,7 +96,7 @@ class ChatTurn:
             default_new_tokens=None,
             keep_stop_string=bool(parameters.include_stop_str_in_output),
             grammar=grammar,
-            reasoning=reasoning,
+            reasoning=reasoning and replace(reasoning, tool_parser=tool_parser),
             is_chat_turn=True,
             continues_message=self.end == "inside_message",
             tool_parser=tool_parser,
@@ -136,7 +136,7 @@ class ChatTurn:
         level = {"reasoning_effort": TEMPLATE_EFFORTS.get(effort, effort)} if effort else {}
         return {"enable_thinking": thinks, "thinking": thinks, **level}
 
-    def _reasoning(self, prompt: str, model_info: ModelInfo, tool_parser: ToolParser | None) -> Reasoning | None:
+    def _reasoning(self, prompt: str, model_info: ModelInfo) -> Reasoning | None:
         """Return how the reply may think after this prompt, or None if it cannot."""
         thought_format = model_info.chat_prompts.reasoning_format
         if thought_format is None:
@@ -151,7 +151,7 @@ class ChatTurn:
             budget = EFFORT_BUDGETS.get(effort)
         if self.constraint:  # then the answer is exactly what the client's grammar says
             thought_format = replace(thought_format, answer_tags=())
-        return Reasoning(thought_format, is_open, budget, tool_parser.tool_format.openings if tool_parser else ())
+        return Reasoning(thought_format, is_open, budget)
 
     def _ends_in_thought(self, prompt: str, thought_format: ReasoningFormat) -> bool:
         if self.end != "inside_message":

@@ -8,6 +8,7 @@ from typing import Literal
 
 from utilities.stopping_criteria import start_of_partial_match
 from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
+from utilities.text.tool_calls import ToolParser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +89,7 @@ class Reasoning:
     format: ReasoningFormat
     is_open: bool = False  # whether the prompt ends inside the thought
     budget: int | None = None  # the number of tokens after which the thought is ended for the model
-    call_openings: tuple[str, ...] = ()  # what begins a tool call, if the reply may have one
+    tool_parser: ToolParser | None = None  # for the calls that the reply may end with, even in the thought
 
 
 class ThoughtReader:

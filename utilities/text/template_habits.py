@@ -141,6 +141,7 @@ def _habits_of_turns() -> list[Habit]:
         Habit([_probe(USER, ANSWER, ANSWER, USER)], [_on_messages(turn_rewrites.join_turns, "assistant")]),
         Habit([_probe(ANSWER, USER)], [_on_messages(turn_rewrites.blank_user_turn_first)]),
         Habit([_probe(USER, CALL, RESULT, USER)], [_on_messages(turn_rewrites.blank_answer_before_user_turn)]),
+        Habit([_probe(USER, ANSWER | {"content": ""}, USER)], [_on_messages(turn_rewrites.empty_answers_as_blank)]),
         # Mistral-Nemo's puts the system message in the user's last turn, but only if nothing follows that.
         Habit([_probe(SYSTEM, USER, CALL, RESULT)], [_on_messages(turn_rewrites.system_message_into_user_turn, -1)]),
         Habit([_probe(SYSTEM, USER)], [_on_messages(turn_rewrites.system_message_into_user_turn, 0)]),

@@ -81,6 +81,15 @@ def blank_answer_before_user_turn(messages: Sequence[MessageDict]) -> list[Messa
     return rewritten
 
 
+def empty_answers_as_blank(messages: Sequence[MessageDict]) -> list[MessageDict]:
+    """Give a blank text to each turn in which the assistant said nothing. The last is left, as it may be continued."""
+
+    def is_empty(turn: MessageDict) -> bool:
+        return turn["role"] == "assistant" and not turn["content"] and "tool_calls" not in turn
+
+    return [*(turn | {"content": BLANK} if is_empty(turn) else turn for turn in messages[:-1]), messages[-1]]
+
+
 def content_as_parts(messages: Sequence[MessageDict], role: str) -> list[MessageDict]:
     """Give this role's text as a list of parts, as the templates of vision models want it."""
     return [

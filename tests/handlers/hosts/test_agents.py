@@ -35,7 +35,7 @@ def test_an_agent_finishes_its_tool_loop(base_url, run_agent, streamed):
 def test_the_other_routes_need_only_the_base_url(base_url):
     with openai.OpenAI(base_url=base_url, api_key="-", max_retries=0) as client:
         assert client.chat.completions.create(model="m", messages=HI).choices[0].message.content == CALL
-        assert client.completions.create(model="m", prompt="Q", max_tokens=3).choices[0].text == CALL[:3]
+        assert client.completions.create(model="m", prompt="Q" * 100, max_tokens=3).choices[0].text == CALL[:3]
         assert [type(model).model_validate(model.to_dict()).id for model in client.models.list()] == ["org/agent"]
         with pytest.raises(openai.BadRequestError) as raised:
             client.embeddings.create(model="m", input="Hi")

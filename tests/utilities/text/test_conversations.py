@@ -104,6 +104,7 @@ CONVERSATIONS = [
     "system user system answer system user",
     "user user answer answer user",
     "system answer user",
+    "user thought user",
     "system user call result call result answer user",
     "system user call+call result result",
     "system user answer+call result answer+call result answer user thought+answer+call result",
