@@ -175,7 +175,10 @@ def _habits_of_calls(tool_format: ToolFormat) -> list[Habit]:
 def _habits_of_content() -> list[Habit]:
     as_parts = partial(_on_messages, turn_rewrites.content_as_parts)
     return [
-        Habit([Conversation([USER], documents=[{"title": "Rome", "text": "It is dry."}])], [_document_keys_into_text]),
+        Habit(
+            [Conversation([USER], documents=[{"title": "Rome", "text": "It is dry."}])],
+            [_document_keys_into_text, _documents_with_a_list_of_tools],
+        ),
         Habit([_probe(USER, THOUGHT_AND_CALL, RESULT)], [_on_messages(turn_rewrites.thoughts_as_parts)]),
         Habit([_probe(USER, CALL, RESULT)], [as_parts("tool")]),
         Habit([_probe(SYSTEM, USER)], [as_parts("system")]),
@@ -218,6 +221,11 @@ def _with_usual_variables(conversation: Conversation) -> Conversation:
     """Set the variables without which some templates for tool use render nothing at all."""
     variables = {"functions": "[]", "datetime": date.today().isoformat(), **conversation.variables}
     return replace(conversation, tools=conversation.tools or [], variables=variables)
+
+
+def _documents_with_a_list_of_tools(conversation: Conversation) -> Conversation:
+    """Give an empty list of tools to a template that presents the documents as one more tool's results."""
+    return replace(conversation, tools=conversation.tools or []) if conversation.documents else conversation
 
 
 def _document_keys_into_text(conversation: Conversation) -> Conversation:

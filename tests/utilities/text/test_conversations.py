@@ -311,7 +311,7 @@ def test_documents_are_in_the_prompt_or_refused(with_template):
     reads_text = with_template(
         template(None, TURN, "{% for d in documents or [] %}{{ d.doc_id }}={{ d.text }};{% endfor %}")
     )
-    reads_all = with_template(template(None, TURN, "{{ documents | tojson }}"))
+    reads_all = with_template(template(None, TURN, "{{ (documents + tools) | tojson if documents }}"))
     for body in ({"documents": documents}, {"chat_template_kwargs": {"documents": documents}}):
         assert prompt_for(reads_text, "user", **body).startswith("7=title: Rome\nDry<|im_end|>;")
         assert prompt_for(reads_all, "user", **body).startswith(json.dumps(documents))
