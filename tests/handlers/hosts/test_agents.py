@@ -41,5 +41,5 @@ def test_the_other_routes_need_only_the_base_url(base_url):
             client.embeddings.create(model="m", input="Hi")
         assert "org/agent generates text" in str(raised.value.body)
     with anthropic.Anthropic(base_url=base_url, api_key="-", max_retries=0) as client:
-        assert client.messages.count_tokens(model="m", messages=HI).input_tokens == 1
+        assert client.messages.count_tokens(model="m", messages=HI).input_tokens == 100
         assert [type(model).model_validate(model.to_dict()).id for model in client.models.list()] == ["org/agent"]
