@@ -144,7 +144,7 @@ def test_failed_requests_are_counted_and_left_out(scripted):
 
 def test_it_finds_the_route_and_the_body_that_a_server_takes(scripted):
     scripted.replies = [(404, ""), (422, "unknown field"), (200, LAST_TOKEN)]
-    assert load(scripted.url, "name", LLM_HANDLERS_API_KEY="key").exit_code == 0
+    assert load(scripted.url, "name", LLM_HANDLERS_API_KEY="key,another").exit_code == 0
     (_, _, first), *_, (path, authorization, last) = scripted.received
     assert (first["model"], first["ignore_eos"]) == ("name", True)
     assert (path, authorization, last["parameters"]) == ("/invocations", "Bearer key", {"max_new_tokens": 6})

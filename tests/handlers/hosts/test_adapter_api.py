@@ -110,10 +110,13 @@ def test_the_command_line_registers_them(tiny_mpt, folders, texts, server_name):
     if server_name == "djl":
         hosts.require_djl_serving()
     port, flags = hosts.free_port(), [f"--adapter={name}={folder}" for name, folder in folders.items()]
+    flags.append("-oserved_model_name=base,alias")
     with hosts.running(
         [*hosts.DJL_LLM, "serve", tiny_mpt, "--port", port, "--server", server_name, *flags], port
     ) as server:
         reply = server.ask({"model": "two", "prompt": PROMPT, "temperature": 0, "max_tokens": 30})
         assert reply["choices"][0]["text"] == texts["two"]
+        statuses = [server.post({"model": name, "prompt": PROMPT}).status_code for name in ("alias", "tow")]
+        assert statuses == [200, 404]
         if server_name == "embedded":
-            assert [model.id for model in clients.openai_client(server).models.list()][1:] == ["one", "two"]
+            assert [model.id for model in clients.openai_client(server).models.list()][2:] == ["one", "two"]
