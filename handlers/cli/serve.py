@@ -9,7 +9,7 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -47,7 +47,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
     api_keys: Annotated[
         list[str] | None,
-        typer.Option("--api-key", help=f"Require this bearer token. Repeat it for several. Default: ${KEY_VARIABLE}."),
+        typer.Option("--api-key", envvar=KEY_VARIABLE, help="Require this bearer token. Repeat it for several."),
     ] = None,
     management_port: Annotated[
         int | None,
@@ -91,11 +91,12 @@ def serve(
             _serve_embedded(properties, listener, announce)
 
 
-def _set_api_keys(flags: Sequence[str] | None) -> bool:
+def _set_api_keys(flags: list[str] | None) -> bool:
     """Put the flags' keys in the variable that both servers read, and return whether there are any."""
-    if flags:
+    variable = os.environ.get(KEY_VARIABLE, "")
+    if flags and flags != variable.split():  # Typer splits the variable at spaces, which a key may contain
         os.environ[KEY_VARIABLE] = ",".join(flags)
-    elif not os.environ.get(KEY_VARIABLE):
+    elif not variable:
         return False
     if not split_keys(os.environ[KEY_VARIABLE]):
         raise typer.BadParameter("is blank, which would let everyone in", param_hint=f"--api-key or {KEY_VARIABLE}")

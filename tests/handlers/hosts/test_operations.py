@@ -17,7 +17,7 @@ from tests.support.tools import SUPPORT
 from utilities.api_key import KEY_VARIABLE
 from utilities.errors import LoadError
 
-KEY, OTHER_KEY, SECRET = "k3y-0f-the-test", "an0ther-k3y", "my-diagnosis"
+KEY, OTHER_KEY, SECRET = "k3y-0f-the-test", "an0ther k3y", "my-diagnosis"
 PROMPT = f"{SECRET} " * 8
 FIVE_TOKENS = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
