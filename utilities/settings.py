@@ -124,7 +124,6 @@ class Settings(BaseModel):
     chat_template: str | None = None
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
-    control_tokens_in_messages: bool = False
     generation_config: str = "auto"  # one of GENERATION_CONFIG_VALUES
     reply_shape: Literal["list", "object"] | None = None
     output_formatter: Literal["json", "jsonlines", "sse"] | None = None
