@@ -201,6 +201,12 @@ def test_the_tokenizers_and_the_chat_template():
     }
 
 
+def test_text_is_composed_if_the_file_says_so(tmp_path):
+    file = rewritten(HERE / "qwen3.gguf", tmp_path / "nfc.gguf", {"tokenizer.ggml.normalizer.nfc": True})
+    plain, composing = load(HERE / "qwen3.gguf").vocabulary, load(file).vocabulary
+    assert composing.encode("cafe\u0301") == plain.encode("caf\u00e9") != plain.encode("cafe\u0301")
+
+
 @pytest.mark.parametrize(("model", "name"), [("smollm", "smollm"), ("gpt2", "gpt-2")])
 def test_a_published_vocabulary_splits_text_as_its_own_tokenizer_does(request, model, name):
     folder = request.getfixturevalue(model)
@@ -291,6 +297,7 @@ def test_a_damaged_or_missing_tensor_is_named(tmp_path):
         ({"qwen3.block_count": 1}, "does not account for"),
         ({"qwen3.attention.head_count": "two"}, "has metadata that is not valid"),
         ({"tokenizer.ggml.pre": "viking"}, "has the pre-tokenizer 'viking'"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "sets tokenizer.ggml.normalizer.lowercase"),
         ({"tokenizer.ggml.model": "t5"}, "has a tokenizer of the kind 't5'"),
     ],
 )

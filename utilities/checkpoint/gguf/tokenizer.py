@@ -16,6 +16,8 @@ SPACE = "▁"  # SentencePiece's
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # GGUF has room for one EOS token where a model may have several, so llama.cpp knows these by their text.
 END_TOKENS = "<|endoftext|> <|end_of_text|> <|im_end|> <|eom_id|> <|eot_id|> <|end|> <eos> <end_of_turn>".split()
+# Settings that change which tokens a model reads or writes, and that we lack.
+UNREAD_KEYS = ("normalizer.lowercase", "normalizer.strip_accents", "suppress_tokens")
 
 
 class TokenType(IntEnum):
@@ -31,7 +33,7 @@ class Splitting(NamedTuple):
     """How a byte-level tokenizer prepares text for its merges."""
 
     patterns: tuple[str, ...]  # each cuts up what the one before has left
-    composes: bool = False  # it first normalizes the text to NFC
+    composes: bool = False  # it first normalizes the text to NFC, unless the file says
     keeps_whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make
     adds_bos: bool = False  # unless the file says
 
@@ -72,6 +74,8 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     kind = metadata["tokenizer.ggml.model"]
     if kind not in ("gpt2", "llama"):
         raise LoadError(f"has a tokenizer of the kind {kind!r}, which we lack. Use its safetensors checkpoint")
+    if key := next((key for key in UNREAD_KEYS if metadata.get(f"tokenizer.ggml.{key}")), None):
+        raise LoadError(f"sets tokenizer.ggml.{key}, which we do not read. Use its safetensors checkpoint")
     tokenizer = _byte_level(metadata, vocabulary) if kind == "gpt2" else _sentencepiece(metadata, vocabulary)
 
     is_phi_3 = kind == "llama" and metadata["general.architecture"] == "phi3"  # whose tags swallow the space after them
@@ -138,7 +142,7 @@ def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
     splitting = _splitting(metadata)
     merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.keeps_whole_words))
-    if splitting.composes:
+    if metadata.get("tokenizer.ggml.normalizer.nfc", splitting.composes):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
