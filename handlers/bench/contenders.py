@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from handlers.bench.workloads import Job, Timing
 from handlers.families import generation_service_for
 from handlers.service import TextGenerationService
+from utilities.checkpoint.pretrained import folder_for_transformers, transformers_config
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
 from utilities.kernels.interface import dtype_name
 from utilities.model.loading import weight_type
@@ -75,7 +78,12 @@ class TransformersContender:
         torch.set_num_threads(settings.num_threads)
         dtype = torch.float32 if device == "cpu" else torch.float16  # its fastest type on most processors
         try:
-            model: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype, trust_remote_code=False)
+            checkpoint = Checkpoint(Path(settings.model))
+            config = transformers_config(checkpoint, trust_remote_code=False)
+            with folder_for_transformers(checkpoint, trust_remote_code=False) as folder:
+                model: Any = AutoModelForCausalLM.from_pretrained(
+                    folder, config=config, dtype=dtype, trust_remote_code=False
+                )
         except Exception as error:
             raise LoadError(f"transformers cannot load this checkpoint: {one_line(error)}") from None
         return cls(model.to(device))

@@ -26,6 +26,7 @@ from tests.support.driving import (
 from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.model import transformers_dtype
+from utilities.text.conversation import Conversation
 
 PROMPT = "Monday, Tuesday, Wednesday. My garden is green. " * 4
 KINDS = {
@@ -115,7 +116,7 @@ def test_flan_t5_streams_stops_and_counts_lengths_on_the_decoder(flan):
 
 def test_flan_t5s_encoder_gets_its_end_token_in_chat_too(flan):
     messages = [{"role": "user", "content": "Hi"}]
-    rendered = flan.tokenizer.encode(flan.model_info.chat_template.render(messages, "messages"))
+    rendered = flan.tokenizer.encode(flan.model_info.chat_template.render(Conversation(messages)))
     assert ask(flan, {"messages": messages, "max_tokens": 1})["usage"]["prompt_tokens"] == len(rendered)
 
 

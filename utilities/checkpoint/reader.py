@@ -132,9 +132,9 @@ def read_tensors(file: Path) -> dict[str, torch.Tensor]:
 
 def _refuse_other_files(config: dict[str, Any]) -> None:
     """Raise if the config tells transformers to read another config, or other weights, than those that we read."""
-    usual_values = {"configuration_files": [None], "transformers_weights": [None, *WEIGHT_FILES, *INDEX_FILES]}
+    usual_values = {"configuration_files": (), "transformers_weights": (*WEIGHT_FILES, *INDEX_FILES)}
     for key, usual in usual_values.items():
-        if config.get(key) not in usual:
+        if config.get(key) and config[key] not in usual:
             raise LoadError(f"config.json sets {key} to {config[key]!r}. Give that file the usual name instead")
 
 
