@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import atexit
+import logging
 import math
 import os
+import resource
+import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from utilities.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
 CGROUP = Path("/sys/fs/cgroup")
+OUR_CGROUPS = Path("/proc/self/cgroup")
+ULIMIT_HEADROOM = 512 << 20  # for what is mapped and hardly written: threads' stacks and the allocators' regions
+SMALLEST_ULIMIT = (1 << 30) + ULIMIT_HEADROOM
 
 
 def usable_cores() -> int:
-    """Return the number of cores, within the affinity mask and the cgroup's CPU quota."""
+    """Return the number of cores, within the affinity mask and the cgroups' CPU quotas."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = _read_cgroup_limit("cpu.max") or _read_cgroup_limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if not limit:
-        return cores
-    quota, period = limit
-    return min(cores, math.ceil(quota / period))
+    limits = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores, *(math.ceil(quota / period) for quota, period in limits)])
 
 
 def default_threads() -> int:
@@ -30,41 +41,94 @@ def default_threads() -> int:
 
 
 def available_memory() -> int:
-    """Return the bytes of RAM that this process can still take, within the cgroup's limit."""
-    available: int = psutil.virtual_memory().available
-    limit = _read_cgroup_limit("memory.max") or _read_cgroup_limit("memory/memory.limit_in_bytes")
-    if not limit:
-        return available
-    return min(available, limit[0] - psutil.Process().memory_info().rss)
+    """Return the bytes of RAM that this process can still take, within the cgroups' limits and its own."""
+    resident: int = psutil.Process().memory_info().rss
+    limits = [*_cgroup_limits("", "memory.max"), *_cgroup_limits("memory", "memory.limit_in_bytes")]
+    free: int = psutil.virtual_memory().available
+    free = min([free, *(limit - resident for (limit,) in limits)])
+    for ulimit in _ulimits():
+        if (room := ulimit.limit - ulimit.used - ULIMIT_HEADROOM) < free:
+            _report_ulimit(ulimit.command, ulimit.limit)
+            free = room
+    return free
 
 
-def cache_directory() -> Path:
-    """Return `DJL_LLM_CACHE`, else a folder in the user's cache, else a temporary one if that cannot be written."""
-    if configured := os.environ.get("DJL_LLM_CACHE"):
-        return _create_writable(Path(configured))
-    try:
-        user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return _create_writable(Path(user_cache, "djl-llm"))
-    except (OSError, RuntimeError):  # Path.home raises the second for a user who has no home
-        return _temporary_folder()
+def check_ulimits() -> None:
+    """Raise if a ulimit leaves no room for torch. Its libraries would abort or hang while they are imported."""
+    for ulimit in _ulimits():
+        if ulimit.limit < SMALLEST_ULIMIT:
+            raise LoadError(
+                f"{ulimit.command} allows {ulimit.limit / 1e9:.1f} GB of memory. Raise it to "
+                f"{SMALLEST_ULIMIT / 1e9:.1f} GB for Python and torch, plus twice the size of the model"
+            )
 
 
-def _create_writable(folder: Path) -> Path:
-    """Create the folder if need be, and raise `OSError` unless a file can be written in it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-    return folder
+class _Ulimit(NamedTuple):
+    command: str
+    limit: int
+    used: int
+
+
+def _ulimits() -> Iterator[_Ulimit]:
+    """Yield this process's own limits on memory. They count it when it is mapped, before it is written."""
+    usage = psutil.Process().memory_info()
+    for command, kind, used in [
+        ("ulimit -d", resource.RLIMIT_DATA, getattr(usage, "data", usage.rss)),  # only Linux reports it
+        ("ulimit -v", resource.RLIMIT_AS, usage.vms),
+    ]:
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            yield _Ulimit(command, limit, used)
 
 
 @cache
-def _temporary_folder() -> Path:
-    return Path(tempfile.mkdtemp(prefix="djl-llm-"))
+def _report_ulimit(command: str, limit: int) -> None:
+    logger.warning("%s allows this process only %.1f GB of the machine's memory.", command, limit / 1e9)
 
 
-def _read_cgroup_limit(*files: str) -> list[int]:
-    """Return the numbers in these control files, or an empty list if they are absent or set no limit."""
+def cache_directory() -> Path:
+    """Return `DJL_LLM_CACHE` or else a folder in the user's cache, or a temporary one if that cannot be written."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _writable_or_temporary(os.environ.get("DJL_LLM_CACHE") or f"{user_cache}/djl-llm")
+
+
+@cache
+def _writable_or_temporary(name: str) -> Path:
     try:
-        numbers = [int(word) for file in files for word in (CGROUP / file).read_text().split()]
-    except (OSError, ValueError):
-        return []
-    return numbers if all(number > 0 for number in numbers) else []
+        folder = Path(name).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return folder
+    except (OSError, RuntimeError) as error:  # expanduser raises the second for a user who has no home
+        problem = f"The cache folder {name} cannot be written ({getattr(error, 'strerror', error)})"
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="djl-llm-"))
+    except OSError:
+        raise LoadError(f"{problem}, nor can a temporary one. Set DJL_LLM_CACHE to a folder that can") from None
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    logger.warning("%s, so its work is done again at each start. Set DJL_LLM_CACHE to a folder that can.", problem)
+    return folder
+
+
+def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """Yield the numbers in these control files, for our cgroup and each one above it that sets a limit.
+
+    `controller` names a hierarchy of cgroup v1, and is empty for v2. A container may see only the top of its path.
+    """
+    ours = _cgroup_path(controller)
+    for group in (ours, *ours.parents):
+        folder = CGROUP / controller / group
+        with suppress(OSError, ValueError):  # they are absent, or say "max"
+            numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
+            if numbers and min(numbers) > 0:
+                yield numbers
+
+
+def _cgroup_path(controller: str) -> Path:
+    """Return the path of this process's cgroup, relative to the top of its hierarchy."""
+    with suppress(OSError):
+        for line in OUR_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return Path(path.lstrip("/"))
+    return Path()

@@ -16,6 +16,7 @@ from handlers.cli import bench, chat, doctor, generate, merge, package, serve
 from handlers.cli.common import configure_logging, console
 from handlers.cli.map import map_texts
 from utilities.errors import LoadError
+from utilities.machine import check_ulimits
 
 EXIT_TIMEOUT_SECONDS = 20
 
@@ -51,7 +52,7 @@ def _top_level_flags(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    check_ulimits()
 
 
 def main() -> None:
