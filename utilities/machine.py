@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import logging
 import math
 import os
 import resource
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -21,10 +23,13 @@ from utilities.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
+CACHE_VARIABLE = "DJL_LLM_CACHE"
 CGROUP = Path("/sys/fs/cgroup")
 OUR_CGROUPS = Path("/proc/self/cgroup")
 ULIMIT_HEADROOM = 512 << 20  # for what is mapped and hardly written: threads' stacks and the allocators' regions
 SMALLEST_ULIMIT = (1 << 30) + ULIMIT_HEADROOM
+
+_choosing_cache = threading.Lock()
 
 
 def usable_cores() -> int:
@@ -86,28 +91,35 @@ def _report_ulimit(command: str, limit: int) -> None:
     logger.warning("%s allows this process only %.1f GB of the machine's memory.", command, limit / 1e9)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that RAM was refused. torch says so only in the words of a `RuntimeError`."""
+    return isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error)
+
+
 def cache_directory() -> Path:
     """Return `DJL_LLM_CACHE` or else a folder in the user's cache, or a temporary one if that cannot be written."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return _writable_or_temporary(os.environ.get("DJL_LLM_CACHE") or f"{user_cache}/djl-llm")
-
-
-@cache
-def _writable_or_temporary(name: str) -> Path:
-    try:
-        folder = Path(name).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+    with _choosing_cache:
+        name = os.environ.get(CACHE_VARIABLE) or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/djl-llm"
+        try:
+            folder = Path(name).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except (OSError, RuntimeError) as error:  # expanduser raises the second for a user who has no home
+            return _temporary_cache(f"The cache folder {name} cannot be written ({getattr(error, 'strerror', error)})")
         return folder
-    except (OSError, RuntimeError) as error:  # expanduser raises the second for a user who has no home
-        problem = f"The cache folder {name} cannot be written ({getattr(error, 'strerror', error)})"
+
+
+def _temporary_cache(problem: str) -> Path:
+    """Create a cache folder that this process and its children share until it exits."""
+    remedy = f"Set {CACHE_VARIABLE} to a folder that can be"
     try:
-        folder = Path(tempfile.mkdtemp(prefix="djl-llm-"))
+        folder = tempfile.mkdtemp(prefix="djl-llm-")
     except OSError:
-        raise LoadError(f"{problem}, nor can a temporary one. Set DJL_LLM_CACHE to a folder that can") from None
+        raise LoadError(f"{problem}, nor can a temporary one. {remedy}") from None
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    logger.warning("%s, so its work is done again at each start. Set DJL_LLM_CACHE to a folder that can.", problem)
-    return folder
+    os.environ[CACHE_VARIABLE] = folder
+    logger.warning("%s, so nothing is kept for the next start. %s.", problem, remedy)
+    return Path(folder)
 
 
 def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:

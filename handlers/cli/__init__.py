@@ -8,15 +8,15 @@ from __future__ import annotations
 import signal
 import sys
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from handlers.cli import bench, chat, doctor, generate, merge, package, serve
 from handlers.cli.common import configure_logging, console
 from handlers.cli.map import map_texts
-from utilities.errors import LoadError
-from utilities.machine import check_ulimits
+from utilities.errors import LoadError, one_line
+from utilities.machine import check_ulimits, is_out_of_memory
 
 EXIT_TIMEOUT_SECONDS = 20
 
@@ -56,13 +56,21 @@ def _top_level_flags(
 
 
 def main() -> None:
-    """Run the command, and print a `LoadError` as one line with no traceback."""
+    """Run the command, and print a `LoadError` or a lack of memory as one line with no traceback."""
     configure_logging()
     # Exiting by an exception lets half-written outputs be removed.
     signal.signal(signal.SIGTERM, lambda signal_number, _: sys.exit(128 + signal_number))
     try:
         app(prog_name="djl-llm")
     except LoadError as error:
-        console.print(f"Error: {error}", style="red")
-        signal.alarm(EXIT_TIMEOUT_SECONDS)  # a GPU that still waits for a dead rank must not keep us alive
-        sys.exit(1)
+        _exit_with(str(error))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        _exit_with(f"Out of memory ({one_line(error) or type(error).__name__}). Allow more, or set option.quantize")
+
+
+def _exit_with(message: str) -> NoReturn:
+    console.print(f"Error: {message}", style="red")
+    signal.alarm(EXIT_TIMEOUT_SECONDS)  # a GPU that still waits for a dead rank must not keep us alive
+    sys.exit(1)

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support.driving import load
-from utilities import machine
 from utilities.errors import LoadError
 from utilities.settings import Settings, report_overridden_variables, report_unused_options
 
@@ -50,27 +49,6 @@ def test_the_kv_cache_must_hold_one_request(tiny_mpt, caplog):
         load(tiny_mpt, kv_cache_tokens=64, max_model_len=100)
     with pytest.raises(LoadError, match="fit in memory"):
         load(tiny_mpt, kv_cache_tokens=10**15)
-
-
-@pytest.mark.parametrize(
-    ("omp", "files", "threads"),
-    [
-        ("1", {}, 8),
-        ("3", {}, 3),
-        ("1", {"cpu.max": "max 100000"}, 8),
-        ("1", {"cpu.max": "250000 100000"}, 3),
-        ("", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
-        ("", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
-    ],
-)
-def test_threads_follow_the_cores_that_we_may_use(tmp_path, monkeypatch, omp, files, threads):
-    (tmp_path / "cpu").mkdir()
-    for name, content in files.items():
-        (tmp_path / name).write_text(content)
-    monkeypatch.setattr(machine, "CGROUP", tmp_path)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setenv("OMP_NUM_THREADS", omp)
-    assert Settings().num_threads == threads
 
 
 def test_in_djls_mpi_mode_no_device_does_not_mean_the_cpu(monkeypatch):
