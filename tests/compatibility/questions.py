@@ -269,7 +269,9 @@ CONFIGURED_REQUESTS = {
     **with_options({"family from llama_spec": LOGPROBS}, family="{inputs}/llama_family.py"),
     **with_options({"family that falls back": LOGPROBS}, family="{inputs}/unsupported_family.py"),
     **with_options({"draft model": completion(DAYS)}, speculative_draft_model="{inputs}/checkpoint"),
-    **with_options({"chat template": chat(COLOUR)}, chat_template=GARDEN + "{{ messages[0].content[:0] }}"),
+    **with_options(
+        {"chat template": chat([{"role": "user", "content": GARDEN}])}, chat_template="{{ messages[0].content }}"
+    ),
 }
 
 SCRIPT_CALLS = {
