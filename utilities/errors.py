@@ -35,6 +35,10 @@ class UnavailableError(RuntimeError):
     """A back end cannot be used here. The message gives the reason and the remedy."""
 
 
+class SchemaError(Exception):
+    """A grammar cannot be made of a schema. The message says why, and whoever catches it knows the request's field."""
+
+
 class RequestError(Exception):
     """One request failed. `status` is the HTTP status that says how."""
 

@@ -17,10 +17,12 @@ from pydantic_core import from_json
 
 from utilities.errors import RequestError, one_line
 from utilities.formats.parameters import Parameters
-from utilities.text.grammar import ANY_OBJECT, Constraint, Grammar, json_rule
+from utilities.text.grammar import Constraint, Grammar, enforcing
 from utilities.text.grammar_worker import MAX_REASON_LENGTH
+from utilities.text.json_schema.json_rules import json_rule
 from utilities.text.tokenizer import Vocabulary
 
+ANY_OBJECT = {"type": "object"}
 TYPES = ("text", "json_object", "json_schema", "json", "regex")
 WRAPPER_KEYS = {"name", "description", "strict"}  # the other keys of the object in which OpenAI wraps a schema
 MAX_GBNF_LENGTH = 1 << 15  # it is translated in Python, which holds the GIL
@@ -98,7 +100,8 @@ def _schema_rule(value: Any, field: str) -> str:
         raise RequestError(f"{field}: the schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError(f"{field}: should hold a JSON schema, got {reprlib.repr(value)}")
-    return json_rule(schema)
+    with enforcing(field):
+        return json_rule(schema)
 
 
 def _any_object_rule(value: Any, field: str) -> str | None:

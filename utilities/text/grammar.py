@@ -4,81 +4,35 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from utilities.errors import RequestError
+from utilities.errors import RequestError, SchemaError
 from utilities.text.grammar_trial import TOO_COSTLY, GrammarTrials
 from utilities.text.grammar_worker import describe_error, new_matcher
+from utilities.text.lark import check_grammar_length
 from utilities.text.markers import TAG
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-ANY_OBJECT = {"type": "object"}
-MAX_GRAMMAR_LENGTH = 1 << 20
-# JSON is spaced as json.dumps does it. If the choice is free, a small model can write white space up to its limit.
-SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-
-def check_grammar_length(length: int, field: str) -> None:
-    """Refuse a grammar that is too long. Call it on the parts too, since a short schema can make a long grammar."""
-    if length > MAX_GRAMMAR_LENGTH:
-        raise RequestError(
-            f"{field}: the grammar has at least {length} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
-        )
-
-
-def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
-    """Return the right side of a Lark rule that matches JSON of this schema.
-
-    With `lenient`, keywords that llguidance cannot enforce are skipped instead of refused.
-    """
-    options = SPACING | {"lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps({**_with_implied_types(schema), "x-guidance": options})
-
-
-def _with_implied_types(schema: Any) -> Any:
-    """Return a copy of a schema in which everything that has `properties` is an object.
-
-    Strictly, `properties` with no `type` also allows any value that is not an object, but nobody means that.
-    """
-
-    def add_type(part: Mapping[str, Any]) -> dict[str, Any]:
-        describes_an_object = "properties" in part and "$ref" not in part
-        return {"type": "object", **part} if describes_an_object else dict(part)
-
-    return _rewrite_schema(schema, add_type)
-
-
-def without_null_keywords(schema: Any) -> Any:
-    """Return a copy of a schema without the likes of `"required": null`, which clients write for an unset field."""
-
-    def drop_nulls(part: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in part.items() if value is not None or key in ("const", "default")}
-
-    return _rewrite_schema(schema, drop_nulls)
-
-
-def _rewrite_schema(schema: Any, rewrite: Callable[[Mapping[str, Any]], dict[str, Any]]) -> Any:
-    """Apply a function to a schema and to each schema inside it."""
-    if isinstance(schema, list):
-        return [_rewrite_schema(subschema, rewrite) for subschema in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    rewritten = rewrite(schema)
-    for key, value in rewritten.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
-            rewritten[key] = {name: _rewrite_schema(subschema, rewrite) for name, subschema in value.items()}
-        elif key in ("items", "anyOf", "oneOf"):
-            rewritten[key] = _rewrite_schema(value, rewrite)
-    return rewritten
+@contextmanager
+def enforcing(field: str) -> Iterator[None]:
+    """Refuse the request, in the name of its `field`, if the block cannot make a grammar of a schema."""
+    try:
+        yield
+    except SchemaError as error:
+        raise RequestError(f"{field}: cannot be enforced: {error}") from None
+    except RecursionError:
+        raise RequestError(f"{field}: cannot be enforced: it is nested too deeply, or is its own $ref") from None
 
 
 class Constraint(NamedTuple):
@@ -162,7 +116,8 @@ class GrammarCompiler:
 
     def compile(self, source: str, field: str, markers: tuple[str, ...] = ()) -> Grammar:
         """Compile a Lark grammar, or refuse it with an error that names the request's `field`."""
-        check_grammar_length(len(source), field)
+        with enforcing(field):
+            check_grammar_length(len(source))
         problem = self._trials.find_problem(source)
         if problem:
             error_class = CostlyGrammarError if problem == TOO_COSTLY else RequestError

@@ -9,11 +9,13 @@ from __future__ import annotations
 import hashlib
 import json
 import selectors
+import signal
 import subprocess
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 
+from utilities.errors import RequestError
 from utilities.interpreter import python_command
 from utilities.preparation import POLL_SECONDS, Slots, check_interrupted
 from utilities.text import grammar_worker
@@ -21,6 +23,8 @@ from utilities.text.grammar_worker import MAX_CPU_SECONDS, MAX_MEMORY_BYTES
 
 MAX_PROCESSES = 2
 MAX_VERDICTS = 4096
+ATTEMPTS = 2
+KILLED = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)  # a worker's own limits end it otherwise
 TOO_COSTLY = f"compiling it takes more than the limit of {MAX_CPU_SECONDS} s or {MAX_MEMORY_BYTES >> 20} MiB"
 
 
@@ -48,17 +52,21 @@ class GrammarTrials:
         return problem
 
     def _try(self, source: str) -> str:
-        worker = self._take_worker()
-        try:
-            verdict = _ask(worker, source)
-        except BaseException:
-            _stop_all([worker])
-            raise
-        if verdict is None:
-            _stop_all([worker])
-            return TOO_COSTLY
-        self._idle_workers.append(worker)
-        return verdict
+        """Return a worker's verdict. One that is killed from outside has given none, so another is asked."""
+        for _ in range(ATTEMPTS):
+            worker = self._take_worker()
+            try:
+                verdict = _ask(worker, source)
+            except BaseException:
+                _stop_all([worker])
+                raise
+            if verdict is not None:
+                self._idle_workers.append(worker)
+                return verdict
+            worker.communicate()
+            if worker.returncode not in KILLED:
+                return TOO_COSTLY
+        raise RequestError("The process that compiles grammars was killed. Send the request again", 503)
 
     def _take_worker(self) -> subprocess.Popen[bytes]:
         with suppress(IndexError):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
+import regex
 from pydantic import BaseModel, Field
 
-from utilities.text.grammar import ANY_OBJECT, without_null_keywords
+from utilities.text.json_schema.options import Object, Schema
+from utilities.text.json_schema.reader import read_schema
 from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
-from utilities.text.tool_formats import MAX_NAME_LENGTH, NAME_PATTERN, ToolFormat
+from utilities.text.tool_formats import CALL_AHEAD, MENTIONED_OPENING, NAME_PATTERN, ToolFormat
 from utilities.text.xml_arguments import XmlArgumentsReader
 
-MAX_HEADER_LENGTH = 2 * MAX_NAME_LENGTH  # more than a name and the text around it
+NO_PARAMETERS = {"type": "object", "properties": {}}
 JSON_STRUCTURE = re.compile(r'[{}"\\]')
 
 
@@ -26,18 +28,48 @@ class Function(BaseModel):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    @property
-    def arguments_schema(self) -> dict[str, Any]:
-        """The schema of the arguments. Unless it says otherwise, only those that it lists are allowed."""
-        schema = without_null_keywords(self.parameters or {"properties": {}})
-        closed = {"additionalProperties": False} if "properties" in schema else {}
-        return {**closed, **schema, **ANY_OBJECT}
+    def read_arguments(self) -> Schema:
+        """Return the schema of the arguments. Unless it says otherwise, only those that it lists are allowed."""
+        document = self.parameters or NO_PARAMETERS
+        if not isinstance(document.get("type"), list):  # arguments are an object, whatever their author called them
+            document = document | {"type": "object"}
+        schema = read_schema(document, strict=bool(self.strict))
+        objects = [option for option in schema.options if isinstance(option, Object)]
+        listed = dict.fromkeys(name for option in objects for name in option.properties)
+
+        def closed(option: Object) -> Object:
+            return replace(option, properties={name: option.property(name) for name in listed}, unlisted=())
+
+        options = [closed(option) if option.is_open_by_default else option for option in objects]
+        return Schema(lambda: options)
+
+    def read_argument_types(self) -> Schema:
+        """Return a schema with no more than each argument's `type`, which can be read whatever the rest is."""
+        properties = (self.parameters or {}).get("properties")
+        listed = properties.items() if isinstance(properties, Mapping) else ()
+        types = {name: {"type": inner.get("type")} for name, inner in listed if isinstance(inner, Mapping)}
+        return read_schema({"type": "object", "properties": types}, strict=False)
 
     def for_template(self) -> dict[str, Any]:
         """Return the tool with every key filled in. Hermes' templates need those that OpenAI lets a client omit."""
         function = {"name": self.name, "description": "", **self.model_dump(exclude_none=True)}
-        function["parameters"] = without_null_keywords(function.get("parameters", {**ANY_OBJECT, "properties": {}}))
+        function["parameters"] = _without_null_keywords(function.get("parameters", NO_PARAMETERS))
         return {"type": "function", "function": function}
+
+
+def _without_null_keywords(schema: Any) -> Any:
+    """Return a copy of a schema without the likes of `"required": null`, which clients write for an unset field."""
+    if isinstance(schema, list):
+        return list(map(_without_null_keywords, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {key: value for key, value in schema.items() if value is not None or key in ("const", "default")}
+    for key, value in kept.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
+            kept[key] = {name: _without_null_keywords(inner) for name, inner in value.items()}
+        elif key in ("items", "anyOf", "oneOf"):
+            kept[key] = _without_null_keywords(value)
+    return kept
 
 
 class ToolCall(NamedTuple):
@@ -73,6 +105,19 @@ class ToolParser:
     required: bool  # whether the reply must be a call
     parallel: bool  # whether it may hold several
     has_constraint: bool  # whether a reply with no call follows a grammar of the client's
+    unenforced: frozenset[str] = (
+        frozenset()
+    )  # the functions that take any arguments, since no grammar fits their schema
+    _schemas: dict[str, Schema] = field(default_factory=dict, init=False, compare=False)
+
+    def arguments_schema(self, name: str) -> Schema:
+        """Return the schema of a function's arguments. It is read once, for both the grammar and the readers."""
+        if name not in self._schemas:
+            function = self.functions[name]
+            self._schemas[name] = (
+                function.read_argument_types() if name in self.unenforced else function.read_arguments()
+            )
+        return self._schemas[name]
 
     @property
     def allows_free_text(self) -> bool:
@@ -83,8 +128,8 @@ class ToolCallReader:
     """Splits one sequence's answer into content and tool calls as it arrives.
 
     It returns only what is certain, so nothing is ever taken back, and the result does not depend on where the text is
-    cut. Content comes first. The grammar has checked all that follows the opening marker, so there the reader only
-    looks for each header, and for the end of the arguments after it.
+    cut. The grammar has checked all that follows an opening marker, so there the reader only looks for each header, and
+    for the end of the arguments after it.
     """
 
     def __init__(self, tool_parser: ToolParser) -> None:
@@ -92,85 +137,92 @@ class ToolCallReader:
         self._format = tool_parser.tool_format
         self._held = ""  # text that cannot be returned until more has come
         self._blank_run = BlankRun()
-        self._is_at_start = True
-        self._is_opened = False
-        self._arguments: JsonArgumentsReader | XmlArgumentsReader | None = None
+        self._state: Literal["start", "content", "header", "arguments", "footer"] = "start"
+        self._arguments: JsonArgumentsReader | XmlArgumentsReader = JsonArgumentsReader()
         self._call_count = 0
+        self._has_text_since_call = True
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCallDelta]]:
         """Take the next piece of text, and return the content and the parts of calls that it makes certain."""
         self._held += self._blank_run.pass_on(text, self._held, is_last)
-        if self._is_at_start:
-            self._read_start(is_last)
-        if self._is_at_start:
-            return "", []
-        content = "" if self._is_opened else self._read_content(is_last)
-        return content, self._read_calls(is_last) if self._is_opened else []
+        content = ""
+        deltas: list[ToolCallDelta] = []
+        while True:
+            state, call_count = self._state, self._call_count
+            if state == "start":
+                self._read_start(is_last)
+            elif state == "content":
+                content += self._read_content(is_last)
+            elif state == "footer":
+                self._read_footer()
+            else:
+                deltas += self._read_call(is_last)
+            if (self._state, self._call_count) == (state, call_count):
+                return content, deltas
 
     def _read_start(self, is_last: bool) -> None:
-        """Find out whether the reply begins with a call, once it is long enough to tell."""
+        """Find out whether the reply begins with a call that free text could not hold, once it is long enough to tell."""
         text = self._held.lstrip()
-        openings = [opening.lstrip() for opening in (*self._format.openings, *self._format.first_openings)]
+        ordinary_openings = () if self._parser.allows_free_text else self._format.openings
+        openings = [opening.lstrip() for opening in (*ordinary_openings, *self._format.first_openings)]
+        header = self._format.header_pattern.match(text, partial=True) if self._format.opening_is_optional else None
         if opening := next(filter(text.startswith, openings), None):
-            self._held = text.removeprefix(opening)
-            self._is_opened = True
-        elif self._format.opening_is_optional and text.startswith(self._format.headers[0][0]):
-            # JSON that follows the client's schema begins the same way.
-            header = self._format.header_pattern.match(text)
-            is_call = header is not None and header[1] in self._parser.functions
-            self._is_opened = is_call or not self._parser.has_constraint
-            if not (header or self._is_opened or is_last or len(text) > MAX_HEADER_LENGTH):
-                return
-        elif may_become(text, openings):
-            if not is_last:
-                return
-            self._held = unfinished_marker_as_text(self._held)
-        self._is_at_start = False
+            self._held, self._state = text.removeprefix(opening), "header"
+        elif header and not header.partial and self._format.name_in(header) in self._parser.functions:
+            self._state = "header"
+        elif not (may_become(text, openings) or (header and header.partial)):
+            self._state = "content"
+        elif is_last:
+            self._held, self._state = self._held if header else unfinished_marker_as_text(self._held), "content"
 
     def _read_content(self, is_last: bool) -> str:
-        openings = self._format.openings if self._parser.allows_free_text else ()
+        openings = self._format.openings if self._parser.allows_free_text or self._call_count else ()
         before, opening, after = find_marker(self._held, openings)
+        while opening == MENTIONED_OPENING and not (call := regex.match(CALL_AHEAD, after, partial=True)):
+            mention = before + opening
+            before, opening, after = find_marker(after, openings)
+            before = mention + before
+        if opening == MENTIONED_OPENING and call and call.partial:
+            opening, after = None, opening + after
         if opening:
-            self._held = after
-            self._is_opened = True
+            self._held, self._state = after, "header"
             return before.rstrip()
+        content = before.rstrip()  # the white space before a marker is dropped, and so is that after the last call
+        self._has_text_since_call |= bool(content)
         if is_last:
-            return before + unfinished_marker_as_text(after)
-        content = before.rstrip()  # the white space before a marker is dropped
+            self._held = ""
+            return (before if self._has_text_since_call else "") + unfinished_marker_as_text(after)
         self._held = before[len(content) :] + after
         return content
 
-    def _read_calls(self, is_last: bool) -> list[ToolCallDelta]:
-        deltas: list[ToolCallDelta] = []
-        while True:
-            name = None if self._arguments else self._read_header()
-            if self._arguments is None:
-                return deltas
-            # The newest character waits for the next token. Where a stream's pieces are cut is part of its format.
-            ready = self._held if is_last else self._held[:-1]
-            arguments, rest = self._arguments.feed(ready)
-            self._held = (rest or "") + self._held[len(ready) :]
-            if name or arguments:
-                deltas.append(ToolCallDelta(self._call_count - 1, name, arguments))
-            if rest is None:
-                return deltas
-            self._arguments = None
+    def _read_call(self, is_last: bool) -> list[ToolCallDelta]:
+        name = self._read_header() if self._state == "header" else None
+        if self._state == "header":
+            return []
+        # The newest character waits for the next token. Where a stream's pieces are cut is part of its format.
+        ready = self._held if is_last else self._held[:-1]
+        arguments, rest = self._arguments.feed(ready)
+        self._held = (rest or "") + self._held[len(ready) :]
+        if rest is not None:
+            self._state = "footer" if self._format.opens_each_call else "header"
+        return [ToolCallDelta(self._call_count - 1, name, arguments)] if name or arguments else []
 
     def _read_header(self) -> str | None:
         """Begin the next call if its header has come, and return its function's name."""
         header = self._format.header_pattern.search(self._held)
         if header is None:
-            self._held = self._held[-MAX_HEADER_LENGTH:]
             return None
-        name: str = header[header.lastindex or 0]
-        self._held = self._held[header.end() :]
+        name = self._format.name_in(header)
+        self._held, self._state = self._held[header.end() :], "arguments"
         self._call_count += 1
-        if self._format.syntax == "xml":
-            function = self._parser.functions[name]
-            self._arguments = XmlArgumentsReader(function.arguments_schema, bool(function.strict))
-        else:
-            self._arguments = JsonArgumentsReader()
+        is_xml = self._format.syntax == "xml"
+        self._arguments = XmlArgumentsReader(self._parser.arguments_schema(name)) if is_xml else JsonArgumentsReader()
         return name
+
+    def _read_footer(self) -> None:
+        if footer := self._format.footer_pattern.match(self._held):
+            self._held, self._state = self._held[footer.end() :], "content"
+            self._has_text_since_call = False
 
 
 class JsonArgumentsReader:
@@ -183,6 +235,8 @@ class JsonArgumentsReader:
 
     def feed(self, text: str) -> tuple[str, str | None]:
         """Return the new JSON, and the text after the arguments once they have ended."""
+        if not self._depth:
+            text = text.lstrip()
         for match in JSON_STRUCTURE.finditer(text):
             character = match[0]
             if match.start() == self._escaped_index:

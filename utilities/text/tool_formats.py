@@ -4,17 +4,56 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import regex
 
 from utilities.text.xml_arguments import write_xml_arguments
 
 MAX_NAME_LENGTH = 128
 NAME_PATTERN = rf"[\w.:-]{{1,{MAX_NAME_LENGTH}}}"
 NAME = "NAME"  # stands for the function's name in a header
+QUOTED_NAME = '"NAME"'
+IDENTIFIER = "IDENTIFIER"  # stands for an id that the model gives its call. Clients get one of ours.
+IDENTIFIER_PATTERN = "[A-Za-z0-9_-]{1,64}"
+SPACE = ""  # the piece of a format's text that stands for any white space, or none
+PIECE = re.compile(r'(\[[A-Z_]+]|"[a-z]+"|"NAME"|NAME|IDENTIFIER)|\s*([{}\[\],:])\s*|^\s+|\s+$')
 JSON_HEADER = '{"name": "NAME", "arguments": '
+# Prompts describe this opening, so a model may also speak of it. It opens a call only if one seems to follow.
+MENTIONED_OPENING = "<tool_call>"
+CALL_AHEAD = r"[ \t\r]*([\n{\[]|<function)"
+
+
+def split_pieces(text: str) -> list[str]:
+    """Split a format's text into literals and placeholders, with `SPACE` at its blank ends and around JSON's marks."""
+    pieces: list[str] = []
+    position = 0
+    for match in PIECE.finditer(text):
+        whole, mark = match.groups()
+        pieces += filter(None, [text[position : match.start()]])
+        pieces += [whole] if whole else [SPACE, mark, SPACE] if mark else [SPACE]
+        position = match.end()
+    pieces += filter(None, [text[position:]])
+    return [piece for piece, previous in zip(pieces, [None, *pieces], strict=False) if piece or previous != SPACE]
+
+
+def _pattern(alternatives: Iterable[Sequence[str]]) -> str:
+    """Return a regular expression for any of these runs of pieces."""
+    placeholders = {SPACE: r"[ \t\r\n]*", IDENTIFIER: IDENTIFIER_PATTERN}
+    runs = ("".join(placeholders.get(piece) or re.escape(piece) for piece in pieces) for pieces in alternatives)
+    return f"(?:{'|'.join(runs)})"
+
+
+class Header(NamedTuple):
+    """The pieces of a format's headers. Any beginning goes with any ending."""
+
+    beginnings: list[tuple[str, ...]]
+    is_name_quoted: bool
+    endings: list[tuple[str, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +71,7 @@ class ToolFormat:
     starts: tuple[str, ...] = ("",)
     headers: tuple[str, ...] = (JSON_HEADER,)
     syntax: Literal["json", "xml"] = "json"  # of the arguments
-    footer: str = "}"
+    footers: tuple[str, ...] = ("}",)
     separator: str | None = None  # None if a turn holds only one call
     end: str = ""
     id_length: int | None = None  # the exact length that its template demands of a past call's id
@@ -44,13 +83,39 @@ class ToolFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """All of its fixed text, in which special tokens must reach the reader."""
-        return (*self.openings, *self.starts, *self.headers, self.footer, self.separator or "", self.end)
+        return (*self.openings, *self.starts, *self.headers, *self.footers, self.separator or "", self.end)
+
+    @property
+    def opens_each_call(self) -> bool:
+        """Whether every call of a turn has its own opening, so that text can stand between them."""
+        return self.separator is not None and self.separator.strip() in self.openings
 
     @cached_property
-    def header_pattern(self) -> re.Pattern[str]:
-        """Matches any call's header. The last group that took part holds the function's name."""
-        name = rf'([^\s"<>\[\]]{{1,{MAX_NAME_LENGTH}}})'  # Python's \w lacks some letters that pydantic's has
-        return re.compile("|".join(re.escape(header).replace(NAME, name) for header in self.headers))
+    def header(self) -> Header:
+        name = QUOTED_NAME if QUOTED_NAME in self.headers[0] else NAME
+        headers = [tuple(split_pieces(header)) for header in self.headers]
+        beginnings = dict.fromkeys(pieces[: pieces.index(name)] for pieces in headers)
+        endings = dict.fromkeys(pieces[pieces.index(name) + 1 :] for pieces in headers)
+        return Header(list(beginnings), name == QUOTED_NAME, list(endings))
+
+    @cached_property
+    def header_pattern(self) -> regex.Pattern[str]:
+        """Matches any call's header. Its one group holds the function's name, for `name_in`."""
+        beginnings, is_name_quoted, endings = self.header
+        # Python's \w lacks some letters that pydantic's has. An escape takes up to 12 characters.
+        name = rf'([^\s"<>\[\]]{{1,{12 * MAX_NAME_LENGTH}}})'
+        return regex.compile(_pattern(beginnings) + (f'"{name}"' if is_name_quoted else name) + _pattern(endings))
+
+    @cached_property
+    def footer_pattern(self) -> re.Pattern[str]:
+        return re.compile(_pattern(map(split_pieces, self.footers)))
+
+    @staticmethod
+    def name_in(header: regex.Match[str]) -> str:
+        """Return the name of the function in a header, without any escapes."""
+        with suppress(ValueError):
+            return str(json.loads(f'"{header[1]}"'))
+        return header[1]
 
     @property
     def example(self) -> str:
@@ -68,7 +133,7 @@ class ToolFormat:
         return json.dumps(arguments, ensure_ascii=False)
 
     def _write_call(self, name: str, arguments: str) -> str:
-        return self.headers[0].replace(NAME, name) + arguments + self.footer
+        return self.headers[0].replace(NAME, name) + arguments + self.footers[0]
 
     def _wrap(self, calls: Sequence[str]) -> str:
         return self.openings[0] + self.starts[0] + (self.separator or "\n").join(calls) + self.end
@@ -79,7 +144,7 @@ HERMES = ToolFormat(  # Qwen's too, and the one that we teach a model that has n
     signature=(r"\btools\b", "<tool_call>", r'arguments\\?"'),
     openings=("<tool_call>",),
     starts=("\n",),
-    footer="}\n</tool_call>",
+    footers=("}\n</tool_call>",),
     separator="\n<tool_call>\n",
 )
 # The first whose signature is found wins.
@@ -91,7 +156,7 @@ TOOL_FORMATS = (
         starts=("\n",),
         headers=("<function=NAME>\n",),
         syntax="xml",
-        footer="</function>\n</tool_call>",
+        footers=("</function>\n</tool_call>",),
         separator="\n<tool_call>\n",
     ),
     HERMES,
@@ -100,14 +165,14 @@ TOOL_FORMATS = (
         signature=(r"\btools\b", '"parameters": ', "ipython"),
         openings=("<|python_tag|>",),
         opening_is_optional=True,
-        headers=('{"name": "NAME", "parameters": ',),
+        headers=('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "arguments": '),
     ),
     ToolFormat(  # since Mistral Small 3.2
         parser_names=("mistral",),
         signature=(r"\[TOOL_CALLS]", r"\[ARGS]"),
         openings=("[TOOL_CALLS]",),
-        headers=("NAME[ARGS]",),
-        footer="",
+        headers=("NAME[ARGS]", "NAME[CALL_ID]IDENTIFIER[ARGS]"),
+        footers=("",),
         separator="[TOOL_CALLS]",
         id_length=9,
     ),
@@ -115,7 +180,8 @@ TOOL_FORMATS = (
         parser_names=("mistral",),
         signature=(r"\[TOOL_CALLS]",),
         openings=("[TOOL_CALLS]",),
-        starts=("[", " ["),
+        starts=("[",),
+        footers=("}", ', "id": "IDENTIFIER"}'),
         separator=", ",
         end="]",
         id_length=9,
@@ -140,7 +206,7 @@ TOOL_FORMATS = (
             "NAME<|channel|>commentary <|constrain|>json<|message|>",
             "NAME<|channel|>commentary json<|message|>",
         ),
-        footer="",
+        footers=("",),
     ),
     ToolFormat(  # Its template knows no tools, and is recognised by its default system message.
         parser_names=("smollm2",),

@@ -8,6 +8,9 @@ import pytest
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, chunks_for, generate, load
+from utilities.errors import RequestError
+from utilities.text import grammar_trial
+from utilities.text.grammar_trial import GrammarTrials
 
 PERSON = {
     "type": "object",
@@ -68,6 +71,32 @@ def test_a_stop_string_cannot_cut_it_and_is_reported(mpt_service):
         mpt_service, {"prompt": "a", "response_format": {"type": "regex", "value": "a,b"}, "stop": ","}
     )
     assert (json.loads(chunk.data)["choices"][0]["text"], chunk.headers["X-Ignored-Parameters"]) == ("a,b", "stop")
+
+
+@pytest.mark.parametrize("city", [r"Montr\u00e9al", r"Z\u00fcrich"])
+def test_a_real_model_copies_an_escape_under_a_schema(smollm_service, city):
+    text = f'{{"city": "{city}"}}'
+    schema = {"properties": {"city": {"type": "string"}}, "required": ["city"], "additionalProperties": False}
+    reply = generate(smollm_service, f"{text}\n" * 3, grammar={"type": "json", "value": schema}, max_new_tokens=30)
+    assert reply["generated_text"] == text
+
+
+def test_a_grammar_is_tried_again_if_its_trial_is_killed(monkeypatch):
+    trials, kills_left = GrammarTrials(1, {0: "<end>"}), 3
+    ask_worker = grammar_trial._ask
+
+    def kill_and_ask(worker, question):
+        nonlocal kills_left
+        if isinstance(question, str) and kills_left:
+            kills_left -= 1
+            worker.kill()
+        return ask_worker(worker, question)
+
+    monkeypatch.setattr(grammar_trial, "_ask", kill_and_ask)
+    with pytest.raises(RequestError, match="was killed") as refusal:
+        trials.find_problem('start: "a"')
+    assert refusal.value.status == 503  # only a 400 makes a loose tool go unenforced
+    assert (trials.find_problem('start: "a"'), kills_left) == ("", 0)
 
 
 def test_json_object_needs_no_schema(smollm_service):

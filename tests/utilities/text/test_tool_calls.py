@@ -94,8 +94,44 @@ def test_the_choice_is_enforced_whatever_the_model_wants(model):
     )
     assert reply_to(service, sample.written, tool_choice="none")[1] == []
     only_time = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
-    assert reply_to(service, sample.written, tool_choice=only_time, parallel_tool_calls=False)[1] == [("time", "{}")]
+    as_time = [] if sample is LLAMA else [("time", "{}")]  # with no tag, nothing shows that it was meant as a call
+    assert reply_to(service, sample.written, tool_choice=only_time, parallel_tool_calls=False)[1] == as_time
     assert reply_to(service, "No.", tool_choice=only_time) == ("No.", [], "stop")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"answer": 42}',
+        '{"name": "Ann", "parameters": {}}',
+        '{"name": "weather", "is_good": true}',
+        '{"name": "wea',
+    ],
+)
+def test_json_that_is_not_a_call_is_content(tmp_path, text):
+    assert reply_to(load_sample(tmp_path, LLAMA), text) == (text, [], "stop")
+
+
+@pytest.mark.parametrize("kind", ["added", "spelled"])
+@pytest.mark.parametrize("sample", [HERMES, QWEN3_CODER], ids=["json", "xml"])
+def test_text_that_mentions_the_tag_or_follows_a_call_is_not_forced_into_one(tmp_path, sample, kind):
+    service = load_sample(tmp_path, sample, kind)
+    mention = "Use `<tool_call>`, as in <tool_call></tool_call>. A <tool_call> is a tag."
+    assert reply_to(service, mention) == (mention, [], "stop")
+    assert reply_to(service, f"{mention}\n{sample.written}\nI will wait.") == (
+        f"{mention}\nI will wait.",
+        CALLS,
+        "tool_calls",
+    )
+    assert reply_to(service, f"{sample.written}\n") == ("", CALLS, "tool_calls")
+    assert reply_to(service, f"{sample.written}\n", tool_choice="required") == ("", CALLS, "tool_calls")
+
+
+def test_a_model_that_writes_arguments_in_its_own_order_loses_none(hermes):
+    parameters = {"properties": {"limit": {"type": "integer", "nullable": True}, "query": {"type": "string"}}}
+    arguments = r'{"query": "Montr\u00e9al", "limit": null}'
+    written = f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+    assert reply_to(hermes, written, tools=tool(parameters))[1] == [("f", arguments)]
 
 
 def test_a_response_format_is_the_alternative_to_a_call(model):
@@ -138,11 +174,14 @@ def read(sample, pieces, is_last=True):
 
 @given(
     sample=st.sampled_from(list(TOOL_SAMPLES.values())),
-    before=st.lists(st.sampled_from(["a", " ", "\n", "<", "[", "<tool", " to"]), max_size=3).map("".join),
+    before=st.lists(st.sampled_from(["a", " ", "\n", "<", "[", "<tool", " to", "<tool_call>a"]), max_size=3).map(
+        "".join
+    ),
+    after=st.sampled_from(["", "\n", "\nDone. "]),
     piece_length=st.integers(1, 20),
 )
-def test_what_is_read_does_not_depend_on_where_tokens_end(sample, before, piece_length):
-    text = before + sample.written
+def test_what_is_read_does_not_depend_on_where_tokens_end(sample, before, after, piece_length):
+    text = before + sample.written + after
     pieces = [text[start : start + piece_length] for start in range(0, len(text), piece_length)]
     assert read(sample, pieces) == read(sample, [text])
 
@@ -257,15 +296,13 @@ def test_the_option_overrides_the_format_and_an_unknown_name_is_reported(tmp_pat
     assert "enable_auto_tool_choice" not in caplog.text
 
 
-def test_open_xml_schemas_keep_their_strings_and_are_refused_if_strict(coder):
+def test_xml_strings_stay_strings_in_a_schema_that_is_open_or_cannot_be_enforced(coder):
     written = "<tool_call>\n<function=f>\n<parameter=zip>\n123\n</parameter>\n</function>\n</tool_call>"
-    for schema in (
-        {"properties": {}, "additionalProperties": {"type": "string"}},
-        {"properties": {"zip": {"type": "string"}, "a": {"$ref": "#/nowhere"}}},
-        {"properties": {"zip": {"type": "string"}, "a": {"items": {"$ref": "#"}}}},
-    ):
-        assert reply_to(coder, written, tools=tool(schema))[1] == [("f", '{"zip": "123"}')]
-        assert chunks_for(coder, {"messages": HI, "tools": tool(schema, strict=True)})[0].status == 400
+    open_schema = {"properties": {}, "additionalProperties": {"type": "string"}}
+    impossible = {"properties": {"zip": {"type": "string"}, "a": False}, "required": ["a"]}
+    for tools in (tool(open_schema), tool(open_schema, strict=True), tool(impossible)):
+        assert reply_to(coder, written, tools=tools)[1] == [("f", '{"zip": "123"}')]
+    assert chunks_for(coder, {"messages": HI, "tools": tool(impossible, strict=True)})[0].status == 400
 
 
 def test_gpt_oss_may_mention_a_recipient_in_its_answer(tmp_path):
