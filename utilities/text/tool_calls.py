@@ -161,7 +161,7 @@ class ToolCallReader:
                 return content, deltas
 
     def _read_start(self, is_last: bool) -> None:
-        """Find out whether the reply begins with a call that free text could not hold, once it is long enough to tell."""
+        """Look for the ways to begin a call that count only at the reply's start, once it is long enough to tell."""
         text = self._held.lstrip()
         ordinary_openings = () if self._parser.allows_free_text else self._format.openings
         openings = [opening.lstrip() for opening in (*ordinary_openings, *self._format.first_openings)]

@@ -63,7 +63,7 @@ class XmlRules:
     def _value(self, options: Sequence[Option]) -> str | None:
         """Return the terms for a value and its closing tag.
 
-        The lexer never goes back, so whatever could also be the start of a text is one terminal with the text and the tag.
+        The lexer never goes back, so all that could also begin a text is in one terminal with the text and the tag.
         """
         end = json.dumps(VALUE_END)
         if String() in options:  # then anything is valid, and the reader decides what it is

@@ -15,6 +15,7 @@ from utilities.text.json_schema.numbers import number_terminal
 from utilities.text.json_schema.options import (
     Array,
     Constant,
+    Count,
     Interval,
     Number,
     Object,
@@ -54,17 +55,16 @@ class Strings:
         self._terminals: dict[Characters, str] = {}
 
     def exactly(self, text: str) -> str:
-        runs = (("".join(run), is_plain) for is_plain, run in groupby(text, key=PLAIN.__contains__))
-        terms = [
-            f'"{run}"' if is_plain else " ".join(map(self._one_of, map(characters, run))) for run, is_plain in runs
-        ]
+        terms: list[str] = []
+        for is_plain, run in groupby(text, key=lambda character: character in PLAIN):
+            terms += [json.dumps("".join(run))] if is_plain else [self._one_of(characters(each)) for each in run]
         return " ".join(terms) or '""'
 
     def matching(self, string: String) -> str | None:
         if not string.length.is_possible:
             return None
         conditions = [f"({pattern.write(self._one_of)})" for pattern in string.patterns]
-        if not conditions or any(string.length) or string.length.maximum == 0:
+        if not conditions or string.length != Count():
             conditions.append(repeated(self._one_of(ALL), string.length) or '""')
         return f"({' & '.join(conditions)})"
 
@@ -84,7 +84,7 @@ class Strings:
 class JsonRules:
     """Adds the rules for values to a grammar. A method returns Lark terms, or None if no value can fit.
 
-    With `keeps_order`, an object with no optional property has its properties in the schema's order. Nothing can be lost
+    With `keeps_order`, an object with no optional property has its properties in the schema's order. None can be lost
     that way, and an author may rely on it to have the model give its reasons before its answer.
     """
 

@@ -1,7 +1,7 @@
 """Put a JSON schema into the normal form of options.py.
 
-A value often has to fit several schemas at once, as under `allOf`. `anyOf` and its kin are multiplied out into branches,
-each a list of keywords that must all hold, and a branch has an option for each type that it allows.
+A value often has to fit several schemas at once, as under `allOf`. `anyOf` and its kin are multiplied out into
+branches, each a list of keywords that must all hold, and a branch has an option for each type that it allows.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ _EMAIL_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 
 
 def _ipv6() -> str:
-    """Return the pattern of RFC 4291: eight groups, of which `::` stands for one or more, and the last two may be IPv4."""
+    """Return the pattern of RFC 4291. Of its eight groups, `::` stands for some, and the last two may be IPv4."""
     group = f"{_HEX}{{1,4}}"
     last_two = f"({group}:{group}|{_IPV4})"
     afters = ["", group, *(f"({group}:){{{count}}}{last_two}" for count in range(6))]  # by their number of groups
