@@ -52,7 +52,7 @@ class Pooling:
         if unknown := [mode for mode in modes if mode not in POOLS]:
             raise LoadError(f"The pooling mode {unknown[0]!r} is not supported. These are: {', '.join(POOLS)}")
         self._pools = [POOLS[mode] for mode in modes]
-        self.includes_prompt: bool = config.get("include_prompt", True)
+        self.includes_prompt = bool(config.get("include_prompt", True))
         later = [module for module in modules[1:] if module.kind != "Dropout"]
         self.normalizes = bool(later) and later[-1].kind == "Normalize"
         self._steps = [_load_step(module, device) for module in later]

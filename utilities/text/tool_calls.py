@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from utilities.text.json_schema.options import Object, Schema
 from utilities.text.json_schema.reader import read_schema
-from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
+from utilities.text.markers import BlankRun, Found, find_marker, may_become, unfinished_marker_as_text
 from utilities.text.tool_formats import CALL_AHEAD, MENTIONED_OPENING, NAME_PATTERN, ToolFormat
 from utilities.text.xml_arguments import XmlArgumentsReader
 
@@ -177,13 +177,7 @@ class ToolCallReader:
 
     def _read_content(self, is_last: bool) -> str:
         openings = self._format.openings if self._parser.allows_free_text or self._call_count else ()
-        before, opening, after = find_marker(self._held, openings)
-        while opening == MENTIONED_OPENING and not (call := regex.match(CALL_AHEAD, after, partial=True)):
-            mention = before + opening
-            before, opening, after = find_marker(after, openings)
-            before = mention + before
-        if opening == MENTIONED_OPENING and call and call.partial:
-            opening, after = None, opening + after
+        before, opening, after = _find_opening(self._held, openings)
         if opening:
             self._held, self._state = after, "header"
             return before.rstrip()
@@ -191,7 +185,7 @@ class ToolCallReader:
         self._has_text_since_call |= bool(content)
         if is_last:
             self._held = ""
-            return (before if self._has_text_since_call else "") + unfinished_marker_as_text(after)
+            return before + unfinished_marker_as_text(after) if self._has_text_since_call else ""
         self._held = before[len(content) :] + after
         return content
 
@@ -223,6 +217,19 @@ class ToolCallReader:
         if footer := self._format.footer_pattern.match(self._held):
             self._held, self._state = self._held[footer.end() :], "content"
             self._has_text_since_call = False
+
+
+def _find_opening(text: str, openings: Sequence[str]) -> Found:
+    """Do as `find_marker` does, but pass over an opening that is only mentioned."""
+    passed = ""
+    while True:
+        before, opening, after = find_marker(text, openings)
+        call_ahead = regex.match(CALL_AHEAD, after, partial=True)
+        if opening != MENTIONED_OPENING or (call_ahead and not call_ahead.partial):
+            return Found(passed + before, opening, after)
+        if call_ahead:
+            return Found(passed + before, None, opening + after)
+        passed, text = passed + before + opening, after
 
 
 class JsonArgumentsReader:

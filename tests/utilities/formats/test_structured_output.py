@@ -101,7 +101,7 @@ def test_a_grammar_is_tried_again_if_its_trial_is_killed(monkeypatch):
 
 def test_json_object_needs_no_schema(smollm_service):
     body = {
-        "messages": [{"role": "user", "content": "Give Ann's age, 30, as JSON."}],
+        "messages": [{"role": "user", "content": 'Repeat this JSON: {"name": "Ann", "age": 30}'}],
         "temperature": 0,
         "max_tokens": 99,
     }

@@ -57,7 +57,8 @@ class Strings:
     def exactly(self, text: str) -> str:
         terms: list[str] = []
         for is_plain, run in groupby(text, key=lambda character: character in PLAIN):
-            terms += [json.dumps("".join(run))] if is_plain else [self._one_of(characters(each)) for each in run]
+            part = "".join(run)
+            terms += [json.dumps(part)] if is_plain else [self._one_of(characters(each)) for each in part]
         return " ".join(terms) or '""'
 
     def matching(self, string: String) -> str | None:

@@ -88,7 +88,7 @@ class Number:
         if type(value) not in (int, float):
             return False
         number = Decimal(str(value))
-        factors = (*self.factors, 1) if self.is_integer else self.factors
+        factors = (*self.factors, Decimal(1)) if self.is_integer else self.factors
         is_multiple = number.is_finite() and all(Fraction(number) % Fraction(factor) == 0 for factor in factors)
         return is_multiple and self.interval.allows(number)
 
@@ -152,7 +152,15 @@ Option: TypeAlias = Constant | Number | String | Array | Object
 NOTHING = Schema(lambda: ())
 ANYTHING: Schema = Schema(lambda: _ANY_VALUE)
 ANY_OBJECT = Object({}, [Unlisted(ANYTHING)])
-_ANY_VALUE = (Constant(None), Constant(True), Constant(False), Number(), String(), Array([], ANYTHING), ANY_OBJECT)
+_ANY_VALUE: Sequence[Option] = (
+    Constant(None),
+    Constant(True),
+    Constant(False),
+    Number(),
+    String(),
+    Array([], ANYTHING),
+    ANY_OBJECT,
+)
 
 
 def are_disjoint(first: Option, second: Option, depth: int = 2) -> bool:

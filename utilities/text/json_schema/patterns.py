@@ -123,8 +123,10 @@ def _sequence(items: list[Any], flags: int, start: Edge, end: Edge) -> list[Part
     if not items:
         return ANY_TEXT if "open" in (start, end) else NO_TEXT
     parts: list[Part] = []
-    for number, item in enumerate(items, 1):
-        parts += _item(*item, flags, start if number == 1 else "inside", end if number == len(items) else "inside")
+    for number, (kind, value) in enumerate(items, 1):
+        parts += _item(
+            kind, value, flags, start if number == 1 else "inside", end if number == len(items) else "inside"
+        )
     return parts
 
 

@@ -210,7 +210,7 @@ class SchemaReader:
 def _property_nodes(part: Keywords, name: str | None, matched: Sequence[Pattern]) -> list[Any]:
     """Return the schemas that one part has for a property, whose name matches these patterns."""
     nodes = [part.pattern_properties[pattern] for pattern in matched if pattern in part.pattern_properties]
-    if part.properties and name in part.properties:
+    if name is not None and part.properties and name in part.properties:
         nodes.append(part.properties[name])
     return nodes or [part.additional_properties is None or part.additional_properties]
 
