@@ -79,7 +79,7 @@ def require_inside(folder: Path, paths: Iterable[Path]) -> None:
 
 def names_a_path(model: str) -> bool:
     """Whether a model's name would be taken for a path on this machine, and not for a Hub id."""
-    return model.startswith(("/", ".", "~")) or Path(model).exists()
+    return model.startswith(("/", ".", "~")) or ".." in Path(model).parts or Path(model).exists()
 
 
 @contextmanager

@@ -111,6 +111,13 @@ def test_an_index_names_only_weights_in_its_folder(tmp_path, model, shard):
         load(model)
 
 
+def test_a_link_to_an_adapter_elsewhere_is_refused(tmp_path, model):
+    (model / "adapters").mkdir()
+    (model / "adapters/a").symlink_to(write_adapter(tmp_path / "private", model))
+    with pytest.raises(LoadError, match=OUTSIDE):
+        load(model)
+
+
 def test_a_modules_folder_is_inside(tmp_path, model):
     (model / "pooling").symlink_to(tmp_path)
     (model / "modules.json").write_text(json.dumps([{"type": "Pooling", "path": "pooling"}]))
@@ -180,7 +187,7 @@ def test_its_own_options_name_no_path_outside(tmp_path, model, private, key, pat
 def test_nor_an_adapter_or_a_folder_in_the_working_directory(tmp_path, model, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(model, tmp_path / "models/private")
-    for option in ('adapters={"a": "../a"}', "model_id=models/private"):
+    for option in ('adapters={"a": "../a"}', "model_id=models/private", "model_id=org/name/../../../other.gguf"):
         (model / "serving.properties").write_text(f"option.{option}")
         with pytest.raises(LoadError, match=OUTSIDE):
             gather_properties("model", [])
