@@ -64,16 +64,7 @@ class Formatters:
         file = settings.path("model.py")
         if not (settings.model_dir and file.is_file()):
             return cls()
-        try:
-            namespace = _load_namespace(file)
-        except LoadError as error:
-            # A model.py may need DJL for reasons of its own. That matters only if it was meant to have formatters.
-            source = file.read_bytes()
-            if b"input_formatter" in source or b"output_formatter" in source:
-                raise
-            logger.warning("%s. If it has none, nothing is lost.", error)
-            return cls()
-        return cls._from_namespace(namespace)
+        return cls._from_namespace(_load_namespace(file))
 
     @classmethod
     def load_for_adapter(cls, folder: Path, settings: Settings) -> Formatters:

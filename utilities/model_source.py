@@ -7,8 +7,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from utilities.checkpoint.checksums import digests_of, verify_files
 from utilities.checkpoint.containment import is_inside, is_trusted, names_a_path, require_inside, require_self_contained
 from utilities.checkpoint.files import (
@@ -24,7 +22,7 @@ from utilities.checkpoint.files import (
     weight_files,
 )
 from utilities.errors import LoadError
-from utilities.files import atomic_write
+from utilities.files import atomic_write, write_once
 from utilities.machine import cache_directory
 from utilities.settings import Settings
 
@@ -62,13 +60,12 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
         return base
     if verifies:
         verify_adapter_and_base(folder, base)
-    merged = cache_directory() / "merged" / _merge_fingerprint(folder, base)
-    merged.parent.mkdir(exist_ok=True)
-    with FileLock(merged.with_suffix(".lock")):  # workers start together
-        if not merged.exists():
-            logger.info("Merging %s with its base, once, into %s", settings.model, merged)
-            merge(folder, base, merged)
-    return merged
+
+    def write(merged: Path) -> None:
+        logger.info("Merging %s with its base, once, into %s", settings.model, merged)
+        merge(folder, base, merged)
+
+    return write_once(cache_directory() / "merged" / _merge_fingerprint(folder, base), write)
 
 
 def find_folder(settings: Settings, *, with_weights: bool = True) -> Path:
@@ -123,17 +120,16 @@ def merge(adapter: Path, base: Path, out: Path, *, overwrite: bool = False) -> N
 
 def _gguf_folder(files: Sequence[Path]) -> Path:
     """Return the folder that describes a GGUF model, writing it first if these files are new."""
-    places = [str(file.resolve()) for file in files]  # which the folder links to
-    folder = cache_directory() / "gguf" / _fingerprint(files, GGUF_VERSION, places)
-    folder.parent.mkdir(exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            from utilities.checkpoint.gguf.folder import write_folder  # a package has the folder, and may lack gguf
 
-            with atomic_write(folder, overwrite=False) as draft:
-                draft.mkdir()
-                write_folder(files, draft)
-    return folder
+    def write(folder: Path) -> None:
+        from utilities.checkpoint.gguf.folder import write_folder  # a package has the folder, and may lack gguf
+
+        with atomic_write(folder, overwrite=False) as draft:
+            draft.mkdir()
+            write_folder(files, draft)
+
+    places = [str(file.resolve()) for file in files]  # which the folder links to
+    return write_once(cache_directory() / "gguf" / _fingerprint(files, GGUF_VERSION, places), write)
 
 
 def _merge_fingerprint(adapter: Path, base: Path) -> str:

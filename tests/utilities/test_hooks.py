@@ -36,14 +36,12 @@ def test_a_file_that_the_program_has_imported_is_not_run_again(tmp_path, monkeyp
     assert Formatters.load(Settings(formatters=str(tmp_path / "imported_hooks.py"))).for_output is module.sign
 
 
-def test_a_model_py_that_cannot_be_imported_stops_the_load_only_if_it_names_a_formatter(tmp_path, caplog):
-    settings = Settings(model_dir=str(tmp_path))
-    (tmp_path / "model.py").write_text("import not_installed")
-    assert Formatters.load(settings) == Formatters()
-    assert "No module named 'not_installed'" in caplog.text
-    (tmp_path / "model.py").write_text(f"import not_installed\n{SIGNING}")
+def test_a_model_py_that_cannot_be_imported_stops_the_load(tmp_path):
+    """Its formatters may come from another file, and replies would go out without them."""
+    (tmp_path / "broken_hooks.py").write_text(f"import not_installed\n{SIGNING}")
+    (tmp_path / "model.py").write_text("from broken_hooks import sign")
     with pytest.raises(LoadError, match="not_installed"):
-        Formatters.load(settings)
+        Formatters.load(Settings(model_dir=str(tmp_path)))
 
 
 def test_a_neighbouring_file_that_our_package_hides_is_named(tmp_path):

@@ -25,6 +25,7 @@ from utilities.checkpoint.files import (
 )
 from utilities.checkpoint.multimodal import is_text_tensor, is_wrapper, text_config
 from utilities.errors import LoadError, one_line
+from utilities.machine import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -151,4 +152,6 @@ def _reading(file: Path) -> Iterator[None]:
         yield
     except Exception as error:  # pickle, zip and safetensors each raise kinds of their own
         reason = str(error).partition("\n")[0]
+        if is_out_of_memory(error):
+            raise LoadError(f"There is no memory left to map {file}. Allow this process more") from error
         raise LoadError(f"{file} is damaged or holds more than tensors: {reason}") from error

@@ -3,13 +3,19 @@
 import os
 import resource
 import subprocess
+from contextlib import contextmanager
 
+import psutil
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from tests.gguf_files.record import HERE as GGUF_FILES
 from tests.support import hosts
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_llama
 from tests.support.tools import ROOT, djl_llm
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 
 
@@ -51,3 +57,34 @@ def test_a_truncated_checkpoint(tmp_path, adapter, command):
     with pytest.raises(LoadError, match=r"^[^\n]*model.safetensors is damaged[^\n]*$"):
         djl_llm(command, *arguments, *base_flags(command, tmp_path))
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@contextmanager
+def ulimit(kind, limit):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@pytest.mark.parametrize("kind", ["merged", "gguf"])
+def test_a_full_cache_folder(tmp_path, adapter, monkeypatch, kind):
+    monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or an import would leave a .pyc that the limit cut short
+    model = adapter if kind == "merged" else GGUF_FILES / "llama.gguf"
+    with (
+        pytest.raises(LoadError, match=rf"cache/{kind}/\w+ was not written: .*File too large"),
+        ulimit(resource.RLIMIT_FSIZE, 1000),
+    ):
+        djl_llm("generate", model, "--prompt=Hello", f"--option=base_model={tmp_path / 'base'}")
+
+
+def test_weights_that_a_ulimit_leaves_no_room_to_map_are_not_called_damaged(tmp_path):
+    save_file({"large": torch.zeros(16 << 20)}, write_llama(tmp_path) / "model.safetensors")
+    with (
+        pytest.raises(LoadError, match="no memory left to map"),
+        ulimit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + (32 << 20)),
+    ):
+        Checkpoint(tmp_path).read("large")

@@ -31,7 +31,7 @@ def write_folder(files: Sequence[Path], folder: Path) -> None:
     try:
         architecture = Architecture(metadata, tensors)
         config = architecture.config() | {"eos_token_id": end_token_ids(metadata)}
-        build_tokenizer(metadata).save(str(folder / "tokenizer.json"))
+        tokenizer = build_tokenizer(metadata).to_str()
         written = {"config.json": config, "tokenizer_config.json": tokenizer_config(metadata)}
     except LoadError as error:
         raise LoadError(f"{files[0]} {error}") from None
@@ -40,6 +40,7 @@ def write_folder(files: Sequence[Path], folder: Path) -> None:
     except Exception as error:  # a value of the wrong type, or what tokenizers raises, which is a bare Exception
         raise LoadError(f"{files[0]} has metadata that is not valid: {one_line(error)}") from error
 
+    (folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
     index: dict[str, Any] = {"format_version": INDEX_VERSION, "weight_map": {}, "tensors": {}}
     for file, reader in readers.items():
         (folder / file.name).symlink_to(file.resolve())
