@@ -12,6 +12,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
@@ -35,6 +36,7 @@ from utilities.settings import Settings
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+DRAFT_PREFIX = ".partial-"
 DESCRIPTION_FILE = "map.json"
 CONFIG_FILES = ("config.json", *TOKENIZER_FILES)  # patterns for all that decides the output beside the weights
 MAX_TOKENS = 1 << 20  # a tokenizer that has no limit states one that is too large to truncate to
@@ -60,6 +62,7 @@ def write_hidden_states(
 
     launched = launched_rank()
     rank, world_size = (launched.rank, launched.size) if launched else (0, 1)
+    _remove_abandoned_drafts(out, rank, world_size)
     files = [out / name for name in description["parts"]]
     missing_parts = {part for part in range(rank, len(files), world_size) if not files[part].exists()}
     if not missing_parts:
@@ -176,8 +179,17 @@ def _pool_hidden_states(layers: Sequence[int], pooling: str, output: Any) -> tor
     return states[:, 0] if pooling == "first" else states[:, -1]
 
 
+def _remove_abandoned_drafts(out: Path, rank: int, world_size: int) -> None:
+    """Remove a killed run's drafts: that of this rank, and those of the ranks that this run does not have."""
+    for draft in out.glob(f"{DRAFT_PREFIX}*"):
+        writer = draft.name.removeprefix(DRAFT_PREFIX)
+        if writer.isdecimal() and int(writer) % world_size == rank:
+            with suppress(OSError):
+                draft.unlink()
+
+
 def _write_atomically(file: Path, content: bytes, rank: int) -> None:
-    draft = file.with_name(f".partial-{rank}")  # a fixed name, so that a killed run's draft is overwritten
+    draft = file.with_name(f"{DRAFT_PREFIX}{rank}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as stream:

@@ -56,7 +56,9 @@ def test_it_resumes_after_a_kill_and_refuses_another_job(tmp_path, llama, caplog
     hosts.wait_until(lambda: not any(map(hosts.is_alive, workers)), seconds=5)
     done = {part: part.stat().st_mtime_ns for part in out.glob("part-*")}
     assert len(done) < 43
+    (out / ".partial-3").touch()  # as from a run with more ranks
     djl_llm(*arguments)
+    assert not list(out.glob(".partial-*"))
     assert {part: part.stat().st_mtime_ns for part in done} == done
     assert "cut to their first 40 tokens" in caplog.text
     assert_matches_a_loop(
