@@ -15,7 +15,7 @@ import torch
 
 from handlers import InferenceServer
 from handlers.dataset_map.models import load_transformers_model, tokenizer_of
-from utilities.machine import default_threads
+from utilities.system.machine import default_threads
 
 WORDS = "the a ship harbour storm sailed quietly towards north captain saw old green light and then it was gone".split()
 

@@ -9,8 +9,8 @@ import argparse
 import time
 from statistics import median
 
-from handlers.families import service_for
-from handlers.service import TextGenerationService
+from handlers.services.families import service_for
+from handlers.services.generation import TextGenerationService
 from utilities.types import Request, Sampling, Stopping
 
 QUESTIONS = [

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from handlers.dataset_map.server import InferenceServer
-    from handlers.embedding import EmbeddingService
     from handlers.hosts.djl import create_handle
     from handlers.hosts.llm import LLM
     from handlers.hosts.script import load_model
     from handlers.llama import llama_spec
-    from handlers.service import TextGenerationService
-    from utilities.hooks import input_formatter, output_formatter
+    from handlers.services.embedding import EmbeddingService
+    from handlers.services.generation import TextGenerationService
+    from utilities.formatters.hooks import input_formatter, output_formatter
     from utilities.kernels.interface import Attention
     from utilities.model.positions import rope_from_config
     from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, unsupported
@@ -40,14 +40,14 @@ __all__ = [
 ]
 
 _MODULES = {
-    "EmbeddingService": "handlers.embedding",
+    "EmbeddingService": "handlers.services.embedding",
     "InferenceServer": "handlers.dataset_map.server",
     "LLM": "handlers.hosts.llm",
-    "TextGenerationService": "handlers.service",
+    "TextGenerationService": "handlers.services.generation",
     "create_handle": "handlers.hosts.djl",
-    "input_formatter": "utilities.hooks",
+    "input_formatter": "utilities.formatters.hooks",
     "load_model": "handlers.hosts.script",
-    "output_formatter": "utilities.hooks",
+    "output_formatter": "utilities.formatters.hooks",
     # For a user's own model family.
     "Attention": "utilities.kernels.interface",
     "DecoderSpec": "utilities.model.spec",
@@ -76,7 +76,7 @@ def _check_for_name_clashes() -> None:
     if spec is None:
         return
     folders = list(spec.submodule_search_locations or ())
-    if not any(Path(folder, "djl_messages.py").is_file() for folder in folders):
+    if not any(Path(folder, "input_processing.py").is_file() for folder in folders):
         culprit = folders[0] if folders else spec.origin
         raise ImportError(f"{culprit} hides the package 'utilities' of djl-llm-handlers. Rename it, and its imports")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import FalconConfig
 
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.positions import rope_from_config

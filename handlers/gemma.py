@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Gemma2Config, Gemma3TextConfig
 
 from handlers.llama import LAYER, NAMES, QK_NORMS, llama_spec
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Rope
 from utilities.model.positions import rope_from_config, scaled_rope

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import UnsupportedError
 from utilities.model.spec import DecoderSpec

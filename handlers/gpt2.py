@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from transformers import GPT2Config
 
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, find_activation, require_defaults

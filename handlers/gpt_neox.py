@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from transformers import GPTNeoXConfig
 
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.positions import rope_from_config
 from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, find_activation
-from utilities.text.chat_templates import transcript
+from utilities.text.chat.templates import transcript
 
 LAYER = "gpt_neox.layers.{}."
 NAMES = WeightNames(

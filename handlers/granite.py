@@ -7,7 +7,7 @@ from dataclasses import replace
 from transformers import GraniteConfig, GraniteMoeConfig
 
 from handlers.llama import LAYER, llama_spec
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Activation, Attention, Rope
 from utilities.model.positions import scaled_rope
 from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, unsupported
-from utilities.text.chat_templates import LLAMA_2
+from utilities.text.chat.templates import LLAMA_2
 
 LAYER = "transformer.h.{}."
 DEFAULTS: dict[str, Any] = {

@@ -7,12 +7,12 @@ from typing import Any
 
 from transformers import LlamaConfig, MistralConfig
 
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.model.positions import rope_from_config
 from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames, find_activation, unsupported
-from utilities.text.chat_templates import LLAMA_2
+from utilities.text.chat.templates import LLAMA_2
 
 CONFIGS = {"llama": LlamaConfig, "mistral": MistralConfig}
 LAYER = "model.layers.{}."

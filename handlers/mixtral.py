@@ -7,11 +7,11 @@ from dataclasses import replace
 from transformers import MixtralConfig
 
 from handlers.llama import LAYER, llama_spec, require_one_window
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec, ExpertsSpec
-from utilities.text.chat_templates import LLAMA_2
+from utilities.text.chat.templates import LLAMA_2
 
 MOE = LAYER + "block_sparse_moe."
 

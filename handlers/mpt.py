@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from handlers.mpt_config import AttentionOverride, MptConfig, read_mpt_config
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.interface import Activation, Attention, Rope, TemperatureTuning
 from utilities.model.positions import alibi_slopes, plain_rope, scaled_rope
 from utilities.model.spec import DecoderSpec, LayerSpec, NormSpec, WeightNames, unsupported
-from utilities.text.chat_templates import CHATML
+from utilities.text.chat.templates import CHATML
 
 LENGTH_VARIABLE = "MAXIMUM_INPUT_SEQUENCE_LENGTH"
 HF_ROPE_SCALINGS = ("linear", "dynamic", "llama3")

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import LlamaConfig, Olmo2Config, OlmoeConfig
 
 from handlers.llama import LAYER, NAMES, QK_NORMS, llama_experts, llama_spec
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.positions import rope_from_config

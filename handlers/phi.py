@@ -7,7 +7,7 @@ from dataclasses import replace
 from transformers import Phi3Config
 
 from handlers.llama import LAYER, NAMES, llama_spec, require_one_window
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.model.positions import rope_from_config
 from utilities.model.spec import DecoderSpec, Layout

@@ -7,11 +7,11 @@ from dataclasses import replace
 from transformers import Qwen2Config, Qwen3Config, Qwen3MoeConfig
 
 from handlers.llama import QK_NORMS, llama_experts, llama_spec, require_one_window
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec
-from utilities.text.chat_templates import CHATML
+from utilities.text.chat.templates import CHATML
 
 CONFIGS = {"qwen2": Qwen2Config, "qwen3": Qwen3Config, "qwen3_moe": Qwen3MoeConfig}
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from transformers import SmolLM3Config
 
 from handlers.llama import llama_spec
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.model.spec import DecoderSpec
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import driving, hosts
 from tests.support.tools import ROOT, SUPPORT, require
-from utilities.api_key import KEY_VARIABLE
+from utilities.system.api_key import KEY_VARIABLE
 
 PAGE = (ROOT / "docs/clients.md").read_text()
 EXAMPLES = {

@@ -14,7 +14,7 @@ from utilities.formats.parameters import Parameters
 from utilities.formats.responses import ResponsesParameters
 from utilities.settings import Settings
 from utilities.text.reasoning import REASONING_FORMATS
-from utilities.text.tool_formats import TOOL_FORMATS
+from utilities.text.tools.formats import TOOL_FORMATS
 
 
 @pytest.mark.parametrize(

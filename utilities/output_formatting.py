@@ -18,8 +18,8 @@ from utilities.errors import RequestError, as_request_error, log_failure
 from utilities.formats.base import Renderer
 from utilities.formats.outputs import OutputCollector, Update
 from utilities.formats.request import Framing
-from utilities.json_values import encode_in_pieces
 from utilities.monitoring.request_log import ID_HEADER, RequestRecord
+from utilities.system.json_values import encode_in_pieces
 from utilities.types import Cancel, Chunk, Event, Failed
 
 logger = logging.getLogger(__name__)

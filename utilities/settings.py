@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, Json, PositiveFloat, PositiveInt, ValidationError, field_validator
 
 from utilities.errors import LoadError, describe_validation_error
-from utilities.machine import default_threads
+from utilities.system.machine import default_threads
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from utilities.errors import RequestError
 
 if TYPE_CHECKING:
     from utilities.lora.registry import LoadedAdapter
-    from utilities.text.grammar import Grammar
+    from utilities.text.grammar.compiler import Grammar
     from utilities.text.reasoning import Reasoning
 
 FinishReason: TypeAlias = Literal["length", "eos_token", "stop_sequence"]

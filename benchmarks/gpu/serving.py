@@ -16,9 +16,9 @@ from benchmarks.gpu.device import BACKEND, DTYPE, BusyClock, measure_bandwidth
 from benchmarks.shapes import write_checkpoint
 from handlers.bench.contenders import EngineContender
 from handlers.bench.serving import Latency
-from handlers.families import generation_service_for
 from handlers.hosts import embedded
-from handlers.service import TextGenerationService
+from handlers.services.families import generation_service_for
+from handlers.services.generation import TextGenerationService
 
 STREAMS = (1, 16, 64, 256)
 TINY_STREAMS = (1, 2)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from handlers import LLM
-from handlers.families import service_for
 from handlers.hosts import embedded
+from handlers.services.families import service_for
 from utilities.types import Request, Sampling, Stopping
 
 SEQUENCES = 256

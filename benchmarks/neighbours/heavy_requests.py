@@ -20,7 +20,7 @@ from utilities.formats.parameters import (
 )
 from utilities.formats.request import MAX_PROMPTS
 from utilities.formats.tokenize import MAX_LISTED_TOKENS
-from utilities.request_limits import MAX_BODY_VALUES, Limits
+from utilities.serving.request_limits import MAX_BODY_VALUES, Limits
 from utilities.settings import Settings
 from utilities.text.tokenizer import MIN_CHARACTER_LIMIT
 

@@ -14,7 +14,7 @@ from benchmarks.peers import installation, report
 from benchmarks.peers.measurement import measure
 from benchmarks.peers.results import Results
 from handlers.bench.workloads import STANDARD_SIZES, WorkloadSizes
-from utilities.machine import default_threads
+from utilities.system.machine import default_threads
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 TINY_SIZES = WorkloadSizes(requests=4, in_flight=4, divisor=8)

@@ -24,12 +24,12 @@ from typing import NamedTuple
 
 from benchmarks.peers import installation
 from handlers.bench.workloads import NO_SHORTCUTS
-from handlers.families import service_for
-from handlers.service import TextGenerationService
-from utilities.machine import usable_cores
+from handlers.services.families import service_for
+from handlers.services.generation import TextGenerationService
+from utilities.loading.model_source import checkpoint_folder
 from utilities.model.parameters import weight_bytes
-from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
+from utilities.system.machine import usable_cores
 from utilities.types import Request, Stopping
 
 MODELS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]

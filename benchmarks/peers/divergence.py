@@ -18,9 +18,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from benchmarks.peers import installation
-from handlers.families import service_for
+from handlers.services.families import service_for
 from utilities.checkpoint.files import locate
-from utilities.engine.kv_cache import pages_for
+from utilities.engine.cache.pages import pages_for
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.settings import Settings

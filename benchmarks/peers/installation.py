@@ -12,7 +12,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from utilities.machine import cache_directory, usable_cores
+from utilities.system.machine import cache_directory, usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from handlers.bench.workloads import Job, Timing
-from handlers.families import generation_service_for
-from handlers.service import TextGenerationService
+from handlers.services.families import generation_service_for
+from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.pretrained import folder_for_transformers, transformers_config
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
+from utilities.fallback.model import DEFAULT_POSITIONS, stated_positions
 from utilities.kernels.interface import dtype_name
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
-from utilities.model.transformers_model import DEFAULT_POSITIONS, stated_positions
 from utilities.settings import Settings
 from utilities.types import Failed, Request, Stopping
 

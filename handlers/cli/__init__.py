@@ -16,7 +16,7 @@ from handlers.cli import bench, chat, doctor, generate, merge, package, serve
 from handlers.cli.common import configure_logging, console
 from handlers.cli.map import map_texts
 from utilities.errors import LoadError, one_line
-from utilities.machine import check_ulimits, is_out_of_memory
+from utilities.system.machine import check_ulimits, is_out_of_memory
 
 EXIT_TIMEOUT_SECONDS = 20
 

@@ -18,7 +18,7 @@ from handlers.bench.serving import ConcurrencyReport, Latency, distinct_prompts,
 from handlers.bench.workloads import NO_SHORTCUTS
 from handlers.cli.common import AsJson, Options, configure_logging, console
 from handlers.cli.options import gather_properties
-from utilities.api_key import KEY_VARIABLE, split_keys
+from utilities.system.api_key import KEY_VARIABLE, split_keys
 
 MAX_CONCURRENCY = 4096  # each request in flight takes a thread
 MIN_REQUESTS = 8

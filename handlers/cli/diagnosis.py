@@ -10,27 +10,27 @@ from typing import Any
 
 import torch
 
-from handlers.drafting import open_draft
-from handlers.embedding import EmbeddingService
-from handlers.families import service_for
+from handlers.services.drafting import open_draft
+from handlers.services.embedding import EmbeddingService
+from handlers.services.families import service_for
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
-from utilities.engine.loading import as_draft_model, check_weights_fit, weights_remedy
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import flash_wheels
 from utilities.kernels.interface import Attention, Backend
-from utilities.machine import available_memory, usable_cores
-from utilities.model.backend_selection import select_backend, wheel_folders
+from utilities.loading.backend_selection import select_backend, wheel_folders
+from utilities.loading.model_source import checkpoint_folder
+from utilities.loading.runners import as_draft_model, check_weights_fit, weights_remedy
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
 from utilities.model.recipes import apply_recipe
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
-from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings
+from utilities.system.machine import available_memory, usable_cores
 
 PACKAGES = ("djl-llm-handlers", "torch", "transformers", "triton", "flash-attn")
 # The back end is chosen for this model when none is named.

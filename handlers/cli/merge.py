@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from handlers.cli.common import Force, console
-from utilities import model_source
+from utilities.loading import model_source
 from utilities.settings import Settings
 
 

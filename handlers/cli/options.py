@@ -25,8 +25,8 @@ from utilities.checkpoint.containment import (
 )
 from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
+from utilities.loading.model_source import checkpoint_folder
 from utilities.lora.registry import adapters_in
-from utilities.model_source import checkpoint_folder
 from utilities.settings import Settings, is_djl_option
 
 logger = logging.getLogger(__name__)

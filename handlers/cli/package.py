@@ -20,9 +20,9 @@ from handlers.packaging.archive import write_package
 from handlers.packaging.dependencies import download_wheels
 from handlers.packaging.targets import IMAGE_PYTHON, TARGETS
 from utilities.checkpoint.files import is_adapter
-from utilities.files import atomic_write, refuse_to_replace
-from utilities.model_source import base_of
+from utilities.loading.model_source import base_of
 from utilities.settings import Settings
+from utilities.system.files import atomic_write, refuse_to_replace
 
 logger = logging.getLogger(__name__)
 

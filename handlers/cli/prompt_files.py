@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from utilities.data_files import Row, read_rows
 from utilities.errors import LoadError
 from utilities.formats.parameters import Parameters
+from utilities.system.data_files import Row, read_rows
 
 PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a row has is its prompt
 REFUSED_KEYS = ("parameters", "adapters", "adapter_id")

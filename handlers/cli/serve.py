@@ -20,11 +20,11 @@ from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Options, Tensor
 from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
-from utilities.api_key import KEY_VARIABLE, split_keys
 from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
 from utilities.settings import Settings, is_djl_option
+from utilities.system.api_key import KEY_VARIABLE, split_keys
 
 logger = logging.getLogger(__name__)
 
@@ -106,8 +106,8 @@ def _set_api_keys(flags: list[str] | None) -> bool:
 def _serve_embedded(properties: Mapping[str, str], listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Load the model in this process, and serve it on the socket."""
     # These import torch, which the DJL launcher has no use for.
-    from handlers.families import service_for
     from handlers.hosts import embedded
+    from handlers.services.families import service_for
 
     if djl_only := sorted(key for key in properties if is_djl_option(key)):
         logger.warning("Only DJL acts on these options, so they have no effect here: %s", ", ".join(djl_only))

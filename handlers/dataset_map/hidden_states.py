@@ -28,10 +28,10 @@ from handlers.dataset_map.texts import read_texts
 from utilities.checkpoint.files import TOKENIZER_FILES, read_json, weight_files
 from utilities.distributed.launcher import launched_rank
 from utilities.errors import LoadError
-from utilities.files import sha256_of
-from utilities.model.transformers_model import stated_positions
-from utilities.model_source import checkpoint_folder
+from utilities.fallback.model import stated_positions
+from utilities.loading.model_source import checkpoint_folder
 from utilities.settings import Settings
+from utilities.system.files import sha256_of
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import transformers
 
-from handlers.families import family_service_for
+from handlers.services.families import family_service_for
 from utilities.checkpoint.files import locate
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.errors import LoadError
-from utilities.model.transformers_model import load_pretrained
-from utilities.model_source import checkpoint_folder
+from utilities.fallback.model import load_pretrained
+from utilities.loading.model_source import checkpoint_folder
 from utilities.settings import Settings
 
 

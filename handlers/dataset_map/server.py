@@ -16,7 +16,7 @@ from handlers.dataset_map.batching import MapBatcher
 from handlers.dataset_map.models import load_transformers_model, tokenizer_of
 from handlers.dataset_map.pool import MapPool
 from utilities.distributed.launcher import launched_rank
-from utilities.machine import default_threads
+from utilities.system.machine import default_threads
 
 logger = logging.getLogger(__name__)
 

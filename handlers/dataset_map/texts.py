@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from utilities.data_files import read_rows
 from utilities.errors import LoadError
-from utilities.json_values import find_broken_character
+from utilities.system.data_files import read_rows
+from utilities.system.json_values import find_broken_character
 
 
 def read_texts(file: Path, column: str) -> Iterator[str]:

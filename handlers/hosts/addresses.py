@@ -8,8 +8,8 @@ import logging
 import socket
 from typing import NamedTuple
 
-from utilities.api_key import KEY_VARIABLE
 from utilities.errors import LoadError
+from utilities.system.api_key import KEY_VARIABLE
 
 logger = logging.getLogger(__name__)
 

@@ -25,14 +25,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from handlers.base import BaseService
 from handlers.hosts import connections, sagemaker_runtime
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.hosts.uploads import Uploads
-from handlers.service import TextGenerationService
-from utilities.api_key import check_api_key
+from handlers.services.base import BaseService
+from handlers.services.generation import TextGenerationService
 from utilities.errors import LoadError, RequestError
 from utilities.formats.embeddings import MAX_TEXTS
 from utilities.formats.models import SERVER_NAME
@@ -43,6 +42,7 @@ from utilities.formats.responses import NOTHING_IS_STORED
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import CONTENT_TYPES, JSON, refuse
+from utilities.system.api_key import check_api_key
 from utilities.types import Chunk, RawRequest, Route
 
 BACKLOG = 2048  # connections that the system holds until we accept them

@@ -10,15 +10,15 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from handlers.families import generation_service_for
-from handlers.service import TextGenerationService
+from handlers.services.families import generation_service_for
+from handlers.services.generation import TextGenerationService
 from utilities.errors import RequestError
 from utilities.formats.chat import CHAT, ChatRenderer, render_tool_call
 from utilities.formats.completions import COMPLETIONS, CompletionRenderer
 from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_finish_reason
 from utilities.formats.outputs import SequenceOutput
 from utilities.formats.request import MAX_PROMPTS, ParsedRequest
-from utilities.json_values import find_broken_character
+from utilities.system.json_values import find_broken_character
 
 logger = logging.getLogger(__name__)
 

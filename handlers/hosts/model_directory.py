@@ -10,8 +10,8 @@ from pathlib import Path
 import javaproperties
 
 from utilities.errors import LoadError
-from utilities.files import read_text
 from utilities.settings import DEGREE_VARIABLE
+from utilities.system.files import read_text
 
 SOURCE_ROOT = Path(__file__).parents[2]
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"  # exists only in a wheel, where setup.py puts the two files

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from handlers.embedding import EmbeddingService
-from handlers.families import service_for
 from handlers.hosts import llm
 from handlers.hosts.model_directory import options_in_environment, read_options
-from handlers.service import TextGenerationService
+from handlers.services.embedding import EmbeddingService
+from handlers.services.families import service_for
+from handlers.services.generation import TextGenerationService
 from utilities.errors import RequestError
 from utilities.formats.base import Body, Format
 from utilities.formats.chat import CHAT
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.input_processing import Records, read_body
-from utilities.machine import default_threads
 from utilities.output_formatting import JSON
+from utilities.system.machine import default_threads
 from utilities.types import Cancel, RawRequest, Send, wait_for_chunks
 
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from handlers.families import generation_service_for
-from handlers.service import TextGenerationService
+from handlers.services.families import generation_service_for
+from handlers.services.generation import TextGenerationService
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from functools import partial
 from typing import NamedTuple
 
 from utilities.errors import RequestError
+from utilities.system.wakeups import wake
 from utilities.types import Cancel, Chunk, Send
-from utilities.wakeups import wake
 
 # More threads than asyncio's own executor has, because requests wait in them: for an adapter, or for their preparation.
 SUBMIT_POOL = ThreadPoolExecutor(1024, thread_name_prefix="submit")

@@ -6,31 +6,31 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from handlers.drafting import open_draft
-from handlers.embedding import EmbeddingService
-from handlers.families import service_for
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
+from handlers.services.drafting import open_draft
+from handlers.services.embedding import EmbeddingService
+from handlers.services.families import service_for
 from utilities.checkpoint.containment import is_trusted, require_inside
 from utilities.checkpoint.files import ADAPTER_CONFIG, LICENCE_FILES, is_litgpt, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
 from utilities.checkpoint.tokenizer import load_tokenizer, needs_sentencepiece
 from utilities.errors import LoadError
-from utilities.interpreter import OUR_PACKAGES
 from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
 from utilities.kernels.cpu.library import library_file
 from utilities.kernels.gpu.flash_wheels import parse_wheel_name
+from utilities.loading.backend_selection import WHEEL_FOLDER, wheel_folders
 from utilities.lora.own_template import TEMPLATE_FILES
 from utilities.lora.peft import PeftAdapter
 from utilities.lora.registry import FOLDER, adapters_in, refusal
 from utilities.lora.serving import servable_deltas
-from utilities.model.backend_selection import WHEEL_FOLDER, wheel_folders
 from utilities.model.saving import write_quantized
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import StoredWeights
 from utilities.settings import Settings, is_known_option, report_unused_options
+from utilities.system.interpreter import OUR_PACKAGES
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
 from utilities.errors import LoadError
-from utilities.interpreter import pip_command
+from utilities.system.interpreter import pip_command
 
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 36))]
 IN_EVERY_IMAGE = {"numpy", "torch"}

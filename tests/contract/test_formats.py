@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import driving
 from tests.support.hosts import joined
-from utilities.machine import default_threads
+from utilities.system.machine import default_threads
 
 DAYS, GARDEN = "Monday, Tuesday,", "My garden is"
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support import clients, driving
-from utilities.text.conversation import Conversation
+from utilities.text.chat.conversation import Conversation
 
 DAYS = "Monday, Tuesday,"
 HELLO = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say hello."}]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import driving
 from utilities.kernels.gpu.gpu_info import INTERPRETER, find_gpu
-from utilities.model import backend_selection
+from utilities.loading import backend_selection
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 

@@ -18,7 +18,7 @@ from utilities.errors import LoadError
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.gpu_info import INTERPRETER
 from utilities.kernels.gpu.graphs import CudaGraphs
-from utilities.model import backend_selection
+from utilities.loading import backend_selection
 from utilities.model.parameters import tensor_shapes
 from utilities.types import Generated, Request, Sampling, Stopping
 

@@ -13,7 +13,7 @@ from tests.support.driving import divergence_from, in_transformers, random_promp
 from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.kernels.gpu.flash_wheels import remedy
-from utilities.model import backend_selection
+from utilities.loading import backend_selection
 
 pytestmark = pytest.mark.usefixtures("no_flash_attn")
 PROMPTS = [random_prompt(35), random_prompt(7)]

@@ -16,7 +16,7 @@ from utilities.errors import LoadError
 TOO_NEW = """
 from transformers import ConfigOfTheFuture
 
-from handlers.service import TextGenerationService
+from handlers.services.generation import TextGenerationService
 
 
 class FutureService(TextGenerationService):

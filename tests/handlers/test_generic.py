@@ -25,8 +25,8 @@ from tests.support.driving import (
 )
 from tests.support.tools import variation
 from utilities.errors import LoadError
-from utilities.model import transformers_dtype
-from utilities.text.conversation import Conversation
+from utilities.fallback import dtype as transformers_dtype
+from utilities.text.chat.conversation import Conversation
 
 PROMPT = "Monday, Tuesday, Wednesday. My garden is green. " * 4
 KINDS = {

@@ -8,10 +8,10 @@ from queue import SimpleQueue
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from handlers.families import service_for
+from handlers.services.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.runners import LogitRecorder, ObservedRunner
-from utilities.engine.kv_cache import pages_for
+from utilities.engine.cache.pages import pages_for
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.types import RawRequest, Request, Stopping
 

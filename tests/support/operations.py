@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from tests.support.weight_formats import KINDS, exactly_roundable, random_weight
-from utilities.engine.kv_cache import pages_for
+from utilities.engine.cache.pages import pages_for
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Attention, ExpertWeights, Norm, Rope, TemperatureTuning
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend

@@ -4,10 +4,10 @@ import json
 import re
 
 from tests.support.scripted import byte_tokenizer
-from utilities.text.grammar import GrammarCompiler, Guide
-from utilities.text.reply_grammar import compile_reply_grammar
-from utilities.text.tool_calls import Function, ToolCallReader, ToolParser, join_tool_calls
-from utilities.text.tool_formats import TOOL_FORMATS
+from utilities.text.grammar.compiler import GrammarCompiler, Guide
+from utilities.text.tools.calls import Function, ToolCallReader, ToolParser, join_tool_calls
+from utilities.text.tools.formats import TOOL_FORMATS
+from utilities.text.tools.reply_grammar import compile_reply_grammar
 
 SPACES = ["", "", " ", "  ", "\t", "\n", "\r\n    ", "\n" + " " * 20]
 MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>"]

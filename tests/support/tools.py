@@ -15,7 +15,7 @@ from filelock import FileLock
 from typer.testing import CliRunner
 
 from handlers.cli import app
-from utilities.machine import cache_directory
+from utilities.system.machine import cache_directory
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]

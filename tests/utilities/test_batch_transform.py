@@ -6,7 +6,7 @@ import pytest
 from handlers.hosts import sagemaker
 from tests.support import hosts
 from tests.support.driving import ask, chunks_for, load
-from utilities.hooks import Formatters
+from utilities.formatters.hooks import Formatters
 from utilities.types import RawRequest
 
 JSON_LINES, CSV = "application/jsonlines", "text/csv"

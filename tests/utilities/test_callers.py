@@ -11,7 +11,7 @@ from tests.support.checkpoints import LONGROPE_AFTER, write_llama, write_longrop
 from tests.support.driving import ask, chunks_for, load, random_prompt
 from tests.support.tools import SUPPORT
 from utilities import format_djl_output, generate_text, process_input
-from utilities.api_key import KEY_VARIABLE
+from utilities.system.api_key import KEY_VARIABLE
 
 ONE_TOKEN = {"max_new_tokens": 1}
 BODIES = {

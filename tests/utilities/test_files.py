@@ -9,12 +9,12 @@ import pytest
 from tests.support.checkpoints import write_llama
 from tests.support.tools import ROOT, djl_llm
 from utilities.errors import LoadError
-from utilities.files import atomic_write, write_once
+from utilities.system.files import atomic_write, write_once
 
 KILLED_WRITER = """
 import os, signal, sys
 from pathlib import Path
-from utilities.files import atomic_write
+from utilities.system.files import atomic_write
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from utilities.errors import LoadError
-from utilities.hooks import Formatters
+from utilities.formatters.hooks import Formatters
 from utilities.settings import Settings
 
 SIGNING = """

@@ -8,7 +8,7 @@ import pytest
 from handlers import InferenceServer
 from tests.support.driving import generate, load
 from tests.support.tools import ROOT
-from utilities.interpreter import pip_command, python_command
+from utilities.system.interpreter import pip_command, python_command
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import handlers.cli
 from tests.support import driving, hosts
 from tests.support.checkpoints import write_llama
 from tests.support.tools import ROOT
-from utilities import machine
 from utilities.errors import LoadError
 from utilities.settings import Settings
+from utilities.system import machine
 
 V2, V1 = "0::/jobs/ours", "4:memory:/jobs/ours\n3:cpu,cpuacct:/jobs/ours\n0::/"
 
@@ -115,7 +115,10 @@ def unwritable_cache(tmp_path, monkeypatch):
 
 
 def test_an_unwritable_cache_gives_way_to_one_that_children_share_until_the_exit(unwritable_cache):
-    program = "from utilities.machine import *; print(cache_directory(), cache_directory(), os.environ[CACHE_VARIABLE])"
+    program = (
+        "from utilities.system.machine import *\n"
+        "print(cache_directory(), cache_directory(), os.environ[CACHE_VARIABLE])"
+    )
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
     (folder,) = set(result.stdout.split())
     assert Path(folder) != unwritable_cache

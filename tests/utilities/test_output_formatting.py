@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.driving import chunks_for, load
 from tests.support.hosts import wait_until
-from utilities.hooks import Formatters
+from utilities.formatters.hooks import Formatters
 from utilities.types import RawRequest
 
 NEW_TOKENS = 20

@@ -9,7 +9,7 @@ import pytest
 from tests.support.driving import ask, chunks_for, load
 from tests.support.hosts import is_alive, wait_until
 from utilities.errors import RequestError
-from utilities.preparation import Slots
+from utilities.system.preparation import Slots
 from utilities.types import RawRequest
 
 ENDLESS_TEMPLATE = (
@@ -52,7 +52,7 @@ def test_a_grammar_that_takes_too_much_is_refused_and_its_process_ends(service):
 
 
 def test_only_so_many_requests_wait_for_a_slot(monkeypatch):
-    monkeypatch.setattr("utilities.preparation.MAX_WAITING", 0)
+    monkeypatch.setattr("utilities.system.preparation.MAX_WAITING", 0)
     slots = Slots(1, "be served")
     for _ in range(2):  # the place is given back
         with slots.holding(), pytest.raises(RequestError, match="waiting to be served"), slots.holding():

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from utilities.checkpoint.files import read_json
 from utilities.errors import LoadError
-from utilities.files import sha256_of
-from utilities.machine import cache_directory, usable_cores
+from utilities.system.files import sha256_of
+from utilities.system.machine import cache_directory, usable_cores
 
 logger = logging.getLogger(__name__)
 

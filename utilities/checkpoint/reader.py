@@ -25,7 +25,7 @@ from utilities.checkpoint.files import (
 )
 from utilities.checkpoint.multimodal import is_text_tensor, is_wrapper, text_config
 from utilities.errors import LoadError, one_line
-from utilities.machine import is_out_of_memory
+from utilities.system.machine import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from torch.nn import functional
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.group import RankGroup
 from utilities.engine.capacity import Capacity, Footprint, Memory, largest_capacity, plan_capacity
-from utilities.engine.loading import compile_decoder, load_onto_backend, measure_decoder, open_weights
 from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
 from utilities.kernels.interface import Backend, Norm, Step
+from utilities.loading.runners import compile_decoder, load_onto_backend, measure_decoder, open_weights
 from utilities.lora.peft import LoraDelta
 from utilities.lora.serving import fuse_deltas, shard_deltas
 from utilities.model.sharding import Shard, ShardedWeights, split_range

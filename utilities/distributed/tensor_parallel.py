@@ -24,9 +24,9 @@ from utilities.distributed.launcher import RankInfo, launched_by_mpi, launched_b
 from utilities.distributed.leader import Leader, follow
 from utilities.distributed.processes import LOOPBACK_INTERFACES, ChildProcess
 from utilities.distributed.rank import load_rank
-from utilities.engine.loading import LoadedModel, load_adapter
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.errors import LoadError
+from utilities.loading.runners import LoadedModel, load_adapter
 from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec

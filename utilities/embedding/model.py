@@ -18,8 +18,8 @@ from utilities.embedding.pooling import Pooling, load_activation
 from utilities.embedding.template import find_template
 from utilities.embedding.tokenizing import InputTokenizer, Tokenized
 from utilities.errors import LoadError, one_line
-from utilities.model.backend_selection import select_device
-from utilities.model.transformers_model import DEFAULT_POSITIONS, load_pretrained, stated_positions
+from utilities.fallback.model import DEFAULT_POSITIONS, load_pretrained, stated_positions
+from utilities.loading.backend_selection import select_device
 from utilities.settings import Settings
 
 NO_STATED_LENGTH = 1 << 20  # a tokenizer that has no limit states a larger one

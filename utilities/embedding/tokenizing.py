@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, normalizers
 
 from utilities.embedding.template import PROBE_TEXTS, InputTemplate
 from utilities.errors import LoadError, RequestError
-from utilities.preparation import check_interrupted
+from utilities.system.preparation import check_interrupted
 from utilities.text.tokenizer import MIN_CHARACTER_LIMIT
 
 # Tokenizing takes over 100 bytes of memory per character, so a text is first cut to this many for each position.

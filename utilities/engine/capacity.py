@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from utilities.engine.kv_cache import max_held_pages, pages_for
+from utilities.engine.cache.pages import max_held_pages, pages_for
 from utilities.errors import LoadError
 from utilities.kernels.batch import PAGE_TOKENS, StepLimits
 from utilities.kernels.interface import Backend
-from utilities.machine import available_memory
 from utilities.model.spec import DecoderSpec
 from utilities.settings import MAX_DEFAULT_BATCH_SIZE, Settings
+from utilities.system.machine import available_memory
 
 logger = logging.getLogger(__name__)
 

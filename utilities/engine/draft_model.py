@@ -11,9 +11,9 @@ import math
 
 from torch.nn import functional
 
+from utilities.engine.cache.manager import KVCacheManager
+from utilities.engine.cache.pages import PagePool, PageTable
 from utilities.engine.capacity import Capacity
-from utilities.engine.kv_cache import PagePool, PageTable
-from utilities.engine.kv_cache_manager import KVCacheManager
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.state import SamplingState
 from utilities.engine.sampling.types import SampledToken, SamplingRow

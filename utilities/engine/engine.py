@@ -15,10 +15,10 @@ import time
 from typing import NamedTuple, TypeAlias
 
 from utilities.engine.beam_search import BeamSearch
+from utilities.engine.cache.pages import PagePool
 from utilities.engine.capacity import Capacity
 from utilities.engine.draft_model import DraftModel
 from utilities.engine.generation import GenerationTask
-from utilities.engine.kv_cache import PagePool
 from utilities.engine.runners.interface import Runner
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.types import GREEDY, SamplingRow

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import torch
 
+from utilities.engine.cache.pages import pages_for
 from utilities.engine.capacity import BYTES_PER_LOGIT, Capacity, Footprint, largest_capacity
-from utilities.engine.kv_cache import pages_for
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.types import GREEDY
 from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS, Batch, BatchEntry

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from utilities.engine.kv_cache import PageTable, new_page_table, pages_for
-from utilities.engine.prefix_cache import hash_page
+from utilities.engine.cache.pages import PageTable, new_page_table, pages_for
+from utilities.engine.cache.prefix_cache import hash_page
 from utilities.engine.sampling.types import SamplingResult, SamplingRow
 from utilities.engine.speculative import Proposer
 from utilities.kernels.batch import PAGE_TOKENS

@@ -16,8 +16,8 @@ from typing import TypeAlias
 
 from utilities.engine.engine import Engine
 from utilities.errors import RequestError, as_request_error, as_step_error, log_failure
+from utilities.system.wakeups import deferred_wakeups
 from utilities.types import Event, Failed, Request, RequestGroup
-from utilities.wakeups import deferred_wakeups
 
 logger = logging.getLogger(__name__)
 

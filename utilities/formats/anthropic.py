@@ -29,9 +29,9 @@ from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import response_format_rule
 from utilities.formats.tokenize import tokenize_prompt
-from utilities.text.grammar import Constraint
-from utilities.text.tool_calls import Function
-from utilities.text.tool_formats import NAME_PATTERN
+from utilities.text.grammar.compiler import Constraint
+from utilities.text.tools.calls import Function
+from utilities.text.tools.formats import NAME_PATTERN
 from utilities.types import Route
 
 VERSION_HEADER = "anthropic-version"

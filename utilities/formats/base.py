@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from utilities.callers import identify_caller
 from utilities.errors import RequestError
+from utilities.formats.callers import identify_caller
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.types import Route

@@ -17,8 +17,8 @@ from utilities.formats.openai import OpenAiParameters, OpenAiRenderer, render_fi
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.parameters import Integer
 from utilities.formats.request import ModelInfo, ParsedRequest
-from utilities.text.conversation import PromptEnd
-from utilities.text.tool_calls import Function, ToolCall, ToolCallDelta
+from utilities.text.chat.conversation import PromptEnd
+from utilities.text.tools.calls import Function, ToolCall, ToolCallDelta
 from utilities.types import MAX_TOP_LOGPROBS, Route, Token
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from utilities.callers import without_caller_keys
 from utilities.errors import RequestError
 from utilities.formats.base import Renderer
+from utilities.formats.callers import without_caller_keys
 from utilities.formats.lmi import LmiRenderer
 from utilities.formats.openai import OpenAiRenderer
 from utilities.formats.parameters import Integer, ModelName

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from utilities.callers import without_caller_keys
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
+from utilities.formats.callers import without_caller_keys
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
 from utilities.formats.parameters import AdapterNames, Integer, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt, parse_prompts

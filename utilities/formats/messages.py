@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from pydantic_core import from_json
 
 from utilities.formats.parameters import Parameters
-from utilities.text.chat_templates import ChatTemplate
+from utilities.text.chat.templates import ChatTemplate
 
 MAX_MESSAGES = 16384
 

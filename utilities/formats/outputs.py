@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from utilities.formats.request import ParsedRequest
-from utilities.text.tool_calls import ToolCall, ToolCallDelta, ToolCallReader, join_tool_calls
+from utilities.text.tools.calls import ToolCall, ToolCallDelta, ToolCallReader, join_tool_calls
 from utilities.types import FinishReason, Generated, Request, Token
 
 LARGE_REPLY_LOGPROBS = 4096  # writing this many takes about 30 ms

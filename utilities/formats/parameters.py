@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from utilities.callers import without_caller_keys
 from utilities.errors import RequestError, validated
+from utilities.formats.callers import without_caller_keys
 from utilities.types import Beams, Sampling
 
 MAX_SEQUENCES = 128

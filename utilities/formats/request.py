@@ -9,18 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from utilities.callers import combine_callers
 from utilities.errors import RequestError
+from utilities.formats.callers import combine_callers
 from utilities.formats.parameters import Parameters
 from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.settings import Settings
-from utilities.text.chat_prompts import ChatPrompts
-from utilities.text.chat_templates import ChatTemplate
+from utilities.text.chat.prompts import ChatPrompts
+from utilities.text.chat.templates import ChatTemplate
 from utilities.text.control_tokens import ESCAPE
-from utilities.text.grammar import Grammar
+from utilities.text.grammar.compiler import Grammar
 from utilities.text.reasoning import Reasoning
 from utilities.text.tokenizer import Vocabulary
-from utilities.text.tool_calls import ToolParser
+from utilities.text.tools.calls import ToolParser
 
 MAX_PROMPTS = 1024
 CONTAINER_NAMES: dict[type, str] = {dict: "an object", list: "a nested list"}

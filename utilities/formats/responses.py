@@ -28,8 +28,8 @@ from utilities.formats.outputs import OutputGroups, SequenceOutput
 from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import response_format_rule
-from utilities.text.grammar import Constraint
-from utilities.text.tool_calls import Function
+from utilities.text.grammar.compiler import Constraint
+from utilities.text.tools.calls import Function
 from utilities.types import Route
 
 STATEFUL_KEYS = ("background", "conversation", "previous_response_id", "prompt")

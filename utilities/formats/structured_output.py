@@ -17,9 +17,9 @@ from pydantic_core import from_json
 
 from utilities.errors import RequestError, one_line
 from utilities.formats.parameters import Parameters
-from utilities.text.grammar import Constraint, Grammar, enforcing
-from utilities.text.grammar_worker import MAX_REASON_LENGTH
-from utilities.text.json_schema.json_rules import json_rule
+from utilities.text.grammar.compiler import Constraint, Grammar, enforcing
+from utilities.text.grammar.json_schema.json_rules import json_rule
+from utilities.text.grammar.worker import MAX_REASON_LENGTH
 from utilities.text.tokenizer import Vocabulary
 
 ANY_OBJECT = {"type": "object"}

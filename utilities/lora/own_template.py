@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from utilities.checkpoint.files import read_optional_json
-from utilities.files import read_text
+from utilities.system.files import read_text
 
 TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")  # transformers takes the first that has one
 TRIAL_CONVERSATION = [

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from utilities.errors import LoadError, RequestError
-from utilities.hooks import Formatters
+from utilities.formatters.hooks import Formatters
 
 if TYPE_CHECKING:
     from utilities.kernels.batch import Adapter

@@ -20,20 +20,20 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import torch
 import transformers
 
-from utilities import djl_messages
-from utilities.api_key import check_api_key
-from utilities.callers import combine_callers, identify_caller, without_caller_keys
 from utilities.errors import RequestError, log_failure
+from utilities.formats.callers import combine_callers, identify_caller, without_caller_keys
 from utilities.formats.jumpstart import JUMPSTART, holds_dialogs, parse_jumpstart_parameters
 from utilities.formats.lmi import LmiBody
 from utilities.formats.outputs import OutputGroups
 from utilities.formats.request import ModelInfo, ParsedRequest, parse_prompts
-from utilities.hooks import USER_CODE_FAILED
+from utilities.formatters.hooks import USER_CODE_FAILED
 from utilities.input_processing import Records, read_body
 from utilities.output_formatting import JSON, error_chunk, report_ignored_keys
 from utilities.scripts.transformers_generation import StopOnStrings, generate_with_transformers, split_criteria
 from utilities.scripts.turns import letting_others_run, taking_turn
+from utilities.serving import djl_messages
 from utilities.settings import DTYPE_SPELLINGS
+from utilities.system.api_key import check_api_key
 from utilities.types import ADAPTER_HEADER, Chunk
 
 if TYPE_CHECKING:

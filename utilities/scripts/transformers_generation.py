@@ -14,7 +14,7 @@ from utilities.errors import RequestError
 from utilities.formats.jumpstart import DEFAULT_NEW_TOKENS
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import parse_prompts
-from utilities.request_building import new_token_range
+from utilities.serving.request_building import new_token_range
 from utilities.stopping_criteria import StopMatcher, StopStrings
 
 # The parameters that `generate` takes as they are.

@@ -8,7 +8,7 @@ from typing import Literal
 
 from utilities.stopping_criteria import start_of_partial_match
 from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
-from utilities.text.tool_calls import ToolParser
+from utilities.text.tools.calls import ToolParser
 
 
 @dataclass(frozen=True, kw_only=True)

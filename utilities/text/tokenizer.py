@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from utilities.checkpoint.files import read_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import RequestError
-from utilities.preparation import check_interrupted
+from utilities.system.preparation import check_interrupted
 from utilities.text.control_tokens import ESCAPE, EscapedTextTokenizer
-from utilities.text.grammar import GrammarCompiler
+from utilities.text.grammar.compiler import GrammarCompiler
 
 MIN_CHARACTER_LIMIT = 1 << 19  # for a text that is tokenized whole. A model with a long context gets a higher one.
 CHARACTERS_PER_POSITION = 8  # about twice what a token of ordinary text has

@@ -13,8 +13,6 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from handlers.base import BaseService
-from handlers.families import service_for
 from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.djl.lora_replay import AdapterJournal
 from handlers.hosts.djl.metrics import start_reporting
@@ -28,11 +26,13 @@ from handlers.hosts.djl.worker import exit_for_restart, is_worker
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
-from handlers.service import TextGenerationService
-from utilities.api_key import KEY_VARIABLE, requires_key
-from utilities.djl_messages import add_frame, new_output
+from handlers.services.base import BaseService
+from handlers.services.families import service_for
+from handlers.services.generation import TextGenerationService
 from utilities.errors import LoadError
+from utilities.serving.djl_messages import add_frame, new_output
 from utilities.settings import report_overridden_variables
+from utilities.system.api_key import KEY_VARIABLE, requires_key
 from utilities.types import Chunk
 
 if TYPE_CHECKING:

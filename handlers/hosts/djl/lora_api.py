@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handlers.hosts.djl.dispatch import Dispatcher
-from handlers.service import TextGenerationService
-from utilities.djl_messages import add_frame, new_output, plain_output
+from handlers.services.generation import TextGenerationService
 from utilities.errors import LoadError, RequestError
 from utilities.lora.registry import Adapters
 from utilities.output_formatting import error_chunk
+from utilities.serving.djl_messages import add_frame, new_output, plain_output
 from utilities.types import Chunk
 
 if TYPE_CHECKING:

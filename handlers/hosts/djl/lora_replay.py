@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from utilities.errors import LoadError
-from utilities.files import atomic_write
 from utilities.lora.registry import Adapters
+from utilities.system.files import atomic_write
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from handlers.hosts.djl.submission import SubmitInput
 from handlers.hosts.streaming import SUBMIT_POOL, cancel_submitted
-from utilities.djl_messages import add_frame, new_output
+from utilities.serving.djl_messages import add_frame, new_output
+from utilities.system.wakeups import wake
 from utilities.types import Cancel, Chunk
-from utilities.wakeups import wake
 
 if TYPE_CHECKING:
     from djl_python import Input, Output

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from handlers.base import BaseService
-from utilities import djl_messages
+from handlers.services.base import BaseService
 from utilities.errors import as_request_error
 from utilities.output_formatting import error_chunk
 from utilities.scripts.turns import taking_turn
+from utilities.serving import djl_messages
 from utilities.types import Cancel, Chunk, Send
 
 if TYPE_CHECKING:

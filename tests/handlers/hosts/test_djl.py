@@ -220,7 +220,7 @@ def test_a_reply_beyond_djls_limit_for_one_piece_arrives_whole(tiny_mpt, mode):
 
 
 def test_in_a_dynamic_batch_such_a_reply_fails_alone(make_input, mpt_service, monkeypatch):
-    monkeypatch.setattr("utilities.djl_messages.MAX_CHUNK_LENGTH", 500)
+    monkeypatch.setattr("utilities.serving.djl_messages.MAX_CHUNK_LENGTH", 500)
     small, large = '{"inputs": "a"}', '{"inputs": "a", "parameters": {"top_n_tokens": 20}}'
     served, refused = bodies(mpt_service.inference(make_input(small, large, batch_size="2")))
     assert "generated_text" in served

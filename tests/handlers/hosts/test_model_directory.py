@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from handlers.families import service_for
 from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.model_directory import options_in_environment, read_options, write_model_directory
+from handlers.services.families import service_for
 from tests.support import hosts
 from tests.support.checkpoints import llama_config, write_model
 from tests.support.tools import ROOT, SUPPORT, variation

@@ -14,8 +14,8 @@ import pytest
 from handlers.hosts.addresses import Address, management_address, warn_if_exposed
 from tests.support import hosts
 from tests.support.tools import SUPPORT
-from utilities.api_key import KEY_VARIABLE
 from utilities.errors import LoadError
+from utilities.system.api_key import KEY_VARIABLE
 
 KEY, OTHER_KEY, SECRET = "k3y-0f-the-test", "an0ther k3y", "my-diagnosis"
 PROMPT = f"{SECRET} " * 8

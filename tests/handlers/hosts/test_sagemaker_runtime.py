@@ -10,7 +10,7 @@ from handlers.hosts import uploads
 from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from tests.support.clients import sagemaker_client
-from utilities.api_key import KEY_VARIABLE
+from utilities.system.api_key import KEY_VARIABLE
 
 BODY = {"inputs": "Monday", "parameters": {"max_new_tokens": 9}}
 STREAMED = BODY | {"stream": True}

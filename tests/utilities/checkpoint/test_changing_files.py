@@ -15,7 +15,7 @@ from tests.support.checkpoints import LLAMA_DESCENDANTS, llama_config, write_enc
 from tests.support.driving import ask, load
 from tests.support.quantizers import with_compressed_tensors
 from utilities.checkpoint import checksums
-from utilities.files import sha256_of
+from utilities.system.files import sha256_of
 
 PROMPT = {"inputs": "my garden", "parameters": {"details": True, "max_new_tokens": 3}}
 TORCH = {"attention_backend": "torch", "dtype": "fp32"}  # for which no weight has to be converted

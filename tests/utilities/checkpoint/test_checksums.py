@@ -7,7 +7,7 @@ import pytest
 from handlers.packaging.archive import write_package
 from tests.support.driving import load
 from utilities.errors import LoadError
-from utilities.files import sha256_of
+from utilities.system.files import sha256_of
 
 
 def flip_a_bit(file):
@@ -61,6 +61,6 @@ def test_a_model_that_cannot_fit_says_so_before_it_loads(request, monkeypatch, m
     folder = request.getfixturevalue(model)
     monkeypatch.setattr("utilities.engine.capacity.available_memory", lambda: 10_000)
     for loader in ("assemble_decoder", "TransformersModel"):
-        monkeypatch.setattr(f"utilities.engine.loading.{loader}", None)
+        monkeypatch.setattr(f"utilities.loading.runners.{loader}", None)
     with pytest.raises(LoadError, match="The weights do not fit"):
         load(folder, **options)

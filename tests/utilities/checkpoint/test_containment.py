@@ -15,8 +15,8 @@ from tests.support.driving import divergence_from, in_transformers, load, random
 from tests.support.saving import edit_json
 from tests.support.tools import djl_llm
 from utilities.errors import LoadError
-from utilities.model.backend_selection import wheel_folders
-from utilities.model_source import checkpoint_folder
+from utilities.loading.backend_selection import wheel_folders
+from utilities.loading.model_source import checkpoint_folder
 from utilities.settings import Settings
 
 OUTSIDE = "may name no file outside its folder"

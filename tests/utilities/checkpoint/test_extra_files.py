@@ -16,7 +16,7 @@ from tests.support.saving import edit_json, keep_only_sentencepiece
 from tests.support.tools import djl_llm
 from utilities.checkpoint import files
 from utilities.errors import LoadError
-from utilities.model_source import merge
+from utilities.loading.model_source import merge
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 

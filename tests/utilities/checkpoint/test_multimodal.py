@@ -10,7 +10,7 @@ from tests.support.driving import divergence, divergence_from, generate, load, r
 from tests.support.saving import edit_json, load_model, log_probs, save_model, wrapped
 from utilities.checkpoint.multimodal import WRAPPERS
 from utilities.errors import LoadError
-from utilities.model_source import merge
+from utilities.loading.model_source import merge
 
 PROMPTS = [random_prompt(20)]
 TEXT_MODELS = {

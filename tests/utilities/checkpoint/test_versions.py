@@ -14,7 +14,7 @@ import transformers
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from handlers.families import import_families
+from handlers.services.families import import_families
 from tests.support import tokenizers
 from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, LONGROPE, llama_config
 from tests.support.saving import edit_json, keep_only_sentencepiece, load_model, log_probs, save_model, wrapped

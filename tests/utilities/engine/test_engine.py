@@ -11,7 +11,7 @@ from tests.support.driving import ask, chunks_for, fail_at_step, generate, load,
 from utilities.engine.output_processor import OutputProcessor
 from utilities.engine.sampling.state import SamplingState
 from utilities.errors import RequestError
-from utilities.hooks import Formatters
+from utilities.formatters.hooks import Formatters
 from utilities.types import Failed, RawRequest, Request, Stopping
 
 

@@ -14,7 +14,7 @@ from tests.support.runners import ObservedRunner
 from utilities.engine import scheduler
 from utilities.engine.engine import Engine
 from utilities.formats.registry import detect_format
-from utilities.request_building import build_requests
+from utilities.serving.request_building import build_requests
 
 CONTEXT = 160
 STOPS = list("abcdefgh")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.checkpoints import write_model
 from tests.support.driving import load, random_prompt
-from utilities.model.transformers_model import TransformersModel
+from utilities.fallback.model import TransformersModel
 from utilities.types import Beams, Request, Stopping
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.kv_cache import PagePool, pages_for
+from utilities.engine.cache.pages import PagePool, pages_for
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
 from utilities.engine.speculative import PromptLookup

@@ -11,9 +11,9 @@ from tests.support import hosts
 from tests.support.chat_formats import CALLS, HERMES, MAY_THINK, THINK_TOKENS, THOUGHT_SAMPLES, TOOLS, WEATHER
 from tests.support.driving import ask, chunks_for, fail_at_step
 from tests.support.scripted import events_in, load_chat_model, steer
-from utilities.api_key import KEY_VARIABLE
 from utilities.formats.anthropic import MESSAGES
 from utilities.formats.chat import CHAT
+from utilities.system.api_key import KEY_VARIABLE
 
 OUR_TOOLS = [
     {"name": "weather", "input_schema": WEATHER["parameters"]},

@@ -7,7 +7,7 @@ from tests.support.checkpoints import write_llama, write_model
 from tests.support.driving import ask, chunks_for, load
 from tests.support.scripted import events_in
 from utilities.formats.chat import CHAT
-from utilities.request_building import build_requests
+from utilities.serving.request_building import build_requests
 
 DIALOG = [
     {"role": "system", "content": "Be brief."},

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.adapters import write_adapter
 from tests.support.driving import ask, chunks_for, generate, load
-from utilities.hooks import Formatters
+from utilities.formatters.hooks import Formatters
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "temperature": 0}
 GREEDY = {"max_new_tokens": 3, "do_sample": False}

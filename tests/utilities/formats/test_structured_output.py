@@ -9,8 +9,8 @@ import pytest
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, chunks_for, generate, load
 from utilities.errors import RequestError
-from utilities.text import grammar_trial
-from utilities.text.grammar_trial import GrammarTrials
+from utilities.text.grammar import trial as grammar_trial
+from utilities.text.grammar.trial import GrammarTrials
 
 PERSON = {
     "type": "object",

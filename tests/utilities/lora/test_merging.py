@@ -13,7 +13,7 @@ from tests.support.checkpoints import GPT_SIZES, llama_config, write_llama, writ
 from tests.support.driving import divergence, divergence_from, generate, in_transformers, load, random_prompt, token_ids
 from tests.support.tools import djl_llm
 from utilities.errors import LoadError
-from utilities.model_source import merge
+from utilities.loading.model_source import merge
 
 PROMPTS = [random_prompt(20)]
 BASES = {

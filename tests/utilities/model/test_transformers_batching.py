@@ -17,8 +17,8 @@ from tests.support.driving import (
     rows_computed,
     token_ids,
 )
+from utilities.fallback import attention as transformers_attention
 from utilities.kernels.batch import Batch, BatchEntry
-from utilities.model import transformers_attention
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 # Windows and chunks are longer than the probe at load, and shorter than the prompts.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from handlers.families import service_for
+from handlers.services.families import service_for
 from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace

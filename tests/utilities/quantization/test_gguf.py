@@ -39,7 +39,7 @@ TEXTS = ["My garden is green.", "  two  spaces\n\n\tand 12345 tabs ", "Don't! ðŸ
 @pytest.fixture(autouse=True)
 def own_cache(cpp, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr("utilities.model_source.cache_directory", lambda: folder)
+    monkeypatch.setattr("utilities.loading.model_source.cache_directory", lambda: folder)
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ from utilities.formats.anthropic import MESSAGES
 from utilities.formats.chat import CHAT
 from utilities.formats.jumpstart import DIALOGS
 from utilities.formats.responses import RESPONSES
-from utilities.text.chat_prompts import ChatPrompts
-from utilities.text.chat_templates import PLAIN, ChatTemplate
+from utilities.text.chat.prompts import ChatPrompts
+from utilities.text.chat.templates import PLAIN, ChatTemplate
 
 
 def refuse_if(condition):

@@ -15,7 +15,7 @@ from tests.support.schemas import NAMES, TEXTS, random_schema, random_value
 from tests.support.spellings import COMPILER, OneTool, allows, spell_call, spell_json
 from utilities.errors import RequestError
 from utilities.formats.structured_output import response_format_rule
-from utilities.text.tool_formats import HERMES, TOOL_FORMATS
+from utilities.text.tools.formats import HERMES, TOOL_FORMATS
 
 XML = TOOL_FORMATS[0]
 both_syntaxes = pytest.mark.parametrize("tool_format", [HERMES, XML], ids=["json", "xml"])

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import ask, load
-from utilities.hooks import Formatters
+from utilities.formatters.hooks import Formatters
 
 TEXT = "my garden has a red fox and a red hen"
 GREEDY = {"max_tokens": 4, "temperature": 0}

@@ -21,8 +21,8 @@ from tests.support.chat_formats import (
 from tests.support.driving import chunks_for
 from tests.support.scripted import chat_reply, load_chat_model
 from utilities.formats.chat import CHAT
-from utilities.text.tool_calls import Function, ToolCallReader, ToolParser, join_tool_calls
-from utilities.text.tool_formats import find_tool_format
+from utilities.text.tools.calls import Function, ToolCallReader, ToolParser, join_tool_calls
+from utilities.text.tools.formats import find_tool_format
 
 HI = [{"role": "user", "content": "Hi"}]
 CASES = [(name, kind) for name in TOOL_SAMPLES for kind in ("special", "spelled")] + [("hermes", "added")]

@@ -11,7 +11,7 @@ import numpy as np
 from utilities.engine.sampling.edits import BadWords, NgramBans, Penalties, bias_edits, pack_bans, unpack_bans
 from utilities.engine.sampling.types import GREEDY, UNEDITED, SamplingRow
 from utilities.kernels.sampling import NO_EDITS, Edits, Filters
-from utilities.text.grammar import Guide
+from utilities.text.grammar.compiler import Guide
 from utilities.types import Request
 
 FORCING_OFFSET = 1e30  # added to a logit, it makes that token the greedy choice

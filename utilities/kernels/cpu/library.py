@@ -21,7 +21,7 @@ from utilities.kernels.cpu.build import (
     buildable_instruction_sets,
     library_name,
 )
-from utilities.machine import cache_directory
+from utilities.system.machine import cache_directory
 
 logger = logging.getLogger(__name__)
 

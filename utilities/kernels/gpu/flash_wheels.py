@@ -21,9 +21,9 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from utilities.errors import UnavailableError
-from utilities.files import sha256_of
-from utilities.interpreter import pip_command, python_command
-from utilities.machine import cache_directory
+from utilities.system.files import sha256_of
+from utilities.system.interpreter import pip_command, python_command
+from utilities.system.machine import cache_directory
 
 logger = logging.getLogger(__name__)
 

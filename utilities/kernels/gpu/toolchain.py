@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 
 from utilities.errors import UnavailableError
-from utilities.machine import cache_directory
+from utilities.system.machine import cache_directory
 
 
 def prepare_toolchain(compiles: bool) -> None:

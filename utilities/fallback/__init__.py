@@ -1,0 +1,1 @@
+"""Run a model that our decoder lacks on transformers' own classes."""

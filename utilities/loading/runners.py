@@ -1,0 +1,245 @@
+"""Load a checkpoint into a runner that is ready for steps: on our decoder, or on transformers' own model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from utilities.checkpoint.reader import Checkpoint
+from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
+from utilities.engine.draft_model import DraftModel
+from utilities.engine.measurement import warm_up_sampler, with_measured_step
+from utilities.engine.runners.decoder import DecoderRunner
+from utilities.engine.runners.interface import Runner
+from utilities.errors import LoadError, RequestError, UnsupportedError
+from utilities.fallback.dtype import loaded_bytes
+from utilities.fallback.model import TransformersModel
+from utilities.fallback.runner import TransformersRunner
+from utilities.kernels.batch import PAGE_TOKENS, Adapter
+from utilities.kernels.interface import Backend, Step
+from utilities.loading.backend_selection import select_backend, select_device, select_sampler
+from utilities.lora.peft import LoraDelta, PeftAdapter
+from utilities.lora.registry import LoadedAdapter
+from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
+from utilities.model.decoder import Decoder, TensorParallelGroup
+from utilities.model.loading import assemble_decoder, weight_type
+from utilities.model.parameters import weight_bytes
+from utilities.model.recipes import apply_recipe
+from utilities.model.spec import DecoderSpec
+from utilities.model.weights import RandomWeights, StoredWeights, Weights
+from utilities.settings import Settings
+
+if TYPE_CHECKING:
+    from utilities.fallback.batching import BatchedModel
+
+logger = logging.getLogger(__name__)
+
+LARGEST_STEP = (
+    "trying the largest step. Lower option.max_model_len, option.max_rolling_batch_size or "
+    "option.max_rolling_batch_prefill_tokens"
+)
+DECODER_ONLY_OPTIONS = ("async_scheduling", "quantize")
+# These need keys and values in pages.
+PAGED_OPTIONS = (
+    "enable_prefix_caching",
+    "prefix_cache_tokens",
+    "speculative_length",
+    "speculative_tokens",
+    "speculative_draft_model",
+)
+ACTIVATIONS_PER_HIDDEN_UNIT = 24  # an estimate for any transformers model: that of a gated MLP four times as wide
+MAX_DRAFT_CONTEXT = 16384  # a longer sequence gets no guesses, so that the draft model's KV cache stays small
+MAX_DRAFT_SHARE_OF_MEMORY = 0.05  # for that cache
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model that is ready to serve, and what the service needs to know about it."""
+
+    runner: Runner
+    capacity: Capacity
+    backend: Backend | TransformersModel
+    vocab_size: int
+    load_adapter: Callable[[Path], LoadedAdapter]
+    decoder_start: tuple[int, ...] = ()  # the decoder's first tokens, for an encoder-decoder model
+    failure: Future[RequestError] = field(default_factory=Future)  # done once the model can never run another step
+    close: Callable[[], None] = lambda: None
+
+
+def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> LoadedModel:
+    """Load our decoder on one device. A tensor-parallel `Rank` goes through the same stages with its shard."""
+    backend, decoder = load_onto_backend(settings, spec, weights)
+    footprint = measure_decoder(Footprint.of(spec, backend), settings, decoder, backend)
+    capacity = plan_capacity(settings, footprint, Memory.of(backend.device))
+    is_asynchronous = backend.takes_pending_tokens and backend.device.type == "cuda"
+    capacity = replace(
+        capacity, overlaps=is_asynchronous if settings.async_scheduling is None else settings.async_scheduling
+    )
+    forward = compile_decoder(decoder, backend, capacity)
+
+    def upload_adapter(deltas: dict[str, LoraDelta]) -> Adapter:
+        return backend.load_adapter(fuse_deltas(deltas, spec))
+
+    return LoadedModel(
+        runner=DecoderRunner(forward, backend.sample, backend.takes_pending_tokens),
+        capacity=capacity,
+        backend=backend,
+        vocab_size=spec.vocab_size,
+        load_adapter=partial(load_adapter, spec, upload_adapter),
+    )
+
+
+def load_draft_model(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> DraftModel:
+    """Load a draft model, from `Settings.for_draft_model`. Its KV cache holds up to two of its longest sequences."""
+    spec = as_draft_model(spec, select_device(settings))
+    backend, decoder = load_onto_backend(settings, spec, open_weights(settings, checkpoint, spec))
+    footprint, memory = Footprint.of(spec, backend), Memory.of(backend.device)
+    context = min(filter(None, [spec.max_positions, spec.long_rope_after, settings.max_model_len, MAX_DRAFT_CONTEXT]))
+    affordable_pages = max(int(memory.free * MAX_DRAFT_SHARE_OF_MEMORY) // footprint.page_bytes, 1)
+    cache_tokens = min(2 * context, affordable_pages * PAGE_TOKENS)
+    limits = {"max_model_len": min(context, cache_tokens), "kv_cache_tokens": cache_tokens, "max_rolling_batch_size": 1}
+    capacity = plan_capacity(settings.model_copy(update=limits), footprint, memory)
+    return DraftModel(compile_decoder(decoder, backend, capacity), backend.sample, capacity, spec.vocab_size)
+
+
+def as_draft_model(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
+    """Return the spec in int8 on a CPU, which makes a draft model faster and hardly changes a guess."""
+    return apply_recipe(spec, "int8") if device.type == "cpu" else spec
+
+
+def open_weights(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
+    """Return the checkpoint's weights, not read yet, or random ones for option.load_format=dummy."""
+    if settings.load_format == "dummy":
+        return RandomWeights(spec, checkpoint.stated_dtype, select_device(settings))
+    return StoredWeights(checkpoint, spec)
+
+
+def load_onto_backend(
+    settings: Settings, spec: DecoderSpec, weights: Weights, group: TensorParallelGroup | None = None
+) -> tuple[Backend, Decoder]:
+    """Select a back end, and copy the weights into its memory."""
+    with _explain_out_of_memory("checking the back end. Stop what else is using the GPU, or choose another"):
+        backend = select_backend(settings, spec, weights.dtype).backend
+    check_weights_fit(weight_bytes(spec, backend.dtype), backend.device, weights_remedy(spec, backend.dtype))
+    with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
+        return backend, assemble_decoder(weights, spec, backend, group)
+
+
+def measure_decoder(footprint: Footprint, settings: Settings, decoder: Decoder, backend: Backend) -> Footprint:
+    with _explain_out_of_memory(LARGEST_STEP):
+        return with_measured_step(footprint, settings, partial(compile_decoder, decoder, backend), backend.sample)
+
+
+def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> Step:
+    """Allocate the KV cache, and return the decoder's forward pass as a function from a batch to its logits."""
+    with _explain_out_of_memory(
+        "setting up the KV cache and the graphs. Lower option.gpu_memory_utilization, option.kv_cache_tokens or "
+        "option.max_rolling_batch_size"
+    ):
+        cache = backend.new_cache(decoder.spec.cached_layers, decoder.spec.head_shape, capacity.pages)
+        return backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
+
+
+def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> LoadedModel:
+    """Load transformers' own model, to run in batches on our pages or, if it cannot, one sequence at a time."""
+    device = select_device(settings)
+    remedy = "Lower option.dtype, or set option.device_map=auto"
+    if not (settings.places_layers or settings.load_format == "dummy"):
+        size = loaded_bytes(checkpoint, settings.dtype)
+        check_weights_fit(size, device, f"They take {size / 1e9:.1f} GB. {remedy}")
+    with _explain_out_of_memory(f"loading the weights. {remedy}"):
+        model = TransformersModel(checkpoint, settings, device)
+        batched = _try_batching(settings, model)
+    _warn_about_ignored_options(settings, DECODER_ONLY_OPTIONS if batched else DECODER_ONLY_OPTIONS + PAGED_OPTIONS)
+    footprint = Footprint(
+        device=model.device,
+        positions=model.positions,
+        reachable_positions=model.reachable_positions,
+        page_bytes=batched.page_bytes if batched else model.cache_bytes_per_token * PAGE_TOKENS,
+        activation_bytes=ACTIVATIONS_PER_HIDDEN_UNIT * model.hidden_size * model.dtype.itemsize,
+        vocab_size=model.vocab_size,
+    )
+    sample = select_sampler(model.device, settings)
+    if batched:
+        with _explain_out_of_memory(LARGEST_STEP):
+            footprint = with_measured_step(footprint, settings, lambda limits: batched.compile(limits.pages), sample)
+    capacity = plan_capacity(settings, footprint, Memory.of(model.device))
+    runner: Runner
+    if batched:
+        with _explain_out_of_memory("setting up the KV cache. Lower option.gpu_memory_utilization"):
+            runner = DecoderRunner(batched.compile(capacity.pages), sample)
+    else:
+        warm_up_sampler(sample, torch.zeros(1, model.vocab_size, device=model.device))
+        runner = TransformersRunner(model, sample)
+        capacity = replace(capacity, kept_pages=0, draft_tokens=0)
+    return LoadedModel(
+        runner=runner,
+        capacity=capacity,
+        backend=model,
+        vocab_size=model.vocab_size,
+        load_adapter=_refuse_adapter,
+        decoder_start=model.decoder_start,
+    )
+
+
+def load_adapter(spec: DecoderSpec, upload: Callable[[dict[str, LoraDelta]], Adapter], folder: Path) -> LoadedAdapter:
+    """Read a LoRA adapter, check it against the model, and put it on the device with `upload`."""
+    deltas = servable_deltas(PeftAdapter(folder), spec)
+    with _explain_out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
+        return LoadedAdapter(upload(deltas), hash_deltas(deltas))
+
+
+def check_weights_fit(size: int, device: torch.device, remedy: str) -> None:
+    """Raise if the weights cannot fit. On a CPU, loading them would have the process killed without a word."""
+    free = Memory.of(device).free
+    if size > free:
+        raise LoadError(f"The weights do not fit in the {max(free, 0) / 1e9:.1f} GB of free memory. {remedy}")
+
+
+def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:
+    """Return the advice for weights that do not fit in memory."""
+    if dtype == torch.float32 and spec.quantization is None:
+        remedy = "Lower option.dtype to fp16 or bf16"
+    elif spec.quantization is None:
+        remedy = "Set option.quantize, raise option.tensor_parallel_degree, or set option.device_map=auto"
+    else:
+        remedy = "Raise option.tensor_parallel_degree, or set option.device_map=auto"
+    gigabytes = weight_bytes(spec, dtype) / 1e9
+    return f"They take {gigabytes:.1f} GB in {weight_type(spec, dtype)}. {remedy}"
+
+
+def _refuse_adapter(folder: Path) -> LoadedAdapter:
+    raise LoadError(f"This model runs on transformers, {NEEDS_A_MERGE}")
+
+
+def _try_batching(settings: Settings, model: TransformersModel) -> BatchedModel | None:
+    # This imports transformers' modelling code, which takes seconds and which our decoder does not need.
+    from utilities.fallback.batching import BatchedModel
+
+    try:
+        return BatchedModel(model, context=settings.max_model_len or model.positions)
+    except UnsupportedError as reason:
+        logger.warning("Requests to this model take turns, with no batching or prefix cache, because %s.", reason)
+        return None
+
+
+def _warn_about_ignored_options(settings: Settings, names: tuple[str, ...]) -> None:
+    ignored = [f"option.{name}" for name in names if name in settings.model_fields_set and getattr(settings, name)]
+    if ignored:
+        logger.warning("With this model, these have no effect on transformers: %s", ", ".join(ignored))
+
+
+@contextmanager
+def _explain_out_of_memory(activity_and_remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise LoadError(f"The GPU ran out of memory while {activity_and_remedy}") from error

@@ -1,0 +1,1 @@
+"""Turn a conversation into a prompt with the model's chat template, and lose none of it."""

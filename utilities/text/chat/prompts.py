@@ -1,0 +1,98 @@
+"""Write a conversation's prompt as the model was trained to read it, with its tools and past thoughts."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+from tokenizers import Tokenizer
+
+from utilities.errors import RequestError
+from utilities.settings import Settings
+from utilities.text.chat.conversation import Conversation, MarkedConversation
+from utilities.text.chat.template_habits import TemplateAdapter, learn_adapter, reads_effort
+from utilities.text.chat.templates import ChatTemplate
+from utilities.text.control_tokens import ESCAPE, Escaper, find_control_tokens, find_tokens_that_text_can_become
+from utilities.text.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
+from utilities.text.tools.formats import TOOL_FORMATS, ToolFormat, find_tool_format
+
+logger = logging.getLogger(__name__)
+
+
+class ChatPrompts:
+    """A model's chat template, with the formats of thoughts and calls that go with it."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, settings: Settings) -> None:
+        self.template = template
+        source = template.source(with_tools=False) + template.source(with_tools=True)
+        self._escaper = Escaper(find_control_tokens(tokenizer, source))
+        # A normalizer can make such a token of text that does not spell it, so every prompt is then an escaped one.
+        self._prompt_suffix = ESCAPE if find_tokens_that_text_can_become(tokenizer) else ""
+        self._tool_call_parser = settings.tool_call_parser
+        _warn_if_unknown("tool_call_parser", settings.tool_call_parser, TOOL_FORMATS)
+        self.reasoning_format = _choose_reasoning_format(settings.reasoning_parser, source, tokenizer)
+
+        # For requests with and without tools, the adapters to try. A template that knows tools may still fail on a
+        # schema that is valid, such as one with no `type`, and then we describe them ourselves.
+        learn = cache(partial(learn_adapter, template, self.reasoning_format))
+        self._adapters: dict[bool, list[TemplateAdapter]] = {}
+        for with_tools in (False, True):
+            tool_format, knows_tools = find_tool_format(template.source(with_tools), self._tool_call_parser)
+            own = [learn(tool_format, knows_tools=True, with_tools=with_tools)] if knows_tools else []
+            self._adapters[with_tools] = [*own, learn(tool_format, knows_tools=False, with_tools=False)]
+        self.template_reads_effort = reads_effort(self._adapters[False][0])
+
+    def tool_format(self) -> ToolFormat:
+        tool_format, _ = find_tool_format(self.template.source(with_tools=True), self._tool_call_parser)
+        return tool_format
+
+    def write(self, conversation: Conversation) -> str:
+        """Return a prompt that has all of the conversation, or raise an error that names what it would lack.
+
+        Control tokens that the client spelled are escaped in it.
+        """
+        escaped = replace(
+            conversation,
+            messages=self._escaper.escape(list(conversation.messages)),
+            tools=self._escaper.escape(list(conversation.tools or ())) or None,
+            documents=self._escaper.escape(list(conversation.documents or ())) or None,
+            variables=self._escaper.escape(dict(conversation.variables)),
+        )
+        marked = MarkedConversation(escaped)
+        refusals = []
+        for adapter in self._adapters[bool(conversation.tools)]:
+            try:
+                prompt = adapter.render(escaped)
+                loss = marked.find_loss(adapter.render(marked.conversation))
+            except RequestError as error:
+                if error.status != 400:
+                    raise
+                loss = str(error)
+            if loss is None:
+                return prompt + self._prompt_suffix
+            refusals.append(loss)
+        raise RequestError(refusals[0].replace(ESCAPE, ""))  # a template's error may quote a message
+
+
+def _choose_reasoning_format(parser_name: str | None, template: str, tokenizer: Tokenizer) -> ReasoningFormat | None:
+    if parser_name == "none":
+        return None
+    for candidate in REASONING_FORMATS:
+        if parser_name in candidate.parser_names:
+            return candidate
+    _warn_if_unknown("reasoning_parser", parser_name, REASONING_FORMATS)
+    added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    return detect_reasoning_format(template, added_tokens)
+
+
+def _warn_if_unknown(option: str, name: str | None, formats: Sequence[ToolFormat | ReasoningFormat]) -> None:
+    known = sorted({known_name for candidate in formats for known_name in candidate.parser_names})
+    if name is not None and name not in known:
+        logger.warning(
+            "option.%s has no effect as %s, so the format is detected from the checkpoint. We know %s.",
+            option,
+            name,
+            ", ".join(known),
+        )

@@ -1,0 +1,1 @@
+"""Constrained decoding: write grammars, compile them with llguidance, and follow them token by token."""
