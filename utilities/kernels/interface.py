@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 
 from utilities.kernels.batch import Adapter, Batch, StepLimits
+from utilities.kernels.cache import CacheSpec, HeadShape
 from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 
@@ -79,27 +80,6 @@ class Rope:
     long_after: int | None = None
 
 
-@dataclass(frozen=True)
-class HeadShape:
-    """The sizes of a layer's attention heads, which also decide the size of its KV cache."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-
-    @property
-    def query_width(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_dim
-
-    @property
-    def queries_per_kv_head(self) -> int:
-        return self.heads // self.kv_heads
-
-
 class TemperatureTuning(NamedTuple):
     """Llama 4's sharpening of attention in long contexts.
 
@@ -119,6 +99,10 @@ class Attention(HeadShape):
     slopes: torch.Tensor | None = None  # ALiBi: fp32 [heads]
     soft_cap: float | None = None  # each score becomes `cap * tanh(score / cap)`, before ALiBi's bias is added
     temperature_tuning: TemperatureTuning | None = None
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(self.heads, self.kv_heads, self.head_dim, self.window)
 
 
 @dataclass(frozen=True)

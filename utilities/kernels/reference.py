@@ -19,11 +19,11 @@ from torch.nn import functional
 
 from utilities.kernels import reference_sampler
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
+from utilities.kernels.cache import HeadShape
 from utilities.kernels.interface import (
     Activation,
     Attention,
     ExpertWeights,
-    HeadShape,
     LoraWeights,
     Norm,
     Operations,

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
+from utilities.kernels.cache import HeadShape
 from utilities.kernels.cpu import abi, sampler
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena, round_up
 from utilities.kernels.cpu.packing import PackedAdapter, PackedExperts, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder, TorchCall
-from utilities.kernels.interface import ExpertWeights, HeadShape, LoraWeights, Operations, Step
+from utilities.kernels.interface import ExpertWeights, LoraWeights, Operations, Step
 from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from utilities.kernels.batch import StepLimits
+from utilities.kernels.cache import HeadShape
 from utilities.kernels.gpu import sampler
 from utilities.kernels.gpu.flash_attention import FlashAttention
 from utilities.kernels.gpu.gpu_info import GpuInfo
@@ -15,7 +16,7 @@ from utilities.kernels.gpu.graphs import GraphedSteps
 from utilities.kernels.gpu.operations import FusedMatrix, StackedExperts, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
-from utilities.kernels.interface import ExpertWeights, HeadShape, LoraWeights, Operations, Step
+from utilities.kernels.interface import ExpertWeights, LoraWeights, Operations, Step
 from utilities.kernels.reference import TensorStorage
 from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection, to_dense

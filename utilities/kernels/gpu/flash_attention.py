@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from utilities.errors import UnavailableError
+from utilities.kernels.cache import HeadShape
 from utilities.kernels.gpu import flash_wheels
 from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
-from utilities.kernels.interface import HeadShape
 
 
 @dataclass(frozen=True)

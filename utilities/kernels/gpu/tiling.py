@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from utilities.kernels.cache import HeadShape
 from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
-from utilities.kernels.interface import HeadShape
 
 TENSOR_CORE_ROWS = 16  # the fewest rows that tensor cores multiply
 MAX_ROWS = 64
