@@ -60,7 +60,7 @@ def buildable_instruction_sets() -> list[str]:
 def library_name(instruction_set: str) -> str:
     """Return the library's file name. It holds a hash of the sources and flags, so a stale build is never loaded."""
     digest = hashlib.sha256(" ".join(_flags(instruction_set)).encode())
-    for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
+    for source in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]):
         digest.update(source.read_bytes())
     return f"kernels-{instruction_set.lower()}-{digest.hexdigest()[:12]}.so"
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "functions.h"
-#include "multiply.h"
+#include "matmul/multiply.h"
 #include "team.h"
 
 namespace attention {

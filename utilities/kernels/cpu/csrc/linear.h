@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "functions.h"
-#include "integer.h"
-#include "lone_row.h"
-#include "multiply.h"
-#include "packed.h"
+#include "matmul/integer.h"
+#include "matmul/lone_row.h"
+#include "matmul/multiply.h"
+#include "matmul/packed.h"
 #include "team.h"
 
 namespace linear {

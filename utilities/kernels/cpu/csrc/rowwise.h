@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "integer.h"
-#include "packed.h"
+#include "matmul/integer.h"
+#include "matmul/packed.h"
 #include "team.h"
 
 namespace rowwise {

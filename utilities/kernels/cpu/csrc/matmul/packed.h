@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "lone_row.h"
-#include "simd.h"
 
 namespace packed {
 

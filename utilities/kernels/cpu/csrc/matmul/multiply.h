@@ -7,7 +7,7 @@
 #include <array>
 #include <utility>
 
-#include "simd.h"
+#include "../simd.h"
 
 // sums[rows, kPanelWidth] (+)= left[rows, depth] @ panel[depth, kPanelWidth]
 template <class Weight>
