@@ -21,7 +21,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from benchmarks.gpu.serving import measure_server
-from benchmarks.shapes import REAL_SHAPES, TINY_SHAPES
+from benchmarks.support.shapes import REAL_SHAPES, TINY_SHAPES
 
 SERVED_PARTS = {  # each one's model, and its options
     "mpt": ("MPT-7B", {}),

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu.device import BACKEND, DEVICE, DTYPE, HAS_GPU
-from benchmarks.shapes import with_random_weights
+from benchmarks.support.shapes import with_random_weights
 from handlers.bench.contenders import TransformersContender
 from handlers.bench.workloads import WARM_UP, WorkloadSizes, workloads
 

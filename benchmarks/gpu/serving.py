@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.gpu.clients import Load, Reply, run_streams
 from benchmarks.gpu.device import BACKEND, DTYPE, BusyClock, measure_bandwidth
-from benchmarks.shapes import write_checkpoint
+from benchmarks.support.shapes import write_checkpoint
 from handlers.bench.contenders import EngineContender
 from handlers.bench.serving import Latency
 from handlers.hosts import embedded

@@ -21,7 +21,7 @@ from operator import truediv
 from pathlib import Path
 from statistics import median
 
-from benchmarks.shapes import llama_config, write_checkpoint
+from benchmarks.support.shapes import llama_config, write_checkpoint
 
 ROOT = Path(__file__).parents[2]
 MODEL = llama_config(hidden=32, mlp=64, layers=1, heads=2, kv_heads=1, vocabulary=1024)

@@ -25,7 +25,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.neighbours.heavy_requests import CONTEXT, HEAVY_REQUESTS, WIDE_EMBEDDING, Heavy, ModelKind
-from benchmarks.shapes import llama_config, write_checkpoint
+from benchmarks.support.shapes import llama_config, write_checkpoint
 from tests.support import checkpoints, hosts
 
 MAX_GAP_SECONDS = 0.5

@@ -1,6 +1,6 @@
 """Measure what a draft model gains on ordinary chat replies, and what it costs a full batch.
 
-Run from the repository's root: python -m benchmarks.draft_model
+Run from the repository's root: python -m benchmarks.engine.draft_model
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Compare the texts embedded per second with a loop over sentence-transformers' `encode`.
 
-    python -m benchmarks.embeddings [MODEL] [--callers 32] [--rounds 5]
+    python -m benchmarks.workloads.embeddings [MODEL] [--callers 32] [--rounds 5]
 
 Each caller sends one short text at a time to the embedded server, over a connection of its own. The callers run on the
 same cores as the server.

@@ -1,6 +1,6 @@
 """Measure what prefix caching and speculative decoding gain, and what sampling costs.
 
-Run from the repository's root: python -m benchmarks.shortcuts MODEL
+Run from the repository's root: python -m benchmarks.engine.shortcuts MODEL
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.soak_requests import Case, Task, build_cases, normalize_reply
+from benchmarks.soak.cases import Case, Task, build_cases, normalize_reply
 from handlers.bench.workloads import NO_SHORTCUTS
 from tests.support import checkpoints, driving, hosts
 

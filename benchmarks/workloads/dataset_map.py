@@ -1,6 +1,6 @@
 """Compare the records per second of InferenceServer.map with a plain transformers loop, on short texts.
 
-Run from the repository's root: python -m benchmarks.dataset_map MODEL
+Run from the repository's root: python -m benchmarks.workloads.dataset_map MODEL
 """
 
 from __future__ import annotations

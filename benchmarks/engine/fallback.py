@@ -1,6 +1,6 @@
 """Measure what batching gains on a model that runs through transformers: the total rate of 16 streams against one.
 
-Run from the repository's root: python -m benchmarks.fallback MODEL
+Run from the repository's root: python -m benchmarks.engine.fallback MODEL
 """
 
 from __future__ import annotations

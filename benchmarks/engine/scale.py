@@ -1,6 +1,6 @@
 """Measure how time and memory grow with the prompt's length, the number of requests and the model's size.
 
-Run from the repository's root: python -m benchmarks.scale MODEL. The 7B shape needs 16 GB of memory.
+Run from the repository's root: python -m benchmarks.engine.scale MODEL. The 7B shape needs 16 GB of memory.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from multiprocessing import get_context
 
 import torch
 
-from benchmarks.shapes import REAL_SHAPES, with_random_weights
+from benchmarks.support.shapes import REAL_SHAPES, with_random_weights
 from handlers.bench.contenders import EngineContender
 from handlers.bench.worker import peak_bytes
 from handlers.bench.workloads import NO_SHORTCUTS, WARM_UP, Job

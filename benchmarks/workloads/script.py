@@ -1,6 +1,6 @@
 """Measure how a JumpStart script on `handlers.load_model` scales with its callers, under DJL's Python engine.
 
-Run from the repository's root: python -m benchmarks.script MODEL
+Run from the repository's root: python -m benchmarks.workloads.script MODEL
 """
 
 from __future__ import annotations

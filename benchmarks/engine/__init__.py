@@ -1,0 +1,1 @@
+"""What each way of running a model gains or costs inside the engine."""
