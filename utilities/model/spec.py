@@ -7,7 +7,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from utilities.errors import LoadError, UnsupportedError
-from utilities.kernels.interface import Activation, Attention, HeadShape, Rope, Routing
+from utilities.kernels.cache import CacheSpec, HeadShape
+from utilities.kernels.interface import Activation, Attention, Rope, Routing
 from utilities.quantization.formats import WeightFormat
 
 # By the names that transformers' configs use.
@@ -173,6 +174,25 @@ class DecoderSpec:
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.head_shape.query_width, self.head_shape.kv_width, self.head_shape.kv_width
+
+    @property
+    def caches(self) -> list[CacheSpec]:
+        """The cache of each layer that has its own. One that later layers read too has the widest of their windows."""
+        owners: list[int] = []
+        caches: dict[int, CacheSpec] = {}
+        for index, layer in enumerate(self.layers):
+            owners.append(index if layer.kv_cache_from is None else owners[layer.kv_cache_from])
+            readers = caches.get(owners[-1], layer.attention.cache), layer.attention.cache
+            caches[owners[-1]] = max(readers, key=lambda cache: cache.window or math.inf)
+        return list(caches.values())
+
+    @property
+    def activation_width(self) -> int:
+        """An estimate of how many activations a token has at once."""
+        width = 6 * self.hidden_size + 2 * sum(self.qkv_widths) + 3 * self.mlp_size
+        if self.experts:  # a token has a row for each expert that it goes to
+            width += self.experts.routing.top_k * (3 * self.experts.mlp_size + 3 * self.hidden_size)
+        return width
 
     @property
     def cached_layers(self) -> int:
