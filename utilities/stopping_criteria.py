@@ -111,13 +111,3 @@ class StopStrings:
     def flush(self) -> str:
         """Return the text that was held back for a stop string that never came."""
         return self._held
-
-
-def start_of_partial_match(text: str, stop: str) -> int:
-    """Return the index from which the rest of `text` is an unfinished `stop`, or `len(text)` if there is none."""
-    start = text.find(stop[0], max(0, len(text) + 1 - len(stop)))
-    while start >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start = text.find(stop[0], start + 1)
-    return len(text)

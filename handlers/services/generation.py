@@ -34,7 +34,6 @@ from utilities.formats.registry import ROUTE_RENDERERS, detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.formats.sampling_defaults import read_sampling_defaults
 from utilities.formatters.hooks import Formatters
-from utilities.formatters.lmi import choose_encoder, formatters_for, take_adapter
 from utilities.input_processing import Records, read_body
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.loading.model_source import checkpoint_folder
@@ -55,6 +54,7 @@ from utilities.output_formatting import (
     refuse,
     whole_reply,
 )
+from utilities.serving.lmi_compat import choose_encoder, formatters_for, take_adapter
 from utilities.serving.request_building import build_requests
 from utilities.serving.request_limits import Cost, check_body
 from utilities.settings import EMBEDDING_OPTIONS, Settings, report_unused_options

@@ -5,9 +5,9 @@ import re
 
 from tests.support.scripted import byte_tokenizer
 from utilities.text.grammar.compiler import GrammarCompiler, Guide
+from utilities.text.reply_grammar import compile_reply_grammar
 from utilities.text.tools.calls import Function, ToolCallReader, ToolParser, join_tool_calls
 from utilities.text.tools.formats import TOOL_FORMATS
-from utilities.text.tools.reply_grammar import compile_reply_grammar
 
 SPACES = ["", "", " ", "  ", "\t", "\n", "\r\n    ", "\n" + " " * 20]
 MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>"]

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from utilities.engine.sampling.types import SampledToken
 from utilities.stopping_criteria import StopMatcher, StopStrings, finish_reason_for_token
+from utilities.text.calls_in_thought import CallsInThought
 from utilities.text.detokenizer import Detokenizer
 from utilities.text.reasoning import ThoughtReader
 from utilities.text.tokenizer import Vocabulary
-from utilities.text.tools.calls_in_thought import CallsInThought
 from utilities.types import FinishReason, Generated, Request, Token
 
 # A reply keeps all of its tokens. Sharing equal ones saves memory, and the garbage collector's visits to them.

@@ -15,8 +15,8 @@ from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt
 from utilities.text.chat.conversation import Conversation, PromptEnd
 from utilities.text.grammar.compiler import Constraint
 from utilities.text.reasoning import Reasoning, ReasoningFormat
+from utilities.text.reply_grammar import compile_reply_grammar
 from utilities.text.tools.calls import Function, ToolParser
-from utilities.text.tools.reply_grammar import compile_reply_grammar
 
 MAX_TOOLS = 512
 MAX_DOCUMENT_KEYS = 64

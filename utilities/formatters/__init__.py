@@ -1,1 +1,1 @@
-"""Users' input and output formatters, and LMI's way to call them."""
+"""Users' input and output formatters."""

@@ -6,8 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from utilities.stopping_criteria import start_of_partial_match
-
 TAG = re.compile(r"([<\[][^<>\[\]]+[>\]])")  # the shape of nearly every added token, such as <|im_end|> or [INST]
 MAX_HELD_LENGTH = 64  # more than any marker has
 
@@ -28,6 +26,16 @@ def find_marker(text: str, markers: Sequence[str]) -> Found:
         return Found(text[:start], marker, text[start + len(marker) :])
     start = min((start_of_partial_match(text, marker) for marker in markers), default=len(text))
     return Found(text[:start], None, text[start:])
+
+
+def start_of_partial_match(text: str, marker: str) -> int:
+    """Return the index from which the rest of `text` is an unfinished `marker`, or `len(text)` if there is none."""
+    start = text.find(marker[0], max(0, len(text) + 1 - len(marker)))
+    while start >= 0:
+        if marker.startswith(text[start:]):
+            return start
+        start = text.find(marker[0], start + 1)
+    return len(text)
 
 
 def may_become(text: str, markers: Sequence[str]) -> bool:

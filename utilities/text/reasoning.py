@@ -6,8 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
-from utilities.stopping_criteria import start_of_partial_match
-from utilities.text.markers import BlankRun, find_marker, may_become, unfinished_marker_as_text
+from utilities.text.markers import BlankRun, find_marker, may_become, start_of_partial_match, unfinished_marker_as_text
 from utilities.text.tools.calls import ToolParser
 
 
