@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from transformers import BloomConfig
-
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.positions import alibi_slopes
@@ -30,7 +29,7 @@ class BloomService(TextGenerationService):
     model_types = ("bloom",)
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = BloomConfig(**checkpoint.config)
+        config = config_class("bloom")(**checkpoint.config)
         require_defaults(config, apply_residual_connection_post_layernorm=False)
         if config.pretraining_tp > 1:  # transformers then drops two biases
             require_defaults(config, slow_but_exact=False)

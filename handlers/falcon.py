@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from transformers import FalconConfig
-
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.positions import rope_from_config
@@ -19,7 +18,7 @@ class FalconService(TextGenerationService):
     model_types = ("falcon",)
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = FalconConfig(**checkpoint.config)
+        config = config_class("falcon")(**checkpoint.config)
         require_defaults(config, alibi=False)  # Falcon-RW was trained with each key's bias rounded to bf16
         heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
         kv_heads = 1 if config.multi_query else heads

@@ -5,16 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from transformers import Gemma2Config, Gemma3TextConfig
-
 from handlers.llama import LAYER, NAMES, QK_NORMS, llama_spec
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Rope
 from utilities.model.positions import rope_from_config, scaled_rope
 from utilities.model.spec import DecoderSpec, LayerSpec, Layout, require_defaults, unsupported
 
-CONFIGS = {"gemma2": Gemma2Config, "gemma3_text": Gemma3TextConfig}
 GEMMA_NAMES = replace(
     NAMES,
     attention_output_norm=LAYER + "post_attention_layernorm",
@@ -24,11 +22,11 @@ GEMMA_NAMES = replace(
 
 
 class GemmaService(TextGenerationService):
-    model_types = tuple(CONFIGS)
+    model_types = ("gemma2", "gemma3_text")
     end_tokens = ("<end_of_turn>",)  # the first instruct checkpoints left it out of their configs
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
+        config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
         if getattr(config, "use_bidirectional_attention", False):
             raise unsupported("use_bidirectional_attention", True)
         if checkpoint.is_multimodal:

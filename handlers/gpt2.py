@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from transformers import GPT2Config
-
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, find_activation, require_defaults
@@ -28,7 +27,7 @@ class Gpt2Service(TextGenerationService):
     model_types = ("gpt2",)
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = GPT2Config(**checkpoint.config)
+        config = config_class("gpt2")(**checkpoint.config)
         require_defaults(config, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
         heads, head_dim = config.n_head, config.n_embd // config.n_head
         scale = head_dim**-0.5 if config.scale_attn_weights else 1.0

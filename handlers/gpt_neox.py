@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from transformers import GPTNeoXConfig
-
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.positions import rope_from_config
@@ -33,7 +32,7 @@ class GptNeoxService(TextGenerationService):
     chat_format = transcript(user="<human>", assistant="<bot>")  # NeoXT's and RedPajama's
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = GPTNeoXConfig(**checkpoint.config)
+        config = config_class("gpt_neox")(**checkpoint.config)
         heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
         rope = rope_from_config(config, head_dim, allow_partial=True)
         layer = LayerSpec(Attention(heads, heads, head_dim, scale=head_dim**-0.5), rope)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from transformers import GPTJConfig
-
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
 from utilities.model.positions import plain_rope
@@ -29,7 +28,7 @@ class GptjService(TextGenerationService):
     model_types = ("gptj",)
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = GPTJConfig(**checkpoint.config)
+        config = config_class("gptj")(**checkpoint.config)
         heads, head_dim = config.n_head, config.n_embd // config.n_head
         rope = plain_rope(ROPE_THETA, config.rotary_dim or config.n_embd)
         layer = LayerSpec(Attention(heads, heads, head_dim, scale=head_dim**-0.5), rope)

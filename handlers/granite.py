@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from transformers import GraniteConfig, GraniteMoeConfig
-
 from handlers.llama import LAYER, llama_spec
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec
 
-CONFIGS = {"granite": GraniteConfig, "granitemoe": GraniteMoeConfig}
 MOE = LAYER + "block_sparse_moe."
 
 
 class GraniteService(TextGenerationService):
-    model_types = tuple(CONFIGS)
+    model_types = ("granite", "granitemoe")
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
+        config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
 
         def with_scale(layer: LayerSpec) -> LayerSpec:
             return replace(layer, attention=replace(layer.attention, scale=config.attention_multiplier))

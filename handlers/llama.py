@@ -5,16 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from transformers import LlamaConfig, MistralConfig
-
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.model.positions import rope_from_config
 from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames, find_activation, unsupported
 from utilities.text.chat.templates import LLAMA_2
 
-CONFIGS = {"llama": LlamaConfig, "mistral": MistralConfig}
 LAYER = "model.layers.{}."
 NAMES = WeightNames(
     embedding="model.embed_tokens",
@@ -32,12 +30,12 @@ QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")
 
 
 class LlamaService(TextGenerationService):
-    model_types = tuple(CONFIGS)
+    model_types = ("llama", "mistral")
     end_tokens = ("<|eot_id|>",)  # the first Llama 3 instruct checkpoints left it out of their configs
     chat_format = LLAMA_2
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
+        config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
         return llama_spec(config, has_window=config.model_type == "mistral")
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from transformers import MixtralConfig
-
 from handlers.llama import LAYER, llama_spec, require_one_window
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec, ExpertsSpec
@@ -21,7 +20,7 @@ class MixtralService(TextGenerationService):
     chat_format = LLAMA_2
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = MixtralConfig(**checkpoint.config)
+        config = config_class("mixtral")(**checkpoint.config)
         require_one_window(config)
         experts = ExpertsSpec(
             Routing(config.num_local_experts, config.num_experts_per_tok),

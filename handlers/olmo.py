@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from transformers import LlamaConfig, Olmo2Config, OlmoeConfig
-
 from handlers.llama import LAYER, NAMES, QK_NORMS, llama_experts, llama_spec
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.positions import rope_from_config
@@ -31,7 +30,7 @@ class OlmoService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         if checkpoint.config["model_type"] == "olmo2":
             return _olmo_2_spec(checkpoint.config)
-        config = OlmoeConfig(**checkpoint.config)
+        config = config_class("olmoe")(**checkpoint.config)
         require_defaults(config, clip_qkv=None)  # it clips after the norms, and our decoder before them
         routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
         spec = replace(llama_spec(config), names=OLMOE_NAMES)
@@ -40,7 +39,7 @@ class OlmoService(TextGenerationService):
 
 def _olmo_2_spec(stored: dict[str, Any]) -> DecoderSpec:
     """Translate OLMo 2's config. Its RoPE is read as Llama's, since transformers 4's class refuses most scalings."""
-    as_llama = LlamaConfig(**stored)
-    config = Olmo2Config(**{key: value for key, value in stored.items() if key != "rope_scaling"})
+    as_llama = config_class("llama")(**stored)
+    config = config_class("olmo2")(**{key: value for key, value in stored.items() if key != "rope_scaling"})
     spec = llama_spec(config, rope=rope_from_config(as_llama, as_llama.head_dim))
     return replace(spec, names=OLMO_2_NAMES, mlp_bias=False)

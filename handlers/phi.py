@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from transformers import Phi3Config
-
 from handlers.llama import LAYER, NAMES, llama_spec, require_one_window
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.model.positions import rope_from_config
 from utilities.model.spec import DecoderSpec, Layout
@@ -20,7 +19,7 @@ class PhiService(TextGenerationService):
     end_tokens = ("<|end|>",)  # ends a turn of the instruct models
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = Phi3Config(**checkpoint.config)
+        config = config_class("phi3")(**checkpoint.config)
         require_one_window(config)
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return replace(

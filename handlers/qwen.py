@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from transformers import Qwen2Config, Qwen3Config, Qwen3MoeConfig
-
 from handlers.llama import QK_NORMS, llama_experts, llama_spec, require_one_window
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec
 from utilities.text.chat.templates import CHATML
 
-CONFIGS = {"qwen2": Qwen2Config, "qwen3": Qwen3Config, "qwen3_moe": Qwen3MoeConfig}
-
 
 class QwenService(TextGenerationService):
-    model_types = tuple(CONFIGS)
+    model_types = ("qwen2", "qwen3", "qwen3_moe")
     end_tokens = ("<|im_end|>",)  # the base models' configs leave it out, though their templates use it
     chat_format = CHATML
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = CONFIGS[checkpoint.config["model_type"]](**checkpoint.config)
+        config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
         spec = replace(llama_spec(config, has_window=True), mlp_bias=False)
         if config.model_type == "qwen2":
             return replace(spec, qkv_bias=True, attention_output_bias=False)

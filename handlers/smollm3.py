@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from transformers import SmolLM3Config
-
 from handlers.llama import llama_spec
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.model.spec import DecoderSpec
 
@@ -16,7 +15,7 @@ class SmolLm3Service(TextGenerationService):
     model_types = ("smollm3",)
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = SmolLM3Config(**checkpoint.config)
+        config = config_class("smollm3")(**checkpoint.config)
         spec = llama_spec(config, has_window=True)
         has_rope = config.no_rope_layers  # despite its name
         layers = [layer if has_rope[index] else replace(layer, rope=None) for index, layer in enumerate(spec.layers)]

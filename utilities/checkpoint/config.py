@@ -15,7 +15,7 @@ import transformers
 from packaging.version import Version
 from transformers import CONFIG_MAPPING
 
-from utilities.errors import LoadError
+from utilities.errors import LoadError, UnsupportedError
 
 Config = dict[str, Any]
 
@@ -47,6 +47,16 @@ def translate_config(stored: Config) -> Config:
     _translate_per_layer_config(config)
     _translate_rope(config)
     return config
+
+
+def config_class(model_type: str) -> Any:
+    """Import transformers' config class for a model type.
+
+    A family calls it inside `decoder_spec`, so that a class that is too new affects only its own checkpoints.
+    """
+    if model_type not in CONFIG_MAPPING:
+        raise UnsupportedError(f"transformers {INSTALLED_VERSION} has no config class for {model_type!r}")
+    return CONFIG_MAPPING[model_type]
 
 
 def _is_known_key(model_type: str, key: str) -> bool:
