@@ -19,6 +19,7 @@ from handlers.hosts.djl.metrics import start_reporting
 from handlers.hosts.djl.pacing import take_turns
 from handlers.hosts.djl.properties import repair_encoding, without_default_batch_size
 from handlers.hosts.djl.rolling_batch import RollingBatch
+from handlers.hosts.djl.sending import with_callbacks
 from handlers.hosts.djl.stream_end import guard_stream_end
 from handlers.hosts.djl.submission import Service, make_submitter
 from handlers.hosts.djl.watchdog import Watchdog
@@ -102,10 +103,11 @@ class Dispatcher:
             for chunk in chunks:  # a frame holds one, because some clients drop a write that holds two records
                 frame = add_frame(new_output(), chunk)
                 if self._watchdog and chunk.failure_record and not chunk.last:
-                    self._watchdog.watch(stream, frame, add_frame(new_output(), Chunk(chunk.failure_record)))
+                    failure = add_frame(new_output(), Chunk(chunk.failure_record))
+                    frame = with_callbacks(frame, before=[partial(self._watchdog.watch, stream, frame, failure)])
                     is_watched = True
                 elif self._watchdog and is_watched and chunk.last:
-                    self._watchdog.forget(stream, frame)
+                    frame = with_callbacks(frame, after=[partial(self._watchdog.forget, stream)])
                 yield frame
 
 

@@ -7,9 +7,10 @@ them, a new reply would wait there behind every other stream's backlog. So each 
 from __future__ import annotations
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
+
+from handlers.hosts.djl.sending import with_callbacks
 
 if TYPE_CHECKING:
     from djl_python import Output
@@ -23,27 +24,21 @@ async def take_turns(frames: AsyncIterator[Output]) -> AsyncIterator[Output]:
 
     There is no wait until the first has been sent, since a user's `handle` may read the frames and send none of them.
     """
-    first_sent = None
+    loop = asyncio.get_running_loop()
+    first_sent = loop.create_future()
     count = 0
     async for frame in frames:
         count += 1
-        first_sent = first_sent or _when_sent(frame)
-        sent = _when_sent(frame) if count % FRAMES_PER_TURN == 0 and first_sent.done() else None
-        yield frame
-        if sent:
+        if count == 1:
+            yield _resolving(first_sent, frame)
+        elif count % FRAMES_PER_TURN == 0 and first_sent.done():
+            sent = loop.create_future()
+            yield _resolving(sent, frame)
             await asyncio.wait([sent], timeout=MAX_WAIT_SECONDS)
+        else:
+            yield frame
 
 
-def _when_sent(frame: Output) -> asyncio.Future[None]:
-    """Return a future that is done once DJL's sending thread has written this frame."""
-    loop = asyncio.get_running_loop()
-    sent = loop.create_future()
-    send = frame.send
-
-    def send_and_tell(connection: socket.socket) -> None:
-        send(connection)
-        vars(frame).pop("send", None)  # the watchdog's own hook, if there is one, has removed it already
-        loop.call_soon_threadsafe(sent.set_result, None)
-
-    frame.send = send_and_tell
-    return sent
+def _resolving(sent: asyncio.Future[None], frame: Output) -> Output:
+    """Return the frame as one that resolves this future once DJL's sending thread has written it."""
+    return with_callbacks(frame, after=[lambda _: sent.get_loop().call_soon_threadsafe(sent.set_result, None)])

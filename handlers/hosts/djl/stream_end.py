@@ -12,8 +12,9 @@ import termios
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import TYPE_CHECKING, Any
+
+from handlers.hosts.djl.sending import with_callbacks
 
 if TYPE_CHECKING:
     from djl_python import Output
@@ -26,23 +27,12 @@ def guard_stream_end(output: Output) -> Output:
     """Return a copy of a streamed `Output` that sends its last frame by itself. Anything else is returned as it is."""
     if getattr(output, "stream_content", None) is None:  # a user's `inference` may return anything
         return output
-    guarded = object.__new__(_guarded_subclass(output.__class__))
-    vars(guarded).update(vars(output))
+
+    def hold_back(connection: socket.socket) -> None:
+        guarded.stream_content = _yield_then_wait(guarded.stream_content, connection)
+
+    guarded = with_callbacks(output, before=[hold_back])
     return guarded
-
-
-@cache
-def _guarded_subclass(output_class: type[Output]) -> type[Output]:
-    """Subclass `Output`, or a user's subclass of it. Its `send` is the only place where DJL shows us its socket."""
-
-    class GuardedOutput(output_class):  # type: ignore[misc]
-        stream_content: Iterator[Any]
-
-        def send(self, connection: socket.socket) -> None:
-            self.stream_content = _yield_then_wait(self.stream_content, connection)
-            super().send(connection)
-
-    return GuardedOutput
 
 
 def _yield_then_wait(items: Iterator[Any], connection: socket.socket) -> Iterator[Any]:

@@ -25,33 +25,21 @@ READ_SECONDS = 0.25  # for Java to read the errors. It drops any that it reads a
 
 
 class Watchdog:
-    """Tells the watchdog which streams are open. DJL shows its socket only to `Output.send`, so it hooks that."""
+    """Tells the watchdog which streams are open. Its methods are called as DJL sends their frames."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def watch(self, stream: int, first_frame: Output, failure_frame: Output) -> None:
-        """Have `failure_frame` sent if the worker dies once the first frame has gone out."""
+    def watch(self, stream: int, first_frame: Output, failure_frame: Output, connection: socket.socket) -> None:
+        """Have `failure_frame` sent if the worker dies from now on. Call it before the first frame goes out."""
+        failure_frame.properties = first_frame.properties  # by now they have DJL's id for the request
+        parts: list[bytes] = []
+        failure_frame.send(SimpleNamespace(sendall=parts.append))
+        self._tell(connection, stream, b"".join(parts))
 
-        def send_and_watch(connection: socket.socket) -> None:
-            del first_frame.send
-            failure_frame.properties = first_frame.properties  # by now they have DJL's id for the request
-            parts: list[bytes] = []
-            failure_frame.send(SimpleNamespace(sendall=parts.append))
-            self._tell(connection, stream, b"".join(parts))
-            first_frame.send(connection)
-
-        first_frame.send = send_and_watch
-
-    def forget(self, stream: int, last_frame: Output) -> None:
-        """Send nothing for a stream once its last frame has gone out."""
-
-        def send_and_forget(connection: socket.socket) -> None:
-            del last_frame.send
-            last_frame.send(connection)
-            self._tell(connection, stream, None)
-
-        last_frame.send = send_and_forget
+    def forget(self, stream: int, connection: socket.socket) -> None:
+        """Send nothing for a stream whose last frame has gone out."""
+        self._tell(connection, stream, None)
 
     def _tell(self, connection: socket.socket, stream: int, failure: bytes | None) -> None:
         with suppress(OSError):  # without a watchdog, DJL still ends the streams in its own way
