@@ -1,7 +1,9 @@
 """Slow preparation keeps to the deadline, ends when its client leaves, and shows in the metrics."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import psutil
 import pytest
@@ -9,12 +11,13 @@ import pytest
 from tests.support.driving import ask, chunks_for, load
 from tests.support.hosts import is_alive, wait_until
 from utilities.errors import RequestError
-from utilities.system.preparation import Slots
+from utilities.system.preparation import Deadline, Slots, preparing
+from utilities.text.chat.conversation import Conversation
+from utilities.text.chat.templates import PLAIN, ChatTemplate
 from utilities.types import RawRequest
 
-ENDLESS_TEMPLATE = (
-    "{% for a in messages %}{% for b in messages %}{% for c in messages %}{{ c.content }}" + "{% endfor %}" * 3
-)
+LOOPS = "{% for a in messages %}{% for b in messages %}{% for c in messages %}WORK" + "{% endfor %}" * 3
+ENDLESS_TEMPLATE = LOOPS.replace("WORK", "{{ c.content }}")
 LONG_CHAT = {"messages": [{"role": "user", "content": ""}] * 5000}
 COSTLY_SCHEMA = {"prompt": "z", "guided_json": {"type": "integer", "multipleOf": 1000003}}
 
@@ -27,6 +30,17 @@ def service(tiny_mpt):
 def test_a_template_keeps_to_the_deadline(tiny_mpt):
     (chunk,) = chunks_for(load(tiny_mpt, chat_template=ENDLESS_TEMPLATE, request_timeout=0.2), LONG_CHAT)
     assert (chunk.status, "option.request_timeout" in chunk.data) == (504, True)
+
+
+@pytest.mark.parametrize(
+    "work", ["{{ c.role }}", "{{ c['role'] }}", "{{ range(1) }}", "{{ [c] | map(attribute='role') | join }}"]
+)
+def test_however_a_template_does_its_work_it_can_be_interrupted(service, work):
+    template = ChatTemplate(service.tokenizer, PLAIN, LOOPS.replace("WORK", work))
+    conversation = Conversation([{"role": "user", "content": ""}])
+    assert template.render(conversation)
+    with preparing(Deadline(-math.inf, 1, Event())), pytest.raises(RequestError, match="request_timeout"):
+        template.render(conversation)
 
 
 @pytest.mark.parametrize("body", [LONG_CHAT, COSTLY_SCHEMA])

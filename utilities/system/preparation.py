@@ -6,7 +6,6 @@ thread cannot be stopped from outside, so each of those calls `check_interrupted
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -48,17 +47,6 @@ def check_interrupted() -> None:
         raise RequestError("The client has left", CLIENT_CLOSED_REQUEST)
     if time.monotonic() - deadline.arrival_time > deadline.timeout:
         raise timeout_error(deadline.timeout)
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """Call `check_interrupted` at each function call in the block. It is for code that is not ours, and slows it."""
-    previous = sys.gettrace()
-    sys.settrace(lambda *_: check_interrupted())
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
 
 
 class Slots:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -13,10 +13,10 @@ import jinja2
 from utilities.errors import LoadError, RequestError
 from utilities.settings import Settings
 from utilities.system.files import read_text
-from utilities.system.preparation import check_interrupted, interruptible
+from utilities.system.preparation import check_interrupted
 from utilities.text.chat.conversation import Conversation
 
-MAX_UNWATCHED_MESSAGES = 256  # some templates take quadratic time, so a longer conversation's can be interrupted
+SANDBOX_HOOKS = ("getattr", "getitem", "call")
 
 
 @dataclass(frozen=True)
@@ -95,22 +95,39 @@ class ChatTemplate:
         """Return what the template makes of a conversation as it is. `ChatPrompts` sees to it that nothing is lost."""
         if reserved := self._reserved_names.intersection(conversation.variables):
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
-        is_long = len(conversation.messages) > MAX_UNWATCHED_MESSAGES
+        source = self.source(with_tools=bool(conversation.tools))
         try:
-            with interruptible() if is_long else nullcontext():
-                prompt: str = self._tokenizer.apply_chat_template(
-                    list(conversation.messages),
-                    tools=conversation.tools,
-                    documents=conversation.documents,
-                    chat_template=self.source(with_tools=bool(conversation.tools)),
-                    add_generation_prompt=conversation.end == "new_turn",
-                    continue_final_message=conversation.end == "inside_message",
-                    tokenize=False,
-                    **conversation.variables,
-                )
+            _keep_to_deadline(source)
+            prompt: str = self._tokenizer.apply_chat_template(
+                list(conversation.messages),
+                tools=conversation.tools,
+                documents=conversation.documents,
+                chat_template=source,
+                add_generation_prompt=conversation.end == "new_turn",
+                continue_final_message=conversation.end == "inside_message",
+                tokenize=False,
+                **conversation.variables,
+            )
         except Exception as error:  # a template can raise anything
             check_interrupted()
             raise RequestError(
                 f"{conversation.messages_field}: the model's chat template refuses them: {error}"
             ) from None
         return prompt
+
+
+def _keep_to_deadline(source: str) -> None:
+    """Have a template check the request's deadline whenever it reads a field or calls a function.
+
+    Some templates take quadratic time. transformers caches each one, with a sandbox of its own.
+    """
+    from transformers.utils.chat_template_utils import _compile_jinja_template  # it imports torch
+
+    sandbox = _compile_jinja_template(source).environment
+    for name in SANDBOX_HOOKS:
+        setattr(sandbox, name, partial(_check_and_call, getattr(type(sandbox), name), sandbox))
+
+
+def _check_and_call(hook: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    check_interrupted()
+    return hook(*arguments, **keywords)
