@@ -28,7 +28,8 @@ MAX_COMMAS = 1 << 21
 SEPARATOR_LIMITS = {"commas": (b",", MAX_COMMAS), "brackets, braces and quotation marks": (b'[]{}"', 1 << 20)}
 MAX_LINE_BREAKS = 1 << 20
 BLOCK_BYTES = 1 << 16  # how much is scanned before another thread can have the GIL
-MAX_JSON_DEPTH = 200  # the parser's own limit
+# The depth is the parser's own limit.
+JSON_ADVICE = "JSON may not be nested more than 200 deep, and several records need Content-Type: application/jsonlines"
 WIDE_ENCODINGS = ("utf-16", "utf-32")  # json.detect_encoding gives these names only if there is a byte order mark
 ENCODING_ADVICE = "Send UTF-8, or UTF-16 with a byte order mark"
 JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-jsonlines", "application/x-ndjson")
@@ -224,15 +225,7 @@ def _parse_json_object(data: bytes, allows_list: bool = False) -> dict[str, Any]
         body = from_json(data)
     except ValueError as error:
         _decode(data, "utf-8")  # which raises if the encoding is the cause
-        if "recursion limit" in str(error):
-            raise RequestError(
-                f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit"
-            ) from None
-        if "trailing characters" in str(error) and b"}\n" in data.replace(b"\r", b""):
-            raise RequestError(
-                f"The body is not valid JSON: {error}. Send several records as Content-Type: application/jsonlines"
-            ) from None
-        raise RequestError(f"The body is not valid JSON: {error}. {EXPECTED_BODIES}") from None
+        raise RequestError(f"The body is not valid JSON: {error}. {EXPECTED_BODIES}. {JSON_ADVICE}") from None
     if allows_list and isinstance(body, list):
         return {"inputs": body}
     if not isinstance(body, dict):
