@@ -19,6 +19,12 @@ from utilities.types import RawRequest
 MANUAL = (ROOT / "docs/operations.md").read_text()
 
 
+def stated_figures(row):
+    """Return the numbers in the one row of the manual's tables that starts with these words."""
+    (figures,) = re.findall(rf"^\| {re.escape(row)}[^|]*\|(.*)", MANUAL, re.MULTILINE)
+    return [int(figure.replace(",", "")) for figure in re.findall(r"\d[\d,]*", figures)]
+
+
 def asking(**parameters):
     return {"inputs": "a", "parameters": parameters}
 
@@ -28,32 +34,31 @@ def frugal(tiny_mpt):
     return load(tiny_mpt, max_request_tokens=4096)
 
 
-LIMITS = {
-    "values": (lambda count: {"prompt": [1] * (count + 1)}, 1 << 21),
-    "biases": (lambda count: asking(logit_bias=dict.fromkeys(range(count), 1)), 1 << 16),
-    "unknown keys": (lambda count: asking(**{f"k{number}": 1 for number in range(count - 2)}), 1 << 18),
-    "a message's length": (lambda count: {"input": "a" * (count - len("input"))}, 1 << 22),
-    "an echo": (lambda count: {"prompt": "a" * count, "truncate": 1, "echo": True}, 1 << 23),
-    "prompts": (lambda count: {"inputs": ["a"] * count}, 1024),
-    "messages": (lambda count: {"messages": [{"role": "user"}] * count}, 16384),
-    "tools": (lambda count: {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}] * count}, 512),
-    "sequences": (lambda count: asking(n=count), 128),
-    "beams": (lambda count: asking(num_beams=count), 32),
-    "stops": (lambda count: asking(stop=["a"] * count), 256),
-    "a stop's length": (lambda count: asking(stop="a" * count), 1024),
-    "stop tokens": (lambda count: asking(stop_token_ids=[1] * count), 4096),
-    "a grammar": (lambda count: asking(grammar={"type": "regex", "value": "a" * (count - len("start: //"))}), 1 << 20),
-}
+# The first words of the manual's row, which of that row's figures is the limit, and a body with so many.
+LIMITS = [
+    ("Commas", 0, lambda count: {"prompt": [1] * (count + 1)}),
+    ("`logit_bias`", 0, lambda count: asking(logit_bias=dict.fromkeys(range(count), 1))),
+    ("JSON values", 0, lambda count: asking(**{f"k{number}": 1 for number in range(count - 2)})),
+    ("Characters outside raw prompts", 0, lambda count: {"input": "a" * (count - len("input"))}),
+    ("Characters of the prompts", 0, lambda count: {"prompt": "a" * count, "truncate": 1, "echo": True}),
+    ("Prompts in a request", 0, lambda count: {"inputs": ["a"] * count}),
+    ("Messages", 0, lambda count: {"messages": [{"role": "user"}] * count}),
+    ("Tools", 0, lambda count: {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}] * count}),
+    ("Return sequences", 0, lambda count: asking(n=count)),
+    ("`num_beams`", 0, lambda count: asking(num_beams=count)),
+    ("Stop strings", 0, lambda count: asking(stop=["a"] * count)),
+    ("Stop strings", 1, lambda count: asking(stop="a" * count)),
+    ("`stop_token_ids`", 0, lambda count: asking(stop_token_ids=[1] * count)),
+    ("A schema", 0, lambda count: asking(grammar={"type": "regex", "value": "a" * (count - len("start: //"))})),
+]
 
 
-@pytest.mark.parametrize("name", LIMITS)
-def test_one_too_many(mpt_service, name):
-    body_with, limit = LIMITS[name]
+@pytest.mark.parametrize(("row", "place", "body_with"), LIMITS)
+def test_one_more_than_the_manual_allows(mpt_service, row, place, body_with):
+    limit = stated_figures(row)[place]
     (chunk,) = chunks_for(mpt_service, body_with(limit + 1))
     assert chunk.status in (400, 413)
-    assert str(limit) in chunk.data
-    assert str(limit + 1) in chunk.data
-    assert f"{limit:,}" in MANUAL
+    assert {str(limit), str(limit + 1)} <= set(re.findall(r"\d+", chunk.data))
 
 
 @pytest.mark.parametrize(
@@ -103,8 +108,11 @@ def test_nesting(mpt_service):
             json.dumps(asking(max_new_tokens=1))[:-1].encode() + b', "x": ' + b"[" * depth + b"0" + b"]" * depth + b"}"
         )
 
-    assert chunks_for(mpt_service, nested(199))[0].status == 200
-    assert "nested more than 200 deep" in chunks_for(mpt_service, nested(200))[0].data
+    limit = stated_figures("JSON nesting")[0]
+    assert chunks_for(mpt_service, nested(limit - 1))[0].status == 200
+    assert re.search(
+        f"recursion limit .* nested more than {limit} deep", chunks_for(mpt_service, nested(limit))[0].data
+    )
 
 
 def test_a_huge_prompt_is_judged_by_a_little_of_it(mpt_service, monkeypatch):

@@ -66,8 +66,11 @@ def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folder
         assert server.post({"inputs": PROMPT}, headers=header).json()["generated_text"] == texts["two"]
 
         refusals = [manage(server, "update", "mine", truncated), manage(server, "register", "empty", tmp_path)]
-        if (host, mode) != ("serving", "async"):  # where DJL answers without waiting
-            assert [(refusal.status_code, "is refused" in refusal.text) for refusal in refusals] == [(400, True)] * 2
+        answers = {(refusal.status_code, "is refused" in refusal.text) for refusal in refusals}
+        if (host, mode) == ("serving", "async"):  # DJL may answer before the load ends, so the cause must be logged
+            answers.discard((200, False))
+            hosts.wait_until(lambda: all(f"'{name}' is refused" in server.log for name in ("mine", "empty")))
+        assert answers <= {(400, True)}
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
         (_, mine) = server.client.get("/invocations").json()["data"]
         assert (mine["update"]["status"], "adapter_model.safetensors" in mine["update"]["error"]) == ("failed", True)
