@@ -44,7 +44,10 @@ def find_broken_character(value: Any) -> str:
 
 
 def encode_in_pieces(value: Any, encoder: json.JSONEncoder) -> Iterator[str]:
-    """Yield the text of `encoder.encode`. A large value comes in pieces, between which other threads get the GIL."""
+    """Yield the text of `encoder.encode`. A large value comes in pieces, between which other threads get the GIL.
+
+    `encoder.iterencode` would do that too, but in Python, which takes over twice as long.
+    """
     if _is_small(value):
         yield encoder.encode(value)
     elif isinstance(value, dict):

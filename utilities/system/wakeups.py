@@ -1,7 +1,7 @@
 """Wake a host once for all of a step's chunks.
 
 Waking an event loop is a system call that gives up the GIL. Done for every chunk, it has the two threads take turns
-with one chunk each.
+with a few chunks each. Only the delivery thread knows where a step ends, and a chunk from any other must not wait.
 """
 
 from __future__ import annotations
