@@ -28,10 +28,10 @@ def main(
         bool, typer.Option("--redraw", help="Use each model's last figures, and measure nothing.")
     ] = False,
     tiny: Annotated[
-        bool, typer.Option("--tiny", help="Only check the benchmark itself, and leave docs/ alone.")
+        bool, typer.Option("--tiny", help="Only check the benchmark itself, and leave the checkout alone.")
     ] = False,
 ) -> None:
-    """Measure MODELs on our engine and its peers in turn, print Markdown tables, and draw docs/performance.svg."""
+    """Measure MODELs on our engine and its peers in turn, print Markdown tables, and draw their plot."""
     if tiny:
         sizes = TINY_SIZES
         folder = installation.HOME / "tiny-results"
@@ -39,7 +39,7 @@ def main(
     else:
         sizes = STANDARD_SIZES
         folder = installation.HOME / "results"
-        plot = installation.ROOT / "docs" / "performance.svg"
+        plot = Path(__file__).with_name("performance.svg")
     files = {model: folder / f"{Path(model).name}.json" for model in models or MODELS}
     for model, file in files.items():
         if not redraw:
