@@ -1,4 +1,4 @@
-"""Format the results as Markdown: the rates and ratios for the manual."""
+"""Format the results as Markdown: the rates and their ratios."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ COMPARISONS = (
 
 
 def table(models: Sequence[Results]) -> str:
-    """Return the tables of rates and ratios for docs/performance.md, followed by notes on each run."""
+    """Return the tables of rates and ratios, followed by notes on each run."""
     columns = _columns(models)
     lines = _header("Tokens per second", models)
     for name in (ROOFLINE_INT8, ROOFLINE, *ENGINE_ROWS, *PEER_ROWS):
