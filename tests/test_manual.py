@@ -45,7 +45,8 @@ def anchors_in(page):
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", ROOT / "lib/extra_dependencies/README.md", *ROOT.glob("docs/*.md")]:
+    patterns = ("*.md", "docs/*.md", "benchmarks/*.md", "tests/*.md", "lib/extra_dependencies/*.md")
+    for page in [page for pattern in patterns for page in ROOT.glob(pattern)]:
         for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert anchor in ["", *anchors_in(target)], page
