@@ -11,8 +11,6 @@ from utilities.model.spec import DecoderSpec
 class GenericService(TextGenerationService):
     """Runs transformers' own model, whatever the checkpoint, behind our scheduler, sampler and formats."""
 
-    fallback_reason: str | None = None  # set when the checkpoint has a family, but that cannot be used
-
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         model_type = checkpoint.config.get("model_type")
-        raise UnsupportedError(self.fallback_reason or f"model_type {model_type!r} is left to the generic service")
+        raise UnsupportedError(f"model_type {model_type!r} is left to the generic service")

@@ -84,7 +84,7 @@ class _Worker:
     def load(self, properties: Mapping[str, str], peer_device: str | None) -> ContenderInfo:
         # These are imported here, so that the parent never imports torch.
         from handlers.bench.contenders import EngineContender, TransformersContender
-        from handlers.services.families import import_families
+        from handlers.services.discovery import import_families
 
         import_families()  # so that they count as imports, and not as loading
         imports_bytes = psutil.Process().memory_info().rss

@@ -12,6 +12,7 @@ import torch
 
 from handlers.services.drafting import open_draft
 from handlers.services.embedding import EmbeddingService
+from handlers.services.fallback import choose_decoder
 from handlers.services.families import service_for
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
@@ -84,7 +85,7 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
     if isinstance(service, EmbeddingService):
         report["backend"] = {"name": "transformers", "why": "the model embeds or reranks texts"}
         return
-    spec = service.choose_decoder(checkpoint, settings)
+    spec = choose_decoder(service, checkpoint, settings)
     stored_dtype = checkpoint.stated_dtype
     if isinstance(spec, UnsupportedError):  # only a load would show how much memory transformers takes
         report["backend"] = {"name": "transformers", "why": str(spec)}

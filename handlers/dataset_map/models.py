@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from handlers.services.families import family_service_for
+from handlers.services.discovery import find_family
 from utilities.checkpoint.files import locate
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
@@ -20,7 +20,7 @@ def load_transformers_model(name: str, with_head: bool = True) -> Any:
     """Load a Hub id or a folder. With its head, the model has the class that saved it, and so that class's loss."""
     settings = Settings(model_id=name)
     checkpoint = Checkpoint(checkpoint_folder(settings))
-    if not family_service_for({"model_id": name}).transformers_is_faithful(checkpoint):
+    if not find_family(settings)().transformers_is_faithful(checkpoint):
         raise LoadError(f"The dataset map runs on transformers, which cannot be trusted with the config of {name}")
     architectures = checkpoint.config.get("architectures")
     model_class = _find_class(architectures[0]) if with_head and architectures else transformers.AutoModel

@@ -11,6 +11,7 @@ from handlers.packaging.archive import Contents
 from handlers.packaging.targets import Target
 from handlers.services.drafting import open_draft
 from handlers.services.embedding import EmbeddingService
+from handlers.services.fallback import choose_decoder
 from handlers.services.families import service_for
 from utilities.checkpoint.containment import is_trusted, require_inside
 from utilities.checkpoint.files import ADAPTER_CONFIG, LICENCE_FILES, is_litgpt, small_files, weight_files
@@ -91,7 +92,7 @@ def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], setti
     if isinstance(service, EmbeddingService):
         SentenceTransformersConfig.read(checkpoint.folder)
         return None
-    spec = service.choose_decoder(checkpoint, settings)
+    spec = choose_decoder(service, checkpoint, settings)
     if not isinstance(spec, DecoderSpec):
         return None
     StoredWeights(checkpoint, spec).check()

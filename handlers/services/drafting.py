@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from handlers.services.discovery import find_family, generates_text
+from handlers.services.fallback import choose_decoder
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import settings_for_leader
@@ -31,15 +33,15 @@ def load_draft(settings: Settings, tokenizer: Any) -> DraftModel | None:
 
 def open_draft(settings: Settings, tokenizer: Any, *, with_weights: bool = True) -> tuple[Checkpoint, DecoderSpec]:
     """Return the draft model's checkpoint and spec. `settings` and `tokenizer` are the real model's."""
-    from handlers.services.families import generation_service_for  # which imports the service, and so this module
-
     own = settings.for_draft_model()
     with_weights = with_weights and own.load_format != "dummy"
     with _naming_the_option():
         checkpoint = Checkpoint(checkpoint_folder(own, with_weights=with_weights), with_weights=with_weights)
         _require_same_tokens(tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab())
         alone = Settings(model_id=str(checkpoint.folder))  # so that no option is blamed if our decoder cannot run it
-        spec = generation_service_for({"model_id": alone.model}).choose_decoder(checkpoint, alone)
+        if not generates_text(alone):
+            raise LoadError("it embeds or reranks texts, and does not generate them")
+        spec = choose_decoder(find_family(alone)(), checkpoint, alone)
         if isinstance(spec, UnsupportedError):
             raise LoadError(f"it must run on our decoder, but {spec}")
         return checkpoint, spec

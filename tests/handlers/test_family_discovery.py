@@ -1,6 +1,7 @@
-"""A family file that cannot be imported affects only its own checkpoints, and a user can add one of their own."""
+"""A family whose config class is too new affects only its own checkpoints, and a user can add one of their own."""
 
 import re
+import sys
 
 import pytest
 
@@ -14,13 +15,15 @@ from tests.support.tools import ROOT
 from utilities.errors import LoadError
 
 TOO_NEW = """
-from transformers import ConfigOfTheFuture
-
 from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
 
 
 class FutureService(TextGenerationService):
     model_types = ("stablelm",)
+
+    def decoder_spec(self, checkpoint):
+        config_class("of_the_future")
 """
 
 
@@ -29,7 +32,8 @@ def family_folder(tmp_path, monkeypatch):
     folder = tmp_path / "families"
     folder.mkdir()
     monkeypatch.setattr(handlers, "__path__", [*handlers.__path__, str(folder)])
-    return folder
+    yield folder
+    sys.modules.pop("handlers.future", None)
 
 
 @pytest.fixture
@@ -43,15 +47,14 @@ def test_other_families_load_and_its_own_checkpoints_fall_back_with_the_cause(
 ):
     (family_folder / "future.py").write_text(TOO_NEW)
     assert isinstance(load(tiny_mpt), MptService)
-    assert "ConfigOfTheFuture" not in caplog.text
+    assert "of_the_future" not in caplog.text
     assert "generated_text" in generate(load(stablelm), "Monday", max_new_tokens=1)
-    assert "handlers.future cannot be imported" in caplog.text
-    assert "ConfigOfTheFuture" in caplog.text
+    assert "has no config class for 'of_the_future'" in caplog.text
 
 
 def test_there_is_no_fallback_for_a_family_that_distrusts_transformers(family_folder, stablelm):
     (family_folder / "future.py").write_text(f"{TOO_NEW}\n    def transformers_is_faithful(self, checkpoint): ...")
-    with pytest.raises(LoadError, match=r"'stablelm' cannot be served.*ConfigOfTheFuture"):
+    with pytest.raises(LoadError, match=r"of_the_future.*transformers cannot be trusted"):
         load(stablelm)
 
 
@@ -93,6 +96,6 @@ def test_a_users_family_travels_in_a_package(family_file, starcoder2, tmp_path):
 def test_a_family_file_that_does_not_fit_says_why(family_file, stablelm):
     with pytest.raises(LoadError, match=r"option\.family.*no service whose model_types include 'stablelm'"):
         load(stablelm, family=str(family_file))
-    family_file.write_text(TOO_NEW)
+    family_file.write_text("from transformers import ConfigOfTheFuture")
     with pytest.raises(LoadError, match=r"option\.family.*cannot be loaded.*ConfigOfTheFuture"):
         load(stablelm, family=str(family_file))

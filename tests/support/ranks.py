@@ -35,7 +35,7 @@ def on_threads(monkeypatch, folder, ranks, **options):
         return tensor_parallel.load_leader(group(0), settings, checkpoint, spec, ExitStack())
 
     store = dist.HashStore()
-    monkeypatch.setattr("handlers.services.generation.load_across_ranks", load_across_threads)
+    monkeypatch.setattr("handlers.services.loading.load_across_ranks", load_across_threads)
     service = load(folder, tensor_parallel_degree=ranks, **LIMITS | options)
     yield service
     service.close()

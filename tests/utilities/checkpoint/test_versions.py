@@ -14,7 +14,7 @@ import transformers
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from handlers.services.families import import_families
+from handlers.services.discovery import import_families
 from tests.support import tokenizers
 from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, LONGROPE, llama_config
 from tests.support.saving import edit_json, keep_only_sentencepiece, load_model, log_probs, save_model, wrapped
@@ -186,8 +186,7 @@ def largest_difference(folder, seen):
 
 
 def test_every_tuned_family_is_covered():
-    service_classes, _ = import_families()
-    assert service_classes.keys() - {"litgpt"} <= {config["model_type"] for config in TUNED.values()}
+    assert import_families().keys() - {"litgpt"} <= {config["model_type"] for config in TUNED.values()}
 
 
 @pytest.mark.parametrize("name", TUNED | FALLBACK)

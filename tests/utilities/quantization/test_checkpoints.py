@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from handlers.services import fallback
 from handlers.services.families import service_for
 from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
@@ -64,7 +65,7 @@ def seeded():
 def choose_decoder(folder, with_weights=True):
     properties = {"model_id": str(folder)}
     checkpoint = Checkpoint(folder, with_weights=with_weights)
-    return service_for(properties).choose_decoder(checkpoint, Settings.from_properties(properties))
+    return fallback.choose_decoder(service_for(properties), checkpoint, Settings.from_properties(properties))
 
 
 def edit_quantization(folder, **changes):

@@ -1,0 +1,57 @@
+"""Decide whether our decoder runs a checkpoint, or transformers does, or neither may."""
+
+from __future__ import annotations
+
+from handlers.services.contract import Family
+from utilities.checkpoint.reader import Checkpoint
+from utilities.distributed.launcher import rank_to_join
+from utilities.distributed.tensor_parallel import resolve_degree
+from utilities.errors import CannotSplitError, LoadError, UnsupportedError, one_line
+from utilities.model.recipes import apply_recipe
+from utilities.model.spec import DecoderSpec
+from utilities.model.weights import match_checkpoint
+from utilities.settings import Settings
+
+
+def choose_decoder(family: Family, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | UnsupportedError:
+    """Return the spec for our decoder, or the reason that transformers must run the model instead."""
+    try:
+        spec = _checked_spec(family, checkpoint)
+        if settings.places_layers:
+            raise UnsupportedError("option.device_map, max_memory and offload_folder work only with transformers")
+        return apply_recipe(spec, settings.quantize)
+    except UnsupportedError as reason:
+        _check_fallback(family, checkpoint, settings, reason)
+        return reason
+
+
+def _check_fallback(family: Family, checkpoint: Checkpoint, settings: Settings, reason: UnsupportedError) -> None:
+    """Refuse to fall back to transformers if it would run the model wrongly, or could not honour an option."""
+    if checkpoint.is_gguf:
+        raise LoadError(f"A GGUF model runs only on our decoder, but {reason}") from None
+    runs_its_own_code = settings.trust_remote_code and "auto_map" in checkpoint.config
+    if not (runs_its_own_code or family.transformers_is_faithful(checkpoint)):
+        raise LoadError(f"{reason}, and transformers cannot be trusted with this checkpoint") from None
+    if settings.attention_backend not in ("auto", "torch"):
+        raise LoadError(f"option.attention_backend={settings.attention_backend} is not available: {reason}") from None
+    # Under DJL, the degree is also how a worker gets the GPUs that device_map spreads the layers over.
+    if resolve_degree(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
+        raise CannotSplitError(
+            f"tensor_parallel_degree needs our decoder, but {reason}. Set option.device_map=auto instead"
+        ) from None
+
+
+def _checked_spec(family: Family, checkpoint: Checkpoint) -> DecoderSpec:
+    """Return the family's spec for the checkpoint. Whatever a bad config raises becomes a `LoadError`."""
+    model_type = checkpoint.config.get("model_type")
+    if family.model_types and model_type not in family.model_types:
+        expected = " or ".join(family.model_types)
+        raise LoadError(f"{type(family).__name__} loads model_type {expected}, but config.json has {model_type!r}")
+    try:
+        return match_checkpoint(family.decoder_spec(checkpoint), checkpoint)
+    except LoadError:
+        raise
+    except Exception as error:  # a missing key, a wrong type, or transformers' own validation
+        raise LoadError(
+            f"config.json is not a valid {model_type} config: {type(error).__name__} {one_line(error)}"
+        ) from error
