@@ -15,17 +15,16 @@ from filelock import FileLock
 
 from handlers.hosts import llm
 from handlers.hosts.model_directory import options_in_environment, read_options
-from handlers.services.embedding import EmbeddingService
+from handlers.services.base import BaseService
 from handlers.services.families import service_for
-from handlers.services.generation import TextGenerationService
 from utilities.errors import RequestError
-from utilities.formats.base import Body, Format
+from utilities.formats.base import Body, Format, Parser
 from utilities.formats.chat import CHAT
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.input_processing import Records, read_body
 from utilities.output_formatting import JSON
 from utilities.system.machine import default_threads
-from utilities.types import Cancel, RawRequest, Send, wait_for_chunks
+from utilities.types import RawRequest, Route, wait_for_chunks
 
 __all__ = ["input_fn", "model_fn", "output_fn", "predict_fn"]
 
@@ -35,7 +34,7 @@ MAX_BATCH_SIZE = 4  # a worker gets one request at a time, and a larger KV cache
 JSON_ACCEPT_TYPES = (JSON, "*/*", "application/*")
 
 
-def model_fn(model_dir: str, context: Any = None) -> TextGenerationService | EmbeddingService:
+def model_fn(model_dir: str, context: Any = None) -> BaseService:
     """Load the model in one of the toolkit's workers."""
     properties = {
         "max_rolling_batch_size": MAX_BATCH_SIZE,
@@ -59,9 +58,9 @@ def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> A
     return read_body(RawRequest(bytes(input_data), {"content-type": content_type or JSON}))
 
 
-def predict_fn(data: Any, model: TextGenerationService | EmbeddingService) -> Any:
+def predict_fn(data: Any, model: BaseService) -> Any:
     """Return the reply that any other host would send, decoded from its JSON."""
-    chunks = wait_for_chunks(partial(_submit, model, data))
+    chunks = wait_for_chunks(partial(model.submit_body, data, adapt_format=_for_toolkit))
     if isinstance(data, Records):
         return "".join(line.data for line in chunks)
     (chunk,) = chunks
@@ -82,26 +81,27 @@ def output_fn(prediction: Any, accept: str | None) -> str:
     return json.dumps(prediction, ensure_ascii=False) + "\n"
 
 
-def _submit(model: TextGenerationService | EmbeddingService, data: Any, send: Send) -> Cancel:
-    if isinstance(model, EmbeddingService):
-        return model.submit_body(data, send)
-    parse = partial(_parse_for_toolkit, model.model_info)
-    if isinstance(data, Records):
-        return model.submit_records(data, send, parse, headers={})
-    return model.submit_body(data, send, parse)
-
-
 def _count_workers() -> int:
     workers = os.environ.get("SAGEMAKER_MODEL_SERVER_WORKERS", "")
     return max(int(workers), 1) if workers.isdecimal() else 1
 
 
-def _parse_for_toolkit(model_info: ModelInfo, wire_format: Format, body: Body) -> ParsedRequest:
-    """Parse a body with this host's defaults for chat, and refuse a stream."""
-    if wire_format is CHAT and isinstance(body, dict) and body.get("num_beams") in (None, 1):
+def _for_toolkit(wire_format: Format) -> Format:
+    """Return a format that refuses a stream, and that has this host's defaults if it is the one for chat."""
+    if wire_format.renderer is CHAT.renderer:
+        wire_format = wire_format.wrapped(_with_chat_defaults)
+    return wire_format.wrapped(_refuse_stream)
+
+
+def _with_chat_defaults(parse: Parser, body: dict[str, Any], model_info: ModelInfo, route: Route) -> ParsedRequest:
+    if body.get("num_beams") in (None, 1):
         defaults = {key: model_info.sampling_defaults.get(key, value) for key, value in CHAT_SAMPLING.items()}
         body = body | {key: value for key, value in defaults.items() if body.get(key) is None}
-    parsed = wire_format.parse(body, model_info, "invocations")
+    return replace(parse(body, model_info, route), default_new_tokens=CHAT_NEW_TOKENS)
+
+
+def _refuse_stream(parse: Parser, body: Body, model_info: ModelInfo, route: Route) -> ParsedRequest:
+    parsed = parse(body, model_info, route)
     if parsed.streams:
         raise RequestError("stream: SageMaker's Hugging Face toolkit cannot stream. Use a DJL package for that")
-    return replace(parsed, default_new_tokens=CHAT_NEW_TOKENS) if wire_format is CHAT else parsed
+    return parsed

@@ -1,4 +1,8 @@
-"""What every service shares, whether it generates text or embeds it. Hosts need no more than this."""
+"""What every service shares, whether it generates text or embeds it. Hosts need no more than this.
+
+Every request goes one way: decode, route, parse, prepare, run, render. A kind of service supplies the stages from
+parsing on. It renders on whichever thread the model's results arrive.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +17,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from utilities.errors import RequestError
-from utilities.formats.base import Body
+from utilities.formats.base import Answer, Body, Format
 from utilities.formats.models import list_models
-from utilities.formats.registry import ROUTE_RENDERERS, route_from_headers
+from utilities.formats.registry import route_from_headers
 from utilities.formatters.hooks import Formatters
-from utilities.input_processing import Records
+from utilities.input_processing import Records, read_body
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
-from utilities.output_formatting import refuse, whole_reply
 from utilities.serving import djl_messages
 from utilities.serving.batch_transform import RecordBatch, RunningRecord
+from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import Limits
 from utilities.settings import Settings
 from utilities.system.api_key import check_api_key
@@ -63,20 +67,67 @@ class BaseService(ABC):
 
         It never raises. `send` gets the response's chunks, errors included, usually on the delivery thread.
         """
-        raw_request = replace(raw_request, route=route_from_headers(raw_request))
-        record = RequestRecord(self.metrics, raw_request.headers)
+        headers, route = raw_request.headers, route_from_headers(raw_request)
+        exchange = Exchange(send, RequestRecord(self.metrics, headers), route, headers, raw_request.client_left)
         is_large = len(raw_request.body or b"") > LARGE_BODY_BYTES
         try:
-            check_api_key(raw_request.headers)
-            if raw_request.route == "models":
-                send(whole_reply(self.list_models(), record))
-                return cancel_nothing
-            slot = _LARGE_BODIES.holding() if is_large else nullcontext()
-            with self._preparing(record, raw_request.client_left), slot:
-                return self._submit(raw_request, send, record)
+            check_api_key(headers)
+            if route == "models":
+                return exchange.answer(self.list_models())
+            with self._preparing(exchange), _LARGE_BODIES.holding() if is_large else nullcontext():
+                return self._run_stages(self._decode_stage(raw_request), exchange)
         except Exception as error:
-            send(refuse(error, ROUTE_RENDERERS[raw_request.route], record))
-            return cancel_nothing
+            return exchange.refuse(error)
+
+    def submit_body(self, body: Body | Records, send: Send, adapt_format: Callable[[Format], Format]) -> Cancel:
+        """Do as `submit` does, for a host that has decoded the body itself."""
+        return self._run_stages(body, Exchange(send, RequestRecord(self.metrics, {}), adapt_format=adapt_format))
+
+    def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
+        return read_body(raw_request)
+
+    def _run_stages(self, body: Body | Records, exchange: Exchange) -> Cancel:
+        """Take a decoded body through the other stages."""
+        if isinstance(body, Records):
+            return self._run_records(body, exchange)
+        try:
+            service = self._route_stage(body, exchange)
+            parsed = service._parse_stage(body, exchange)
+            if isinstance(parsed, Answer):
+                return exchange.answer(parsed.reply)
+            return service._run_stage(parsed, service._prepare_stage(parsed, exchange), exchange)
+        except Exception as error:
+            return exchange.refuse(error)
+
+    def _run_records(self, records: Records, batch: Exchange) -> Cancel:
+        """Run each record of a batch transform as a request of its own, and send their replies as JSON Lines."""
+
+        def submit_record(body: Body, send: Send, client_left: threading.Event) -> RunningRecord:
+            record = RequestRecord(self.metrics, {})
+            exchange = replace(
+                batch, send=send, record=record, route="invocations", client_left=client_left, is_in_batch=True
+            )
+            with self._preparing(exchange):
+                cancel = self._run_stages(body, exchange)
+            return RunningRecord(cancel, record.share_of_limits)
+
+        return RecordBatch(records, submit_record, batch.send, self._max_open_records).start()
+
+    def _route_stage(self, body: Body, exchange: Exchange) -> BaseService:
+        """Return the service whose model answers a request. A service of one model answers them all."""
+        return self
+
+    @abstractmethod
+    def _parse_stage(self, body: Body, exchange: Exchange) -> Any:
+        """Apply the input formatter, find the body's format and validate it. An `Answer` skips the other stages."""
+
+    @abstractmethod
+    def _prepare_stage(self, parsed: Any, exchange: Exchange) -> Any:
+        """Tokenize what `_parse_stage` returned, and check it against the model and the limits."""
+
+    @abstractmethod
+    def _run_stage(self, parsed: Any, prepared: Any, exchange: Exchange) -> Cancel:
+        """Queue what `_prepare_stage` returned for the model, whose results are then rendered and sent."""
 
     def warm_up(self) -> None:  # noqa: B027
         """Build what a later request would otherwise stall the others for. A server calls it before it starts."""
@@ -86,22 +137,11 @@ class BaseService(ABC):
         return Limits.of(self.settings.max_request_tokens, self.context_length)
 
     @contextmanager
-    def _preparing(self, record: RequestRecord, client_left: threading.Event) -> Iterator[None]:
+    def _preparing(self, exchange: Exchange) -> Iterator[None]:
         """Count the block as a request's preparation, and keep it to the request's deadline."""
-        deadline = Deadline(record.arrival_time, self.settings.request_timeout, client_left)
+        deadline = Deadline(exchange.record.arrival_time, self.settings.request_timeout, exchange.client_left)
         with self.metrics.preparing.track_inprogress(), self.metrics.preparation.time(), preparing(deadline):
             yield
-
-    def _submit_each(self, records: Records, submit_body: Callable[..., Cancel], send: Send, max_open: int) -> Cancel:
-        """Run each record of a batch transform as a request of its own, and send their replies as JSON Lines."""
-
-        def submit_record(body: Body, send: Send, client_left: threading.Event) -> RunningRecord:
-            record = RequestRecord(self.metrics, {})
-            with self._preparing(record, client_left):
-                cancel = submit_body(body, send, record=record)
-            return RunningRecord(cancel, record.share_of_limits)
-
-        return RecordBatch(records, submit_record, send, max_open).start()
 
     def list_models(self) -> dict[str, Any]:
         return list_models(self.settings.model_names, self.context_length, self.adapter_details, START_TIME)
@@ -116,14 +156,11 @@ class BaseService(ABC):
     def context_length(self) -> int:
         """The most tokens in one sequence."""
 
+    @property
+    @abstractmethod
+    def _max_open_records(self) -> int:
+        """How many records of a batch transform may run at once."""
+
     @abstractmethod
     def fail_all(self, error: RequestError) -> None:
         """Fail every open request with this error after the current step, and refuse all later ones."""
-
-    @abstractmethod
-    def _submit(self, raw_request: RawRequest, send: Send, record: RequestRecord) -> Cancel:
-        """Do as `submit` does, for a request that has passed the API key. It may raise instead of sending anything."""
-
-
-def cancel_nothing() -> None:
-    """Cancel a request that was answered or refused at once."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from handlers.services.base import BaseService, cancel_nothing
+from handlers.services.base import BaseService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.checkpoint.tokenizer import load_tokenizer
@@ -22,6 +22,7 @@ from utilities.embedding.model import EmbeddingModel
 from utilities.embedding.tokenizing import Tokenized
 from utilities.errors import CannotSplitError, RequestError, validated
 from utilities.fallback.dtype import loaded_bytes
+from utilities.formats.base import Body
 from utilities.formats.embeddings import (
     EmbeddingRequest,
     OpenAiEmbeddings,
@@ -29,7 +30,6 @@ from utilities.formats.embeddings import (
     asks_for_generation,
     detect_embedding_format,
 )
-from utilities.formats.registry import ROUTE_RENDERERS
 from utilities.formatters.hooks import Formatters
 from utilities.input_processing import Records, read_body
 from utilities.loading.backend_selection import select_device
@@ -38,10 +38,11 @@ from utilities.loading.runners import check_weights_fit
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
+from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import check_limit, check_value_count
 from utilities.settings import Settings, report_unused_options
 from utilities.system.preparation import check_interrupted
-from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest, Send
+from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest
 
 logger = logging.getLogger(__name__)
 
@@ -111,41 +112,39 @@ class EmbeddingService(BaseService):
     def context_length(self) -> int:
         return self.model.max_length
 
+    @property
+    def _max_open_records(self) -> int:
+        return self.settings.max_rolling_batch_size
+
     def fail_all(self, error: RequestError) -> None:
         self._batcher.fail_all(error)
 
-    def _submit(self, raw_request: RawRequest, send: Send, record: RequestRecord) -> Cancel:
+    def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
         if ADAPTER_HEADER in raw_request.headers:
             raise RequestError("adapters: an embedding model has none")
-        return self.submit_body(read_body(raw_request, allows_list=True), send, raw_request, record)
+        return read_body(raw_request, allows_list=True)
 
-    def submit_body(
-        self, body: Any, send: Send, raw_request: RawRequest | None = None, record: RequestRecord | None = None
-    ) -> Cancel:
-        """Do as `submit` does, for a body that is already decoded. `raw_request` has its route and its headers."""
-        raw_request = raw_request or RawRequest(None)
-        if isinstance(body, Records):
-            return self._submit_each(body, self.submit_body, send, max_open=self.settings.max_rolling_batch_size)
-        record = record or RequestRecord(self.metrics, {})
-        renderer = ROUTE_RENDERERS[raw_request.route]
-        try:
-            body = self.formatters.format_input(body, self.tokenizer)
-            if asks_for_generation(body, raw_request):
-                raise self._wrong_kind_of_model("generate text")
-            request_class, values = detect_embedding_format(body, raw_request)
-            renderer = request_class.RENDERER
-            self._batcher.check_room()
-            check_value_count(values)
-            request = validated(request_class, values)
-            texts = self._tokenize(request)
-            record.share_of_limits = self._share_of_limits(request, texts)
-            if self.settings.log_prompts:
-                logger.info("prompts id=%s %s", record.id, json.dumps(request.texts))
-            job = Job(texts, lambda result: send(self._reply(request, texts, record, result)), record.arrival_time)
-            self._batcher.submit(job)
-        except Exception as error:
-            send(refuse(error, renderer, record))
-            return cancel_nothing
+    def _parse_stage(self, body: Body, exchange: Exchange) -> EmbeddingRequest:
+        body = self.formatters.format_input(body, self.tokenizer)
+        if asks_for_generation(body, exchange.route, exchange.headers):
+            raise self._wrong_kind_of_model("generate text")
+        request_class, values = detect_embedding_format(body, exchange.route)
+        exchange.renderer = request_class.RENDERER
+        self._batcher.check_room()
+        check_value_count(values)
+        return validated(request_class, values)
+
+    def _prepare_stage(self, parsed: EmbeddingRequest, exchange: Exchange) -> list[Tokenized]:
+        texts = self._tokenize(parsed)
+        exchange.record.share_of_limits = self._share_of_limits(parsed, texts)
+        if self.settings.log_prompts:
+            logger.info("prompts id=%s %s", exchange.record.id, json.dumps(parsed.texts))
+        return texts
+
+    def _run_stage(self, parsed: EmbeddingRequest, prepared: list[Tokenized], exchange: Exchange) -> Cancel:
+        send, record = exchange.send, exchange.record
+        job = Job(prepared, lambda result: send(self._render(parsed, prepared, record, result)), record.arrival_time)
+        self._batcher.submit(job)
         return partial(self._cancel, job, record)
 
     def _tokenize(self, request: EmbeddingRequest) -> list[Tokenized]:
@@ -205,7 +204,7 @@ class EmbeddingService(BaseService):
             f"{self.settings.model_name} is {kind}, so it cannot {action}. Send {remedy} or /invocations"
         )
 
-    def _reply(
+    def _render(
         self,
         request: EmbeddingRequest,
         texts: Sequence[Tokenized],

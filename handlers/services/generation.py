@@ -1,4 +1,4 @@
-"""The service that every model family subclasses."""
+"""The service that every model family subclasses, with the stages of a request for text."""
 
 from __future__ import annotations
 
@@ -9,39 +9,32 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from handlers.services.base import BaseService, cancel_nothing
+from handlers.services.base import BaseService
 from handlers.services.contract import Family
 from handlers.services.loading import load_text_model
 from utilities.engine.engine import Engine
 from utilities.engine.thread import EngineThread
 from utilities.errors import RequestError
-from utilities.formats.base import Body, Format, Query, named_model
+from utilities.formats.base import Answer, Body, Query, Renderer, named_model
 from utilities.formats.callers import identify_caller
 from utilities.formats.outputs import OutputCollector, OutputGroups, Update
-from utilities.formats.registry import ROUTE_RENDERERS, detect_format
+from utilities.formats.registry import detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.formatters.hooks import Formatters
-from utilities.input_processing import Records, read_body
 from utilities.lora.registry import Adapters
 from utilities.model.spec import DecoderSpec
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
-from utilities.output_formatting import (
-    Encoder,
-    Message,
-    ResponseStream,
-    UpdateEncoder,
-    refuse,
-    whole_reply,
-)
-from utilities.serving.lmi_compat import choose_encoder, formatters_for, take_adapter
+from utilities.output_formatting import Encoder, Message, ResponseStream, UpdateEncoder
+from utilities.serving.dialects import dialect_for
+from utilities.serving.exchange import Exchange
 from utilities.serving.request_building import build_requests
 from utilities.serving.request_limits import Cost, check_body
 from utilities.settings import EMBEDDING_OPTIONS, Settings, report_unused_options
 from utilities.text.tokenizer import Vocabulary
-from utilities.types import ADAPTER_HEADER, Cancel, RawRequest, Route, Send
+from utilities.types import ADAPTER_HEADER, Cancel, Request
 
 if TYPE_CHECKING:
     from utilities.fallback.model import TransformersModel
@@ -49,7 +42,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Parse = Callable[[Format, Body], ParsedRequest]
+
+class Parsed(NamedTuple):
+    """A request for text, and the format in which to answer it."""
+
+    request: ParsedRequest
+    renderer: type[Renderer]
 
 
 class TextGenerationService(Family, BaseService):
@@ -94,6 +92,10 @@ class TextGenerationService(Family, BaseService):
         return self.model_info.context_length
 
     @property
+    def _max_open_records(self) -> int:
+        return self.engine.capacity.sequences
+
+    @property
     def adapter_details(self) -> Mapping[str, Mapping[str, Any]]:
         updates = self.adapters.updates
         return {name: {"update": updates[name]} if name in updates else {} for name in self.adapters.names}
@@ -105,60 +107,37 @@ class TextGenerationService(Family, BaseService):
     def fail_all(self, error: RequestError) -> None:
         self.engine_thread.fail_all(error)
 
-    def _submit(self, raw_request: RawRequest, send: Send, record: RequestRecord) -> Cancel:
-        route, headers = raw_request.route, raw_request.headers
-        body = read_body(raw_request)
+    def _parse_stage(self, body: Body, exchange: Exchange) -> Parsed | Answer:
+        dialect = dialect_for(self.settings)
+        caller = identify_caller(body, exchange.headers)  # before an input formatter can drop the keys
+        body, adapter = dialect.take_adapter(body, exchange.headers.get(ADAPTER_HEADER))
+        formatters = dialect.formatters_for([adapter or ""], self.formatters, self.model_info)
+        if formatters.for_input:  # otherwise the tokenizer need never be copied
+            body = formatters.format_input(body, self.tokenizer)
+        wire_format = detect_format(body, exchange.route, self.settings)
+        exchange.renderer = wire_format.renderer
+        self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
+        check_body(body, self.limits)
+        if isinstance(wire_format, Query):
+            self.adapters.for_model(named_model(body))
+            return Answer(wire_format.answer(body, self.model_info))
+        wire_format = dialect.adapt_format(wire_format)
+        if exchange.adapt_format:
+            wire_format = exchange.adapt_format(wire_format)
+        request = wire_format.parse(body, self.model_info, exchange.route, adapter).with_caller(caller)
+        return Parsed(request.without_streaming() if exchange.is_in_batch else request, wire_format.renderer)
 
-        def parse(wire_format: Format, body: Body) -> ParsedRequest:
-            return wire_format.parse(body, self.model_info, route)
+    def _prepare_stage(self, parsed: Parsed, exchange: Exchange) -> list[Request]:
+        cost = Cost(parsed.request, self.limits)
+        sequences = self._build_sequences(parsed.request, exchange.record, cost)
+        exchange.record.share_of_limits = cost.share
+        return sequences
 
-        if isinstance(body, Records):
-            return self.submit_records(body, send, parse, headers)
-        return self.submit_body(body, send, parse, route, record, headers)
-
-    def submit_records(self, records: Records, send: Send, parse: Parse, headers: Mapping[str, str]) -> Cancel:
-        """Do as `submit_body` does for each record of a batch transform, and send their replies as JSON Lines."""
-
-        def parse_whole(wire_format: Format, body: Body) -> ParsedRequest:
-            return parse(wire_format, body).without_streaming()
-
-        submit = partial(self.submit_body, parse=parse_whole, headers=headers)
-        return self._submit_each(records, submit, send, max_open=self.engine.capacity.sequences)
-
-    def submit_body(
-        self,
-        body: Body,
-        send: Send,
-        parse: Parse,
-        route: Route = "invocations",
-        record: RequestRecord | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> Cancel:
-        """Do as `submit` does, for a body that is already decoded. With `parse`, a host applies its own defaults."""
-        record = record or RequestRecord(self.metrics, {})
-        renderer = ROUTE_RENDERERS[route]
-        adapter = (headers or {}).get(ADAPTER_HEADER)
-        try:
-            caller = identify_caller(body, headers)  # before an input formatter can drop the keys
-            if self.settings.lmi_compat and not adapter:
-                body, adapter = take_adapter(body)
-            formatters = formatters_for([adapter] if adapter else [], self.formatters, self.model_info)
-            if formatters.for_input:  # otherwise the tokenizer need never be copied
-                body = formatters.format_input(body, self.tokenizer)
-            wire_format = detect_format(body, route, self.settings)
-            renderer = wire_format.renderer
-            self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
-            check_body(body, self.limits)
-            if isinstance(wire_format, Query):
-                self.adapters.for_model(named_model(body))
-                send(whole_reply(wire_format.answer(body, self.model_info), record))
-                return cancel_nothing
-            parsed = parse(wire_format, body).with_adapter(adapter).with_caller(caller)
-            encoder = choose_encoder(wire_format, parsed, self.formatters, self.model_info, record.id)
-            return self._start_request(parsed, encoder, send, record, Cost(parsed, self.limits))
-        except Exception as error:
-            send(refuse(error, renderer, record))
-            return cancel_nothing
+    def _run_stage(self, parsed: Parsed, prepared: list[Request], exchange: Exchange) -> Cancel:
+        dialect, request = dialect_for(self.settings), parsed.request
+        formatters = dialect.formatters_for(request.adapters, self.formatters, self.model_info)
+        encoder = dialect.encoder(parsed.renderer(request, self.model_info, exchange.record.id), formatters)
+        return self._queue_sequences(request, prepared, encoder, exchange.send, exchange.record)
 
     def stream_updates(self, parsed: ParsedRequest) -> Generator[Update, None, None]:
         """Yield a request's typed results: one per token if it streams, or else only the last.
@@ -167,7 +146,10 @@ class TextGenerationService(Family, BaseService):
         raises `RequestError` if the request fails. Closing the iterator cancels the request.
         """
         queue: SimpleQueue[Update | RequestError] = SimpleQueue()
-        cancel = self._start_request(parsed, UpdateEncoder(parsed.streams), queue.put, RequestRecord(self.metrics, {}))
+        record = RequestRecord(self.metrics, {})
+        cancel = self._queue_sequences(
+            parsed, self._build_sequences(parsed, record), UpdateEncoder(parsed.streams), queue.put, record
+        )
         try:
             while True:
                 message = queue.get()
@@ -185,24 +167,26 @@ class TextGenerationService(Family, BaseService):
         assert last.final_outputs is not None
         return last.final_outputs
 
-    def _start_request(
+    def _build_sequences(self, parsed: ParsedRequest, record: RequestRecord, cost: Cost | None = None) -> list[Request]:
+        """Return a request's sequences for the engine, or raise the `RequestError` that refuses it."""
+        self.engine_thread.check_room(parsed.sequence_count)
+        sequences = build_requests(
+            parsed, self.model_info, self.engine.capacity.context, self._decoder_start, cost, record.arrival_time
+        )
+        if self.settings.log_prompts:
+            logger.info("prompts id=%s %s", record.id, json.dumps([prompt.text for prompt in parsed.prompts]))
+        return sequences
+
+    def _queue_sequences(
         self,
         parsed: ParsedRequest,
+        sequences: list[Request],
         encoder: Encoder[Message],
         send: Callable[[Message], None],
         record: RequestRecord,
-        cost: Cost | None = None,
     ) -> Cancel:
-        """Tokenize a request and queue it for the engine, or raise the `RequestError` that refuses it."""
-        self.engine_thread.check_room(parsed.sequence_count)
-        context_length = self.engine.capacity.context
-        requests = build_requests(
-            parsed, self.model_info, context_length, self._decoder_start, cost, record.arrival_time
-        )
-        record.share_of_limits = cost.share if cost else 0.0
-        if self.settings.log_prompts:
-            logger.info("prompts id=%s %s", record.id, json.dumps([prompt.text for prompt in parsed.prompts]))
-        cancel_sequences = partial(self.engine_thread.cancel, requests)
-        response = ResponseStream(OutputCollector(parsed, requests), encoder, send, cancel_sequences, record)
-        self.engine_thread.submit(requests, response.on_event)
+        """Queue the sequences for the engine, with the listener that renders their events."""
+        cancel_sequences = partial(self.engine_thread.cancel, sequences)
+        response = ResponseStream(OutputCollector(parsed, sequences), encoder, send, cancel_sequences, record)
+        self.engine_thread.submit(sequences, response.on_event)
         return response.cancel

@@ -31,6 +31,7 @@ from utilities.lora.own_template import has_other_template
 from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.model.loading import weight_type
 from utilities.model.spec import DecoderSpec
+from utilities.serving.dialects import dialect_for
 from utilities.settings import Settings
 from utilities.text.chat.prompts import ChatPrompts
 from utilities.text.chat.templates import ChatTemplate, configured_template
@@ -123,4 +124,6 @@ def _load_adapter(
     # option.chat_template is the operator's choice for the adapters too.
     differs = not settings.chat_template and has_other_template(folder, tokenizer, template.source(with_tools=False))
     adapter = load_weights(folder)
-    return replace(adapter, formatters=Formatters.load_for_adapter(folder, settings), has_other_template=differs)
+    file = folder / "model.py"
+    formatters = dialect_for(settings).load_adapter_formatters(file, settings) if file.is_file() else Formatters()
+    return replace(adapter, formatters=formatters, has_other_template=differs)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import reprlib
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from utilities.errors import RequestError
 from utilities.formats.callers import identify_caller
@@ -15,6 +17,7 @@ from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.types import Route
 
 Body: TypeAlias = str | dict[str, Any]  # a bare prompt, or a JSON object
+Parser: TypeAlias = Callable[[Any, ModelInfo, Route], ParsedRequest]
 
 
 class Renderer(ABC):
@@ -63,19 +66,30 @@ class Renderer(ABC):
 class Format:
     """A wire format. To be recognised, it also needs a rule in registry.py."""
 
-    parser: Callable[[Any, ModelInfo, Route], ParsedRequest]
+    parser: Parser
     renderer: type[Renderer]
 
-    def parse(self, body: Body, model_info: ModelInfo, route: Route) -> ParsedRequest:
-        """Run the format's parser, and then apply the rules that hold in every format."""
-        adapter = model_info.adapters.for_model(named_model(body))
+    def parse(self, body: Body, model_info: ModelInfo, route: Route, adapter: str | None = None) -> ParsedRequest:
+        """Run the format's parser, and then apply the rules that hold in every format.
+
+        `adapter` is one that was named outside the body, as in a header.
+        """
+        as_model = model_info.adapters.for_model(named_model(body))
         parsed = self.parser(body, model_info, route).with_caller(identify_caller(body))
-        parsed = replace(parsed, parameters=parsed.parameters.with_sampling_defaults(model_info.sampling_defaults))
-        if adapter:
-            parsed = replace(parsed, ignored=[key for key in parsed.ignored if key != "model"]).with_adapter(adapter)
+        places = [parsed.adapters, as_model, parsed.parameters.adapters, adapter]
+        parsed = replace(
+            parsed,
+            parameters=parsed.parameters.with_sampling_defaults(model_info.sampling_defaults),
+            adapters=_settle_adapters(places, len(parsed.prompts)),
+            ignored=[key for key in parsed.ignored if not (as_model and key == "model")],
+        )
         if parsed.is_fully_constrained and parsed.parameters.stop_sequences:
-            parsed = _without_stop_strings(parsed, model_info)
-        return parsed.with_adapter(parsed.parameters.adapters)
+            return _without_stop_strings(parsed, model_info)
+        return parsed
+
+    def wrapped(self, wrapper: Callable[[Parser, Any, ModelInfo, Route], ParsedRequest]) -> Format:
+        """Return a copy that parses with `wrapper`, which gets the present parser as its first argument."""
+        return replace(self, parser=partial(wrapper, self.parser))
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,12 @@ class Query:
     renderer: type[Renderer]
 
 
+class Answer(NamedTuple):
+    """The reply to a `Query`."""
+
+    reply: Any
+
+
 def named_model(body: Body) -> Any:
     return body.get("model") if isinstance(body, dict) else None
 
@@ -93,6 +113,26 @@ def named_model(body: Body) -> Any:
 def new_id(prefix: str) -> str:
     """Return an id for a part of a reply, such as a tool call."""
     return prefix + uuid.uuid4().hex[:24]
+
+
+def _settle_adapters(places: Sequence[str | Sequence[str] | None], prompt_count: int) -> list[str]:
+    """Return the name of each prompt's LoRA adapter, or no names if the request has none.
+
+    A client can name one for all prompts, or one for each, in several places. Those must agree.
+    """
+    settled: list[str] = []
+    for requested in filter(None, places):
+        names = [requested] if isinstance(requested, str) else list(requested)
+        if len(names) == 1:
+            names *= prompt_count
+        if len(names) != prompt_count:
+            raise RequestError(
+                f"adapters: should name 1, or 1 for each of the {prompt_count} prompts, got {len(names)}"
+            )
+        if settled and settled != names:
+            raise RequestError(f"adapters: the request names both {reprlib.repr(settled)} and {reprlib.repr(names)}")
+        settled = names
+    return settled
 
 
 def _without_stop_strings(parsed: ParsedRequest, model_info: ModelInfo) -> ParsedRequest:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -18,7 +18,7 @@ from utilities.formats.callers import without_caller_keys
 from utilities.formats.lmi import LmiRenderer
 from utilities.formats.openai import OpenAiRenderer
 from utilities.formats.parameters import Integer, ModelName
-from utilities.types import RawRequest
+from utilities.types import Route
 
 MAX_TEXTS = 2048  # as at OpenAI
 GENERATION_KEYS = ("instructions", "max_output_tokens", "messages", "prompt", "stream", "text_inputs", "tools")
@@ -224,31 +224,31 @@ class TeiRerank(LmiRerank):
         return sorted(ranked, key=itemgetter("score"), reverse=True)
 
 
-def asks_for_generation(body: Any, raw_request: RawRequest) -> bool:
+def asks_for_generation(body: Any, route: Route, headers: Mapping[str, str]) -> bool:
     """Whether a request is meant for a model that generates text."""
-    if raw_request.route in ("embeddings", "rerank") or not isinstance(body, dict):
+    if route in ("embeddings", "rerank") or not isinstance(body, dict):
         return False
-    if raw_request.route not in ("invocations", "tgi") or any(body.get(key) for key in GENERATION_KEYS):
+    if route not in ("invocations", "tgi") or any(body.get(key) for key in GENERATION_KEYS):
         return True
     parameters, given = body.get("parameters"), body.get("input")
     if isinstance(parameters, dict) and any(key in parameters for key in GENERATION_PARAMETERS):
         return True
     # Under DJL, a Responses body may look just like one for embeddings. But for those, these clients name an encoding.
-    from_openai_client = raw_request.headers.get("x-stainless-lang") in ("python", "js")
+    from_openai_client = headers.get("x-stainless-lang") in ("python", "js")
     lists_items = isinstance(given, list) and any(isinstance(item, dict) for item in given[:1])
     return lists_items or (given is not None and from_openai_client and "encoding_format" not in body)
 
 
-def detect_embedding_format(body: Any, raw_request: RawRequest) -> tuple[type[EmbeddingRequest], dict[str, Any]]:
+def detect_embedding_format(body: Any, route: Route) -> tuple[type[EmbeddingRequest], dict[str, Any]]:
     """Return a body's format, and its values under that format's keys. A key whose value is null counts as absent."""
     if isinstance(body, str):
         body = {"inputs": body}
     values = {key: value for key, value in body.items() if value is not None}
     if "texts" in values:
-        return (TeiRerank if raw_request.route == "rerank" else LmiRerank), values | {"is_batch": True}
-    if raw_request.route == "rerank" or "documents" in values:
+        return (TeiRerank if route == "rerank" else LmiRerank), values | {"is_batch": True}
+    if route == "rerank" or "documents" in values:
         return Rerank, values
-    if raw_request.route == "embeddings" or "input" in values:
+    if route == "embeddings" or "input" in values:
         return OpenAiEmbeddings, values
     if "text_pair" in values or "value" in values:
         values = {"inputs": values}

@@ -108,7 +108,7 @@ def build_lmi_request(
         framing = settings.output_formatter or default_stream_framing
         if framing == "json":
             ignored.append("stream")
-    elif wants_stream is None and body.stream is None and sequence_count == 1 and not settings.lmi_compat:
+    elif wants_stream is None and body.stream is None and sequence_count == 1:
         # As in LMI's rolling batch, the option also decides for a body that does not say. LangChain streams this way.
         framing = settings.output_formatter or "json"
 
@@ -117,7 +117,7 @@ def build_lmi_request(
         keep_stop_string = keeps_stop_string_by_default
     always_a_list = (settings.reply_shape or default_reply_shape) == "list" and route != "generate"
     reports_tokens = parameters.needs_details or framing != "json"
-    parsed = ParsedRequest(
+    return ParsedRequest(
         prompts=prompts,
         parameters=parameters,
         default_new_tokens=default_new_tokens,
@@ -125,13 +125,13 @@ def build_lmi_request(
         logprobs=parameters.alternatives if reports_tokens else None,
         prompt_logprobs=0 if parameters.scores_prompt else None,  # `prefill` has no place for alternatives
         grammar=parameters.compile_grammar(model_info.vocabulary, prefix="parameters."),
+        adapters=body.adapters or (),
         framing=framing,
         echo_prompt=parameters.return_full_text,
         reply_as_list=always_a_list or isinstance(body.inputs, list),
         prompt_field="inputs",
         ignored=ignored,
     )
-    return parsed.with_adapter(body.adapters)
 
 
 class LmiRenderer(Renderer):

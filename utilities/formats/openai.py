@@ -56,9 +56,7 @@ class OpenAiParameters(StructuredParameters):
     def framing(self, settings: Settings) -> Framing:
         if not self.stream:
             return "json"
-        if settings.output_formatter in ("jsonlines", "sse"):
-            return settings.output_formatter
-        return "jsonlines" if settings.lmi_compat else "sse"
+        return "jsonlines" if settings.output_formatter == "jsonlines" else "sse"
 
 
 class OpenAiRenderer(Renderer):

@@ -16,7 +16,6 @@ from utilities.formats.chat import CHAT
 from utilities.formats.completions import COMPLETIONS
 from utilities.formats.jumpstart import BARE_PROMPT, DIALOGS, JUMPSTART, holds_dialogs
 from utilities.formats.lmi import LMI
-from utilities.formats.lmi_vllm import LMI_VLLM
 from utilities.formats.responses import RESPONSES
 from utilities.formats.tgi import TGI, is_from_tgi_client
 from utilities.formats.tokenize import TOKENIZE
@@ -75,7 +74,7 @@ def detect_format(body: Body, route: Route, settings: Settings) -> Format | Quer
             return DIALOGS
         if settings.tgi_compat or route in TGI_ROUTES or is_from_tgi_client(body.get("parameters")):
             return TGI
-        return LMI_VLLM if settings.lmi_compat else LMI
+        return LMI
     if body.get("messages") is not None:
         if route == "anthropic" or (route == "invocations" and body.get(VERSION_KEY)):
             return COUNT_TOKENS if body.get("max_tokens") is None else MESSAGES  # only the second requires it

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import reprlib
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +75,7 @@ class ParsedRequest:
     prompt_logprobs: int | None = None  # the same for the prompts' tokens
     grammar: Grammar | None = None
     reasoning: Reasoning | None = None
-    adapters: Sequence[str] = ()  # empty, or one name for each prompt, where "" is the base model
+    adapters: Sequence[str] = ()  # `Format.parse` leaves none, or a name for each prompt, where "" is the base model
     caller: bytes = b""  # who asks, from `identify_caller`
 
     # How to read the generated text.
@@ -126,27 +125,6 @@ class ParsedRequest:
     def with_caller(self, caller: bytes) -> ParsedRequest:
         """Return a copy with more known of who sent it. That can only narrow whom it shares cached pages with."""
         return replace(self, caller=combine_callers(self.caller, caller))
-
-    def with_adapter(self, requested: str | Sequence[str] | None) -> ParsedRequest:
-        """Return a copy that uses one LoRA adapter for all prompts, or one for each.
-
-        A client can name an adapter in several places, so this may be called several times. The names must agree.
-        """
-        if not requested:
-            return self
-        names = [requested] if isinstance(requested, str) else list(requested)
-        prompt_count = len(self.prompts)
-        if len(names) == 1:
-            names *= prompt_count
-        if len(names) != prompt_count:
-            raise RequestError(
-                f"adapters: should name 1, or 1 for each of the {prompt_count} prompts, got {len(names)}"
-            )
-        if self.adapters and self.adapters != names:
-            raise RequestError(
-                f"adapters: the request names both {reprlib.repr(self.adapters)} and {reprlib.repr(names)}"
-            )
-        return replace(self, adapters=names)
 
 
 def parse_prompts(value: Any, field: str) -> list[Prompt]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import runpy
 import sys
 from collections.abc import Callable, Mapping
@@ -18,8 +17,6 @@ from utilities.errors import LoadError, RequestError, log_failure
 from utilities.formatters.arguments import with_attributes
 from utilities.settings import Settings
 from utilities.system.interpreter import OUR_PACKAGES
-
-logger = logging.getLogger(__name__)
 
 USER_CODE_FAILED = 424  # the status that DJL gives to a failure in the user's code
 # LMI's rolling-batch formatters annotate their first parameter with one of these.
@@ -67,15 +64,9 @@ class Formatters:
         return cls._from_namespace(_load_namespace(file))
 
     @classmethod
-    def load_for_adapter(cls, folder: Path, settings: Settings) -> Formatters:
-        """Find the formatters in an adapter's own model.py, which runs with `option.lmi_compat` if it is trusted."""
-        file = folder / "model.py"
-        if not file.is_file():
-            return cls()
-        if not settings.lmi_compat:
-            logger.warning("%s is not run. Set option.lmi_compat=true to use an adapter's own formatters.", file)
-            return cls()
-        if not is_trusted(folder, settings):
+    def load_for_adapter(cls, file: Path, settings: Settings) -> Formatters:
+        """Find the formatters in an adapter's own model.py, which is run only if it is trusted."""
+        if not is_trusted(file.parent, settings):
             raise LoadError(
                 f"{file} is code from outside the model directory. If you trust it, set option.trust_remote_code=true"
             )
