@@ -9,7 +9,8 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
-from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec
+from utilities.model.blocks.experts import ExpertsBlock
+from utilities.model.spec import DecoderSpec, LayerSpec
 
 MOE = LAYER + "block_sparse_moe."
 
@@ -32,7 +33,7 @@ class GraniteService(TextGenerationService):
         if config.model_type == "granite":
             return spec
         return spec.with_experts(
-            ExpertsSpec(
+            ExpertsBlock(
                 Routing(config.num_local_experts, config.num_experts_per_tok),
                 mlp_size=config.intermediate_size,
                 router=MOE + "router.layer.weight",

@@ -9,8 +9,9 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention, Rope, Routing
+from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.positions import rope_from_config
-from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames, find_activation, unsupported
+from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, unsupported
 from utilities.text.chat.templates import LLAMA_2
 
 LAYER = "model.layers.{}."
@@ -68,10 +69,10 @@ def llama_spec(
     )
 
 
-def llama_experts(routing: Routing, mlp_size: int) -> ExpertsSpec:
+def llama_experts(routing: Routing, mlp_size: int) -> ExpertsBlock:
     """Describe experts that are each stored like Llama's MLP, as Qwen's and OLMoE's are."""
     gate, up, down = (f"{LAYER}mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down"))
-    return ExpertsSpec(routing, mlp_size, router=LAYER + "mlp.gate.weight", gate=gate, up=up, down=down)
+    return ExpertsBlock(routing, mlp_size, router=LAYER + "mlp.gate.weight", gate=gate, up=up, down=down)
 
 
 def require_one_window(config: Any) -> None:

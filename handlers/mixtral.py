@@ -9,7 +9,8 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
-from utilities.model.spec import DecoderSpec, ExpertsSpec
+from utilities.model.blocks.experts import ExpertsBlock
+from utilities.model.spec import DecoderSpec
 from utilities.text.chat.templates import LLAMA_2
 
 MOE = LAYER + "block_sparse_moe."
@@ -22,7 +23,7 @@ class MixtralService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class("mixtral")(**checkpoint.config)
         require_one_window(config)
-        experts = ExpertsSpec(
+        experts = ExpertsBlock(
             Routing(config.num_local_experts, config.num_experts_per_tok),
             mlp_size=config.intermediate_size,
             router=MOE + "gate.weight",

@@ -12,8 +12,9 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.interface import Activation, Attention, Rope, TemperatureTuning
+from utilities.model.modules import NormSpec
 from utilities.model.positions import alibi_slopes, plain_rope, scaled_rope
-from utilities.model.spec import DecoderSpec, LayerSpec, NormSpec, WeightNames, unsupported
+from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, unsupported
 from utilities.text.chat.templates import CHATML
 
 LENGTH_VARIABLE = "MAXIMUM_INPUT_SEQUENCE_LENGTH"

@@ -18,5 +18,5 @@ class SmolLm3Service(TextGenerationService):
         config = config_class("smollm3")(**checkpoint.config)
         spec = llama_spec(config, has_window=True)
         has_rope = config.no_rope_layers  # despite its name
-        layers = [layer if has_rope[index] else replace(layer, rope=None) for index, layer in enumerate(spec.layers)]
-        return replace(spec, layers=layers)
+        without_rope = [index for index in range(len(spec.layers)) if not has_rope[index]]
+        return spec.map_layers(lambda layer: replace(layer, rope=None), without_rope)

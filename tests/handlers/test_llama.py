@@ -77,7 +77,7 @@ def test_smollm_in_fp32_gives_transformers_greedy_text(smollm):
 def test_longrope_with_its_original_length_in_its_own_section(tmp_path):
     factors = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6, "factor": 8.0, **ORIGINAL}
     folder = write_llama(tmp_path, rope_scaling={"rope_type": "longrope", **factors})
-    rope = load(folder).spec.layers[0].rope
+    rope = load(folder).spec.ropes[0]
     assert rope.long_after == ORIGINAL["original_max_position_embeddings"]
     assert torch.allclose(rope.long_frequencies * 2, rope.frequencies)
 

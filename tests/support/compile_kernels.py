@@ -24,10 +24,11 @@ from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope, Routing
+from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.loading import assemble_decoder
 from utilities.model.parameters import tensor_shapes
 from utilities.model.recipes import apply_recipe
-from utilities.model.spec import DecoderSpec, ExpertsSpec, LayerSpec, WeightNames
+from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
 
 NAMES = WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head")
 
@@ -52,7 +53,7 @@ def llama(heads, kv_heads, head_dim, mlp_size, window=None, activation="silu", s
 
 def mixture(spec, experts, top_k):
     names = {"router": "{}.router", "gate": None, "up": "{}.experts.up", "down": "{}.experts.down"}
-    return spec.with_experts(ExpertsSpec(Routing(experts, top_k), spec.mlp_size, **names))
+    return spec.with_experts(ExpertsBlock(Routing(experts, top_k), spec.mlp_size, **names))
 
 
 class Model(NamedTuple):

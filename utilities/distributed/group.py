@@ -77,6 +77,7 @@ class RankGroup:
         `check_alive` is polled during such waits, and raises if a rank has died and so will never come.
         """
         self.info = info
+        self.is_leader = info.rank == 0
         self.lost: Future[None] = Future()  # done once the heartbeat finds that a rank is gone
         self._store = store
         self._on_loopback = on_loopback

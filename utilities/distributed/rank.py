@@ -1,4 +1,4 @@
-"""One rank of a tensor-parallel model: its shard of the decoder, and the collectives that join it to the others."""
+"""One rank of a tensor-parallel model: its shard of the decoder, and how it agrees with the others."""
 
 from __future__ import annotations
 
@@ -15,41 +15,14 @@ from utilities.distributed.group import RankGroup
 from utilities.engine.capacity import Capacity, Footprint, Memory, largest_capacity, plan_capacity
 from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
-from utilities.kernels.interface import Backend, Norm, Step
+from utilities.kernels.interface import Backend, Step
 from utilities.loading.runners import compile_decoder, load_onto_backend, measure_decoder, open_weights
 from utilities.lora.peft import LoraDelta
 from utilities.lora.serving import fuse_deltas, shard_deltas
-from utilities.model.sharding import Shard, ShardedWeights, split_range
+from utilities.model.modules import Split
+from utilities.model.sharding import Shard, ShardedWeights
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings
-
-
-class ShardCollectives:
-    """The `TensorParallelGroup` that a shard's decoder calls in the middle of a forward pass."""
-
-    def __init__(self, group: RankGroup, shard: Shard) -> None:
-        self.is_leader = group.info.rank == 0
-        self._group = group
-        self._shard = shard
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        return self._group.all_reduce(tensor)
-
-    def norm_across_ranks(self, norm: Norm, of_keys: bool, x: Tensor) -> Tensor:
-        """Apply a norm that spans all the heads of the queries or keys, of which this rank has only some."""
-        query_width, key_width, _ = self._shard.whole.qkv_widths
-        values = x.float()
-        sums = torch.stack([values.sum(-1), values.square().sum(-1)])
-        if of_keys:
-            sums = sums / self._shard.kv_copies  # a KV head that several ranks hold must count once
-        mean, mean_square = self._group.all_reduce(sums)[..., None] / (key_width if of_keys else query_width)
-        if norm.subtract_mean:
-            values = values - mean
-            mean_square = (mean_square - mean.square()).clamp(min=0)
-        values = values * torch.rsqrt(mean_square + norm.eps) * norm.weight
-        if norm.bias is not None:
-            values = values + norm.bias
-        return values.to(x.dtype)
 
 
 @dataclass
@@ -89,7 +62,7 @@ class Rank:
         parts = self.group.gather(functional.pad(logits, (0, padded_width - logits.shape[1])).contiguous())
         if self.shard.rank > 0:
             return logits
-        widths = [len(split_range(vocab_size, rank, ranks)) for rank in range(ranks)]
+        widths = [len(Split(rank, ranks).of(vocab_size)) for rank in range(ranks)]
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
@@ -108,7 +81,7 @@ def load_rank(group: RankGroup, settings: Settings, checkpoint: Checkpoint, spec
 def _load_shard(group: RankGroup, settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Rank:
     shard = Shard(spec, group.info.rank, group.info.size)
     weights = ShardedWeights(open_weights(settings, checkpoint, spec), shard)
-    backend, decoder = load_onto_backend(settings, shard.spec, weights, ShardCollectives(group, shard))
+    backend, decoder = load_onto_backend(settings, shard.spec, weights, group)
     # Rank 0 samples from the whole vocabulary, so that is what the logits need room for.
     footprint = replace(Footprint.of(shard.spec, backend), vocab_size=spec.vocab_size)
     _check_same_setup(group, settings, backend, largest_capacity(settings, footprint))

@@ -86,15 +86,12 @@ class Footprint:
 
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
-        activation_width = 6 * spec.hidden_size + 2 * sum(spec.qkv_widths) + 3 * spec.mlp_size
-        if spec.experts:  # a token has a row for each expert that it goes to
-            activation_width += spec.experts.routing.top_k * (3 * spec.experts.mlp_size + 3 * spec.hidden_size)
         return cls(
             device=backend.device,
             positions=spec.max_positions,
             reachable_positions=spec.reachable_positions,
             page_bytes=backend.page_bytes(spec.cached_layers, spec.head_shape),
-            activation_bytes=activation_width * backend.dtype.itemsize,
+            activation_bytes=spec.activation_width * backend.dtype.itemsize,
             vocab_size=spec.vocab_size,
             window=spec.max_window,
             long_rope_after=spec.long_rope_after,

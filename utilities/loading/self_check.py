@@ -14,9 +14,10 @@ from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
 from utilities.kernels.sampling import EDIT_STAGES, NO_MASK, Filters, Result, SampleKernel, SamplingBatch
+from utilities.model.blocks.base import Block, Mixer
 from utilities.model.loading import assemble_decoder
-from utilities.model.parameters import adaptable_matrices, axis_sizes
-from utilities.model.spec import DecoderSpec, LayerSpec
+from utilities.model.parameters import adaptable_matrices
+from utilities.model.spec import DecoderSpec
 from utilities.model.weights import RandomWeights
 from utilities.quantization.formats import Projection
 
@@ -79,22 +80,19 @@ def _shrink(spec: DecoderSpec) -> DecoderSpec:
 
     The kernels are specialised on the heads and the hidden size, so those stay the model's own.
     """
-    kinds = [_reuse_the_first_layer(layer) for layer in spec.layers]
-    layers = [*dict.fromkeys(kinds), kinds[-1]]
-    small = replace(spec, layers=layers, vocab_size=VOCAB_SIZE, mlp_size=MLP_SIZE, max_positions=128)
-    if spec.experts:  # every row takes every expert, since rounding may rightly change a choice between two
-        routing = replace(spec.experts.routing, experts=spec.experts.routing.top_k)
-        small = replace(small, experts=replace(spec.experts, routing=routing, mlp_size=MLP_SIZE))
-    return small
+    kinds: dict[tuple[Block, ...], int] = {}  # with each one's index in the small model
+    new_index: dict[int | None, int] = {}
 
+    def shrink(block: Block) -> Block:
+        if isinstance(block, Mixer):  # a layer that it reuses has moved
+            cache_from, input_from = new_index.get(block.cache_from), new_index.get(block.input_from)
+            block = replace(block, cache_from=cache_from, input_from=input_from)
+        return block.shrink(MLP_SIZE)
 
-def _reuse_the_first_layer(layer: LayerSpec) -> LayerSpec:
-    """Point a layer that reuses an earlier one at layer 0, which the small model is sure to have."""
-    if layer.kv_cache_from is not None:
-        return replace(layer, kv_cache_from=0)
-    if layer.kv_input_from is not None:
-        return replace(layer, kv_input_from=0)
-    return layer
+    for index, blocks in enumerate(spec.blocks):
+        kind = tuple(map(shrink, blocks))
+        new_index[index] = kinds.setdefault(kind, len(kinds))
+    return replace(spec, layers=[*kinds, kind], vocab_size=VOCAB_SIZE, max_positions=128)
 
 
 def _compute_logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
@@ -120,7 +118,7 @@ def _random_adapter(spec: DecoderSpec) -> list[LoraWeights | None]:
         return Projection(torch.randn(outputs, inputs, generator=generator) * inputs**-0.5)
 
     matrices = adaptable_matrices(spec)
-    outputs = sum(axis_sizes(spec)[module.outputs] for module in matrices[0].parts)
+    outputs = sum(module.outputs.size for module in matrices[0].parts)
     lora_slots: list[LoraWeights | None] = [None] * len(matrices)
     lora_slots[0] = LoraWeights(random_projection(8, spec.hidden_size), random_projection(outputs, 8))
     return lora_slots

@@ -12,7 +12,8 @@ from utilities.checkpoint.multimodal import VISION_PREFIX
 from utilities.errors import LoadError
 from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
 from utilities.lora.peft import LoraDelta, PeftAdapter, find_stored_name
-from utilities.model.parameters import MatrixParameter, Module, adaptable_matrices, axis_sizes, tensor_shapes
+from utilities.model.modules import MatrixParameter, Module
+from utilities.model.parameters import adaptable_matrices, tensor_shapes
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec
 from utilities.quantization.formats import Projection
@@ -29,7 +30,6 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
     if spec is None:
         raise LoadError(f"This model runs on transformers, {NEEDS_A_MERGE}")
     modules = _adaptable_modules(spec)
-    sizes = axis_sizes(spec)
     stored_names = {*tensor_shapes(spec), f"{spec.names.head}.weight"}
     deltas = {}
     for target, delta in adapter.deltas.items():
@@ -46,7 +46,7 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
             raise LoadError(f"{target} has rank {delta.rank}, above the limit of {MAX_RANK}, {NEEDS_A_MERGE}")
         module = modules[name]
         assert module.inputs is not None
-        shape, expected = [len(delta.up), delta.down.shape[1]], [sizes[module.outputs], sizes[module.inputs]]
+        shape, expected = [len(delta.up), delta.down.shape[1]], [module.outputs.size, module.inputs.size]
         if shape != expected:
             raise LoadError(f"{target} is for a layer of {shape}, but this model's is {expected}")
         deltas[name] = delta
@@ -59,7 +59,7 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
 
 def fuse_deltas(deltas: Mapping[str, LoraDelta], spec: DecoderSpec) -> list[LoraWeights | None]:
     """Return the adapter's change to the matrix in each LoRA slot, or None where it changes nothing."""
-    return [_fuse_slot(matrix, deltas, spec) for matrix in adaptable_matrices(spec)]
+    return [_fuse_slot(matrix, deltas) for matrix in adaptable_matrices(spec)]
 
 
 def shard_deltas(deltas: Mapping[str, LoraDelta], shard: Shard) -> dict[str, LoraDelta]:
@@ -89,7 +89,7 @@ def hash_deltas(deltas: Mapping[str, LoraDelta]) -> bytes:
     return digest.digest()
 
 
-def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, LoraDelta], spec: DecoderSpec) -> LoraWeights | None:
+def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, LoraDelta]) -> LoraWeights | None:
     """Join the deltas of one matrix's modules into one pair, whose rank is the sum of theirs.
 
     Their `down`s are stacked. `up` is block-diagonal, so each module's outputs read only its own rows of that stack.
@@ -97,9 +97,8 @@ def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, LoraDelta], spec: D
     downs = [deltas[module.weight].down for module in matrix.modules if module.weight in deltas]
     if not downs:
         return None
-    sizes = axis_sizes(spec)
     blocks = [
-        deltas[module.weight].up if module.weight in deltas else torch.empty(sizes[module.outputs], 0)
+        deltas[module.weight].up if module.weight in deltas else torch.empty(module.outputs.size, 0)
         for module in matrix.modules
     ]
     padded = torch.block_diag(*blocks).split([len(block) for block in blocks])

@@ -1,4 +1,4 @@
-"""The decoder of every family, written once against the kernel operations."""
+"""The decoder of every family: a trunk of blocks and a head, written once against the kernel operations."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from utilities.kernels.interface import ExpertMatrices, LayerCache, Matrix, Norm, Operations, Rows
-from utilities.model.spec import DecoderSpec, LayerSpec
+from utilities.kernels.interface import LayerCache, Matrix, Norm, Operations, Rows
+from utilities.model.blocks.base import Mixer, MixerContext, norm_if_any
+from utilities.model.modules import Loaded
+from utilities.model.spec import DecoderSpec
 
 
 class TensorParallelGroup(Protocol):
@@ -20,9 +22,6 @@ class TensorParallelGroup(Protocol):
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Return the sum of every rank's tensor."""
-
-    def norm_across_ranks(self, norm: Norm, of_keys: bool, x: Tensor) -> Tensor:
-        """Normalise rows of queries or keys whose other columns are on other ranks."""
 
 
 @dataclass(frozen=True)
@@ -37,117 +36,57 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One layer's loaded parameters. model/parameters.py lists them under the same names."""
-
-    spec: LayerSpec
-    qkv: Linear  # only the queries, in a layer that has `keys` and `values` or shares an earlier layer's
-    attention_output: Linear
-    keys: Linear | None = None  # these two where they cannot be fused with the queries
-    values: Linear | None = None
-    mlp_up: Linear | None = None  # with its gate, if it has one
-    mlp_down: Linear | None = None
-    experts: ExpertMatrices | None = None  # instead of the MLP
-    attention_norm: Norm | None = None
-    attention_output_norm: Norm | None = None
-    mlp_norm: Norm | None = None
-    mlp_output_norm: Norm | None = None
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-
-
-@dataclass(frozen=True)
 class Decoder:
     """A loaded model, or one tensor-parallel rank's shard of it."""
 
     spec: DecoderSpec
-    embedding: Linear
-    layers: Sequence[Layer]
-    final_norm: Norm
-    head: Linear
-    positions: Linear | None = None
-    embedding_norm: Norm | None = None
+    parameters: Loaded  # those outside the layers
+    layers: Sequence[Sequence[Loaded]]  # each block's, as `spec.blocks` has them
     group: TensorParallelGroup | None = None
 
     def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
-        """Compute the logits of a batch's sampled rows.
+        """Compute the head's outputs, such as logits, for a batch's sampled rows. `cache` follows `spec.caches`.
 
         The C++ back end records this function and the Triton back end captures it, each only once. So it may branch
         on the model, but never on the batch.
         """
-        spec = self.spec
-        positions = self.positions.matrix if self.positions else None
-        x = self._all_reduce(ops, ops.embed(self.embedding.matrix, positions, spec.embedding_scale))  # [tokens, hidden]
-        x = _norm_if_any(ops, x, self.embedding_norm)
-        ropes = dict.fromkeys(layer.spec.rope for layer in self.layers)
-        rotations = {rope: ops.rotation(rope) if rope else None for rope in ropes}
-        reused_layers = {layer.spec.kv_input_from for layer in self.layers}
-        reused_inputs: dict[int | None, Rows] = {}
+        return self.spec.effective_head.forward(ops, self.parameters, self.trunk(ops, cache))
 
-        for index, (layer, layer_cache) in enumerate(zip(self.layers, self._cache_by_layer(cache), strict=True)):
-            if index in reused_layers:
+    def trunk(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
+        """Compute the final hidden states of a batch's sampled rows."""
+        spec, all_reduce = self.spec, self.group.all_reduce if self.group else None
+        x = self._embed(ops)  # [tokens, hidden]
+        rotations = {rope: ops.rotation(rope) for rope in spec.ropes}
+        reused_inputs: dict[int | None, Rows] = dict.fromkeys(mixer.input_from for mixer in spec.mixers)
+        caches = [cache[number] for number in reversed(spec.cache_numbers)]  # each mixer pops its own
+
+        for index, (blocks, loaded) in enumerate(zip(spec.blocks, self.layers, strict=True)):
+            if index in reused_inputs:
                 reused_inputs[index] = x
-            normed = _norm_if_any(ops, x, layer.attention_norm)
-            qkv = self._project_qkv(ops, layer, normed, reused_inputs.get(layer.spec.kv_input_from))
-            attended = ops.attend(*qkv, rotations[layer.spec.rope], layer_cache, layer.spec.attention)
-            if layer is self.layers[-1]:  # every key and value is stored, so only the sampled rows still matter
-                x, normed, attended = map(ops.keep_sampled, (x, normed, attended))
-            project = partial(layer.attention_output, ops, attended)
-            after_attention = self._add_block(ops, x, project, layer.attention_output_norm)
+            for block, parameters in zip(blocks, loaded, strict=True):
+                if not block.parallel:
+                    source, normed = x, norm_if_any(ops, x, parameters.get("norm"))
+                elif block.norm:
+                    normed = ops.norm(source, parameters["norm"])
+                mixed = normed
+                if isinstance(block, Mixer):
+                    rotation = rotations[block.rope] if block.rope else None
+                    context = MixerContext(caches.pop(), rotation, reused_inputs[block.input_from], all_reduce)
+                    mixed = block.mix(ops, parameters, normed, context)
+                    if not caches:  # every cache is written, so only the sampled rows still matter
+                        x, normed, mixed = map(ops.keep_sampled, (x, normed, mixed))
+                        source = ops.keep_sampled(source) if block.parallel else x
+                project = partial(block.project, ops, parameters, mixed)
+                x = self._add_block(ops, x, project, parameters.get("output_norm"))
+        return ops.norm(x, self.parameters["final_norm"])
 
-            if not spec.parallel_residual:
-                normed = _norm_if_any(ops, after_attention, layer.mlp_norm)
-            elif layer.mlp_norm:
-                normed = ops.norm(x, layer.mlp_norm)
-            x = self._add_block(ops, after_attention, partial(self._mlp, ops, layer, normed), layer.mlp_output_norm)
-
-        x = ops.norm(x, self.final_norm)
-        return self.head(ops, x, scale=spec.logit_scale, soft_cap=spec.logit_soft_cap)  # [sampled, vocabulary]
-
-    def _cache_by_layer(self, cache: Sequence[LayerCache]) -> list[LayerCache]:
-        """Give each layer the next part of the cache, unless it shares an earlier layer's."""
-        unused = iter(cache)
-        by_layer: list[LayerCache] = []
-        for layer in self.layers:
-            source = layer.spec.kv_cache_from
-            by_layer.append(next(unused) if source is None else by_layer[source])
-        return by_layer
-
-    def _project_qkv(
-        self, ops: Operations, layer: Layer, x: Rows, kv_input: Rows | None
-    ) -> tuple[Rows, Rows | None, Rows | None]:
-        """Return a layer's queries, keys and values. A layer that shares an earlier one's cache has only queries."""
-        spec = self.spec
-        projected = layer.qkv(ops, x, clip=spec.clip_qkv)
-        if layer.spec.kv_cache_from is not None:
-            queries, keys, values = projected, None, None
-        elif layer.keys and layer.values:
-            x = x if kv_input is None else _norm_if_any(ops, kv_input, layer.attention_norm)
-            queries = projected
-            keys, values = layer.keys(ops, x, clip=spec.clip_qkv), layer.values(ops, x, clip=spec.clip_qkv)
-        else:
-            queries, keys, values = ops.split(projected, spec.qkv_widths)
-        if layer.query_norm:
-            queries = self._qk_norm(ops, queries, layer.query_norm, of_keys=False)
-        if layer.key_norm:
-            keys = self._qk_norm(ops, keys, layer.key_norm, of_keys=True)
-        return queries, keys, values
-
-    def _mlp(self, ops: Operations, layer: Layer, x: Rows, **epilogue: Any) -> Rows:
-        """Run a layer's MLP, or its mixture of experts."""
-        spec = self.spec
-        if layer.mlp_up and layer.mlp_down:
-            return layer.mlp_down(ops, layer.mlp_up(ops, x, activation=spec.activation), **epilogue)
-        assert spec.experts is not None
-        return ops.experts(x, layer.experts, spec.experts.routing, activation=spec.activation, **epilogue)
-
-    def _qk_norm(self, ops: Operations, x: Rows, norm: Norm, of_keys: bool) -> Rows:
-        if self.group and not self.spec.qk_norm_per_head:
-            return ops.call_torch(partial(self.group.norm_across_ranks, norm, of_keys), x)
-        return ops.norm(x, norm)
+    def _embed(self, ops: Operations) -> Rows:
+        tokens, positions = self.parameters["embedding"], self.parameters.get("positions")
+        x = ops.embed(tokens.matrix, positions.matrix if positions else None, self.spec.embedding_scale)
+        return norm_if_any(ops, self._all_reduce(ops, x), self.parameters.get("embedding_norm"))
 
     def _add_block(self, ops: Operations, residual: Rows, block: Callable[..., Rows], output_norm: Norm | None) -> Rows:
-        """Add the result of an attention block or an MLP to the residual stream.
+        """Add a block's result to the residual stream.
 
         `block` takes the `scale` and the `residual` that its last operation applies on its way. Under tensor
         parallelism the ranks' results are summed, so only the leader adds the residual there.
@@ -160,7 +99,3 @@ class Decoder:
 
     def _all_reduce(self, ops: Operations, x: Rows) -> Rows:
         return ops.call_torch(self.group.all_reduce, x) if self.group else x
-
-
-def _norm_if_any(ops: Operations, x: Rows, norm: Norm | None) -> Rows:
-    return ops.norm(x, norm) if norm else x

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass, replace
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 
 from utilities.errors import LoadError
-from utilities.kernels.interface import Backend, ExpertMatrices, ExpertWeights, Norm, Rope, dtype_name
-from utilities.model.decoder import Decoder, Layer, Linear, TensorParallelGroup
-from utilities.model.parameters import (
-    Axis,
+from utilities.kernels.interface import Backend, ExpertMatrices, ExpertWeights, Norm, dtype_name
+from utilities.model.decoder import Decoder, Linear, TensorParallelGroup
+from utilities.model.modules import (
     ExpertsParameter,
+    Loaded,
     MatrixParameter,
     Module,
     NormParameter,
     Parameter,
     ParameterTable,
-    all_modules,
-    layer_parameters,
-    model_parameters,
+    Role,
 )
+from utilities.model.parameters import all_modules, layer_parameters, model_parameters
 from utilities.model.recipes import round_module
-from utilities.model.spec import DecoderSpec, LayerSpec
+from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight, to_dense
 
@@ -39,14 +38,9 @@ def assemble_decoder(
     """Load every parameter of `spec` into the back end, rounding those that it quantizes and the source does not."""
     loader = _Loader(weights, spec, backend)
     # The embedding and the head are the largest tensors, so they load first, while little else is in memory.
-    outside_layers = loader.load(model_parameters(spec))
-    outside_layers.setdefault("head", outside_layers["embedding"])
-    on_device = _move_to_device(spec, backend.device)
-    layers = [
-        Layer(spec=layer, **loader.load(table))
-        for layer, table in zip(on_device.layers, layer_parameters(spec), strict=True)
-    ]
-    return Decoder(spec=on_device, layers=layers, group=group, **outside_layers)
+    (outside_layers,) = loader.load([model_parameters(spec)])
+    layers = [loader.load(tables) for tables in layer_parameters(spec)]
+    return Decoder(_move_to_device(spec, backend.device), outside_layers, layers, group)
 
 
 def weight_type(spec: DecoderSpec | None, dtype: torch.dtype) -> str:
@@ -55,21 +49,15 @@ def weight_type(spec: DecoderSpec | None, dtype: torch.dtype) -> str:
 
 
 def _move_to_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
-    """Return the spec with its ALiBi slopes and RoPE frequencies on the device."""
+    """Return the spec with its blocks' constants, such as ALiBi's slopes and RoPE's frequencies, on the device."""
 
-    @cache  # layers that share a Rope must go on sharing it
-    def move_rope(rope: Rope) -> Rope:
-        if rope.long_frequencies is not None:
-            rope = replace(rope, long_frequencies=rope.long_frequencies.to(device, torch.float32))
-        return replace(rope, frequencies=rope.frequencies.to(device, torch.float32))
+    @lru_cache(maxsize=None, typed=True)  # blocks that share a Rope must go on sharing it
+    def move(value: Any) -> Any:
+        if is_dataclass(type(value)):
+            return replace(value, **{field: move(each) for field, each in vars(value).items()})
+        return value.to(device, torch.float32) if isinstance(value, torch.Tensor) else value
 
-    def move_layer(layer: LayerSpec) -> LayerSpec:
-        attention = layer.attention
-        if attention.slopes is not None:
-            attention = replace(attention, slopes=attention.slopes.to(device, torch.float32))
-        return replace(layer, attention=attention, rope=move_rope(layer.rope) if layer.rope else None)
-
-    return spec.map_layers(move_layer)
+    return spec.map_blocks(move)
 
 
 class _Loader:
@@ -79,15 +67,14 @@ class _Loader:
         self._weights = weights
         self._spec = spec
         self._backend = backend
-        self._kv_weights = {
-            module.weight for module in all_modules(spec) if module.outputs in (Axis.KEYS, Axis.FUSED_QKV)
-        }
-        self._names_read: list[str] = []  # these two are of the table that is being loaded
+        self._kv_weights = {module.weight for module in all_modules(spec) if module.role in (Role.KEYS, Role.VALUES)}
+        self._names_read: list[str] = []  # these two are of the layer that is being loaded
         self._too_small: list[str] = []
 
-    def load(self, table: ParameterTable) -> dict[str, Any]:
+    def load(self, tables: Sequence[ParameterTable]) -> list[Loaded]:
+        """Load one layer's tables."""
         self._names_read, self._too_small = [], []
-        loaded = {field: self._load_parameter(parameter) for field, parameter in table.items()}
+        loaded: list[Loaded] = [{key: self._load_parameter(each) for key, each in table.items()} for table in tables]
         self._refuse_magnified_underflow()
         return loaded
 
@@ -118,8 +105,7 @@ class _Loader:
 
     def _read_experts(self, parameter: ExpertsParameter) -> Iterator[ExpertWeights]:
         # A tensor that holds all the experts is read, and checked, only once.
-        is_stacked = self._spec.experts and self._spec.experts.is_stacked
-        read = partial(self._read_module, cache(self._read_tensor) if is_stacked else self._read_tensor)
+        read = partial(self._read_module, cache(self._read_tensor) if parameter.is_stacked else self._read_tensor)
         for gated_up, down in parameter.experts:
             up, gate = gated_up.fuse(read)
             assert gate is not None
@@ -128,8 +114,8 @@ class _Loader:
     def _read_module(self, read_tensor: Callable[[str], Weight], module: Module) -> Projection:
         """Return one module's weights as [outputs, inputs], in the format that the spec gives them."""
         weight = read_tensor(module.weight)
-        if module.expert is not None:
-            weight = weight[module.expert]
+        if module.expert:
+            weight = weight[module.expert.part]
         if not isinstance(weight, QuantizedTensor):
             weight = weight.T if module.transposed else weight
             if self._spec.format_of(module.weight):

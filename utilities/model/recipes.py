@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import torch
 
-from utilities.model.parameters import Axis, Module, axis_sizes, quantizable_modules
-from utilities.model.spec import DecoderSpec, Quantization
+from utilities.model.blocks.experts import ExpertsBlock
+from utilities.model.modules import Module, Quantization, Role
+from utilities.model.parameters import quantizable_modules
+from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, to_dense
 from utilities.quantization.grouping import format_for
 from utilities.quantization.rounding import quantize
-
-EXPERT_AXES = (Axis.EXPERT_MLP, Axis.EXPERT_FUSED_GATE_UP)
 
 
 def _int8(spec: DecoderSpec, module: Module) -> WeightFormat:
@@ -25,20 +25,15 @@ def _int8(spec: DecoderSpec, module: Module) -> WeightFormat:
 def _int4(spec: DecoderSpec, module: Module) -> WeightFormat:
     """Return 4 bits for most weights, and more where an error costs most or the matrix is a small share of them."""
     assert module.inputs is not None
-    is_values = module.outputs is Axis.KEYS and _is_named_like(module, spec.names.qkv[-1])
-    is_expert = module.outputs in EXPERT_AXES or module.inputs in EXPERT_AXES
-    if module.is_table or is_values:
+    has_experts = any(isinstance(block, ExpertsBlock) for blocks in spec.blocks for block in blocks)
+    if module.role in (Role.TABLE, Role.VALUES):
         bits = 6
-    elif module.inputs in (Axis.MLP, Axis.EXPERT_MLP) or (spec.experts and not is_expert):
+    elif module.role is Role.MLP_DOWN or (has_experts and module.role is not Role.EXPERT_UP):
         bits = 5
     else:
         bits = 4
     block_size = 64 if bits == 4 else 128
-    return format_for(bits, math.gcd(block_size, axis_sizes(spec)[module.inputs]))
-
-
-def _is_named_like(module: Module, name: str) -> bool:
-    return module.weight.endswith(f"{name.rpartition('{}')[2]}.weight")
+    return format_for(bits, math.gcd(block_size, module.inputs.size))
 
 
 RECIPES: dict[str, Callable[[DecoderSpec, Module], WeightFormat]] = {"int8": _int8, "int4": _int4}

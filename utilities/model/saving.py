@@ -13,7 +13,8 @@ from torch import Tensor
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.writer import write_json, write_shards
 from utilities.errors import LoadError
-from utilities.model.parameters import Module, quantizable_modules
+from utilities.model.modules import Module
+from utilities.model.parameters import quantizable_modules
 from utilities.model.recipes import round_module
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import StoredWeights

@@ -1,14 +1,24 @@
-"""What a family says about a checkpoint: the decoder's shape, and the names of its weights."""
+"""What a family says about a checkpoint: the decoder's blocks and its head, and the names of their weights."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, count
 
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.cache import CacheSpec, HeadShape
-from utilities.kernels.interface import Activation, Attention, Rope, Routing
+from utilities.kernels.interface import Activation, Attention, Rope
+from utilities.model.blocks.attention import AttentionBlock
+from utilities.model.blocks.base import Block, Mixer
+from utilities.model.blocks.experts import ExpertsBlock
+from utilities.model.blocks.mlp import MlpBlock
+from utilities.model.heads.base import Head
+from utilities.model.heads.language_model import LanguageModelHead
+from utilities.model.modules import NormSpec, Quantization
 from utilities.quantization.formats import WeightFormat
 
 # By the names that transformers' configs use.
@@ -50,31 +60,6 @@ class WeightNames:
 
 
 @dataclass(frozen=True)
-class ExpertsSpec:
-    """A mixture of experts, which takes the place of the MLP in the layers that have `has_experts`.
-
-    Its names are those of whole tensors, with `{}` for the layer's index. Where each expert has tensors of its own, a
-    second `{}` stands for the expert's. Otherwise a tensor holds all the experts, along its first dimension.
-    """
-
-    routing: Routing
-    mlp_size: int  # of one expert
-    router: str
-    gate: str | None  # None where `up` holds the gate's rows, and then its own
-    up: str
-    down: str
-
-    def __post_init__(self) -> None:
-        experts, top_k = self.routing.experts, self.routing.top_k
-        if not 1 <= top_k <= experts:
-            raise LoadError(f"config.json: a token should go to 1 to {experts} experts, got {top_k}")
-
-    @property
-    def is_stacked(self) -> bool:
-        return self.up.count("{}") == 1
-
-
-@dataclass(frozen=True)
 class Layout:
     """How a checkpoint's matrices differ from the decoder's. Loading undoes it, so the kernels know one layout."""
 
@@ -86,50 +71,32 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class NormSpec:
-    """A kind of norm: LayerNorm, or RMSNorm."""
-
-    eps: float
-    rms: bool
-    bias: bool
-
-
-@dataclass(frozen=True)
 class LayerSpec:
-    """What may differ from one layer to the next. The sizes of the heads may not."""
+    """The short way to write the usual layer's two blocks: attention, and then an MLP.
+
+    Their names, their biases and the MLP's size come from the `DecoderSpec`.
+    """
 
     attention: Attention
     rope: Rope | None = None
-    has_experts: bool = False
+    experts: ExpertsBlock | None = None  # instead of the MLP, with its norms and its activation
     kv_cache_from: int | None = None  # an earlier layer whose keys and values this one reads, having none of its own
     kv_input_from: int | None = None  # an earlier layer whose input this one computes its keys and values from
-
-    def __post_init__(self) -> None:
-        heads, kv_heads, head_dim = self.attention.heads, self.attention.kv_heads, self.attention.head_dim
-        if kv_heads < 1 or heads % kv_heads:
-            raise LoadError(f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly")
-        if self.rope and not 0 < 2 * len(self.rope.frequencies) <= head_dim:
-            raise LoadError(f"config.json: RoPE must turn 2 to {head_dim} columns of a head")
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """Which of a model's matrices are quantized, whether by the checkpoint's maker or at load."""
-
-    name: str  # for logs and reports, such as `int4` or `AWQ`
-    formats: Mapping[str, WeightFormat]  # by the tensor's name. The others stay in floating point
-    stored: frozenset[str] = frozenset()  # the tensors that the checkpoint has quantized
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """A model's architecture, in the terms of our decoder. Each family translates its config into one."""
+    """A model's architecture, in the terms of our decoder. Each family translates its config into one.
+
+    A layer is a list of blocks, or a `LayerSpec`, which stands for two. Only `blocks` reads a `LayerSpec` and the
+    fields that fill it in, and everything else reads `blocks`.
+    """
 
     names: WeightNames
     vocab_size: int
     hidden_size: int
     mlp_size: int
-    layers: Sequence[LayerSpec]
+    layers: Sequence[LayerSpec | Sequence[Block]]
     max_positions: int
     activation: Activation
     norm_eps: float
@@ -148,91 +115,151 @@ class DecoderSpec:
     residual_scale: float = 1.0  # multiplies each block's result before the residual is added
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
-    experts: ExpertsSpec | None = None
+    head: Head | None = None  # instead of the language-model head
     layout: Layout = Layout()
     quantization: Quantization | None = None  # loading sets it, and not the family
 
     def __post_init__(self) -> None:
-        shapes = {(layer.attention.heads, layer.attention.kv_heads, layer.attention.head_dim) for layer in self.layers}
-        if len(shapes) != 1:
-            raise LoadError("config.json: there should be at least 1 layer, and all with heads of the same shape")
-        if self.residual_scale != 1 and (self.names.attention_output_norm or self.names.mlp_output_norm):
-            raise unsupported("residual_scale", self.residual_scale, "beside norms on the blocks' results")
-        for index, layer in enumerate(self.layers):
-            for source in (layer.kv_cache_from, layer.kv_input_from):
-                if source is not None and not 0 <= source < index:
-                    raise LoadError(f"config.json: layer {index} can reuse only an earlier layer, got {source}")
+        if not self.mixers:
+            raise LoadError("config.json: there should be at least 1 layer")
+        for index, blocks in enumerate(self.blocks):
+            for block in blocks:
+                if self.residual_scale != 1 and block.output_norm:
+                    raise unsupported("residual_scale", self.residual_scale, "beside norms on the blocks' results")
+                for source in (block.cache_from, block.input_from) if isinstance(block, Mixer) else ():
+                    if source is not None and not 0 <= source < index:
+                        raise LoadError(f"config.json: layer {index} can reuse only an earlier layer, got {source}")
+        for mixer, number in zip(self.mixers, self.cache_numbers, strict=True):
+            if replace(mixer.cache, window=None) != replace(self.caches[number], window=None):
+                raise LoadError("config.json: layers that share a KV cache should have heads of the same shape")
+
+    @cached_property
+    def blocks(self) -> Sequence[Sequence[Block]]:
+        """Each layer's blocks."""
+        return [self._write_out(layer) if isinstance(layer, LayerSpec) else layer for layer in self.layers]
+
+    @cached_property
+    def effective_head(self) -> Head:
+        tied_to = self.names.embedding if self.tied_head else None
+        usual = LanguageModelHead(self.names.head, tied_to, self.head_bias, self.logit_scale, self.logit_soft_cap)
+        return self.head or usual
+
+    @cached_property
+    def mixers(self) -> Sequence[Mixer]:
+        return [block for blocks in self.blocks for block in blocks if isinstance(block, Mixer)]
+
+    @cached_property
+    def ropes(self) -> Sequence[Rope]:
+        return list(dict.fromkeys(mixer.rope for mixer in self.mixers if mixer.rope))
+
+    @cached_property
+    def cache_numbers(self) -> Sequence[int]:
+        """Which of `caches` each of `mixers` uses."""
+        unused = count()
+        by_layer: list[list[int]] = []
+        for blocks in self.blocks:
+            sources = [block.cache_from for block in blocks if isinstance(block, Mixer)]
+            by_layer.append([next(unused) if source is None else by_layer[source][0] for source in sources])
+        return list(chain(*by_layer))
+
+    @cached_property
+    def caches(self) -> Sequence[CacheSpec]:
+        """The cache of each mixer that has its own. One that later layers read too has the widest of their windows."""
+        readers: defaultdict[int, list[CacheSpec]] = defaultdict(list)
+        for mixer, number in zip(self.mixers, self.cache_numbers, strict=True):
+            readers[number].append(mixer.cache)
+        return [max(needs, key=lambda cache: cache.window or math.inf) for needs in readers.values()]
 
     @property
     def norm(self) -> NormSpec:
         return NormSpec(self.norm_eps, self.rms_norm, self.norm_bias)
 
     @property
-    def head_shape(self) -> HeadShape:
-        return self.layers[0].attention
-
-    @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        return self.head_shape.query_width, self.head_shape.kv_width, self.head_shape.kv_width
-
-    @property
-    def caches(self) -> list[CacheSpec]:
-        """The cache of each layer that has its own. One that later layers read too has the widest of their windows."""
-        owners: list[int] = []
-        caches: dict[int, CacheSpec] = {}
-        for index, layer in enumerate(self.layers):
-            owners.append(index if layer.kv_cache_from is None else owners[layer.kv_cache_from])
-            readers = caches.get(owners[-1], layer.attention.cache), layer.attention.cache
-            caches[owners[-1]] = max(readers, key=lambda cache: cache.window or math.inf)
-        return list(caches.values())
-
-    @property
     def activation_width(self) -> int:
-        """An estimate of how many activations a token has at once."""
-        width = 6 * self.hidden_size + 2 * sum(self.qkv_widths) + 3 * self.mlp_size
-        if self.experts:  # a token has a row for each expert that it goes to
-            width += self.experts.routing.top_k * (3 * self.experts.mlp_size + 3 * self.hidden_size)
-        return width
+        """An estimate of how many activations a token has at once, in the layer where it has most."""
+        widths = [sum(block.activation_width(self.hidden_size) for block in blocks) for blocks in self.blocks]
+        return 6 * self.hidden_size + max(widths)
+
+    @property
+    def head_shape(self) -> HeadShape:
+        return self.caches[0]
 
     @property
     def cached_layers(self) -> int:
         """How many layers have a KV cache of their own."""
-        return sum(layer.kv_cache_from is None for layer in self.layers)
+        return len(self.caches)
 
     @property
     def max_window(self) -> int | None:
         """How many keys the widest layer sees, or None if some layer has no sliding window."""
-        windows = [layer.attention.window for layer in self.layers]
+        windows = [cache.window for cache in self.caches]
         return None if None in windows else max(filter(None, windows))
 
     @property
     def long_rope_after(self) -> int | None:
         """The length beyond which LongRoPE gives a whole sequence other frequencies, if the model has it."""
-        return next((layer.rope.long_after for layer in self.layers if layer.rope and layer.rope.long_after), None)
+        return next((rope.long_after for rope in self.ropes if rope.long_after), None)
 
     @property
     def reachable_positions(self) -> float:
         """How far `option.max_model_len` may raise `max_positions`. With ALiBi alone there is no limit."""
         if self.names.positions:
             return self.max_positions
-        limits = [int(self.max_positions * layer.rope.stretch) for layer in self.layers if layer.rope]
-        return min(limits, default=math.inf)
+        return min((int(self.max_positions * rope.stretch) for rope in self.ropes), default=math.inf)
 
     def format_of(self, tensor_name: str) -> WeightFormat | None:
         """Return the format that this tensor is held in, or None for floating point."""
         return self.quantization.formats.get(tensor_name) if self.quantization else None
 
-    def with_experts(self, experts: ExpertsSpec, layers: Container[int] | None = None) -> DecoderSpec:
+    def with_experts(self, experts: ExpertsBlock, indices: Container[int] | None = None) -> DecoderSpec:
         """Return this spec with the experts in place of the MLP: in the layers with these indices, or in all."""
-        changed = [
-            replace(layer, has_experts=layers is None or index in layers) for index, layer in enumerate(self.layers)
-        ]
-        return replace(self, experts=experts, layers=changed)
+        return self.map_layers(lambda layer: replace(layer, experts=experts), indices)
 
-    def map_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> DecoderSpec:
-        """Return this spec with every layer changed. Layers that were alike still share one `LayerSpec`."""
-        changed = {layer: change(layer) for layer in dict.fromkeys(self.layers)}
-        return replace(self, layers=[changed[layer] for layer in self.layers])
+    def map_layers(
+        self, change: Callable[[LayerSpec], LayerSpec], indices: Container[int] | None = None
+    ) -> DecoderSpec:
+        """Return this spec with its `LayerSpec`s changed: those with these indices, or all."""
+        layers = [
+            change(layer) if isinstance(layer, LayerSpec) and (indices is None or index in indices) else layer
+            for index, layer in enumerate(self.layers)
+        ]
+        return replace(self, layers=layers)
+
+    def map_blocks(self, change: Callable[[Block], Block]) -> DecoderSpec:
+        """Return this spec with every layer written out, and every block changed. Blocks that were alike stay so."""
+        changed = {block: change(block) for block in dict.fromkeys(chain(*self.blocks))}
+        return replace(self, layers=[[changed[block] for block in blocks] for blocks in self.blocks])
+
+    def _write_out(self, layer: LayerSpec) -> list[Block]:
+        """Return the blocks that a `LayerSpec` stands for."""
+        names, layout = self.names, self.layout
+        attention = AttentionBlock(
+            layer.attention,
+            qkv=names.qkv if layer.kv_cache_from is None else (names.lone_query or names.qkv[0],),
+            output=names.attention_output,
+            norm=names.attention_norm,
+            output_norm=names.attention_output_norm,
+            rope=layer.rope,
+            cache_from=layer.kv_cache_from,
+            input_from=layer.kv_input_from,
+            qkv_bias=self.qkv_bias,
+            output_bias=self.attention_output_bias,
+            clip_qkv=self.clip_qkv,
+            qk_norms=names.qk_norms,
+            qk_norm=self.qk_norm,
+            qk_norm_per_head=self.qk_norm_per_head,
+            qkv_by_group=layout.qkv_by_group,
+            interleaved_rope=layout.interleaved_rope,
+        )
+        mlp_names = names.mlp_up, names.mlp_down, names.mlp_gate
+        mlp = replace(
+            layer.experts or MlpBlock(self.mlp_size, *mlp_names, layout.fused_gate_up, self.mlp_bias),
+            activation=self.activation,
+            norm=names.mlp_norm,
+            output_norm=names.mlp_output_norm,
+            parallel=self.parallel_residual,
+        )
+        return [attention, mlp]
 
 
 def find_activation(name: str, key: str) -> Activation:

@@ -16,8 +16,10 @@ from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Tensors
 from utilities.errors import LoadError
+from utilities.model.blocks.experts import ExpertsBlock
+from utilities.model.modules import Quantization
 from utilities.model.parameters import quantizable_modules, tensor_shapes
-from utilities.model.spec import DecoderSpec, Quantization, WeightNames
+from utilities.model.spec import DecoderSpec
 from utilities.quantization.formats import QuantizedTensor, Weight
 
 logger = logging.getLogger(__name__)
@@ -129,31 +131,32 @@ def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
 def _replace_prefix(spec: DecoderSpec, old: str, new: str) -> DecoderSpec:
     """Return the spec with `new` in place of `old` at the start of its tensors' names."""
 
-    def rename(name: Any) -> Any:
-        if isinstance(name, tuple):
-            return tuple(map(rename, name))
-        return new + name.removeprefix(old) if name and name.startswith(old) else name
+    def rename(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(rename, value))
+        return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value
 
-    spec = replace(spec, names=WeightNames(**{field: rename(name) for field, name in vars(spec.names).items()}))
-    if spec.experts is None:
-        return spec
-    names = {field: rename(getattr(spec.experts, field)) for field in ("router", "gate", "up", "down")}
-    return replace(spec, experts=replace(spec.experts, **names))
+    def rename_fields(named: Any) -> Any:
+        return replace(named, **{field: rename(value) for field, value in vars(named).items()})
+
+    head = rename_fields(spec.head) if spec.head else None
+    return replace(spec.map_blocks(rename_fields), names=rename_fields(spec.names), head=head)
 
 
 def _match_stacked_experts(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
     """Use GGUF's or transformers 5's own names for the experts, if they are stored so instead of as published."""
-    if spec.experts and tensors.checkpoint.is_gguf:
-        names: dict[str, Any] = {field: f"blk.{{}}.{name}.weight" for field, name in GGUF_EXPERTS.items()}
-        return replace(spec, experts=replace(spec.experts, **names))
-    stacked = min((name for name in tensors.names if name.endswith(".experts.gate_up_proj")), default=None)
-    if spec.experts is None or stacked is None:
+    names: dict[str, Any]
+    if tensors.checkpoint.is_gguf:
+        names = {field: f"blk.{{}}.{name}.weight" for field, name in GGUF_EXPERTS.items()}
+    elif stacked := min((name for name in tensors.names if name.endswith(".experts.gate_up_proj")), default=None):
+        prefix = stacked.removesuffix("experts.gate_up_proj")
+        router = "gate.weight" if f"{prefix}gate.weight" in tensors.names else "router.weight"
+        prefix = re.sub(r"\d+", "{}", prefix)
+        up, down = f"{prefix}experts.gate_up_proj", f"{prefix}experts.down_proj"
+        names = {"router": prefix + router, "gate": None, "up": up, "down": down}
+    else:
         return spec
-    block = stacked.removesuffix("experts.gate_up_proj")
-    router = "gate.weight" if f"{block}gate.weight" in tensors.names else "router.weight"
-    block = re.sub(r"\d+", "{}", block)
-    up, down = f"{block}experts.gate_up_proj", f"{block}experts.down_proj"
-    return replace(spec, experts=replace(spec.experts, router=block + router, gate=None, up=up, down=down))
+    return spec.map_blocks(lambda block: replace(block, **names) if isinstance(block, ExpertsBlock) else block)
 
 
 def _match_tied_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:

@@ -172,7 +172,7 @@ def test_a_tensor_that_we_have_no_use_for_is_refused(tmp_path, name):
 
 def test_yarns_attn_factor_changes_nothing_as_in_llama_cpp_and_transformers(tmp_path):
     file = rewritten(HERE / "qwen2.gguf", tmp_path / "yarn.gguf", {"qwen2.rope.scaling.yarn_attn_factor": 0.878})
-    assert load(file).spec.layers[0].rope.scale == pytest.approx(1.139, abs=1e-3)
+    assert load(file).spec.ropes[0].scale == pytest.approx(1.139, abs=1e-3)
     assert divergence(LOGITS["qwen2"][None], last_logits(file)) < 1e-8
 
 
@@ -323,7 +323,7 @@ def test_older_and_newer_spellings_of_the_metadata(tmp_path):
 
     unstated = dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "attention.sliding_window"])
     service = load(changed("gemma2", unstated))
-    attention = service.spec.layers[0].attention
+    attention = service.spec.mixers[0].attention
     assert (attention.soft_cap, service.spec.logit_soft_cap, attention.window) == (50, 30, 4096)
     assert service.backend.dtype == torch.bfloat16
 

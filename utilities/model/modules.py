@@ -1,0 +1,176 @@
+"""The terms in which a block or a head lists its parameters: a checkpoint's modules, and the axes of their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from utilities.quantization.formats import Projection, WeightFormat
+from utilities.quantization.rounding import make_alike
+
+
+class Split(NamedTuple):
+    """One of the parts that something is cut into, such as a tensor-parallel rank's."""
+
+    part: int
+    parts: int
+
+    def of(self, count: int) -> range:
+        """Cut `range(count)` into parts that differ in length by one at most, and return this one."""
+        return range(count * self.part // self.parts, count * (self.part + 1) // self.parts)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dimension of a tensor."""
+
+    size: int
+    held_by: Callable[[Split], range | Tensor] | None = None  # a rank's indices, unless every rank holds them all
+
+    @classmethod
+    def split_evenly(cls, size: int) -> Axis:
+        return cls(size, lambda split: split.of(size))
+
+
+class Role(Enum):
+    """What a matrix is for, where that decides how finely it is quantized or which type holds its results."""
+
+    TABLE = auto()  # of embeddings, or the language-model head
+    KEYS = auto()  # alone, or fused with the queries and the values
+    VALUES = auto()
+    MLP_DOWN = auto()  # an expert's too
+    EXPERT_UP = auto()  # and its gate
+    ROUTER = auto()
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """A kind of norm: LayerNorm, or RMSNorm."""
+
+    eps: float
+    rms: bool
+    bias: bool
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Which of a model's matrices are quantized, whether by the checkpoint's maker or at load."""
+
+    name: str  # for logs and reports, such as `int4` or `AWQ`
+    formats: Mapping[str, WeightFormat]  # by the tensor's name. The others stay in floating point
+    stored: frozenset[str] = frozenset()  # the tensors that the checkpoint has quantized
+
+
+@dataclass(frozen=True)
+class Module:
+    """A norm, a linear layer or an embedding table, as a checkpoint stores it."""
+
+    weight: str  # the tensor's name
+    bias: str | None
+    outputs: Axis
+    inputs: Axis | None = None  # None for a norm
+    role: Role | None = None
+    input_norm: str | None = None  # the weight of the norm whose output it reads, if it reads one
+    transposed: bool = False  # the weight is stored as [inputs, outputs]
+    expert: Split | None = None  # its place along the first dimension, if the tensor holds all the experts
+
+    @property
+    def is_table(self) -> bool:
+        return self.role is Role.TABLE
+
+    @property
+    def tensor_axes(self) -> dict[str, tuple[Axis, ...]]:
+        """The axes of each of its tensors, by the tensor's name."""
+        axes = (self.outputs,) if self.inputs is None else (self.outputs, self.inputs)
+        axes = axes[::-1] if self.transposed else axes
+        tensors: dict[str, tuple[Axis, ...]] = {self.weight: (Axis(self.expert.parts), *axes) if self.expert else axes}
+        if self.bias:
+            tensors[self.bias] = (self.outputs,)
+        return tensors
+
+
+@dataclass(frozen=True)
+class NormParameter:
+    module: Module
+    spec: NormSpec
+
+    @property
+    def modules(self) -> Sequence[Module]:
+        return [self.module]
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixParameter:
+    """One matrix of the decoder. It may fuse several modules that read the same input."""
+
+    parts: Sequence[Module]  # their outputs are stacked in this order
+    gate: Module | None = None
+    holds_gate: bool = False  # the first half of that stack is the gate
+    row_order: Tensor | None = None  # where each of the decoder's rows is in that stack, if the two differ
+    lora_slot: int | None = None  # where an adapter keeps its change to this matrix, if one can change it
+
+    @property
+    def modules(self) -> Sequence[Module]:
+        return [self.gate, *self.parts] if self.gate else self.parts
+
+    def fuse(self, read: Callable[[Module], Projection]) -> tuple[Projection, Projection | None]:
+        """Arrange the modules that `read` returns as the decoder's matrix and its gate."""
+        modules = make_alike([read(module) for module in self.modules])
+        gate, parts = (modules[0], modules[1:]) if self.gate else (None, modules)
+        matrix = Projection.stack(parts)
+        if self.holds_gate:
+            half = len(matrix.weight) // 2
+            return matrix.select_outputs(slice(half, None)), matrix.select_outputs(slice(half))
+        if self.row_order is not None:
+            matrix = matrix.select_outputs(self.row_order)
+        return matrix, gate
+
+
+@dataclass(frozen=True)
+class ExpertsParameter:
+    """A mixture of experts: its router, and each expert's gated up projection and its down projection."""
+
+    router: Module
+    experts: Sequence[tuple[MatrixParameter, MatrixParameter]]
+    is_stacked: bool  # each tensor holds all the experts
+
+    @property
+    def modules(self) -> Sequence[Module]:
+        return [self.router, *(module for expert in self.experts for matrix in expert for module in matrix.modules)]
+
+
+Parameter: TypeAlias = NormParameter | MatrixParameter | ExpertsParameter
+ParameterTable: TypeAlias = dict[str, Parameter]
+Loaded: TypeAlias = Mapping[str, Any]  # a table's parameters in the back end's memory, under the same keys
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a block or a head needs to know about the model around it, to list its parameters."""
+
+    hidden: Axis
+    vocabulary: Axis
+    norm_spec: NormSpec
+    quantization: Quantization | None
+    transposed: bool = False
+    layer: int | None = None  # takes the place of `{}` in a name
+    input_norm: str | None = None  # the weight of the norm on its input
+
+    def linear(self, name: str, outputs: Axis, inputs: Axis, has_bias: bool, role: Role | None = None) -> Module:
+        name = name.format(self.layer)
+        weight, bias = f"{name}.weight", f"{name}.bias" if has_bias else None
+        # Every quantization method stores a matrix by output, however the original was stored.
+        transposed = self.transposed and not (self.quantization and weight in self.quantization.stored)
+        return Module(weight, bias, outputs, inputs, role, self.norm_on(inputs), transposed)
+
+    def norm(self, name: str, axis: Axis | None = None, kind: NormSpec | None = None) -> NormParameter:
+        """Return a norm. By default it is of the hidden states, and of the model's usual kind."""
+        name, kind = name.format(self.layer), kind or self.norm_spec
+        return NormParameter(Module(f"{name}.weight", f"{name}.bias" if kind.bias else None, axis or self.hidden), kind)
+
+    def norm_on(self, inputs: Axis) -> str | None:
+        return self.input_norm if inputs is self.hidden else None
