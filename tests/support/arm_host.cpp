@@ -1,7 +1,7 @@
 // Runs the Arm kernels under qemu, on the memory of the test process at the other end of stdin and stdout.
 //
 // The kernels follow that process's pointers. Each first touch of a page faults, and the handler fetches the page to the
-// same address. After a step, every page goes back. arm.py is the other end.
+// same address. After a call, every page goes back. arm.py is the other end.
 #include <dlfcn.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -29,16 +29,17 @@ extern "C" void* memset(void* to, int byte, size_t size) {
   return to;
 }
 
+// The arguments are the library's path, and then the names of its functions, which a call chooses by number.
 int main(int, char** arguments) {
-  using RunStep = void (*)(uint64_t instructions, uint64_t count, uint64_t batch, uint64_t threads);
-  const auto run_step = reinterpret_cast<RunStep>(dlsym(dlopen(arguments[1], RTLD_NOW), "run_step"));
+  using Function = void (*)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);  // one that takes fewer ignores the rest
+  void* const library = dlopen(arguments[1], RTLD_NOW);
   struct sigaction on_fault = {};
   on_fault.sa_sigaction = fetch_page;
   on_fault.sa_flags = SA_SIGINFO;
   sigaction(SIGSEGV, &on_fault, nullptr);
 
   const uint64_t done = 0;
-  for (uint64_t step[3];;) {
+  for (uint64_t call[6];;) {
     fwrite(&done, sizeof done, 1, stdout);
     for (uint64_t i = 0; i < page_count; ++i) {
       fwrite(pages[i], kPageBytes, 1, stdout);
@@ -46,7 +47,7 @@ int main(int, char** arguments) {
     }
     fflush(stdout);
     page_count = 0;
-    if (fread(step, sizeof step, 1, stdin) != 1) return 0;
-    run_step(step[0], step[1], step[2], 1);
+    if (fread(call, sizeof call, 1, stdin) != 1) return 0;
+    reinterpret_cast<Function>(dlsym(library, arguments[2 + call[0]]))(call[1], call[2], call[3], call[4], call[5]);
   }
 }

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from utilities.kernels.cpu.backend import CpuBackend
+from utilities.kernels.cpu.build import INSTRUCTION_SETS
 from utilities.quantization.formats import INT8, W8A8
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 from utilities.quantization.grouping import format_for, from_groups, select_inputs
@@ -44,7 +45,7 @@ def random_blocks(block_type, outputs, inputs):
 
 
 def has_dot_product(backend):
-    return isinstance(backend, CpuBackend) and backend._library.has_dot_product
+    return isinstance(backend, CpuBackend) and INSTRUCTION_SETS[backend._library.instruction_set].dot_product_flag
 
 
 def exactly_roundable(rows, weight, backend):

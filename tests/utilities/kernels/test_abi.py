@@ -13,7 +13,7 @@ from utilities.quantization.formats import MAX_BLOCK_SIZE
 
 def claims():
     """Yield, as C++ conditions, all that the Python side assumes."""
-    yield f"kPanelWidth == {abi.PANEL_WIDTH} && kGroupDepth == {abi.GROUP_DEPTH} && kPageTokens == {PAGE_TOKENS}"
+    yield f"kPanelWidth == {abi.PANEL_WIDTH} && kPageTokens == {PAGE_TOKENS}"
     yield f"kMaxBlockDepth == {MAX_BLOCK_SIZE}"
     kinds = [re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in abi.KINDS]
     for enum, members in {"Element": abi.ELEMENTS, "Activation": abi.ACTIVATIONS, "Kind": kinds}.items():

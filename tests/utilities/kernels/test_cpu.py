@@ -1,5 +1,7 @@
 """The C++ kernels against the torch back end, on every instruction set that this processor has, and on Arm's."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,8 +9,10 @@ from hypothesis import strategies as st
 
 from tests.support import arm, operations
 from tests.support.weight_formats import KINDS, random_weight
+from utilities.errors import LoadError
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
+from utilities.kernels.cpu.packing import PANELS_PER_CALL
 from utilities.kernels.interface import Routing
 from utilities.kernels.reference import ACTIVATIONS
 from utilities.quantization.formats import Projection
@@ -16,13 +20,10 @@ from utilities.quantization.formats import Projection
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 
 
-@pytest.fixture(scope="module", params=dict.fromkeys([*usable_instruction_sets(), *arm.PROCESSORS]))
+@pytest.fixture(scope="module", params=arm.INSTRUCTION_SETS)
 def library(request, cpp, tmp_path_factory):
-    if request.param in usable_instruction_sets():
-        yield load_library(request.param)
-    else:
-        with arm.emulated_library(request.param, tmp_path_factory.mktemp("arm")) as emulated:
-            yield emulated
+    with arm.open_library(request.param, tmp_path_factory.mktemp("arm")) as opened:
+        yield opened
 
 
 @settings(max_examples=40)
@@ -43,6 +44,20 @@ def test_every_weight_format_with_one_row_and_with_many(library, kind):
     for rows in (1, 11):
         operations.check_linear(backend, rows, inputs=600, outputs=90, options=options, tolerance=1e-4)
     operations.check_embedding(backend, kind, tolerance=1e-6)
+
+
+@pytest.mark.parametrize(("kind", "gate"), [(None, False), ("int4", True)])
+def test_a_matrix_that_is_packed_in_several_calls(library, kind, gate):
+    options = operations.WITH_EVERYTHING | {"quantized": kind, "gate": gate}
+    outputs = (PANELS_PER_CALL + 1) * 32 + 5
+    operations.check_linear(CpuBackend(library, torch.float16, threads=2), 2, 70, outputs, options, tolerance=1e-4)
+
+
+def test_a_format_that_no_kernel_takes_is_refused(library):
+    weight = random_weight("int4", 8, 64, "cpu")
+    weight = replace(weight, format=replace(weight.format, bits=3))
+    with pytest.raises(LoadError, match=r"No C\+\+ kernel takes .*bits=3"):
+        CpuBackend(library, torch.float16, threads=1).load_matrix(Projection(weight))
 
 
 @pytest.mark.parametrize("kind", [None, "int8", "int4", "Q5_K", "Q6_K"])

@@ -17,15 +17,8 @@ Pointer = ctypes.c_void_p
 Float = ctypes.c_float
 
 PANEL_WIDTH = 32
-GROUP_DEPTH = 32
 # The values of the enums, in order. Each element also has the torch type that it is stored in.
-ELEMENTS = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "int8": torch.int8,
-    "packed": torch.uint8,
-}
+ELEMENTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "quantized": torch.int32}
 ACTIVATIONS = get_args(Activation)
 
 
@@ -53,19 +46,28 @@ class Rows(ctypes.Structure):
     _fields_ = (("data", Pointer), *_fields(Index, "width stride only_sampled"))
 
 
-class BlockLayout(ctypes.Structure):
+class Format(ctypes.Structure):
     _fields_ = (
-        *_fields(Index, "zeros mins group_scales group_mins levels bytes bits group_depth block_depth"),
-        ("zero", Float),
+        *_fields(Index, "element is_adapter min_input_bits bits group_depth block_depth zero"),
+        *_fields(Index, "has_zeros has_mins has_group_scales has_group_mins"),
     )
+
+
+class WeightRows(ctypes.Structure):
+    _fields_ = (("data", Pointer), ("row_bytes", Index))
+
+
+class Weights(ctypes.Structure):
+    _fields_ = (*_fields(WeightRows, "values scales zeros mins group_scales group_mins"),)
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (
         *_fields(Pointer, "data bias input_order input_scales"),
-        *_fields(Index, "panels depth element"),
-        ("layout", BlockLayout),
-        ("gated", Index),
+        *_fields(Index, "panels depth gated"),
+        ("format", Format),
+        ("kernel", Pointer),
+        *_fields(Index, "panel_bytes rounded_width"),
     )
 
 
@@ -134,3 +136,12 @@ class SamplingBatch(ctypes.Structure):
         *_fields(Pointer, "logits filters draws edits edit_bounds masks mask_numbers results"),
         *_fields(Index, "rows vocabulary stride mask_bytes"),
     )
+
+
+# The functions of csrc/step.cpp, with their arguments. None returns anything.
+FUNCTIONS: dict[str, list[Any]] = {
+    "choose_kernel": [ctypes.POINTER(Matrix)],
+    "pack_panels": [ctypes.POINTER(Matrix), ctypes.POINTER(Weights), Index, Index, Index],
+    "run_step": [ctypes.POINTER(Instruction), Index, ctypes.POINTER(Batch), Index],
+    "sample_rows": [ctypes.POINTER(SamplingBatch), Index],
+}

@@ -40,13 +40,13 @@ class CpuBackend:
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
-        return pack(projection, gate, self.dtype, self._arena, self._library.has_dot_product)
+        return pack(projection, gate, self.dtype, self._arena, self._library)
 
     def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> PackedExperts:
         return PackedExperts(router, experts, self.load_matrix)
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> PackedAdapter:
-        return PackedAdapter(lora_slots, self.dtype)
+        return PackedAdapter(lora_slots, self.dtype, self._library)
 
     def page_bytes(self, layers: int, head_shape: HeadShape) -> int:
         return layers * _page_elements(head_shape) * self.cache_dtype.itemsize

@@ -32,12 +32,10 @@ CPUINFO = Path("/proc/cpuinfo")
 @dataclass(frozen=True)
 class Library:
     instruction_set: str
+    choose_kernel: Callable[..., None]
+    pack_panels: Callable[..., None]
     run_step: Callable[..., None]
     sample_rows: Callable[..., None]
-
-    @property
-    def has_dot_product(self) -> bool:
-        return INSTRUCTION_SETS[self.instruction_set].dot_product_flag is not None
 
 
 def usable_instruction_sets() -> list[str]:
@@ -68,10 +66,8 @@ def load_library(instruction_set: str | None = None) -> Library:
             f"the C++ kernels cannot be loaded ({error}). Reinstall on this machine, or set DJL_LLM_CACHE to a "
             "folder that can be written and executed"
         ) from error
-    library.run_step.argtypes = [ctypes.POINTER(abi.Instruction), abi.Index, ctypes.POINTER(abi.Batch), abi.Index]
-    library.sample_rows.argtypes = [ctypes.POINTER(abi.SamplingBatch), abi.Index]
-    library.run_step.restype = library.sample_rows.restype = None
-    return Library(instruction_set, library.run_step, library.sample_rows)
+    functions = {name: ctypes.CFUNCTYPE(None, *arguments)((name, library)) for name, arguments in abi.FUNCTIONS.items()}
+    return Library(instruction_set, **functions)
 
 
 def library_file(instruction_set: str) -> Path:

@@ -1,62 +1,40 @@
-"""Lay a weight matrix out as the panels that the kernels stream through. A panel holds 32 outputs."""
+"""Hand a weight matrix to the kernel that csrc/matmul/table.h chooses, which lays it out in panels of 32 outputs."""
 
 from __future__ import annotations
 
 import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from functools import partial
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
+from utilities.errors import LoadError
 from utilities.kernels.cpu import abi
-from utilities.kernels.cpu.abi import GROUP_DEPTH, PANEL_WIDTH
+from utilities.kernels.cpu.abi import PANEL_WIDTH
+from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
 from utilities.kernels.interface import ExpertWeights, LoraWeights
-from utilities.quantization.formats import Projection, QuantizedTensor
+from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 
-PAIRS_PER_GROUP = GROUP_DEPTH // 2
+PANELS_PER_CALL = 32  # their weights are copied on the way, and a copy of a whole matrix would raise a load's peak
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """A matrix in panels. csrc/abi.h gives their layout in each format."""
+    """A matrix in panels. `native` describes it to the kernels, and is valid while this object lives."""
 
-    panels: Tensor
-    bias: Tensor | None  # fp32 [panels, 1, PANEL_WIDTH]
+    native: abi.Matrix
     inputs: int
     outputs: int
-    gated: bool
-    depth: int  # the inputs, and any padding
-    layout: abi.BlockLayout = field(default_factory=abi.BlockLayout)
-    input_order: Tensor | None = None
-    input_scales: Tensor | None = None
+    tensors: dict[str, Tensor]  # what `native` points at
 
     @property
     def rounded_width(self) -> int:
-        """How many floats hold a row of inputs once it is rounded for this matrix, or 0 if it is not quantized."""
-        if self.panels.dtype == abi.ELEMENTS["int8"]:
-            return self.depth // 2 + 1  # int16, and then one scale
-        if self.panels.dtype == abi.ELEMENTS["packed"]:
-            groups = self.depth // int(self.layout.group_depth)
-            return self.depth // 4 + 2 * groups  # int8, and each group's scale and sum
-        return 0
-
-    def native(self) -> abi.Matrix:
-        """Describe the matrix to the kernels. The result is valid while this object lives."""
-        return abi.Matrix(
-            data=self.panels.data_ptr(),
-            bias=_address(self.bias),
-            input_order=_address(self.input_order),
-            input_scales=_address(self.input_scales),
-            panels=len(self.panels),
-            depth=self.depth,
-            element=abi.element_number(self.panels.dtype),
-            layout=self.layout,
-            gated=self.gated,
-        )
+        """How many floats hold a row of inputs once the kernel has rounded it, or 0 if it does not."""
+        return int(self.native.rounded_width)
 
 
 Packer = Callable[[Projection, Projection | None], PackedMatrix]  # `pack`, with its other arguments given
@@ -72,101 +50,98 @@ class PackedExperts:
         for expert in experts:
             self.up.append(packer(expert.up, expert.gate))
             self.down.append(packer(expert.down, None))
-        self.up_table = (abi.Matrix * len(self.up))(*(matrix.native() for matrix in self.up))
-        self.down_table = (abi.Matrix * len(self.down))(*(matrix.native() for matrix in self.down))
+        self.up_table = (abi.Matrix * len(self.up))(*(matrix.native for matrix in self.up))
+        self.down_table = (abi.Matrix * len(self.down))(*(matrix.native for matrix in self.down))
 
 
 class PackedAdapter:
     """A LoRA adapter in panels. `address` points at its table, which has one `LoraWeights` for each slot."""
 
-    def __init__(self, lora_slots: Sequence[LoraWeights | None], dtype: torch.dtype) -> None:
+    def __init__(self, lora_slots: Sequence[LoraWeights | None], dtype: torch.dtype, library: Library) -> None:
         arena = Arena(region_bytes=HUGE_PAGE)  # its own, so that the memory is freed with the adapter
+        packer = partial(pack, dtype=dtype, arena=arena, library=library, is_adapter=True)
         self._matrices: list[PackedMatrix] = []  # keeps alive what the table points at
         self._table = (abi.LoraWeights * len(lora_slots))()
         for slot, lora in enumerate(lora_slots):
             if lora:
-                down, up = pack(lora.down, None, dtype, arena), pack(lora.up, lora.gate, dtype, arena)
+                down, up = packer(lora.down, None), packer(lora.up, lora.gate)
                 self._matrices += [down, up]
-                self._table[slot] = abi.LoraWeights(down.native(), up.native())
+                self._table[slot] = abi.LoraWeights(down.native, up.native)
         self.address = ctypes.addressof(self._table)
 
 
 def pack(
-    projection: Projection, gate: Projection | None, dtype: torch.dtype, arena: Arena, has_dot_product: bool = False
+    projection: Projection,
+    gate: Projection | None,
+    dtype: torch.dtype,
+    arena: Arena,
+    library: Library,
+    is_adapter: bool = False,
 ) -> PackedMatrix:
     """Copy a linear layer into panels in the arena.
 
     A gate shares each panel with the outputs that it gates, so that one pass over the panel yields their product.
-    With a dot-product instruction, `W8A8` takes the same layout and kernel as fewer bits do.
     """
     parts = [projection] if gate is None else [gate, projection]
     weight = projection.weight
     outputs, inputs = weight.shape
     width = PANEL_WIDTH // len(parts)
-    count = math.ceil(outputs / width)
-    layout = abi.BlockLayout()
-    if not isinstance(weight, QuantizedTensor):
-        panels = arena.zeros((count, inputs, PANEL_WIDTH), dtype)
-    elif weight.format.bits == 8 and (weight.format.has_wide_inputs or not has_dot_product):
-        panels = arena.zeros((count, weight.blocks, PAIRS_PER_GROUP + 1, PANEL_WIDTH, 2), abi.ELEMENTS["int8"])
-    else:
-        layout = _block_layout(weight)
-        panels = arena.zeros((count, weight.blocks, layout.bytes), abi.ELEMENTS["packed"])
-    bias = None if projection.bias is None else arena.zeros((count, 1, PANEL_WIDTH), torch.float32)
-    for index, part in enumerate(parts):
-        columns = slice(index * width, (index + 1) * width)
-        if not isinstance(part.weight, QuantizedTensor):
-            _transpose_into(panels[..., columns], part.weight)
-        elif panels.dtype == abi.ELEMENTS["int8"]:
-            _fill_int8(panels, columns, part.weight)
-        else:
-            _fill_blocks(panels, columns, part.weight)
-        if bias is not None and part.bias is not None:
-            _transpose_into(bias[..., columns], part.bias[:, None])
-    matrix = PackedMatrix(panels, bias, inputs, outputs, gated=gate is not None, depth=inputs)
+    matrix = abi.Matrix(panels=math.ceil(outputs / width), depth=inputs, gated=gate is not None)
+    matrix.format = _describe_format(weight, dtype, is_adapter)
+    tensors = {}
     if isinstance(weight, QuantizedTensor):
-        matrix = replace(matrix, depth=weight.depth, layout=layout)
-        return replace(matrix, input_order=weight.input_order, input_scales=weight.input_scales)
-    return matrix
+        matrix.depth = weight.depth
+        of_inputs = {"input_order": weight.input_order, "input_scales": weight.input_scales}
+        tensors = {name: tensor for name, tensor in of_inputs.items() if tensor is not None}
+    library.choose_kernel(matrix)
+    if not matrix.kernel:
+        raise LoadError(f"No C++ kernel takes {getattr(weight, 'format', dtype)}. Set option.attention_backend=torch")
+
+    tensors["data"] = arena.zeros((matrix.panels, matrix.panel_bytes), torch.uint8)
+    if projection.bias is not None:
+        biases = [torch.zeros(outputs) if part.bias is None else part.bias for part in parts]
+        tensors["bias"] = _in_panel_order(biases).to(torch.float32, copy=True)
+    for name, tensor in tensors.items():
+        setattr(matrix, name, tensor.data_ptr())
+    for first in range(0, matrix.panels, PANELS_PER_CALL):
+        rows = slice(first * width, (first + PANELS_PER_CALL) * width)
+        _fill_panels(library, matrix, first, [_tensors_of(part.weight[rows], dtype) for part in parts])
+    return PackedMatrix(matrix, inputs, outputs, tensors)
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def _fill_int8(panels: Tensor, columns: slice, weight: QuantizedTensor) -> None:
-    """Write each group's pairs of weights, and then its scale. Both are 16 bits wide, so both move as int16."""
-    words = panels.view(torch.int16)[..., columns, 0]
-    _transpose_into(words[:, :, :PAIRS_PER_GROUP], weight.levels.view(torch.int16).unflatten(1, (-1, PAIRS_PER_GROUP)))
-    _transpose_into(words[:, :, PAIRS_PER_GROUP], weight.scales.view(torch.int16))
-
-
-def _block_layout(weight: QuantizedTensor) -> abi.BlockLayout:
-    """Place a block's share of each of the weight's tensors one after another."""
-    offsets, size = {}, 0
-    for name, tensor in weight.tensors.items():
-        offsets[name] = size
-        size += tensor[0].nbytes // weight.blocks * PANEL_WIDTH
-    del offsets["scales"]  # they come first
+def _describe_format(weight: Weight, dtype: torch.dtype, is_adapter: bool) -> abi.Format:
+    if not isinstance(weight, QuantizedTensor):
+        return abi.Format(abi.element_number(dtype), is_adapter, min_input_bits=torch.finfo(dtype).bits)
     format = weight.format
-    sizes = {"bytes": size, "bits": format.bits, "group_depth": format.group_size, "block_depth": format.block_size}
-    return abi.BlockLayout(**offsets, **sizes, zero=format.zero)
+    return abi.Format(
+        abi.element_number(weight.levels.dtype),
+        is_adapter,
+        min_input_bits=16 if format.has_wide_inputs else 8,
+        bits=format.bits,
+        group_depth=format.group_size,
+        block_depth=format.block_size,
+        zero=format.zero,
+        **{f"has_{name}": name in weight.tensors for name in ("zeros", "mins", "group_scales", "group_mins")},
+    )
 
 
-def _fill_blocks(panels: Tensor, columns: slice, weight: QuantizedTensor) -> None:
-    layout = _block_layout(weight)
-    for name, tensor in weight.tensors.items():
-        by_block = tensor.unflatten(1, (weight.blocks, -1))
-        start = getattr(layout, name, 0)
-        values = panels[..., start : start + by_block[0, 0].nbytes * PANEL_WIDTH].view(tensor.dtype)
-        _transpose_into(values.unflatten(-1, (-1, PANEL_WIDTH))[..., columns], by_block)
+def _tensors_of(weight: Weight, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return the tensors that have a row for each output, by their names in `abi.Weights`."""
+    if not isinstance(weight, QuantizedTensor):
+        return {"values": weight.to(dtype)}
+    return {"values" if name == "levels" else name: tensor for name, tensor in weight.tensors.items()}
 
 
-def _transpose_into(panels: Tensor, rows: Tensor) -> None:
-    """Copy [outputs, ...] into [panels, ..., width] with no temporary. The last panel may stay partly zero."""
-    width = panels.shape[-1]
-    full, left_over = divmod(len(rows), width)
-    if full:
-        panels[:full] = rearrange(rows[: full * width], "(panel column) ... -> panel ... column", column=width)
-    if left_over:
-        panels[full, ..., :left_over] = rearrange(rows[full * width :], "column ... -> ... column")
+def _fill_panels(library: Library, matrix: abi.Matrix, first_panel: int, parts: Sequence[dict[str, Tensor]]) -> None:
+    tensors = {name: _in_panel_order([part[name] for part in parts]) for name in parts[0]}
+    rows = {name: abi.WeightRows(tensor.data_ptr(), tensor[0, 0].nbytes) for name, tensor in tensors.items()}
+    library.pack_panels(matrix, abi.Weights(**rows), first_panel, len(tensors["values"]), torch.get_num_threads())
+
+
+def _in_panel_order(parts: Sequence[Tensor]) -> Tensor:
+    """Join tensors of [outputs, ...] side by side as [panels, PANEL_WIDTH, ...]. Zeros fill the last panel."""
+    width = PANEL_WIDTH // len(parts)
+    if missing := -len(parts[0]) % width:
+        parts = [torch.cat([part, part.new_zeros(missing, *part.shape[1:])]) for part in parts]
+    by_panel = [part.unflatten(0, (-1, width)) for part in parts]
+    return (torch.cat(by_panel, dim=1) if len(parts) > 1 else by_panel[0]).contiguous()

@@ -217,7 +217,7 @@ class Recorder:
 
     def _matrix(self, matrix: PackedMatrix) -> abi.Matrix:
         self._pointed_at.append(matrix)
-        return matrix.native()
+        return matrix.native
 
     def _address(self, tensor: Tensor | None) -> int | None:
         """Return the tensor's address, and keep the tensor alive for as long as the recording."""

@@ -5,14 +5,12 @@
 
 using Index = int64_t;
 
-// A panel is a [depth, 32] slice of a matrix: in 16 bits, one cache line per step of depth.
+// A panel is the weights of 32 of a matrix's outputs.
 constexpr Index kPanelWidth = 32;
 // A page is as long as a panel is wide, so its transposed keys are a panel.
 constexpr Index kPageTokens = kPanelWidth;
 
-// How many of an output's int8 weights share a scale.
-constexpr Index kGroupDepth = 32;
-// The depth of a packed panel's blocks divides this.
+// The depth of a quantized matrix's blocks divides this.
 constexpr Index kMaxBlockDepth = 256;
 
 struct Fp16 {
@@ -21,13 +19,8 @@ struct Fp16 {
 struct Bf16 {
   uint16_t bits;
 };
-// kGroupDepth steps of an int8 panel. Steps come in pairs, because one instruction multiplies and adds two.
-struct Int8Group {
-  int8_t values[kGroupDepth / 2][kPanelWidth][2];
-  Fp16 scales[kPanelWidth];
-};
 
-enum class Element : Index { fp32, fp16, bf16, int8, packed };
+enum class Element : Index { fp32, fp16, bf16, quantized };
 enum class Activation : Index {
   none, relu, silu, gelu, gelu_tanh, quick_gelu, mish, elu, leaky_relu, relu6, hardswish, sigmoid, tanh
 };
@@ -64,26 +57,39 @@ struct Rows {
   explicit operator bool() const { return data != nullptr; }
 };
 
-// A packed panel is a run of blocks. A block starts with its Fp16 scales, and its other fields are at these offsets in
-// bytes, or absent where that is 0. Each field's last dimension is kPanelWidth. quantization/formats.py has their meaning.
-struct BlockLayout {
-  Index zeros, mins;               // int8 and Fp16
-  Index group_scales, group_mins;  // int8, for each group
-  Index levels;                    // for each group, its words
-  Index bytes;
-  Index bits, group_depth, block_depth;
-  float zero;  // where there are neither zeros nor mins
+// All that the choice of a matrix's kernel depends on. quantization/formats.py describes the quantized formats.
+struct Format {
+  Element element;
+  Index is_adapter;
+  Index min_input_bits;  // the kernel may round its inputs to this many bits, and no fewer
+  Index bits, group_depth, block_depth, zero;
+  Index has_zeros, has_mins, has_group_scales, has_group_mins;
 };
 
+// One tensor of the weights that are to be packed, with a row for each output. `data` is null if the format has none.
+struct WeightRows {
+  const char* data;
+  Index row_bytes;
+};
+
+struct Weights {
+  WeightRows values;  // floating-point weights, or the words of quantized levels
+  WeightRows scales, zeros, mins, group_scales, group_mins;
+};
+
+struct Kernel;
+
 struct Matrix {
-  const void* data;            // [panels, depth, kPanelWidth], or [panels, groups] of Int8Group, or [panels, blocks]
+  char* data;                  // [panels, panel_bytes], as the kernel lays them out
   const float* bias;           // [panels, kPanelWidth], or null
   const int32_t* input_order;  // [depth]: the input that each step multiplies, or -1 for none. Null if they are in order
   const float* input_scales;   // [inputs]: what each input is multiplied by first, or null
   Index panels, depth;         // a quantized matrix's depth includes its padding
-  Element element;
-  BlockLayout layout;
-  Index gated;  // each panel holds 16 gate outputs, then the 16 outputs that they gate
+  Index gated;                 // each panel holds 16 gate outputs, then the 16 outputs that they gate
+  Format format;
+  // `choose_kernel` sets these.
+  const Kernel* kernel;
+  Index panel_bytes, rounded_width;
 };
 
 // What an adapter adds to one matrix. `up` has that matrix's panels.
@@ -109,7 +115,7 @@ struct Norm {
 struct Linear {
   Rows input, out, residual;
   Rows reduced;  // room for `input` times its adapter's `down`, or null if no adapter can change this matrix
-  Rows rounded;  // room for `input` as integers, or null unless the matrix is quantized
+  Rows rounded;  // room for `input` as the matrix's kernel rounds it, or null if it does not
   Matrix matrix;
   Index lora_slot;
   Activation activation;
@@ -124,7 +130,7 @@ struct Experts {
   // These have a row for each choice, sorted by expert.
   Rows sorted;   // the experts' inputs, and later their results
   Rows hidden;   // between an expert's two matrices
-  Rows rounded;  // room for either as integers, or null unless a matrix is quantized
+  Rows rounded;  // room for either as a kernel rounds it, or null if none does
   const Matrix *up, *down;  // [experts]. `up` is gated
   Index top_k, renormalize;
   Activation activation;

@@ -1,6 +1,6 @@
 // A mixture of experts: route each row, run each chosen expert once on all of its rows, and add up each row's results.
 //
-// An expert that no row chose is never read. The experts' matrices use the kernels of linear.h, and a row's results are
+// An expert that no row chose is never read. The experts' matrices run as linear.h runs any, and a row's results are
 // added in the order of its own choices, so it does not depend on the rows beside it.
 #pragma once
 
@@ -76,7 +76,7 @@ struct Grouping {
 // Multiplies each block of `input` by its expert's matrix. A task is one block and a few neighbouring panels.
 inline void multiply_blocks(const Experts& op, const Batch& batch, Team& team, const std::vector<Block>& blocks,
                             const Matrix* matrices, const Rows& input, const Rows& out, Activation activation) {
-  const Index panels = matrices[0].panels, tasks_per_block = ceil_div(panels, lone_row::kPanels);
+  const Index panels = matrices[0].panels, tasks_per_block = ceil_div(panels, kLonePanels);
   team.share(blocks.size() * tasks_per_block, [&](Index task) {
     const Block& block = blocks[task / tasks_per_block];
     Linear layer{};
@@ -84,26 +84,25 @@ inline void multiply_blocks(const Experts& op, const Batch& batch, Team& team, c
     layer.matrix = matrices[block.expert];
     layer.activation = activation, layer.scale = 1, layer.clip = std::numeric_limits<float>::infinity();
 
-    const Index first_panel = task % tasks_per_block * lone_row::kPanels;
+    const Index first_panel = task % tasks_per_block * kLonePanels;
     if (block.rows == 1) return linear::run_lone_row(layer, batch, block.first_row, first_panel);
-    for (Index panel = first_panel; panel < std::min(first_panel + lone_row::kPanels, panels); ++panel) {
+    for (Index panel = first_panel; panel < std::min(first_panel + kLonePanels, panels); ++panel) {
       linear::run_block(layer, batch, block.first_row, block.rows, panel);
     }
   });
 }
 
-// Whether two quantized matrices take a row in the same form.
+// Whether two matrices take a row in the same form.
 inline bool round_alike(const Matrix& a, const Matrix& b) {
-  return a.element == b.element && a.depth == b.depth && a.layout.group_depth == b.layout.group_depth &&
-         a.input_order == b.input_order && a.input_scales == b.input_scales;
+  return a.kernel == b.kernel && a.depth == b.depth && a.input_order == b.input_order && a.input_scales == b.input_scales;
 }
 
-// Gives a row to each of its experts, rounded if the expert is quantized. Copying is quicker than rounding it again.
+// Gives a row to each of its experts, rounded if the expert's kernel wants that. Copying is quicker than rounding it again.
 inline void scatter(const Experts& op, Index row, const Index* sorted_rows) {
   const Choice* choices = choices_of(op, row);
   for (Index k = 0; k < op.top_k; ++k) {
     const Matrix& up = op.up[choices[k].expert];
-    if (!linear::is_quantized(up)) {
+    if (!up.rounded_width) {
       std::copy_n(op.input[row], op.input.width, op.sorted[sorted_rows[k]]);
     } else if (k > 0 && round_alike(up, op.up[choices[0].expert])) {
       std::memcpy(op.rounded[sorted_rows[k]], op.rounded[sorted_rows[0]], op.rounded.width * sizeof(float));
@@ -113,11 +112,11 @@ inline void scatter(const Experts& op, Index row, const Index* sorted_rows) {
   }
 }
 
-// Rounds what each of a row's experts has computed so far, if that expert's second matrix is quantized.
+// Rounds what each of a row's experts has computed so far, if the kernel of that expert's second matrix wants that.
 inline void round_hidden(const Experts& op, Index row, const Index* sorted_rows) {
   for (Index k = 0; k < op.top_k; ++k) {
     const Matrix& down = op.down[choices_of(op, row)[k].expert];
-    if (linear::is_quantized(down)) linear::round_row(down, op.hidden[sorted_rows[k]], op.hidden.width, op.rounded[sorted_rows[k]]);
+    if (down.rounded_width) linear::round_row(down, op.hidden[sorted_rows[k]], op.hidden.width, op.rounded[sorted_rows[k]]);
   }
 }
 

@@ -3,8 +3,7 @@
 
 #include <cmath>
 
-#include "matmul/integer.h"
-#include "matmul/packed.h"
+#include "matmul/kernel.h"
 #include "team.h"
 
 namespace rowwise {
@@ -18,24 +17,13 @@ void for_each_row(const Rows& rows, const Batch& batch, Team& team, Body body) {
   });
 }
 
-// Adds one entry of an embedding table to `out`.
 // Tables are packed like any matrix, so a tied output head shares the embedding's memory.
-inline void add_entry(const Matrix& table, Index entry, Index width, float* out) {
-  if (table.element == Element::int8) return integer::add_weights(table, entry, width, out);
-  if (table.element == Element::packed) return packed::add_weights(table, entry, width, out);
-  const Index panel = entry / kPanelWidth, column = entry % kPanelWidth;
-  with_element(table.element, [&](auto element) {
-    const auto* steps = static_cast<const decltype(element)*>(table.data) + panel * table.depth * kPanelWidth;
-    for (Index k = 0; k < table.depth; ++k) out[k] += widen(steps[k * kPanelWidth + column]);
-  });
-}
-
 inline void run(const Embed& op, const Batch& batch, Team& team) {
   for_each_row(op.out, batch, team, [&](Index row) {
     std::fill_n(op.out[row], op.out.width, 0.f);
-    add_entry(op.tokens, batch.token_ids[row], op.out.width, op.out[row]);
+    op.tokens.kernel->add_weights(op.tokens, batch.token_ids[row], op.out.width, op.out[row]);
     for (Index k = 0; k < op.out.width; ++k) op.out[row][k] *= op.scale;
-    if (op.positions.data) add_entry(op.positions, batch.positions[row], op.out.width, op.out[row]);
+    if (op.positions.data) op.positions.kernel->add_weights(op.positions, batch.positions[row], op.out.width, op.out[row]);
   });
 }
 

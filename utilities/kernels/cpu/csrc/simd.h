@@ -1,4 +1,4 @@
-// One vector type over AVX2, AVX-512 and NEON. No file but this one, x86.h and arm.h names an instruction set.
+// One vector type over AVX2, AVX-512 and NEON. Code that uses it needs to name no instruction set.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +20,7 @@ using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
 
 using AliasedInt16 = int16_t __attribute__((may_alias));
 
+constexpr Index kPanelVecs = kPanelWidth / kLanes;
 constexpr Index kCacheLine = 64;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves no bits for a fraction
 
@@ -57,17 +58,6 @@ inline void relax();
 #else
 #include "x86.h"
 #endif
-
-// Calls `body` with a value whose type is the floating-point one that `element` names.
-template <class Body>
-void with_element(Element element, Body body) {
-  switch (element) {
-    case Element::fp32: return body(float{});
-    case Element::fp16: return body(Fp16{});
-    case Element::bf16: return body(Bf16{});
-    default: __builtin_trap();
-  }
-}
 
 inline Vec load(const float* from) { return read_as<Vec>(from); }
 inline void store(float* to, Vec value) {

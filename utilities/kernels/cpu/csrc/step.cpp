@@ -1,9 +1,10 @@
-// The library's entry points: replay a recorded forward pass on a batch, and sample from its logits.
+// The library's entry points: pack a matrix, replay a recorded forward pass on a batch, and sample from its logits.
 #include <omp.h>
 
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "matmul/table.h"
 #include "rowwise.h"
 #include "sampler.h"
 
@@ -31,6 +32,22 @@ void execute(const Instruction& instruction, const Batch& batch, const std::vect
 }
 
 }  // namespace
+
+// Gives the matrix the kernel for its format, if there is one, and says how much room that kernel needs.
+extern "C" __attribute__((visibility("default")))
+void choose_kernel(Matrix* matrix) {
+  matrix->kernel = table::choose(matrix->format);
+  if (!matrix->kernel) return;
+  matrix->panel_bytes = matrix->kernel->panel_bytes(*matrix);
+  matrix->rounded_width = matrix->kernel->rounded_width(*matrix);
+}
+
+// Fills `count` of the matrix's panels. `weights` has the outputs of just those, in the order of their columns.
+extern "C" __attribute__((visibility("default")))
+void pack_panels(const Matrix* matrix, const Weights* weights, Index first_panel, Index count, Index threads) {
+#pragma omp parallel for num_threads(threads)
+  for (Index i = 0; i < count; ++i) matrix->kernel->pack(*matrix, *weights, i, matrix->data + (first_panel + i) * matrix->panel_bytes);
+}
 
 extern "C" __attribute__((visibility("default")))
 void run_step(const Instruction* program, Index length, const Batch* batch, Index threads) {

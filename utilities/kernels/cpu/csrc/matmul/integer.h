@@ -6,41 +6,17 @@
 
 #include <cmath>
 
+#include "kernel.h"
 #include "multiply.h"
 
-namespace integer {
+// How many of an output's int8 weights share a scale.
+constexpr Index kGroupDepth = 32;
 
-// A row of int16 is followed by the float that scales it back.
-inline float& scale_of(float* rounded, Index depth) { return rounded[depth / 2]; }
-
-// `row` has `depth` inputs, which is a whole number of groups.
-inline void round_row(const float* __restrict row, Index depth, float* __restrict rounded) {
-  // Magnitudes order as their bits do, and this way a NaN wins, so it reaches the output.
-  int32_t largest = 0;
-  for (Index k = 0; k < depth; ++k) largest = std::max(largest, read_as<int32_t>(row + k) & INT32_MAX);
-  const float peak = std::max(read_as<float>(&largest), 1e-30f), factor = INT16_MAX / peak;
-  auto* values = reinterpret_cast<AliasedInt16*>(rounded);
-  for (Index k = 0; k < depth; ++k) {
-    const float shifted = row[k] * factor + kRounder;  // the low bits of which are the integer
-    values[k] = int16_t(read_as<int32_t>(&shifted));
-  }
-  scale_of(rounded, depth) = peak / INT16_MAX;
-}
-
-// The width of a tile, in vectors. There is one register less to spare than in fp32, since each product waits in one.
-constexpr Index tile_vecs(Index rows) { return (rows + 1) * kPanelVecs + 1 < kRegisters ? kPanelVecs : 2; }
-
-// Adds the first `width` weights of one output to `out`, which is how an embedding is looked up.
-inline void add_weights(const Matrix& matrix, Index output, Index width, float* out) {
-  const auto* groups = static_cast<const Int8Group*>(matrix.data) + output / kPanelWidth * (matrix.depth / kGroupDepth);
-  const Index column = output % kPanelWidth;
-  for (Index k = 0; k < width; ++k) {
-    const Int8Group& group = groups[k / kGroupDepth];
-    out[k] += group.values[k % kGroupDepth / 2][column][k % 2] * widen(group.scales[column]);
-  }
-}
-
-}  // namespace integer
+// A panel is a run of these. Steps come in pairs, because one instruction multiplies and adds two.
+struct Int8Group {
+  int8_t values[kGroupDepth / 2][kPanelWidth][2];
+  Fp16 scales[kPanelWidth];
+};
 
 // `left` holds two int16 in the place of each float, and `depth` counts groups.
 template <Index kRows>
@@ -48,7 +24,8 @@ struct Tile<Int8Group, kRows> {
   static constexpr Index kPrefetchBytes = sizeof(Int8Group);
 
   static void multiply(const Product<Int8Group>& product, Index first_row, const char* prefetch, Index prefetch_step) {
-    constexpr Index kVecs = integer::tile_vecs(kRows), kPairs = kGroupDepth / 2;
+    // There is one register less to spare than in fp32, since each product waits in one.
+    constexpr Index kVecs = (kRows + 1) * kPanelVecs + 1 < kRegisters ? kPanelVecs : 2, kPairs = kGroupDepth / 2;
     const Index left_stride = product.left_stride, sums_stride = product.sums_stride;
     const float* left = product.left + first_row * left_stride;
     float* const sums = product.sums + first_row * sums_stride;
@@ -84,6 +61,85 @@ struct Tile<Int8Group, kRows> {
           }
         }
       }
+    }
+  }
+};
+
+struct Int8Kernel : Kernel {
+  Index panel_bytes(const Matrix& matrix) const override { return matrix.depth / kGroupDepth * sizeof(Int8Group); }
+
+  void pack(const Matrix& matrix, const Weights& weights, Index panel, char* out) const override {
+    auto* groups = reinterpret_cast<Int8Group*>(out);
+    for (Index i = 0; i < matrix.depth / kGroupDepth; ++i) {
+      transpose<int16_t>(weights.values, panel, i * kGroupDepth / 2, kGroupDepth / 2, groups[i].values);
+      transpose<Fp16>(weights.scales, panel, i, 1, groups[i].scales);
+    }
+  }
+
+  // A row of int16 is followed by the float that scales it back.
+  Index rounded_width(const Matrix& matrix) const override { return matrix.depth / 2 + 1; }
+
+  void round_row(const Matrix& matrix, const float* __restrict row, float* __restrict rounded) const override {
+    const Index depth = matrix.depth;
+    // Magnitudes order as their bits do, and this way a NaN wins, so it reaches the output.
+    int32_t largest = 0;
+    for (Index k = 0; k < depth; ++k) largest = std::max(largest, read_as<int32_t>(row + k) & INT32_MAX);
+    const float peak = std::max(read_as<float>(&largest), 1e-30f), factor = INT16_MAX / peak;
+    auto* values = reinterpret_cast<AliasedInt16*>(rounded);
+    for (Index k = 0; k < depth; ++k) {
+      const float shifted = row[k] * factor + kRounder;  // the low bits of which are the integer
+      values[k] = int16_t(read_as<int32_t>(&shifted));
+    }
+    rounded[depth / 2] = peak / INT16_MAX;
+  }
+
+  void multiply(const Matrix& matrix, Index panel, const float* left, Index stride, Index rows, float* sums) const override {
+    const Index pass = depth_per_pass(rows) / kGroupDepth, count = matrix.depth / kGroupDepth;
+    const Int8Group* groups = panel_of<Int8Group>(matrix, panel);
+    for (Index i = 0; i < count; i += pass) {
+      const Index length = std::min(pass, count - i);
+      ::multiply<Int8Group>(
+          {left + i * kGroupDepth / 2, stride, groups + i, length, sums, kPanelWidth, i > 0, groups + i + length}, rows);
+    }
+    for (Index row = 0; row < rows; ++row) {
+      const float scale = left[row * stride + matrix.depth / 2];
+      for (Index column = 0; column < kPanelWidth; ++column) sums[row * kPanelWidth + column] *= scale;
+    }
+  }
+
+  void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* __restrict sums) const override {
+    constexpr Index kVecs = kLonePanels * kPanelVecs;
+    const Index count = matrix.depth / kGroupDepth;
+    const float scale = row[matrix.depth / 2];
+    const Int8Group* panels = panel_of<Int8Group>(matrix, first_panel);
+    std::fill_n(sums, kLonePanels * kPanelWidth, 0.f);
+    for (const Int8Group* group = panels; group < panels + count; ++group) {
+      IntVec dots[kVecs] = {};
+#pragma GCC unroll 1
+      for (Index pair = 0; pair < kGroupDepth / 2; ++pair) {
+        prefetch_lone_panels(group->values[pair], panels, count * sizeof(Int8Group));
+        const IntVec values = IntVec{} + read_as<int32_t>(row++);
+#pragma GCC unroll 24
+        for (Index v = 0; v < kVecs; ++v) {
+          add_pair_products(values, load_pairs(group[v / kPanelVecs * count].values[pair][v % kPanelVecs * kLanes]), dots[v]);
+        }
+      }
+      prefetch_lone_panels(group->scales, panels, count * sizeof(Int8Group));
+#pragma GCC unroll 24
+      for (Index v = 0; v < kVecs; ++v) {
+        const Vec scales = load(group[v / kPanelVecs * count].scales + v % kPanelVecs * kLanes);
+        store(sums + v * kLanes, fma(__builtin_convertvector(dots[v], Vec), scales, load(sums + v * kLanes)));
+      }
+    }
+    for (Index i = 0; i < kLonePanels * kPanelWidth; ++i) sums[i] *= scale;
+  }
+
+  void add_weights(const Matrix& matrix, Index output, Index width, float* out) const override {
+    const Int8Group* groups = panel_of<Int8Group>(matrix, output / kPanelWidth);
+    const Index column = output % kPanelWidth;
+    for (Index k = 0; k < width; ++k) {
+      const Int8Group& group = groups[k / kGroupDepth];
+      out[k] += group.values[k % kGroupDepth / 2][column][k % 2] * widen(group.scales[column]);
     }
   }
 };

@@ -1,4 +1,4 @@
-// The one matrix kernel: rows times a panel. Linear layers, attention scores and attention outputs all use it.
+// Rows times a panel, in tiles of fp32 sums. Linear layers, attention scores and attention outputs all use it.
 //
 // Each sum is a single chain of fused multiply-adds in order of depth, whatever the tile or thread. That is why a
 // row's result does not depend on the rows beside it.
@@ -22,9 +22,12 @@ struct Product {
   const void* upcoming;  // what the caller reads next: as many bytes as the panel are prefetched from here
 };
 
-constexpr Index kPanelVecs = kPanelWidth / kLanes;
 constexpr Index kAccumulators = kRegisters * 3 / 4;
 constexpr Index kTileRows = kAccumulators / 2;
+
+// With few rows memory is the limit, and short passes keep the prefetch just ahead of the reads.
+// With many, long passes spare the sums their trips through the cache.
+constexpr Index depth_per_pass(Index rows) { return rows <= 4 * kTileRows ? 64 : 1024; }
 
 // A tile spans the whole panel if that leaves registers for the weights. Otherwise it is two vectors wide.
 constexpr Index tile_vecs(Index rows) { return (rows + 1) * kPanelVecs < kRegisters ? kPanelVecs : 2; }

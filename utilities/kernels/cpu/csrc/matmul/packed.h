@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "lone_row.h"
+#include "kernel.h"
 
 namespace packed {
 
@@ -48,17 +48,30 @@ struct Levels<8, 32> {
   IntVec quad(Index index, Index column) const { return read_as<IntVec>(&words[index][column]) ^ int32_t(0x01010101u * kByteBias); }
 };
 
-// Calls `body` with a null pointer to the type of the levels in this layout.
-template <class Body>
-void with_levels(const BlockLayout& layout, Body body) {
-  if (layout.bits == 4 && layout.group_depth == 32) return body(static_cast<Levels<4, 32>*>(nullptr));
-  if (layout.bits == 5 && layout.group_depth == 32) return body(static_cast<Levels<5, 32>*>(nullptr));
-  if (layout.bits == 4 && layout.group_depth == 16) return body(static_cast<Levels<4, 16>*>(nullptr));
-  if (layout.bits == 6 && layout.group_depth == 16) return body(static_cast<Levels<6, 16>*>(nullptr));
-  if constexpr (kHasDotProduct) {
-    if (layout.bits == 8) return body(static_cast<Levels<8, 32>*>(nullptr));
-  }
-  __builtin_trap();
+// A panel is a run of blocks. A block starts with its Fp16 scales, and its other fields are at these offsets in bytes,
+// or absent where that is 0. Each field's last dimension is kPanelWidth. quantization/formats.py has their meaning.
+struct BlockLayout {
+  Index groups;
+  Index zeros, mins;               // int8 and Fp16
+  Index group_scales, group_mins;  // int8, for each group
+  Index levels;                    // for each group, its words
+  Index bytes;
+  float zero;  // where there are neither zeros nor mins
+};
+
+template <Index kBits, Index kGroup>
+BlockLayout layout_of(const Format& format) {
+  BlockLayout layout;
+  layout.groups = format.block_depth / kGroup;
+  layout.zero = kBits == 8 ? kByteBias : format.zero;
+  layout.bytes = kPanelWidth * sizeof(Fp16);
+  const auto append = [&](bool is_present, Index bytes) { return is_present ? std::exchange(layout.bytes, layout.bytes + bytes) : 0; };
+  layout.zeros = append(format.has_zeros, kPanelWidth);
+  layout.mins = append(format.has_mins, kPanelWidth * sizeof(Fp16));
+  layout.group_scales = append(format.has_group_scales, layout.groups * kPanelWidth);
+  layout.group_mins = append(format.has_group_mins, layout.groups * kPanelWidth);
+  layout.levels = append(true, layout.groups * sizeof(Levels<kBits, kGroup>));
+  return layout;
 }
 
 // What turns one group's levels into weights: weight = level * scale - offset.
@@ -82,17 +95,11 @@ const Field* field_at(const char* block, Index offset) {
       offset = load(field_at<Fp16>(block, layout.mins) + column);
       if (layout.group_mins) offset *= load(field_at<int8_t>(block, layout.group_mins) + in_group);
     } else {
-      const float zero = layout.bits == 8 ? kByteBias : layout.zero;
-      offset = scale * (layout.zeros ? load(field_at<int8_t>(block, layout.zeros) + column) : splat(zero));
+      offset = scale * (layout.zeros ? load(field_at<int8_t>(block, layout.zeros) + column) : splat(layout.zero));
     }
     result.scale[v] = scale, result.offset[v] = offset;
   }
   return result;
-}
-
-inline Index panel_bytes(const Matrix& matrix) { return matrix.depth / matrix.layout.block_depth * matrix.layout.bytes; }
-inline const char* panel_of(const Matrix& matrix, Index panel) {
-  return static_cast<const char*>(matrix.data) + panel * panel_bytes(matrix);
 }
 
 // One group of a row's inputs. Each group has its own scale, so that an outlier coarsens only its neighbours.
@@ -117,15 +124,6 @@ void round_group(const float* inputs, Inputs<kDepth>& rounded) {
   }
   rounded.scale = peak * (1.f / INT8_MAX);
   rounded.negated_sum = sum_of(sums);
-}
-
-// `row` has `depth` inputs, which is a whole number of groups.
-inline void round_row(const BlockLayout& layout, const float* row, Index depth, float* rounded) {
-  with_levels(layout, [&](auto* type) {
-    using L = std::remove_pointer_t<decltype(type)>;
-    auto* groups = reinterpret_cast<Inputs<L::kDepth>*>(rounded);
-    for (Index k = 0; k < depth; k += L::kDepth) round_group(row + k, *groups++);
-  });
 }
 
 constexpr Index kTileRows = 6;
@@ -184,7 +182,7 @@ struct Unpacked {
 
 template <class L>
 void unpack_block(const BlockLayout& layout, const char* block, Unpacked<L>* __restrict out) {
-  for (Index group = 0; group < layout.block_depth / L::kDepth; ++group) {
+  for (Index group = 0; group < layout.groups; ++group) {
     const L& levels = field_at<L>(block, layout.levels)[group];
     out[group].scales = decode_scales(layout, block, group);
 #pragma GCC unroll 8
@@ -210,44 +208,65 @@ constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
   return std::array{multiply_tile<L, kRowsLessOne + 1>...};
 }
 
-// sums[rows, kPanelWidth] = rounded[rows] @ one panel. It unpacks a few blocks into the L1 cache, and runs every tile on them.
-inline void multiply(const Matrix& matrix, Index panel, const float* rounded, Index stride, Index rows, float* sums) {
-  std::fill_n(sums, rows * kPanelWidth, 0.f);
-  with_levels(matrix.layout, [&](auto* type) {
-    using L = std::remove_pointer_t<decltype(type)>;
+template <Index kBits, Index kGroup>
+struct PackedKernel : Kernel {
+  using L = Levels<kBits, kGroup>;
+
+  Index panel_bytes(const Matrix& matrix) const override {
+    return matrix.depth / matrix.format.block_depth * layout_of<kBits, kGroup>(matrix.format).bytes;
+  }
+
+  void pack(const Matrix& matrix, const Weights& weights, Index panel, char* out) const override {
+    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const Index groups = layout.groups, words = groups * std::extent_v<decltype(L::words)>;
+    for (Index block = 0; block < matrix.depth / matrix.format.block_depth; ++block, out += layout.bytes) {
+      transpose<Fp16>(weights.scales, panel, block, 1, out);
+      transpose<int8_t>(weights.zeros, panel, block, 1, out + layout.zeros);
+      transpose<Fp16>(weights.mins, panel, block, 1, out + layout.mins);
+      transpose<int8_t>(weights.group_scales, panel, block * groups, groups, out + layout.group_scales);
+      transpose<int8_t>(weights.group_mins, panel, block * groups, groups, out + layout.group_mins);
+      transpose<int32_t>(weights.values, panel, block * words, words, out + layout.levels);
+    }
+  }
+
+  Index rounded_width(const Matrix& matrix) const override { return matrix.depth / kGroup * kInputFloats<L>; }
+
+  void round_row(const Matrix& matrix, const float* row, float* rounded) const override {
+    auto* groups = reinterpret_cast<Inputs<kGroup>*>(rounded);
+    for (Index k = 0, depth = matrix.depth; k < depth; k += kGroup) round_group(row + k, *groups++);
+  }
+
+  // It unpacks a few blocks into the L1 cache, and runs every tile on them.
+  void multiply(const Matrix& matrix, Index panel, const float* rounded, Index stride, Index rows, float* sums) const override {
     static constexpr auto kTiles = tiles_by_height<L>(std::make_integer_sequence<Index, kTileRows>{});
-    const BlockLayout& layout = matrix.layout;
+    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
     const Index tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
-    const Index groups_per_block = layout.block_depth / L::kDepth, prefetch_step = ceil_div(layout.bytes, groups_per_block * tiles);
+    const Index prefetch_step = ceil_div(layout.bytes, layout.groups * tiles);
     const char* block = panel_of(matrix, panel);
-    Unpacked<L> groups[kMaxBlockDepth / L::kDepth];
+    Unpacked<L> groups[kMaxBlockDepth / kGroup];
+    std::fill_n(sums, rows * kPanelWidth, 0.f);
     for (Index k = 0; k < matrix.depth; k += kMaxBlockDepth) {
-      const Index count = std::min(kMaxBlockDepth, matrix.depth - k) / L::kDepth;
-      for (Index i = 0; i < count; i += groups_per_block, block += layout.bytes) unpack_block(layout, block, groups + i);
+      const Index count = std::min(kMaxBlockDepth, matrix.depth - k) / kGroup;
+      for (Index i = 0; i < count; i += layout.groups, block += layout.bytes) unpack_block(layout, block, groups + i);
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index tile_rows = height + (tile < taller);
-        kTiles[tile_rows - 1](rounded + row * stride + k / L::kDepth * kInputFloats<L>, stride, groups, count,
+        kTiles[tile_rows - 1](rounded + row * stride + k / kGroup * kInputFloats<L>, stride, groups, count,
                               sums + row * kPanelWidth, block + tile * count * prefetch_step, prefetch_step);
         row += tile_rows;
       }
     }
-  });
-}
+  }
 
-// sums[lone_row::kPanels, kPanelWidth] = one row @ that many neighbouring panels, for the reason that lone_row.h gives.
-inline void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* rounded, float* __restrict sums) {
-  std::fill_n(sums, lone_row::kPanels * kPanelWidth, 0.f);
-  with_levels(matrix.layout, [&](auto* type) {
-    using L = std::remove_pointer_t<decltype(type)>;
-    const BlockLayout layout = matrix.layout;
-    const Index size = panel_bytes(matrix), groups_per_block = layout.block_depth / L::kDepth;
-    const Index prefetch_step = ceil_div(layout.bytes, groups_per_block);
+  void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* rounded, float* __restrict sums) const override {
+    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const Index size = matrix.panel_bytes, prefetch_step = ceil_div(layout.bytes, layout.groups);
     const char* const start = panel_of(matrix, first_panel);
+    std::fill_n(sums, kLonePanels * kPanelWidth, 0.f);
     for (const char* first_block = start; first_block < start + size; first_block += layout.bytes) {
-      for (Index group = 0; group < groups_per_block; ++group, rounded += kInputFloats<L>) {
-        const char* ahead = lone_row::ahead_of(first_block + group * prefetch_step + layout.levels, start, size);
+      for (Index group = 0; group < layout.groups; ++group, rounded += kInputFloats<L>) {
+        const char* ahead = ahead_of(first_block + group * prefetch_step + layout.levels, start, size);
 #pragma GCC unroll 1
-        for (Index panel = 0; panel < lone_row::kPanels; ++panel) {
+        for (Index panel = 0; panel < kLonePanels; ++panel) {
           for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(ahead + panel * size + line);
           const char* block = first_block + panel * size;
           add_group<L, 1>(rounded, 0, field_at<L>(block, layout.levels)[group], decode_scales(layout, block, group),
@@ -255,25 +274,21 @@ inline void multiply_lone_row(const Matrix& matrix, Index first_panel, const flo
         }
       }
     }
-  });
-}
+  }
 
-// Adds the first `width` weights of one output to `out`, which is how an embedding is looked up.
-inline void add_weights(const Matrix& matrix, Index output, Index width, float* out) {
-  const BlockLayout& layout = matrix.layout;
-  const Index v = output % kPanelWidth / kLanes, lane = output % kLanes;
-  with_levels(layout, [&](auto* type) {
-    using L = std::remove_pointer_t<decltype(type)>;
-    for (Index first = 0; first < width; first += L::kDepth) {
-      const char* block = panel_of(matrix, output / kPanelWidth) + first / layout.block_depth * layout.bytes;
-      const Index group = first % layout.block_depth / L::kDepth;
+  void add_weights(const Matrix& matrix, Index output, Index width, float* out) const override {
+    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const Index v = output % kPanelWidth / kLanes, lane = output % kLanes;
+    for (Index first = 0; first < width; first += kGroup) {
+      const char* block = panel_of(matrix, output / kPanelWidth) + first / kGroup / layout.groups * layout.bytes;
+      const Index group = first / kGroup % layout.groups;
       const Scales scales = decode_scales(layout, block, group);
-      for (Index k = 0; k < std::min(L::kDepth, width - first); ++k) {
+      for (Index k = 0; k < std::min(kGroup, width - first); ++k) {
         const int32_t quad = field_at<L>(block, layout.levels)[group].quad(k / 4, v * kLanes)[lane];
         out[first + k] += Level(quad >> k % 4 * 8) * scales.scale[v][lane] - scales.offset[v][lane];
       }
     }
-  });
-}
+  }
+};
 
 }  // namespace packed

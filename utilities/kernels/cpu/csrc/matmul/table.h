@@ -1,0 +1,51 @@
+// The table of matrix kernels. A matrix gets the first that takes its format and runs on this processor.
+//
+// To add a kernel, implement kernel.h in a file beside this one, and give it a row above those that it should replace.
+// One that needs further instructions marks its functions `[[gnu::target]]`, and its row asks the processor for them.
+// Put its #include and its row under the #ifdef of the builds that it extends, such as __AVX512F__ or __aarch64__.
+#pragma once
+
+#include "floating.h"
+#include "integer.h"
+#include "packed.h"
+
+namespace table {
+
+struct Row {
+  Element element;
+  Index bits, group_depth;  // of quantized weights
+  Index input_bits;         // what the kernel rounds its inputs to
+  bool (*runs_here)();
+  const Kernel* kernel;
+};
+
+inline bool any_processor() { return true; }
+inline bool has_dot_product() { return kHasDotProduct; }
+
+template <class SomeKernel>
+constexpr SomeKernel kThe{};
+
+constexpr Row kRows[] = {
+    // element, bits, group, input bits, processor, kernel
+    {Element::fp32, 0, 0, 32, any_processor, &kThe<FloatKernel<float>>},
+    {Element::fp16, 0, 0, 32, any_processor, &kThe<FloatKernel<Fp16>>},
+    {Element::bf16, 0, 0, 32, any_processor, &kThe<FloatKernel<Bf16>>},
+    {Element::quantized, 8, 32, 8, has_dot_product, &kThe<packed::PackedKernel<8, 32>>},
+    {Element::quantized, 8, 32, 16, any_processor, &kThe<Int8Kernel>},
+    {Element::quantized, 6, 16, 8, any_processor, &kThe<packed::PackedKernel<6, 16>>},
+    {Element::quantized, 5, 32, 8, any_processor, &kThe<packed::PackedKernel<5, 32>>},
+    {Element::quantized, 4, 32, 8, any_processor, &kThe<packed::PackedKernel<4, 32>>},
+    {Element::quantized, 4, 16, 8, any_processor, &kThe<packed::PackedKernel<4, 16>>},
+};
+
+// Returns the kernel for this format, or null if there is none.
+inline const Kernel* choose(const Format& format) {
+  for (const Row& row : kRows) {
+    const bool takes_weights = row.element == format.element && row.bits == format.bits && row.group_depth == format.group_depth;
+    if (format.is_adapter && !dynamic_cast<const AdapterKernel*>(row.kernel)) continue;
+    if (takes_weights && row.input_bits >= format.min_input_bits && row.runs_here()) return row.kernel;
+  }
+  return nullptr;
+}
+
+}  // namespace table
