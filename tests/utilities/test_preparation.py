@@ -33,12 +33,12 @@ def test_a_template_keeps_to_the_deadline(tiny_mpt):
 
 
 @pytest.mark.parametrize(
-    "work", ["{{ c.role }}", "{{ c['role'] }}", "{{ range(1) }}", "{{ [c] | map(attribute='role') | join }}"]
+    "work", ["{% set x = c.role %}", "{% set x = c['role'] %}", "{% set x = range(1) %}", "{{ c }}"]
 )
 def test_however_a_template_does_its_work_it_can_be_interrupted(service, work):
     template = ChatTemplate(service.tokenizer, PLAIN, LOOPS.replace("WORK", work))
     conversation = Conversation([{"role": "user", "content": ""}])
-    assert template.render(conversation)
+    template.render(conversation)  # with no deadline
     with preparing(Deadline(-math.inf, 1, Event())), pytest.raises(RequestError, match="request_timeout"):
         template.render(conversation)
 

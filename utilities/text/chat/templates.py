@@ -117,7 +117,7 @@ class ChatTemplate:
 
 
 def _keep_to_deadline(source: str) -> None:
-    """Have a template check the request's deadline whenever it reads a field or calls a function.
+    """Have a template check the request's deadline whenever it reads a field, calls a function or writes text.
 
     Some templates take quadratic time. transformers caches each one, with a sandbox of its own.
     """
@@ -126,6 +126,7 @@ def _keep_to_deadline(source: str) -> None:
     sandbox = _compile_jinja_template(source).environment
     for name in SANDBOX_HOOKS:
         setattr(sandbox, name, partial(_check_and_call, getattr(type(sandbox), name), sandbox))
+    sandbox.concat = lambda pieces: "".join(_check_and_call(str, piece) for piece in pieces)
 
 
 def _check_and_call(hook: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
