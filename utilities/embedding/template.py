@@ -10,8 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-
 from utilities.checkpoint.files import read_optional_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
@@ -67,6 +65,9 @@ def find_template(
     """
     if config.uses_template is False:
         return None
+    # Imported here, because it brings in transformers' models, which a server that generates text never needs.
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
     has_processor = checkpoint.stored_config.get("model_type") in PROCESSOR_MAPPING_NAMES or (
         "processor_class" in read_optional_json(checkpoint.folder / "tokenizer_config.json")
     )
