@@ -22,6 +22,8 @@ gpu: .venv/dev-installed
 	$(BIN)/pytest tests/gpu
 	$(BIN)/python -m benchmarks.gpu
 
+# The tests start a hundred processes, and each would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 # Threads that spin would starve the other worker.
 test test-all: export OMP_WAIT_POLICY = passive
 

@@ -11,21 +11,26 @@ if not torch.cuda.is_available():
 
 from tests.support import checkpoints, driving
 from tests.support.foundry import running_foundry
-from tests.support.tools import ROOT, djl_engine, require
+from tests.support.tools import ROOT, djl_engine, python_path, require
 from utilities.checkpoint.files import locate
 from utilities.kernels.cpu.library import usable_instruction_sets
 from utilities.settings import Settings
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ["PYTHONPATH"] = python_path(os.environ.get("PYTHONPATH"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-hosts", action="store_true", help="run the contract with SmolLM2 on every host and mode")
+    parser.addoption("--all-hosts", action="store_true", help="run the whole contract, with both models, on every host")
     parser.addoption("--all-backends", action="store_true", help="check every family on the Triton back end too")
     parser.addoption("--all-variations", action="store_true", help="run the slow cases that differ little from others")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on_every_host: a contract test that depends on how a host carries it")
 
 
 @pytest.fixture(scope="session")

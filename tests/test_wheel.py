@@ -5,14 +5,15 @@ import sys
 import zipfile
 
 from tests.support import hosts
-from tests.support.tools import ROOT
+from tests.support.tools import QUICK_COMPILER, ROOT, python_path
 
 
 def test_the_wheel_serves_and_generates_on_the_cpp_back_end_with_no_compiler(cpp, tmp_path, tiny_mpt):
     ignored = shutil.ignore_patterns(".*", "*.so", "__pycache__", "*.egg-info", "build")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     python = ROOT / ".venv/bin/python" if sys.prefix.endswith("-lmi") else sys.executable  # whose pip can isolate
-    subprocess.run([python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
+    build = [python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source]
+    subprocess.run(build, env=os.environ | {"CXX": QUICK_COMPILER}, check=True)
     (wheel,) = tmp_path.glob("*-py3-none-linux_x86_64.whl")
     installed = tmp_path / "installed"
     with zipfile.ZipFile(wheel) as archive:
@@ -21,7 +22,7 @@ def test_the_wheel_serves_and_generates_on_the_cpp_back_end_with_no_compiler(cpp
     assert (installed / "handlers/hosts/shipped/serving.properties").is_file()
 
     port = hosts.free_port()
-    environment = {"CXX": "no-such-compiler", "DJL_LLM_CACHE": "{scratch}", "PYTHONPATH": str(installed)}
+    environment = {"CXX": "no-such-compiler", "DJL_LLM_CACHE": "{scratch}", "PYTHONPATH": python_path(installed)}
     with hosts.running([*hosts.DJL_LLM, "serve", tiny_mpt, "--port", port], port, environment, cwd=installed) as server:
         assert server.post({"inputs": "Monday"}).status_code == 200
         assert "C++ back end" in server.log

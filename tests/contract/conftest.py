@@ -1,19 +1,26 @@
-"""The contract is written once, against a URL, and runs on every host in every mode."""
+"""The contract is written once, against a URL.
+
+All of it runs on the embedded server. The tests marked `on_every_host` depend on how a host carries a request or a
+reply, so they run under DJL too, in each of its modes. `--all-hosts` runs everything everywhere, with both models.
+"""
 
 import pytest
 
 from tests.support import hosts
 
-DEPLOYMENTS = [("embedded", "async"), *((host, mode) for host in ("engine", "serving") for mode in hosts.MODES)]
-ALWAYS_WITH_SMOLLM = [("embedded", "async"), ("engine", "async")]
+EMBEDDED = ("embedded", "async")
+DEPLOYMENTS = [EMBEDDED, *((host, mode) for host in ("engine", "serving") for mode in hosts.MODES)]
 
 
 def pytest_generate_tests(metafunc):
     if "server" in metafunc.fixturenames:
-        with_smollm = DEPLOYMENTS if metafunc.config.getoption("all_hosts") else ALWAYS_WITH_SMOLLM
-        cases = [(*deployment, "smollm") for deployment in with_smollm]
-        if not metafunc.definition.get_closest_marker("needs_language"):
-            cases += [(*deployment, "tiny_mpt") for deployment in DEPLOYMENTS]
+        is_marked = metafunc.definition.get_closest_marker
+        models = ["smollm"] if is_marked("needs_language") else ["tiny_mpt", "smollm"]
+        if metafunc.config.getoption("all_hosts"):
+            cases = [(*deployment, model) for model in models for deployment in DEPLOYMENTS]
+        else:
+            deployments = DEPLOYMENTS if is_marked("on_every_host") else [EMBEDDED]
+            cases = [(*deployment, models[0]) for deployment in deployments]
         metafunc.parametrize("server", cases, indirect=True, scope="package", ids="-".join)
 
 

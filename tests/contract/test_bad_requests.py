@@ -66,6 +66,7 @@ def refusal(response):
     return error["message"]
 
 
+@pytest.mark.on_every_host
 def test_bad_requests_get_a_400_that_names_the_field_and_the_limit(server):
     for body, words in BAD:
         message = refusal(server.post(body))
@@ -85,10 +86,12 @@ def test_an_over_long_prompt_is_refused_with_its_count_and_the_limit(server, ref
     assert server.generate(prompt(1020), ignore_eos_token=True, details=True)["details"]["generated_tokens"] == 4
 
 
+@pytest.mark.on_every_host
 def test_error_bodies_that_we_write_end_with_a_newline(server):
     assert server.post({"inputs": ""}).text.endswith("\n") != server.djl_writes_errors
 
 
+@pytest.mark.on_every_host
 def test_a_form_body_is_served_or_told_which_header_to_send(server):
     response = server.post(lmi(max_new_tokens=2), content_type="application/x-www-form-urlencoded")
     if server.host == "embedded":
@@ -97,6 +100,7 @@ def test_a_form_body_is_served_or_told_which_header_to_send(server):
         assert "Content-Type: application/json" in refusal(response)
 
 
+@pytest.mark.on_every_host
 def test_a_bad_request_leaves_a_running_stream_intact(server):
     parameters = {"max_new_tokens": 100, "ignore_eos_token": True}
     with server.open_stream(DAYS, **parameters) as response:
@@ -108,6 +112,7 @@ def test_a_bad_request_leaves_a_running_stream_intact(server):
 
 
 @pytest.mark.parametrize("bad_one", [0, 2])
+@pytest.mark.on_every_host
 def test_of_four_callers_only_the_bad_one_fails(server, bad_one):
     bodies = [lmi(max_new_tokens=number + 2) for number in range(4)]
     expected = [server.ask(body) for body in bodies]
@@ -126,6 +131,7 @@ def test_of_four_callers_only_the_bad_one_fails(server, bad_one):
     [{"inputs": "café"}, {"text_inputs": "café"}, {"inputs": [DIALOG]}, {"prompt": "café"}, {"messages": DIALOG}],
     ids=str,
 )
+@pytest.mark.on_every_host
 def test_an_ordinary_body_reads_the_same_in_every_format(server, body):
     def reply(content, headers):
         response = server.client.post("/invocations", content=content, headers=headers)

@@ -14,12 +14,14 @@ def text(service, prompt, **parameters):
     return driving.generate(service, prompt, **parameters)["generated_text"]
 
 
+@pytest.mark.on_every_host
 def test_the_log_names_the_cpp_back_end_on_all_our_cores(cpp, server):
     assert "C++ back end" in server.log
     assert f"{default_threads()} thread" in server.log
     assert "no effect" not in server.log.partition("C++ back end")[0]
 
 
+@pytest.mark.on_every_host
 def test_lmi_reply(server, reference):
     response = server.post({"inputs": DAYS})
     assert response.json() == {"generated_text": text(reference, DAYS, max_new_tokens=30)}
@@ -52,6 +54,7 @@ def test_lmi_return_sequences(server):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.2, "seed": 4}])
+@pytest.mark.on_every_host
 def test_the_joined_stream_equals_the_plain_reply(server, sampling):
     parameters = {"max_new_tokens": 20, "details": True, **sampling}
     plain, records = server.generate(DAYS, **parameters), server.stream(DAYS, **parameters)
@@ -61,6 +64,7 @@ def test_the_joined_stream_equals_the_plain_reply(server, sampling):
     assert all(list(record) == ["token"] for record in records[:-1])
 
 
+@pytest.mark.on_every_host
 def test_a_stream_is_one_ascii_record_per_write(server):
     with server.open_stream("🦊 🦊", max_new_tokens=50, ignore_eos_token=True) as response:
         writes = list(response.iter_raw())
@@ -94,6 +98,7 @@ def test_jumpstart_max_length_counts_the_prompt(server, reference):
     ]
 
 
+@pytest.mark.on_every_host
 def test_jumpstart_bare_text(server, reference):
     response = server.post("Le café est".encode(), content_type="application/x-text")
     assert response.json() == [{"generated_text": text(reference, "Le café est")}]
@@ -106,6 +111,7 @@ def test_the_tgi_clients_null_and_neutral_values_count_as_absent(server):
     assert "x-ignored-parameters" not in response.headers
 
 
+@pytest.mark.on_every_host
 def test_what_has_no_effect_is_reported(server):
     response = server.post({"inputs": DAYS, "model": "prod-ep-7", "parameters": {"model_id": "x", "max_new_tokens": 1}})
     assert (response.status_code, response.headers["x-ignored-parameters"]) == (200, "model, model_id")
@@ -113,6 +119,7 @@ def test_what_has_no_effect_is_reported(server):
     assert (response.status_code, response.headers["x-ignored-parameters"]) == (200, "early_stopping")
 
 
+@pytest.mark.on_every_host
 def test_headers_are_not_settings(server):
     headers = {
         "jumpstart_reply": "generated_texts",

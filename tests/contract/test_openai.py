@@ -37,6 +37,7 @@ def test_chat(client, reference):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (*usage, sum(usage))
 
 
+@pytest.mark.on_every_host
 def test_a_chat_stream_adds_up_to_the_plain_reply(client):
     request = {"model": "m", "messages": HELLO, "n": 2, "seed": 3, "max_completion_tokens": 8, "logprobs": True}
     plain = client.chat.completions.create(**request, top_logprobs=2)
@@ -53,6 +54,7 @@ def test_a_chat_stream_adds_up_to_the_plain_reply(client):
         assert {len(token.top_logprobs) for token in whole.logprobs.content} == {2}
 
 
+@pytest.mark.on_every_host
 def test_a_chat_stream_is_sse_that_ends_with_done(server):
     response = server.post({"messages": HELLO, "max_new_tokens": 2, "repetition_penalty": 1.1, "stream": True})
     assert response.headers["content-type"] == "text/event-stream"
@@ -112,6 +114,7 @@ def test_completions(client, reference):
     assert [value is None for value in echoed.logprobs.token_logprobs] == [True] + [False] * (len(ids) + 3)
 
 
+@pytest.mark.on_every_host
 def test_a_bad_request_is_the_clients_own_error(client, server):
     with pytest.raises(openai.BadRequestError) as raised:
         client.chat.completions.create(model="m", messages=HELLO, top_p=7, stream=True)

@@ -14,6 +14,7 @@ DIALOG = [
 ]
 
 
+@pytest.mark.on_every_host
 def test_each_format(server, reference):
     text = driving.generate(reference, DAYS, max_new_tokens=3)["generated_text"]
     assert invoke_endpoint(server, {"inputs": DAYS, "parameters": {"max_new_tokens": 3}}) == {"generated_text": text}
@@ -37,6 +38,7 @@ def test_jumpstarts_beam_search_payload(server, reference):
     assert best != second
 
 
+@pytest.mark.on_every_host
 def test_an_error_has_its_status(server):
     with pytest.raises(botocore.exceptions.ClientError) as raised:
         invoke_endpoint(server, {"inputs": [[{"role": "robot", "content": "Hi"}]]})

@@ -1,5 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 DAYS = "Monday, Tuesday,"
 
 
@@ -21,6 +23,7 @@ def test_without_a_seed_samples_differ(server):
     assert len({server.generate(DAYS, temperature=3, max_new_tokens=8)["generated_text"] for _ in range(3)}) > 1
 
 
+@pytest.mark.on_every_host
 def test_each_request_keeps_its_own_parameters_and_result_under_load(cpp, server):
     variations = [{}, {"top_k": 5}, {"repetition_penalty": 1.4}, {"top_p": 0.8, "temperature": 1.3}]
 

@@ -3,11 +3,14 @@
 import re
 from statistics import mean
 
+import pytest
+
 from tests.support import clients, driving
 
 DAYS = "Monday, Tuesday,"
 
 
+@pytest.mark.on_every_host
 def test_tgis_client_works_with_no_option_set(server, reference):
     results = clients.through_tgi_client(server, DAYS)
     greedy = driving.generate(reference, DAYS, max_new_tokens=5)
@@ -39,6 +42,7 @@ def test_tgis_client_works_with_no_option_set(server, reference):
     assert kind == "ValidationError" or server.djl_writes_errors
 
 
+@pytest.mark.on_every_host
 def test_the_hubs_client(server, reference):
     text = clients.inference_client(server).text_generation(DAYS, max_new_tokens=5)
     assert text == driving.generate(reference, DAYS, max_new_tokens=5)["generated_text"]

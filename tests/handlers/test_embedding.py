@@ -311,7 +311,7 @@ def test_a_large_request_does_not_hold_up_a_small_one():
     assert len(json.loads(large.get(timeout=60).data)["data"]) == 200
 
 
-@pytest.mark.parametrize("host", ["embedded", "engine", "serving"])
+@pytest.mark.parametrize("host", ["thread", "engine", "serving"])
 def test_openais_client_needs_only_the_base_url(embedder, host):
     with (
         hosts.start(host, download(MINILM)) as server,

@@ -10,20 +10,22 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import psutil
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from handlers.hosts import embedded
 from handlers.hosts.djl.worker import is_worker
-from handlers.hosts.embedded import create_app
-from tests.support.tools import ROOT, SUPPORT, djl_engine, require_djl_serving
+from tests.support import driving
+from tests.support.tools import ROOT, djl_engine, python_path, require_djl_serving
 
 DJL_LLM = [sys.executable, "-m", "handlers.cli"]
+# The engine's JVM only relays, so it does without the optimizing compiler and the parallel collector.
+JAVA = ["java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dsun.net.httpserver.nodelay=true"]
 MODES = {
     "async": {},
     "rolling": {"async_mode": "false", "rolling_batch": "djl-llm"},
@@ -35,9 +37,9 @@ MODES = {
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
-    log_file: Path
     client: httpx.Client
+    process: subprocess.Popen | None = None  # a server on a thread has no process, and no log of its own
+    log_file: Path | None = None
     host: str = "embedded"
     mode: str = "async"
 
@@ -149,16 +151,17 @@ def running(command, port, environment=None, cwd=ROOT, **labels):
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-        client = httpx.Client(
-            base_url=url, timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
-        )
-        server = Server(url, process, log_file, client, **labels)
+        server = Server(url, _client_for(url), process, log_file, **labels)
         try:
             wait_until(lambda: _is_up(server))
             yield server
         finally:
-            client.close()
+            server.client.close()
             _end(process)
+
+
+def _client_for(url):
+    return httpx.Client(base_url=url, timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def _is_up(server):
@@ -180,16 +183,21 @@ def _end(process):
 
 
 def start(host, model, mode="async", model_directory=ROOT, variables=None, **options):
-    """`host` is embedded, engine (DJL's Python engine alone) or serving (DJL Serving)."""
+    """Start a host: embedded, engine (DJL's Python engine alone), serving (DJL Serving) or thread.
+
+    The last is the embedded server in this process. It starts at once, so prefer it unless the process is under test.
+    """
+    if host == "thread":
+        return _load_in_thread(model, options)
     port, options = free_port(), {**MODES[mode], **options}
     pairs = [f"{key}={value}" for key, value in options.items()]
     if host == "engine":
-        jvm = ["java", "-cp", f"{djl_engine()}/*", "-Djava.io.tmpdir={scratch}", "-Dsun.net.httpserver.nodelay=true"]
-        command = [*jvm, SUPPORT / "EngineHost.java", model_directory, port, *pairs]
+        jvm = [*JAVA, "-cp", f"{djl_engine()}{os.pathsep}{djl_engine()}/*", "-Djava.io.tmpdir={scratch}"]
+        command = [*jvm, "EngineHost", model_directory, port, *pairs]
         command += [f"model_id={model}"] if model else []
         environment = {
             "PYTHON_EXECUTABLE": sys.executable,
-            "PYTHONPATH": "",  # the package is installed, or in the model directory
+            "PYTHONPATH": python_path(),  # the package is installed, or in the model directory
             "DJL_CACHE_DIR": "{scratch}",
             "DJL_OFFLINE": "true",
             "OMP_NUM_THREADS": "1",  # as DJL's start script sets it
@@ -211,7 +219,7 @@ def start_on_directory(host, model_directory, variables):
     port = free_port()
     environment = {
         "PYTHON_EXECUTABLE": sys.executable,
-        "PYTHONPATH": "",  # the package is installed, or in the model directory
+        "PYTHONPATH": python_path(),  # the package is installed, or in the model directory
         "JAVA_OPTS": "-Djava.io.tmpdir={scratch}",
         "MODEL_SERVER_HOME": "{scratch}",
         "DJL_OFFLINE": "true",
@@ -223,12 +231,19 @@ def start_on_directory(host, model_directory, variables):
 @contextmanager
 def embedded_in_thread(service):
     """Serve a service of this process, which a test can then watch or disturb. Yields the URL."""
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=5))
+    server = embedded.Server(service)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
-            server.should_exit = True
+            server.request_exit()
             thread.join()
+
+
+@contextmanager
+def _load_in_thread(model, options):
+    service = driving.load(model, **options)
+    with closing(service), embedded_in_thread(service) as url, _client_for(url) as client:
+        yield Server(url, client)

@@ -19,6 +19,9 @@ from utilities.system.machine import cache_directory
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
+STARTUP = SUPPORT / "startup"
+# A CXX for the tests of when and where the kernels are built. It overrides -O3, and so takes a tenth of the time.
+QUICK_COMPILER = """sh -c 'exec g++ "$@" -O0' g++"""
 
 
 def require(*programs):
@@ -29,6 +32,11 @@ def require(*programs):
 def require_djl_serving():
     if not shutil.which("djl-serving"):
         pytest.skip("needs djl-serving on PATH")
+
+
+def python_path(*folders):
+    """Return a PYTHONPATH of these folders, and of the one that makes Python start sooner."""
+    return os.pathsep.join(str(folder) for folder in (*folders, STARTUP) if folder)
 
 
 def djl_llm(*arguments, stdin=None):
@@ -45,10 +53,10 @@ def lmi_python():
 
 @cache
 def djl_engine():
-    """A folder with the engine's jars, and with `djl_python` unpacked under `python`."""
+    """A folder with the engine's jars, our compiled host for it, and `djl_python` unpacked under `python`."""
     require("javac", "mvn")
-    pom = SUPPORT / "pom.xml"
-    folder = cache_directory() / f"djl-engine-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
+    pom, host = SUPPORT / "pom.xml", SUPPORT / "EngineHost.java"
+    folder = cache_directory() / f"djl-engine-{hashlib.sha256(pom.read_bytes() + host.read_bytes()).hexdigest()[:12]}"
     with FileLock(folder.with_suffix(".lock")):
         if folder.exists():
             return folder
@@ -57,6 +65,7 @@ def djl_engine():
             shutil.copy(pom, scratch)  # Maven writes beside its pom
             command = ["mvn", "--batch-mode", "--quiet", "dependency:copy-dependencies", f"-DoutputDirectory={draft}"]
             subprocess.run(command, cwd=scratch, check=True)
+            subprocess.run(["javac", "-cp", f"{draft}/*", "-d", draft, host], check=True)
             with zipfile.ZipFile(next(draft.glob("python-*.jar"))) as jar:
                 jar.extractall(draft / "python", [name for name in jar.namelist() if name.startswith("djl_python/")])
             draft.rename(folder)

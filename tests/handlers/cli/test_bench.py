@@ -71,7 +71,7 @@ def load(url, *arguments, **variables):
 
 @pytest.fixture(scope="module")
 def url(tiny_mpt):
-    with hosts.start("embedded", tiny_mpt) as server:
+    with hosts.start("thread", tiny_mpt) as server:
         yield server.url
 
 

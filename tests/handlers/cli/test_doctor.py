@@ -1,21 +1,16 @@
 import json
-import subprocess
 
 import pytest
 
-from tests.support import hosts, wheels
+from tests.support import wheels
 from tests.support.checkpoints import mpt_config
-from tests.support.tools import ROOT
+from tests.support.tools import djl_llm
 from utilities.kernels.gpu.flash_wheels import fitting_name
 
 
-def doctor(*arguments):
-    return subprocess.run([*hosts.DJL_LLM, "doctor", *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
-
-
 def test_without_a_model_it_shows_the_machine_and_the_back_end():
-    result = doctor()
-    assert result.returncode == 0, result.stderr
+    result = djl_llm("doctor")
+    assert result.exit_code == 0, result.output
     for fact in ("usable cores", "transformers", "would fit", "the fastest that works"):
         assert fact in result.stdout
 
@@ -24,7 +19,7 @@ def test_it_names_the_wheel_and_the_back_end_and_sizes_the_model(tiny_mpt, tmp_p
     pytest.importorskip("triton")
     wheel = wheels.build(tmp_path, wheels.WORKING)
     options = ["attention_backend=flash_attn", f"flash_attn_wheel_dir={tmp_path}", "enforce_eager=true"]
-    report = json.loads(doctor(tiny_mpt, "--json", *(f"-o{option}" for option in options)).stdout)
+    report = json.loads(djl_llm("doctor", tiny_mpt, "--json", *(f"-o{option}" for option in options)).stdout)
     assert report["flash_attn_wheel"]["would_fit"] == fitting_name()
     assert report["flash_attn_wheel"]["best_match"] == str(wheel)
     assert wheel.name in report["backend"]["description"]
@@ -35,6 +30,6 @@ def test_it_names_the_wheel_and_the_back_end_and_sizes_the_model(tiny_mpt, tmp_p
 
 def test_a_model_that_does_not_fit_needs_only_its_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(mpt_config(d_model=256, n_layers=1, vocab_size=10**10)))
-    result = doctor(tmp_path)
-    assert result.returncode == 1
+    result = djl_llm("doctor", tmp_path)
+    assert result.exit_code == 1
     assert "GB of free memory. They take 5120.0 GB" in result.stdout

@@ -19,7 +19,7 @@ CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</
 HI = [{"role": "user", "content": "Hi"}]
 
 
-@pytest.fixture(scope="module", params=["embedded", "engine", "serving"])
+@pytest.fixture(scope="module", params=["thread", "engine", "serving"])
 def base_url(request, tmp_path_factory):
     model = write_scripted_model(tmp_path_factory.mktemp("agent"), TEMPLATE, {100: CALL, 200: "It is sunny."})
     with hosts.start(request.param, model, served_model_name="org/agent") as server:

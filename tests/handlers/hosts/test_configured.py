@@ -9,7 +9,7 @@ from tests.support.tools import SUPPORT
 DAYS = "Monday, Tuesday,"
 
 
-@pytest.fixture(scope="module", params=["embedded", "engine", "serving"])
+@pytest.fixture(scope="module", params=["thread", "engine", "serving"])
 def server(request, tiny_mpt, tmp_path_factory):
     hooks = SUPPORT / "formatted_model.py"
     options = {"formatters": hooks}

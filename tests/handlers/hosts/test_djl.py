@@ -17,7 +17,7 @@ from handlers.hosts.djl.properties import without_default_batch_size
 from handlers.mpt import MptService
 from tests.support import driving, hosts
 from tests.support.custom_model import FAILING_PROMPT_TOKENS
-from tests.support.tools import ROOT, SUPPORT, djl_engine, variation
+from tests.support.tools import QUICK_COMPILER, ROOT, SUPPORT, djl_engine, python_path, variation
 from utilities.errors import LoadError
 
 LONG_ENOUGH = "z" * 20
@@ -184,15 +184,14 @@ def test_past_the_limit_requests_get_a_429_and_admitted_work_completes(smollm, h
         assert admitted == [server.ask(body)] * len(admitted)
 
 
-def test_a_bare_model_directory_holds_the_weights_and_builds_the_kernels(cpp, tmp_path, tiny_mpt, monkeypatch):
+def test_a_bare_model_directory_holds_the_weights_and_builds_the_kernels(cpp, tmp_path, tiny_mpt):
     folder = shutil.copytree(tiny_mpt, tmp_path / "model")
     for package in ("handlers", "utilities"):
         shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("model.py", "serving.properties"):
         shutil.copy(ROOT / name, folder)
-    starting = hosts.start("engine", None, model_directory=folder)
-    monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
-    with starting as server:
+    variables = {"DJL_LLM_CACHE": str(tmp_path / "cache"), "CXX": QUICK_COMPILER}
+    with hosts.start_on_directory("engine", folder, variables) as server:
         assert server.post({"inputs": "Monday"}).status_code == 200
         assert "Building the C++ kernels" in server.log
         assert "C++ back end" in server.log
@@ -247,7 +246,7 @@ print(handle(inputs).code)
 
 
 def test_a_rank_that_dies_does_not_end_a_program_that_calls_handle_itself(tiny_mpt):
-    environment = os.environ | {"PYTHONPATH": str(djl_engine() / "python")}
+    environment = os.environ | {"PYTHONPATH": python_path(djl_engine() / "python")}
     command = [sys.executable, "-c", PROGRAM_WHOSE_RANK_DIES, tiny_mpt]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "503\n"), result.stderr

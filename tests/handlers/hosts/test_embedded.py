@@ -10,7 +10,7 @@ ENDLESS = {"max_new_tokens": 8000, "ignore_eos_token": True}
 
 @pytest.fixture(scope="module")
 def one_slot(smollm):
-    with hosts.start("embedded", smollm, max_rolling_batch_size=1, max_queued_requests=0) as server:
+    with hosts.start("thread", smollm, max_rolling_batch_size=1, max_queued_requests=0) as server:
         yield server
 
 
@@ -26,11 +26,11 @@ def test_hanging_up_on_a_stream_frees_its_slot(one_slot):
     hosts.wait_until(lambda: is_free(one_slot), seconds=10)
 
 
-def test_hanging_up_on_a_plain_request_frees_its_slot(one_slot):
+def test_hanging_up_on_a_plain_request_frees_its_slot(one_slot, caplog):
     with pytest.raises(httpx.ReadTimeout):
         one_slot.client.post("/invocations", json={"inputs": "Monday", "parameters": ENDLESS}, timeout=1)
     hosts.wait_until(lambda: is_free(one_slot), seconds=10)
-    assert "Traceback" not in one_slot.log
+    assert "Traceback" not in caplog.text
 
 
 def test_other_routes_say_which_exist(one_slot):
@@ -48,7 +48,7 @@ def test_a_huge_body_is_refused_with_the_limit(one_slot):
 def test_the_routes_that_djl_lacks(tiny_mpt, mpt_service):
     text = driving.generate(mpt_service, "Monday", max_new_tokens=4)["generated_text"]
     body = {"inputs": "Monday", "parameters": {"max_new_tokens": 4}}
-    with hosts.start("embedded", tiny_mpt) as server:
+    with hosts.start("thread", tiny_mpt) as server:
         assert [model.id for model in clients.openai_client(server).models.list()] == [tiny_mpt.name]
         assert server.client.post("/", json=body).json() == [{"generated_text": text}]
         assert server.client.post("/generate", json=body).json() == {"generated_text": text}

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.checkpoints import write_mpt
 from tests.support.driving import generate, load, token_ids
-from tests.support.tools import ROOT
+from tests.support.tools import QUICK_COMPILER, ROOT
 from utilities.errors import LoadError
 from utilities.kernels.cpu import library
 
@@ -17,6 +17,7 @@ def unbuilt(tmp_path, monkeypatch):
     """As in a bare model directory on a new machine."""
     monkeypatch.setattr(library, "PREBUILT", tmp_path / "nothing")
     monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CXX", QUICK_COMPILER)
     return tmp_path / "cache"
 
 
