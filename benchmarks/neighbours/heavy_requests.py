@@ -56,6 +56,11 @@ def _completion(prompt: Any = "z", max_tokens: int = 1, **options: Any) -> dict[
     return {"prompt": prompt, "max_tokens": max_tokens, **ENDLESS, **options}
 
 
+def _guided(schema: dict[str, Any], **options: Any) -> dict[str, Any]:
+    """Return a completion that follows a schema. It leaves out `ignore_eos`, with which a grammar is refused."""
+    return {"prompt": "z", "max_tokens": 20, "guided_json": schema, **options}
+
+
 def _numbered_prompts(count: int, length: int) -> list[str]:
     """Return prompts of about this many tokens, which share no prefix."""
     return [f"{number:04}".ljust(length, "z") for number in range(count)]
@@ -168,14 +173,11 @@ HEAVY_REQUESTS = [
     ),
     Heavy("32 long beams, all returned", lambda scale: _completion("z", scale(4000), num_beams=32, n=32)),
     # Grammars.
-    Heavy("16,000 optional properties", lambda scale: _completion("z", 20, guided_json=_schema(scale(16_000)))),
-    Heavy(
-        "A multiple of 1,000,003",
-        lambda scale: _completion("z", 20, guided_json={"type": "integer", "multipleOf": scale(1_000_003)}),
-    ),
+    Heavy("16,000 optional properties", lambda scale: _guided(_schema(scale(16_000)))),
+    Heavy("A multiple of 1,000,003", lambda scale: _guided({"type": "integer", "multipleOf": scale(1_000_003)})),
     Heavy(
         "A schema for 128 sequences",
-        lambda scale: _completion("z", 20, n=MAX_SEQUENCES, guided_json=_schema(scale(2000))),
+        lambda scale: _guided(_schema(scale(2000)), n=MAX_SEQUENCES),
         model="large vocabulary",
     ),
     Heavy(
