@@ -21,6 +21,7 @@ from utilities.model.modules import (
     Parameter,
     ParameterTable,
     Role,
+    TensorParameter,
 )
 from utilities.model.parameters import all_modules, layer_parameters, model_parameters
 from utilities.model.recipes import round_module
@@ -78,10 +79,12 @@ class _Loader:
         self._refuse_magnified_underflow()
         return loaded
 
-    def _load_parameter(self, parameter: Parameter) -> Norm | Linear | ExpertMatrices:
+    def _load_parameter(self, parameter: Parameter) -> Norm | torch.Tensor | Linear | ExpertMatrices:
         match parameter:
             case NormParameter():
                 return self._load_norm(parameter)
+            case TensorParameter():
+                return self._load_tensor(parameter.module.weight)
             case MatrixParameter():
                 matrix, gate = parameter.fuse(partial(self._read_module, self._read_tensor))
                 return Linear(self._backend.load_matrix(matrix, gate), parameter.lora_slot)
@@ -90,13 +93,13 @@ class _Loader:
                 router = replace(router, weight=to_dense(router.weight, torch.float32))
                 return self._backend.load_experts(router, self._read_experts(parameter))
 
-    def _load_norm(self, parameter: NormParameter) -> Norm:
-        def load_vector(name: str) -> torch.Tensor:
-            return to_dense(self._weights.read(name), torch.float32).to(self._backend.device, copy=True)
+    def _load_tensor(self, name: str) -> torch.Tensor:
+        return to_dense(self._weights.read(name), torch.float32).to(self._backend.device, copy=True)
 
+    def _load_norm(self, parameter: NormParameter) -> Norm:
         module = parameter.module
-        weight = load_vector(module.weight) + self._spec.layout.norm_offset
-        bias = load_vector(module.bias) if module.bias else None
+        weight = self._load_tensor(module.weight) + self._spec.layout.norm_offset
+        bias = self._load_tensor(module.bias) if module.bias else None
         self._names_read.append(module.weight)
         holds_fp16 = torch.float16 in (self._backend.dtype, self._backend.cache_dtype)
         if holds_fp16 and _has_underflow(_row_peaks(weight[:, None])):  # it scales what fp16 then holds

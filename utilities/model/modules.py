@@ -67,16 +67,17 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Module:
-    """A norm, a linear layer or an embedding table, as a checkpoint stores it."""
+    """A linear layer, an embedding table, a norm or a lone tensor, as a checkpoint stores it."""
 
     weight: str  # the tensor's name
     bias: str | None
     outputs: Axis
-    inputs: Axis | None = None  # None for a norm
+    inputs: Axis | None = None  # None unless it is a matrix
     role: Role | None = None
     input_norm: str | None = None  # the weight of the norm whose output it reads, if it reads one
     transposed: bool = False  # the weight is stored as [inputs, outputs]
     expert: Split | None = None  # its place along the first dimension, if the tensor holds all the experts
+    more_axes: tuple[Axis, ...] = ()  # a lone tensor's, after its first
 
     @property
     def is_table(self) -> bool:
@@ -85,7 +86,7 @@ class Module:
     @property
     def tensor_axes(self) -> dict[str, tuple[Axis, ...]]:
         """The axes of each of its tensors, by the tensor's name."""
-        axes = (self.outputs,) if self.inputs is None else (self.outputs, self.inputs)
+        axes = (self.outputs, *self.more_axes) if self.inputs is None else (self.outputs, self.inputs)
         axes = axes[::-1] if self.transposed else axes
         tensors: dict[str, tuple[Axis, ...]] = {self.weight: (Axis(self.expert.parts), *axes) if self.expert else axes}
         if self.bias:
@@ -94,13 +95,19 @@ class Module:
 
 
 @dataclass(frozen=True)
-class NormParameter:
+class TensorParameter:
+    """A tensor that an operation takes as it is stored, in fp32."""
+
     module: Module
-    spec: NormSpec
 
     @property
     def modules(self) -> Sequence[Module]:
         return [self.module]
+
+
+@dataclass(frozen=True)
+class NormParameter(TensorParameter):
+    spec: NormSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +150,7 @@ class ExpertsParameter:
         return [self.router, *(module for expert in self.experts for matrix in expert for module in matrix.modules)]
 
 
-Parameter: TypeAlias = NormParameter | MatrixParameter | ExpertsParameter
+Parameter: TypeAlias = TensorParameter | NormParameter | MatrixParameter | ExpertsParameter
 ParameterTable: TypeAlias = dict[str, Parameter]
 Loaded: TypeAlias = Mapping[str, Any]  # a table's parameters in the back end's memory, under the same keys
 
@@ -171,6 +178,10 @@ class Scope:
         """Return a norm. By default it is of the hidden states, and of the model's usual kind."""
         name, kind = name.format(self.layer), kind or self.norm_spec
         return NormParameter(Module(f"{name}.weight", f"{name}.bias" if kind.bias else None, axis or self.hidden), kind)
+
+    def tensor(self, name: str, axis: Axis, *more_axes: Axis) -> TensorParameter:
+        """Return a tensor that is neither a matrix nor a norm. `name` is its whole name."""
+        return TensorParameter(Module(name.format(self.layer), None, axis, more_axes=more_axes))
 
     def norm_on(self, inputs: Axis) -> str | None:
         return self.input_norm if inputs is self.hidden else None

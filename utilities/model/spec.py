@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -120,8 +119,6 @@ class DecoderSpec:
     quantization: Quantization | None = None  # loading sets it, and not the family
 
     def __post_init__(self) -> None:
-        if not self.mixers:
-            raise LoadError("config.json: there should be at least 1 layer")
         for index, blocks in enumerate(self.blocks):
             for block in blocks:
                 if self.residual_scale != 1 and block.output_norm:
@@ -129,9 +126,8 @@ class DecoderSpec:
                 for source in (block.cache_from, block.input_from) if isinstance(block, Mixer) else ():
                     if source is not None and not 0 <= source < index:
                         raise LoadError(f"config.json: layer {index} can reuse only an earlier layer, got {source}")
-        for mixer, number in zip(self.mixers, self.cache_numbers, strict=True):
-            if replace(mixer.cache, window=None) != replace(self.caches[number], window=None):
-                raise LoadError("config.json: layers that share a KV cache should have heads of the same shape")
+        if not self.caches:
+            raise LoadError("config.json: there should be at least 1 layer")
 
     @cached_property
     def blocks(self) -> Sequence[Sequence[Block]]:
@@ -164,11 +160,11 @@ class DecoderSpec:
 
     @cached_property
     def caches(self) -> Sequence[CacheSpec]:
-        """The cache of each mixer that has its own. One that later layers read too has the widest of their windows."""
-        readers: defaultdict[int, list[CacheSpec]] = defaultdict(list)
+        """The cache of each mixer that has its own, in order."""
+        caches: dict[int, CacheSpec] = {}
         for mixer, number in zip(self.mixers, self.cache_numbers, strict=True):
-            readers[number].append(mixer.cache)
-        return [max(needs, key=lambda cache: cache.window or math.inf) for needs in readers.values()]
+            caches[number] = _shared_cache(caches[number], mixer.cache) if number in caches else mixer.cache
+        return list(caches.values())
 
     @property
     def norm(self) -> NormSpec:
@@ -260,6 +256,13 @@ class DecoderSpec:
             parallel=self.parallel_residual,
         )
         return [attention, mlp]
+
+
+def _shared_cache(first: CacheSpec, second: CacheSpec) -> CacheSpec:
+    """Return the cache that serves two readers, which is the one with the wider window."""
+    if replace(first, window=second.window) != second:
+        raise LoadError("config.json: layers that share a KV cache should have heads of the same shape")
+    return max(first, second, key=lambda cache: cache.window or math.inf)
 
 
 def find_activation(name: str, key: str) -> Activation:

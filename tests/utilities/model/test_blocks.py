@@ -21,6 +21,7 @@ from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.interface import Attention
 from utilities.kernels.reference import TorchBackend
 from utilities.loading.self_check import check_backend
+from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.heads.base import Head
 from utilities.model.loading import assemble_decoder
 from utilities.model.modules import Axis, MatrixParameter
@@ -30,21 +31,34 @@ from utilities.model.weights import StoredWeights, match_checkpoint
 
 PROMPTS = [random_prompt(length, seed=length) for length in (45, 1, 9)]
 LLAMA = llama_spec(LlamaConfig(**llama_config()))
-# What each layer changes in the config, and which of Llama's two blocks it has.
+# What each layer changes in the config, and which blocks it has.
 LAYERS = [
-    ({}, ["self_attn", "mlp"]),
-    ({"num_attention_heads": 4, "intermediate_size": 52}, ["self_attn", "mlp"]),
-    ({"num_attention_heads": 2}, ["self_attn"]),
-    ({"intermediate_size": 130}, ["mlp"]),
+    ({}, ["attention", "mlp"]),
+    ({"num_attention_heads": 4, "intermediate_size": 52}, ["attention", "mlp"]),
+    ({"num_attention_heads": 2}, ["attention"]),
+    ({"intermediate_size": 130}, ["mlp with gains"]),
 ]
 UNEVEN = llama_config(num_hidden_layers=len(LAYERS), head_dim=12)
+
+
+class MlpWithGains(MlpBlock):
+    """A new kind of block, with a tensor that is stored as a convolution's is."""
+
+    def parameters(self, scope):
+        gains = scope.tensor("model.layers.{}.mlp.gains", Axis.split_evenly(self.size), Axis(1), Axis(1))
+        return super().parameters(scope) | {"gains": gains}
+
+    def project(self, ops, parameters, x, **epilogue):
+        inner = parameters["up"](ops, x, activation=self.activation)
+        return parameters["down"](ops, ops.call_torch(parameters["gains"].flatten().mul, inner), **epilogue)
 
 
 def uneven_spec(service, checkpoint):
     layers = []
     for changes, kept in LAYERS:
         attention, mlp = llama_spec(LlamaConfig(**checkpoint.config | changes)).blocks[0]
-        layers.append([{"self_attn": attention, "mlp": mlp}[name] for name in kept])
+        blocks = {"attention": attention, "mlp": mlp, "mlp with gains": MlpWithGains(**vars(mlp))}
+        layers.append([blocks[name] for name in kept])
     return replace(llama_spec(LlamaConfig(**checkpoint.config)), layers=layers)
 
 
@@ -76,9 +90,12 @@ def uneven(tmp_path, monkeypatch):
         config = deepcopy(model.config)
         config.update(changes)
         layer = model.model.layers[index] = LlamaDecoderLayer(config, index)
-        if "self_attn" not in kept:
+        if "attention" not in kept:
             layer.input_layernorm, layer.self_attn = torch.nn.Identity(), NoAttention()
-        if "mlp" not in kept:
+        if "mlp with gains" in kept:
+            gains = layer.mlp.gains = torch.nn.Parameter(torch.empty(config.intermediate_size, 1, 1))
+            layer.mlp.act_fn.register_forward_hook(lambda _, __, output, gains=gains: output * gains.flatten())
+        elif "mlp" not in kept:
             layer.post_attention_layernorm, layer.mlp = torch.nn.Identity(), NoMlp()
     write(tmp_path, UNEVEN, randomise(model))
     monkeypatch.setattr(LlamaService, "decoder_spec", uneven_spec)

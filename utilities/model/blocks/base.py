@@ -18,7 +18,7 @@ from utilities.model.modules import Loaded, ParameterTable, Scope, Split
 class Block(ABC):
     """A part of a layer that reads the residual stream and adds its result to it.
 
-    A block is a description, and holds no weights. Its names are the checkpoint's for its modules, without `.weight`
+    A block is a frozen, hashable description, with no weights. Its names are those of modules, without `.weight`
     or `.bias`, and with `{}` for the layer's index. The trunk applies the two norms and adds the residual.
     """
 
