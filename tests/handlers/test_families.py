@@ -144,7 +144,7 @@ def test_a_checkpoint_of_the_bare_model_with_its_old_buffers_loads(tmp_path):
     oracle, file = in_transformers(write_model(tmp_path, FAMILIES["bloom"])), tmp_path / "model.safetensors"
     tensors = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(file).items()}
     file.unlink()  # transformers may still have it mapped
-    save_file(tensors | {"h.0.self_attention.bias": torch.ones(1, 1, 4, 4, dtype=torch.bool)}, file)
+    save_file(tensors | {"h.0.self_attention.bias": torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()}, file)
     assert divergence_from(oracle, load(tmp_path, dtype="fp32"), PROMPTS) < 1e-8
 
 
