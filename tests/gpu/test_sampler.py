@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support import arm
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.state import SamplingState
 from utilities.kernels import reference_sampler
 from utilities.kernels.cpu import sampler as cpu_sampler
-from utilities.kernels.cpu.library import load_library
 from utilities.kernels.gpu import sampler as gpu_sampler
 from utilities.types import Request, Sampling, Stopping
 
@@ -35,13 +35,15 @@ ROWS = st.lists(
 )
 
 
-@pytest.fixture(scope="module", params=["cpu", "triton"])
-def start(request, gpu):
+@pytest.fixture(scope="module", params=[*arm.INSTRUCTION_SETS, "triton"])
+def start(request, gpu, tmp_path_factory):
     """Starts a `Sampler` on one of the kernels, given logits on the host."""
     if request.param == "triton":
-        return lambda logits, rows: Sampler(gpu_sampler.sample, logits.to(gpu.device), rows)
+        yield lambda logits, rows: Sampler(gpu_sampler.sample, logits.to(gpu.device), rows)
+        return
     request.getfixturevalue("cpp")
-    return partial(Sampler, partial(cpu_sampler.sample, load_library(), 2))
+    with arm.open_library(request.param, tmp_path_factory.mktemp("arm")) as library:
+        yield partial(Sampler, partial(cpu_sampler.sample, library, 2))
 
 
 def make_row(sampling, logprobs=None, mask_seed=None, vocabulary=VOCABULARY):
