@@ -6,9 +6,12 @@ from pathlib import Path
 
 import torch
 
-from utilities.kernels.cpu import library, memory
+from utilities.kernels.cpu import build, library, memory
 
-library.PREBUILT = Path(os.environ["DJL_LLM_CACHE"])  # so that only an instrumented build is found
+# A library's name has a hash of its flags, so only an instrumented build is found, and the cache keeps it for the next
+# run. The runtime's path names the compiler's version. -Og compiles five times as fast as even -O1.
+runtime = Path(os.environ.pop("LD_PRELOAD").split()[0])  # the compiler need not run under it
+build.FLAGS += ["-fsanitize=address", "-g1", "-Og", f"-L{runtime.parent}"]
 # The sanitizer guards what malloc hands out. Inside an arena, one tensor's neighbour would pass for its own memory.
 memory.Arena.zeros = lambda _, shape, dtype: torch.zeros(shape, dtype=dtype)
 
