@@ -10,7 +10,7 @@ import typer
 from utilities.errors import LoadError, RequestError
 from utilities.formats.parameters import Parameters
 
-ADAPTER_NAME = "adapter"  # what --adapter is registered as
+ADAPTER_NAME = "--adapter"  # what that flag's adapter is registered as. A model may itself be called "adapter".
 SAMPLING_PANEL = "Sampling (greedy unless one is given)"
 
 Adapter = Annotated[Path | None, typer.Option(metavar="PATH", help="A LoRA adapter to use.")]

@@ -142,7 +142,7 @@ def _choose_server(requested: Server | None, under_launcher: bool) -> Server:
 def _announce(address: Address, has_key: bool, management: Address | None, example_body: str) -> None:
     """Print that the server is ready, with a curl command to try."""
     url = address.reachable.url
-    key_header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if has_key else ""
+    key_header = f' -H "Authorization: Bearer ${{{KEY_VARIABLE}%%,*}}"' if has_key else ""  # the first
     if management:
         print(f"\nDJL's management API is at {management.url}")
     example = f"curl {url}/invocations{key_header} -H 'Content-Type: application/json' -d '{example_body}'"

@@ -86,6 +86,6 @@ def close_stalled(connections: Iterable[Any], unread_seconds: float) -> None:
     """Close each connection whose client has stopped sending its request, or has stopped reading its reply."""
     now = time.monotonic()
     for connection in list(connections):
-        allowed_seconds = unread_seconds if connection.flow.write_paused else IDLE_SECONDS
+        allowed_seconds = unread_seconds if connection.transport.get_write_buffer_size() else IDLE_SECONDS
         if connection.waits_for_client and now - connection.last_progress > allowed_seconds:
             connection.abort()

@@ -95,8 +95,13 @@ def _from_manifest(file: Path) -> Checksum | None:
 
 
 def _from_hub_cache(file: Path) -> Checksum | None:
-    """Return the checksum of a large file from the Hub, whose cache names such a file after it."""
-    blob = file.resolve()
-    if blob.parent.name == "blobs" and SHA256.fullmatch(blob.name):
-        return Checksum(blob.name, "the Hub's cache", f"Delete {blob}, and it will be downloaded again")
+    """Return the checksum of a large file from the Hub, whose cache names such a file after it.
+
+    That may be a link in turn, to a file that several repositories share and that is named after another hash.
+    """
+    content = file.resolve()
+    while file.parent.name != "blobs" and file.is_symlink() and content.exists():
+        file = file.parent / file.readlink()
+    if file.parent.name == "blobs" and SHA256.fullmatch(file.name):
+        return Checksum(file.name, "the Hub's cache", f"Delete {content}, and it will be downloaded again")
     return None

@@ -43,7 +43,8 @@ FILES_THAT_ARE_READ = (
     "code/serving.properties",
 )
 # The caches of the Hub and of Ollama name each file by the hash of its content, so a link to one reaches nothing else.
-BLOB = re.compile(r"(sha256-)?([0-9a-f]{40}|[0-9a-f]{64})")
+# The Hub's repositories may share one, which is then in a folder for the hash's first two digits.
+BLOB = re.compile(r".*/blobs/([0-9a-f]{2}/|sha256-)?([0-9a-f]{40}|[0-9a-f]{64})")
 
 
 def is_trusted(folder: Path, settings: Settings) -> bool:
@@ -69,8 +70,7 @@ def require_inside(folder: Path, paths: Iterable[Path]) -> None:
     """Raise for the first of a checkpoint's paths that leads out of its folder."""
     for path in paths:
         target = _follow_links(path)
-        is_blob = target.parent.name == "blobs" and BLOB.fullmatch(target.name)
-        if not (is_blob or is_inside(target, folder)):
+        if not (BLOB.fullmatch(target.as_posix()) or is_inside(target, folder)):
             raise LoadError(
                 f"{path} leads to {target}, and a checkpoint may name no file outside its folder. Put a copy or a hard "
                 f"link in {folder}"

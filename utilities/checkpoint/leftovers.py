@@ -13,13 +13,15 @@ BUFFERS = tuple(
     for name in """
     _extra_state _float_tensor causal_mask cos_cached embed_positions embed_positions.weights inv_freq masked_bias
     position_embeddings._weight position_ids rope.freqs sin_cached token_type_ids version weight_format weight_shape
-    word_embeddings._weight
+    original_inv_freq word_embeddings._weight
     """.split()
 )
 # The scales by which other engines round a layer's inputs or the KV cache. We keep both in more bits.
 OF_ACTIVATIONS = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)")
 # The parts that read images or sound, and the heads that guess several tokens ahead.
-OTHER_PARTS = re.compile(r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|multi_modal|mm_|mtp|medusa_head)")
+OTHER_PARTS = re.compile(
+    r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|image_newline|multi_modal|mm_|mtp|medusa_head)"
+)
 LAYER = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -29,7 +31,7 @@ def needed_tensors(checkpoint: Checkpoint, unused: Iterable[str]) -> list[str]:
 
 
 def _is_harmless(checkpoint: Checkpoint, name: str) -> bool:
-    if name.endswith(BUFFERS) or OF_ACTIVATIONS.fullmatch(name) or OTHER_PARTS.match(name):
+    if f".{name}".endswith(BUFFERS) or OF_ACTIVATIONS.fullmatch(name) or OTHER_PARTS.match(name):
         return True
     return _is_in_prediction_layer(checkpoint, name) or _is_mask_or_zeros(checkpoint, name)
 

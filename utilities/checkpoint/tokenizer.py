@@ -36,7 +36,8 @@ from utilities.errors import LoadError, one_line
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 CONFIG_FILE = "tokenizer_config.json"
-# The keys of that file by which transformers would open another. Published ones hold paths on their authors' machines.
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"  # transformers takes each of its keys for one of the config's
+# Their keys by which transformers would open another file. Published ones hold paths on their authors' machines.
 FILE_KEYS = re.compile(r".*_files?|init_inputs|merges|vocab")
 PROBE_TEXT = "The quick brown fox, aged 12, jumps over\nthe lazy dog's café."
 REMEDY = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not run"
@@ -54,7 +55,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         )
     config = read_optional_json(folder / CONFIG_FILE)
     try:
-        with _hide_class_mismatch_warning(), _only_its_own_files(folder, config) as view:
+        with _hide_class_mismatch_warning(), _only_its_own_files(folder) as view:
             tokenizer = _open_tokenizer(checkpoint, view, config)
     except LoadError:
         raise
@@ -77,10 +78,13 @@ def needs_sentencepiece(folder: Path) -> bool:
 
 
 @contextmanager
-def _only_its_own_files(folder: Path, config: Config) -> Iterator[Path]:
-    """Yield a view of the checkpoint's small files, in which the tokenizer's config names no file."""
-    with view_of(folder, set(small_files(folder)) - {folder / CONFIG_FILE}) as view:
-        write_json({key: value for key, value in config.items() if not FILE_KEYS.fullmatch(key)}, view / CONFIG_FILE)
+def _only_its_own_files(folder: Path) -> Iterator[Path]:
+    """Yield a view of the checkpoint's small files, in which the tokenizer's configs name no file."""
+    configs = {folder / CONFIG_FILE, folder / SPECIAL_TOKENS_FILE}
+    with view_of(folder, set(small_files(folder)) - configs) as view:
+        for file in configs:
+            kept = {key: value for key, value in read_optional_json(file).items() if not FILE_KEYS.fullmatch(key)}
+            write_json(kept, view / file.name)
         yield view
 
 

@@ -14,6 +14,7 @@ TRIAL_CONVERSATION = [
     {"role": "assistant", "content": "Answer"},
     {"role": "user", "content": "Second question"},
 ]
+TRIAL_CONVERSATIONS = (TRIAL_CONVERSATION, [{"role": "system", "content": "Rules"}, *TRIAL_CONVERSATION])
 
 
 def has_other_template(folder: Path, tokenizer: Any, served_template: str) -> bool:
@@ -22,7 +23,17 @@ def has_other_template(folder: Path, tokenizer: Any, served_template: str) -> bo
     Their sources would not tell, since trainers save copies with changes that never show in a prompt.
     """
     saved_template = _saved_template(folder)
-    return saved_template is not None and _render(tokenizer, saved_template) != _render(tokenizer, served_template)
+    tokens = _saved_tokens(folder)
+    return saved_template is not None and any(
+        _render(tokenizer, saved_template, messages, tokens) != _render(tokenizer, served_template, messages, {})
+        for messages in TRIAL_CONVERSATIONS
+    )
+
+
+def _saved_tokens(folder: Path) -> dict[str, str]:
+    """Return the tokens that begin and end the adapter's turns. A trainer may have chosen others than the model's."""
+    config = read_optional_json(folder / TEMPLATE_FILES[1])
+    return {key: config[key] for key in ("bos_token", "eos_token") if isinstance(config.get(key), str)}
 
 
 def _saved_template(folder: Path) -> str | None:
@@ -33,11 +44,11 @@ def _saved_template(folder: Path) -> str | None:
     return saved or None
 
 
-def _render(tokenizer: Any, template: str) -> str | None:
+def _render(tokenizer: Any, template: str, messages: list[dict[str, str]], tokens: dict[str, str]) -> str | None:
     try:
         return str(
             tokenizer.apply_chat_template(
-                TRIAL_CONVERSATION, chat_template=template, add_generation_prompt=True, tokenize=False
+                messages, chat_template=template, add_generation_prompt=True, tokenize=False, **tokens
             )
         )
     except Exception:  # a template can raise anything

@@ -13,6 +13,7 @@ from utilities.system.files import sha256_of
 def flip_a_bit(file):
     content = bytearray(file.read_bytes())
     content[-100] ^= 1
+    file.chmod(0o644)
     file.write_bytes(content)
 
 
@@ -26,14 +27,34 @@ def packaged(tmp_path, tiny_mpt):
 @pytest.fixture
 def downloaded(tmp_path, tiny_mpt):
     """The layout of the Hub's cache."""
-    snapshot = shutil.copytree(tiny_mpt, tmp_path / "snapshots/main")
+    snapshot = shutil.copytree(tiny_mpt, tmp_path / "models--a--b/snapshots/main")
     weights = snapshot / "model.safetensors"
-    (tmp_path / "blobs").mkdir()
-    weights.symlink_to(weights.rename(tmp_path / "blobs" / sha256_of([weights])))
+    blobs = snapshot.parents[1] / "blobs"
+    blobs.mkdir()
+    weights.symlink_to(weights.rename(blobs / sha256_of([weights])))
     return snapshot
 
 
-@pytest.mark.parametrize(("source", "remedy"), [("packaged", "unpack the package"), ("downloaded", "downloaded again")])
+@pytest.fixture
+def shared(tmp_path, downloaded):
+    """The same after a download through Xet, which the Hub's client moves to a store for all repositories."""
+    store = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+    blob = (downloaded / "model.safetensors").resolve()
+    store.publish_blob_to_shared_store(
+        blob_path=str(blob),
+        xet_hash="bc" * 32,
+        cache_dir=str(tmp_path),
+        expected_size=blob.stat().st_size,
+        replace_existing=False,
+    )
+    assert blob.is_symlink()
+    return downloaded
+
+
+@pytest.mark.parametrize(
+    ("source", "remedy"),
+    [("packaged", "unpack the package"), ("downloaded", "downloaded again"), ("shared", "downloaded again")],
+)
 def test_one_wrong_bit_is_found_even_after_a_good_load(request, source, remedy):
     folder = request.getfixturevalue(source)
     load(folder)

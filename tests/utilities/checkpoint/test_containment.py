@@ -135,6 +135,16 @@ def test_a_tokenizers_config_names_no_file(tmp_path, model, key):
     assert load(model).vocabulary.encode("my garden") == expected
 
 
+def test_nor_does_its_map_of_special_tokens(tmp_path, model):
+    expected = load(model).vocabulary.encode("my garden")
+    tokenizers.save(tokenizers.sentencepiece, tmp_path)
+    config = json.loads((model / "tokenizer_config.json").read_text())
+    config.pop("added_tokens_decoder", None)  # with which transformers does not read the map
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    (model / "special_tokens_map.json").write_text(json.dumps({"tokenizer_file": str(tmp_path / "tokenizer.json")}))
+    assert load(model).vocabulary.encode("my garden") == expected
+
+
 @pytest.mark.parametrize("key", ["transformers_weights", "configuration_files"])
 def test_nor_does_the_models_config(model, key):
     edit_json(model / "config.json", **{key: "../other.safetensors"})

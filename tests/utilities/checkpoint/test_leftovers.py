@@ -16,6 +16,8 @@ from utilities.errors import LoadError
 on_both_runners = pytest.mark.parametrize("model_type", ["llama", "starcoder2"])
 PROMPTS = [random_prompt(20)]
 HARMLESS = {
+    "rope.freqs": torch.ones(4),
+    "model.image_newline": torch.ones(4),
     "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6),
     "model.layers.0.self_attn.bias": torch.ones(1, 1, 8, 8).tril(),
     "model.layers.0.self_attn.masked_bias": torch.tensor(-1e4),

@@ -11,8 +11,10 @@ from handlers import LLM
 from tests.support.adapters import write_adapter
 from tests.support.driving import ask, chunks_for, load
 from utilities.errors import LoadError, RequestError
+from utilities.lora.own_template import has_other_template
 from utilities.lora.registry import Adapters
 
+TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
 HI = [{"role": "user", "content": "Hi"}]
 PROMPT = {"prompt": "My garden is", "max_tokens": 8, "temperature": 0}
 
@@ -107,6 +109,19 @@ def test_a_chat_is_refused_if_the_adapter_was_saved_with_another_template(tiny_m
     (refusal,) = chunks_for(both, chat | {"model": "other"})
     assert (refusal.status, "'other' was saved with another chat template" in refusal.data) == (400, True)
     assert ask(load(tiny_mpt, adapters=folders, chat_template=templates["other"]), chat | {"model": "other"})["choices"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "differs"),
+    [
+        ({}, False),
+        ({"eos_token": "<other>"}, True),
+        ({"chat_template": TURNS.replace("m.role", "m.role | replace('system', 'S')")}, True),
+    ],
+)
+def test_so_is_one_whose_end_token_or_system_turn_differs(service, tmp_path, saved, differs):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": TURNS, **saved}))
+    assert has_other_template(tmp_path, service.tokenizer, TURNS) == differs
 
 
 def test_a_load_that_ends_after_its_adapter_was_removed_does_not_bring_it_back():
