@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+import torch
+
 from utilities.checkpoint.reader import Checkpoint
 
 # What older checkpoints store beside their weights, and a model computes from its config or has no need of.
@@ -47,9 +49,8 @@ def _is_mask_or_zeros(checkpoint: Checkpoint, name: str) -> bool:
     if stored is None:
         return False
     tensor = checkpoint.read(stored)
-    return not tensor.any() or (
-        name.endswith(".bias") and tensor.ndim > 1 and tensor.equal(tensor.bool().tril().to(tensor))
-    )
+    is_mask = tensor.ndim > 1 and (tensor.dtype == torch.bool or tensor.equal(tensor.bool().tril().to(tensor)))
+    return not tensor.any() or (name.endswith(".bias") and is_mask)
 
 
 def _is_in_prediction_layer(checkpoint: Checkpoint, name: str) -> bool:

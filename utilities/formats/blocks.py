@@ -13,6 +13,7 @@ from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest
 
 BlockKind: TypeAlias = Literal["thought", "text", "call"]
+Piece: TypeAlias = tuple[BlockKind, str | None, str]
 Record: TypeAlias = dict[str, Any]
 
 
@@ -92,14 +93,13 @@ class BlockRenderer(Renderer):
     def _render_block_end(self, block: Block, is_cut_short: bool) -> list[Record]: ...
 
 
-def _pieces(delta: Delta) -> list[tuple[BlockKind, str | None, str]]:
+def _pieces(delta: Delta) -> list[Piece]:
     """Return what a delta adds, in order: each piece's kind, the function's name if it begins a call, and its text."""
-    pieces: list[tuple[BlockKind, str | None, str]] = []
-    if delta.reasoning:
-        pieces.append(("thought", None, delta.reasoning))
-    if delta.text:
-        pieces.append(("text", None, delta.text))
-    return pieces + [("call", part.name, part.arguments) for part in delta.tool_calls]
+    thought: list[Piece] = [("thought", None, delta.reasoning)] if delta.reasoning else []
+    text: list[Piece] = [("text", None, delta.text)] if delta.text else []
+    calls: list[Piece] = [("call", part.name, part.arguments) for part in delta.tool_calls]
+    continued = 1 if calls and delta.tool_calls[0].name is None else 0  # a call ends before the text that follows it
+    return thought + calls[:continued] + text + calls[continued:]
 
 
 def refuse_several_sequences(parameters: Parameters) -> None:

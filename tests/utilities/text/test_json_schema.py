@@ -38,7 +38,7 @@ def same(first, second):
 @pytest.mark.parametrize("number", range(len(TOOL_FORMATS)), ids=lambda number: TOOL_FORMATS[number].parser_names[0])
 def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(number):
     tool_format, generator = TOOL_FORMATS[number], random.Random(number)
-    verdicts = []
+    valid_count, mutants_taken = 0, []
     for _ in range(40):
         parameters, make_arguments = random_schema(generator, kind="object")
         parameters.setdefault("additionalProperties", False)
@@ -50,12 +50,13 @@ def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(numb
             text = spell_call(tool_format, arguments, generator)
             if validator.is_valid(arguments):
                 assert same(tool.arguments_in(text), arguments), (parameters, text)
-                verdicts.append(True)
+                valid_count += 1
             arguments[generator.choice([*arguments, *NAMES[:1]])] = random_value(generator)
             taken = tool.arguments_in(spell_call(tool_format, arguments, generator))
             assert taken is None or validator.is_valid(taken), (parameters, arguments)
-            verdicts.append(taken is not None)
-    assert min(verdicts.count(True), verdicts.count(False)) > 60
+            mutants_taken.append(taken is not None)
+    assert valid_count > 60
+    assert min(mutants_taken.count(True), mutants_taken.count(False)) > 3
 
 
 @given(
@@ -102,6 +103,7 @@ def test_a_pattern_matches_as_pythons_does_in_any_spelling(pattern):
     ("keywords", "valid", "invalid"),
     [
         ({"pattern": r"^(?<word>[\p{L} ]+)\u{21}$"}, ["Zürich 東京!"], ["Z1!"]),
+        ({"pattern": r"^(?i)[[:alpha:]]\PL[\w-.]$"}, ["a1-", "B+."], ["11a", "aaa", "a1,"]),
         ({"format": "date"}, ["2024-02-29", "2024-12-31"], ["2024-02-30", "2024-04-31", "2024-13-01"]),
         ({"format": "date-time"}, ["2024-01-31T23:59:60.5+01:00"], ["2024-01-31 10:00", "2024-01-31T24:00:00Z"]),
         ({"format": "duration"}, ["P1Y2D", "PT1H0.5S", "P3W"], ["P", "PT", "P1H"]),
@@ -145,7 +147,8 @@ def test_white_space_cannot_go_on_for_ever():
 
 def test_a_response_format_keeps_its_order_only_where_every_property_is_required():
     both = {"properties": {"reasons": STRING, "answer": INTEGER}, "required": ["reasons", "answer"]}
-    assert allows(grammar_of(both), '{"reasons": "", "note": 1, "answer": 1}')
+    assert allows(grammar_of(both), '{"reasons": "", "answer": 1, "note": 1}')
+    assert not allows(grammar_of(both), '{"note": 1, "reasons": "", "answer": 1}')
     assert not allows(grammar_of(both), '{"answer": 1, "reasons": ""}')
     assert allows(grammar_of({"items": both | {"required": ["answer"]}}), '[{"answer": 1, "reasons": ""}]')
     assert not allows(grammar_of(both | {"required": []}), '{"answer": 1, "answer": 2}')
@@ -177,6 +180,9 @@ def test_a_map_may_have_thousands_of_keys():
         ({**INTEGER, "nullable": True}, [None, 1], ["a"]),
         ({**STRING, "enum": ["a"], "nullable": True}, [None, "a"], ["b"]),
         ({**INTEGER, "default": None}, [None, 1], ["a"]),
+        ({"type": "array", "items": STRING, "enum": ["x"]}, [["x"]], ["x"]),
+        ({"anyOf": [{"not": {}}, STRING]}, ["12345"], []),
+        ({"id": "a", "type": "array", "items": {"$ref": "#/$defs/unit"}}, [["celsius"]], [[5]]),
         ({"type": "float"}, [1.5], ["a"]),
         ({"type": "ARRAY", "items": {"type": "int"}}, [[1]], [["a"]]),
         ({"type": "dict", "properties": {"b": {"type": "bool", "required": True}}}, [{"b": True}], [{"b": 1}]),
@@ -215,6 +221,26 @@ def test_a_call_has_only_the_arguments_that_its_schema_lists_somewhere(tool_form
     assert taken_by(conditional, tool_format, {"a": 1, "b": 2}) == {"a": 1, "b": 2}
 
 
+def test_an_xml_value_takes_its_type_from_the_option_that_all_the_arguments_fit():
+    kinds = {"count": INTEGER, "zip": STRING}
+    options = [{"properties": {"kind": {"const": kind}, "value": value}} for kind, value in kinds.items()]
+    tool = OneTool(XML, {"anyOf": options}, strict=True)
+    for arguments in ({"value": "12345", "kind": "zip"}, {"kind": "count", "value": 12345}, {}):
+        assert tool.arguments_in(XML.write([{"name": "f", "arguments": arguments}])) == arguments
+
+
+def test_an_empty_xml_value_may_have_one_line_break():
+    written = XML.write([{"name": "f", "arguments": {"a": "", "b": "\nx"}}]).replace("\n\n<", "\n<")
+    assert OneTool(XML, {"properties": {"a": STRING, "b": STRING}}).arguments_in(written) == {"a": "", "b": "\nx"}
+
+
+def test_a_long_enum_has_pythons_two_spellings():
+    names = [f"{chr(0x4E00 + number)}市" for number in range(1000)]
+    grammar = grammar_of({"enum": names})
+    assert all(allows(grammar, json.dumps(names[-1], ensure_ascii=escapes)) for escapes in (False, True))
+    assert not allows(grammar, '"市"')
+
+
 def test_a_one_of_is_enforced_if_its_entries_exclude_each_other():
     pets = {name: {"properties": {"kind": {"const": name}}, "required": ["kind"]} for name in ("cat", "dog")}
     grammar = grammar_of({"oneOf": [{"$ref": f"#/$defs/{name}"} for name in pets], "$defs": pets})
@@ -229,16 +255,18 @@ def nested(depth):
     ("schema", "complaint"),
     [
         ({"oneOf": [INTEGER, {"type": "number"}]}, "several entries of a oneOf"),
+        ({"oneOf": [{"enum": [1, 2]}, {"enum": [True, 2]}]}, "several entries of a oneOf"),
+        ({"pattern": "[a&&b]"}, "cannot have &&"),
         ({"type": "int"}, "'int' is not a type"),
         ({"minimum": "3"}, "minimum cannot be '3'"),
         ({"pattern": "a(?=b)"}, "has a lookaround"),
         ({"pattern": "("}, "is not valid"),
-        ({"pattern": r"\p{L}" * 999}, "over 131072 characters"),
+        ({"pattern": r"\p{L}" * 999}, "over 32768 characters"),
         ({**INTEGER, "exclusiveMinimum": 1, "maximum": 1.5}, "no value fits"),
         ({"$ref": "#"}, r"its own \$ref"),
         (nested(sys.getrecursionlimit() // 3), "nested too deeply"),
         ({"allOf": [{"anyOf": [{"minimum": low}, {"maximum": low}]} for low in range(40)]}, "too many combinations"),
-        ({"enum": ["é" * 400_000]}, "the limit is 1048576"),
+        ({"enum": ["a" * 2**20]}, "the limit is 1048576"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

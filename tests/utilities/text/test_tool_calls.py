@@ -18,8 +18,8 @@ from tests.support.chat_formats import (
     template,
     token_options,
 )
-from tests.support.driving import chunks_for
-from tests.support.scripted import chat_reply, load_chat_model
+from tests.support.driving import ask, chunks_for
+from tests.support.scripted import chat_reply, load_chat_model, steer
 from utilities.formats.chat import CHAT
 from utilities.text.tools.calls import Function, ToolCallReader, ToolParser, join_tool_calls
 from utilities.text.tools.formats import find_tool_format
@@ -106,6 +106,7 @@ def test_the_choice_is_enforced_whatever_the_model_wants(model):
         '{"name": "Ann", "parameters": {}}',
         '{"name": "weather", "is_good": true}',
         '{"name": "wea',
+        '{"name":          "weather", "parameters": {oops}}',
     ],
 )
 def test_json_that_is_not_a_call_is_content(tmp_path, text):
@@ -125,6 +126,24 @@ def test_text_that_mentions_the_tag_or_follows_a_call_is_not_forced_into_one(tmp
     )
     assert reply_to(service, f"{sample.written}\n") == ("", CALLS, "tool_calls")
     assert reply_to(service, f"{sample.written}\n", tool_choice="required") == ("", CALLS, "tool_calls")
+
+
+def test_a_call_ends_before_the_text_that_follows_it(tmp_path):
+    service = load_sample(tmp_path, TOOL_SAMPLES["mistral 3.2"])
+    steer(service, "[TOOL_CALLS]time[ARGS]{}Done.")
+    body = {"input": "Hi", "tools": [{"type": "function", "name": "time"}], "temperature": 0}
+    call, message = ask(service, body)["output"]
+    assert (call["name"], call["arguments"], message["content"][0]["text"]) == ("time", "{}", "Done.")
+
+
+@pytest.mark.parametrize(
+    ("answer", "kept"),
+    [("A `</think>` B", "A `</think>` B"), ("<think>old </think>A</think>B", "A</think>B"), ("old\n</think>A", "A")],
+)
+def test_a_past_answer_may_mention_the_end_of_a_thought(tmp_path, answer, kept):
+    service = load_chat_model(tmp_path, template(None, "{{ m.content.split('</think>')[-1] }}", tools=""))
+    messages = [*HI, {"role": "assistant", "content": answer}, *HI]
+    assert prompt_for(service, messages, tools=[]) == f"Hi;{kept};Hi;assistant:"
 
 
 def test_a_model_that_writes_arguments_in_its_own_order_loses_none(hermes):

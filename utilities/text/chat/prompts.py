@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from utilities.errors import RequestError
 from utilities.settings import Settings
-from utilities.text.chat.conversation import Conversation, MarkedConversation
+from utilities.text.chat.conversation import Conversation, MarkedConversation, MessageDict
 from utilities.text.chat.template_habits import TemplateAdapter, learn_adapter, reads_effort
 from utilities.text.chat.templates import ChatTemplate
 from utilities.text.control_tokens import ESCAPE, Escaper, find_control_tokens, find_tokens_that_text_can_become
@@ -55,7 +55,7 @@ class ChatPrompts:
         """
         escaped = replace(
             conversation,
-            messages=self._escaper.escape(list(conversation.messages)),
+            messages=list(map(self._escape_mentions, self._escaper.escape(list(conversation.messages)))),
             tools=self._escaper.escape(list(conversation.tools or ())) or None,
             documents=self._escaper.escape(list(conversation.documents or ())) or None,
             variables=self._escaper.escape(dict(conversation.variables)),
@@ -74,6 +74,19 @@ class ChatPrompts:
                 return prompt + self._prompt_suffix
             refusals.append(loss)
         raise RequestError(refusals[0].replace(ESCAPE, ""))  # a template's error may quote a message
+
+    def _escape_mentions(self, message: MessageDict) -> MessageDict:
+        """Escape each closing tag of a thought that an answer only mentions. Templates drop all that comes before one.
+
+        The first tag does close a thought, unless the text opens none and has it after a space or a quotation mark.
+        """
+        thought_format, text = self.reasoning_format, message["content"]
+        if thought_format is None or message["role"] != "assistant" or thought_format.closing not in text:
+            return message
+        before, closing, _ = text.partition(thought_format.closing)
+        has_thought = before.lstrip().startswith(thought_format.opening) or not before.endswith(tuple(" `'\""))
+        start = len(before + closing) if has_thought else 0
+        return message | {"content": text[:start] + text[start:].replace(closing, closing[0] + ESCAPE + closing[1:])}
 
 
 def _choose_reasoning_format(parser_name: str | None, template: str, tokenizer: Tokenizer) -> ReasoningFormat | None:

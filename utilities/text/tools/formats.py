@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import regex
 
+from utilities.text.grammar.json_schema.json_rules import WHITE_SPACE
 from utilities.text.tools.xml_arguments import write_xml_arguments
 
 MAX_NAME_LENGTH = 128
@@ -43,7 +44,7 @@ def split_pieces(text: str) -> list[str]:
 
 def _pattern(alternatives: Iterable[Sequence[str]]) -> str:
     """Return a regular expression for any of these runs of pieces."""
-    placeholders = {SPACE: r"[ \t\r\n]*", IDENTIFIER: IDENTIFIER_PATTERN}
+    placeholders = {SPACE: f"(?:{WHITE_SPACE})?", IDENTIFIER: IDENTIFIER_PATTERN}
     runs = ("".join(placeholders.get(piece) or re.escape(piece) for piece in pieces) for pieces in alternatives)
     return f"(?:{'|'.join(runs)})"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json
@@ -67,7 +68,7 @@ class XmlRules:
         """
         end = json.dumps(VALUE_END)
         if String() in options:  # then anything is valid, and the reader decides what it is
-            return self._rules.lazy(f"{ANY_TEXT} {end}")
+            return self._rules.lazy(f"{ANY_TEXT} {end} | {json.dumps(VALUE_END.lstrip())}")
         brackets = [bracket for bracket, kind in (("[", Array), ("{", Object)) if any(type(o) is kind for o in options)]
         scalars = [terminal for option in options if (terminal := self._scalar(option, brackets))]
         choices = [self._rules.terminal(f"{either(scalars)} {end}")] if scalars else []
@@ -83,58 +84,77 @@ class XmlRules:
                 return either(json.dumps(spelling) for spelling in (str(value), json.dumps(value)))
             case String():
                 terminal = self._strings.matching(option)
-                beginnings = [f"{ANY_TEXT} {json.dumps(VALUE_END.rstrip())}", *map(json.dumps, brackets)]
+                beginnings = [rf'({ANY_TEXT} "\n")? {json.dumps(VALUE_END.strip())}', *map(json.dumps, brackets)]
                 return terminal and f"({terminal} & ~({either(beginnings)} {ANY_REST}))"
         return self._json.scalar(option)
 
 
 class XmlArgumentsReader:
-    """Turns one call's arguments into JSON as they arrive. A string is passed on at once, and any other value whole."""
+    """Turns one call's arguments into JSON as they arrive. A string is passed on at once, and any other value whole.
+
+    If the schema has several options, one argument may decide another's type, so all of them wait for the last.
+    """
 
     def __init__(self, schema: Schema) -> None:
         self._objects = _objects(schema)
         self._held = ""
-        self._options: list[Option] | None = None  # for the value that is being read, if any
-        self._is_text = False  # whether that value can only be a string
-        self._value_parts: list[str] = []
-        self._has_arguments = False
+        self._name: str | None = None  # of the argument that is being read, if any
+        self._is_streamed = False  # whether its value is passed on at once
+        self._texts: dict[str, list[str]] = {}  # the parts of each value so far
 
     def feed(self, text: str) -> tuple[str, str | None]:
         """Return the new JSON, and the text after the arguments once they have ended."""
         self._held += text
         written = ""
         while True:
-            if self._options is not None:
-                written += self._read_value(self._options)
-                if self._options is not None:
+            if self._name is not None:
+                written += self._read_value(self._name)
+                if self._name is not None:
                     return written, None
             elif self._held.lstrip().startswith(ARGUMENTS_END):
-                return written + ("}" if self._has_arguments else "{}"), self._held.lstrip()
+                ending = "}" if self._texts and len(self._objects) == 1 else self._write_all()
+                return written + ending, self._held.lstrip()
             elif NAME_END in self._held:
                 written += self._read_name()
             else:
                 return written, None
 
     def _read_name(self) -> str:
-        name, _, self._held = self._held.lstrip().removeprefix(NAME_START).partition(NAME_END)
-        self._options = [option for each in self._objects for option in each.property(name).options]
-        self._is_text = all(map(_is_string, self._options))
-        prefix = ", " if self._has_arguments else "{"
-        self._has_arguments = True
-        return prefix + json.dumps(name, ensure_ascii=False) + (': "' if self._is_text else ": ")
-
-    def _read_value(self, options: Sequence[Option]) -> str:
-        text, end, self._held = find_marker(self._held, [VALUE_END])
-        if end:
-            self._options = None
-        if self._is_text:
-            return json.dumps(text, ensure_ascii=False)[1:-1] + ('"' if end else "")
-        self._value_parts.append(text)
-        if not end:
+        name, _, rest = self._held.lstrip().removeprefix(NAME_START).partition(NAME_END)
+        prefix = ", " if self._texts else "{"
+        self._name, self._texts[name] = name, []
+        self._held = "\n" + rest  # an empty value's closing tag may share the line break that ends the name
+        if len(self._objects) > 1:
             return ""
-        value = "".join(self._value_parts)
-        self._value_parts.clear()
-        return _as_json(value, Schema(lambda: options))
+        self._is_streamed = all(map(_is_string, self._objects[0].property(name).options))
+        return prefix + _quoted(name) + (': "' if self._is_streamed else ": ")
+
+    def _read_value(self, name: str) -> str:
+        text, end, self._held = find_marker(self._held, [VALUE_END])
+        parts = self._texts[name]
+        if text:
+            text = text if parts else text.removeprefix("\n")
+            parts.append(text)
+        if end:
+            self._name = None
+        if self._is_streamed:
+            return _quoted(text)[1:-1] + ('"' if end else "")
+        return _as_json("".join(parts), self._objects[0].property(name)) if end and len(self._objects) == 1 else ""
+
+    def _write_all(self) -> str:
+        """Return the arguments as the first option that they fit reads them."""
+        written = "{}"
+        for option in self._objects:
+            values = {name: _as_json("".join(parts), option.property(name)) for name, parts in self._texts.items()}
+            written = "{" + ", ".join(f"{_quoted(name)}: {value}" for name, value in values.items()) + "}"
+            with suppress(SchemaError, RecursionError):
+                if option.accepts(json.loads(written)):
+                    break
+        return written
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _objects(schema: Schema) -> list[Object]:
@@ -147,7 +167,7 @@ def _is_string(option: Option) -> bool:
 
 def _as_json(text: str, schema: Schema) -> str:
     """Return a value as JSON. One that reads as JSON is taken so, unless the schema allows it only as a string."""
-    as_json, as_string = PYTHON_CONSTANTS.get(text, text), json.dumps(text, ensure_ascii=False)
+    as_json, as_string = PYTHON_CONSTANTS.get(text, text), _quoted(text)
     try:
         value = from_json(as_json, allow_inf_nan=False)
         is_string = isinstance(value, str) or (schema.accepts(text) and not schema.accepts(value))

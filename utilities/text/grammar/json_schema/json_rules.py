@@ -24,18 +24,20 @@ from utilities.text.grammar.json_schema.options import (
     String,
     Unlisted,
 )
+from utilities.text.grammar.json_schema.patterns import Pattern
 from utilities.text.grammar.json_schema.reader import read_schema
 from utilities.text.grammar.lark import Rules, either
 
-MAX_SPACE = 64  # between two tokens of JSON. Without a limit, a small model can write white space to its last token.
-SPACE = r"[ \t\r\n]{1,8}|[ \t\r\n]{0,3}\n[ \t]{1,64}"
+# Between two tokens of JSON. Without a limit, a small model can write white space up to its last token.
+WHITE_SPACE = r"[ \t\r\n]{1,8}|[ \t\r\n]{0,3}\n[ \t]{1,64}"
+MAX_SPELLED_CONSTANTS = 128  # the lexer cannot follow every spelling of a longer enum, so that has only Python's
 MAX_MULTIPLE = 1 << 53  # llguidance takes no higher bound
 
 
 def json_rule(document: Mapping[str, Any]) -> str:
     """Return the right side of a Lark rule for a whole reply of this schema, or raise `SchemaError`."""
     rules = Rules()
-    start = satisfiable(JsonRules(rules, keeps_order=True).value(read_schema(document, strict=True)))
+    start = satisfiable(JsonRules(rules, is_unseen=True).value(read_schema(document, strict=True)))
     return f"%lark {{\n{rules.source(start)}\n}}"
 
 
@@ -52,7 +54,7 @@ class Strings:
     def __init__(self, rules: Rules, spell: Callable[[Characters], str] = as_written) -> None:
         self._rules = rules
         self._spell = spell
-        self._terminals: dict[Characters, str] = {}
+        self._terminals: dict[Characters | Pattern, str] = {}
 
     def exactly(self, text: str) -> str:
         terms: list[str] = []
@@ -64,17 +66,22 @@ class Strings:
     def matching(self, string: String) -> str | None:
         if not string.length.is_possible:
             return None
-        conditions = [f"({pattern.write(self._one_of)})" for pattern in string.patterns]
+        conditions = list(map(self._pattern, string.patterns))
         if not conditions or string.length != Count():
             conditions.append(repeated(self._one_of(ALL), string.length) or '""')
         return f"({' & '.join(conditions)})"
 
     def names(self, group: Unlisted, listed: Iterable[str]) -> str:
         """Return the terminal for the names of a group of unlisted properties."""
-        taken = [f"({pattern.write(self._one_of)})" for pattern in group.unmatched]
+        taken = list(map(self._pattern, group.unmatched))
         taken += map(self.exactly, listed)
         exclusion = f" & ~{either(taken)}" if taken else ""
         return f"({self.matching(String(patterns=group.matched))}{exclusion})"
+
+    def _pattern(self, pattern: Pattern) -> str:
+        if pattern not in self._terminals:
+            self._terminals[pattern] = self._rules.terminal(pattern.write(self._one_of))
+        return self._terminals[pattern]
 
     def _one_of(self, some: Characters) -> str:
         if some not in self._terminals:
@@ -85,17 +92,18 @@ class Strings:
 class JsonRules:
     """Adds the rules for values to a grammar. A method returns Lark terms, or None if no value can fit.
 
-    With `keeps_order`, an object with no optional property has its properties in the schema's order. None can be lost
-    that way, and an author may rely on it to have the model give its reasons before its answer.
+    With `is_unseen`, the model has not been shown the schema, so it is led to the required properties before it may
+    invent others. If there is no optional one to lose, they also keep their order, which lets an author put the reasons
+    before the answer.
     """
 
-    def __init__(self, rules: Rules, keeps_order: bool = False) -> None:
+    def __init__(self, rules: Rules, is_unseen: bool = False) -> None:
         self._rules = rules
-        self._keeps_order = keeps_order
+        self._is_unseen = is_unseen
         self._strings = Strings(rules, as_in_json)
         self._values: dict[Schema, str | None] = {}
         self._recursive: set[Schema] = set()
-        self.space = f"{rules.terminal(f'/{SPACE}/')}?"
+        self.space = f"{rules.terminal(f'/{WHITE_SPACE}/')}?"
         self._colon = rules.rule(f'{self.space} ":" {self.space}')
         self._comma = rules.rule(f'{self.space} "," {self.space}')
 
@@ -117,7 +125,8 @@ class JsonRules:
         return self._values[schema]
 
     def any_of(self, options: Sequence[Option]) -> str | None:
-        scalars = [terminal for terminal in map(self.scalar, options) if terminal]
+        is_long = len(options) > MAX_SPELLED_CONSTANTS
+        scalars = [terminal for option in options if (terminal := self.scalar(option, is_long))]
         choices = [self._rules.terminal(" | ".join(scalars))] if scalars else []
         choices += [terms for terms in map(self.compound, options) if terms]
         return either(choices) if choices else None
@@ -126,21 +135,28 @@ class JsonRules:
         """Return the terminal for one string."""
         return self._rules.terminal(self._in_quotes(self._strings.exactly(text)))
 
-    def scalar(self, option: Option) -> str | None:
+    def scalar(self, option: Option, is_one_of_many: bool = False) -> str | None:
         """Return the body of a terminal, for an option that is one."""
         match option:
+            case Constant(str() | float() as value) if is_one_of_many:
+                spellings = dict.fromkeys(json.dumps(value, ensure_ascii=escapes) for escapes in (False, True))
+                return " | ".join(json.dumps(spelling, ensure_ascii=False) for spelling in spellings)
             case Constant(str(text)):
                 return self._in_quotes(self._strings.exactly(text))
             case Constant(float(number)):
-                return number_terminal(Interval(Decimal(str(number)), True, Decimal(str(number)), True), False)
+                return self._number(Interval(Decimal(str(number)), True, Decimal(str(number)), True), is_integer=False)
             case Constant(value):
                 return json.dumps(json.dumps(value))
             case String():
                 text_terminal = self._strings.matching(option)
                 return text_terminal and self._in_quotes(text_terminal)
             case Number(factors=()):
-                return number_terminal(option.interval, option.is_integer)
+                return self._number(option.interval, option.is_integer)
         return None
+
+    def _number(self, interval: Interval, is_integer: bool) -> str | None:
+        terminal = number_terminal(interval, is_integer)
+        return terminal and self._rules.terminal(terminal)
 
     def compound(self, option: Option) -> str | None:
         """Return the terms for an option that is not a terminal."""
@@ -178,9 +194,10 @@ class JsonRules:
         members = object_members(option, self._listed_member, self._unlisted_member)
         if members is None:
             return None
-        keeps_order = self._keeps_order and not members.optional
+        if self._is_unseen:
+            members = members._replace(required_in_order=not members.optional, unlisted_last=True)
         closing = self._rules.rule(f'{self.space} "}}"')
-        terms = members_rule(self._rules, members, option.size, self._comma, closing, keeps_order)
+        terms = members_rule(self._rules, members, option.size, self._comma, closing)
         return terms and f'"{{" {self.space} {terms}'
 
     def _listed_member(self, name: str, schema: Schema) -> str | None:

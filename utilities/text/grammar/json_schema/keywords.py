@@ -7,6 +7,8 @@ import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cache
+from types import NoneType
 from typing import Any
 
 from utilities.errors import SchemaError
@@ -15,6 +17,15 @@ from utilities.text.grammar.json_schema.patterns import Pattern, parse_pattern
 from utilities.text.grammar.json_schema.string_formats import FORMATS
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+JSON_TYPES = {
+    NoneType: "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
 # The names that Python, TypeScript and Java programmers give to those types.
 OTHER_TYPE_NAMES = {
     "none": "null",
@@ -105,9 +116,21 @@ class Keywords:
     required: list[str] = field(default_factory=list)
 
 
+def _says_nothing(keyword: str, value: Any) -> bool:
+    """Whether a keyword is unset, as clients write it, or is draft 3's `required` flag on a property."""
+    if value is None:
+        return keyword != "const"
+    return (keyword, value) == ("uniqueItems", False) or (keyword == "required" and isinstance(value, bool))
+
+
 def read_keywords(schema: Mapping[str, Any], strict: bool) -> Keywords:
     """Return a schema's keywords. One that cannot be enforced is refused if `strict`, and is otherwise skipped."""
     return _KeywordReader(schema, strict).read()
+
+
+@cache
+def _format_pattern(name: str) -> Pattern:
+    return parse_pattern(FORMATS[name])
 
 
 class _KeywordReader:
@@ -116,9 +139,11 @@ class _KeywordReader:
         self._strict = strict
         self._given: dict[str, Any] = {}
         for keyword, value in schema.items():
-            if value is None and keyword != "const":  # clients write null for a field that is not set
+            if _says_nothing(keyword, value):
                 continue
-            if keyword in UNENFORCEABLE_KEYWORDS and (keyword, value) != ("uniqueItems", False):
+            if keyword == "not" and value in ({}, True):  # how zod writes a value that is absent
+                self._given["enum"] = []
+            elif keyword in UNENFORCEABLE_KEYWORDS:
                 self._skip(f"the keyword {keyword} is not supported")
             elif keyword in IS_WELL_FORMED and IS_WELL_FORMED[keyword](value):
                 self._given[keyword] = value
@@ -131,11 +156,13 @@ class _KeywordReader:
         first_items, other_items = given.get("prefixItems", []), given.get("items", True)
         if isinstance(other_items, list):  # before the draft of 2020
             first_items, other_items = other_items, given.get("additionalItems", True)
-        string_patterns = [given.get("pattern"), FORMATS.get(given.get("format", ""))]
+        patterns = [self._pattern(given["pattern"])] if "pattern" in given else []
+        patterns += [_format_pattern(given["format"])] if given.get("format") in FORMATS else []
         pattern_properties = {self._pattern(key): inner for key, inner in given.get("patternProperties", {}).items()}
+        types = self._types()
         return Keywords(
-            types=self._types(),
-            enum=[given["const"]] if "const" in given else given.get("enum"),
+            types=types,
+            enum=[given["const"]] if "const" in given else self._enum(types),
             is_nullable=given.get("nullable", False) or has_null_default,
             reference=given.get("$ref"),
             all_of=given.get("allOf", []),
@@ -144,7 +171,7 @@ class _KeywordReader:
             interval=self._interval(),
             multiple_of=Decimal(str(given["multipleOf"])) if "multipleOf" in given else None,
             string_length=self._count("minLength", "maxLength"),
-            patterns=tuple(filter(None, map(self._pattern, filter(None, string_patterns)))),
+            patterns=tuple(filter(None, patterns)),
             array_length=self._count("minItems", "maxItems"),
             first_items=first_items,
             other_items=other_items,
@@ -170,6 +197,13 @@ class _KeywordReader:
             self._skip(f"{reprlib.repr(min(unknown))} is not a type")
             return TYPES
         return frozenset([*names, "integer"] if "number" in names else names)
+
+    def _enum(self, types: frozenset[str] | None) -> list[Any] | None:
+        """Return the enum. A loose one is skipped if no value has the type, as when an array lists its items there."""
+        values: list[Any] | None = self._given.get("enum")
+        if values and types and not self._strict and types.isdisjoint(JSON_TYPES[type(value)] for value in values):
+            return None
+        return values
 
     def _interval(self) -> Interval:
         def bound(keyword: str, default: Decimal) -> Decimal:

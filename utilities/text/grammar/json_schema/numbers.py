@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from decimal import Decimal
+from functools import lru_cache
 
 from utilities.text.grammar.json_schema.options import INFINITY, Interval
 
@@ -16,6 +17,7 @@ ZERO = Decimal(0)
 MAGNITUDES = Interval(ZERO)
 
 
+@lru_cache(maxsize=256)
 def number_terminal(interval: Interval, is_integer: bool) -> str | None:
     """Return the terminal, or None if the interval has no such number. An integer has digits alone, as clients need."""
     negated = Interval(
@@ -30,6 +32,8 @@ def number_terminal(interval: Interval, is_integer: bool) -> str | None:
 def _without_extremes(magnitudes: Interval) -> Interval:
     if magnitudes.low > 0 and magnitudes.low.adjusted() < -MAX_EXPONENT:
         magnitudes = magnitudes._replace(low=ZERO, includes_low=False)
+    if magnitudes.low.adjusted() > MAX_EXPONENT:
+        magnitudes = magnitudes._replace(low=Decimal(10) ** MAX_EXPONENT)
     if magnitudes.high > 0 and magnitudes.high.adjusted() > MAX_EXPONENT:
         magnitudes = magnitudes._replace(high=INFINITY, includes_high=True)
     return magnitudes
@@ -47,19 +51,22 @@ def _decimals(magnitudes: Interval) -> str | None:
         return None
     if magnitudes.allows(ZERO) and magnitudes.high == INFINITY:
         return UNSIGNED
-    exponents: dict[str, list[int]] = {}  # by the mantissas that they allow
-    for exponent in range(-MAX_EXPONENT, MAX_EXPONENT + 1):
-        scaled = magnitudes._replace(low=magnitudes.low.scaleb(-exponent), high=magnitudes.high.scaleb(-exponent))
+    choices = [f"({_within(DECIMAL, magnitudes)})"]
+    # Between the exponents of the two bounds, any mantissa will do. At those two, only some.
+    lowest = magnitudes.low.adjusted() if magnitudes.low else -MAX_EXPONENT
+    highest = MAX_EXPONENT if magnitudes.high == INFINITY else magnitudes.high.adjusted()
+    for first, last in dict.fromkeys([(lowest, lowest), (lowest + 1, highest - 1), (highest, highest)]):
+        scaled = magnitudes._replace(low=magnitudes.low.scaleb(-first), high=magnitudes.high.scaleb(-first))
         mantissas = scaled.intersection(Interval(Decimal(1), True, Decimal(10), False))
-        if not mantissas.is_empty:
-            exponents.setdefault(_within(MANTISSA, mantissas), []).append(exponent)
-    scientific = [f"({mantissa}) /[eE]({_any_exponent(listed)})/" for mantissa, listed in exponents.items()]
-    return " | ".join([f"({_within(DECIMAL, magnitudes)})", *scientific])
+        if first <= last and not mantissas.is_empty:
+            choices.append(f"({_within(MANTISSA, mantissas)}) /[eE]/ ({_exponents(first, last)})")
+    return " | ".join(choices)
 
 
-def _any_exponent(exponents: list[int]) -> str:
-    by_sign = {r"\+?": [each for each in exponents if each >= 0], "-": [-each for each in exponents if each <= 0]}
-    return "|".join(f"{sign}0*({'|'.join(map(str, listed))})" for sign, listed in by_sign.items() if listed)
+def _exponents(first: int, last: int) -> str:
+    sides = {r"/\+?0*/": (max(first, 0), last), "/-0*/": (max(-last, 0), -first)}
+    intervals = {sign: Interval(Decimal(low), True, Decimal(high), True) for sign, (low, high) in sides.items()}
+    return " | ".join(f"{sign} ({_within(WHOLE, side)})" for sign, side in intervals.items() if not side.is_empty)
 
 
 def _within(numerals: str, magnitudes: Interval) -> str:

@@ -73,9 +73,13 @@ class Interval(NamedTuple):
 @dataclass(frozen=True)
 class Constant:
     value: bool | int | float | str | None
+    is_boolean: bool = field(init=False)  # to Python, but not to JSON, true equals 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_boolean", isinstance(self.value, bool))
 
     def accepts(self, value: Any) -> bool:
-        return bool(value == self.value) and isinstance(value, bool) == isinstance(self.value, bool)
+        return bool(value == self.value) and isinstance(value, bool) == self.is_boolean
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from utilities.text.grammar.json_schema.characters import ALL, Characters, as_wr
 
 sre = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")  # the parser behind `re`
 
-MAX_PATTERN_LENGTH = 1 << 17  # with its Unicode properties written out
+MAX_PATTERN_LENGTH = 1 << 15  # with its Unicode properties written out
 DIGITS = characters("0123456789")
 LETTERS = union([(ord("a"), ord("z")), (ord("A"), ord("Z"))])
 WORD = union([*DIGITS, *LETTERS, *characters("_")])
@@ -34,7 +34,8 @@ CATEGORIES = {  # as in JavaScript, whose dialect JSON Schema uses
 }
 STARTS = [(sre.AT, sre.AT_BEGINNING), (sre.AT, sre.AT_BEGINNING_STRING)]
 ENDS = [(sre.AT, sre.AT_END), (sre.AT, sre.AT_END_STRING)]
-SYNTAX = re.compile(r"\\[pPux]\{[^}]*\}|\\p[A-Z]|\\.|\(\?<(?=\w)|\[|\]", re.DOTALL)
+# Unicode properties and code points in braces; POSIX classes; a hyphen beside \d or its like; all else that matters.
+SYNTAX = re.compile(r"\\[pPux]\{[^}]*\}|\\[pP][A-Z]|\[:[a-z]+:]|\\[dswDSW]-|-\\[dswDSW]|(?s:\\.)|\(\?<(?=\w)|&&|\[|]")
 END_OF_ALPHABETS = 0x600  # Latin, Greek, Cyrillic and Armenian, whose case (?i) ignores, come before it
 
 Part: TypeAlias = "str | Characters"
@@ -77,29 +78,38 @@ def parse_pattern(source: str) -> Pattern:
 
 
 def _in_python_syntax(source: str) -> str:
-    r"""Rewrite what other dialects have and Python's lacks: \p{L}, \u{1F98A}, \z and (?<name>."""
+    r"""Rewrite what other dialects have and Python's lacks: \p{L}, [:alpha:], [\w-.], \u{1F98A}, \z and (?<name>."""
     is_in_class = False
     length = len(source)
+
+    def check_length() -> None:
+        if length > MAX_PATTERN_LENGTH:
+            raise ValueError(f"it has over {MAX_PATTERN_LENGTH} characters")
 
     def rewrite(match: re.Match[str]) -> str:
         nonlocal is_in_class, length
         text = match[0]
         if text.startswith((r"\p", r"\P")):
             text = _unicode_property(text) if is_in_class else f"[{_unicode_property(text)}]"
+        elif text.startswith("[:") and is_in_class:
+            text = _unicode_property(f"(?a:[{text}])")
+        elif text == "&&" and is_in_class:
+            raise ValueError("a class cannot have &&")
         elif text.startswith((r"\u{", r"\x{")):
             text = rf"\U{int(text[3:-1], 16):08x}"
         elif is_in_class:
             is_in_class = text != "]"
-            text = r"\[" if text == "[" else text
+            text = re.sub(r"(?<!\\)[\[-]", r"\\\g<0>", text)  # Python reserves both
         else:
             is_in_class = text == "["
             text = {r"\z": r"\Z", "(?<": "(?P<"}.get(text, text)
         length += len(text) - len(match[0])
-        if length > MAX_PATTERN_LENGTH:
-            raise ValueError(f"it has over {MAX_PATTERN_LENGTH} characters")
+        check_length()
         return text
 
-    return SYNTAX.sub(rewrite, source)
+    check_length()
+    flags_first = re.sub(r"^\^(\(\?[a-z]+\))", r"\1^", source)  # Python takes (?i) only at the very start
+    return SYNTAX.sub(rewrite, flags_first)
 
 
 @lru_cache(maxsize=64)

@@ -11,7 +11,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import combinations
+from itertools import chain, combinations, filterfalse, product, starmap
 from typing import Any, NamedTuple
 
 from utilities.errors import SchemaError
@@ -128,11 +128,11 @@ class SchemaReader:
 
     def _multiply(self, factors: Iterable[list[Branch]]) -> list[Branch]:
         """Return a branch for each way to take one from every factor."""
-        product = [Branch()]
+        branches = [Branch()]
         for factor in factors:
-            self._spend(len(product) * len(factor))
-            product = [left.joined(right) for left in product for right in factor]
-        return product
+            self._spend(len(branches) * len(factor))
+            branches = [left.joined(right) for left, right in product(branches, factor)]
+        return branches
 
     def _spend(self, steps: int) -> None:
         check_interrupted()
@@ -153,8 +153,9 @@ class SchemaReader:
         if not enums:
             return options
         self._spend(sum(map(len, enums)) // STEPS_PER_OBJECT)
-        values = [value for value in _common_scalars(enums) if any(option.accepts(value) for option in options)]
-        return list(map(Constant, values))
+        first, *others = ([Constant(value) for value in enum if not isinstance(value, list | dict)] for enum in enums)
+        common = set(first).intersection(*others)
+        return [each for each in first if each in common and any(option.accepts(each.value) for option in options)]
 
     def _typed_options(self, types: frozenset[str], parts: Sequence[Keywords]) -> Iterator[Option]:
         if "null" in types:
@@ -232,15 +233,6 @@ def _enum_branches(keywords: Keywords, values: Sequence[Any]) -> list[Branch]:
     return branches
 
 
-def _common_scalars(enums: Sequence[Sequence[Any]]) -> list[Any]:
-    """Return the scalars that are in every enum. To Python, but not to JSON, true equals 1."""
-    keyed = [
-        {(isinstance(value, bool), value): value for value in enum if not isinstance(value, list | dict)}
-        for enum in enums
-    ]
-    return [value for key, value in keyed[0].items() if all(key in other for other in keyed)]
-
-
 def _common_count(counts: Iterable[Count]) -> Count:
     minima, maxima = zip(Count(), *counts, strict=True)
     return Count(max(minima), min((maximum for maximum in maxima if maximum is not None), default=None))
@@ -248,10 +240,20 @@ def _common_count(counts: Iterable[Count]) -> Count:
 
 def _check_one_of(options: Sequence[tuple[Branch, Option]]) -> None:
     """Refuse a `oneOf` if a value might fit two of its entries, since a grammar can only ask for at least one."""
-    chosen = [(dict(branch.choices), option) for branch, option in options if branch.choices]
-    for index, (choices, option) in enumerate(chosen):
+    by_choices: dict[tuple[tuple[int, int], ...], list[Option]] = {}
+    for branch, option in options:
+        by_choices.setdefault(branch.choices, []).append(option)
+    entries = [
+        (dict(choices), {*filter(_is_constant, some)}, [*filterfalse(_is_constant, some)])
+        for choices, some in by_choices.items()
+    ]
+    for (choices, constants, others), (rival_choices, rival_constants, rivals) in combinations(entries, 2):
         check_interrupted()
-        for other_choices, other in chosen[:index]:
-            are_rivals = any(other_choices.get(key, entry) != entry for key, entry in choices.items())
-            if are_rivals and not are_disjoint(option, other):
+        if any(rival_choices.get(key, entry) != entry for key, entry in choices.items()):
+            pairs = chain(product(others, [*rival_constants, *rivals] if others else ()), product(constants, rivals))
+            if constants & rival_constants or not all(starmap(are_disjoint, pairs)):
                 raise SchemaError("a value may fit several entries of a oneOf. Use anyOf")
+
+
+def _is_constant(option: Option) -> bool:
+    return isinstance(option, Constant)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urljoin
 
@@ -24,15 +25,19 @@ class References:
         return len(self._addresses)
 
     def resolve(self, reference: str, referrer: Any) -> Any:
-        address, _, fragment = _join(self._addresses[id(referrer)], reference).partition("#")
-        try:
-            if fragment and not fragment.startswith("/"):
-                return self._named[f"{address}#{fragment}"]
-            target = self._named[address]
-            for step in unquote(fragment).split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            raise SchemaError(f"the $ref {reprlib.repr(reference)} names nothing in the schema") from None
+        """Return what a reference names. Authors also point from the document's top where an `$id` is in the way."""
+        for base in (self._addresses[id(referrer)], DEFAULT_ADDRESS):
+            with suppress(LookupError, TypeError, ValueError):
+                return self._find(_join(base, reference))
+        raise SchemaError(f"the $ref {reprlib.repr(reference)} names nothing in the schema")
+
+    def _find(self, name: str) -> Any:
+        address, _, fragment = name.partition("#")
+        if fragment and not fragment.startswith("/"):
+            return self._named[name]
+        target = self._named[address]
+        for step in unquote(fragment).split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
         return target
 
     def _add(self, value: Any, address: str) -> None:
