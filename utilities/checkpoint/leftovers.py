@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+import torch
+
 from utilities.checkpoint.reader import Checkpoint
 
 # What older checkpoints store beside their weights, and a model computes from its config or has no need of.
@@ -13,13 +15,15 @@ BUFFERS = tuple(
     for name in """
     _extra_state _float_tensor causal_mask cos_cached embed_positions embed_positions.weights inv_freq masked_bias
     position_embeddings._weight position_ids rope.freqs sin_cached token_type_ids version weight_format weight_shape
-    word_embeddings._weight
+    original_inv_freq word_embeddings._weight
     """.split()
 )
 # The scales by which other engines round a layer's inputs or the KV cache. We keep both in more bits.
 OF_ACTIVATIONS = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)")
 # The parts that read images or sound, and the heads that guess several tokens ahead.
-OTHER_PARTS = re.compile(r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|multi_modal|mm_|mtp|medusa_head)")
+OTHER_PARTS = re.compile(
+    r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|image_newline|multi_modal|mm_|mtp|medusa_head)"
+)
 LAYER = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -29,7 +33,7 @@ def needed_tensors(checkpoint: Checkpoint, unused: Iterable[str]) -> list[str]:
 
 
 def _is_harmless(checkpoint: Checkpoint, name: str) -> bool:
-    if name.endswith(BUFFERS) or OF_ACTIVATIONS.fullmatch(name) or OTHER_PARTS.match(name):
+    if f".{name}".endswith(BUFFERS) or OF_ACTIVATIONS.fullmatch(name) or OTHER_PARTS.match(name):
         return True
     return _is_in_prediction_layer(checkpoint, name) or _is_mask_or_zeros(checkpoint, name)
 
@@ -45,9 +49,8 @@ def _is_mask_or_zeros(checkpoint: Checkpoint, name: str) -> bool:
     if stored is None:
         return False
     tensor = checkpoint.read(stored)
-    return not tensor.any() or (
-        name.endswith(".bias") and tensor.ndim > 1 and tensor.equal(tensor.bool().tril().to(tensor))
-    )
+    is_mask = tensor.ndim > 1 and (tensor.dtype == torch.bool or tensor.equal(tensor.bool().tril().to(tensor)))
+    return not tensor.any() or (name.endswith(".bias") and is_mask)
 
 
 def _is_in_prediction_layer(checkpoint: Checkpoint, name: str) -> bool:
