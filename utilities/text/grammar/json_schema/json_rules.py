@@ -144,19 +144,16 @@ class JsonRules:
             case Constant(str(text)):
                 return self._in_quotes(self._strings.exactly(text))
             case Constant(float(number)):
-                return self._number(Interval(Decimal(str(number)), True, Decimal(str(number)), True), is_integer=False)
+                exact = Decimal(str(number))
+                return number_terminal(self._rules, Interval(exact, True, exact, True), is_integer=False)
             case Constant(value):
                 return json.dumps(json.dumps(value))
             case String():
                 text_terminal = self._strings.matching(option)
                 return text_terminal and self._in_quotes(text_terminal)
             case Number(factors=()):
-                return self._number(option.interval, option.is_integer)
+                return number_terminal(self._rules, option.interval, option.is_integer)
         return None
-
-    def _number(self, interval: Interval, is_integer: bool) -> str | None:
-        terminal = number_terminal(interval, is_integer)
-        return terminal and self._rules.terminal(terminal)
 
     def compound(self, option: Option) -> str | None:
         """Return the terms for an option that is not a terminal."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from decimal import Decimal
-from functools import lru_cache
 
 from utilities.text.grammar.json_schema.options import INFINITY, Interval
+from utilities.text.grammar.lark import Rules
 
 WHOLE = "/0|[1-9][0-9]*/"
 DECIMAL = r"/(0|[1-9][0-9]*)(\.[0-9]+)?/"
@@ -17,16 +17,16 @@ ZERO = Decimal(0)
 MAGNITUDES = Interval(ZERO)
 
 
-@lru_cache(maxsize=256)
-def number_terminal(interval: Interval, is_integer: bool) -> str | None:
+def number_terminal(rules: Rules, interval: Interval, is_integer: bool) -> str | None:
     """Return the terminal, or None if the interval has no such number. An integer has digits alone, as clients need."""
     negated = Interval(
         interval.high.copy_negate(), interval.includes_high, interval.low.copy_negate(), interval.includes_low
     )
     sides = {"": interval, '"-" ': negated} if interval.low < 0 else {"": interval}
     write = _integers if is_integer else _decimals
-    terminals = {sign: write(_without_extremes(side.intersection(MAGNITUDES))) for sign, side in sides.items()}
-    return " | ".join(f"{sign}({terminal})" for sign, terminal in terminals.items() if terminal) or None
+    terminals = {sign: write(rules, _without_extremes(side.intersection(MAGNITUDES))) for sign, side in sides.items()}
+    body = " | ".join(f"{sign}({terminal})" for sign, terminal in terminals.items() if terminal)
+    return rules.terminal(body) if body else None
 
 
 def _without_extremes(magnitudes: Interval) -> Interval:
@@ -39,14 +39,14 @@ def _without_extremes(magnitudes: Interval) -> Interval:
     return magnitudes
 
 
-def _integers(magnitudes: Interval) -> str | None:
+def _integers(rules: Rules, magnitudes: Interval) -> str | None:
     if magnitudes.is_empty:
         return None
     lowest = math.ceil(magnitudes.low) if magnitudes.includes_low else math.floor(magnitudes.low) + 1
-    return _within(WHOLE, magnitudes) if magnitudes.allows(Decimal(lowest)) else None
+    return rules.terminal(_within(WHOLE, magnitudes)) if magnitudes.allows(Decimal(lowest)) else None
 
 
-def _decimals(magnitudes: Interval) -> str | None:
+def _decimals(rules: Rules, magnitudes: Interval) -> str | None:
     if magnitudes.is_empty:
         return None
     if magnitudes.allows(ZERO) and magnitudes.high == INFINITY:
@@ -59,7 +59,8 @@ def _decimals(magnitudes: Interval) -> str | None:
         scaled = magnitudes._replace(low=magnitudes.low.scaleb(-first), high=magnitudes.high.scaleb(-first))
         mantissas = scaled.intersection(Interval(Decimal(1), True, Decimal(10), False))
         if first <= last and not mantissas.is_empty:
-            choices.append(f"({_within(MANTISSA, mantissas)}) /[eE]/ ({_exponents(first, last)})")
+            mantissa, exponent = _within(MANTISSA, mantissas), _exponents(first, last)
+            choices.append(f"{rules.terminal(mantissa)} /[eE]/ {rules.terminal(exponent)}")
     return " | ".join(choices)
 
 
