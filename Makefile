@@ -4,7 +4,7 @@ PYTHON ?= python3
 INSTALL ?= $(@D)/bin/python -m pip install
 BIN := .venv/bin
 TOOLKIT := sagemaker-huggingface-inference-toolkit sagemaker-inference multi-model-server
-IN_PARALLEL ?= --numprocesses 2 --dist loadgroup
+IN_PARALLEL ?= --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # Lets the environment being built import what it lacks from .venv, except `kernels`, which needs the new Hub client.
 BORROW_MAIN_VENV = echo "import site, sys; site.addsitedir('$$($(BIN)/python $(SITE))'); sys.modules['kernels'] = None" \

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -134,10 +135,19 @@ def no_flash_attn(tmp_path, monkeypatch):
     sys.modules.pop("flash_attn", None)
 
 
+@pytest.fixture
+def no_self_check(monkeypatch):
+    """Leave out the Triton back end's self-check where there is no GPU. In the interpreter it takes ten seconds."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("utilities.loading.backend_selection.check_backend", lambda *_: None)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("all_variations") or torch.cuda.is_available()):
         items[:] = [item for item in items if not item.get_closest_marker("variation")]
+    # The kernels' tests take minutes to compile. If they came last, one worker would run them while the other waited.
+    items.sort(key=lambda item: not item.path.is_relative_to(ROOT / "tests/utilities/kernels"))
     # Tests that share a server, or a module's fixtures, run in the same one of xdist's workers.
     for item in items:
         deployment = getattr(item, "callspec", None) and item.callspec.params.get("server")
@@ -149,5 +159,14 @@ def pytest_collection_modifyitems(config, items):
 def quick_garbage_collection():
     """Keep the collector off the million objects that the imports made. A full collection would take half a second."""
     gc.freeze()
+    gc.set_threshold(2000)  # xdist's workers start with sitecustomize's, under which dropped models would pile up
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Keep Triton's interpreter from computing overflow checks that it discards. They take a quarter of its time."""
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.tools import ROOT, variation
+from tests.support.tools import ROOT, STARTUP, variation
 
 # What a machine with only torch's and transformers' own requirements, and the server's, does not have.
 ABSENT = ("cloudpickle", "gguf", "hypothesis", "pytest")
@@ -13,7 +13,8 @@ ABSENT = ("cloudpickle", "gguf", "hypothesis", "pytest")
 
 def run_part(part, tmp_path):
     pytest.importorskip("triton")
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))")
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
+    (tmp_path / "sitecustomize.py").write_text((STARTUP / "sitecustomize.py").read_text() + hiding)
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", part]
     return subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
 

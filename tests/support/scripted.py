@@ -35,7 +35,7 @@ def load_chat_model(folder, template, special=(), added=(), merges=(), **options
     checkpoints.write(folder, config, checkpoints.mpt_weights(config), byte_tokenizer(special, added, merges))
     if template:
         (folder / "chat_template.jinja").write_text(template)
-    return load(folder, **options)
+    return load(folder, num_threads=1, **options)
 
 
 def steer(service, text):

@@ -15,7 +15,7 @@ def test_without_a_model_it_shows_the_machine_and_the_back_end():
         assert fact in result.stdout
 
 
-def test_it_names_the_wheel_and_the_back_end_and_sizes_the_model(tiny_mpt, tmp_path, no_flash_attn):
+def test_it_names_the_wheel_and_the_back_end_and_sizes_the_model(tiny_mpt, tmp_path, no_flash_attn, no_self_check):
     pytest.importorskip("triton")
     wheel = wheels.build(tmp_path, wheels.WORKING)
     options = ["attention_backend=flash_attn", f"flash_attn_wheel_dir={tmp_path}", "enforce_eager=true"]

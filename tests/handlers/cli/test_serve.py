@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import re
 import shutil
@@ -127,11 +128,12 @@ def test_it_survives_a_hang_up_under_nohup(tiny_mpt):
 
 
 @pytest.mark.parametrize("write", [write_llama, variation(write_mpt)])
-def test_it_generates_on_the_triton_back_end(tmp_path, write):
+def test_it_generates_on_the_triton_back_end(tmp_path, write, no_self_check, caplog):
+    caplog.set_level(logging.INFO)
     pytest.importorskip("triton")
     expected = generate(load(write(tmp_path), attention_backend="torch"), "my garden", max_new_tokens=4)
-    with hosts.start("embedded", tmp_path, attention_backend="triton", dtype="fp32") as server:
-        assert "Triton back end" in server.log
+    with hosts.start("thread", tmp_path, attention_backend="triton", dtype="fp32") as server:
+        assert "Triton back end" in caplog.text
         assert token_ids(server.generate("my garden", max_new_tokens=4, details=True)) == token_ids(expected)
 
 

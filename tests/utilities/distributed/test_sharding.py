@@ -17,6 +17,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.driving import divergence, generate, load, random_prompt, token_ids, trace
 from tests.support.ranks import LIMITS, on_threads
+from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
@@ -57,7 +58,9 @@ def assert_same(whole, split):
         assert divergence(logits, other_logits) < 1e-8
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("backend", "ranks"), [("cpu", 3), ("torch", 2), variation("cpu", 2), variation("torch", 3)], indirect=["backend"]
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_ranks_give_the_whole_models_logits(tmp_path, monkeypatch, backend, name, ranks):
     folder = MODELS[name](tmp_path)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.tools import ROOT, require, variation
+from tests.support.tools import ROOT, python_path, require, variation
 
 OLDEST_TRITON = ROOT / ".venv/oldest-triton"  # from `make test-environments`
 SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
@@ -20,7 +20,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, vers
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if version == "oldest":
         require(OLDEST_TRITON / "triton/backends/nvidia/bin/ptxas")
-        environment["PYTHONPATH"] = str(OLDEST_TRITON)
+        environment["PYTHONPATH"] = python_path(OLDEST_TRITON)
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(architecture)]
     lines = subprocess.check_output(command, cwd=ROOT, env=environment, text=True).splitlines()
     compiled = [json.loads(line) for line in lines]
