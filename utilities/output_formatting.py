@@ -1,6 +1,6 @@
 """Turn the engine's events into one request's response: JSON chunks for a server, or typed updates in process.
 
-Everything here runs on the delivery thread, or for a large reply on a thread of its own, and never on the engine's.
+Everything here runs on the delivery thread, or for a large reply in a pool, and never on the engine's thread.
 """
 
 from __future__ import annotations
@@ -8,9 +8,10 @@ from __future__ import annotations
 import json
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
@@ -39,6 +40,7 @@ MAX_KEY_LENGTH = 64
 REPLY_ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False)
 STREAM_ENCODER = json.JSONEncoder(allow_nan=False)  # ASCII, because SageMaker cuts a stream even inside a character
 WORKER_DIED = RequestError("The model's worker died, and a new one is starting. Send the request again", 503)
+LARGE_REPLY_POOL = ThreadPoolExecutor(4, thread_name_prefix="large reply")  # each takes a share of the GIL
 
 Message = TypeVar("Message")
 
@@ -73,30 +75,40 @@ class ResponseStream(Generic[Message]):
         self._cancel_sequences = cancel_sequences
         self._record = record
         self._has_ended = False
-        self._backlog: SimpleQueue[tuple[Event, float] | None] | None = None  # once the reply has a thread of its own
+        self._backlog: deque[tuple[Event, float]] = deque()  # for the pool, which removes an event once it is handled
+        self._backlog_lock = threading.Lock()
 
     def on_event(self, event: Event, step_time: float) -> None:
-        if self._backlog is None:
-            if isinstance(event, Failed) or not self._collector.is_large_with(event):
-                self._handle(event, step_time)
+        """Handle an event at once, unless it would hold up the other replies, or comes after one that would."""
+        if not self._backlog and (isinstance(event, Failed) or not self._collector.is_slow(event)):
+            self._handle(event, step_time)
+            return
+        with self._backlog_lock:
+            self._backlog.append((event, step_time))
+            if len(self._backlog) > 1:
                 return
-            self._backlog = SimpleQueue()
-            threading.Thread(target=self._work_off, args=[self._backlog], name="large reply", daemon=True).start()
-        self._backlog.put((event, step_time))
+        try:
+            LARGE_REPLY_POOL.submit(self._work_off)
+        except RuntimeError:  # the main thread has ended, which closes every pool
+            self._work_off()
 
     def cancel(self) -> None:
         """Stop generating because the client has left. After the last message, this changes nothing."""
         self._has_ended = True
         self._cancel_sequences()
         self._record.finish_as_cancelled()
-        if self._backlog:
-            self._backlog.put(None)
 
-    def _work_off(self, backlog: SimpleQueue[tuple[Event, float] | None]) -> None:
-        """Handle the rest of a large reply's events, so that writing it does not hold up the other replies."""
+    def _work_off(self) -> None:
+        """Handle the backlog in order, until it is empty or the response has ended."""
         try:
-            while not self._has_ended and (arrival := backlog.get()):
-                self._handle(*arrival)
+            while not self._has_ended:
+                self._handle(*self._backlog[0])
+                with self._backlog_lock:
+                    if self._has_ended:  # the backlog stays, so that an event that is on its way is never handled
+                        return
+                    self._backlog.popleft()
+                    if not self._backlog:
+                        return
         except Exception as error:
             log_failure("Dropping a request whose reply could not be delivered", error)
             self._cancel_sequences()
@@ -135,12 +147,17 @@ class ChunkEncoder:
     def __init__(self, renderer: Renderer, format_output: Callable[[Any], Any]) -> None:
         self._renderer = renderer
         self._parsed = renderer.parsed
+        self._streams = renderer.parsed.streams
         self._format_output = format_output
         self._has_started = False
 
     def encode(self, update: Update) -> list[Chunk]:
+        if not self._streams and update.final_outputs is None:
+            return []
         may_be_large = update.final_outputs is not None or not self._has_started or bool(update.output.prompt_tokens)
-        chunks = [Chunk(self._frame_record(record, may_be_large), last=False) for record in self._render(update)]
+        chunks = []
+        for record in self._render(update):  # quicker than a comprehension, before Python 3.12
+            chunks.append(Chunk(self._frame_record(record, may_be_large), last=False))
         # Had a record failed, the response would not have started, and could still have had a status.
         if chunks and not self._has_started:
             chunks[0] = chunks[0]._replace(headers=self._headers(), failure_record=self._failure_record())
@@ -159,8 +176,8 @@ class ChunkEncoder:
 
     def _render(self, update: Update) -> list[Any]:
         renderer, final_outputs = self._renderer, update.final_outputs
-        if not self._parsed.streams:
-            return [] if final_outputs is None else [renderer.render_reply(final_outputs)]
+        if final_outputs is not None and not self._streams:
+            return [renderer.render_reply(final_outputs)]
         records = renderer.render_delta(update.output, update.delta)
         if final_outputs is not None:
             records += renderer.render_stream_end(final_outputs)
@@ -171,7 +188,7 @@ class ChunkEncoder:
         return frame(record if is_marker else self._format_output(record), self._parsed.framing, may_be_large)
 
     def _failure_record(self) -> str:
-        if not self._parsed.streams:
+        if not self._streams:
             return ""
         _, body = self._renderer.render_error(WORKER_DIED)
         return frame(body, self._parsed.framing)

@@ -1,18 +1,22 @@
 """Responses are written apart from the engine's thread."""
 
+import gc
 import json
 import threading
+from functools import partial
 from queue import SimpleQueue
 
 import pytest
 
 from tests.support.driving import chunks_for, load
 from tests.support.hosts import wait_until
+from utilities.formats.outputs import Delta
 from utilities.formatters.hooks import Formatters
-from utilities.types import RawRequest
+from utilities.types import RawRequest, wait_for_chunks
 
 NEW_TOKENS = 20
 STREAM = {"inputs": "Monday", "parameters": {"max_new_tokens": NEW_TOKENS, "ignore_eos_token": True}, "stream": True}
+COMPLETION = {"prompt": "Monday", "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
 
 
 @pytest.fixture
@@ -68,3 +72,40 @@ def test_undelivered_sequences_count_against_the_queue_until_they_are_cancelled(
     unblock.set()
     assert chunks_for(service, STREAM)[0].status == 200
     assert cancelled_queue.empty()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_keeps_no_object_for_each_token(mpt_service, monkeypatch, stream):
+    def count_deltas(record):
+        if record["choices"][0]["finish_reason"]:
+            counts.append(sum(type(each) is Delta for each in gc.get_objects()))
+        return record
+
+    counts = []
+    monkeypatch.setattr(mpt_service, "formatters", Formatters(for_output=count_deltas))
+    chunks_for(mpt_service, COMPLETION | {"stream": stream})
+    assert counts == [1]
+
+
+def test_a_large_reply_holds_up_no_other_and_keeps_its_order(mpt_service, monkeypatch):
+    def wait_at_an_end(record):
+        if "choices" in record and record["choices"][0]["finish_reason"]:
+            is_waiting.set()
+            assert unblock.wait(60)
+        return record
+
+    def choices(chunks):
+        return [json.loads(chunk.data.removeprefix("data: "))["choices"] for chunk in chunks if not chunk.last]
+
+    body = COMPLETION | {"n": 3, "logprobs": 1, "stream": True}
+    expected = choices(chunks_for(mpt_service, body))
+    is_waiting, unblock = threading.Event(), threading.Event()
+    monkeypatch.setattr("utilities.formats.outputs.LARGE_REPLY_LOGPROBS", NEW_TOKENS)
+    monkeypatch.setattr(mpt_service, "formatters", Formatters(for_output=wait_at_an_end))
+    large = wait_for_chunks(partial(mpt_service.submit, RawRequest(json.dumps(body).encode())))
+    try:
+        assert is_waiting.wait(60)
+        assert len(chunks_for(mpt_service, STREAM)) == NEW_TOKENS
+    finally:
+        unblock.set()
+    assert choices(large) == expected

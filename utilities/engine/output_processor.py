@@ -13,7 +13,7 @@ from utilities.text.reasoning import ThoughtReader
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import FinishReason, Generated, Request, Token
 
-# A reply keeps all of its tokens. Sharing equal ones saves memory, and the garbage collector's visits to them.
+# Looking a token up takes less of the engine's time than making it.
 _shared_token = lru_cache(maxsize=1 << 15)(Token)
 
 

@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 
 from utilities.errors import RequestError
 from utilities.formats.base import Format, Query
-from utilities.formats.blocks import Block, BlockKind, BlockRenderer, Record, refuse_several_sequences
+from utilities.formats.blocks import Block, BlockRenderer, Record, refuse_several_sequences
 from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking, ToolChoice
 from utilities.formats.messages import (
     MAX_MESSAGES,
@@ -24,7 +24,7 @@ from utilities.formats.messages import (
     join_leading_system_messages,
 )
 from utilities.formats.openai import REFUSED_KEYS
-from utilities.formats.outputs import OutputGroups, SequenceOutput
+from utilities.formats.outputs import OutputGroups, PartKind, SequenceOutput
 from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import response_format_rule
@@ -230,7 +230,7 @@ def count_tokens(body: Mapping[str, Any], model_info: ModelInfo) -> Record:
 class MessagesRenderer(BlockRenderer):
     """Writes a message with its content blocks, or the events that build it."""
 
-    ID_PREFIXES: ClassVar[dict[BlockKind, str]] = {"thought": "", "text": "", "call": "toolu_"}
+    ID_PREFIXES: ClassVar[dict[PartKind, str]] = {"thought": "", "text": "", "call": "toolu_"}
     parameters: MessagesParameters
 
     @staticmethod
@@ -246,7 +246,7 @@ class MessagesRenderer(BlockRenderer):
         ]
 
     def _render_whole(self, output: SequenceOutput) -> Record:
-        content = [_render_block(block, block.text) for block in self.blocks]
+        content = [_render_block(block, block.part.text) for block in self.blocks]
         return self._render_empty_message(output) | {"content": content} | self._render_stop(output)
 
     def _render_empty_message(self, output: SequenceOutput) -> Record:
@@ -265,7 +265,7 @@ class MessagesRenderer(BlockRenderer):
         reason = output.finish_reason or "eos_token"
         if output.stop_string in self.model_info.chat_template.stops:  # it stands in for an EOS token
             reason = "eos_token"
-        if reason == "eos_token" and any(block.kind == "call" for block in self.blocks):
+        if reason == "eos_token" and any(block.part.kind == "call" for block in self.blocks):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         stop_sequence = output.stop_string if reason == "stop_sequence" else None
         return {"stop_reason": STOP_REASONS[reason], "stop_sequence": stop_sequence}
@@ -293,7 +293,7 @@ class MessagesRenderer(BlockRenderer):
         return [{"type": "content_block_start", "index": block.index, "content_block": _render_block(block, "")}]
 
     def _render_block_delta(self, block: Block, text: str) -> Record:
-        kind, key = DELTAS[block.kind]
+        kind, key = DELTAS[block.part.kind]
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
     def _render_block_end(self, block: Block, is_cut_short: bool) -> list[Record]:
@@ -301,13 +301,13 @@ class MessagesRenderer(BlockRenderer):
 
 
 def _render_block(block: Block, text: str) -> Record:
-    if block.kind == "thought":
+    if block.part.kind == "thought":
         return {"type": "thinking", "thinking": text, "signature": ""}
-    if block.kind == "text":
+    if block.part.kind == "text":
         return {"type": "text", "text": text}
     arguments = from_json(text or "{}", allow_partial=True)  # a call that was cut short has the ones that are whole
     arguments = from_json(to_json(arguments, inf_nan_mode="strings"))  # 1e999 is valid JSON, and infinity is not
-    return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.id, "name": block.part.name, "input": arguments}
 
 
 MESSAGES = Format(parse_messages, MessagesRenderer)

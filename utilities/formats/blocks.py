@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
 
 from utilities.errors import RequestError
 from utilities.formats.base import Renderer, new_id
-from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
+from utilities.formats.outputs import Delta, OutputGroups, Part, PartKind, SequenceOutput
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest
 
-BlockKind: TypeAlias = Literal["thought", "text", "call"]
-Piece: TypeAlias = tuple[BlockKind, str | None, str]
 Record: TypeAlias = dict[str, Any]
 
 
 @dataclass
 class Block:
-    """A thought, a text, or one call with its arguments as JSON."""
+    """A part of the output, with its place and its id in the reply."""
 
     index: int
-    kind: BlockKind
     id: str
-    name: str | None = None  # of the function
-    parts: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.parts)
+    part: Part
+    sent_bytes: int = 0  # of the part, in a stream
 
 
 class BlockRenderer(Renderer):
-    """Folds a sequence's deltas into blocks. A subclass writes the events of a block's start, growth and end."""
+    """Writes a sequence's parts as blocks. A subclass writes the events of a block's start, growth and end."""
 
-    ID_PREFIXES: ClassVar[dict[BlockKind, str]]
+    ID_PREFIXES: ClassVar[dict[PartKind, str]]
 
     def __init__(self, parsed: ParsedRequest, model_info: ModelInfo, request_id: str) -> None:
         super().__init__(parsed, model_info, request_id)
@@ -43,37 +36,36 @@ class BlockRenderer(Renderer):
 
     def render_reply(self, outputs: OutputGroups) -> Any:
         ((output,),) = outputs
-        for delta in output.deltas:
-            for kind, name, text in _pieces(delta):
-                self._add(kind, name, text)
+        for part in output.parts:
+            self._add_block(part)
         return self._render_whole(output)
 
     def render_delta(self, output: SequenceOutput, delta: Delta) -> list[Any]:
         events = self._render_stream_start(output) if output.token_count == 1 else []
-        for kind, name, text in _pieces(delta):
-            if self._starts_a_block(kind, name) and self.blocks:
+        if self.blocks:
+            events += self._render_growth(self.blocks[-1])
+        for part in output.parts[len(self.blocks) :]:
+            if self.blocks:
                 events += self._render_block_end(self.blocks[-1], is_cut_short=False)
-            block = self._add(kind, name, text)
-            if len(block.parts) == 1:
-                events += self._render_block_start(block)
-            if text:
-                events.append(self._render_block_delta(block, text))
+            block = self._add_block(part)
+            events += self._render_block_start(block) + self._render_growth(block)
         if delta.finish_reason and self.blocks:
             events += self._render_block_end(self.blocks[-1], self._is_cut_short(output))
         return events
 
+    def _render_growth(self, block: Block) -> list[Record]:
+        """Return the event for what the block has gained since its last, if it has gained anything."""
+        gained = block.part.utf8[block.sent_bytes :]
+        block.sent_bytes += len(gained)
+        return [self._render_block_delta(block, gained.decode())] if gained else []
+
     def _is_cut_short(self, output: SequenceOutput) -> bool:
         """Whether the reply ended before the model was done: at its length limit, or at a stop string in a call."""
-        is_in_call = any(block.kind == "call" for block in self.blocks[-1:])
+        is_in_call = any(block.part.kind == "call" for block in self.blocks[-1:])
         return output.finish_reason == "length" or (output.finish_reason == "stop_sequence" and is_in_call)
 
-    def _starts_a_block(self, kind: BlockKind, name: str | None) -> bool:
-        return name is not None or not self.blocks or self.blocks[-1].kind != kind
-
-    def _add(self, kind: BlockKind, name: str | None, text: str) -> Block:
-        if self._starts_a_block(kind, name):
-            self.blocks.append(Block(len(self.blocks), kind, new_id(self.ID_PREFIXES[kind]), name))
-        self.blocks[-1].parts.append(text)
+    def _add_block(self, part: Part) -> Block:
+        self.blocks.append(Block(len(self.blocks), new_id(self.ID_PREFIXES[part.kind]), part))
         return self.blocks[-1]
 
     @abstractmethod
@@ -91,15 +83,6 @@ class BlockRenderer(Renderer):
 
     @abstractmethod
     def _render_block_end(self, block: Block, is_cut_short: bool) -> list[Record]: ...
-
-
-def _pieces(delta: Delta) -> list[Piece]:
-    """Return what a delta adds, in order: each piece's kind, the function's name if it begins a call, and its text."""
-    thought: list[Piece] = [("thought", None, delta.reasoning)] if delta.reasoning else []
-    text: list[Piece] = [("text", None, delta.text)] if delta.text else []
-    calls: list[Piece] = [("call", part.name, part.arguments) for part in delta.tool_calls]
-    continued = 1 if calls and delta.tool_calls[0].name is None else 0  # a call ends before the text that follows it
-    return thought + calls[:continued] + text + calls[continued:]
 
 
 def refuse_several_sequences(parameters: Parameters) -> None:

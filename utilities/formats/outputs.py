@@ -1,15 +1,14 @@
 """Turn the engine's tokens into deltas and outputs, which do not depend on the wire format.
 
 Each generated token becomes one `Delta`. A `SequenceOutput` is nothing but its deltas folded together, so a whole reply
-cannot differ from the stream of the same request.
+cannot differ from the stream of the same request. Each delta is folded in as it comes, and is not kept.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from utilities.formats.request import ParsedRequest
 from utilities.text.tools.calls import ToolCall, ToolCallDelta, ToolCallReader, join_tool_calls
@@ -18,8 +17,11 @@ from utilities.types import FinishReason, Generated, Request, Token
 LARGE_REPLY_LOGPROBS = 4096  # writing this many takes about 30 ms
 LARGE_REPLY_TOKENS = 1 << 16
 
+PartKind: TypeAlias = Literal["thought", "text", "call"]
 
-class Delta(NamedTuple):
+
+@dataclass(slots=True)
+class Delta:
     """What one token adds to its sequence's reply. Text that may be the start of a tool call comes in a later one."""
 
     token: Token
@@ -29,14 +31,24 @@ class Delta(NamedTuple):
     finish_reason: FinishReason | None = None
 
 
-_shared_delta = lru_cache(maxsize=1 << 15)(Delta)  # a reply keeps all of its deltas, and most of them recur
+@dataclass(slots=True)
+class Part:
+    """A thought, a text, or one call's arguments as JSON."""
+
+    kind: PartKind
+    name: str | None = None  # of the function
+    utf8: bytearray = field(default_factory=bytearray)  # it grows in place, which a string cannot
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode()
 
 
-@dataclass
+@dataclass(slots=True)
 class SequenceOutput:
     """One sequence's result so far.
 
-    The properties that fold the deltas take time in proportion to the reply, so do not read them at every token.
+    Reading its text takes time in proportion to the reply, so do not do that at every token.
     """
 
     index: int  # among all of the request's sequences, in the order of their prompts
@@ -45,48 +57,60 @@ class SequenceOutput:
     prompt_tokens: Sequence[Token] = ()  # empty unless the request scores its prompts
     cached_tokens: int = 0
     stop_string: str | None = None  # the one that ended it, if any
-    deltas: list[Delta] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    token_count: int = 0
+    reasoning_token_count: int = 0  # the tokens up to the end of the thought, its markers included
+    tokens: list[Token] = field(default_factory=list)  # empty without log-probabilities; a stream keeps only its first
+    parts: list[Part] = field(default_factory=list)
+    raw_utf8: bytearray = field(default_factory=bytearray)
 
-    @property
-    def token_count(self) -> int:
-        return len(self.deltas)
+    def add(self, delta: Delta) -> None:
+        self.token_count += 1
+        self.raw_utf8 += delta.token.text.encode()
+        if delta.reasoning is not None:
+            self.reasoning_token_count = self.token_count
+        if delta.reasoning:
+            self._extend("thought", None, delta.reasoning)
+        calls = delta.tool_calls
+        if calls and calls[0].name is None:  # a call ends before the text that follows it
+            self._extend("call", None, calls[0].arguments)
+            calls = calls[1:]
+        if delta.text:
+            self._extend("text", None, delta.text)
+        for call in calls:
+            self._extend("call", call.name, call.arguments)
 
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        return self.deltas[-1].finish_reason if self.deltas else None
-
-    @property
-    def tokens(self) -> list[Token]:
-        return [delta.token for delta in self.deltas]
+    def _extend(self, kind: PartKind, name: str | None, text: str) -> None:
+        parts = self.parts
+        if name is not None or not parts or parts[-1].kind != kind:
+            parts.append(Part(kind, name))
+        parts[-1].utf8 += text.encode()
 
     @property
     def text(self) -> str:
         """The text that is meant for the reader, without its thought and its tool calls."""
-        return "".join(delta.text for delta in self.deltas)
+        return "".join(part.text for part in self.parts if part.kind == "text")
 
     @property
     def reasoning(self) -> str:
-        return "".join(delta.reasoning or "" for delta in self.deltas)
-
-    @property
-    def reasoning_token_count(self) -> int:
-        """The tokens up to the end of the thought, its markers included."""
-        return max((count for count, delta in enumerate(self.deltas, 1) if delta.reasoning is not None), default=0)
+        return "".join(part.text for part in self.parts if part.kind == "thought")
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return join_tool_calls(part for delta in self.deltas for part in delta.tool_calls)
+        # A part with no name continues the latest call, whose index is -1.
+        return join_tool_calls(ToolCallDelta(-1, part.name, part.text) for part in self.parts if part.kind == "call")
 
     def raw_text(self, with_prompt: bool) -> str:
         """Return the text as the model wrote it, with no tool calls parsed out of it."""
-        generated = "".join(delta.token.text for delta in self.deltas)
+        generated = self.raw_utf8.decode()
         return self.prompt + generated if with_prompt else generated
 
 
 OutputGroups: TypeAlias = Sequence[Sequence[SequenceOutput]]  # one group per prompt, best first if they were ranked
 
 
-class Update(NamedTuple):
+@dataclass(slots=True)
+class Update:
     """One token's worth of progress on a request."""
 
     output: SequenceOutput  # the sequence that grew, which already includes the delta
@@ -111,8 +135,6 @@ class DeltaParser:
         if text and self._drops_leading_space:
             text = text.removeprefix(" ")
             self._drops_leading_space = False
-        if not tool_calls and event.token.logprob is None:
-            return _shared_delta(event.token, text, event.reasoning, (), event.finish_reason)
         return Delta(event.token, text, event.reasoning, tool_calls, event.finish_reason)
 
 
@@ -121,7 +143,9 @@ class OutputCollector:
 
     def __init__(self, parsed: ParsedRequest, requests: Sequence[Request]) -> None:
         self._parameters = parsed.parameters
+        self._streams = parsed.streams
         self._sequence_count = len(requests)
+        self._is_large = False
         self._groups: list[list[SequenceOutput]] = [[] for _ in parsed.prompts]
         self._unfinished: dict[Request, tuple[SequenceOutput, DeltaParser]] = {}
         for index, request in enumerate(requests):
@@ -131,8 +155,11 @@ class OutputCollector:
             self._groups[prompt_index].append(output)
             self._unfinished[request] = output, DeltaParser(parsed, prompt)
 
-    def is_large_with(self, event: Generated) -> bool:
-        """Whether this event shows that the reply takes long to write, if the other sequences are like its own."""
+    def is_slow(self, event: Generated) -> bool:
+        """Whether this event may take long to write: it begins or ends a sequence of a large reply, or is a beam's.
+
+        A reply counts as large once it would be if all its sequences were like one of them.
+        """
         request = event.request
         if not (event.finish_reason or event.prompt_tokens or request.beams):
             return False
@@ -142,20 +169,23 @@ class OutputCollector:
         if request.logprobs is not None or request.beams:
             logprobs += tokens * (1 + (request.logprobs or 0))
         count = self._sequence_count
-        return count * logprobs > LARGE_REPLY_LOGPROBS or count * tokens > LARGE_REPLY_TOKENS
+        self._is_large |= count * logprobs > LARGE_REPLY_LOGPROBS or count * tokens > LARGE_REPLY_TOKENS
+        return self._is_large
 
     def add(self, event: Generated) -> Update:
         """Add a token to its sequence's output, and return what changed."""
         output, delta_parser = self._unfinished[event.request]
-        if not output.deltas:
+        if not output.token_count:
             output.prompt_tokens = event.prompt_tokens
             output.cached_tokens = event.cached_tokens
+        if event.request.logprobs is not None and not (self._streams and output.tokens):
+            output.tokens.append(event.token)
         delta = delta_parser.feed(event)
-        output.deltas.append(delta)
+        output.add(delta)
         if event.finish_reason:
-            output.stop_string = event.stop_string
+            output.finish_reason, output.stop_string = event.finish_reason, event.stop_string
             del self._unfinished[event.request]
-        return Update(output, delta, final_outputs=None if self._unfinished else self._ranked_groups())
+        return Update(output, delta, None if self._unfinished else self._ranked_groups())
 
     def _ranked_groups(self) -> OutputGroups:
         if not self._parameters.needs_ranking:

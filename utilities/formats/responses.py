@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from utilities.errors import RequestError, validated
 from utilities.formats.base import Format
-from utilities.formats.blocks import Block, BlockKind, BlockRenderer, Record, refuse_several_sequences
+from utilities.formats.blocks import Block, BlockRenderer, Record, refuse_several_sequences
 from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking, ToolChoice
 from utilities.formats.messages import (
     MAX_MESSAGES,
@@ -24,7 +24,7 @@ from utilities.formats.messages import (
     join_leading_system_messages,
 )
 from utilities.formats.openai import REFUSED_KEYS, OpenAiRenderer
-from utilities.formats.outputs import OutputGroups, SequenceOutput
+from utilities.formats.outputs import OutputGroups, PartKind, SequenceOutput
 from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import response_format_rule
@@ -195,7 +195,7 @@ def parse_responses(body: Mapping[str, Any], model_info: ModelInfo, route: Route
 class ResponsesRenderer(BlockRenderer):
     """Writes a response with one output item for each block, or the numbered events that build it."""
 
-    ID_PREFIXES: ClassVar[dict[BlockKind, str]] = {"thought": "rs_", "text": "msg_", "call": "fc_"}
+    ID_PREFIXES: ClassVar[dict[PartKind, str]] = {"thought": "rs_", "text": "msg_", "call": "fc_"}
     parameters: ResponsesParameters
 
     def __init__(self, parsed: ParsedRequest, model_info: ModelInfo, request_id: str) -> None:
@@ -261,10 +261,10 @@ class ResponsesRenderer(BlockRenderer):
         return [self._event(kind, response=response) for kind in ("response.created", "response.in_progress")]
 
     def _render_block_start(self, block: Block) -> list[Record]:
-        nothing_yet: Record = {"arguments": ""} if block.kind == "call" else {"content": []}
+        nothing_yet: Record = {"arguments": ""} if block.part.kind == "call" else {"content": []}
         item = _render_item(block, is_cut_short=False) | nothing_yet | {"status": "in_progress"}
         events = [self._event("response.output_item.added", output_index=block.index, item=item)]
-        if block.kind != "call":
+        if block.part.kind != "call":
             events.append(self._item_event("content_part.added", block, part=_render_part(block) | {"text": ""}))
         return events
 
@@ -272,22 +272,22 @@ class ResponsesRenderer(BlockRenderer):
         return self._text_event("delta", block, delta=text)
 
     def _render_block_end(self, block: Block, is_cut_short: bool) -> list[Record]:
-        if block.kind == "call":
-            events = [self._text_event("done", block, name=block.name, arguments=block.text)]
+        if block.part.kind == "call":
+            events = [self._text_event("done", block, name=block.part.name, arguments=block.part.text)]
         else:
             events = [
-                self._text_event("done", block, text=block.text),
+                self._text_event("done", block, text=block.part.text),
                 self._item_event("content_part.done", block, part=_render_part(block)),
             ]
         item = _render_item(block, is_cut_short)
         return [*events, self._event("response.output_item.done", output_index=block.index, item=item)]
 
     def _text_event(self, stage: str, block: Block, **fields: Any) -> Record:
-        logprobs: Record = {"logprobs": []} if block.kind == "text" else {}
-        return self._item_event(f"{TEXT_EVENTS[block.kind]}.{stage}", block, **fields, **logprobs)
+        logprobs: Record = {"logprobs": []} if block.part.kind == "text" else {}
+        return self._item_event(f"{TEXT_EVENTS[block.part.kind]}.{stage}", block, **fields, **logprobs)
 
     def _item_event(self, kind: str, block: Block, **fields: Any) -> Record:
-        part = {} if block.kind == "call" else {"content_index": 0}
+        part = {} if block.part.kind == "call" else {"content_index": 0}
         return self._event(f"response.{kind}", item_id=block.id, output_index=block.index, **part, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Record:
@@ -296,18 +296,18 @@ class ResponsesRenderer(BlockRenderer):
 
 def _render_item(block: Block, is_cut_short: bool) -> Record:
     item = {"id": block.id, "status": "incomplete" if is_cut_short else "completed"}
-    if block.kind == "thought":
+    if block.part.kind == "thought":
         return {"type": "reasoning", **item, "summary": [], "content": [_render_part(block)]}
-    if block.kind == "text":
+    if block.part.kind == "text":
         return {"type": "message", **item, "role": "assistant", "content": [_render_part(block)]}
     call_id = block.id.replace("fc_", "call_")
-    return {"type": "function_call", **item, "call_id": call_id, "name": block.name, "arguments": block.text}
+    return {"type": "function_call", **item, "call_id": call_id, "name": block.part.name, "arguments": block.part.text}
 
 
 def _render_part(block: Block) -> Record:
-    if block.kind == "thought":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+    if block.part.kind == "thought":
+        return {"type": "reasoning_text", "text": block.part.text}
+    return {"type": "output_text", "text": block.part.text, "annotations": [], "logprobs": []}
 
 
 RESPONSES = Format(parse_responses, ResponsesRenderer)
