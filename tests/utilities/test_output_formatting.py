@@ -10,9 +10,10 @@ import pytest
 
 from tests.support.driving import chunks_for, load
 from tests.support.hosts import wait_until
-from utilities.formats.outputs import Delta
+from utilities.formats.outputs import Delta, SequenceOutput
 from utilities.formatters.hooks import Formatters
-from utilities.types import RawRequest, wait_for_chunks
+from utilities.text.tools.calls import ToolCallDelta
+from utilities.types import RawRequest, Token, wait_for_chunks
 
 NEW_TOKENS = 20
 STREAM = {"inputs": "Monday", "parameters": {"max_new_tokens": NEW_TOKENS, "ignore_eos_token": True}, "stream": True}
@@ -109,3 +110,12 @@ def test_a_large_reply_holds_up_no_other_and_keeps_its_order(mpt_service, monkey
     finally:
         unblock.set()
     assert choices(large) == expected
+
+
+def test_a_token_that_ends_a_call_and_begins_a_text_adds_to_each():
+    output, token = SequenceOutput(index=0, prompt="", prompt_length=1), Token(0, "", special=False)
+    output.add(Delta(token, reasoning="Hm", tool_calls=[ToolCallDelta(0, "f", '{"é": 1')]))
+    output.add(Delta(token, "Then", tool_calls=[ToolCallDelta(0, None, "}"), ToolCallDelta(1, "g", "{}")]))
+    parts = [("thought", None, "Hm"), ("call", "f", '{"é": 1}'), ("text", None, "Then"), ("call", "g", "{}")]
+    assert [(part.kind, part.name, part.text) for part in output.parts] == parts
+    assert (output.tool_calls, output.reasoning_token_count) == ([("f", '{"é": 1}'), ("g", "{}")], 1)
