@@ -75,21 +75,21 @@ class BaseService(ABC):
             if route == "models":
                 return exchange.answer(self.list_models())
             with self._preparing(exchange), _LARGE_BODIES.holding() if is_large else nullcontext():
-                return self._run_stages(self._decode_stage(raw_request), exchange)
+                return self._answer_body(self._decode_stage(raw_request), exchange)
         except Exception as error:
             return exchange.refuse(error)
 
     def submit_body(self, body: Body | Records, send: Send, adapt_format: Callable[[Format], Format]) -> Cancel:
         """Do as `submit` does, for a host that has decoded the body itself."""
-        return self._run_stages(body, Exchange(send, RequestRecord(self.metrics, {}), adapt_format=adapt_format))
+        return self._answer_body(body, Exchange(send, RequestRecord(self.metrics, {}), adapt_format=adapt_format))
 
     def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
         return read_body(raw_request)
 
-    def _run_stages(self, body: Body | Records, exchange: Exchange) -> Cancel:
+    def _answer_body(self, body: Body | Records, exchange: Exchange) -> Cancel:
         """Take a decoded body through the other stages."""
         if isinstance(body, Records):
-            return self._run_records(body, exchange)
+            return self._answer_records(body, exchange)
         try:
             service = self._route_stage(body, exchange)
             parsed = service._parse_stage(body, exchange)
@@ -99,7 +99,7 @@ class BaseService(ABC):
         except Exception as error:
             return exchange.refuse(error)
 
-    def _run_records(self, records: Records, batch: Exchange) -> Cancel:
+    def _answer_records(self, records: Records, batch: Exchange) -> Cancel:
         """Run each record of a batch transform as a request of its own, and send their replies as JSON Lines."""
 
         def submit_record(body: Body, send: Send, client_left: threading.Event) -> RunningRecord:
@@ -108,7 +108,7 @@ class BaseService(ABC):
                 batch, send=send, record=record, route="invocations", client_left=client_left, is_in_batch=True
             )
             with self._preparing(exchange):
-                cancel = self._run_stages(body, exchange)
+                cancel = self._answer_body(body, exchange)
             return RunningRecord(cancel, record.share_of_limits)
 
         return RecordBatch(records, submit_record, batch.send, self._max_open_records).start()
