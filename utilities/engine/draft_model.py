@@ -11,8 +11,8 @@ import math
 
 from torch.nn import functional
 
-from utilities.engine.cache.manager import KVCacheManager
 from utilities.engine.cache.pages import PagePool, PageTable
+from utilities.engine.cache_manager import KVCacheManager
 from utilities.engine.capacity import Capacity
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.state import SamplingState

@@ -8,8 +8,8 @@ from collections import Counter
 from itertools import chain
 from operator import attrgetter
 
-from utilities.engine.cache.manager import KVCacheManager
 from utilities.engine.cache.pages import PagePool
+from utilities.engine.cache_manager import KVCacheManager
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.engine.waiting import STEPS_BETWEEN_ROTATIONS, TURN_STEPS, WaitingQueue, has_earned_its_pages
 from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS
