@@ -20,7 +20,6 @@ from transformers import AutoModelForCausalLM
 from benchmarks.peers import installation
 from handlers.services.families import service_for
 from utilities.checkpoint.files import locate
-from utilities.engine.cache.pages import pages_for
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
 from utilities.settings import Settings
@@ -56,7 +55,7 @@ def engine_logits(checkpoint: Path, passages: Passages, **options: str) -> torch
     assert isinstance(runner, DecoderRunner)
     rows = []
     for passage in passages:
-        pages = range(pages_for(len(passage)))  # The engine is idle, so every page is free.
+        pages = range(service.engine.scheduler.pool.size)  # The engine is idle, so every page is free.
         for start in range(0, len(passage), MAX_SCORED_ROWS):
             tokens = passage[start : start + MAX_SCORED_ROWS]
             logits = runner.forward(Batch.of([BatchEntry(tokens, start, pages, sampled=len(tokens))]))

@@ -122,7 +122,7 @@ def _diagnose_memory(
     """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
     memory = Memory.of(backend.device)
     weights = weight_bytes(spec, backend.dtype) + draft_bytes
-    token_bytes = backend.page_bytes(spec.cached_layers, spec.head_shape) // PAGE_TOKENS
+    token_bytes = sum(map(backend.page_bytes, spec.caches)) // PAGE_TOKENS
     report["model"] = {
         "dtype": weight_type(spec, backend.dtype),
         "weight_bytes": weights,

@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from tests.support import driving
-from tests.support.checkpoints import mpt_config, mpt_weights, write, write_layered_mpt, write_llama
+from tests.support.checkpoints import (
+    LLAMA_DESCENDANTS,
+    mpt_config,
+    mpt_weights,
+    write,
+    write_layered_mpt,
+    write_llama,
+    write_model,
+)
 from tests.support.driving import divergence_from, generate, in_torch_backend, in_transformers, random_prompt, token_ids
 from tests.support.tools import variation
 from utilities.errors import LoadError
@@ -70,6 +78,13 @@ def test_layers_that_share_kv_or_reuse_an_input_match_the_reference(tmp_path, lo
     folder = write_layered_mpt(tmp_path)
     service = load_quickly(folder, dtype="fp32", **CROWDED)
     assert divergence_from(in_torch_backend(folder), service, [random_prompt(43), random_prompt(2)], 2) < 1e-7
+
+
+def test_layers_with_a_window_free_their_pages_beside_one_without(tmp_path, load_quickly):
+    folder = write_model(tmp_path, LLAMA_DESCENDANTS["gemma3"])
+    options = CROWDED | {"kv_cache_tokens": 96, "async_scheduling": True}  # which is less than the longer prompt
+    service = load_quickly(folder, dtype="fp32", **options)
+    assert divergence_from(in_transformers(folder), service, [random_prompt(2), random_prompt(100)], 3) < 1e-7
 
 
 def test_int8_with_a_hidden_size_that_does_not_fill_its_last_group(tmp_path, load_quickly):

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from tests.support import wheels
-from tests.support.checkpoints import write_llama, write_mpt
+from tests.support.checkpoints import LLAMA_DESCENDANTS, write_model, write_mpt
 from tests.support.driving import divergence_from, in_transformers, random_prompt
 from tests.support.tools import variation
 from utilities.errors import LoadError
@@ -46,7 +46,7 @@ def test_a_bundled_wheel_is_installed_selected_and_called(tmp_path, load_automat
 
 
 def test_it_takes_a_window_and_leaves_cached_prompts_to_triton(tmp_path, load_automatically):
-    folder = write_llama(tmp_path / "model", model_type="mistral", sliding_window=9, head_dim=16)
+    folder = write_model(tmp_path / "model", LLAMA_DESCENDANTS["gemma3"])  # only its first layer has one
     wheels.build(tmp_path / "wheels", wheels.WORKING)
     service = load_automatically(folder, flash_attn_wheel_dir=tmp_path / "wheels", max_rolling_batch_prefill_tokens=30)
     calls = sys.modules["flash_attn"].CALLS
@@ -84,6 +84,7 @@ def test_a_wheel_that_raises_is_passed_over_with_its_reason(
     assert reason in warning
 
 
+@pytest.mark.usefixtures("no_self_check")
 def test_no_wheel_is_one_line_with_the_remedy(tmp_path, tiny_mpt, load_automatically, caplog):
     assert load_automatically(tiny_mpt, flash_attn_wheel_dir=tmp_path, dtype="fp16").backend.description[:6] == "Triton"
     (warning,) = warnings(caplog)

@@ -18,7 +18,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 # The interpreter cannot multiply bf16.
 HAS_BF16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 DTYPES = st.sampled_from([dtype for dtype in TOLERANCES if dtype != torch.bfloat16 or HAS_BF16])
-UNUSED = Attention(1, 1, 16, 1.0)
+UNUSED = [Attention(1, 1, 16, 1.0)]
 NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 
 
@@ -78,12 +78,18 @@ def test_norm(gpu, size, runs, subtract_mean, bias, dtype):
 @example(heads=(1, 2), head_dim=256, window=40, positions="rope", dtype=torch.float16, chunks=[(63, 1), (32, 32)])
 def test_attention_over_ragged_batches_and_page_boundaries(gpu, heads, head_dim, window, positions, dtype, chunks):
     attention, rope = operations.attention_of(*heads, head_dim, window, positions, gpu.device)
-    operations.check_attention(TritonBackend(gpu, dtype, attention), attention, rope, chunks, TOLERANCES[dtype])
+    operations.check_attention(TritonBackend(gpu, dtype, [attention]), attention, rope, chunks, TOLERANCES[dtype])
 
 
 def test_attention_with_a_soft_cap_and_temperature_tuning(gpu):
     attention, rope = operations.attention_of(2, 2, 64, None, "alibi", gpu.device, sharpened=True)
-    operations.check_attention(TritonBackend(gpu, torch.float32, attention), attention, rope, [(33, 5), (1, 1)], 1e-4)
+    operations.check_attention(TritonBackend(gpu, torch.float32, [attention]), attention, rope, [(33, 5), (1, 1)], 1e-4)
+
+
+def test_attention_beside_a_layer_with_other_heads_and_another_window(gpu):
+    attention, wider = Attention(4, 2, 16, 0.25), Attention(3, 3, 24, 0.2, window=20)
+    backend = TritonBackend(gpu, torch.float32, [wider, attention])
+    operations.check_attention(backend, attention, None, [(33, 5), (1, 1)], 1e-4, neighbour=wider)
 
 
 def test_a_context_of_65536_positions(gpu):
@@ -94,13 +100,13 @@ def test_a_context_of_65536_positions(gpu):
     stored = torch.randn(2, 65536, 1, 64).half()
 
     def run(backend):
-        entries, (cache,) = backend.load_matrix(table), backend.new_cache(1, attention, 2048)
+        entries, (cache,) = backend.load_matrix(table), backend.new_cache([attention.cache], 2048)
 
         def forward(ops):
             return ops.attend(*ops.split(ops.embed(entries, None), [128, 64, 64]), None, cache, attention)
 
         step = backend.compile(forward, StepLimits(1, 1, 2048))
-        cache.copy_(stored)
+        cache.tensor.copy_(stored)
         return step(Batch.of([BatchEntry([0], 65535, pages, sampled=True)]))
 
-    operations.compare(run, TritonBackend(replace(gpu, multiprocessors=132), torch.float16, attention), 2e-3)
+    operations.compare(run, TritonBackend(replace(gpu, multiprocessors=132), torch.float16, [attention]), 2e-3)

@@ -122,12 +122,13 @@ def run_a_step(model, capability):
     """Make the back end's own launches, on tensors that have only shapes."""
     spec, dtype, quantize = model
     gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
-    backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.head_shape, use_graphs=False)
+    backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.caches, use_graphs=False)
     loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), apply_recipe(spec, quantize), backend)
-    cache = backend.new_cache(spec.cached_layers, spec.head_shape, 8)
-    step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8))
-    prompt = BatchEntry([0] * 100, 0, [2, 3, 4, 5], sampled=1, adapter=backend.load_adapter([None]))
-    logits = step(Batch.of([BatchEntry([0], 40, [0, 1], sampled=1), prompt]))
+    cache = backend.new_cache(spec.caches, 8)
+    groups = cache[0].groups
+    step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8, groups))
+    prompt = BatchEntry([0] * 100, 0, [1] * 4 * groups, sampled=1, adapter=backend.load_adapter([None]))
+    logits = step(Batch.of([BatchEntry([0], 40, [0] * 2 * groups, sampled=1), prompt]))
     backend.sample(logits, pack_rows([GREEDY] * 2))
 
 

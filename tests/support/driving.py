@@ -107,7 +107,7 @@ def in_torch_backend(folder):
 
 def every_logit(service, tokens):
     """Return an idle service's logits at each of these tokens."""
-    pages, rows = range(pages_for(len(tokens))), []
+    pages, rows = range(pages_for(len(tokens)) * len(service.engine.capacity.windows)), []
     for start in range(0, len(tokens), MAX_SCORED_ROWS):
         chunk = tokens[start : start + MAX_SCORED_ROWS]
         rows.append(service.engine.runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).clone())

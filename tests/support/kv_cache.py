@@ -25,7 +25,7 @@ def load_with_poisoned_pages(load, folder, **options):
             patch.setattr(backend, "new_cache", recording(backend.new_cache))
         service = load(folder, **options)
 
-    layers = caches[-1]  # any earlier cache is the self-check's
+    layers = [cache.tensor for cache in caches[-1]]  # any earlier cache is the self-check's
     if isinstance(service.backend, TensorStorage):
         layers = [layer.unflatten(1, (-1, PAGE_TOKENS)).transpose(0, 1) for layer in layers]  # pages first
     pool = service.engine.scheduler.pool

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.support.weight_formats import KINDS, exactly_roundable, random_weight
 from utilities.engine.cache.pages import pages_for
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
+from utilities.kernels.cache import for_each_group
 from utilities.kernels.interface import Attention, ExpertWeights, Norm, Rope, TemperatureTuning
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.model.positions import alibi_slopes
@@ -135,8 +136,11 @@ def attention_of(kv_heads, group, head_dim, window, positions, device, sharpened
     return attention, rope
 
 
-def check_attention(backend, attention, rope, chunks, tolerance):
-    """Two ragged steps and a decode step, on scattered pages that earlier owners left full of NaN."""
+def check_attention(backend, attention, rope, chunks, tolerance, neighbour=None):
+    """Two ragged steps and a decode step, on scattered pages that earlier owners left full of NaN.
+
+    `neighbour` is another layer in the same cache, which must make no difference. The reference runs without it.
+    """
     torch.manual_seed(0)
     widths = [count * attention.head_dim for count in (attention.heads, attention.kv_heads, attention.kv_heads)]
     entries = torch.randn(50, sum(widths))
@@ -147,20 +151,30 @@ def check_attention(backend, attention, rope, chunks, tolerance):
         (torch.randint(50, [each[-1]]).tolist(), [next(free) for _ in range(pages_for(each[-1]))]) for each in bounds
     ]
     limits = StepLimits(sum(each[-1] for each in bounds), 3 * len(chunks) + 1, page_count)
+    tested = backend
 
     def run(backend):
-        table, (cache,) = backend.load_matrix(Projection(entries)), backend.new_cache(1, attention, page_count)
+        layers = [neighbour, attention] if neighbour and backend is tested else [attention]
+        *neighbours, cache = backend.new_cache([layer.cache for layer in layers], page_count)
+        table = backend.load_matrix(Projection(entries))
+        if neighbours:
+            other_widths = [neighbour.query_width, neighbour.kv_width, neighbour.kv_width]
+            other_table = backend.load_matrix(Projection(torch.randn(50, sum(other_widths))))
         outputs = []
 
         def forward(ops):
+            for other in neighbours:
+                ops.attend(*ops.split(ops.embed(other_table, None), other_widths), None, other, neighbour)
             qkv = ops.split(ops.embed(table, None), widths)
             return ops.keep_sampled(ops.attend(*qkv, rope and ops.rotation(rope), cache, attention))
 
-        step = backend.compile(forward, limits)
-        cache.fill_(math.nan)
+        step = backend.compile(forward, replace(limits, groups=cache.groups))
+        cache.tensor.fill_(math.nan)
         for number in range(3):
             pieces = [
-                BatchEntry(tokens[each[number] : each[number + 1]], each[number], pages, sampled=True)
+                BatchEntry(
+                    tokens[each[number] : each[number + 1]], each[number], for_each_group(pages, cache.groups), 1
+                )
                 for (tokens, pages), each in zip(sequences, bounds, strict=True)
             ]
             batch = Batch.of(pieces)

@@ -101,7 +101,7 @@ class BeamSearch:
         logprobs = result.distribution
         assert logprobs is not None
         if scheduled.end == len(self._request.prompt):
-            self._cached_tokens = sequence.cached_tokens
+            self._cached_tokens = sequence.cache.cached_tokens
         self._scheduler.pause(sequence)
         self._candidates += self._expand(sequence, logprobs)
         self._pending_beams -= 1
@@ -221,11 +221,12 @@ class BeamSearch:
             live[child] = beam
             sampling_states[child] = self._sampling_states[parent].fork()
             self._scheduler.add(child)
+        parents = {candidate.parent for candidate in survivors}
         for sequence in self._live:
             if sequence.parent:
                 self._scheduler.remove(sequence.parent)
                 sequence.parent = None
-            if not sequence.waiting_children:
+            if sequence not in parents:
                 self._scheduler.remove(sequence)
         self._live, self._sampling_states = live, sampling_states
         self._pending_beams = len(live)

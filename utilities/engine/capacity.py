@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import logging
+import math
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from utilities.engine.cache.pages import max_held_pages, pages_for
+from utilities.engine.cache.pages import PagePool, Windows, fit_pages_ahead, max_held_pages, pages_ahead_for, pages_for
+from utilities.engine.cache_manager import KVCacheManager
 from utilities.errors import LoadError
 from utilities.kernels.batch import PAGE_TOKENS, StepLimits
+from utilities.kernels.cache import CacheLayout
 from utilities.kernels.interface import Backend
 from utilities.model.spec import DecoderSpec
 from utilities.settings import MAX_DEFAULT_BATCH_SIZE, Settings
@@ -32,7 +37,7 @@ BYTES_PER_LOGIT = 8  # the head's result, the copy that graphs share, and the sa
 
 @dataclass(frozen=True)
 class Capacity:
-    """The limits that the engine runs within."""
+    """The limits that the engine runs within. A page here is one in each cache group, and so spans all layers."""
 
     context: int  # the maximum length of a sequence, prompt included
     sequences: int  # the maximum number of sequences in a step
@@ -40,7 +45,7 @@ class Capacity:
     pages: int  # the size of the KV cache
     kept_pages: int = 0  # the maximum number of unused pages in the prefix cache, which 0 turns off
     draft_tokens: int = 0  # the maximum number of draft tokens in a step
-    window: int | None = None  # the widest sliding window, if every layer has one: pages behind it are freed
+    windows: Windows = (None,)  # pages behind these are freed
     long_rope_after: int | None = None  # the length beyond which LongRoPE has a sequence computed again
     overlaps: bool = False  # whether a step is launched before the last one is recorded
 
@@ -50,7 +55,13 @@ class Capacity:
             tokens=self.prefill_tokens + self.sequences,
             sequences=self.sequences,
             pages=self.sequences * pages_for(self.context),
+            groups=len(self.windows),
         )
+
+    def new_kv_cache(self) -> KVCacheManager:
+        """Return a manager for the cache, in whose pool any group can take any page."""
+        pool = PagePool(self.pages * len(self.windows), max_kept=self.kept_pages * len(self.windows))
+        return KVCacheManager(pool, self.context, self.prefill_tokens, self.windows, self.long_rope_after)
 
 
 @dataclass(frozen=True)
@@ -80,20 +91,21 @@ class Footprint:
     page_bytes: int  # over all layers
     activation_bytes: int  # per token of a step, for one layer, since only one layer's are alive at a time
     vocab_size: int
-    window: int | None = None  # these two are as in `Capacity`
+    windows: Windows = (None,)  # these two are as in `Capacity`
     long_rope_after: int | None = None
     step_bytes: int | None = None  # what the largest step was measured to take, beside the weights and the KV cache
 
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
+        layout = CacheLayout(spec.caches)
         return cls(
             device=backend.device,
             positions=spec.max_positions,
             reachable_positions=spec.reachable_positions,
-            page_bytes=backend.page_bytes(spec.cached_layers, spec.head_shape),
+            page_bytes=layout.groups * layout.page_layers * max(map(backend.page_bytes, spec.caches)),
             activation_bytes=spec.activation_width * backend.dtype.itemsize,
             vocab_size=spec.vocab_size,
-            window=spec.max_window,
+            windows=layout.windows,
             long_rope_after=spec.long_rope_after,
         )
 
@@ -107,7 +119,7 @@ def largest_capacity(settings: Settings, model: Footprint) -> Capacity:
         )
     prefill_tokens = settings.max_rolling_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[model.device.type]
     sequences = MAX_DEFAULT_BATCH_SIZE if _batch_follows_memory(settings, model) else settings.max_rolling_batch_size
-    return Capacity(context, sequences, prefill_tokens, pages=1)
+    return Capacity(context, sequences, prefill_tokens, pages=1, windows=model.windows)
 
 
 def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
@@ -124,13 +136,13 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         affordable = pages * PAGE_TOKENS // min(CACHE_TOKENS_PER_SEQUENCE, context)
         sequences = min(max(affordable, settings.max_rolling_batch_size), sequences)
     return Capacity(
-        context=_fit_context(settings, model, context, prefill_tokens, cache_tokens=pages * PAGE_TOKENS),
+        context=_fit_context(settings, model, context, prefill_tokens, pages),
         sequences=sequences,
         prefill_tokens=prefill_tokens,
         pages=pages,
         kept_pages=_plan_kept_pages(settings, model, context, pages),
         draft_tokens=draft_tokens,
-        window=model.window,
+        windows=model.windows,
         long_rope_after=model.long_rope_after,
     )
 
@@ -169,19 +181,17 @@ def _count_useful_pages(model: Footprint, sequences: int, context: int, prefill_
 
     With a sliding window it is still at least one whole sequence, so that the prefix cache can keep a prompt's start.
     """
-    whole_sequence = pages_for(context)
-    if model.window is None:
-        return sequences * whole_sequence
-    held_pages = min(whole_sequence, max_held_pages(model.window, prefill_tokens))
-    return max(sequences * held_pages, whole_sequence)
+    held_pages = max_held_pages(model.windows, context, pages_ahead_for(prefill_tokens))
+    return max(math.ceil(sequences * held_pages / len(model.windows)), pages_for(context))
 
 
-def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tokens: int, cache_tokens: int) -> int:
+def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tokens: int, pages: int) -> int:
     """Return a context length at which one sequence fits in the KV cache, as the scheduler requires.
 
-    Any length fits if the cache has a page more than the sliding window takes. Otherwise the model's own length is cut
-    down with a warning. A length that option.max_model_len asks for is not.
+    A group with a sliding window needs only that and one more page, and leaves the rest of its share to the others. If
+    the model's own length does not fit, it is cut down with a warning. One that option.max_model_len asks for is not.
     """
+    windows, cache_tokens, pool_pages = model.windows, pages * PAGE_TOKENS, pages * len(model.windows)
     if context <= cache_tokens:
         return context
     shortage = f"The KV cache holds {cache_tokens} tokens, fewer than one sequence of {context}"
@@ -191,20 +201,21 @@ def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tok
         remedy = "The model does not fit, since its weights leave no memory. Set option.quantize, or allow it more"
     else:
         remedy = "Raise option.kv_cache_tokens"
-    if model.window is not None and model.window < context:
-        chunk_tokens = cache_tokens - pages_for(model.window) * PAGE_TOKENS
-        if chunk_tokens > 0:
-            if chunk_tokens < prefill_tokens:
-                message = "Beside the sliding window, the KV cache has room for only %d prompt tokens a step. %s."
-                logger.warning(message, chunk_tokens, remedy)
-            return context
-        shortage += f" or its sliding window of {model.window} and one more page"
+    if chunk_tokens := fit_pages_ahead(windows, context, prefill_tokens, pool_pages) * PAGE_TOKENS:
+        if chunk_tokens < prefill_tokens:
+            message = "Beside the sliding window, the KV cache has room for only %d prompt tokens a step. %s."
+            logger.warning(message, chunk_tokens, remedy)
+        return context
+    if (widest := max(window or context for window in windows)) < context:
+        shortage += f" or its sliding window of {widest} and one more page"
     if cache_tokens == 0:
         raise LoadError(f"{shortage}. {remedy}")
     if settings.max_model_len:
         raise LoadError(f"{shortage}. {remedy}, or lower option.max_model_len")
-    logger.warning("%s, so that is the limit per request. %s for more.", shortage, remedy)
-    return cache_tokens
+    count_held = partial(max_held_pages, windows, pages_ahead=pages_ahead_for(prefill_tokens))
+    limit = bisect_right(range(1, context), pool_pages, key=count_held)
+    logger.warning("%s, so the limit per request is %d. %s for more.", shortage, limit, remedy)
+    return limit
 
 
 def _plan_kept_pages(settings: Settings, model: Footprint, context: int, pages: int) -> int:

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import logging
 import math
+from dataclasses import replace
 
 from torch.nn import functional
 
-from utilities.engine.cache.pages import PagePool, PageTable
-from utilities.engine.cache_manager import KVCacheManager
 from utilities.engine.capacity import Capacity
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.state import SamplingState
@@ -40,29 +39,30 @@ class DraftModel:
 
     def __init__(self, forward: Step, sample: SampleKernel, capacity: Capacity, vocab_size: int) -> None:
         self.capacity = capacity
-        self.pool = PagePool(capacity.pages, max_kept=capacity.kept_pages)
-        self.kv_cache = KVCacheManager(self.pool, window=None, max_prefill_tokens=capacity.prefill_tokens)
+        # A proposer takes the pages for a whole sequence at once, so it frees none behind a window.
+        self.kv_cache = replace(capacity, windows=(None,) * len(capacity.windows)).new_kv_cache()
+        self.pool = self.kv_cache.pool
         self.has_failed = False
         self._forward = forward
         self._sample = sample
         self._vocab_size = vocab_size
 
-    def read(self, tokens: list[int], start: int, pages: PageTable) -> None:
+    def read(self, tokens: list[int], start: int, sequence: Sequence) -> None:
         """Store these tokens' keys and values."""
-        self._forward(self._batch(tokens, start, pages, sampled=0))
+        self._forward(self._batch(tokens, start, sequence, sampled=0))
 
     def guess(
-        self, tokens: list[int], start: int, pages: PageTable, row: SamplingRow, vocab_size: int
+        self, tokens: list[int], start: int, sequence: Sequence, row: SamplingRow, vocab_size: int
     ) -> SampledToken | None:
         """Do as `read` does, and sample the next token. `vocab_size` is the real model's, which may be padded more."""
-        logits = self._forward(self._batch(tokens, start, pages, sampled=1))
+        logits = self._forward(self._batch(tokens, start, sequence, sampled=1))
         logits = functional.pad(logits, (0, vocab_size - self._vocab_size), value=-math.inf)
         (result,) = Sampler(self._sample, logits, [row.with_logprobs(0)]).collect()
         return result if isinstance(result, SampledToken) else None
 
-    def _batch(self, tokens: list[int], start: int, pages: PageTable, sampled: int) -> Batch:
+    def _batch(self, tokens: list[int], start: int, sequence: Sequence, sampled: int) -> Batch:
         known = [min(token, self._vocab_size - 1) for token in tokens]
-        return Batch.of([BatchEntry(known, start, pages, sampled)])
+        return Batch.of([BatchEntry(known, start, sequence.cache.pages, sampled)])
 
 
 class DraftModelProposer:
@@ -130,19 +130,19 @@ class DraftModelProposer:
         model.kv_cache.reuse_cached_pages(sequence, running=[])
         reply_tokens = min(len(tokens) - self._prompt_length, tokens_left)
         is_worth_reading = sequence.uncomputed <= UNREAD_TOKENS_PER_REPLY_TOKEN * reply_tokens
-        if not (is_worth_reading and model.pool.grow(sequence.pages, len(tokens) + max_tokens)):
+        if not (is_worth_reading and model.kv_cache.grow(sequence, len(tokens) + max_tokens)):
             return ()
         start = sequence.computed
         model.kv_cache.advance(sequence, min(len(tokens), start + model.capacity.prefill_tokens))
         unread = tokens[start : sequence.computed]
         if sequence.uncomputed:
-            model.read(unread, start, sequence.pages)
+            model.read(unread, start, sequence)
             return ()
 
         log_confidence = 0.0
         while len(self._draft_tokens) < max_tokens and log_confidence > math.log(MIN_CONFIDENCE):
             row = self._sampling.next_row(tokens, self._draft_tokens)
-            guess = model.guess(unread, start, sequence.pages, row, self._vocab_size)
+            guess = model.guess(unread, start, sequence, row, self._vocab_size)
             if guess is None:  # its logits are not finite
                 self._count_step(missed=True)
                 break

@@ -15,7 +15,6 @@ import time
 from typing import NamedTuple, TypeAlias
 
 from utilities.engine.beam_search import BeamSearch
-from utilities.engine.cache.pages import PagePool
 from utilities.engine.capacity import Capacity
 from utilities.engine.draft_model import DraftModel
 from utilities.engine.generation import GenerationTask
@@ -57,12 +56,7 @@ class Engine:
         self.draft_model = draft_model
         self.capacity = capacity
         self.scheduler = Scheduler(
-            PagePool(capacity.pages, max_kept=capacity.kept_pages),
-            max_sequences=capacity.sequences,
-            max_prefill_tokens=capacity.prefill_tokens,
-            max_draft_tokens=capacity.draft_tokens,
-            window=capacity.window,
-            long_rope_after=capacity.long_rope_after,
+            capacity.new_kv_cache(), capacity.sequences, capacity.prefill_tokens, capacity.draft_tokens
         )
         self._vocabulary = vocabulary
         self._timeout = timeout
@@ -237,13 +231,13 @@ class Engine:
     def _run_trial_step(self, task: Task) -> None:
         """Run the model on one token. After some faults, such as an illegal access, a GPU fails every later step."""
         sequence = Sequence([0], task, source=(0,))
-        if not self.scheduler.pool.grow(sequence.pages, 1):
+        if not self.scheduler.kv_cache.grow(sequence, 1):
             return
         try:
             logits = self.runner.launch([ScheduledSequence(sequence, 0, 1, logit_rows=1)], None)
             self.runner.sample(logits, [GREEDY]).collect()
         finally:
-            self.scheduler.pool.release(sequence.pages)
+            self.scheduler.kv_cache.free(sequence)
             self.runner.release(sequence)
 
     def _release_sequences(self) -> None:

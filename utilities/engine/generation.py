@@ -22,7 +22,7 @@ class GenerationTask:
     ) -> None:
         self.requests = [request]
         self._request = request
-        self._scheduler = scheduler
+        self._draft_tokens = scheduler.draft_tokens
         self._sampling_state = SamplingState(request)
         self._output_processor = OutputProcessor(request, vocabulary)
 
@@ -68,7 +68,7 @@ class GenerationTask:
         """
         sequence, draft_tokens = scheduled.sequence, scheduled.draft_tokens
         if draft_tokens and isinstance(results[0], RequestError):
-            self._scheduler.retry_without_draft_tokens(scheduled)  # a draft token that overflows spoils earlier rows
+            self._draft_tokens.retry_without(scheduled)  # a draft token that overflows spoils earlier rows
             return []
         accepted = 0
         events = []
@@ -80,7 +80,7 @@ class GenerationTask:
                 self._output_processor.add_prompt_token(sample)
                 continue
             sequence.tokens.append(sample.token)
-            event = self._output_processor.process_token(sample, sequence.cached_tokens)
+            event = self._output_processor.process_token(sample, sequence.cache.cached_tokens)
             events.append(event)
             is_accepted = accepted < len(draft_tokens) and sample.token == draft_tokens[accepted]
             # The next row was made without knowing of any token that is forced.
@@ -88,5 +88,5 @@ class GenerationTask:
                 break
             accepted += 1
         if accepted:
-            self._scheduler.accept_draft_tokens(sequence, accepted)
+            self._draft_tokens.accept(sequence, accepted)
         return events

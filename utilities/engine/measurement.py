@@ -30,8 +30,9 @@ def with_measured_step(
         return model
     free_before = _free_bytes(model.device)
     capacity = largest_capacity(settings, model)
-    if model.window is None:  # then no sequence can be longer than the KV cache that would fit
-        affordable = max(free_before // model.page_bytes * PAGE_TOKENS, capacity.prefill_tokens)
+    if full_groups := model.windows.count(None):  # then no sequence can outgrow their pages in the largest cache
+        pages = free_before // model.page_bytes * len(model.windows) // full_groups
+        affordable = max(pages * PAGE_TOKENS, capacity.prefill_tokens)
         capacity = replace(capacity, context=min(capacity.context, affordable))
     step = compile_step(capacity)
     logit_width = run_largest_steps(step, capacity, sample, model.vocab_size)
@@ -46,13 +47,14 @@ def with_measured_step(
 def run_largest_steps(step: Step, capacity: Capacity, sample: SampleKernel, vocab_size: int) -> int:
     """Run a full batch with the first chunk of the longest prompt, and one with its last. Return the logits' width.
 
-    The first may go to flash-attn, outside the graphs. Every page table names the first page throughout, so the KV
-    cache needs no more than that.
+    The first may go to flash-attn, outside the graphs. Every page table names one page throughout, so the KV cache
+    needs no more than that for each group.
     """
     chunk = min(capacity.prefill_tokens, capacity.context)
-    decodes = [BatchEntry([0], start=0, pages=[0], sampled=1)] * (capacity.sequences - 1)
+    first_pages = list(range(len(capacity.windows)))
+    decodes = [BatchEntry([0], start=0, pages=first_pages, sampled=1)] * (capacity.sequences - 1)
     for end in (chunk, capacity.context):
-        prompt = BatchEntry([0] * chunk, end - chunk, [0] * pages_for(end), sampled=min(chunk, MAX_SCORED_ROWS))
+        prompt = BatchEntry([0] * chunk, end - chunk, first_pages * pages_for(end), sampled=min(chunk, MAX_SCORED_ROWS))
         logits = step(Batch.of([*decodes, prompt]))
         Sampler(sample, logits, [GREEDY.with_logprobs(MAX_TOP_LOGPROBS)] * len(logits)).collect()
     warm_up_sampler(sample, logits.new_zeros(1, vocab_size))  # a rank has only its own part of the logits

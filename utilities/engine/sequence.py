@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from utilities.engine.cache.pages import PageTable, new_page_table, pages_for
-from utilities.engine.cache.prefix_cache import hash_page
 from utilities.engine.sampling.types import SamplingResult, SamplingRow
-from utilities.engine.speculative import Proposer
-from utilities.kernels.batch import PAGE_TOKENS
 from utilities.types import Generated, Request, RequestGroup
 
 if TYPE_CHECKING:
     from utilities.lora.registry import LoadedAdapter
+
+
+@dataclass(slots=True)
+class CacheState:
+    """What the KV cache holds of one sequence. Only the `KVCacheManager` writes it."""
+
+    pages: array[int] = field(default_factory=lambda: array("i"))  # as in `BatchEntry`, so no step has to convert it
+    window_end: int = 0  # each group has freed what lies behind the window before this page
+    cached_tokens: int = 0  # how many of the computed tokens came from the prefix cache
+    registered_pages: int = 0  # how many of each group's pages have been offered to the prefix cache
+    page_hashes: list[bytes] = field(default_factory=list)
+    waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
+    long_context: bool = False  # whether it is computed with LongRoPE's long frequencies
 
 
 @dataclass(eq=False, slots=True)
@@ -38,24 +48,13 @@ class Sequence:
     # The engine writes this while it schedules a step before the last one has ended.
     pending_row: int | None = None  # the row in which the last step samples this sequence's next token
 
-    # Only the scheduler and its `KVCacheManager` write these, or in a draft model's copy, its proposer.
-    pages: PageTable = field(default_factory=new_page_table)
-    freed_pages: int = 0  # how many of its first entries are placeholders, for pages behind the sliding window
+    # Only the scheduler and its parts write these, or in a draft model's copy, its proposer.
     computed: int = 0  # how many tokens have had their keys and values stored, counting those that are scheduled
-    cached_tokens: int = 0  # how many of the computed tokens came from the prefix cache
-    registered_pages: int = 0  # how many of `pages` have been offered to the prefix cache
-    waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
-    long_context: bool = False  # whether it is computed with LongRoPE's long frequencies
-    round: int = 0  # its place in the queue, while it waits
-    times_overtaken: int = 0  # by shorter sequences, while it is first in the queue and lacks pages
-    turn_start: int = 0  # the step at which it last joined the batch
-    prefilled_length: int = 0  # how many tokens it had when it last started from nothing
-
-    _page_hashes: list[bytes] = field(default_factory=list)
+    cache: CacheState = field(default_factory=CacheState)
 
     @classmethod
     def for_request(cls, request: Request, tokens: list[int], task: Task, parent: Sequence | None = None) -> Sequence:
-        sequence = cls(
+        return cls(
             tokens,
             task,
             request.source,
@@ -65,9 +64,6 @@ class Sequence:
             group=request.group,
             number=request.number,
         )
-        if parent:
-            sequence._page_hashes = parent._page_hashes.copy()
-        return sequence
 
     @property
     def length(self) -> int:
@@ -79,34 +75,9 @@ class Sequence:
         return self.length - self.computed
 
     @property
-    def held_pages(self) -> PageTable:
-        return self.pages[self.freed_pages :]
-
-    @property
-    def missing_pages(self) -> int:
-        """How many more pages it takes to hold all of the tokens."""
-        return max(pages_for(self.length) - len(self.pages), 0)
-
-    @property
     def first_logits_position(self) -> int:
         """The first position whose logits are still needed."""
         return self.length - 1 - self.prompt_logprobs_left
-
-    def switch_to_long_context(self) -> None:
-        """Take LongRoPE's long frequencies from here on. The sequence must have nothing computed."""
-        self.long_context = True
-        self._page_hashes.clear()
-
-    def page_hash(self, index: int) -> bytes:
-        """Return a hash of a full page's caller, and all it depends on: the adapter, RoPE and the tokens so far."""
-        hashes = self._page_hashes
-        while len(hashes) <= index:
-            root_hash = self.caller + (self.adapter.digest if self.adapter else b"")
-            if self.long_context:
-                root_hash += b"long context"
-            start = len(hashes) * PAGE_TOKENS
-            hashes.append(hash_page(hashes[-1] if hashes else root_hash, self.tokens[start : start + PAGE_TOKENS]))
-        return hashes[index]
 
 
 class ScheduledSequence(NamedTuple):
@@ -117,6 +88,18 @@ class ScheduledSequence(NamedTuple):
     end: int
     logit_rows: int  # how many of the last rows need logits, the rows of draft tokens included
     draft_tokens: tuple[int, ...] = ()
+
+
+class Proposer(Protocol):
+    """Guesses one sequence's next tokens. A wrong guess costs time, and changes nothing else."""
+
+    proposes_every_step: bool  # then it gets an even share of a step's draft tokens, and otherwise all that are left
+
+    def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
+        """Return up to `max_tokens` draft tokens. `tokens` must extend those of the previous call."""
+
+    def release(self) -> None:
+        """Free what is held for the sequence, which has ended or been preempted."""
 
 
 class Task(Protocol):

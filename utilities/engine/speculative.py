@@ -1,29 +1,67 @@
-"""Speculative decoding by prompt lookup, also called n-gram speculation. draft_model.py has the other kind.
+"""Speculative decoding, and its guesses by prompt lookup, or n-gram speculation. draft_model.py has the other kind.
 
-A `Proposer` guesses draft tokens. The scheduler adds them to a step, and `GenerationTask.record` verifies them.
+A `Proposer` guesses draft tokens. `DraftTokens` adds them to a step, and `GenerationTask.record` verifies them.
 """
 
 from __future__ import annotations
 
+import math
 import sys
 from itertools import cycle, islice
-from typing import Protocol
+
+from utilities.engine.cache_manager import KVCacheManager
+from utilities.engine.sequence import ScheduledSequence, Sequence
 
 # The length of a matching n-gram, and how many draft tokens it earns, longest first. Draft tokens make a step slower,
 # and a short match is often chance.
 DRAFT_LENGTH_BY_NGRAM = {8: 32, 4: 3}
 
 
-class Proposer(Protocol):
-    """Guesses one sequence's next tokens. A wrong guess costs time, and changes nothing else."""
+class DraftTokens:
+    """Shares the spare rows of a small decode step among the sequences' proposers.
 
-    proposes_every_step: bool  # then it gets an even share of a step's draft tokens, and otherwise all that are left
+    A step of a few rows is bound by memory bandwidth, so a few more rows are nearly free.
+    """
 
-    def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
-        """Return up to `max_tokens` draft tokens. `tokens` must extend those of the previous call."""
+    def __init__(self, kv_cache: KVCacheManager, max_per_step: int) -> None:
+        self.proposed = 0
+        self.accepted = 0
+        self._kv_cache = kv_cache
+        self._max_per_step = max_per_step
 
-    def release(self) -> None:
-        """Free what is held for the sequence, which has ended or been preempted."""
+    def may_join(self, running: list[Sequence]) -> bool:
+        """Whether a step of these sequences could get any."""
+        return len(running) <= self._max_per_step and any(sequence.proposer for sequence in running)
+
+    def add_to(self, decodes: list[ScheduledSequence]) -> None:
+        """Add draft tokens to a step, in place, and allocate their pages."""
+        spare_rows = self._max_per_step + 1 - len(decodes)
+        for index, scheduled in enumerate(decodes):
+            if spare_rows <= 0:
+                break
+            sequence, proposer = scheduled.sequence, scheduled.sequence.proposer
+            if proposer is None or sequence.pending_row is not None:
+                continue
+            # An early guess is likelier to be right than a late one, so several short guesses beat one long one.
+            share = math.ceil(spare_rows / (len(decodes) - index)) if proposer.proposes_every_step else spare_rows
+            tokens = proposer.propose(sequence.tokens, min(share, self._kv_cache.max_end(sequence) - scheduled.end))
+            if tokens and self._kv_cache.grow(sequence, scheduled.end + len(tokens)):
+                decodes[index] = scheduled._replace(logit_rows=1 + len(tokens), draft_tokens=tokens)
+                spare_rows -= len(tokens)
+                self.proposed += len(tokens)
+
+    def accept(self, sequence: Sequence, count: int) -> None:
+        """Count the first `count` draft tokens of the last step as computed, since the model agreed with them."""
+        sequence.computed += count
+        self.accepted += count
+
+    def retry_without(self, scheduled: ScheduledSequence) -> None:
+        """Have a sequence's last step computed again, and propose nothing more for it."""
+        sequence = scheduled.sequence
+        sequence.computed = scheduled.start
+        if sequence.proposer:
+            sequence.proposer.release()
+            sequence.proposer = None
 
 
 class PromptLookup:

@@ -27,7 +27,9 @@ class BatchEntry(NamedTuple):
 
     token_ids: Sequence[int]  # where a negative one, from `pending_token`, is still being sampled
     start: int  # the position of the first token
-    pages: Sequence[int]  # the sequence's page table, where entries behind every layer's window must not be read
+    # The page tables of all cache groups, interleaved: group g has its nth page at `n * groups + g`. Entries behind a
+    # group's window must not be read.
+    pages: Sequence[int]
     sampled: int  # how many of the last tokens need logits
     adapter: Adapter | None = None
     long_context: bool = False  # whether the whole sequence is longer than `Rope.long_after`
@@ -48,7 +50,7 @@ class Batch:
     token_ids: NDArray[np.int32]  # [tokens]
     positions: NDArray[np.int32]  # [tokens]
     first_rows: NDArray[np.int32]  # [sequences + 1], like flash-attn's cu_seqlens
-    page_table: NDArray[np.int32]  # [sequences, pages of the longest]
+    page_table: NDArray[np.int32]  # [sequences, pages of the longest * groups]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
     long_context: NDArray[np.int32]  # [tokens]: 1 in the rows that take LongRoPE's long frequencies, and otherwise 0
     adapter_runs: Sequence[AdapterRun] = ()
@@ -105,7 +107,8 @@ class StepLimits:
 
     tokens: int
     sequences: int
-    pages: int  # a shared page counts once for each sequence that uses it
+    pages: int  # of one cache group. A shared page counts once for each sequence that uses it
+    groups: int = 1
 
     @property
     def sampled(self) -> int:

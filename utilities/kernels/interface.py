@@ -37,10 +37,17 @@ Activation: TypeAlias = Literal[
 Rows: TypeAlias = Any  # activations, [tokens, width]
 Matrix: TypeAlias = Any
 ExpertMatrices: TypeAlias = Any
-LayerCache: TypeAlias = Any
 
 # One forward pass. Its logits, [sampled rows, vocabulary], are on the device and valid until the next call.
 Step: TypeAlias = Callable[[Batch], torch.Tensor]
+
+
+class LayerCache(NamedTuple):
+    """One layer's part of the KV cache. The decoder only passes it along."""
+
+    tensor: torch.Tensor  # its place in every page, in the back end's own layout. Layers of other groups have it too
+    group: int  # which of a sequence's page tables is this layer's
+    groups: int
 
 
 @dataclass(frozen=True)
@@ -210,11 +217,11 @@ class Backend(Protocol):
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> Adapter:
         """Copy a LoRA adapter into memory that is freed with the result. It may be called while a step runs."""
 
-    def page_bytes(self, layers: int, head_shape: HeadShape) -> int:
-        """Return the size of one page of the KV cache, over all layers."""
+    def page_bytes(self, head_shape: HeadShape) -> int:
+        """Return the size of one layer's part of a page."""
 
-    def new_cache(self, layers: int, head_shape: HeadShape, pages: int) -> Sequence[LayerCache]:
-        """Allocate the KV cache, and return each layer's part of it."""
+    def new_cache(self, caches: Sequence[CacheSpec], pages: int) -> Sequence[LayerCache]:
+        """Allocate this many pages for each group of the caches' `CacheLayout`, and return each cache's part."""
 
     def compile(self, forward: Callable[[Operations], Rows], limits: StepLimits) -> Step:
         """Turn `forward` into a function of a batch. This may write to the KV cache, so call it before any step."""

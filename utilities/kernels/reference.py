@@ -19,11 +19,12 @@ from torch.nn import functional
 
 from utilities.kernels import reference_sampler
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.cache import HeadShape
+from utilities.kernels.cache import CacheLayout, CacheSpec, HeadShape
 from utilities.kernels.interface import (
     Activation,
     Attention,
     ExpertWeights,
+    LayerCache,
     LoraWeights,
     Norm,
     Operations,
@@ -62,13 +63,18 @@ class TensorStorage:
         self.compute_dtype = compute_dtype
         self.cache_dtype = compute_dtype
 
-    def page_bytes(self, layers: int, head_shape: HeadShape) -> int:
-        return layers * 2 * PAGE_TOKENS * head_shape.kv_width * self.cache_dtype.itemsize
+    def page_bytes(self, head_shape: HeadShape) -> int:
+        return 2 * PAGE_TOKENS * head_shape.kv_width * self.cache_dtype.itemsize
 
-    def new_cache(self, layers: int, head_shape: HeadShape, pages: int) -> Sequence[Tensor]:
-        """Allocate one tensor of [keys then values, slots, kv_heads, head_dim] for each layer."""
-        shape = (layers, 2, pages * PAGE_TOKENS, head_shape.kv_heads, head_shape.head_dim)
-        return torch.empty(shape, dtype=self.cache_dtype, device=self.device).unbind()
+    def new_cache(self, caches: Sequence[CacheSpec], pages: int) -> Sequence[LayerCache]:
+        """Give each layer a view of [keys then values, slots, kv_heads, head_dim]."""
+        layout = CacheLayout(caches)
+        shape = (layout.page_layers, 2, pages * layout.groups * PAGE_TOKENS, max(cache.kv_width for cache in caches))
+        memory = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+        return [
+            LayerCache(memory[place, ..., : cache.kv_width].unflatten(2, (cache.kv_heads, -1)), group, layout.groups)
+            for cache, (group, place) in zip(caches, layout.places, strict=True)
+        ]
 
     def copy(self, projection: Projection) -> Projection:
         """Copy a layer to the device, so that it no longer depends on the checkpoint's mapped file."""
@@ -187,9 +193,8 @@ class TorchOperations(TensorOperations):
         )
         super().__init__(token_ids, positions, long_context, sampled_rows, dtype)
         self._batch = batch
-        # [sequences, positions]: the slot of the cache that holds each position of each sequence
-        self._slots = (page_table[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS, device=device)).flatten(1)
-        self._new_slots = torch.cat([self._slots[sequence, positions[rows]] for sequence, rows in self._spans()])
+        self._page_table = page_table
+        self._slots: dict[int, tuple[Tensor, Tensor]] = {}  # by cache group
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         runs: Tensor = x.float().unflatten(-1, (-1, len(norm.weight)))
@@ -255,20 +260,31 @@ class TorchOperations(TensorOperations):
         keys: Tensor | None,
         values: Tensor | None,
         rotation: Tensor | None,
-        cache: Tensor,
+        cache: LayerCache,
         attention: Attention,
     ) -> Tensor:
         def split_heads(x: Tensor) -> Tensor:
             return rearrange(x, "token (head dim) -> token head dim", dim=attention.head_dim)
 
         queries = apply_rope(split_heads(self._tune_temperature(queries, attention)), rotation)
+        slots, new_slots = self._find_slots(cache)
         if keys is not None and values is not None:
-            cache[0, self._new_slots] = apply_rope(split_heads(keys), rotation)
-            cache[1, self._new_slots] = split_heads(values)
+            cache.tensor[0, new_slots] = apply_rope(split_heads(keys), rotation)
+            cache.tensor[1, new_slots] = split_heads(values)
         outputs = [
-            self._attend_span(queries[rows], sequence, rows, cache, attention) for sequence, rows in self._spans()
+            self._attend_span(queries[rows], slots[sequence], rows, cache.tensor, attention)
+            for sequence, rows in self._spans()
         ]
         return torch.cat(outputs)
+
+    def _find_slots(self, cache: LayerCache) -> tuple[Tensor, Tensor]:
+        """Return the slots of this cache that hold each sequence's positions, and those that hold the batch's rows."""
+        if cache.group not in self._slots:
+            pages = self._page_table[:, cache.group :: cache.groups, None]
+            slots = (pages * PAGE_TOKENS + torch.arange(PAGE_TOKENS, device=pages.device)).flatten(1)
+            new_slots = torch.cat([slots[sequence, self._positions[rows]] for sequence, rows in self._spans()])
+            self._slots[cache.group] = slots, new_slots
+        return self._slots[cache.group]
 
     def _adapted_rows(self, lora_slot: int | None) -> Iterator[tuple[slice, LoraWeights]]:
         """Yield each run of rows whose adapter changes the matrix in this slot, with that change."""
@@ -284,11 +300,11 @@ class TorchOperations(TensorOperations):
             for row in range(first, end, MAX_SPAN_QUERIES):
                 yield sequence, slice(row, min(row + MAX_SPAN_QUERIES, end))
 
-    def _attend_span(self, queries: Tensor, sequence: int, rows: slice, cache: Tensor, attention: Attention) -> Tensor:
+    def _attend_span(self, queries: Tensor, slots: Tensor, rows: slice, cache: Tensor, attention: Attention) -> Tensor:
         end = int(self._batch.positions[rows.stop - 1]) + 1
         window = attention.window or end
         begin = max(0, int(self._batch.positions[rows.start]) + 1 - window)
-        stored = cache[:, self._slots[sequence, begin:end]]
+        stored = cache[:, slots[begin:end]]
         keys, values = rearrange(stored, "kind token head dim -> kind 1 head token dim")
 
         distance = self._positions[rows, None] - torch.arange(begin, end, device=queries.device)  # [queries, keys]

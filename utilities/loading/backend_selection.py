@@ -121,8 +121,8 @@ def _create_backend(
     prepare_toolchain(compiles=gpu.device.type == "cuda")
     from utilities.kernels.gpu.backend import TritonBackend  # here, because it imports Triton
 
-    flash = load_flash_attention(gpu, dtype, spec.head_shape, wheel_folders(settings)) if name == "flash_attn" else None
-    backend = TritonBackend(gpu, dtype, spec.head_shape, flash, use_graphs=not settings.enforce_eager)
+    flash = load_flash_attention(gpu, dtype, spec.caches, wheel_folders(settings)) if name == "flash_attn" else None
+    backend = TritonBackend(gpu, dtype, spec.caches, flash, use_graphs=not settings.enforce_eager)
     check_backend(backend, spec)
     return backend
 

@@ -144,7 +144,7 @@ def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> S
         "setting up the KV cache and the graphs. Lower option.gpu_memory_utilization, option.kv_cache_tokens or "
         "option.max_rolling_batch_size"
     ):
-        cache = backend.new_cache(decoder.spec.cached_layers, decoder.spec.head_shape, capacity.pages)
+        cache = backend.new_cache(decoder.spec.caches, capacity.pages)
         return backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
 
 

@@ -11,6 +11,7 @@ import torch
 from utilities.errors import UnavailableError
 from utilities.kernels import reference_sampler
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
+from utilities.kernels.cache import CacheLayout, for_each_group
 from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
 from utilities.kernels.sampling import EDIT_STAGES, NO_MASK, Filters, Result, SampleKernel, SamplingBatch
@@ -97,15 +98,16 @@ def _shrink(spec: DecoderSpec) -> DecoderSpec:
 
 def _compute_logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
     decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend)
-    cache = backend.new_cache(spec.cached_layers, spec.head_shape, LIMITS.pages)
-    step = backend.compile(partial(decoder.forward, cache=cache), LIMITS)
+    cache = backend.new_cache(spec.caches, LIMITS.pages)
+    groups = CacheLayout(spec.caches).groups
+    step = backend.compile(partial(decoder.forward, cache=cache), replace(LIMITS, groups=groups))
     adapters = [None, None, backend.load_adapter(_random_adapter(spec))]
     logits = []
     for ranges in STEPS:
         entries = []
         for (start, end), pages, adapter in zip(ranges, PAGE_TABLES, adapters, strict=False):
             token_ids = [position * 37 % VOCAB_SIZE for position in range(start, end)]
-            entries.append(BatchEntry(token_ids, start, pages, sampled=1, adapter=adapter))
+            entries.append(BatchEntry(token_ids, start, for_each_group(pages, groups), sampled=1, adapter=adapter))
         logits.append(step(Batch.of(entries)).to("cpu", torch.float32, copy=True))
     return torch.cat(logits)
 

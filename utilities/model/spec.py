@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import chain, count
 
 from utilities.errors import LoadError, UnsupportedError
-from utilities.kernels.cache import CacheSpec, HeadShape
+from utilities.kernels.cache import CacheSpec
 from utilities.kernels.interface import Activation, Attention, Rope
 from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.blocks.base import Block, Mixer
@@ -175,21 +175,6 @@ class DecoderSpec:
         """An estimate of how many activations a token has at once, in the layer where it has most."""
         widths = [sum(block.activation_width(self.hidden_size) for block in blocks) for blocks in self.blocks]
         return 6 * self.hidden_size + max(widths)
-
-    @property
-    def head_shape(self) -> HeadShape:
-        return self.caches[0]
-
-    @property
-    def cached_layers(self) -> int:
-        """How many layers have a KV cache of their own."""
-        return len(self.caches)
-
-    @property
-    def max_window(self) -> int | None:
-        """How many keys the widest layer sees, or None if some layer has no sliding window."""
-        windows = [cache.window for cache in self.caches]
-        return None if None in windows else max(filter(None, windows))
 
     @property
     def long_rope_after(self) -> int | None:

@@ -42,11 +42,11 @@ class Metrics:
         self.add_gauge("running_sequences", "Sequences in the batch.", running)
 
     def watch_scheduler(self, scheduler: Scheduler) -> None:
-        pool = scheduler.pool
+        pool, groups = scheduler.pool, scheduler.kv_cache.groups  # a page here spans all layers, and so every group
         self.watch_queue(lambda: len(scheduler.waiting), lambda: len(scheduler.running))
-        self.add_gauge("kv_pages", "The size of the KV cache.", lambda: pool.size)
-        self.add_gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size - pool.free)
-        self.add_gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept)
+        self.add_gauge("kv_pages", "The size of the KV cache.", lambda: pool.size // groups)
+        self.add_gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size // groups - pool.free // groups)
+        self.add_gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept // groups)
         self.registry.register(_DraftTokens(scheduler))
 
 
@@ -57,6 +57,6 @@ class _DraftTokens(Collector):
         self._scheduler = scheduler
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        proposed, accepted = self._scheduler.proposed_draft_tokens, self._scheduler.accepted_draft_tokens
+        proposed, accepted = self._scheduler.draft_tokens.proposed, self._scheduler.draft_tokens.accepted
         yield CounterMetricFamily(f"{NAMESPACE}_draft_tokens", "Tokens that speculation guessed.", proposed)
         yield CounterMetricFamily(f"{NAMESPACE}_accepted_draft_tokens", "Those of them that were right.", accepted)

@@ -78,7 +78,7 @@ def test_a_search_that_is_cancelled_gives_every_page_back(llama, steps):
     engine.remove(request)
     scheduler = engine.scheduler
     assert scheduler.pool.free == engine.capacity.pages
-    assert (scheduler.running, scheduler.paused, list(scheduler.waiting)) == ([], [], [])
+    assert (scheduler.running, scheduler.kv_cache.paused, list(scheduler.waiting)) == ([], [], [])
 
 
 def test_beams_share_their_prompt(llama):

@@ -31,7 +31,7 @@ A10_WITH_THE_WEIGHTS = Memory(free=10 * GB, total=24 * GB)
 
 def cache_bytes(**options):
     pages = plan_capacity(Settings(**options), Footprint.of(MPT_7B, CUDA), A10_WITH_THE_WEIGHTS).pages
-    return pages * CUDA.page_bytes(MPT_7B.cached_layers, MPT_7B.head_shape)
+    return pages * sum(map(CUDA.page_bytes, MPT_7B.caches))
 
 
 def test_the_cache_takes_what_the_utilization_leaves(caplog):

@@ -92,10 +92,10 @@ def test_a_fault_in_one_requests_sampling_text_or_hook_fails_it_alone(tiny_mpt, 
         owner = {"next_row": SamplingState, "process_token": OutputProcessor}[stage]
         method = getattr(owner, stage)
 
-        def fail_if_details_are_wanted(self, *args):
+        def fail_if_details_are_wanted(self, *args, **kwargs):
             if self._request.logprobs is not None:
                 raise RuntimeError("injected")
-            return method(self, *args)
+            return method(self, *args, **kwargs)
 
         monkeypatch.setattr(owner, stage, fail_if_details_are_wanted)
     for details in (False, True, False):

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.checkpoints import write_llama
+from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama
 from tests.support.driving import load, random_prompt
 from tests.support.runners import ObservedRunner
-from utilities.engine import scheduler
+from utilities.engine import waiting
 from utilities.engine.engine import Engine
 from utilities.formats.registry import detect_format
 from utilities.serving.request_building import build_requests
@@ -39,11 +39,16 @@ JOB = st.fixed_dictionaries(
         "cancelled_after": st.none() | st.none() | st.integers(0, 30),
     }
 )
+MODELS = {
+    "whole": {"model_type": "mistral", "sliding_window": None},
+    "window": {"model_type": "mistral", "sliding_window": 40},
+    "groups": LLAMA_DESCENDANTS["gemma3"],
+}
 
 
-@pytest.fixture(scope="module", params=[None, 40], ids=["whole", "window"])
+@pytest.fixture(scope="module", params=MODELS)
 def service(request, cpp, tmp_path_factory):
-    folder = write_llama(tmp_path_factory.mktemp("model"), model_type="mistral", sliding_window=request.param)
+    folder = write_llama(tmp_path_factory.mktemp("model"), **MODELS[request.param])
     return load(folder, max_model_len=CONTEXT, kv_cache_tokens=1024)
 
 
@@ -76,7 +81,7 @@ def run(service, jobs, **limits):
         if engine.idle and now >= max(job["arrives"] for job in jobs):
             break
         assert now < 5000
-    assert engine.scheduler.pool.free == engine.capacity.pages
+    assert engine.scheduler.pool.free == engine.scheduler.pool.size
     return [[events[request] for request in requests] for requests in groups], sum(pending_steps)
 
 
@@ -97,8 +102,8 @@ def test_the_events_are_the_same_with_overlap_on_and_off(service, jobs, limits, 
     alone = [run(service, [job | {"arrives": 0, "cancelled_after": None}], overlaps=False)[0][0] for job in jobs]
     for overlaps in (False, True):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(scheduler, "TURN_STEPS", turn_steps)
-            patch.setattr(scheduler, "STEPS_BETWEEN_ROTATIONS", 3)
+            patch.setattr(waiting, "TURN_STEPS", turn_steps)
+            patch.setattr(waiting, "STEPS_BETWEEN_ROTATIONS", 3)
             together, _ = run(service, jobs, overlaps=overlaps, **limits)
         for job, actual_group, expected_group in zip(jobs, together, alone, strict=True):
             for actual, expected in zip(actual_group, expected_group, strict=True):

@@ -1,7 +1,11 @@
+from itertools import product
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utilities.engine.cache.pages import PagePool, pages_for
+from utilities.engine.cache.pages import PagePool, fit_pages_ahead, pages_for
+from utilities.engine.cache_manager import KVCacheManager
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
 from utilities.engine.speculative import PromptLookup
@@ -11,6 +15,7 @@ from utilities.lora.registry import LoadedAdapter
 from utilities.types import RequestGroup
 
 ADAPTERS = [None, None, LoadedAdapter(None, b"one"), LoadedAdapter(None, b"two")]
+WINDOWS = st.none() | st.integers(1, 100) | st.sampled_from([1, 32, 33])
 
 
 def jobs_of(max_prompt):
@@ -28,6 +33,11 @@ def jobs_of(max_prompt):
     return st.lists(st.fixed_dictionaries(job), min_size=1, max_size=12)
 
 
+def new_scheduler(pages, max_sequences, max_prefill_tokens):
+    kv_cache = KVCacheManager(PagePool(pages), pages * 32, max_prefill_tokens)
+    return Scheduler(kv_cache, max_sequences, max_prefill_tokens)
+
+
 def new_sequence(tokens, **fields):
     return Sequence(tokens, task=None, **fields)  # the scheduler never looks at the task
 
@@ -38,25 +48,24 @@ def text_of(job):
     return [9 if at == job["differs_at"] or at % 23 == 0 else at % 4 for at in positions]
 
 
-def compute(step, stored, window, long_rope_after):
+def compute(step, stored, kv_cache, windows, long_rope_after):
     """Do what the kernels do: store every row, then check that all that each row attends to is in its pages."""
 
-    def slots(scheduled, start):
+    def slots(scheduled, group, start):
         sequence, tokens = scheduled.sequence, (*scheduled.sequence.tokens[: scheduled.end], *scheduled.draft_tokens)
-        return [
-            ((sequence.pages[at // 32], at % 32), (sequence.adapter, sequence.long_context, tokens[: at + 1]))
-            for at in range(start, len(tokens))
-        ]
+        pages = sequence.cache.pages[group :: len(windows)]
+        kind = group, sequence.adapter, sequence.cache.long_context
+        return [((pages[at // 32], at % 32), (kind, tokens[: at + 1])) for at in range(start, len(tokens))]
 
-    for scheduled in step:
-        stored.update(slots(scheduled, scheduled.start))
-    for scheduled in step:
+    for scheduled, group in product(step, range(len(windows))):
+        stored.update(slots(scheduled, group, scheduled.start))
+    for scheduled, (group, window) in product(step, enumerate(windows)):
         sequence = scheduled.sequence
-        oldest_key = max(scheduled.start + 1 - window, 0) if window else 0
-        assert oldest_key // 32 >= sequence.freed_pages
-        assert all(stored[slot] == contents for slot, contents in slots(scheduled, oldest_key))
+        read = slots(scheduled, group, max(scheduled.start + 1 - window, 0) if window else 0)
+        assert {page for (page, _), _ in read} <= set(kv_cache.held_pages(sequence))
+        assert all(stored[slot] == contents for slot, contents in read)
         for length in (len(sequence.tokens), len(sequence.tokens) + len(scheduled.draft_tokens)):
-            assert sequence.long_context == (long_rope_after is not None and length > long_rope_after)
+            assert sequence.cache.long_context == (long_rope_after is not None and length > long_rope_after)
 
 
 def record(scheduled, scheduler, live):
@@ -78,7 +87,7 @@ def record(scheduled, scheduler, live):
         sequence.tokens.append(text[len(sequence.tokens)])
         if draft_token != sequence.tokens[-1]:
             break
-        scheduler.accept_draft_tokens(sequence, 1)
+        scheduler.draft_tokens.accept(sequence, 1)
 
 
 @given(
@@ -93,9 +102,10 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
     run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens)
 
 
+@pytest.mark.parametrize("groups", [st.just(1), st.integers(2, 4)], ids=["one group", "several"])
 @given(
     jobs=jobs_of(max_prompt=300),
-    window=st.none() | st.integers(1, 100) | st.sampled_from([1, 32, 33]),
+    data=st.data(),
     long_rope_after=st.none() | st.integers(1, 200),
     extra_pages=st.integers(0, 8),
     kept=st.integers(0, 12),
@@ -103,11 +113,14 @@ def test_everything_finishes_within_the_limits(jobs, pages, kept, max_sequences,
     budget=st.integers(8, 150),
     draft_tokens=st.sampled_from([0, 3, 32]),
 )
-def test_everything_finishes_with_a_window_and_longrope(
-    jobs, window, long_rope_after, extra_pages, kept, max_sequences, budget, draft_tokens
+def test_everything_finishes_with_windows_and_longrope(
+    groups, jobs, data, long_rope_after, extra_pages, kept, max_sequences, budget, draft_tokens
 ):
-    min_pages = pages_for(window) + 1 if window else pages_for(max(len(text_of(job)) for job in jobs))
-    run_to_the_end(jobs, min_pages + extra_pages, kept, max_sequences, budget, draft_tokens, window, long_rope_after)
+    windows = tuple(data.draw(WINDOWS) for _ in range(data.draw(groups)))
+    longest = max(len(text_of(job)) for job in jobs)
+    min_pages = sum(pages_for(window) + 1 if window else pages_for(longest) for window in windows)
+    pages, kept = min_pages + extra_pages * len(windows), kept * len(windows)
+    run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, windows, long_rope_after)
 
 
 def test_a_prompt_does_not_skip_ahead_into_pages_that_others_count_on():
@@ -122,13 +135,27 @@ def test_a_prompt_does_not_skip_ahead_into_pages_that_others_count_on():
         {"arrives": 3, "prompt": 200, "new_tokens": 1, "forks_after": 0},
     ]
     jobs = [usual | job for job in jobs]
-    run_to_the_end(jobs, pages=9, kept=2, max_sequences=6, budget=32, draft_tokens=0, window=32)
+    run_to_the_end(jobs, pages=9, kept=2, max_sequences=6, budget=32, draft_tokens=0, windows=(32,))
 
 
-def run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, window=None, long_rope_after=None):
+def run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, windows=(None,), long_rope_after=None):
     """Play the engine's part until every job has ended, and check each step against the scheduler's promises."""
-    scheduler = Scheduler(PagePool(pages, kept), max_sequences, budget, draft_tokens, window, long_rope_after)
-    max_held = min(pages_for(window) + pages_for(budget) + 1, pages) if window else pages
+    context = max(len(text_of(job)) for job in jobs)
+    kv_cache = KVCacheManager(PagePool(pages, kept), context, budget, windows, long_rope_after)
+    scheduler = Scheduler(kv_cache, max_sequences, budget, draft_tokens)
+    chunk_pages = fit_pages_ahead(windows, context, budget, pages)
+    assert 1 <= chunk_pages <= pages_for(budget) + 1
+    max_held = [pages_for(window) + chunk_pages if window else pages_for(context) for window in windows]
+
+    def count_needed(sequence):
+        """Return how many more pages it takes to hold all of a sequence, or in a group with a window, a chunk."""
+        missing = pages_for(len(sequence.tokens)) - len(sequence.cache.pages) // len(windows)
+        freed = [max(sequence.cache.window_end - pages_for(window or context), 0) for window in windows]
+        held = [len(sequence.cache.pages) // len(windows) - count for count in freed]
+        assert sum(held) == len(kv_cache.held_pages(sequence))
+        assert all(count <= limit for count, limit in zip(held, max_held, strict=True))
+        return sum(min(max(missing, 0), limit - count) for count, limit in zip(held, max_held, strict=True))
+
     live, stored = {}, {}
     for now in range(20_000):
         for job in [job for job in jobs if job["arrives"] == now]:
@@ -146,13 +173,12 @@ def run_to_the_end(jobs, pages, kept, max_sequences, budget, draft_tokens, windo
         rows = sum(scheduled.end - scheduled.start + len(scheduled.draft_tokens) for scheduled in step)
         assert rows <= budget + len(step)
         assert sum(scheduled.logit_rows for scheduled in step) <= len(step) + MAX_SCORED_ROWS
-        used_pages = {page for sequence in (*live, *scheduler.paused) for page in sequence.held_pages}
+        used_pages = {page for sequence in (*live, *kv_cache.paused) for page in kv_cache.held_pages(sequence)}
         assert len(used_pages) == pages - scheduler.pool.free
-        assert all(len(sequence.held_pages) <= max_held for sequence in live)
-        needed = [min(sequence.missing_pages, max_held - len(sequence.held_pages)) for sequence in scheduler.running]
-        assert sum(needed) <= scheduler.pool.free
+        needed = {sequence: count_needed(sequence) for sequence in live}
+        assert sum(needed[sequence] for sequence in scheduler.running) <= scheduler.pool.free
         assert scheduler.pool.kept <= kept
-        compute(step, stored, window, long_rope_after)
+        compute(step, stored, kv_cache, windows, long_rope_after)
         for scheduled in filter(lambda scheduled: scheduled.logit_rows, step):
             record(scheduled, scheduler, live)
 
@@ -179,7 +205,7 @@ def sizes_of_steps(scheduler, count):
 
 
 def test_a_long_prompt_is_chunked_beside_a_running_stream():
-    scheduler = Scheduler(PagePool(pages_for(1000)), max_sequences=4, max_prefill_tokens=100)
+    scheduler = new_scheduler(pages_for(1000), max_sequences=4, max_prefill_tokens=100)
     stream, long = new_sequence([0]), new_sequence([0] * 250)
     scheduler.add(stream)
     scheduler.add(long)
@@ -187,7 +213,7 @@ def test_a_long_prompt_is_chunked_beside_a_running_stream():
 
 
 def test_short_prompts_pass_long_ones_but_cannot_starve_them():
-    scheduler = Scheduler(PagePool(100), max_sequences=8, max_prefill_tokens=100)
+    scheduler = new_scheduler(100, max_sequences=8, max_prefill_tokens=100)
     oldest, long, short, shortest = (new_sequence([0] * length) for length in (1000, 900, 45, 10))
     for sequence in (oldest, long, short, shortest):
         scheduler.add(sequence)
@@ -198,7 +224,7 @@ def test_short_prompts_pass_long_ones_but_cannot_starve_them():
 
 
 def test_a_beam_does_not_wait_behind_the_prompts():
-    scheduler = Scheduler(PagePool(100), max_sequences=8, max_prefill_tokens=100)
+    scheduler = new_scheduler(100, max_sequences=8, max_prefill_tokens=100)
     parent, *prompts = (new_sequence([0] * length) for length in (20, 80, 100, 100))
     for sequence in (parent, *prompts):
         scheduler.add(sequence)
@@ -211,7 +237,7 @@ def test_a_beam_does_not_wait_behind_the_prompts():
 
 
 def test_the_newest_is_preempted_and_keeps_its_turn():
-    scheduler = Scheduler(PagePool(2), max_sequences=4, max_prefill_tokens=100)
+    scheduler = new_scheduler(2, max_sequences=4, max_prefill_tokens=100)
     oldest, newest, queued = new_sequence([0] * 32), new_sequence([0] * 20), new_sequence([0])
     for sequence in (oldest, newest, queued):
         scheduler.add(sequence)
@@ -221,7 +247,7 @@ def test_the_newest_is_preempted_and_keeps_its_turn():
 
 
 def test_a_long_generation_gives_up_its_place_and_keeps_its_pages():
-    scheduler = Scheduler(PagePool(100), max_sequences=2, max_prefill_tokens=100)
+    scheduler = new_scheduler(100, max_sequences=2, max_prefill_tokens=100)
     oldest, other, newcomer = (new_sequence([token], group=RequestGroup()) for token in range(3))
     scheduler.add(oldest)
     sizes_of_steps(scheduler, TURN_STEPS // 2)
@@ -234,7 +260,7 @@ def test_a_long_generation_gives_up_its_place_and_keeps_its_pages():
 
 
 def test_one_requests_many_sequences_do_not_go_before_anothers_first():
-    scheduler = Scheduler(PagePool(100), max_sequences=2, max_prefill_tokens=100)
+    scheduler = new_scheduler(100, max_sequences=2, max_prefill_tokens=100)
     many = [new_sequence([0], number=number) for number in range(5)]
     later = new_sequence([1])
     for sequence in (*many, later):
@@ -243,7 +269,7 @@ def test_one_requests_many_sequences_do_not_go_before_anothers_first():
 
 
 def test_short_prompts_pass_one_that_lacks_pages_but_cannot_starve_it():
-    scheduler = Scheduler(PagePool(10), max_sequences=4, max_prefill_tokens=1000)
+    scheduler = new_scheduler(10, max_sequences=4, max_prefill_tokens=1000)
     running, long = new_sequence([0] * 129), new_sequence([1] * 200)
     scheduler.add(running)
     scheduler.add(long)
@@ -256,7 +282,7 @@ def test_short_prompts_pass_one_that_lacks_pages_but_cannot_starve_it():
 
 
 def test_a_request_that_has_most_of_the_batch_gives_way_before_its_turn_is_over():
-    scheduler, group = Scheduler(PagePool(100), max_sequences=4, max_prefill_tokens=100), RequestGroup()
+    scheduler, group = new_scheduler(100, max_sequences=4, max_prefill_tokens=100), RequestGroup()
     for number in range(4):
         scheduler.add(new_sequence([0], group=group, number=number))
     sizes_of_steps(scheduler, 1)
@@ -267,7 +293,7 @@ def test_a_request_that_has_most_of_the_batch_gives_way_before_its_turn_is_over(
 
 
 def test_a_request_resumes_its_suspended_sequences_before_it_starts_more():
-    scheduler, group = Scheduler(PagePool(100), max_sequences=2, max_prefill_tokens=100), RequestGroup()
+    scheduler, group = new_scheduler(100, max_sequences=2, max_prefill_tokens=100), RequestGroup()
     many = [new_sequence([0], group=group, number=number) for number in range(8)]
     for sequence in many:
         scheduler.add(sequence)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model
+from tests.support.checkpoints import write_llama
 from tests.support.driving import (
     ask,
     divergence,
@@ -53,7 +53,7 @@ def test_a_sequence_grows_far_beyond_the_cache(tmp_path, backend):
 def test_the_logits_are_those_of_an_engine_that_frees_nothing(mistral, backend, prefill_tokens, prefix_caching):
     prompts = [random_prompt(30, seed=1), random_prompt(31, seed=2), LONG_PROMPT, LONG_PROMPT[:200], LONG_PROMPT[:64]]
     roomy = load(mistral, attention_backend=backend, dtype="fp32", enable_prefix_caching=False)
-    roomy.engine = Engine(roomy.engine.runner, roomy.vocabulary, replace(roomy.engine.capacity, window=None), 600)
+    roomy.engine = Engine(roomy.engine.runner, roomy.vocabulary, replace(roomy.engine.capacity, windows=(None,)), 600)
     options = {"max_rolling_batch_prefill_tokens": prefill_tokens, "enable_prefix_caching": prefix_caching}
     cramped = load_cramped(mistral, attention_backend=backend, **options)
     for (tokens, logits), (same_tokens, same_logits) in zip(
@@ -126,9 +126,3 @@ def test_the_cache_must_hold_the_window_and_one_more_page(mistral, caplog):
 def test_the_default_cache_has_a_window_and_a_chunk_for_each_sequence_or_one_whole(mistral, sequences, pages):
     service = load(mistral, max_rolling_batch_size=sequences, max_rolling_batch_prefill_tokens=64)
     assert service.engine.capacity.pages == pages
-
-
-def test_a_model_with_one_full_attention_layer_needs_all_of_its_pages(tmp_path):
-    service = load(write_model(tmp_path, LLAMA_DESCENDANTS["gemma2"]), dtype="fp32", kv_cache_tokens=128)
-    assert service.engine.capacity.context == 128
-    assert divergence_from(in_transformers(tmp_path), service, [LONG_PROMPT[:120]]) < 1e-8

@@ -28,7 +28,7 @@ WORKER = (
 
 
 def load(folder, gpu=INTERPRETER):
-    return load_flash_attention(gpu, torch.float16, Attention(2, 2, 64, 1.0), [folder])
+    return load_flash_attention(gpu, torch.float16, [Attention(2, 2, 64, 1.0)], [folder])
 
 
 def start_worker(wheel, **environment):

@@ -21,7 +21,7 @@ MODELS = [
 def forward(folder, device, dtype):
     backend, spec = TorchBackend(torch.device(device), dtype, compute_dtype=dtype), load(folder).spec
     decoder = assemble_decoder(StoredWeights(Checkpoint(folder), spec), spec, backend)
-    cache = backend.new_cache(spec.cached_layers, spec.head_shape, pages=3)
+    cache = backend.new_cache(spec.caches, pages=3)
     batch = Batch.of([BatchEntry(random_prompt(40), 0, [2, 0], sampled=True), BatchEntry([5], 0, [1], sampled=True)])
     return decoder.forward(TorchOperations(batch, backend.device, dtype), cache)
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, BatchEntry, StepLimits, pending_token
-from utilities.kernels.gpu.graphs import ONE_TOKEN, GraphedSteps, graph_shapes
+from utilities.kernels.gpu.graphs import GraphedSteps, graph_shapes, one_token
 from utilities.kernels.gpu.staging import NO_SLOT, GraphShape, Stager
 
 CPU = torch.device("cpu")
@@ -18,12 +18,12 @@ LIMITS = StepLimits(tokens=100, sequences=12, pages=48)
 EIGHT_DECODES = GraphShape(8, only_decodes=True, has_adapters=False)
 
 
-def stager(separate_fresh=False):
-    return Stager(CPU, LIMITS, span_tokens=16, separate_fresh=separate_fresh)
+def stager(separate_fresh=False, groups=1):
+    return Stager(CPU, replace(LIMITS, groups=groups), span_tokens=16, separate_fresh=separate_fresh)
 
 
-def decoding(positions):
-    pages = np.arange(LIMITS.pages)[::-1].reshape(-1, 4).tolist()
+def decoding(positions, groups=1):
+    pages = np.arange(LIMITS.pages * groups)[::-1].reshape(-1, 4 * groups).tolist()
     return Batch.of([BatchEntry([7 + at], at, own, sampled=True) for at, own in zip(positions, pages, strict=False)])
 
 
@@ -37,23 +37,29 @@ def test_graphs_cover_every_batch_with_little_padding(sequences, prompt_tokens):
         assert all(larger <= max(2 * smaller, 32) for smaller, larger in pairwise(sizes))
 
 
-@given(st.lists(st.lists(st.integers(0, 127), min_size=1, max_size=8), min_size=1, max_size=4), st.booleans())
-def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh):
-    buffers = stager(separate_fresh)
-    captured = buffers.upload(ONE_TOKEN, EIGHT_DECODES)
+@given(
+    steps=st.lists(st.lists(st.integers(0, 127), min_size=1, max_size=8), min_size=1, max_size=4),
+    separate_fresh=st.booleans(),
+    groups=st.sampled_from([1, 3]),
+)
+def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh, groups):
+    buffers = stager(separate_fresh, groups)
+    captured = buffers.upload(one_token(groups), EIGHT_DECODES)
     for positions in steps:
-        batch, rows = decoding(positions), len(positions)
+        batch, rows = decoding(positions, groups), len(positions)
         assert buffers.upload(batch, EIGHT_DECODES).fresh is None
-        pages = [batch.page_table[row, at // PAGE_TOKENS] for row, at in enumerate(positions)]
-        slots = [page * PAGE_TOKENS + at % PAGE_TOKENS for page, at in zip(pages, positions, strict=True)]
         assert captured.token_ids[:rows].tolist() == batch.token_ids.tolist()
-        assert captured.slots.tolist() == slots + [NO_SLOT] * (8 - rows)
         assert captured.positions.tolist() == positions + [0] * (8 - rows)
         assert captured.decode_spans[:, 0].tolist() == list(range(8))  # every padding row is written too
-        for (_, _, at, first_page), page in zip(captured.decode_spans.tolist(), pages, strict=False):
-            assert captured.pages[first_page + at // PAGE_TOKENS] == page
-        for _, _, at, first_page in captured.decode_spans[rows:].tolist():
-            assert (at, captured.pages[first_page]) == (0, pages[0])  # padding reads a page that cannot have been freed
+        for group in range(groups):
+            table, staged = batch.page_table[:, group::groups], captured.pages[group::groups]
+            pages = [table[row, at // PAGE_TOKENS] for row, at in enumerate(positions)]
+            slots = [page * PAGE_TOKENS + at % PAGE_TOKENS for page, at in zip(pages, positions, strict=True)]
+            assert captured.slots[group].tolist() == slots + [NO_SLOT] * (8 - rows)
+            for (_, _, at, first_page), page in zip(captured.decode_spans.tolist(), pages, strict=False):
+                assert staged[first_page + at // PAGE_TOKENS] == page
+            for _, _, at, first_page in captured.decode_spans[rows:].tolist():
+                assert (at, staged[first_page]) == (0, pages[0])  # padding reads a page that cannot have been freed
 
 
 def echo(seen, batch):

@@ -140,7 +140,7 @@ def test_a_trunk_takes_another_head(tmp_path, tiny_mpt, backend, architecture, b
     spec = match_checkpoint(replace(LLAMA, head=Classifier(5, bias)), checkpoint)
     kernels = load(tiny_mpt, attention_backend=backend, **LIMITS).backend
     decoder = assemble_decoder(StoredWeights(checkpoint, spec), spec, kernels)
-    cache = kernels.new_cache(spec.cached_layers, spec.head_shape, 2)
+    cache = kernels.new_cache(spec.caches, 2)
     step = kernels.compile(partial(decoder.forward, cache=cache), StepLimits(tokens=64, sequences=1, pages=2))
     scores = step(Batch.of([BatchEntry(PROMPTS[2], 0, [1], sampled=rows)]))
     torch.testing.assert_close(scores, oracle(model)(PROMPTS[2]).view(-1, 5), atol=1e-4, rtol=1e-4)

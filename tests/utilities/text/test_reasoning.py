@@ -145,10 +145,10 @@ def test_a_budget_waits_for_the_end_of_a_character(qwen):
 
 def test_a_budget_holds_under_speculation(qwen):
     looping = "<think>" + "ab" * 40
-    before = qwen.engine.scheduler.accepted_draft_tokens
+    before = qwen.engine.scheduler.draft_tokens.accepted
     for budget in range(20, 27):
         assert chat_reply(qwen, looping, thinking_token_budget=budget)[0] == ("ab" * 40)[: budget - 1]
-    assert qwen.engine.scheduler.accepted_draft_tokens > before
+    assert qwen.engine.scheduler.draft_tokens.accepted > before
 
 
 def test_a_reply_that_is_cut_at_any_token_has_the_start_of_each_part(model):

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from utilities.engine.cache.prefix_cache import PrefixCache
 from utilities.kernels.batch import PAGE_TOKENS
 
-# A sequence's pages, in order. It is kept in the form that a batch needs, so no step has to convert it.
-PageTable: TypeAlias = "array[int]"
-
-
-def new_page_table(pages: Iterable[int] = ()) -> PageTable:
-    return array("i", pages)
+Windows: TypeAlias = tuple[int | None, ...]  # the sliding window of each group of layers, if it has one
 
 
 def pages_for(tokens: int) -> int:
@@ -22,9 +17,20 @@ def pages_for(tokens: int) -> int:
     return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
-def max_held_pages(window: int, chunk_tokens: int) -> int:
-    """Return how many pages a sequence holds at most, if those behind this sliding window are freed."""
-    return pages_for(window) + pages_for(chunk_tokens) + 1  # a chunk may start in the middle of a page
+def pages_ahead_for(chunk_tokens: int) -> int:
+    """Return how many pages beyond its window a sequence needs for a chunk, which may start in the middle of one."""
+    return pages_for(chunk_tokens) + 1
+
+
+def max_held_pages(windows: Windows, context: int, pages_ahead: int) -> int:
+    """Return how many pages one sequence holds at most, in all groups, if those behind the windows are freed."""
+    return sum(min(pages_for(context), pages_for(window or context) + pages_ahead) for window in windows)
+
+
+def fit_pages_ahead(windows: Windows, context: int, chunk_tokens: int, pool_pages: int) -> int:
+    """Return how many of a chunk's pages fit in a pool beside the longest sequence. With 0, that cannot finish."""
+    counts = range(pages_ahead_for(chunk_tokens), 0, -1)
+    return next((count for count in counts if max_held_pages(windows, context, count) <= pool_pages), 0)
 
 
 class PagePool:
@@ -52,9 +58,9 @@ class PagePool:
     def ref_count(self, page: int) -> int:
         return self._ref_counts[page]
 
-    def grow(self, pages: PageTable, tokens: int) -> bool:
-        """Append pages to a page table until it holds `tokens`. If too few are free, append none and return False."""
-        missing = pages_for(tokens) - len(pages)
+    def grow(self, pages: array[int], length: int) -> bool:
+        """Append pages to a table until it has this length. If too few are free, append none and return False."""
+        missing = length - len(pages)
         if missing <= 0:
             return True
         if missing > self.free:
@@ -85,6 +91,12 @@ class PagePool:
             else:
                 self._empty.append(page)
         self._evict(self.prefix_cache.kept - self.prefix_cache.max_kept)
+
+    def drop_kept_page(self, page_hash: bytes) -> None:
+        """Evict the page with this hash, if the prefix cache has it and no sequence uses it."""
+        for page in self.prefix_cache.lookup([page_hash]):
+            if not self._ref_counts[page]:
+                self._empty.append(self.prefix_cache.evict(page))
 
     def reset_prefix_cache(self) -> None:
         """Empty the prefix cache. Sequences keep the pages that they use."""

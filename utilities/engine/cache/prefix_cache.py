@@ -57,9 +57,10 @@ class PrefixCache:
         """Protect a page from eviction, because a sequence uses it."""
         self._kept.pop(page, None)
 
-    def evict(self) -> int:
-        """Forget the least recently used of the kept pages, and return it."""
-        page, _ = self._kept.popitem(last=False)
+    def evict(self, page: int | None = None) -> int:
+        """Forget a kept page, by default the least recently used, and return it."""
+        page = next(iter(self._kept)) if page is None else page
+        del self._kept[page]
         del self._page_by_hash[self._hash_by_page.pop(page)]
         return page
 

@@ -114,7 +114,7 @@ class Attention(ctypes.Structure):
     _fields_ = (
         *_fields(Rows, "queries keys values rotation out"),
         *_fields(Pointer, "cache slopes"),
-        *_fields(Index, "page_stride element heads kv_heads head_dim window"),
+        *_fields(Index, "page_stride group groups element heads kv_heads head_dim window"),
         *_fields(Float, "scale soft_cap tuning_period tuning_strength"),
     )
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.cache import HeadShape
+from utilities.kernels.cache import CacheLayout, CacheSpec, HeadShape
 from utilities.kernels.cpu import abi, sampler
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena, round_up
 from utilities.kernels.cpu.packing import PackedAdapter, PackedExperts, PackedMatrix, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder, TorchCall
-from utilities.kernels.interface import ExpertWeights, LoraWeights, Operations, Step
+from utilities.kernels.interface import ExpertWeights, LayerCache, LoraWeights, Operations, Step
 from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 
@@ -48,12 +48,15 @@ class CpuBackend:
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> PackedAdapter:
         return PackedAdapter(lora_slots, self.dtype, self._library)
 
-    def page_bytes(self, layers: int, head_shape: HeadShape) -> int:
-        return layers * _page_elements(head_shape) * self.cache_dtype.itemsize
+    def page_bytes(self, head_shape: HeadShape) -> int:
+        return _page_elements(head_shape) * self.cache_dtype.itemsize
 
-    def new_cache(self, layers: int, head_shape: HeadShape, pages: int) -> Sequence[torch.Tensor]:
+    def new_cache(self, caches: Sequence[CacheSpec], pages: int) -> Sequence[LayerCache]:
+        layout = CacheLayout(caches)
         # Pages outermost, so that only the pages in use become resident.
-        return self._arena.zeros((pages, layers, _page_elements(head_shape)), self.cache_dtype).unbind(1)
+        shape = (pages * layout.groups, layout.page_layers, max(map(_page_elements, caches)))
+        memory = self._arena.zeros(shape, self.cache_dtype)
+        return [LayerCache(memory[:, place], group, layout.groups) for group, place in layout.places]
 
     def compile(self, forward: Callable[[Operations], Buffer], limits: StepLimits) -> Step:
         recorder = Recorder(limits.tokens, limits.sampled)

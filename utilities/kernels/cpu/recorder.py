@@ -17,7 +17,16 @@ from utilities.kernels.batch import Batch
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.memory import Arena, round_up
 from utilities.kernels.cpu.packing import PackedExperts, PackedMatrix
-from utilities.kernels.interface import MAX_SLOT_RANK, UNLIMITED_WINDOW, Activation, Attention, Norm, Rope, Routing
+from utilities.kernels.interface import (
+    MAX_SLOT_RANK,
+    UNLIMITED_WINDOW,
+    Activation,
+    Attention,
+    LayerCache,
+    Norm,
+    Rope,
+    Routing,
+)
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
 
@@ -163,7 +172,7 @@ class Recorder:
         keys: Buffer | None,
         values: Buffer | None,
         rotation: Buffer | None,
-        cache: Tensor,
+        cache: LayerCache,
         attention: Attention,
     ) -> Buffer:
         out = self._new_buffer(queries.tensor.shape[1], only_sampled=False)
@@ -171,10 +180,12 @@ class Recorder:
         self.instructions.append(
             abi.Attention(
                 *map(self._rows, (queries, keys, values, rotation, out)),
-                cache=self._address(cache),
+                cache=self._address(cache.tensor),
                 slopes=self._address(attention.slopes),
-                page_stride=cache.stride(0),
-                element=abi.element_number(cache.dtype),
+                page_stride=cache.tensor.stride(0),
+                group=cache.group,
+                groups=cache.groups,
+                element=abi.element_number(cache.tensor.dtype),
                 heads=attention.heads,
                 kv_heads=attention.kv_heads,
                 head_dim=attention.head_dim,

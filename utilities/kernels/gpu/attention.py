@@ -8,28 +8,28 @@ from torch import Tensor
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.tiling import MAX_SPLITS, Tiling, decode_splits
-from utilities.kernels.interface import UNLIMITED_WINDOW, Attention
+from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
 
 
 def prefill(
-    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
+    queries: Tensor, cache: LayerCache, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
 ) -> None:
     """Attend for spans of several tokens, and write their rows of `out`.
 
     A span is a few consecutive tokens of one sequence. `spans` is [spans, 4]: the first row, the number of tokens, the
-    first position, and where in `pages` the sequence's page table begins. One with no tokens does nothing.
+    first position, and the row of `pages` at which its page tables begin. One with no tokens does nothing.
     """
-    tiling = Tiling.of(attention, gpu, cache.itemsize, decoding=False)
+    tiling = Tiling.of(attention, gpu, cache.tensor.itemsize, decoding=False)
     _launch(queries, cache, spans, pages, attention, tiling, out, None)
 
 
 def decode(
-    queries: Tensor, cache: Tensor, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
+    queries: Tensor, cache: LayerCache, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
 ) -> None:
     """Attend for spans of one token. As in flash-decoding, each context is split between programs, and then merged."""
-    tiling = Tiling.of(attention, gpu, cache.itemsize, decoding=True)
+    tiling = Tiling.of(attention, gpu, cache.tensor.itemsize, decoding=True)
     splits = decode_splits(len(spans) * tiling.head_blocks, gpu.multiprocessors)
     parts = queries.new_empty(len(spans), attention.heads, splits, attention.head_dim, dtype=torch.float32)
     log_totals = parts.new_empty(parts.shape[:-1])
@@ -41,7 +41,7 @@ def decode(
 
 def _launch(
     queries: Tensor,
-    cache: Tensor,
+    cache: LayerCache,
     spans: Tensor,
     pages: Tensor,
     attention: Attention,
@@ -51,18 +51,21 @@ def _launch(
 ) -> None:
     splits = 1 if log_totals is None else log_totals.shape[-1]
     attention_kernel[len(spans), tiling.head_blocks, splits](
-        queries, cache[0], cache[1], spans, pages, attention.slopes, out, log_totals,
+        queries, cache.tensor[0], cache.tensor[1], spans, pages, cache.group, attention.slopes, out, log_totals,
         queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW, attention.soft_cap,
         HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim, PAGE=PAGE_TOKENS,
+        CACHE_GROUPS=cache.groups, SLOT_STRIDE=cache.tensor.stride(1),
         BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
         num_warps=4 if tiling.rows * tiling.dim <= 64 * 128 else 8, num_stages=2,
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["cache_group"])
 def attention_kernel(
-    queries, key_cache, value_cache, spans, pages, slopes, out, log_totals, query_stride, scale, window, soft_cap,
+    queries, key_cache, value_cache, spans, pages, cache_group, slopes, out, log_totals,
+    query_stride, scale, window, soft_cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    CACHE_GROUPS: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     """Attend with an online softmax. There is one program per span, block of query heads and split of the context."""
@@ -70,7 +73,7 @@ def attention_kernel(
     first_row = tl.load(spans + span * 4)
     tokens = tl.load(spans + span * 4 + 1)
     first_position = tl.load(spans + span * 4 + 2)
-    pages += tl.load(spans + span * 4 + 3)
+    pages += tl.load(spans + span * 4 + 3) * CACHE_GROUPS + cache_group
 
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCKS_PER_GROUP: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -98,8 +101,8 @@ def attention_kernel(
     for first_key in range(begin, end, BLOCK_KEYS):
         key_position = first_key + tl.arange(0, BLOCK_KEYS)
         written = key_position < end  # the rest of a page holds whatever its last owner left
-        slot = tl.load(pages + key_position // PAGE, written, 0).to(tl.int64) * PAGE + key_position % PAGE
-        stored = ((slot * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dim  # [keys, dim]
+        page = tl.load(pages + key_position // PAGE * CACHE_GROUPS, written, 0).to(tl.int64)
+        stored = ((page * PAGE + key_position % PAGE) * SLOT_STRIDE + kv_head * HEAD_DIM)[:, None] + dim  # [keys, dim]
         readable = written[:, None] & (dim < HEAD_DIM)
 
         keys = tl.load(key_cache + stored, readable, 0.0)

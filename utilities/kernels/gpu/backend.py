@@ -46,7 +46,7 @@ class TritonBackend(TensorStorage):
         self,
         gpu: GpuInfo,
         dtype: torch.dtype,
-        head_shape: HeadShape,
+        head_shapes: Iterable[HeadShape],
         flash: FlashAttention | None = None,
         use_graphs: bool = True,
     ) -> None:
@@ -59,7 +59,7 @@ class TritonBackend(TensorStorage):
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         self.sample: SampleKernel = sampler.sample
         self._gpu = gpu
-        self._span_tokens = Tiling.of(head_shape, gpu, dtype.itemsize, decoding=False).tokens
+        self._span_tokens = min(Tiling.of(shape, gpu, dtype.itemsize, decoding=False).tokens for shape in head_shapes)
         self._flash_varlen = flash.varlen if flash else None
         self._use_graphs = use_graphs
 

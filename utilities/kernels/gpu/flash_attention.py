@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class FlashAttention:
 
 
 def load_flash_attention(
-    gpu: GpuInfo, dtype: torch.dtype, head_shape: HeadShape, folders: Sequence[Path]
+    gpu: GpuInfo, dtype: torch.dtype, head_shapes: Iterable[HeadShape], folders: Sequence[Path]
 ) -> FlashAttention:
     """Import a flash-attn that can run this model, or raise `UnavailableError` with the reason and the remedy."""
     if gpu.capability < AMPERE:
@@ -35,8 +35,9 @@ def load_flash_attention(
         )
     if dtype == torch.float32:
         raise UnavailableError("it has no fp32 kernels. Set option.dtype to fp16 or bf16")
-    if head_shape.head_dim > 256 or head_shape.head_dim % 8:
-        raise UnavailableError(f"it needs a head size that is a multiple of 8 up to 256, not {head_shape.head_dim}")
+    for shape in head_shapes:
+        if shape.head_dim > 256 or shape.head_dim % 8:
+            raise UnavailableError(f"it needs a head size that is a multiple of 8 up to 256, not {shape.head_dim}")
 
     reasons = []
     if _is_installed():

@@ -20,8 +20,10 @@ logger = logging.getLogger(__name__)
 
 Replay: TypeAlias = Callable[[], None]
 
-# The batch that graphs are captured on. It writes to the first slot of the cache, which is still unused then.
-ONE_TOKEN = Batch.of([BatchEntry([0], start=0, pages=[0], sampled=1)])
+
+def one_token(groups: int) -> Batch:
+    """Return the batch that graphs are captured on. It writes to the first pages of the cache, still unused then."""
+    return Batch.of([BatchEntry([0], start=0, pages=range(groups), sampled=1)])
 
 
 def graph_shapes(limits: StepLimits) -> list[GraphShape]:
@@ -60,7 +62,8 @@ class GraphedSteps:
             self._graphs = self._start_graphs() if use_graphs else None
             # The largest goes first, so that the others fit in the memory that it leaves in their shared pool.
             for shape in reversed(graph_shapes(stager.limits)):
-                self._replays[shape] = self._capture(partial(self._run, stager.upload(ONE_TOKEN, shape)))
+                staged = stager.upload(one_token(stager.limits.groups), shape)
+                self._replays[shape] = self._capture(partial(self._run, staged))
 
     def __call__(self, batch: Batch) -> Tensor:
         shape = None if self.stager.suits_flash_attn(batch) else self._choose_shape(batch)

@@ -18,7 +18,7 @@ from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.lora import add_lora
 from utilities.kernels.gpu.quantized_linear import quantized_linear
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
-from utilities.kernels.interface import Activation, Attention, Norm, Routing
+from utilities.kernels.interface import Activation, Attention, LayerCache, Norm, Routing
 from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 
@@ -120,16 +120,16 @@ class TritonOperations(TensorOperations):
         keys: Tensor | None,
         values: Tensor | None,
         rotation: Tensor | None,
-        cache: Tensor,
+        cache: LayerCache,
         attention: Attention,
     ) -> Tensor:
-        batch = self._batch
+        batch, slots = self._batch, self._batch.slots[cache.group]
         queries = self._tune_temperature(queries, attention)
         if keys is None or values is None:
-            keys, values = cache[:, batch.slots].flatten(2)  # as the earlier layer stored them, for flash-attn
+            keys, values = cache.tensor[:, slots].flatten(2)  # as the earlier layer stored them, for flash-attn
             queries = apply_rope(queries.unflatten(1, (attention.heads, -1)), rotation).flatten(1)
         else:
-            queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache, batch.slots, attention)
+            queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache.tensor, slots, attention)
         out = queries.new_zeros(queries.shape) if batch.has_unattended_rows else queries.new_empty(queries.shape)
         if len(batch.decode_spans):
             paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._gpu)

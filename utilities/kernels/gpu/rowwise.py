@@ -107,7 +107,7 @@ def rotate_and_store(
     store_kernel[len(keys), attention.kv_heads](
         queries, keys, values, rotation, *rotated, cache[0], cache[1], slots,
         queries.stride(0), keys.stride(0), values.stride(0),
-        KV_HEADS=attention.kv_heads, GROUP=group, HEAD_DIM=attention.head_dim,
+        KV_HEADS=attention.kv_heads, GROUP=group, HEAD_DIM=attention.head_dim, SLOT_STRIDE=cache.stride(1),
         PAIRS=0 if rotation is None else rotation.shape[1] // 2,
         BLOCK_GROUP=triton.next_power_of_2(group), BLOCK_DIM=triton.next_power_of_2(attention.head_dim),
     )  # fmt: skip
@@ -118,7 +118,7 @@ def rotate_and_store(
 def store_kernel(
     queries, keys, values, rotation, rotated_queries, rotated_keys, key_cache, value_cache, slots,
     query_stride, key_stride, value_stride,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     """Rotate and store one token's KV head, and rotate the query heads that share it."""
@@ -146,6 +146,6 @@ def store_kernel(
     slot = tl.load(slots + row).to(tl.int64)
     if slot >= 0:  # a graph's padding rows have no slot
         value = tl.load(values + row * value_stride + kv_head * HEAD_DIM + dim, inside, 0.0)
-        stored = (slot * KV_HEADS + kv_head) * HEAD_DIM + dim
+        stored = slot * SLOT_STRIDE + kv_head * HEAD_DIM + dim
         tl.store(key_cache + stored, key, inside)
         tl.store(value_cache + stored, value, inside)

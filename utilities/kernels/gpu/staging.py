@@ -55,11 +55,11 @@ class DeviceBatch:
     token_ids: Tensor
     positions: Tensor
     long_context: Tensor
-    slots: Tensor
+    slots: list[Tensor]  # of each cache group
     sampled_rows: Tensor
     decode_spans: Tensor  # [spans, SPAN_FIELDS], as gpu/attention.py describes them
     prefill_spans: Tensor
-    pages: Tensor  # every sequence's page table, one after another
+    pages: Tensor  # every sequence's page tables, one sequence after another, in rows of one page for each group
     fresh: FreshPrompts | None
     lora_spans: LoraSpans | None
     has_unattended_rows: bool  # padding that no span covers
@@ -72,11 +72,12 @@ class Stager:
         self.limits = limits
         self._span_tokens = span_tokens
         self._separate_fresh = separate_fresh
+        self._slot_fields = [f"slots_{group}" for group in range(limits.groups)]
         largest = self._count_items(GraphShape(limits.tokens, only_decodes=False, has_adapters=True))
         words_per_item = {"decode_spans": SPAN_FIELDS, "prefill_spans": SPAN_FIELDS}
         words_per_item |= {"lora_rows": LORA_SPAN_WORDS, "lora_sampled_rows": LORA_SPAN_WORDS}
         sizes = {field: count * words_per_item.get(field, 1) for field, count in largest.items()}
-        sizes |= {"fresh_starts": limits.sequences + 1, "pages": limits.pages}
+        sizes |= {"fresh_starts": limits.sequences + 1, "pages": limits.pages * limits.groups}
         self._offsets: dict[str, int] = {}
         words = 0
         for field, size in sizes.items():
@@ -98,10 +99,11 @@ class Stager:
             self._copied.synchronize()  # the last copy is done once the step before it is
         lengths = np.diff(batch.first_rows)
         page_counts = batch.positions[batch.first_rows[1:] - 1] // PAGE_TOKENS + 1
-        pages = batch.page_table[np.arange(batch.page_table.shape[1]) < page_counts[:, None]]
+        groups = self.limits.groups
+        pages = batch.page_table[np.arange(batch.page_table.shape[1]) < groups * page_counts[:, None]]
         first_pages = page_counts.cumsum() - page_counts
-        page_of_row = pages[first_pages.repeat(lengths) + batch.positions // PAGE_TOKENS]
-        slots = page_of_row * PAGE_TOKENS + batch.positions % PAGE_TOKENS
+        first_entries = groups * (first_pages.repeat(lengths) + batch.positions // PAGE_TOKENS)  # of each row's pages
+        offsets = batch.positions % PAGE_TOKENS
 
         # Even an eager step has a row of logits, and a span of each adapter's, since no kernel takes an empty grid.
         counts = self._count_items(shape) if shape else {"sampled_rows": 1, "lora_sampled_rows": 1}
@@ -129,7 +131,10 @@ class Stager:
             token_ids=put("token_ids", batch.token_ids),
             positions=put("positions", batch.positions),
             long_context=put("long_context", batch.long_context),
-            slots=put("slots", slots, padding=NO_SLOT),
+            slots=[
+                put(field, pages[group:][first_entries] * PAGE_TOKENS + offsets, padding=NO_SLOT)
+                for group, field in enumerate(self._slot_fields)
+            ],
             sampled_rows=put("sampled_rows", batch.sampled_rows),
             decode_spans=put("decode_spans", decode),
             prefill_spans=put("prefill_spans", prefill),
@@ -149,7 +154,7 @@ class Stager:
         sequences = min(tokens, self.limits.sequences)
         sampled = sequences if shape.only_decodes else min(tokens, self.limits.sampled)
         return {
-            **dict.fromkeys(("token_ids", "positions", "long_context", "slots"), tokens),
+            **dict.fromkeys(("token_ids", "positions", "long_context", *self._slot_fields), tokens),
             "sampled_rows": sampled,
             "decode_spans": sequences,
             "prefill_spans": 0 if shape.only_decodes else min(tokens // self._span_tokens + sequences, tokens),

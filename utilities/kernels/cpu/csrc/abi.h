@@ -149,6 +149,7 @@ struct Attention {
   void* cache;          // [pages, kv_heads, keys then values]
   const float* slopes;  // [heads], or null
   Index page_stride;    // in elements
+  Index group, groups;  // of the cache: a row of the page table has this layer's nth page at n * groups + group
   Element element;
   Index heads, kv_heads, head_dim;
   Index window;  // how many keys a query sees, its own included

@@ -96,8 +96,8 @@ class Task {
  private:
   // One head's share of a page: keys [head_dim, tokens], then values [padded_dim / 32, tokens, 32]. All are panels.
   Stored* keys_at(Index position) const {
-    return static_cast<Stored*>(op_.cache) + span_.pages[position / kPageTokens] * op_.page_stride +
-           kv_head_ * (op_.head_dim + padded_dim_) * kPageTokens;
+    const Index page = span_.pages[position / kPageTokens * op_.groups + op_.group];
+    return static_cast<Stored*>(op_.cache) + page * op_.page_stride + kv_head_ * (op_.head_dim + padded_dim_) * kPageTokens;
   }
   Stored* values_at(Index position) const { return keys_at(position) + op_.head_dim * kPageTokens; }
 
