@@ -107,6 +107,10 @@ class Attention(HeadShape):
     soft_cap: float | None = None  # each score becomes `cap * tanh(score / cap)`, before ALiBi's bias is added
     temperature_tuning: TemperatureTuning | None = None
 
+    def __eq__(self, other: object) -> bool:
+        """Take one tensor of slopes as equal to itself, which a dataclass's own method does only before Python 3.13."""
+        return isinstance(other, Attention) and vars(self) == vars(other)
+
     @property
     def cache(self) -> CacheSpec:
         return CacheSpec(self.heads, self.kv_heads, self.head_dim, self.window)
