@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from handlers.llama import LlamaService, llama_spec
 from tests.support.checkpoints import llama_config, randomised, write
@@ -34,8 +34,8 @@ LLAMA = llama_spec(LlamaConfig(**llama_config()))
 # What each layer changes in the config, and which blocks it has.
 LAYERS = [
     ({}, ["attention", "mlp"]),
-    ({"num_attention_heads": 4, "intermediate_size": 52}, ["attention", "mlp"]),
-    ({"num_attention_heads": 2}, ["attention"]),
+    ({"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 52}, ["attention", "mlp"]),
+    ({"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 40}, ["attention"]),
     ({"intermediate_size": 130}, ["mlp with gains"]),
 ]
 UNEVEN = llama_config(num_hidden_layers=len(LAYERS), head_dim=12)
@@ -72,6 +72,10 @@ class NoMlp(torch.nn.Module):
         return torch.zeros_like(hidden_states)
 
 
+def use_own_rope(rope, layer, arguments, keywords):
+    return arguments, keywords | {"position_embeddings": rope(arguments[0], keywords["position_ids"])}
+
+
 def randomise(model):
     weights = randomised({name: tensor.shape for name, tensor in model.named_parameters()})
     model.load_state_dict(weights)
@@ -90,6 +94,7 @@ def uneven(tmp_path, monkeypatch):
         config = deepcopy(model.config)
         config.update(changes)
         layer = model.model.layers[index] = LlamaDecoderLayer(config, index)
+        layer.register_forward_pre_hook(partial(use_own_rope, LlamaRotaryEmbedding(config)), with_kwargs=True)
         if "attention" not in kept:
             layer.input_layernorm, layer.self_attn = torch.nn.Identity(), NoAttention()
         if "mlp with gains" in kept:
@@ -102,8 +107,8 @@ def uneven(tmp_path, monkeypatch):
     return model
 
 
-def test_layers_may_differ_in_their_sizes_and_their_blocks(tmp_path, uneven, backend):
-    service = load(tmp_path, attention_backend=backend, **LIMITS)
+def test_layers_may_differ_in_their_sizes_and_their_blocks(tmp_path, uneven, any_backend):
+    service = load(tmp_path, **LIMITS | any_backend)
     assert divergence_from(oracle(uneven), service, PROMPTS) < 1e-8
     assert weight_bytes(service.spec, torch.float32) == 4 * uneven.num_parameters()
 
