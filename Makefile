@@ -45,6 +45,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/lint-imports tests/runtime_imports.toml
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv

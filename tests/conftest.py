@@ -30,10 +30,6 @@ def pytest_addoption(parser):
     parser.addoption("--all-variations", action="store_true", help="run the slow cases that differ little from others")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "on_every_host: a contract test that depends on how a host carries it")
-
-
 @pytest.fixture(scope="session")
 def smollm():
     return locate(Settings(model_id=checkpoints.SMOLLM, revision=checkpoints.SMOLLM_REVISION))

@@ -53,6 +53,7 @@ def test_dropping_an_option_would_be_caught(tmp_path, variation):
     assert divergence(right[-8:], wrong[-8:]) > 1e-3
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.variation)], indirect=True)
 def test_smollm_matches_transformers_fp32(smollm, backend):
     service = load(smollm, attention_backend=backend)
     worst = divergence_from(

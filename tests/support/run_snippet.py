@@ -1,5 +1,6 @@
 """Run the Python on stdin in .venv-clients, and fail if it tries to reach anything but loopback."""
 
+import gc
 import sys
 import types
 
@@ -18,6 +19,7 @@ def allow_only_loopback(event, arguments):
         raise OSError(f"{host} is not loopback")
 
 
+gc.disable()  # the clients take seconds to import, and -I keeps our sitecustomize from shortening that
 sys.addaudithook(allow_only_loopback)
 # LlamaIndex's client imports llama.cpp, through a package that it takes two prompt templates from, and never calls it.
 sys.modules["llama_cpp"] = types.SimpleNamespace(Llama=None)

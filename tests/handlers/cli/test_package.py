@@ -18,7 +18,7 @@ from handlers.packaging.archive import write_package
 from tests.support import driving, hosts, wheels
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import mpt_config, mpt_weights, write, write_mpt
-from tests.support.tools import ROOT, SUPPORT, djl_llm, lmi_python
+from tests.support.tools import ROOT, SUPPORT, djl_llm, lmi_python, python_path
 from utilities.errors import LoadError
 
 # What we import of each image. The toolkit's has no einops, llguidance or pydantic.
@@ -95,7 +95,7 @@ def test_djl_installs_what_its_cpu_image_lacks_with_no_index(cpp, tmp_path, tiny
     folder = unpacked(tmp_path, tiny_mpt, "--target=djl-cpu", THIS_PYTHON)
     before = listing(folder)
     # DJL's virtual environment sees only a system's libraries, and the image here is itself a virtual environment.
-    variables = image(tmp_path, CPU_FULL_IMAGE) | {"PYTHONPATH": str(tmp_path / "image-packages")}
+    variables = image(tmp_path, CPU_FULL_IMAGE) | {"PYTHONPATH": python_path(tmp_path / "image-packages")}
     variables |= {"DJL_VENV_DIR": str(tmp_path / "venvs"), "PIP_COMPILE": "false"}
     with hosts.start_on_directory("engine", folder, variables) as server:
         assert "C++ back end" in server.log

@@ -13,7 +13,7 @@ from handlers.hosts.model_directory import options_in_environment, read_options,
 from handlers.services.families import service_for
 from tests.support import hosts
 from tests.support.checkpoints import llama_config, write_model
-from tests.support.tools import ROOT, SUPPORT, variation
+from tests.support.tools import ROOT, SUPPORT, python_path, variation
 from utilities.errors import LoadError
 
 MODEL_PY = """
@@ -62,7 +62,7 @@ def test_a_file_that_hides_one_of_our_packages_is_named_in_djls_log(tmp_path, ti
 
 
 def import_model_py(folder):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": python_path(ROOT)}
     command = [sys.executable, "-c", "import model"]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
