@@ -10,8 +10,8 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cache, lru_cache
+from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import quote
 
@@ -40,7 +40,7 @@ MAX_KEY_LENGTH = 64
 REPLY_ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False)
 STREAM_ENCODER = json.JSONEncoder(allow_nan=False)  # ASCII, because SageMaker cuts a stream even inside a character
 WORKER_DIED = RequestError("The model's worker died, and a new one is starting. Send the request again", 503)
-LARGE_REPLY_POOL = ThreadPoolExecutor(4, thread_name_prefix="large reply")  # each takes a share of the GIL
+LARGE_REPLY_THREADS = 4  # each takes a share of the GIL
 
 Message = TypeVar("Message")
 
@@ -53,6 +53,20 @@ class Encoder(Protocol[Message]):
 
     def encode_error(self, error: RequestError) -> tuple[int, Message]:
         """Return the status to log, and the message that ends the response."""
+
+
+@cache
+def _large_reply_pool() -> SimpleQueue[Callable[[], None]]:
+    """Start the threads that write large replies, and return their queue. Unlike an executor's, they delay no exit."""
+    jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def work() -> None:
+        while True:
+            jobs.get()()
+
+    for _ in range(LARGE_REPLY_THREADS):
+        threading.Thread(target=work, name="large reply", daemon=True).start()
+    return jobs
 
 
 class ResponseStream(Generic[Message]):
@@ -87,10 +101,7 @@ class ResponseStream(Generic[Message]):
             self._backlog.append((event, step_time))
             if len(self._backlog) > 1:
                 return
-        try:
-            LARGE_REPLY_POOL.submit(self._work_off)
-        except RuntimeError:  # the main thread has ended, which closes every pool
-            self._work_off()
+        _large_reply_pool().put(self._handle_oldest)
 
     def cancel(self) -> None:
         """Stop generating because the client has left. After the last message, this changes nothing."""
@@ -98,17 +109,17 @@ class ResponseStream(Generic[Message]):
         self._cancel_sequences()
         self._record.finish_as_cancelled()
 
-    def _work_off(self) -> None:
-        """Handle the backlog in order, until it is empty or the response has ended."""
+    def _handle_oldest(self) -> None:
+        """Handle one event of the backlog, and queue again for the next, so that large replies take turns."""
         try:
-            while not self._has_ended:
+            if not self._has_ended:
                 self._handle(*self._backlog[0])
-                with self._backlog_lock:
-                    if self._has_ended:  # the backlog stays, so that an event that is on its way is never handled
-                        return
-                    self._backlog.popleft()
-                    if not self._backlog:
-                        return
+            with self._backlog_lock:
+                if self._has_ended:  # the event stays, so any later one is queued behind it and never handled
+                    return
+                self._backlog.popleft()
+                if self._backlog:
+                    _large_reply_pool().put(self._handle_oldest)
         except Exception as error:
             log_failure("Dropping a request whose reply could not be delivered", error)
             self._cancel_sequences()

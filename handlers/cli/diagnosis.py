@@ -122,16 +122,16 @@ def _diagnose_memory(
     """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
     memory = Memory.of(backend.device)
     weights = weight_bytes(spec, backend.dtype) + draft_bytes
-    token_bytes = sum(map(backend.page_bytes, spec.caches)) // PAGE_TOKENS
+    footprint = Footprint.of(spec, backend)
     report["model"] = {
         "dtype": weight_type(spec, backend.dtype),
         "weight_bytes": weights,
         "free_bytes": memory.free,
-        "kv_bytes_per_token": token_bytes,
+        "kv_bytes_per_token": footprint.page_bytes // PAGE_TOKENS,
         "fits": False,
     }
     check_weights_fit(weights, backend.device, weights_remedy(spec, backend.dtype))
-    capacity = plan_capacity(settings, Footprint.of(spec, backend), Memory(memory.free - weights, memory.total))
+    capacity = plan_capacity(settings, footprint, Memory(memory.free - weights, memory.total))
     report["model"] |= {
         "fits": True,
         "kv_cache_tokens": capacity.pages * PAGE_TOKENS,

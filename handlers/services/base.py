@@ -80,14 +80,16 @@ class BaseService(ABC):
             return exchange.refuse(error)
 
     def submit_body(self, body: Body | Records, send: Send, adapt_format: Callable[[Format], Format]) -> Cancel:
-        """Do as `submit` does, for a host that has decoded the body itself."""
-        return self._answer_body(body, Exchange(send, RequestRecord(self.metrics, {}), adapt_format=adapt_format))
+        """Do as `submit` does, for a host that has decoded the body itself, and has no headers or API key to check."""
+        exchange = Exchange(send, RequestRecord(self.metrics, {}), adapt_format=adapt_format)
+        with self._preparing(exchange):
+            return self._answer_body(body, exchange)
 
     def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
         return read_body(raw_request)
 
     def _answer_body(self, body: Body | Records, exchange: Exchange) -> Cancel:
-        """Take a decoded body through the other stages."""
+        """Route, parse, prepare and run a decoded body."""
         if isinstance(body, Records):
             return self._answer_records(body, exchange)
         try:

@@ -126,7 +126,8 @@ class EmbeddingService(BaseService):
 
     def _parse_stage(self, body: Body, exchange: Exchange) -> EmbeddingRequest:
         body = self.formatters.format_input(body, self.tokenizer)
-        if asks_for_generation(body, exchange.route, exchange.headers):
+        headers = {} if exchange.is_in_batch else exchange.headers  # a record has only its own shape to go by
+        if asks_for_generation(body, exchange.route, headers):
             raise self._wrong_kind_of_model("generate text")
         request_class, values = detect_embedding_format(body, exchange.route)
         exchange.renderer = request_class.RENDERER

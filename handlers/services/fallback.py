@@ -7,6 +7,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.launcher import rank_to_join
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.errors import CannotSplitError, LoadError, UnsupportedError, one_line
+from utilities.model.heads.language_model import LanguageModelHead
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import match_checkpoint
@@ -48,7 +49,10 @@ def _checked_spec(family: Family, checkpoint: Checkpoint) -> DecoderSpec:
         expected = " or ".join(family.model_types)
         raise LoadError(f"{type(family).__name__} loads model_type {expected}, but config.json has {model_type!r}")
     try:
-        return match_checkpoint(family.decoder_spec(checkpoint), checkpoint)
+        spec = family.decoder_spec(checkpoint)
+        if not isinstance(spec.effective_head, LanguageModelHead):
+            raise LoadError(f"{type(spec.head).__name__} does not score the vocabulary, so it cannot generate text")
+        return match_checkpoint(spec, checkpoint)
     except LoadError:
         raise
     except Exception as error:  # a missing key, a wrong type, or transformers' own validation

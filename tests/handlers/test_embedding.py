@@ -186,6 +186,8 @@ def test_lmis_forms(embedder, reranker):
         np.testing.assert_allclose(ask(embedder, body), expected, atol=1e-5)
     (chunk,) = chunks_for(embedder, b'{"inputs": "a"}\n{"inputs": 5}', {"content-type": "application/jsonlines"})[1:]
     assert "inputs: should be text" in chunk.data
+    from_a_client = {"content-type": "application/jsonlines", "x-stainless-lang": "python"}
+    assert all('"embedding"' in line.data for line in chunks_for(embedder, b'{"input": "a"}\n' * 2, from_a_client))
 
     (score,) = ask(reranker, {"query": QUERY, "texts": TEXTS[:1]})
     assert ask(reranker, {"key": QUERY, "value": TEXTS[0]}) == score

@@ -112,6 +112,20 @@ def test_a_large_reply_holds_up_no_other_and_keeps_its_order(mpt_service, monkey
     assert choices(large) == expected
 
 
+def test_large_replies_take_turns_in_the_pool(mpt_service, monkeypatch):
+    jobs, order = SimpleQueue(), []
+    monkeypatch.setattr("utilities.output_formatting._large_reply_pool", lambda: jobs)
+    monkeypatch.setattr("utilities.formats.outputs.OutputCollector.is_slow", lambda *_: True)
+    for name in "ab":
+        mpt_service.submit(RawRequest(json.dumps(STREAM).encode()), lambda _, name=name: order.append(name))
+    wait_until(lambda: jobs.qsize() == 2)
+    jobs.get()()
+    jobs.get()()
+    assert sorted(order) == ["a", "b"]
+    while len(order) < 2 * NEW_TOKENS:
+        jobs.get(timeout=60)()
+
+
 def test_a_token_that_ends_a_call_and_begins_a_text_adds_to_each():
     output, token = SequenceOutput(index=0, prompt="", prompt_length=1), Token(0, "", special=False)
     output.add(Delta(token, reasoning="Hm", tool_calls=[ToolCallDelta(0, "f", '{"é": 1')]))

@@ -104,6 +104,8 @@ class KVCacheManager:
         """Skip as much of a sequence as the prefix cache allows, and free the pages that it then has no use for."""
         if not self._prefix_cache.enabled:
             return
+        if self.groups > 1:
+            self._note_shared_prefix(sequence)
         hits, end = self._find_cached_pages(sequence)
         if not hits[0] or not self._can_afford(sequence, hits, end, running):
             return
@@ -146,7 +148,7 @@ class KVCacheManager:
         """Give back all of a sequence's pages, so that it has nothing computed. The prefix cache may keep them."""
         if sequence in self.paused:
             self.paused.remove(sequence)
-        self.pool.release(self.held_pages(sequence))
+        self._release(sequence, self.held_pages(sequence))
         sequence.computed = 0
         sequence.cache = CacheState(page_hashes=sequence.cache.page_hashes, long_context=sequence.cache.long_context)
 
@@ -181,10 +183,32 @@ class KVCacheManager:
         cache = sequence.cache
         window_end = max(sequence.computed // PAGE_TOKENS, cache.window_end)
         entries = self._entries_behind(sequence, window_end)
-        self.pool.release([cache.pages[entry] for entry in entries])
+        self._release(sequence, [cache.pages[entry] for entry in entries])
         for entry in entries:
             cache.pages[entry] = FREED_PAGE
         cache.window_end = window_end
+
+    def _note_shared_prefix(self, sequence: Sequence) -> None:
+        """Note how far the group with the widest window finds a sequence's prompt, whatever the other groups have."""
+        widest = self._window_pages.index(max(self._window_pages))
+        found, end = self._find_in_group(sequence, widest, sequence.first_logits_position // PAGE_TOKENS)
+        if found:
+            sequence.cache.shared_pages = end
+
+    def _release(self, sequence: Sequence, pages: list[int]) -> None:
+        """Release some of a sequence's pages, and have the windows at the end of its shared prefix outlast them.
+
+        Those were freed early, and would be evicted first. Yet without them the next prompt can reuse none of it.
+        """
+        end = sequence.cache.shared_pages
+        windows: list[int] = []
+        for group, window in enumerate(self._window_pages if end else ()):
+            if window < max(self._window_pages):
+                hashes = (_page_hash(sequence, index, group) for index in range(max(end - window, 0), end))
+                windows += self._prefix_cache.lookup(hashes)
+        self.pool.share(windows)
+        self.pool.release(pages)
+        self.pool.release(windows)
 
     def _inherit_pages(self, child: Sequence, parent: Sequence) -> None:
         """Start a beam from its parent's pages.

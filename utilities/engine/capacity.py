@@ -214,7 +214,8 @@ def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tok
         raise LoadError(f"{shortage}. {remedy}, or lower option.max_model_len")
     count_held = partial(max_held_pages, windows, pages_ahead=pages_ahead_for(prefill_tokens))
     limit = bisect_right(range(1, context), pool_pages, key=count_held)
-    logger.warning("%s, so the limit per request is %d. %s for more.", shortage, limit, remedy)
+    with_windows = " with the sliding windows" if any(windows) else ""
+    logger.warning("%s, so the limit per request is %d%s. %s for more.", shortage, limit, with_windows, remedy)
     return limit
 
 

@@ -41,7 +41,6 @@ class DraftModel:
         self.capacity = capacity
         # A proposer takes the pages for a whole sequence at once, so it frees none behind a window.
         self.kv_cache = replace(capacity, windows=(None,) * len(capacity.windows)).new_kv_cache()
-        self.pool = self.kv_cache.pool
         self.has_failed = False
         self._forward = forward
         self._sample = sample

@@ -21,6 +21,7 @@ class CacheState:
     window_end: int = 0  # each group has freed what lies behind the window before this page
     cached_tokens: int = 0  # how many of the computed tokens came from the prefix cache
     registered_pages: int = 0  # how many of each group's pages have been offered to the prefix cache
+    shared_pages: int = 0  # with several groups: how many of its first pages an earlier prompt had too
     page_hashes: list[bytes] = field(default_factory=list)
     waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
     long_context: bool = False  # whether it is computed with LongRoPE's long frequencies

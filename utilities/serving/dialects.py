@@ -34,7 +34,7 @@ def dialect_for(settings: Settings) -> Dialect:
 
 
 class Dialect:
-    """Ours: each format is as its module has it, and only the model has formatters."""
+    """The default dialect, in which formats are unchanged, and adapters have no formatters."""
 
     def load_adapter_formatters(self, file: Path, settings: Settings) -> Formatters:
         """Return the formatters of an adapter that has a model.py."""
@@ -58,7 +58,7 @@ class Dialect:
 
 
 class LmiDialect(Dialect):
-    """That of LMI's vLLM handler."""
+    """Speaks the formats and calls the formatters as LMI's vLLM handler does."""
 
     def load_adapter_formatters(self, file: Path, settings: Settings) -> Formatters:
         return Formatters.load_for_adapter(file, settings)

@@ -23,7 +23,7 @@ class Exchange:
     route: Route = "invocations"
     headers: Mapping[str, str] = field(default_factory=dict)
     client_left: threading.Event = field(default_factory=threading.Event)
-    adapt_format: Callable[[Format], Format] | None = None  # with which a host applies defaults of its own
+    adapt_format: Callable[[Format], Format] | None = None  # adds a host's defaults to a format of text generation
     is_in_batch: bool = False  # whether it is one record of a batch transform, and so is answered whole
     renderer: type[Renderer] | None = None  # writes its errors, once the body has shown its format
 

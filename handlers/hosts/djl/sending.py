@@ -17,8 +17,8 @@ def with_callbacks(output: Output, *, before: Sequence[Callback] = (), after: Se
     """Return a copy of `output` that calls these, and any that it had. The copy shares its properties and content."""
     copy = object.__new__(_subclass(output.__class__))
     vars(copy).update(vars(output))
-    copy.before_send += tuple(before)
-    copy.after_send += tuple(after)
+    copy.djl_llm_before += tuple(before)
+    copy.djl_llm_after += tuple(after)
     return copy
 
 
@@ -27,14 +27,14 @@ def _subclass(output_class: type[Output]) -> type[Output]:
     """Subclass `Output`, or a user's subclass of it."""
 
     class OutputWithCallbacks(output_class):  # type: ignore[misc]
-        before_send: tuple[Callback, ...] = ()
-        after_send: tuple[Callback, ...] = ()
+        djl_llm_before: tuple[Callback, ...] = ()  # named so as not to clash with a user's own attributes
+        djl_llm_after: tuple[Callback, ...] = ()
 
         def send(self, connection: socket.socket) -> None:
-            for callback in self.before_send:
+            for callback in self.djl_llm_before:
                 callback(connection)
             super().send(connection)
-            for callback in self.after_send:
+            for callback in self.djl_llm_after:
                 callback(connection)
 
-    return output_class if hasattr(output_class, "before_send") else OutputWithCallbacks
+    return output_class if hasattr(output_class, "djl_llm_before") else OutputWithCallbacks

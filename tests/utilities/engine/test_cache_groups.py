@@ -55,6 +55,13 @@ def cached_tokens(service, prompt):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.parametrize("options", [{"prefix_cache_tokens": 256}, {"kv_cache_tokens": 384}], ids=str)
+def test_a_prefix_that_has_come_twice_outlasts_the_long_tails_after_it(gemma, options):
+    service = load(gemma, max_rolling_batch_prefill_tokens=64, max_model_len=512, **options)
+    prompts = [random_prompt(128) + random_prompt(380, seed) for seed in range(1, 5)]
+    assert [cached_tokens(service, prompt) for prompt in prompts][2:] == [128, 128]
+
+
 def gauge(service, name):
     return service.metrics.registry.get_sample_value(f"djl_llm_{name}")
 

@@ -77,7 +77,8 @@ def test_the_reply_is_the_same_in_fewer_steps(plain, drafting, parameters):
     )
     assert len(steps) < 34
     assert counts(drafting)[0] - proposed > counts(drafting)[1] - accepted > 0  # some guesses were wrong
-    assert drafting.engine.draft_model.pool.free == drafting.engine.draft_model.pool.size
+    pool = drafting.engine.draft_model.kv_cache.pool
+    assert pool.free == pool.size
 
 
 def test_stops_bans_and_grammars_see_each_token_in_turn(plain, drafting):

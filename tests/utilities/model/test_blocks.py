@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from handlers.llama import LlamaService, llama_spec
-from tests.support.checkpoints import llama_config, randomised, write
+from tests.support.checkpoints import llama_config, randomised, write, write_llama
 from tests.support.driving import divergence, divergence_from, load, random_prompt, trace
 from tests.support.ranks import LIMITS, on_threads
 from utilities.checkpoint.reader import Checkpoint
@@ -149,6 +149,15 @@ def test_a_trunk_takes_another_head(tmp_path, tiny_mpt, backend, architecture, b
     step = kernels.compile(partial(decoder.forward, cache=cache), StepLimits(tokens=64, sequences=1, pages=2))
     scores = step(Batch.of([BatchEntry(PROMPTS[2], 0, [1], sampled=rows)]))
     torch.testing.assert_close(scores, oracle(model)(PROMPTS[2]).view(-1, 5), atol=1e-4, rtol=1e-4)
+
+
+def test_only_a_language_models_head_generates_text(tmp_path):
+    class Classifying(LlamaService):
+        def decoder_spec(self, checkpoint):
+            return replace(LLAMA, head=Classifier(5, bias=False))
+
+    with pytest.raises(LoadError, match="Classifier does not score the vocabulary"):
+        Classifying().initialize({"model_id": write_llama(tmp_path)})
 
 
 def layer(kv_heads=2, window=None, reads=None):

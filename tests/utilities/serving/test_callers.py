@@ -192,4 +192,4 @@ def test_nor_one_with_longropes_long_frequencies(tmp_path):
 def test_nor_one_of_the_draft_models(cpp, llama):
     service = load(llama, speculative_draft_model=llama)
     body = {"prompt": random_prompt(70), "max_tokens": 10, "temperature": 0, "ignore_eos": True}
-    assert pages_kept_after_each(service.engine.draft_model.pool, service, body) == [2, 2, 0]
+    assert pages_kept_after_each(service.engine.draft_model.kv_cache.pool, service, body) == [2, 2, 0]

@@ -32,6 +32,13 @@ def test_a_template_keeps_to_the_deadline(tiny_mpt):
     assert (chunk.status, "option.request_timeout" in chunk.data) == (504, True)
 
 
+def test_so_it_does_for_a_host_that_decodes_the_body_itself(tiny_mpt):
+    replies = []
+    service = load(tiny_mpt, chat_template=ENDLESS_TEMPLATE, request_timeout=0.2)
+    service.submit_body(LONG_CHAT, replies.append, lambda wire_format: wire_format)
+    assert [chunk.status for chunk in replies] == [504]
+
+
 @pytest.mark.parametrize(
     "work", ["{% set x = c.role %}", "{% set x = c['role'] %}", "{% set x = range(1) %}", "{{ c }}"]
 )

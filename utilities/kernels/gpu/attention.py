@@ -51,21 +51,21 @@ def _launch(
 ) -> None:
     splits = 1 if log_totals is None else log_totals.shape[-1]
     attention_kernel[len(spans), tiling.head_blocks, splits](
-        queries, cache.tensor[0], cache.tensor[1], spans, pages, cache.group, attention.slopes, out, log_totals,
-        queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW, attention.soft_cap,
+        queries, cache.tensor[0], cache.tensor[1], spans, pages, cache.group, cache.groups, attention.slopes, out,
+        log_totals, queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW, attention.soft_cap,
         HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim, PAGE=PAGE_TOKENS,
-        CACHE_GROUPS=cache.groups, SLOT_STRIDE=cache.tensor.stride(1),
+        SLOT_STRIDE=cache.tensor.stride(1),
         BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
         num_warps=4 if tiling.rows * tiling.dim <= 64 * 128 else 8, num_stages=2,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["cache_group"])
+@triton.jit(do_not_specialize=["cache_group", "cache_groups"])
 def attention_kernel(
-    queries, key_cache, value_cache, spans, pages, cache_group, slopes, out, log_totals,
+    queries, key_cache, value_cache, spans, pages, cache_group, cache_groups, slopes, out, log_totals,
     query_stride, scale, window, soft_cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    CACHE_GROUPS: tl.constexpr, SLOT_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     """Attend with an online softmax. There is one program per span, block of query heads and split of the context."""
@@ -73,7 +73,7 @@ def attention_kernel(
     first_row = tl.load(spans + span * 4)
     tokens = tl.load(spans + span * 4 + 1)
     first_position = tl.load(spans + span * 4 + 2)
-    pages += tl.load(spans + span * 4 + 3) * CACHE_GROUPS + cache_group
+    pages += tl.load(spans + span * 4 + 3) * cache_groups + cache_group
 
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCKS_PER_GROUP: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -101,7 +101,7 @@ def attention_kernel(
     for first_key in range(begin, end, BLOCK_KEYS):
         key_position = first_key + tl.arange(0, BLOCK_KEYS)
         written = key_position < end  # the rest of a page holds whatever its last owner left
-        page = tl.load(pages + key_position // PAGE * CACHE_GROUPS, written, 0).to(tl.int64)
+        page = tl.load(pages + key_position // PAGE * cache_groups, written, 0).to(tl.int64)
         stored = ((page * PAGE + key_position % PAGE) * SLOT_STRIDE + kv_head * HEAD_DIM)[:, None] + dim  # [keys, dim]
         readable = written[:, None] & (dim < HEAD_DIM)
 
