@@ -38,7 +38,7 @@ def same(first, second):
 @pytest.mark.parametrize("number", range(len(TOOL_FORMATS)), ids=lambda number: TOOL_FORMATS[number].parser_names[0])
 def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(number):
     tool_format, generator = TOOL_FORMATS[number], random.Random(number)
-    valid_count, mutants_taken = 0, []
+    valid_count = blocked_count = 0
     for _ in range(40):
         parameters, make_arguments = random_schema(generator, kind="object")
         parameters.setdefault("additionalProperties", False)
@@ -54,9 +54,10 @@ def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(numb
             arguments[generator.choice([*arguments, *NAMES[:1]])] = random_value(generator)
             taken = tool.arguments_in(spell_call(tool_format, arguments, generator))
             assert taken is None or validator.is_valid(taken), (parameters, arguments)
-            mutants_taken.append(taken is not None)
-    assert valid_count > 60
-    assert min(mutants_taken.count(True), mutants_taken.count(False)) > 3
+            if tool_format is not XML:  # where a number, for one, is also a valid string
+                assert (taken is not None) == validator.is_valid(arguments), (parameters, arguments)
+            blocked_count += taken is None
+    assert min(valid_count, blocked_count) > 60
 
 
 @given(
