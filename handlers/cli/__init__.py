@@ -5,6 +5,7 @@ The subcommands import torch only once they run, so that `--help` and the DJL la
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 from importlib import metadata
@@ -15,6 +16,7 @@ import typer
 from handlers.cli import bench, chat, doctor, generate, merge, package, serve
 from handlers.cli.common import configure_logging, console
 from handlers.cli.map import map_texts
+from handlers.hosts.garbage import YOUNG_OBJECTS
 from utilities.errors import LoadError, one_line
 from utilities.system.machine import check_ulimits, is_out_of_memory
 
@@ -57,6 +59,7 @@ def _top_level_flags(
 
 def main() -> None:
     """Run the command, and print a `LoadError` or a lack of memory as one line with no traceback."""
+    gc.set_threshold(YOUNG_OBJECTS)  # the default spends a fifth of the imports' time on finding no garbage
     configure_logging()
     # Exiting by an exception lets half-written outputs be removed.
     signal.signal(signal.SIGTERM, lambda signal_number, _: sys.exit(128 + signal_number))

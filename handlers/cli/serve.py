@@ -20,6 +20,7 @@ from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Options, Tensor
 from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
+from handlers.hosts.garbage import importing
 from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
@@ -105,9 +106,9 @@ def _set_api_keys(flags: list[str] | None) -> bool:
 
 def _serve_embedded(properties: Mapping[str, str], listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Load the model in this process, and serve it on the socket."""
-    # These import torch, which the DJL launcher has no use for.
-    from handlers.hosts import embedded
-    from handlers.services.families import service_for
+    with importing():  # here, because these import torch, which the DJL launcher has no use for
+        from handlers.hosts import embedded
+        from handlers.services.families import service_for
 
     if djl_only := sorted(key for key in properties if is_djl_option(key)):
         logger.warning("Only DJL acts on these options, so they have no effect here: %s", ", ".join(djl_only))

@@ -1,11 +1,27 @@
-"""Keep Python's garbage collector from stalling a server."""
+"""Keep Python's garbage collector from slowing a start or stalling a server."""
 
 from __future__ import annotations
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Far more objects than a step makes, so that those are gone before a collection could take them for long-lived ones.
 YOUNG_OBJECTS = 50_000
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Collect nothing during a block of imports, and then exempt what they made. It is for a process that we own.
+
+    Importing torch and transformers makes a million objects, and hardly any garbage.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def settle_garbage_collector() -> None:

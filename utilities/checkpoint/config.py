@@ -15,6 +15,7 @@ import transformers
 from packaging.version import Version
 from transformers import CONFIG_MAPPING
 
+from utilities.checkpoint.validators import import_validators
 from utilities.errors import LoadError, UnsupportedError
 
 Config = dict[str, Any]
@@ -56,12 +57,13 @@ def config_class(model_type: str) -> Any:
     """
     if model_type not in CONFIG_MAPPING:
         raise UnsupportedError(f"transformers {INSTALLED_VERSION} has no config class for {model_type!r}")
+    import_validators()
     return CONFIG_MAPPING[model_type]
 
 
 def _is_known_key(model_type: str, key: str) -> bool:
     """Whether the installed transformers has this setting for this model type."""
-    return model_type in CONFIG_MAPPING and hasattr(CONFIG_MAPPING[model_type](), key)
+    return model_type in CONFIG_MAPPING and hasattr(config_class(model_type)(), key)
 
 
 def needs_newer_transformers(what: str) -> LoadError:
@@ -149,9 +151,7 @@ def _complete_rope_scaling(config: Config) -> None:
     """Respell the parts of a `rope_scaling` section that only some models read under transformers 4."""
     model_type, scaling = config.get("model_type", ""), config["rope_scaling"]
     # Model cards write `type`, and most models want `rope_type`. Those with a check of their own allow no extra key.
-    wants_rope_type = model_type in CONFIG_MAPPING and not hasattr(
-        CONFIG_MAPPING[model_type], "_rope_scaling_validation"
-    )
+    wants_rope_type = model_type in CONFIG_MAPPING and not hasattr(config_class(model_type), "_rope_scaling_validation")
     if wants_rope_type and "type" in scaling:
         scaling.setdefault("rope_type", scaling["type"])
     if rope_type_of(scaling) == "longrope" and ORIGINAL_LENGTH in scaling:
@@ -211,7 +211,7 @@ def _join_rope_sections(config: Config) -> None:
 def _default_rope_parameters(model_type: str) -> Config:
     if model_type not in CONFIG_MAPPING:
         return {}
-    return getattr(CONFIG_MAPPING[model_type](), "rope_parameters", None) or {}
+    return getattr(config_class(model_type)(), "rope_parameters", None) or {}
 
 
 def has_rope_scaling(config: Config) -> bool:

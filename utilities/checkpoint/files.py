@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub import snapshot_download
 
 from utilities.errors import LoadError, one_line
 from utilities.settings import Settings
@@ -230,6 +229,8 @@ def _expected_files(folder: Path, name: str) -> list[Path]:
 
 
 def _download(settings: Settings, patterns: list[str], from_subfolders: bool = False) -> Path:
+    from huggingface_hub import snapshot_download  # here, so that a model on disk does not wait for the Hub's client
+
     model, revision = settings.model, settings.revision
     ignored = None if from_subfolders else ["*/*"]  # in the Hub's patterns, * also matches a slash
     try:

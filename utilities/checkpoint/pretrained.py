@@ -13,16 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers  # its AutoModel classes are named where they are used, since they import its modelling code
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForSeq2SeqLM,
-)
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from utilities.checkpoint.config import (
     INSTALLED_VERSION,
@@ -129,16 +123,16 @@ def folder_for_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> 
 def generating_class(checkpoint: Checkpoint, config: Any) -> Any:
     """Return the transformers auto class that generates text with this checkpoint."""
     if checkpoint.is_multimodal:
-        return AutoModelForImageTextToText
+        return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
-        return AutoModelForSeq2SeqLM
-    has_a_text_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "auto_map" in checkpoint.config
+        return transformers.AutoModelForSeq2SeqLM
+    has_a_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "auto_map" in checkpoint.config
     if "vision_config" in checkpoint.config and not has_a_text_class:
         raise LoadError(
             f"config.json has model_type {config.model_type!r}, whose text model cannot be served without the rest. "
             f"Use a text model, or one of these multimodal types: {', '.join(WRAPPERS)}"
         )
-    return AutoModelForCausalLM
+    return transformers.AutoModelForCausalLM
 
 
 def check_loaded_model(checkpoint: Checkpoint, model: Any, loading_info: Mapping[str, Collection[str]]) -> None:

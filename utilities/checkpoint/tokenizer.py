@@ -15,16 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import transformers
 from tokenizers import Tokenizer, normalizers, processors
-from transformers import (
-    CONFIG_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-    LlamaTokenizerFast,
-    PretrainedConfig,
-    PreTrainedTokenizerFast,
-)
-from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, PreTrainedTokenizerFast
 from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from utilities.checkpoint.config import IS_TRANSFORMERS_4, Config
@@ -102,7 +95,7 @@ def _open_tokenizer(checkpoint: Checkpoint, folder: Path, config: Config) -> Any
     # Pass the family's default config, because transformers would validate the real one against its own model class.
     model_type = checkpoint.config.get("model_type")
     model_config = AutoConfig.for_model(model_type) if model_type in CONFIG_MAPPING else PretrainedConfig()
-    return AutoTokenizer.from_pretrained(folder, config=model_config, trust_remote_code=False, **options)
+    return transformers.AutoTokenizer.from_pretrained(folder, config=model_config, trust_remote_code=False, **options)
 
 
 def _special_tokens_for_transformers_4(config: Config) -> Config:
@@ -120,16 +113,23 @@ def _special_tokens_for_transformers_4(config: Config) -> Config:
 
 def _family_class(checkpoint: Checkpoint, config: Config) -> Any:
     """Return the tokenizer class that the checkpoint names, or else its family's, or None if there is only generic."""
-    for_model_type = TOKENIZER_MAPPING_NAMES.get(checkpoint.config.get("model_type"))
-    if isinstance(for_model_type, tuple):  # transformers 4 has a slow class and a fast one
-        for_model_type = for_model_type[-1]
-    if name := config.get("tokenizer_class") or checkpoint.config.get("tokenizer_class") or for_model_type:
+    stated = config.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
+    if name := stated or _class_name_for(checkpoint.config.get("model_type")):
         stem = name.removesuffix("Fast")
-        found = tokenizer_class_from_name(f"{stem}Fast" if IS_TRANSFORMERS_4 else stem)
+        found = getattr(transformers, f"{stem}Fast" if IS_TRANSFORMERS_4 else stem, None)
         if found and issubclass(found, PreTrainedTokenizerFast) and found is not PreTrainedTokenizerFast:
             return found
     is_plain_sentencepiece = (checkpoint.folder / "tokenizer.model").is_file() and "auto_map" not in config
-    return LlamaTokenizerFast if is_plain_sentencepiece else None
+    return transformers.LlamaTokenizerFast if is_plain_sentencepiece else None
+
+
+def _class_name_for(model_type: str | None) -> str | None:
+    # Imported here, because under transformers 4 it takes seconds, for the modelling code.
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    names = TOKENIZER_MAPPING_NAMES.get(model_type)
+    name: str | None = names[-1] if isinstance(names, tuple) else names  # transformers 4 has a slow and a fast class
+    return name
 
 
 def _apply_class_defaults(tokenizer: Any, family_class: Any, config: Config) -> None:
@@ -155,7 +155,7 @@ def _convert_sentencepiece(checkpoint: Checkpoint, folder: Path, config: Config,
     if config.get("add_prefix_space") is False:  # the checkpoint departs from SentencePiece on purpose
         return tokenizer
     backend = tokenizer.backend_tokenizer
-    if issubclass(family_class, LlamaTokenizerFast) and config.get("legacy") is not False:
+    if issubclass(family_class, transformers.LlamaTokenizerFast) and config.get("legacy") is not False:
         # As SentencePiece does, put a space before every text. transformers 5 skips one that starts with a space.
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         backend.pre_tokenizer = None

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from utilities.checkpoint.config import rope_type_of
+from utilities.checkpoint.config import config_class, rope_type_of
 from utilities.kernels.interface import Rope
 from utilities.model.spec import unsupported
 
@@ -63,7 +62,7 @@ def scaled_rope(theta: float, scaling: Mapping[str, Any] | None, columns: int, m
 
     `scaling` is a `rope_scaling` section in transformers' terms.
     """
-    config = LlamaConfig(
+    config = config_class("llama")(
         head_dim=columns,
         max_position_embeddings=max_positions,
         rope_theta=float(theta),

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from handlers.hosts.djl.worker import is_worker
+from handlers.hosts.garbage import importing
 
 if TYPE_CHECKING:
     from handlers.hosts.djl.dispatch import create_handle, handle
@@ -17,4 +22,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "lora_api" if name.endswith("_adapter") else "dispatch"
-    return getattr(import_module(f"{__name__}.{module}"), name)
+    with importing() if is_worker(sys.argv) else nullcontext():
+        return getattr(import_module(f"{__name__}.{module}"), name)

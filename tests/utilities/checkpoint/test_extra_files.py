@@ -14,7 +14,6 @@ from tests.support.checkpoints import llama_config, write_llama, write_model
 from tests.support.driving import divergence_from, in_transformers, load, random_prompt
 from tests.support.saving import edit_json, keep_only_sentencepiece
 from tests.support.tools import djl_llm
-from utilities.checkpoint import files
 from utilities.errors import LoadError
 from utilities.loading.model_source import merge
 
@@ -59,7 +58,7 @@ def test_additional_templates_are_downloaded_and_other_subfolders_are_not(tmp_pa
             shutil.copyfile(with_templates / name, snapshot / name)
         return snapshot
 
-    monkeypatch.setattr(files, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert templates_of("someone/model") == ("plain", "tools")
     assert not (snapshot / "original").exists()
 

@@ -1,0 +1,44 @@
+"""A tuned family starts without waiting for what it does not use."""
+
+import json
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+
+from tests.support.checkpoints import write_llama
+from tests.support.tools import ROOT, lmi_python
+from utilities.checkpoint.validators import ACTIVATIONS, VALIDATORS, import_validators
+
+SLOW_MODULES = r"accelerate|gguf|pandas|peft|scipy|sklearn|torchvision|triton|torch\._dynamo|torch\._inductor"
+MODELLING_CODE = r"transformers\.(modeling_utils|activations|generation\.utils|models\.(?!auto)\w+\.modeling_\w+)"
+
+
+@pytest.mark.parametrize("is_oldest", [False, True], ids=["latest", "oldest"])
+def test_a_chat_is_answered_without_the_slow_imports(cpp, tmp_path, tiny_mpt, is_oldest):
+    python = lmi_python() if is_oldest else sys.executable
+    command = [python, "-m", "tests.support.start_worker", write_llama(tmp_path), tiny_mpt]
+    imported = json.loads(subprocess.check_output(command, cwd=ROOT))
+    assert "transformers.models.llama.configuration_llama" in imported
+    unused = re.compile(f"{SLOW_MODULES}|{MODELLING_CODE}")
+    assert list(filter(unused.fullmatch, imported)) == []
+    # transformers 4 imports sympy itself, whatever is asked of it.
+    assert "sympy" not in imported or "transformers.tokenization_utils_tokenizers" not in imported
+
+
+def test_the_validators_still_know_the_activations(monkeypatch):
+    original = pytest.importorskip(VALIDATORS)
+    monkeypatch.setattr("transformers.utils.type_validators", original)  # importing it again would replace this
+    monkeypatch.delitem(sys.modules, VALIDATORS)
+    activations = import_module(ACTIVATIONS)
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, ACTIVATIONS)
+        import_validators()
+        assert ACTIVATIONS not in sys.modules
+    table = sys.modules[VALIDATORS].ACT2FN
+    assert table is not activations.ACT2FN
+    assert (list(table), len(table)) == (list(activations.ACT2FN), len(activations.ACT2FN))
+    assert ("silu" in table, "unknown" in table) == (True, False)
+    assert type(table["silu"]) is type(activations.ACT2FN["silu"])
