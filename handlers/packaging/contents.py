@@ -22,7 +22,7 @@ from utilities.errors import LoadError
 from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
 from utilities.kernels.cpu.library import library_file
 from utilities.kernels.gpu.flash_wheels import parse_wheel_name
-from utilities.loading.backend_selection import WHEEL_FOLDER, wheel_folders
+from utilities.loading.backend_selection import WHEEL_FOLDER, select_converter, wheel_folders
 from utilities.lora.own_template import TEMPLATE_FILES
 from utilities.lora.peft import PeftAdapter
 from utilities.lora.registry import FOLDER, adapters_in, refusal
@@ -82,7 +82,7 @@ def list_contents(
     contents[properties_file] = format_properties(options, for_djl=target.runs_djl).encode()
 
     if spec and settings.quantize and checkpoint.quantization_config is None:  # last, since it takes longest
-        files = _with_quantized_weights(files, checkpoint, spec, scratch)
+        files = _with_quantized_weights(files, checkpoint, spec, settings, scratch)
     return contents | {target.checkpoint_prefix + name: file for name, file in files.items()}
 
 
@@ -115,14 +115,15 @@ def _weights_and_index(folder: Path) -> list[Path]:
 
 
 def _with_quantized_weights(
-    files: dict[str, Path | bytes], checkpoint: Checkpoint, spec: DecoderSpec, scratch: Path
+    files: dict[str, Path | bytes], checkpoint: Checkpoint, spec: DecoderSpec, settings: Settings, scratch: Path
 ) -> dict[str, Path | bytes]:
     """Return a checkpoint's files with small weights, and a config that says so, in place of its own."""
     if is_litgpt(checkpoint.folder):
         logger.warning("LitGPT's config cannot describe quantized weights, so they will be rounded at each start.")
         return files
     logger.info("Rounding the weights, which takes a while ...")
-    write_quantized(checkpoint, spec, scratch)
+    converter = select_converter(settings.model_copy(update={"attention_backend": "cpu"}))
+    write_quantized(checkpoint, spec, scratch, converter)
     replaced = _weights_and_index(checkpoint.folder)
     kept = {name: file for name, file in files.items() if file not in replaced}
     return kept | {file.name: file for file in scratch.iterdir()}

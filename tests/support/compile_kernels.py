@@ -29,6 +29,7 @@ from utilities.model.loading import assemble_decoder
 from utilities.model.parameters import tensor_shapes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
+from utilities.quantization.converter import IN_TORCH
 
 NAMES = WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head")
 
@@ -78,6 +79,8 @@ MODELS = [
 
 
 class ShapesOnly:
+    converter = IN_TORCH
+
     def __init__(self, spec, dtype):
         self.dtype, self.shapes = dtype, tensor_shapes(spec)
 

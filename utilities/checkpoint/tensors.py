@@ -10,6 +10,7 @@ from torch import Tensor
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
+from utilities.quantization.converter import Converter
 from utilities.quantization.formats import Weight, WeightFormat
 
 Shape = tuple[int, ...]
@@ -21,8 +22,9 @@ class Tensors:
 
     method = ""  # what logs and reports call the quantization
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
         self.checkpoint = checkpoint
+        self.converter = converter
 
     @cached_property
     def names(self) -> Set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from utilities.errors import LoadError, UnavailableError, one_line
 from utilities.kernels import reference_sampler
 from utilities.kernels.cpu import sampler as cpu_sampler
 from utilities.kernels.cpu.backend import CpuBackend
+from utilities.kernels.cpu.converter import NativeConverter
 from utilities.kernels.cpu.library import load_library
 from utilities.kernels.gpu.flash_attention import load_flash_attention
 from utilities.kernels.gpu.gpu_info import INTERPRETER, GpuInfo, find_gpu, interpreter_is_on
@@ -22,6 +24,7 @@ from utilities.kernels.reference import TorchBackend
 from utilities.kernels.sampling import SampleKernel
 from utilities.loading.self_check import check_backend, check_sampler
 from utilities.model.spec import DecoderSpec
+from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -94,6 +97,14 @@ def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
         return reference_sampler.sample
 
 
+def select_converter(settings: Settings) -> Converter:
+    """Return what unpacks and rounds the weights: the C++ library, if the model is to run on that, or else torch."""
+    if settings.attention_backend == "cpu" or (settings.attention_backend == "auto" and not _wanted_gpu(settings)):
+        with suppress(UnavailableError):  # `select_backend` reports it
+            return NativeConverter(load_library(), settings.num_threads)
+    return IN_TORCH
+
+
 def wheel_folders(settings: Settings) -> list[Path]:
     """Return the folders to search for flash-attn wheels.
 
@@ -131,7 +142,7 @@ def _select_gpu(settings: Settings) -> GpuInfo | None:
     """Return the GPU that the options ask for, or None to run on the CPU."""
     if settings.attention_backend == "cpu":
         return None
-    if settings.device_id != -1 and (gpu := find_gpu(settings.device_id or 0)):
+    if gpu := _wanted_gpu(settings):
         # Where torch prefers cuDNN's attention, that plans again for each new shape, and so at every token.
         torch.backends.cuda.enable_cudnn_sdp(False)
         return gpu
@@ -146,6 +157,10 @@ def _select_gpu(settings: Settings) -> GpuInfo | None:
             settings.device_id,
         )
     return None
+
+
+def _wanted_gpu(settings: Settings) -> GpuInfo | None:
+    return None if settings.device_id == -1 else find_gpu(settings.device_id or 0)
 
 
 def _select_dtype(backend_name: str, settings: Settings, stored: torch.dtype, gpu: GpuInfo | None) -> torch.dtype:

@@ -25,7 +25,7 @@ from utilities.fallback.model import TransformersModel
 from utilities.fallback.runner import TransformersRunner
 from utilities.kernels.batch import PAGE_TOKENS, Adapter
 from utilities.kernels.interface import Backend, Step
-from utilities.loading.backend_selection import select_backend, select_device, select_sampler
+from utilities.loading.backend_selection import select_backend, select_converter, select_device, select_sampler
 from utilities.lora.peft import LoraDelta, PeftAdapter
 from utilities.lora.registry import LoadedAdapter
 from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
@@ -117,9 +117,10 @@ def as_draft_model(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
 
 def open_weights(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
     """Return the checkpoint's weights, not read yet, or random ones for option.load_format=dummy."""
+    converter = select_converter(settings)
     if settings.load_format == "dummy":
-        return RandomWeights(spec, checkpoint.stated_dtype, select_device(settings))
-    return StoredWeights(checkpoint, spec)
+        return RandomWeights(spec, checkpoint.stated_dtype, select_device(settings), converter)
+    return StoredWeights(checkpoint, spec, converter)
 
 
 def load_onto_backend(

@@ -15,7 +15,6 @@ from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, to_dense
 from utilities.quantization.grouping import format_for
-from utilities.quantization.rounding import quantize
 
 
 def _int8(spec: DecoderSpec, module: Module) -> WeightFormat:
@@ -61,4 +60,4 @@ def round_module(
     importance = None
     if module.input_norm and weight_format != INT8:
         importance = (to_dense(weights.read(module.input_norm), torch.float32) + spec.layout.norm_offset).square()
-    return quantize(weight, weight_format, device, importance)
+    return weights.converter.quantize(weight, weight_format, device, importance)

@@ -18,17 +18,18 @@ from utilities.model.parameters import quantizable_modules
 from utilities.model.recipes import round_module
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import StoredWeights
+from utilities.quantization.converter import Converter
 from utilities.quantization.formats import QuantizedTensor, WeightFormat, to_dense, unpack_levels
 from utilities.quantization.grouping import pack_bits
 
 
-def write_quantized(checkpoint: Checkpoint, spec: DecoderSpec, folder: Path) -> None:
+def write_quantized(checkpoint: Checkpoint, spec: DecoderSpec, folder: Path, converter: Converter) -> None:
     """Write the weights and config.json of a floating-point checkpoint whose spec has a recipe applied.
 
     The embeddings and the head stay in floating point, as other tools expect. Loading rounds those.
     """
     modules = {module.weight: module for module in quantizable_modules(spec) if not module.is_table}
-    write_shards(_tensors(checkpoint, spec, modules), folder)
+    write_shards(_tensors(checkpoint, spec, modules, converter), folder)
     targets: dict[WeightFormat, list[str]] = defaultdict(list)
     for name in modules:
         weight_format = spec.format_of(name)
@@ -49,8 +50,10 @@ def _config_group(weight_format: WeightFormat, targets: list[str]) -> dict[str, 
     return {"targets": targets, "weights": weights | {"strategy": "group", "group_size": weight_format.block_size}}
 
 
-def _tensors(checkpoint: Checkpoint, spec: DecoderSpec, modules: dict[str, Module]) -> Iterator[tuple[str, Tensor]]:
-    weights = StoredWeights(checkpoint, spec)
+def _tensors(
+    checkpoint: Checkpoint, spec: DecoderSpec, modules: dict[str, Module], converter: Converter
+) -> Iterator[tuple[str, Tensor]]:
+    weights = StoredWeights(checkpoint, spec, converter)
     for name in checkpoint.tensor_names:
         if module := modules.get(name):
             weight = to_dense(weights.read(name), torch.float32)

@@ -57,6 +57,7 @@ class ShardedWeights:
 
     def __init__(self, whole: Weights, shard: Shard) -> None:
         self.dtype = whole.dtype
+        self.converter = whole.converter
         self._whole = whole
         self._shard = shard
         modules = all_modules(shard.whole)

@@ -20,6 +20,7 @@ from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.modules import Quantization
 from utilities.model.parameters import quantizable_modules, tensor_shapes
 from utilities.model.spec import DecoderSpec
+from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.quantization.formats import QuantizedTensor, Weight
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Weights(Protocol):
     """A source of tensors, by their names in a checkpoint."""
 
     dtype: torch.dtype
+    converter: Converter  # what unpacks those that are quantized, and rounds those that are to be
 
     def read(self, name: str) -> Weight: ...
 
@@ -38,9 +40,10 @@ class Weights(Protocol):
 class StoredWeights:
     """A checkpoint's tensors. It refuses a checkpoint whose tensors and config describe different models."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, converter: Converter = IN_TORCH) -> None:
+        self.converter = converter
         self._checkpoint = checkpoint
-        self._tensors = open_tensors(checkpoint)
+        self._tensors = open_tensors(checkpoint, converter)
         self._shapes = tensor_shapes(spec)
         self._position_table = f"{spec.names.positions}.weight"
         self._has_reported_rounding = False
@@ -91,8 +94,11 @@ class StoredWeights:
 class RandomWeights:
     """Random tensors that are the same on every read, at a scale where attention, biases and norms all matter."""
 
-    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device, converter: Converter = IN_TORCH
+    ) -> None:
         self.dtype = dtype
+        self.converter = converter
         self._device = device
         self._shapes = tensor_shapes(spec)
 

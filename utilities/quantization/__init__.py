@@ -4,4 +4,5 @@ formats.py   `WeightFormat` and `QuantizedTensor`, which every back end multipli
 rounding.py  from floating point, at some loss
 grouping.py  from the levels and scales that GPTQ, AWQ and compressed-tensors store, at none
 ggml.py      from GGUF's blocks, at none
+converter.py those three behind one object, which has a native twin
 """

@@ -6,7 +6,7 @@ each level. Those of 2 and 3 bits are held in 4.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from utilities.quantization.formats import W8A8, QuantizedTensor, WeightFormat, pack_levels
 
 Fields: TypeAlias = dict[str, Tensor]
+CHUNK_BYTES = 1 << 20
 
 
 class BlockType(NamedTuple):
@@ -31,6 +32,11 @@ def read_blocks(data: Tensor, block_type: BlockType) -> QuantizedTensor:
     levels = fields["levels"].view(torch.int8)
     fields["levels"] = pack_levels(levels, block_type.format)
     return QuantizedTensor(block_type.format, levels.shape[-1], **fields)
+
+
+def split_rows(rows: Tensor) -> Sequence[Tensor]:
+    """Cut [rows, bytes] into runs so small that the temporaries of decoding one stay in the processor's cache."""
+    return rows.split(max(CHUNK_BYTES // rows.shape[1], 1))
 
 
 def _fp16(two_bytes: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,6 +22,33 @@ from utilities.quantization.formats import (
 
 MIN_BLOCK_SIZE = 32
 MAX_PACKED_BITS = 6
+AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # within each word
+
+
+@dataclass(frozen=True, eq=False)
+class PackedLevels:
+    """A matrix's levels as a checkpoint packs them, counted from 0."""
+
+    words: Tensor  # int32 [..., outputs, words], as `unpack_bits` reads them. AWQ's are [inputs, outputs / 8]
+    bits: int
+    inputs: int
+    is_awq: bool = False
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (self.words.shape[1] * 8,) if self.is_awq else self.words.shape[:-1]
+
+    @property
+    def middle(self) -> int:
+        """The level that stands for zero in a symmetric scheme."""
+        return 1 << self.bits - 1
+
+    def unpack(self) -> Tensor:
+        """Return uint8 [..., outputs, inputs]."""
+        if not self.is_awq:
+            return unpack_bits(self.words, self.bits, self.inputs)
+        nibbles = unpack_bits(self.words, self.bits, *self.outputs)
+        return nibbles.unflatten(1, (-1, 8))[..., AWQ_NIBBLE_OF_OUTPUT].flatten(1).T
 
 
 def format_for(bits: int, shared_by: int) -> WeightFormat:
@@ -31,38 +59,66 @@ def format_for(bits: int, shared_by: int) -> WeightFormat:
     return WeightFormat(max(bits, 4), block_size, group_size=16 if bits == 6 else 32, has_zeros=True)
 
 
-def from_groups(levels: Tensor, bits: int, scales: Tensor, zeros: Tensor, group_of_input: Tensor) -> Weight:
+def repack(levels: PackedLevels, format: WeightFormat, input_order: Tensor | None) -> Tensor:
+    """Return the levels in `input_order`, as `pack_levels` packs them. In a format of 8 bits, the middle one is 0."""
+    zero = levels.middle if format.bits == 8 else 0
+    return _arrange(levels.unpack() - zero, format, input_order)
+
+
+def from_groups(
+    levels: Tensor | PackedLevels,
+    bits: int,
+    scales: Tensor,
+    zeros: Tensor,
+    group_of_input: Tensor,
+    repack: Callable[[PackedLevels, WeightFormat, Tensor | None], Tensor] = repack,
+) -> Weight:
     """Return the matrix `(levels - zeros[..., group_of_input]) * scales[..., group_of_input]`.
 
     The inputs are sorted by group, and each group is padded to whole blocks. The result is in fp32 only if it has 8
     bits, and zeros that no int8 can be counted from.
     """
-    inputs = levels.shape[-1]
     sizes = group_of_input.bincount(minlength=scales.shape[-1])
     format = format_for(bits, shared_by=math.gcd(*(sizes[:-1] if len(sizes) > 1 else sizes).tolist()))
-    if format == INT8:
-        levels = levels.short() - zeros.short()[..., group_of_input]
-        if levels.min() < -128 or levels.max() > 127:
-            return levels * scales.float()[..., group_of_input]
-
     block_counts = (sizes + format.block_size - 1) // format.block_size
-    padded_sizes = block_counts * format.block_size
+    input_order = _input_order(group_of_input, sizes, padded_sizes=block_counts * format.block_size)
+
+    if isinstance(levels, PackedLevels) and (format.has_zeros or (zeros == levels.middle).all()):
+        words = repack(levels, format, input_order)
+    else:
+        levels = levels.unpack() if isinstance(levels, PackedLevels) else levels
+        if format == INT8:
+            levels = levels.short() - zeros.short()[..., group_of_input]
+            if levels.min() < -128 or levels.max() > 127:
+                return levels * scales.float()[..., group_of_input]
+        words = _arrange(levels, format, input_order)
+
+    def by_block(by_group: Tensor, dtype: torch.dtype) -> Tensor:
+        values = by_group.to(dtype)
+        return values.contiguous() if (block_counts == 1).all() else values.repeat_interleave(block_counts, dim=-1)
+
+    block_zeros = by_block(zeros, torch.int8) if format.has_zeros else None
+    inputs = len(group_of_input)
+    return QuantizedTensor(format, inputs, words, by_block(scales, torch.float16), block_zeros, input_order=input_order)
+
+
+def _input_order(group_of_input: Tensor, sizes: Tensor, padded_sizes: Tensor) -> Tensor | None:
+    """Return the inputs sorted by group, with -1 for each group's padding, or None if that moves none of them."""
+    inputs = len(group_of_input)
     sorted_groups, sorted_inputs = group_of_input.sort(stable=True)
     padding_before = (padded_sizes - sizes).cumsum(0) - (padded_sizes - sizes)
-    input_order = torch.full([int(padded_sizes.sum())], -1, dtype=torch.int32)
-    input_order[torch.arange(inputs) + padding_before[sorted_groups]] = sorted_inputs.int()
+    order = torch.full([int(padded_sizes.sum())], -1, dtype=torch.int32)
+    order[torch.arange(inputs) + padding_before[sorted_groups]] = sorted_inputs.int()
+    return None if torch.equal(order[:inputs], torch.arange(inputs, dtype=torch.int32)) else order
 
-    is_in_order = torch.equal(input_order[:inputs], torch.arange(inputs, dtype=torch.int32))
-    arranged = functional.pad(levels, (0, len(input_order) - inputs)) if is_in_order else levels[..., input_order]
-    group_of_block = torch.repeat_interleave(block_counts)
-    return QuantizedTensor(
-        format,
-        inputs,
-        pack_levels(arranged.to(torch.int8), format),
-        scales[..., group_of_block].half(),
-        zeros[..., group_of_block].to(torch.int8) if format.has_zeros else None,
-        input_order=None if is_in_order else input_order,
-    )
+
+def _arrange(levels: Tensor, format: WeightFormat, input_order: Tensor | None) -> Tensor:
+    """Pack levels in `input_order`, with zeros for the padding."""
+    if input_order is None:
+        arranged = functional.pad(levels, (0, -levels.shape[-1] % format.block_size))
+    else:
+        arranged = functional.pad(levels, (0, 1))[..., input_order]
+    return pack_levels(arranged.to(torch.int8), format)
 
 
 def select_inputs(weight: QuantizedTensor, inputs: slice) -> QuantizedTensor:

@@ -33,12 +33,8 @@ CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}  # rounded at a time, so that
 def quantize(
     weight: Weight, format: WeightFormat, device: torch.device, importance: Tensor | None = None
 ) -> QuantizedTensor:
-    """Round a matrix, or a stack of them, on `device`. `importance` weighs each input's squared error.
-
-    For one of GGUF's formats, the result is in the format with zeros that has the same bits and groups.
-    """
-    if format.bits < 8 and not format.has_zeros:
-        format = WeightFormat(format.bits, block_size=32, group_size=format.group_size, has_zeros=True)
+    """Round a matrix, or a stack of them, on `device`. `importance` weighs each input's squared error."""
+    format = rounded_format(format)
     if len(weight.shape) > 2:
         matrices = [quantize(weight[index], format, device, importance)[None] for index in range(len(weight))]
         stack: QuantizedTensor = concatenate(matrices)
@@ -58,6 +54,13 @@ def quantize(
         chunks.append(QuantizedTensor(format, inputs, words, scales[..., 0].half(), zeros))
     joined: QuantizedTensor = concatenate(chunks)
     return joined
+
+
+def rounded_format(format: WeightFormat) -> WeightFormat:
+    """Return the format that rounding gives. For one of GGUF's, it has zeros, and the same bits and groups."""
+    if format.bits == 8 or format.has_zeros:
+        return format
+    return WeightFormat(format.bits, block_size=32, group_size=format.group_size, has_zeros=True)
 
 
 def make_alike(parts: Sequence[Projection]) -> Sequence[Projection]:

@@ -16,7 +16,12 @@ def claims():
     yield f"kPanelWidth == {abi.PANEL_WIDTH} && kPageTokens == {PAGE_TOKENS}"
     yield f"kMaxBlockDepth == {MAX_BLOCK_SIZE}"
     kinds = [re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in abi.KINDS]
-    for enum, members in {"Element": abi.ELEMENTS, "Activation": abi.ACTIVATIONS, "Kind": kinds}.items():
+    for enum, members in {
+        "Element": abi.ELEMENTS,
+        "Activation": abi.ACTIVATIONS,
+        "Kind": kinds,
+        "GgmlType": abi.GGML_TYPES,
+    }.items():
         for number, member in enumerate(members):
             yield f"Index({enum}::{member}) == {number}"
     yield f"kEditStages == {EDIT_STAGES}"

@@ -16,18 +16,18 @@ from utilities.checkpoint.files import GGUF_INDEX, read_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import Shape, Tensors
 from utilities.errors import LoadError
-from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, concatenate, to_dense
-from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
+from utilities.quantization.converter import Converter
+from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, to_dense
+from utilities.quantization.ggml import BLOCK_TYPES, split_rows
 
 TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-CHUNK_BYTES = 1 << 20  # decoded at a time, so that the temporaries stay in the processor's cache
 
 
 class GgufTensors(Tensors):
     method = "GGUF"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
+        super().__init__(checkpoint, converter)
         index = read_json(checkpoint.folder / GGUF_INDEX)
         if index.get("format_version") != 1:
             raise LoadError(f"{checkpoint.folder / GGUF_INDEX} was written by a newer djl-llm-handlers. Install that")
@@ -46,7 +46,7 @@ class GgufTensors(Tensors):
 
     def read(self, name: str, shape: Shape) -> Weight:
         entry = self._entry(name)
-        weight = _decode(self._map(name).view(math.prod(entry["shape"][:-1]), -1), entry["type"], name)
+        weight = _decode(self._map(name).view(math.prod(entry["shape"][:-1]), -1), entry["type"], name, self.converter)
         rows = entry["shape"][:-1]
         if isinstance(weight, QuantizedTensor):
             weight = weight.map(lambda tensor: tensor.view(*rows, -1))
@@ -85,19 +85,17 @@ class GgufTensors(Tensors):
             raise LoadError(f"{file} is missing or cut short: {error}") from error
 
 
-def _decode(rows: Tensor, stored_type: str, name: str) -> Weight:
+def _decode(rows: Tensor, stored_type: str, name: str, converter: Converter) -> Weight:
     """Convert [rows, bytes]. The gguf library widens the types that our kernels lack, such as the IQ ones, to fp16."""
     if stored_type in TORCH_TYPES:
         return rows.view(TORCH_TYPES[stored_type])
-    chunks = rows.split(max(CHUNK_BYTES // rows.shape[1], 1))
     if stored_type in BLOCK_TYPES:
-        weight: Weight = concatenate([read_blocks(chunk, BLOCK_TYPES[stored_type]) for chunk in chunks])
-        return weight
+        return converter.read_blocks(rows, stored_type)
     try:
         import gguf  # only here, so that a package needs it only for such a type
 
         ggml_type = gguf.GGMLQuantizationType[stored_type]
-        return torch.cat([torch.from_numpy(gguf.dequantize(chunk.numpy(), ggml_type)).half() for chunk in chunks])
+        return torch.cat([torch.from_numpy(gguf.dequantize(run.numpy(), ggml_type)).half() for run in split_rows(rows)])
     except (ImportError, KeyError, NotImplementedError) as error:
         raise LoadError(
             f"{name} has the type {stored_type}, which our kernels lack and no installed gguf library decodes. Use a "

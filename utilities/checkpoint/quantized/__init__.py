@@ -16,6 +16,7 @@ from utilities.checkpoint.quantized.gptq import AwqTensors, GptqTensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import Tensors, unsupported_setting
 from utilities.errors import LoadError, describe_validation_error
+from utilities.quantization.converter import IN_TORCH, Converter
 
 READERS: dict[str, type[Tensors]] = {
     "awq": AwqTensors,
@@ -28,14 +29,14 @@ READERS: dict[str, type[Tensors]] = {
 }
 
 
-def open_tensors(checkpoint: Checkpoint) -> Tensors:
+def open_tensors(checkpoint: Checkpoint, converter: Converter = IN_TORCH) -> Tensors:
     """Return the reader for a checkpoint's tensors, or raise `UnsupportedError` for a method that we lack."""
     if checkpoint.quantization_config is None:
-        return Tensors(checkpoint)
+        return Tensors(checkpoint, converter)
     method = checkpoint.quantization_config.get("quant_method")
     if method not in READERS:
         raise unsupported_setting("quant_method", method)
     try:
-        return READERS[method](checkpoint)
+        return READERS[method](checkpoint, converter)
     except ValidationError as error:
         raise LoadError(describe_validation_error(error, prefix="config.json: quantization_config.")) from None

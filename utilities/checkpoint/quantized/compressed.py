@@ -21,8 +21,9 @@ from utilities.checkpoint.leftovers import OF_ACTIVATIONS
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
 from utilities.errors import UnsupportedError
+from utilities.quantization.converter import Converter
 from utilities.quantization.formats import INT8, W8A8, QuantizedTensor, Weight, WeightFormat
-from utilities.quantization.grouping import format_for, from_groups, unpack_bits
+from utilities.quantization.grouping import PackedLevels, format_for, from_groups, unpack_bits
 
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 STRATEGIES = ("tensor", "channel", "group", "block")
@@ -90,14 +91,14 @@ class _ScaledTensors(Tensors):
         *stack, outputs, inputs = shape
         tile_outputs, group_size = scheme.tile(outputs, inputs)
         tiles = (*stack, math.ceil(outputs / tile_outputs), math.ceil(inputs / group_size))
-        tile_of_output = torch.arange(outputs) // tile_outputs
+        tile_of_output = slice(None) if tile_outputs == 1 else torch.arange(outputs) // tile_outputs
         group_of_input = self._group_of_input(f"{name}_g_idx", inputs, group_size)
         scales = self._read_part(self._scale_name(name), tiles, FLOAT_TYPES)[..., tile_of_output, :]
         if scheme.type == "float":
             return self._read_part(name, shape, FP8_TYPES).float().mul_(scales.float()[..., group_of_input])
         zeros = self._read_zeros(f"{name}_zero_point", tiles, scheme)[..., tile_of_output, :]
         levels = self._read_levels(name, shape, scheme.num_bits)
-        weight = from_groups(levels, scheme.num_bits, scales, zeros, group_of_input)
+        weight = from_groups(levels, scheme.num_bits, scales, zeros, group_of_input, self.converter.repack)
         if isinstance(weight, QuantizedTensor) and scheme.format(outputs, inputs) == W8A8:
             return replace(weight, format=W8A8)
         return weight
@@ -106,12 +107,15 @@ class _ScaledTensors(Tensors):
         """Return the name of a matrix's scales. Whatever `_inv` suggests, the levels are multiplied by them."""
         return f"{name}_scale_inv" if f"{name}_scale_inv" in self.checkpoint.tensor_names else f"{name}_scale"
 
-    def _read_levels(self, name: str, shape: Shape, bits: int) -> Tensor:
+    def _read_levels(self, name: str, shape: Shape, bits: int) -> Tensor | PackedLevels:
         """Return the levels, counted from 0. Those that are not packed are stored signed."""
         if name in self.checkpoint.tensor_names:
-            return self._read_part(name, shape, (torch.int8,)).short() + (1 << bits - 1)
+            signed = self._read_part(name, shape, (torch.int8,))
+            if bits == 8 and shape[-1] % 4 == 0:
+                return PackedLevels((signed ^ -128).view(torch.int32), bits, shape[-1])
+            return signed.short() + (1 << bits - 1)
         words = self._read_part(f"{name}_packed", (*shape[:-1], math.ceil(shape[-1] * bits / 32)), (torch.int32,))
-        return unpack_bits(words, bits, shape[-1])
+        return PackedLevels(words, bits, shape[-1])
 
     def _read_zeros(self, name: str, tiles: Shape, scheme: Scheme) -> Tensor:
         """Return the zeros, counted like the levels. If they are packed, it is along the outputs."""
@@ -128,8 +132,8 @@ class _ScaledTensors(Tensors):
 class CompressedTensors(_ScaledTensors):
     method = "compressed-tensors"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
+        super().__init__(checkpoint, converter)
         stated: dict[str, Any] = checkpoint.quantization_config or {}
         for key in ("transform_config", "moe_sparsity_config"):
             if stated.get(key):
@@ -170,8 +174,8 @@ class Fp8Tensors(_ScaledTensors):
 class ModelOptTensors(Fp8Tensors):
     """NVIDIA's ModelOpt, whose plain FP8 has one scale for each matrix."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
+        super().__init__(checkpoint, converter)
         if (algorithm := (checkpoint.quantization_config or {}).get("quant_algo")) != "FP8":
             raise unsupported_setting("quant_algo", algorithm)
 

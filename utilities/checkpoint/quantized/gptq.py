@@ -16,11 +16,11 @@ from torch import Tensor
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
 from utilities.errors import UnsupportedError
+from utilities.quantization.converter import Converter
 from utilities.quantization.formats import QuantizedTensor, Weight, WeightFormat
-from utilities.quantization.grouping import format_for, from_groups, unpack_bits
+from utilities.quantization.grouping import PackedLevels, format_for, from_groups, unpack_bits
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
-AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # within each word
 DOWN_PROJECTIONS = ("down_proj", "dense_4h_to_h", "fc_out", "c_proj")
 
 
@@ -35,8 +35,8 @@ class Grouping(BaseModel):
 class _PackedTensors(Tensors):
     """What the two methods share. They differ in how they pack the integers."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
+        super().__init__(checkpoint, converter)
         self._config: dict[str, Any] = checkpoint.quantization_config or {}
         Grouping.model_validate(self._config)
         self._modules = {name.removesuffix(".qweight") for name in checkpoint.tensor_names if name.endswith(".qweight")}
@@ -67,7 +67,7 @@ class _PackedTensors(Tensors):
         scales = self._read_part(f"{module}.scales", (groups, outputs), FLOAT_TYPES).T
         levels, zeros = self._read_integers(module, outputs, inputs, groups, grouping.bits)
         group_of_input = self._group_of_input(f"{module}.g_idx", inputs, group_size)
-        return from_groups(levels, grouping.bits, scales, zeros, group_of_input)
+        return from_groups(levels, grouping.bits, scales, zeros, group_of_input, self.converter.repack)
 
     def _grouping(self, module: str) -> Grouping:
         """Return a module's bits and group size. GPTQModel's `dynamic` overrides them by the first pattern to match."""
@@ -76,20 +76,22 @@ class _PackedTensors(Tensors):
                 return Grouping.model_validate(self._config | overrides)
         return Grouping.model_validate(self._config)
 
-    def _read_integers(self, module: str, outputs: int, inputs: int, groups: int, bits: int) -> tuple[Tensor, Tensor]:
-        """Return a module's levels, [outputs, inputs], and its zeros, [outputs, groups]."""
+    def _read_integers(
+        self, module: str, outputs: int, inputs: int, groups: int, bits: int
+    ) -> tuple[PackedLevels, Tensor]:
+        """Return a module's levels, and its zeros, [outputs, groups]."""
         raise NotImplementedError
 
     def _read_words(self, name: str, rows: int, count: int, bits: int) -> Tensor:
-        """Read [rows, count] numbers that are packed along each row."""
-        return unpack_bits(self._read_part(name, (rows, math.ceil(count * bits / 32)), (torch.int32,)), bits, count)
+        """Read the words of [rows, count] numbers that are packed along each row."""
+        return self._read_part(name, (rows, math.ceil(count * bits / 32)), (torch.int32,))
 
 
 class GptqTensors(_PackedTensors):
     method = "GPTQ"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
+        super().__init__(checkpoint, converter)
         layout = self._config.get("checkpoint_format") or self._config.get("format") or "gptq"
         if self._config.get("is_marlin_format"):
             layout = "marlin"
@@ -102,17 +104,19 @@ class GptqTensors(_PackedTensors):
                 raise unsupported_setting(key, self._config[key])
         self._zero_offset = 1 if layout == "gptq" else 0  # the first version stores each zero less one
 
-    def _read_integers(self, module: str, outputs: int, inputs: int, groups: int, bits: int) -> tuple[Tensor, Tensor]:
+    def _read_integers(
+        self, module: str, outputs: int, inputs: int, groups: int, bits: int
+    ) -> tuple[PackedLevels, Tensor]:
         words = self._read_part(f"{module}.qweight", (math.ceil(inputs * bits / 32), outputs), (torch.int32,))
-        zeros = self._read_words(f"{module}.qzeros", groups, outputs, bits)
-        return unpack_bits(words.T, bits, inputs), (zeros.T.short() + self._zero_offset) % (1 << bits)
+        zeros = unpack_bits(self._read_words(f"{module}.qzeros", groups, outputs, bits), bits, outputs)
+        return PackedLevels(words.T, bits, inputs), (zeros.T.short() + self._zero_offset) % (1 << bits)
 
 
 class AwqTensors(_PackedTensors):
     method = "AWQ"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
+        super().__init__(checkpoint, converter)
         layout = str(self._config.get("version") or self._config.get("format") or "gemm").lower()
         if layout != "gemm":
             raise unsupported_setting("version", layout)
@@ -147,9 +151,10 @@ class AwqTensors(_PackedTensors):
                 found[down.pop()] = name
         return found
 
-    def _read_integers(self, module: str, outputs: int, inputs: int, groups: int, bits: int) -> tuple[Tensor, Tensor]:
-        def read(part: str, rows: int) -> Tensor:
-            nibbles = self._read_words(f"{module}.{part}", rows, outputs, bits)
-            return nibbles.view(rows, -1, 8)[..., AWQ_NIBBLE_OF_OUTPUT].flatten(1).T
+    def _read_integers(
+        self, module: str, outputs: int, inputs: int, groups: int, bits: int
+    ) -> tuple[PackedLevels, Tensor]:
+        def read(part: str, rows: int) -> PackedLevels:
+            return PackedLevels(self._read_words(f"{module}.{part}", rows, outputs, bits), bits, rows, is_awq=True)
 
-        return read("qweight", inputs), read("qzeros", groups)
+        return read("qweight", inputs), read("qzeros", groups).unpack()

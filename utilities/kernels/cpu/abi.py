@@ -20,6 +20,7 @@ PANEL_WIDTH = 32
 # The values of the enums, in order. Each element also has the torch type that it is stored in.
 ELEMENTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "quantized": torch.int32}
 ACTIVATIONS = get_args(Activation)
+GGML_TYPES = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k")
 
 
 def element_number(dtype: torch.dtype) -> int:
@@ -59,6 +60,28 @@ class WeightRows(ctypes.Structure):
 
 class Weights(ctypes.Structure):
     _fields_ = (*_fields(WeightRows, "values scales zeros mins group_scales group_mins"),)
+
+
+class Quantized(ctypes.Structure):
+    _fields_ = (
+        *_fields(Index, "outputs depth bits group_depth block_depth"),
+        *_fields(Pointer, "levels scales mins zeros group_scales group_mins"),
+    )
+
+
+class FloatWeights(ctypes.Structure):
+    _fields_ = (("rows", WeightRows), *_fields(Index, "element inputs"), ("importance", Pointer))
+
+
+class GgmlBlocks(ctypes.Structure):
+    _fields_ = (("rows", WeightRows), ("type", Index))
+
+
+class PackedLevels(ctypes.Structure):
+    _fields_ = (
+        *_fields(Pointer, "words input_order"),
+        *_fields(Index, "output_stride word_stride bits inputs is_awq"),
+    )
 
 
 class Matrix(ctypes.Structure):
@@ -140,6 +163,9 @@ class SamplingBatch(ctypes.Structure):
 
 # The functions of csrc/step.cpp, with their arguments. None returns anything.
 FUNCTIONS: dict[str, list[Any]] = {
+    "round_weights": [ctypes.POINTER(FloatWeights), ctypes.POINTER(Quantized), Index],
+    "read_ggml_blocks": [ctypes.POINTER(GgmlBlocks), ctypes.POINTER(Quantized), Index],
+    "repack_levels": [ctypes.POINTER(PackedLevels), ctypes.POINTER(Quantized), Index],
     "choose_kernel": [ctypes.POINTER(Matrix)],
     "pack_panels": [ctypes.POINTER(Matrix), ctypes.POINTER(Weights), Index, Index, Index],
     "run_step": [ctypes.POINTER(Instruction), Index, ctypes.POINTER(Batch), Index],

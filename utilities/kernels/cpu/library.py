@@ -32,6 +32,9 @@ CPUINFO = Path("/proc/cpuinfo")
 @dataclass(frozen=True)
 class Library:
     instruction_set: str
+    round_weights: Callable[..., None]
+    read_ggml_blocks: Callable[..., None]
+    repack_levels: Callable[..., None]
     choose_kernel: Callable[..., None]
     pack_panels: Callable[..., None]
     run_step: Callable[..., None]

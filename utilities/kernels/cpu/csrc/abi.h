@@ -77,6 +77,37 @@ struct Weights {
   WeightRows scales, zeros, mins, group_scales, group_mins;
 };
 
+// What a conversion fills: the contiguous tensors of a `QuantizedTensor`, each null if the format has none.
+struct Quantized {
+  Index outputs, depth, bits, group_depth, block_depth;
+  int32_t* levels;
+  Fp16 *scales, *mins;
+  int8_t *zeros, *group_scales, *group_mins;
+};
+
+// The next three are what a conversion reads.
+struct FloatWeights {
+  WeightRows rows;
+  Element element;
+  Index inputs;
+  const float* importance;  // [depth]: how much each input's squared error counts
+};
+
+enum class GgmlType : Index { q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k };
+
+struct GgmlBlocks {
+  WeightRows rows;
+  GgmlType type;
+};
+
+// quantization/grouping.py describes it.
+struct PackedLevels {
+  const uint32_t* words;
+  const int32_t* input_order;  // as in `Matrix`
+  Index output_stride, word_stride;
+  Index bits, inputs, is_awq;
+};
+
 struct Kernel;
 
 struct Matrix {

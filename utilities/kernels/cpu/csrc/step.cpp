@@ -1,7 +1,10 @@
-// The library's entry points: pack a matrix, replay a recorded forward pass on a batch, and sample from its logits.
+// The library's entry points: convert and pack a matrix, replay a recorded forward pass on a batch, and sample from its logits.
 #include <omp.h>
 
 #include "attention.h"
+#include "convert/ggml.h"
+#include "convert/repacking.h"
+#include "convert/rounding.h"
 #include "experts.h"
 #include "linear.h"
 #include "matmul/table.h"
@@ -32,6 +35,21 @@ void execute(const Instruction& instruction, const Batch& batch, const std::vect
 }
 
 }  // namespace
+
+extern "C" __attribute__((visibility("default")))
+void round_weights(const FloatWeights* source, const Quantized* matrix, Index threads) {
+  convert::round_weights(*source, *matrix, threads);
+}
+
+extern "C" __attribute__((visibility("default")))
+void read_ggml_blocks(const GgmlBlocks* source, const Quantized* matrix, Index threads) {
+  convert::read_ggml_blocks(*source, *matrix, threads);
+}
+
+extern "C" __attribute__((visibility("default")))
+void repack_levels(const PackedLevels* source, const Quantized* matrix, Index threads) {
+  convert::repack_levels(*source, *matrix, threads);
+}
 
 // Gives the matrix the kernel for its format, if there is one, and says how much room that kernel needs.
 extern "C" __attribute__((visibility("default")))

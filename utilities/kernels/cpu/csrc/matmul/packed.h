@@ -110,13 +110,19 @@ struct __attribute__((may_alias)) Inputs {
   float negated_sum;  // of the values, which is what the weights' offset multiplies
 };
 
-template <Index kDepth>
-void round_group(const float* inputs, Inputs<kDepth>& rounded) {
+// Returns the largest magnitude, or a tiny number in place of zero.
+[[gnu::always_inline]] inline float peak_of(const float* values, Index count) {
   // Magnitudes order as their bits do, and this way a NaN wins, so it reaches the output.
   const auto larger = [](Vec a, Vec b) { return Vec(IntVec(a) > IntVec(b) ? IntVec(a) : IntVec(b)); };
-  Vec peaks = splat(1e-30f), sums{};
-  for (Index k = 0; k < kDepth; k += kLanes) peaks = larger(peaks, Vec(IntVec(load(inputs + k)) & INT32_MAX));
-  const float peak = reduce(peaks, larger), factor = INT8_MAX / peak;
+  Vec peaks = splat(1e-30f);
+  for (Index k = 0; k < count; k += kLanes) peaks = larger(peaks, Vec(IntVec(load(values + k)) & INT32_MAX));
+  return reduce(peaks, larger);
+}
+
+template <Index kDepth>
+void round_group(const float* inputs, Inputs<kDepth>& rounded) {
+  const float peak = peak_of(inputs, kDepth), factor = INT8_MAX / peak;
+  Vec sums{};
   for (Index k = 0; k < kDepth; k += kLanes) {
     const Vec shifted = load(inputs + k) * factor + kRounder;  // the low bits of which are the integer
     store_low_bytes(rounded.values + k, IntVec(shifted));

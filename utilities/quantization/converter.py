@@ -1,0 +1,33 @@
+"""The conversions that a load applies to every weight, in one object, so that native code can take their place."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from utilities.quantization.formats import QuantizedTensor, Weight, WeightFormat, concatenate
+from utilities.quantization.ggml import BLOCK_TYPES, read_blocks, split_rows
+from utilities.quantization.grouping import PackedLevels, repack
+from utilities.quantization.rounding import quantize
+
+
+class Converter:
+    """Converts weights in torch, which works everywhere. kernels/cpu/converter.py gets the same bits faster."""
+
+    def quantize(
+        self, weight: Weight, format: WeightFormat, device: torch.device, importance: Tensor | None = None
+    ) -> QuantizedTensor:
+        """Round a matrix, as `rounding.quantize` describes."""
+        return quantize(weight, format, device, importance)
+
+    def read_blocks(self, rows: Tensor, type_name: str) -> QuantizedTensor:
+        """Convert the bytes, [outputs, bytes in a row], of a matrix that has one of GGUF's `BLOCK_TYPES`."""
+        joined: QuantizedTensor = concatenate([read_blocks(run, BLOCK_TYPES[type_name]) for run in split_rows(rows)])
+        return joined
+
+    def repack(self, levels: PackedLevels, format: WeightFormat, input_order: Tensor | None) -> Tensor:
+        """Return a checkpoint's levels in our own words, as `grouping.repack` describes."""
+        return repack(levels, format, input_order)
+
+
+IN_TORCH = Converter()
