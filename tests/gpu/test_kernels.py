@@ -56,6 +56,16 @@ def test_experts(gpu, rows, routing, dtype, quantized):
     operations.check_experts(backend, rows, 70, 40, routing, quantized, 3 * TOLERANCES[dtype])
 
 
+def test_experts_in_groups_with_biases_and_no_gates(gpu):
+    backend = TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False)
+    routing = Routing(6, 2, sigmoid=True, scale=2.5, groups=3, top_groups=2)
+    operations.check_experts(backend, 3, 30, 20, routing, None, 1e-4, plain=False)
+
+
+def test_multiply(gpu):
+    operations.check_multiply(TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False), 37, 1, 1e-6)
+
+
 @settings(max_examples=15)
 @given(size=st.integers(8, 100), runs=st.integers(1, 3), subtract_mean=st.booleans(), bias=st.booleans(), dtype=DTYPES)
 def test_norm(gpu, size, runs, subtract_mean, bias, dtype):

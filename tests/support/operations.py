@@ -81,20 +81,41 @@ def check_embedding(backend, kind, tolerance):
         torch.testing.assert_close(rows.float(), table.dequantize(), atol=tolerance, rtol=tolerance)
 
 
-def check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance):
-    """The router's logits are each row's first columns. They are far apart, so rounding cannot change a choice."""
+def check_multiply(backend, width, gate_width, tolerance):
+    """Of views that start in the middle of a vector."""
+    torch.manual_seed(0)
+    rows = torch.randn(5, 2 * width + gate_width)
+
+    def multiply(ops, x):
+        x, residual, gate = ops.split(x, [width, width, gate_width])
+        return ops.multiply(x, gate if gate_width else None, "sigmoid", scale=0.5, residual=residual)
+
+    compare(lambda each: apply(each, rows, multiply), backend, tolerance)
+
+
+def check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance, plain=True):
+    """The router's logits are each row's first columns. They are far apart, so rounding cannot change a choice.
+
+    Experts that are not `plain` have biases and no gates, and the routing has its two tensors.
+    """
     torch.manual_seed(0)
     x = torch.randn(rows, hidden)
     x[:, : routing.experts] = torch.rand(rows, routing.experts).argsort() / 4
-    router = Projection(torch.eye(routing.experts, hidden))
+    router = Projection(torch.eye(routing.experts, hidden), None if plain else torch.randn(routing.experts))
+    if not plain:
+        choice_bias, expert_scales = torch.rand(2, routing.experts).to(backend.device)
+        routing = replace(routing, choice_bias=choice_bias / 4, expert_scales=expert_scales)
 
     def matrix(outputs, inputs):
+        bias = None if plain else torch.randn(outputs)
         if quantized:
-            return Projection(random_weight(quantized, outputs, inputs, backend.device))
-        return Projection(torch.randn(outputs, inputs) / inputs**0.5)
+            return Projection(random_weight(quantized, outputs, inputs, backend.device), bias)
+        return Projection(torch.randn(outputs, inputs) / inputs**0.5, bias)
 
     shapes = [(mlp_size, hidden), (mlp_size, hidden), (hidden, mlp_size)]
     experts = [ExpertWeights(*(matrix(*shape) for shape in shapes)) for _ in range(routing.experts)]
+    if not plain:
+        experts = [expert._replace(gate=None) for expert in experts]
 
     def run(backend):
         matrices = backend.load_experts(router, experts)

@@ -31,7 +31,10 @@ Activation: TypeAlias = Literal[
     "hardswish",
     "sigmoid",
     "tanh",
+    "relu2",
+    "swiglu_oai",  # gpt-oss's: quick_gelu of a gate of at most SWIGLU_LIMIT, times 1 + a value clamped to within that
 ]
+SWIGLU_LIMIT = 7.0
 
 # Each back end has its own forms of these. The decoder only passes them along.
 Rows: TypeAlias = Any  # activations, [tokens, width]
@@ -90,11 +93,12 @@ class Rope:
 class TemperatureTuning(NamedTuple):
     """Llama 4's sharpening of attention in long contexts.
 
-    The query at position p is multiplied by `1 + strength * log(1 + floor((p + 1) / period))`.
+    The query at position p is multiplied by `1 + strength * log(1 + floor((p + offset) / period))`.
     """
 
     period: float
     strength: float
+    offset: int = 1
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,7 @@ class Attention(HeadShape):
     slopes: torch.Tensor | None = None  # ALiBi: fp32 [heads]
     soft_cap: float | None = None  # each score becomes `cap * tanh(score / cap)`, before ALiBi's bias is added
     temperature_tuning: TemperatureTuning | None = None
+    sinks: torch.Tensor | None = None  # fp32 [heads]: one more score in each softmax, whose key has no value
 
     def __eq__(self, other: object) -> bool:
         """Take one tensor of slopes as equal to itself, which a dataclass's own method does only before Python 3.13."""
@@ -118,17 +123,26 @@ class Attention(HeadShape):
 
 @dataclass(frozen=True)
 class Routing:
-    """How a mixture of experts chooses the experts for a row, and weighs them by the softmax of the router's logits."""
+    """How a mixture of experts chooses the experts for a row, and weighs them by their scores."""
 
     experts: int
     top_k: int
     renormalize: bool = True  # whether the chosen experts' weights are scaled to add up to 1
+    sigmoid: bool = False  # a score is the sigmoid of the router's logit, and otherwise its softmax
+    scale: float = 1.0  # multiplies the weights last
+    eps: float = 1e-20  # is added to the sum that renormalizing divides by
+    # The experts are cut into `groups`, and chosen only from the `top_groups` whose two best add up to the most.
+    groups: int = 1
+    top_groups: int = 1
+    # These are fp32 [experts], and come from the checkpoint.
+    choice_bias: torch.Tensor | None = None  # is added to the scores to choose by, but not to weigh by
+    expert_scales: torch.Tensor | None = None  # multiplies the weights, as `scale` does
 
 
 class ExpertWeights(NamedTuple):
-    """One expert, which is a gated MLP with no biases."""
+    """One expert, which is an MLP."""
 
-    gate: Projection
+    gate: Projection | None
     up: Projection
     down: Projection
 
@@ -167,13 +181,26 @@ class Operations(Protocol):
         routing: Routing,
         *,
         activation: Activation,
+        router_input: Rows | None = None,
         scale: float = 1.0,
         residual: Rows | None = None,
     ) -> Rows:
         """Run a mixture of experts: route each row, and return `residual + scale *` its experts' weighted sum.
 
-        Routing is inside the operation because it depends on the batch, which the decoder must not branch on.
+        Routing is inside the operation because it depends on the batch, which the decoder must not branch on. The
+        router reads `x`, unless it has an input of its own.
         """
+
+    def multiply(
+        self,
+        x: Rows,
+        gate: Rows | None = None,
+        activation: Activation = "none",
+        *,
+        scale: float = 1.0,
+        residual: Rows | None = None,
+    ) -> Rows:
+        """Return `residual + scale * x * activation(gate)`. The gate is as wide as `x`, or has one column."""
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Cut the columns into views of these widths."""

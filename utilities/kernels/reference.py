@@ -21,6 +21,7 @@ from utilities.kernels import reference_sampler
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
 from utilities.kernels.cache import CacheLayout, CacheSpec, HeadShape
 from utilities.kernels.interface import (
+    SWIGLU_LIMIT,
     Activation,
     Attention,
     ExpertWeights,
@@ -49,6 +50,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "hardswish": functional.hardswish,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu2": lambda x: functional.relu(x).square(),
+    "swiglu_oai": lambda x: ACTIVATIONS["quick_gelu"](x.clamp(max=SWIGLU_LIMIT)),
 }
 CHUNK_ELEMENTS = 1 << 20  # weights are converted in chunks that stay in the processor's cache
 MAX_SPAN_QUERIES = 128  # bounds the [heads, queries, keys] mask of a long context
@@ -106,6 +109,21 @@ class TensorOperations:
             x = x + to_dense(positions.projection.weight[self._positions], self._dtype)
         return x
 
+    def multiply(
+        self,
+        x: Tensor,
+        gate: Tensor | None = None,
+        activation: Activation = "none",
+        *,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if gate is not None:
+            x = x * ACTIVATIONS[activation](gate)
+        if scale != 1:
+            x = x * scale
+        return x if residual is None else x + residual
+
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return x.split_with_sizes(widths, dim=-1)
 
@@ -126,15 +144,26 @@ class TensorOperations:
     def _tune_temperature(self, queries: Tensor, attention: Attention) -> Tensor:
         if attention.temperature_tuning is None:
             return queries
-        period, strength = attention.temperature_tuning
-        factors = 1 + strength * torch.log1p(torch.floor((self._positions + 1) / period))
+        period, strength, offset = attention.temperature_tuning
+        factors = 1 + strength * torch.log1p(torch.floor((self._positions + offset) / period))
         return (queries * factors[:, None]).to(queries.dtype)
 
 
 def route(router_logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Return the weights and the numbers of each row's experts, both as [rows, top_k]."""
-    weights, chosen = router_logits.softmax(dim=-1, dtype=torch.float32).topk(routing.top_k)
-    return (weights / weights.sum(dim=-1, keepdim=True) if routing.renormalize else weights), chosen
+    scores = router_logits.float().sigmoid() if routing.sigmoid else router_logits.softmax(-1, dtype=torch.float32)
+    ranks = scores if routing.choice_bias is None else scores + routing.choice_bias
+    if routing.top_groups < routing.groups:
+        by_group = ranks.unflatten(-1, (routing.groups, -1))
+        worst = by_group.topk(2).values.sum(-1).topk(routing.groups - routing.top_groups, largest=False).indices
+        ranks = by_group.scatter(1, worst[..., None].expand(-1, -1, by_group.shape[-1]), -math.inf).flatten(1)
+    chosen = ranks.topk(routing.top_k).indices
+    weights = scores.gather(1, chosen)
+    if routing.renormalize:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + routing.eps)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales[chosen]
+    return weights, chosen
 
 
 def apply_soft_cap(x: Tensor, cap: float) -> Tensor:
@@ -150,7 +179,7 @@ class TorchMatrix:
 @dataclass(frozen=True)
 class TorchExperts:
     router: Projection
-    experts: Sequence[ExpertWeights]
+    experts: Sequence[tuple[TorchMatrix, TorchMatrix]]  # up, with any gate, and down
 
 
 class TorchBackend(TensorStorage):
@@ -167,7 +196,8 @@ class TorchBackend(TensorStorage):
         return TorchMatrix(self.copy(projection), self.copy(gate) if gate else None)
 
     def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> TorchExperts:
-        return TorchExperts(self.copy(router), [ExpertWeights(*map(self.copy, expert)) for expert in experts])
+        copies = [(self.load_matrix(expert.up, expert.gate), self.load_matrix(expert.down)) for expert in experts]
+        return TorchExperts(self.copy(router), copies)
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> list[LoraWeights | None]:
         def load(lora: LoraWeights) -> LoraWeights:
@@ -227,11 +257,12 @@ class TorchOperations(TensorOperations):
                 y = (y * scale).clamp(-clip, clip)
             return apply_soft_cap(y, soft_cap) if soft_cap else y
 
-        activate = ACTIVATIONS[activation]
+        y = project(matrix.projection)
         if matrix.gate is None:
-            y = activate(project(matrix.projection))
+            y = ACTIVATIONS[activation](y)
         else:
-            y = activate(project(matrix.gate, is_gate=True)) * project(matrix.projection)
+            values = y.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1 if activation == "swiglu_oai" else y
+            y = ACTIVATIONS[activation](project(matrix.gate, is_gate=True)) * values
         return y if residual is None else y + residual
 
     def experts(
@@ -241,17 +272,17 @@ class TorchOperations(TensorOperations):
         routing: Routing,
         *,
         activation: Activation,
+        router_input: Tensor | None = None,
         scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        weights, chosen = route(_multiply(x, matrices.router), routing)
+        weights, chosen = route(_multiply(x if router_input is None else router_input, matrices.router), routing)
         results = x.new_empty(*chosen.shape, x.shape[1])  # [rows, top_k, hidden]
         for number in chosen.unique().tolist():
-            gate, up, down = matrices.experts[number]
+            up, down = matrices.experts[number]
             rows, choices = torch.where(chosen == number)
-            hidden = ACTIVATIONS[activation](_multiply(x[rows], gate)) * _multiply(x[rows], up)
-            results[rows, choices] = _multiply(hidden, down)
-        y = ((results * weights[..., None]).sum(dim=1) * scale).to(x.dtype)
+            results[rows, choices] = self.linear(self.linear(x[rows], up, activation=activation), down)
+        y = ((results * weights[..., None]).sum(dim=1) * (scale * routing.scale)).to(x.dtype)
         return y if residual is None else y + residual
 
     def attend(
@@ -312,8 +343,8 @@ class TorchOperations(TensorOperations):
         if attention.slopes is not None:
             mask = torch.where(mask, -attention.slopes[:, None, None] * distance, -math.inf).to(queries.dtype)
         queries = rearrange(queries, "token head dim -> 1 head token dim")
-        if attention.soft_cap:
-            outputs = _attend_with_soft_cap(queries, keys, values, mask, attention.scale, attention.soft_cap)
+        if attention.soft_cap or attention.sinks is not None:
+            outputs = _attend_by_scores(queries, keys, values, mask, attention)
         else:
             outputs = functional.scaled_dot_product_attention(
                 queries, keys, values, mask, scale=attention.scale, enable_gqa=True
@@ -321,14 +352,16 @@ class TorchOperations(TensorOperations):
         return rearrange(outputs, "1 head token dim -> token (head dim)")
 
 
-def _attend_with_soft_cap(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
-) -> Tensor:
-    """Do what `scaled_dot_product_attention` does, with the soft cap on the scores that it lacks."""
+def _attend_by_scores(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention) -> Tensor:
+    """Do what `scaled_dot_product_attention` does, with the soft cap and the sinks that it lacks."""
     keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
-    scores = apply_soft_cap((queries @ keys.mT).float() * scale, cap)
+    scores = (queries @ keys.mT).float() * attention.scale
+    if attention.soft_cap:
+        scores = apply_soft_cap(scores, attention.soft_cap)
     scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(dim=-1).to(values.dtype) @ values
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    return scores.softmax(dim=-1)[..., : keys.shape[-2]].to(values.dtype) @ values
 
 
 def _multiply(x: Tensor, projection: Projection) -> Tensor:

@@ -111,19 +111,19 @@ class _Loader:
         read = partial(self._read_module, cache(self._read_tensor) if parameter.is_stacked else self._read_tensor)
         for gated_up, down in parameter.experts:
             up, gate = gated_up.fuse(read)
-            assert gate is not None
             yield ExpertWeights(gate, up, down.fuse(read)[0])
 
     def _read_module(self, read_tensor: Callable[[str], Weight], module: Module) -> Projection:
         """Return one module's weights as [outputs, inputs], in the format that the spec gives them."""
         weight = read_tensor(module.weight)
+        bias = to_dense(read_tensor(module.bias), torch.float32) if module.bias else None
         if module.expert:
-            weight = weight[module.expert.part]
+            weight, bias = weight[module.expert.part], None if bias is None else bias[module.expert.part]
         if not isinstance(weight, QuantizedTensor):
             weight = weight.T if module.transposed else weight
             if self._spec.format_of(module.weight):
                 weight = round_module(weight, module, self._spec, self._weights, self._backend.device)
-        return Projection(weight, to_dense(read_tensor(module.bias), torch.float32) if module.bias else None)
+        return Projection(weight, bias)
 
     def _read_tensor(self, name: str) -> Weight:
         """Read a tensor, and check that its values are within the range of the types that will hold them."""

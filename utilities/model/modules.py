@@ -88,9 +88,10 @@ class Module:
         """The axes of each of its tensors, by the tensor's name."""
         axes = (self.outputs, *self.more_axes) if self.inputs is None else (self.outputs, self.inputs)
         axes = axes[::-1] if self.transposed else axes
-        tensors: dict[str, tuple[Axis, ...]] = {self.weight: (Axis(self.expert.parts), *axes) if self.expert else axes}
+        stack = (Axis(self.expert.parts),) if self.expert else ()
+        tensors: dict[str, tuple[Axis, ...]] = {self.weight: (*stack, *axes)}
         if self.bias:
-            tensors[self.bias] = (self.outputs,)
+            tensors[self.bias] = (*stack, self.outputs)
         return tensors
 
 
@@ -116,7 +117,7 @@ class MatrixParameter:
 
     parts: Sequence[Module]  # their outputs are stacked in this order
     gate: Module | None = None
-    holds_gate: bool = False  # the first half of that stack is the gate
+    holds_gate: bool = False  # the first half of the decoder's rows is the gate
     row_order: Tensor | None = None  # where each of the decoder's rows is in that stack, if the two differ
     lora_slot: int | None = None  # where an adapter keeps its change to this matrix, if one can change it
 
@@ -129,17 +130,17 @@ class MatrixParameter:
         modules = make_alike([read(module) for module in self.modules])
         gate, parts = (modules[0], modules[1:]) if self.gate else (None, modules)
         matrix = Projection.stack(parts)
+        if self.row_order is not None:
+            matrix = matrix.select_outputs(self.row_order)
         if self.holds_gate:
             half = len(matrix.weight) // 2
             return matrix.select_outputs(slice(half, None)), matrix.select_outputs(slice(half))
-        if self.row_order is not None:
-            matrix = matrix.select_outputs(self.row_order)
         return matrix, gate
 
 
 @dataclass(frozen=True)
 class ExpertsParameter:
-    """A mixture of experts: its router, and each expert's gated up projection and its down projection."""
+    """A mixture of experts: its router, and each expert's up projection, with any gate, and its down projection."""
 
     router: Module
     experts: Sequence[tuple[MatrixParameter, MatrixParameter]]

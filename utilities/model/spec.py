@@ -23,6 +23,7 @@ from utilities.quantization.formats import WeightFormat
 # By the names that transformers' configs use.
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
+    "relu2": "relu2",
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",

@@ -5,21 +5,25 @@ from __future__ import annotations
 import logging
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
-from utilities.checkpoint.leftovers import needed_tensors
+from utilities.checkpoint.leftovers import OTHER_PARTS, needed_tensors
 from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Tensors
-from utilities.errors import LoadError
-from utilities.model.blocks.experts import ExpertsBlock
+from utilities.errors import LoadError, UnsupportedError
+from utilities.model.blocks.base import Block
+from utilities.model.blocks.experts import ExpertsBlock, Latent
+from utilities.model.heads.base import Head
 from utilities.model.modules import Quantization
 from utilities.model.parameters import quantizable_modules, tensor_shapes
-from utilities.model.spec import DecoderSpec
+from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.quantization.formats import QuantizedTensor, Weight
 
@@ -136,33 +140,49 @@ def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
 
 def _replace_prefix(spec: DecoderSpec, old: str, new: str) -> DecoderSpec:
     """Return the spec with `new` in place of `old` at the start of its tensors' names."""
+    rename = partial(_rename, old=old, new=new)
+    return replace(spec.map_blocks(rename), names=rename(spec.names), head=rename(spec.head))
 
-    def rename(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(rename, value))
-        return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value
 
-    def rename_fields(named: Any) -> Any:
-        return replace(named, **{field: rename(value) for field, value in vars(named).items()})
-
-    head = rename_fields(spec.head) if spec.head else None
-    return replace(spec.map_blocks(rename_fields), names=rename_fields(spec.names), head=head)
+def _rename(value: Any, old: str, new: str) -> Any:
+    """Return a name, or whatever holds names, with `new` in place of `old` at the start of each."""
+    if isinstance(value, str):
+        return new + value.removeprefix(old) if value.startswith(old) else value
+    if isinstance(value, Block | Head | Latent | WeightNames):
+        return replace(value, **{field: _rename(each, old, new) for field, each in vars(value).items()})
+    return tuple(_rename(each, old, new) for each in value) if type(value) is tuple else value
 
 
 def _match_stacked_experts(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
-    """Use GGUF's or transformers 5's own names for the experts, if they are stored so instead of as published."""
-    names: dict[str, Any]
+    """Use GGUF's or transformers 5's own names for the experts, if they are stored so instead of as the family says."""
+    stacked = (name for name in tensors.names if name.endswith(".experts.down_proj") and not OTHER_PARTS.match(name))
+    match: Callable[[ExpertsBlock], ExpertsBlock]
     if tensors.checkpoint.is_gguf:
-        names = {field: f"blk.{{}}.{name}.weight" for field, name in GGUF_EXPERTS.items()}
-    elif stacked := min((name for name in tensors.names if name.endswith(".experts.gate_up_proj")), default=None):
-        prefix = stacked.removesuffix("experts.gate_up_proj")
-        router = "gate.weight" if f"{prefix}gate.weight" in tensors.names else "router.weight"
-        prefix = re.sub(r"\d+", "{}", prefix)
-        up, down = f"{prefix}experts.gate_up_proj", f"{prefix}experts.down_proj"
-        names = {"router": prefix + router, "gate": None, "up": up, "down": down}
+        names: dict[str, Any] = {field: f"blk.{{}}.{name}.weight" for field, name in GGUF_EXPERTS.items()}
+        match = partial(replace, **names)
+    elif down := min(stacked, default=None):
+        match = partial(_with_stacked_names, spec.hidden_size, tensors, down.removesuffix("experts.down_proj"))
     else:
         return spec
-    return spec.map_blocks(lambda block: replace(block, **names) if isinstance(block, ExpertsBlock) else block)
+    return spec.map_blocks(lambda block: match(block) if isinstance(block, ExpertsBlock) else block)
+
+
+def _with_stacked_names(hidden_size: int, tensors: Tensors, one_prefix: str, block: ExpertsBlock) -> ExpertsBlock:
+    """Return the block with the names that transformers 5 has in memory. `one_prefix` is that of some layer."""
+    layer, prefix = re.findall(r"\d+", one_prefix)[0], re.sub(r"\d+", "{}", one_prefix)
+    up, down = f"{prefix}experts.{'gate_up_proj' if block.gated else 'up_proj'}", f"{prefix}experts.down_proj"
+    if block.up == up:
+        return block
+    block = _rename(block, block.up.partition("experts.")[0], prefix)
+    routers = (block.router, f"{prefix}gate.weight", f"{prefix}router.weight")
+    router = next((name for name in routers if name.format(layer) in tensors.names), block.router)
+    # Qwen3-VL was published as [experts, inputs, outputs], and is saved again either way. Only the shapes can tell.
+    stored = tensors.checkpoint.tensor_names
+    shapes = [
+        tensors.checkpoint.read(name.format(layer)).shape[1:] for name in (up, down) if name.format(layer) in stored
+    ]
+    transposed = shapes == [(hidden_size, 2 * block.mlp_size), (block.mlp_size, hidden_size)]
+    return replace(block, router=router, gate=None, up=up, down=down, transposed=transposed)
 
 
 def _match_tied_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
@@ -187,6 +207,8 @@ def _match_formats(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
     for module in quantizable_modules(spec):
         shape = shapes[module.weight][::-1] if module.transposed else shapes[module.weight]
         if weight_format := tensors.format_of(module.weight, shape, module.is_table):
+            if module.expert and module.transposed:
+                raise UnsupportedError(f"{module.weight} is both quantized and transposed, which our decoder lacks")
             formats[module.weight] = weight_format
     if not formats:
         return spec

@@ -7,6 +7,7 @@ import subprocess
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.build import SOURCES
+from utilities.kernels.interface import SWIGLU_LIMIT
 from utilities.kernels.sampling import EDIT_STAGES, Filters, Result, Status
 from utilities.quantization.formats import MAX_BLOCK_SIZE
 
@@ -24,6 +25,7 @@ def claims():
     }.items():
         for number, member in enumerate(members):
             yield f"Index({enum}::{member}) == {number}"
+    yield f"kSwigluLimit == {SWIGLU_LIMIT}"
     yield f"kEditStages == {EDIT_STAGES}"
     for status in Status:
         yield f"Index(SamplingStatus::{status.name.lower()}) == {status.value}"

@@ -85,6 +85,17 @@ def test_experts(library, rows, hidden, mlp_size, routing, dtype, quantized):
     operations.check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance)
 
 
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_experts_in_groups_with_biases_and_no_gates(library, sigmoid):
+    routing = Routing(12, 3, sigmoid=sigmoid, scale=2.5, eps=0.1, groups=4, top_groups=2)
+    operations.check_experts(CpuBackend(library, torch.float32, 2), 30, 50, 40, routing, None, 1e-5, plain=False)
+
+
+@pytest.mark.parametrize("gate_width", [0, 1, 37])
+def test_multiply(library, gate_width):
+    operations.check_multiply(CpuBackend(library, torch.float32, threads=2), 37, gate_width, 1e-6)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_over_the_whole_range(library, activation):
     x = torch.cat([torch.linspace(-12, 12, 480), torch.tensor([-1e9, -1e4, -100, -70, 0, 70, 100, 1e4, 1e9])])[:, None]

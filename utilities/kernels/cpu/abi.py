@@ -123,10 +123,14 @@ class Linear(ctypes.Structure):
 class Experts(ctypes.Structure):
     _fields_ = (
         *_fields(Rows, "input out residual router_logits choices sorted hidden rounded"),
-        *_fields(Pointer, "up down"),
-        *_fields(Index, "top_k renormalize activation"),
-        ("scale", Float),
+        *_fields(Pointer, "up down choice_bias expert_scales"),
+        *_fields(Index, "top_k renormalize sigmoid groups top_groups activation"),
+        *_fields(Float, "scale eps"),
     )
+
+
+class Multiply(ctypes.Structure):
+    _fields_ = (*_fields(Rows, "input gate out residual"), ("activation", Index), ("scale", Float))
 
 
 class Rotation(ctypes.Structure):
@@ -136,9 +140,9 @@ class Rotation(ctypes.Structure):
 class Attention(ctypes.Structure):
     _fields_ = (
         *_fields(Rows, "queries keys values rotation out"),
-        *_fields(Pointer, "cache slopes"),
+        *_fields(Pointer, "cache slopes sinks"),
         *_fields(Index, "page_stride group groups element heads kv_heads head_dim window"),
-        *_fields(Float, "scale soft_cap tuning_period tuning_strength"),
+        *_fields(Float, "scale soft_cap tuning_period tuning_strength tuning_offset"),
     )
 
 
@@ -151,7 +155,7 @@ class Instruction(ctypes.Structure):
 
 
 # The operations, in the order of the enum `Kind`.
-KINDS = (Embed, Norm, Linear, Experts, Rotation, Attention, KeepSampled)
+KINDS = (Embed, Norm, Linear, Experts, Multiply, Rotation, Attention, KeepSampled)
 
 
 class SamplingBatch(ctypes.Structure):

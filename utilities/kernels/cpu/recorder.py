@@ -126,6 +126,7 @@ class Recorder:
         routing: Routing,
         *,
         activation: Activation,
+        router_input: Buffer | None = None,
         scale: float = 1.0,
         residual: Buffer | None = None,
     ) -> Buffer:
@@ -137,7 +138,7 @@ class Recorder:
             "input": x,
             "out": out,
             "residual": residual,
-            "router_logits": self.linear(x, matrices.router),
+            "router_logits": self.linear(router_input or x, matrices.router),
             "choices": self._new_buffer(2 * routing.top_k, x.only_sampled),
             "sorted": per_choice(up.inputs),
             "hidden": per_choice(up.outputs),
@@ -149,12 +150,32 @@ class Recorder:
                 **{field: self._rows(buffer) for field, buffer in buffers.items()},
                 up=ctypes.addressof(matrices.up_table),
                 down=ctypes.addressof(matrices.down_table),
+                choice_bias=self._address(routing.choice_bias),
+                expert_scales=self._address(routing.expert_scales),
                 top_k=routing.top_k,
                 renormalize=routing.renormalize,
+                sigmoid=routing.sigmoid,
+                groups=routing.groups,
+                top_groups=routing.top_groups,
                 activation=abi.ACTIVATIONS.index(activation),
-                scale=scale,
+                scale=scale * routing.scale,
+                eps=routing.eps,
             )
         )
+        return out
+
+    def multiply(
+        self,
+        x: Buffer,
+        gate: Buffer | None = None,
+        activation: Activation = "none",
+        *,
+        scale: float = 1.0,
+        residual: Buffer | None = None,
+    ) -> Buffer:
+        out = self._new_buffer(x.tensor.shape[1], x.only_sampled)
+        rows = map(self._rows, (x, gate, out, residual))
+        self.instructions.append(abi.Multiply(*rows, abi.ACTIVATIONS.index(activation), scale))
         return out
 
     def split(self, x: Buffer, widths: Sequence[int]) -> Sequence[Buffer]:
@@ -176,12 +197,13 @@ class Recorder:
         attention: Attention,
     ) -> Buffer:
         out = self._new_buffer(queries.tensor.shape[1], only_sampled=False)
-        tuning_period, tuning_strength = attention.temperature_tuning or (0, 0)
+        tuning_period, tuning_strength, tuning_offset = attention.temperature_tuning or (0, 0, 0)
         self.instructions.append(
             abi.Attention(
                 *map(self._rows, (queries, keys, values, rotation, out)),
                 cache=self._address(cache.tensor),
                 slopes=self._address(attention.slopes),
+                sinks=self._address(attention.sinks),
                 page_stride=cache.tensor.stride(0),
                 group=cache.group,
                 groups=cache.groups,
@@ -194,6 +216,7 @@ class Recorder:
                 soft_cap=attention.soft_cap or 0,
                 tuning_period=tuning_period,
                 tuning_strength=tuning_strength,
+                tuning_offset=tuning_offset,
             )
         )
         return out

@@ -51,8 +51,9 @@ def _launch(
 ) -> None:
     splits = 1 if log_totals is None else log_totals.shape[-1]
     attention_kernel[len(spans), tiling.head_blocks, splits](
-        queries, cache.tensor[0], cache.tensor[1], spans, pages, cache.group, cache.groups, attention.slopes, out,
-        log_totals, queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW, attention.soft_cap,
+        queries, cache.tensor[0], cache.tensor[1], spans, pages, cache.group, cache.groups, attention.slopes,
+        attention.sinks, out, log_totals, queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW,
+        attention.soft_cap,
         HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim, PAGE=PAGE_TOKENS,
         SLOT_STRIDE=cache.tensor.stride(1),
         BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
@@ -62,7 +63,7 @@ def _launch(
 
 @triton.jit(do_not_specialize=["cache_group", "cache_groups"])
 def attention_kernel(
-    queries, key_cache, value_cache, spans, pages, cache_group, cache_groups, slopes, out, log_totals,
+    queries, key_cache, value_cache, spans, pages, cache_group, cache_groups, slopes, sinks, out, log_totals,
     query_stride, scale, window, soft_cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
@@ -97,6 +98,9 @@ def attention_kernel(
 
     peak = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen that key
+        peak = tl.load(sinks + head, live & (split == 0), LOWEST)
+        total += tl.where(split == 0, 1.0, 0.0)
     mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
     for first_key in range(begin, end, BLOCK_KEYS):
         key_position = first_key + tl.arange(0, BLOCK_KEYS)

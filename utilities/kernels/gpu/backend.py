@@ -71,10 +71,11 @@ class TritonBackend(TensorStorage):
     def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> StackedExperts:
         gates_and_ups, downs = [], []
         for expert in experts:
-            gates_and_ups += [self.copy(expert.gate), self.copy(expert.up)]
+            gates_and_ups += [self.copy(part) for part in (expert.gate, expert.up) if part]
             downs.append(self.copy(expert.down))
-        gate_up, down = (Projection.stack(make_alike(parts)).weight for parts in (gates_and_ups, downs))
-        return StackedExperts(to_dense(self.copy(router).weight, self.dtype), gate_up, down)
+        gate_up, down = (Projection.stack(make_alike(parts)) for parts in (gates_and_ups, downs))
+        router, up = self.copy(router), FusedMatrix(gate_up, gated=len(gates_and_ups) > len(downs))
+        return StackedExperts(to_dense(router.weight, self.dtype), router.bias, up, down)
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> DeviceAdapter:
         def load(lora: LoraWeights) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.quantized_linear import arrange_inputs, choose_block, load_weights, weight_arguments
-from utilities.quantization.formats import Weight
+from utilities.quantization.formats import Projection
 
 
 class Grouping(NamedTuple):
@@ -28,19 +28,19 @@ def group_by_expert(chosen: Tensor, experts: int) -> Grouping:
     return Grouping(choices, torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=chosen.device)))
 
 
-def grouped_linear(x: Tensor, stacked: Weight, grouping: Grouping, gpu: GpuInfo) -> Tensor:
+def grouped_linear(x: Tensor, stacked: Projection, grouping: Grouping, gpu: GpuInfo) -> Tensor:
     """Multiply each choice by its expert's matrix, and return [choices, outputs].
 
     `stacked` holds the experts' matrices one below the other. `x` has a row for each token, or for each choice.
     """
     choices, experts = len(grouping.choices), len(grouping.bounds) - 1
-    x, outputs = arrange_inputs(x, stacked), len(stacked) // experts
+    x, outputs = arrange_inputs(x, stacked.weight), len(stacked.weight) // experts
     out = x.new_empty(choices, outputs)
     rows, columns, depth = choose_block(choices // experts, x.itemsize, gpu)
     max_blocks = choices // rows + min(experts, choices)  # each expert in use may have one block that is not full
-    tensors, constants = weight_arguments(stacked)
+    tensors, constants = weight_arguments(stacked.weight)
     grouped_linear_kernel[max_blocks, triton.cdiv(outputs, columns)](
-        x, *tensors, grouping.choices, grouping.bounds, out, outputs, x.stride(0), EXPERTS=experts,
+        x, *tensors, stacked.bias, grouping.choices, grouping.bounds, out, outputs, x.stride(0), EXPERTS=experts,
         CHOICES_PER_ROW=choices // len(x), INPUTS=x.shape[1], **constants,
         BLOCK_EXPERTS=triton.next_power_of_2(experts), BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
     )  # fmt: skip
@@ -49,7 +49,7 @@ def grouped_linear(x: Tensor, stacked: Weight, grouping: Grouping, gpu: GpuInfo)
 
 @triton.jit
 def grouped_linear_kernel(
-    x, weights, scales, zeros, mins, group_scales, group_mins, choices, bounds, out, outputs, x_stride,
+    x, weights, scales, zeros, mins, group_scales, group_mins, bias, choices, bounds, out, outputs, x_stride,
     EXPERTS: tl.constexpr, CHOICES_PER_ROW: tl.constexpr, INPUTS: tl.constexpr,
     DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SCALED: tl.constexpr, ZERO: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
@@ -79,4 +79,6 @@ def grouped_linear_kernel(
             DEPTH, BITS, GROUP, SCALED, ZERO, BLOCK_COLUMNS, BLOCK_DEPTH,
         )  # fmt: skip
         sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + weight_row, column < outputs, 0.0)[None, :]
     tl.store(out + choice * outputs + column[None, :], sums, live_rows & (column[None, :] < outputs))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -20,7 +21,7 @@ from utilities.kernels.gpu.quantized_linear import quantized_linear
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
 from utilities.kernels.interface import Activation, Attention, LayerCache, Norm, Routing
 from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
-from utilities.quantization.formats import Projection, QuantizedTensor, Weight
+from utilities.quantization.formats import Projection, QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class StackedExperts:
     """A mixture of experts, with each kind of matrix stacked expert below expert."""
 
     router: Tensor
-    gate_up: Weight  # each expert's gate, and then its up projection
-    down: Weight
+    router_bias: Tensor | None
+    up: FusedMatrix  # when gated, each expert's gate and then its up projection
+    down: Projection
 
 
 @dataclass
@@ -103,16 +105,39 @@ class TritonOperations(TensorOperations):
         routing: Routing,
         *,
         activation: Activation,
+        router_input: Tensor | PendingAdd | None = None,
         scale: float = 1.0,
         residual: Tensor | PendingAdd | None = None,
     ) -> Tensor | PendingAdd:
         x = _finish_add(x)
-        weights, chosen = route(functional.linear(x, matrices.router), routing)
+        routed, router = x if router_input is None else _finish_add(router_input), matrices.router
+        if routing.sigmoid:  # those models route in fp32, since their biases are finer than 16-bit logits
+            routed, router = routed.float(), router.float()
+        logits = functional.linear(routed, router)
+        if matrices.router_bias is not None:
+            logits += matrices.router_bias
+        weights, chosen = route(logits, routing)
         grouping = group_by_expert(chosen, routing.experts)
-        hidden = rowwise.activate(grouped_linear(x, matrices.gate_up, grouping, self._gpu), activation, gated=True)
+        hidden = grouped_linear(x, matrices.up.projection, grouping, self._gpu)
+        hidden = rowwise.activate(hidden, activation, matrices.up.gated)
         results = grouped_linear(hidden, matrices.down, grouping, self._gpu).view(*chosen.shape, -1)
-        y = torch.bmm((weights * scale).to(x.dtype)[:, None], results)[:, 0]  # each row's weighted sum
+        y = torch.bmm((weights * (scale * routing.scale)).to(x.dtype)[:, None], results)[:, 0]  # the weighted sums
         return _add_later(y, residual)
+
+    def multiply(
+        self,
+        x: Tensor | PendingAdd,
+        gate: Tensor | PendingAdd | None = None,
+        activation: Activation = "none",
+        *,
+        scale: float = 1.0,
+        residual: Tensor | PendingAdd | None = None,
+    ) -> Any:
+        gate = None if gate is None else _finish_add(gate)
+        return _add_later(super().multiply(_finish_add(x), gate, activation, scale=scale), residual)
+
+    def split(self, x: Tensor | PendingAdd, widths: Sequence[int]) -> Sequence[Tensor]:
+        return super().split(_finish_add(x), widths)
 
     def attend(
         self,

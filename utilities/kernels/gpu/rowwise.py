@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from utilities.kernels.interface import Activation, Attention, Norm
+from utilities.kernels.interface import SWIGLU_LIMIT, Activation, Attention, Norm
 
 ACTIVATION_BLOCK = 1024
+LIMIT = tl.constexpr(SWIGLU_LIMIT)
 
 
 def normalise(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -87,8 +88,16 @@ def activation_kernel(x, out, x_stride, width, ACTIVATION: tl.constexpr, GATED: 
         values = tl.sigmoid(values)
     elif ACTIVATION == "tanh":
         values = 2 * tl.sigmoid(2 * values) - 1
+    elif ACTIVATION == "relu2":
+        values *= tl.maximum(values, 0.0)
+    elif ACTIVATION == "swiglu_oai":
+        values = tl.minimum(values, LIMIT)
+        values *= tl.sigmoid(1.702 * values)
     if GATED:
-        values *= tl.load(x + row * x_stride + width + column, inside, 0.0).to(tl.float32)
+        gated = tl.load(x + row * x_stride + width + column, inside, 0.0).to(tl.float32)
+        if ACTIVATION == "swiglu_oai":
+            gated = tl.minimum(tl.maximum(gated, -LIMIT), LIMIT) + 1
+        values *= gated
     tl.store(out + row * width + column, values, inside)
 
 

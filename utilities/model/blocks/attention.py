@@ -34,6 +34,8 @@ class AttentionBlock(Mixer):
     qk_norm_per_head: bool = False  # otherwise a QK norm spans all heads
     qkv_by_group: bool = False  # these two are as in `Layout`
     interleaved_rope: bool = False
+    output_gate: bool = False  # each head's queries are stored before as many gates, whose sigmoid scales its result
+    sinks: str | None = None  # the whole name of their tensor
     shard_of: tuple[HeadShape, Split] | None = None  # the heads of all the ranks, and which rank this is
 
     def __post_init__(self) -> None:
@@ -42,6 +44,8 @@ class AttentionBlock(Mixer):
             raise LoadError(f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly")
         if self.rope and not 0 < 2 * len(self.rope.frequencies) <= head_dim:
             raise LoadError(f"config.json: RoPE must turn 2 to {head_dim} columns of a head")
+        if self.output_gate and (len(self.qkv) == 1 or self.interleaved_rope):
+            raise LoadError("An attention with an output gate cannot have a fused QKV or interleaved RoPE")
 
     @property
     def cache(self) -> CacheSpec:
@@ -49,13 +53,14 @@ class AttentionBlock(Mixer):
 
     @property
     def _qkv_widths(self) -> tuple[int, int, int]:
-        return self.attention.query_width, self.attention.kv_width, self.attention.kv_width
+        return self.attention.query_width * (1 + self.output_gate), self.attention.kv_width, self.attention.kv_width
 
     def parameters(self, scope: Scope) -> ParameterTable:
         shape = self.attention
-        queries = Axis(shape.query_width, lambda split: _columns(_assign_heads(shape, split).queries, shape))
-        keys = Axis(shape.kv_width, lambda split: _columns(_assign_heads(shape, split).kv, shape))
-        outputs = [(queries, None), (keys, Role.KEYS), (keys, Role.VALUES)]
+        queries = Axis(shape.query_width, lambda split: _columns(assign_heads(shape, split).queries, shape))
+        keys = Axis(shape.kv_width, lambda split: _columns(assign_heads(shape, split).kv, shape))
+        with_gates = Axis(2 * shape.query_width, lambda split: _columns(assign_heads(shape, split).queries, shape, 2))
+        outputs = [(with_gates if self.output_gate else queries, None), (keys, Role.KEYS), (keys, Role.VALUES)]
         if len(self.qkv) == 1 and self.cache_from is None:
             outputs = [(Axis(sum(self._qkv_widths), self._fused_rows_of), Role.KEYS)]
         modules = [
@@ -64,6 +69,9 @@ class AttentionBlock(Mixer):
         ]
         table = self._qkv_matrices(modules, scope)
         table["output"] = MatrixParameter([scope.linear(self.output, scope.hidden, queries, self.output_bias)])
+        if self.sinks:
+            heads = Axis(shape.heads, lambda split: assign_heads(shape, split).queries)
+            table["sinks"] = scope.tensor(self.sinks, heads)
         if self.qk_norms:
             one_head = Axis(shape.head_dim) if self.qk_norm_per_head else None
             table["query_norm"] = scope.norm(self.qk_norms[0], one_head or queries, self.qk_norm)
@@ -82,11 +90,15 @@ class AttentionBlock(Mixer):
             keys, values = (parameters[name](ops, x, clip=self.clip_qkv) for name in ("keys", "values"))
         else:
             queries, keys, values = ops.split(projected, self._qkv_widths)
+        if self.output_gate:
+            queries, gates = ops.split(queries, [self.attention.query_width] * 2)
         if "query_norm" in parameters:
             queries = self._apply_qk_norm(ops, queries, parameters["query_norm"], context, of_keys=False)
         if "key_norm" in parameters:
             keys = self._apply_qk_norm(ops, keys, parameters["key_norm"], context, of_keys=True)
-        return ops.attend(queries, keys, values, context.rotation, context.cache, self.attention)
+        attention = replace(self.attention, sinks=parameters["sinks"]) if self.sinks else self.attention
+        mixed = ops.attend(queries, keys, values, context.rotation, context.cache, attention)
+        return ops.multiply(mixed, gates, "sigmoid") if self.output_gate else mixed
 
     def project(self, ops: Operations, parameters: Loaded, x: Rows, **epilogue: Any) -> Rows:
         return parameters["output"](ops, x, **epilogue)
@@ -97,7 +109,7 @@ class AttentionBlock(Mixer):
             raise CannotSplitError(
                 f"tensor_parallel_degree is {split.parts}, and the limit is the model's {whole.heads} heads"
             )
-        queries, kv, _ = _assign_heads(whole, split)
+        queries, kv, _ = assign_heads(whole, split)
         slopes = None if whole.slopes is None else whole.slopes[queries]
         attention = replace(whole, heads=len(queries), kv_heads=len(kv), slopes=slopes)
         return replace(self, attention=attention, shard_of=(whole.cache, split))
@@ -109,7 +121,7 @@ class AttentionBlock(Mixer):
         if self.qk_norm_per_head or not (self.shard_of and context.all_reduce):
             return ops.norm(x, norm)
         whole, split = self.shard_of
-        width, copies = (whole.kv_width, _assign_heads(whole, split).kv_copies) if of_keys else (whole.query_width, 1)
+        width, copies = (whole.kv_width, assign_heads(whole, split).kv_copies) if of_keys else (whole.query_width, 1)
         return ops.call_torch(partial(_norm_across_ranks, context.all_reduce, norm, width, copies), x)
 
     def _qkv_matrices(self, modules: list[Module], scope: Scope) -> ParameterTable:
@@ -126,6 +138,9 @@ class AttentionBlock(Mixer):
         """Return where the checkpoint has the rows of each query head, key head and value head: [head, dim]."""
         shape = self.attention
         rows = rearrange(torch.arange(sum(self._qkv_widths)), "(head dim) -> head dim", dim=shape.head_dim)
+        if self.output_gate:  # the decoder has all the queries, and then all the gates
+            gated = 2 * shape.heads
+            return torch.cat([rows[:gated:2], rows[1:gated:2], rows[gated:]])
         if not self.qkv_by_group or self.cache_from is not None:
             return rows
         groups = rearrange(rows, "(group head) dim -> group head dim", group=shape.kv_heads)
@@ -134,7 +149,7 @@ class AttentionBlock(Mixer):
 
     def _qkv_row_order(self) -> Tensor | None:
         """Return the permutation from a checkpoint's QKV rows to the decoder's, or None if they are in that order."""
-        if not (self.qkv_by_group or self.interleaved_rope):
+        if not (self.qkv_by_group or self.interleaved_rope or self.output_gate):
             return None
         rows = self._stored_rows()
         if self.interleaved_rope and self.rope:
@@ -146,18 +161,18 @@ class AttentionBlock(Mixer):
 
     def _fused_rows_of(self, split: Split) -> Tensor:
         """Return the rows of a fused QKV tensor that hold one rank's heads, in the checkpoint's order."""
-        shape, own = self.attention, _assign_heads(self.attention, split)
+        shape, own = self.attention, assign_heads(self.attention, split)
         queries, keys, values = self._stored_rows().split([shape.heads, shape.kv_heads, shape.kv_heads])
         return torch.cat([queries[own.queries], keys[own.kv], values[own.kv]]).flatten().sort().values
 
 
-class _RankHeads(NamedTuple):
+class RankHeads(NamedTuple):
     queries: range
     kv: range
     kv_copies: int  # how many ranks hold each of these KV heads
 
 
-def _assign_heads(shape: HeadShape, split: Split) -> _RankHeads:
+def assign_heads(shape: HeadShape, split: Split) -> RankHeads:
     """Give a rank whole KV heads with their query heads.
 
     With more ranks than KV heads, several ranks hold a copy of one KV head, and divide its query heads.
@@ -165,18 +180,19 @@ def _assign_heads(shape: HeadShape, split: Split) -> _RankHeads:
     (rank, ranks), group_size = split, shape.queries_per_kv_head
     if ranks <= shape.kv_heads:
         kv = split.of(shape.kv_heads)
-        return _RankHeads(range(kv.start * group_size, kv.stop * group_size), kv, kv_copies=1)
+        return RankHeads(range(kv.start * group_size, kv.stop * group_size), kv, kv_copies=1)
     ranks_by_kv_head = [Split(kv_head, shape.kv_heads).of(ranks) for kv_head in range(shape.kv_heads)]
     kv_head = next(kv_head for kv_head, sharing in enumerate(ranks_by_kv_head) if rank in sharing)
     sharing = ranks_by_kv_head[kv_head]
     members = Split(sharing.index(rank), len(sharing)).of(group_size)
     first_query = kv_head * group_size
     queries = range(first_query + members.start, first_query + members.stop)
-    return _RankHeads(queries, range(kv_head, kv_head + 1), kv_copies=len(sharing))
+    return RankHeads(queries, range(kv_head, kv_head + 1), kv_copies=len(sharing))
 
 
-def _columns(heads: range, shape: HeadShape) -> range:
-    return range(heads.start * shape.head_dim, heads.stop * shape.head_dim)
+def _columns(heads: range, shape: HeadShape, runs_per_head: int = 1) -> range:
+    width = runs_per_head * shape.head_dim
+    return range(heads.start * width, heads.stop * width)
 
 
 def _norm_across_ranks(

@@ -22,8 +22,9 @@ struct Bf16 {
 
 enum class Element : Index { fp32, fp16, bf16, quantized };
 enum class Activation : Index {
-  none, relu, silu, gelu, gelu_tanh, quick_gelu, mish, elu, leaky_relu, relu6, hardswish, sigmoid, tanh
+  none, relu, silu, gelu, gelu_tanh, quick_gelu, mish, elu, leaky_relu, relu6, hardswish, sigmoid, tanh, relu2, swiglu_oai
 };
+constexpr float kSwigluLimit = 7;
 
 struct LoraWeights;
 
@@ -162,8 +163,16 @@ struct Experts {
   Rows sorted;   // the experts' inputs, and later their results
   Rows hidden;   // between an expert's two matrices
   Rows rounded;  // room for either as a kernel rounds it, or null if none does
-  const Matrix *up, *down;  // [experts]. `up` is gated
-  Index top_k, renormalize;
+  const Matrix *up, *down;  // [experts]
+  // `Routing` in kernels/interface.py describes the rest.
+  const float *choice_bias, *expert_scales;  // [experts], or null
+  Index top_k, renormalize, sigmoid, groups, top_groups;
+  Activation activation;
+  float scale, eps;
+};
+
+struct Multiply {
+  Rows input, gate, out, residual;  // `gate` is as wide as `input`, has one column, or is null
   Activation activation;
   float scale;
 };
@@ -179,21 +188,22 @@ struct Attention {
   Rows queries, keys, values, rotation, out;  // keys and values are null if an earlier layer stored them
   void* cache;          // [pages, kv_heads, keys then values]
   const float* slopes;  // [heads], or null
+  const float* sinks;   // [heads], or null
   Index page_stride;    // in elements
   Index group, groups;  // of the cache: a row of the page table has this layer's nth page at n * groups + group
   Element element;
   Index heads, kv_heads, head_dim;
   Index window;  // how many keys a query sees, its own included
   float scale;
-  float soft_cap;                        // 0 for none
-  float tuning_period, tuning_strength;  // of temperature tuning, or 0
+  float soft_cap;                                       // 0 for none
+  float tuning_period, tuning_strength, tuning_offset;  // of temperature tuning, or 0
 };
 
 struct KeepSampled {
   Rows input, out;
 };
 
-enum class Kind : Index { embed, norm, linear, experts, rotation, attention, keep_sampled };
+enum class Kind : Index { embed, norm, linear, experts, multiply, rotation, attention, keep_sampled };
 
 struct Instruction {
   Kind kind;

@@ -22,20 +22,59 @@ struct __attribute__((may_alias)) Choice {
 
 inline Choice* choices_of(const Experts& op, Index row) { return reinterpret_cast<Choice*>(op.choices[row]); }
 
-// Chooses a row's top_k experts, best first, and weighs each by its softmax probability. It overwrites the logits.
-inline void route(const Experts& op, Index row) {
-  float *logits = op.router_logits[row], *end = logits + op.router_logits.width;
-  const float peak = *std::max_element(logits, end);
-  float all = 0, chosen = 0;
-  for (const float* logit = logits; logit < end; ++logit) all += std::exp(*logit - peak);
-  Choice* choices = choices_of(op, row);
-  for (Index k = 0; k < op.top_k; ++k) {
-    float* best = std::max_element(logits, end);
-    choices[k] = {int32_t(best - logits), std::exp(*best - peak)};
-    chosen += choices[k].weight;
-    *best = -std::numeric_limits<float>::infinity();
+constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
+
+// Turns a row of the router's logits into scores.
+inline void score(const Experts& op, float* begin, float* end) {
+  if (op.sigmoid) {
+    for (float* each = begin; each < end; ++each) *each = 1 / (1 + std::exp(-*each));
+    return;
   }
-  for (Index k = 0; k < op.top_k; ++k) choices[k].weight /= op.renormalize ? chosen : all;
+  const float peak = *std::max_element(begin, end);
+  float total = 0;
+  for (float* each = begin; each < end; ++each) total += *each = std::exp(*each - peak);
+  for (float* each = begin; each < end; ++each) *each /= total;
+}
+
+// Rules out the experts of all but the top_groups whose two best add up to the most.
+inline void keep_best_groups(const Experts& op, std::vector<float>& ranks) {
+  const Index size = ranks.size() / op.groups;
+  thread_local std::vector<float> totals;
+  totals.clear();
+  for (auto group = ranks.begin(); group < ranks.end(); group += size) {
+    float best = kRuledOut, second = kRuledOut;
+    for (Index i = 0; i < size; ++i) second = std::max(second, std::min(best, group[i])), best = std::max(best, group[i]);
+    totals.push_back(best + second);
+  }
+  for (Index dropped = op.top_groups; dropped < op.groups; ++dropped) {
+    const auto worst = std::min_element(totals.begin(), totals.end());
+    std::fill_n(ranks.begin() + (worst - totals.begin()) * size, size, kRuledOut);
+    *worst = -kRuledOut;
+  }
+}
+
+// Chooses a row's top_k experts, best first, and weighs each by its score. It overwrites the logits.
+inline void route(const Experts& op, Index row) {
+  float* scores = op.router_logits[row];
+  const Index count = op.router_logits.width;
+  score(op, scores, scores + count);
+  thread_local std::vector<float> ranks;
+  ranks.assign(scores, scores + count);
+  for (Index i = 0; op.choice_bias && i < count; ++i) ranks[i] += op.choice_bias[i];
+  if (op.top_groups < op.groups) keep_best_groups(op, ranks);
+
+  Choice* choices = choices_of(op, row);
+  float total = 0;
+  for (Index k = 0; k < op.top_k; ++k) {
+    const int32_t expert = std::max_element(ranks.begin(), ranks.end()) - ranks.begin();
+    choices[k] = {expert, scores[expert]};
+    total += scores[expert];
+    ranks[expert] = kRuledOut;
+  }
+  for (Index k = 0; k < op.top_k; ++k) {
+    if (op.renormalize) choices[k].weight /= total + op.eps;
+    if (op.expert_scales) choices[k].weight *= op.expert_scales[choices[k].expert];
+  }
 }
 
 // Some consecutive rows of the sorted buffers, all for one expert.

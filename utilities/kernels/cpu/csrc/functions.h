@@ -66,6 +66,13 @@ inline Vec activate(Vec x, Activation activation) {
     case Activation::hardswish: return x * (relu6(x + 3.f) / 6.f);
     case Activation::sigmoid: return sigmoid(x);
     case Activation::tanh: return tanh(x);
+    case Activation::relu2: return max(Vec{}, x) * max(Vec{}, x);
+    case Activation::swiglu_oai: x = min(splat(kSwigluLimit), x); return x * sigmoid(1.702f * x);
   }
   return x;
+}
+
+// What an activated gate multiplies.
+inline Vec gated_value(Vec x, Activation activation) {
+  return activation == Activation::swiglu_oai ? min(splat(kSwigluLimit), max(splat(-kSwigluLimit), x)) + 1.f : x;
 }

@@ -23,7 +23,7 @@ inline void finish_row(const Linear& op, const float* sums, Index row, Index pan
   const Index width = op.matrix.gated ? kPanelWidth / 2 : kPanelWidth;
   for (Index column = 0; column < width; column += kLanes) {
     Vec value = activate(output(column), op.activation);
-    if (op.matrix.gated) value *= output(width + column);
+    if (op.matrix.gated) value *= gated_value(output(width + column), op.activation);
     if (op.residual) value += load(op.residual[row] + panel * width + column);
     store(op.out[row] + panel * width + column, value);
   }

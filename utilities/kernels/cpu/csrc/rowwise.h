@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "functions.h"
 #include "matmul/kernel.h"
 #include "team.h"
 
@@ -53,6 +54,18 @@ inline void run(const Norm& op, const Batch& batch, Team& team) {
     for (Index column = 0; column < op.input.width; column += op.size) normalise(op, op.input[row] + column, op.out[row] + column);
     if (op.residual) {
       for (Index column = 0; column < op.input.width; ++column) op.out[row][column] += op.residual[row][column];
+    }
+  });
+}
+
+inline void run(const Multiply& op, const Batch& batch, Team& team) {
+  for_each_row(op.input, batch, team, [&](Index row) {
+    const Vec of_row = op.gate.width == 1 ? activate(splat(*op.gate[row]), op.activation) : splat(1);
+    for (Index column = 0; column < op.input.width; column += kLanes) {
+      const Vec factor = op.gate.width > 1 ? activate(load(op.gate[row] + column), op.activation) : of_row;
+      Vec value = load(op.input[row] + column) * factor * op.scale;
+      if (op.residual) value += load(op.residual[row] + column);
+      store(op.out[row] + column, value);
     }
   });
 }

@@ -28,6 +28,7 @@ void execute(const Instruction& instruction, const Batch& batch, const std::vect
     case Kind::norm: return rowwise::run(as<Norm>(instruction), batch, team);
     case Kind::linear: return linear::run(as<Linear>(instruction), batch, team);
     case Kind::experts: return experts::run(as<Experts>(instruction), batch, grouping, team);
+    case Kind::multiply: return rowwise::run(as<Multiply>(instruction), batch, team);
     case Kind::rotation: return rowwise::run(as<Rotation>(instruction), batch, team);
     case Kind::attention: return attention::run(as<Attention>(instruction), spans, team);
     case Kind::keep_sampled: return rowwise::run(as<KeepSampled>(instruction), batch, team);
