@@ -39,7 +39,7 @@ class BuildWithKernels(build_py):
             with ThreadPoolExecutor() as pool:
                 list(pool.map(build_library, instruction_sets))
         except kernel_build["BuildError"] as error:
-            self.warn(f"Installing without the C++ kernels, because {error}")
+            self.warn(f"Installing without some or all of the C++ kernels, because {error}")
 
 
 class NativeDistribution(Distribution):

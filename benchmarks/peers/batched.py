@@ -110,7 +110,7 @@ def our_contender(checkpoint: Path, gguf: Path, quantize: str | None) -> Contend
     service.initialize(properties)
     assert service.spec is not None, "This model does not run on our decoder"
     measure_engine(service, Case(16, 32, 2))  # a warm-up
-    size = weight_bytes(service.spec, service.backend.dtype)
+    size = weight_bytes(service.spec, service.backend.float_weight_bytes)
     return Contender(f"djl-llm, {quantize or '16 bits'}", size, partial(measure_engine, service))
 
 

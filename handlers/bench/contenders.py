@@ -41,9 +41,9 @@ class EngineContender:
         if service.spec is None:
             raise LoadError("This model runs on transformers itself, so there is nothing to compare")
         self.description = f"{backend.description}, {weight_type(service.spec, backend.dtype)} weights"
-        self.weight_bytes = weight_bytes(service.spec, backend.dtype)
+        self.weight_bytes = weight_bytes(service.spec, backend.float_weight_bytes)
         # An embedding that is not also the head is only looked up, so a decode step does not read it.
-        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.dtype)
+        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.float_weight_bytes)
         self.context = service.engine.capacity.context
         self.vocab_size = service.vocabulary.size
         self.device = str(backend.device)

@@ -93,12 +93,12 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
     degree = resolve_degree(settings)
     if degree > 1:  # the largest shard is the one that must fit
         shards = [Shard(spec, rank, degree).spec for rank in range(degree)]
-        spec = max(shards, key=lambda shard: weight_bytes(shard, stored_dtype))
+        spec = max(shards, key=lambda shard: weight_bytes(shard, stored_dtype.itemsize))
     backend = _diagnose_backend(settings, spec, stored_dtype, report)
     draft_bytes = 0
     if settings.uses_draft_model:
         _, draft_spec = open_draft(settings, load_tokenizer(checkpoint), with_weights=False)
-        draft_bytes = weight_bytes(as_draft_model(draft_spec, backend.device), backend.dtype)
+        draft_bytes = weight_bytes(as_draft_model(draft_spec, backend.device), backend.float_weight_bytes)
     _diagnose_memory(settings, spec, backend, draft_bytes, report)
 
 
@@ -121,7 +121,7 @@ def _diagnose_memory(
 ) -> None:
     """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
     memory = Memory.of(backend.device)
-    weights = weight_bytes(spec, backend.dtype) + draft_bytes
+    weights = weight_bytes(spec, backend.float_weight_bytes) + draft_bytes
     footprint = Footprint.of(spec, backend)
     report["model"] = {
         "dtype": weight_type(spec, backend.dtype),
@@ -130,7 +130,7 @@ def _diagnose_memory(
         "kv_bytes_per_token": footprint.page_bytes // PAGE_TOKENS,
         "fits": False,
     }
-    check_weights_fit(weights, backend.device, weights_remedy(spec, backend.dtype))
+    check_weights_fit(weights, backend.device, weights_remedy(spec, backend))
     capacity = plan_capacity(settings, footprint, Memory(memory.free - weights, memory.total))
     report["model"] |= {
         "fits": True,

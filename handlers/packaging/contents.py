@@ -137,12 +137,15 @@ def _code_files() -> dict[str, Path]:
         for file in (SOURCE_ROOT / package).rglob("*")
         if file.suffix in CODE_SUFFIXES and file.parent != SHIPPED_FOLDER
     }
-    try:
-        libraries = [library_file(instruction_set) for instruction_set in buildable_instruction_sets()]
-    except BuildError as error:
-        logger.warning("The package has no C++ kernels, so a CPU will be slower, because %s", error)
-        return files
-    return files | {f"utilities/kernels/cpu/{library.name}": library for library in libraries}
+    for instruction_set in buildable_instruction_sets():
+        try:
+            library = library_file(instruction_set)
+        except BuildError as error:
+            lacking = f"C++ kernels for {instruction_set} and later processors"
+            logger.warning("The package has no %s, so it will be slower on them, because %s", lacking, error)
+            break
+        files[f"utilities/kernels/cpu/{library.name}"] = library
+    return files
 
 
 def _adapter_files(checkpoint_folder: Path, settings: Settings, spec: DecoderSpec | None) -> dict[str, Path]:

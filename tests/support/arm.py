@@ -19,7 +19,7 @@ from utilities.kernels.cpu.abi import FUNCTIONS
 from utilities.kernels.cpu.library import Library, library_file, load_library, usable_instruction_sets
 
 COMPILER = "aarch64-linux-gnu-g++"
-PROCESSORS = {"NEON": "cortex-a72", "NEON-DOTPROD": "neoverse-n1"}  # Graviton 1 and Graviton 2
+PROCESSORS = {"NEON": "cortex-a72", "NEON-DOTPROD": "neoverse-n1", "NEON-BF16": "max,sve=off"}  # as Graviton 1, 2 and 3
 INSTRUCTION_SETS = list(dict.fromkeys([*usable_instruction_sets(), *PROCESSORS]))  # all that can be tested here
 MAX_ARGUMENTS = 5
 PAGE_BYTES = 4096

@@ -45,7 +45,7 @@ def random_blocks(block_type, outputs, inputs):
 
 
 def has_dot_product(backend):
-    return isinstance(backend, CpuBackend) and INSTRUCTION_SETS[backend._library.instruction_set].dot_product_flag
+    return isinstance(backend, CpuBackend) and INSTRUCTION_SETS[backend._library.instruction_set].cpuinfo_flags
 
 
 def exactly_roundable(rows, weight, backend):

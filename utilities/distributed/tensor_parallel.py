@@ -92,7 +92,7 @@ def load_leader(
     If it succeeds, the callbacks of `cleanup` move to the result's `close`.
     """
     rank = load_rank(group, settings, checkpoint, spec)
-    _log_shard_sizes(spec, group.info.size, rank.backend.dtype)
+    _log_shard_sizes(spec, group.info.size, rank.backend.float_weight_bytes)
     leader = Leader(rank, describe_failure)
     on_close = cleanup.pop_all()
     on_close.callback(leader.close)
@@ -207,7 +207,7 @@ def _find_failed_child(children: Sequence[ChildProcess], timeout: float = 0) -> 
     return f"Tensor-parallel rank {children.index(culprit) + 1} {culprit.describe_exit()}"
 
 
-def _log_shard_sizes(spec: DecoderSpec, degree: int, dtype: torch.dtype) -> None:
-    sizes = [weight_bytes(Shard(spec, rank, degree).spec, dtype) for rank in range(degree)]
+def _log_shard_sizes(spec: DecoderSpec, degree: int, float_weight_bytes: float) -> None:
+    sizes = [weight_bytes(Shard(spec, rank, degree).spec, float_weight_bytes) for rank in range(degree)]
     megabytes = ", ".join(f"{size / 1e6:.0f}" for size in sizes)
     logger.info("Tensor parallelism over %d ranks, which hold %s MB of weights", degree, megabytes)

@@ -235,6 +235,7 @@ class Backend(Protocol):
     description: str
     device: torch.device
     dtype: torch.dtype  # of the weights that are not quantized
+    float_weight_bytes: float  # the memory that each of those takes, which may be less than the dtype's size
     cache_dtype: torch.dtype
     sample: SampleKernel
     takes_pending_tokens: bool  # whether its steps fill in a `Batch`'s pending tokens themselves, on the device

@@ -63,6 +63,7 @@ class TensorStorage:
     def __init__(self, device: torch.device, dtype: torch.dtype, compute_dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.float_weight_bytes: float = dtype.itemsize
         self.compute_dtype = compute_dtype
         self.cache_dtype = compute_dtype
 

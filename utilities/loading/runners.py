@@ -129,8 +129,8 @@ def load_onto_backend(
     """Select a back end, and copy the weights into its memory."""
     with _explain_out_of_memory("checking the back end. Stop what else is using the GPU, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
-    check_weights_fit(weight_bytes(spec, backend.dtype), backend.device, weights_remedy(spec, backend.dtype))
-    with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend.dtype)}"):
+    check_weights_fit(weight_bytes(spec, backend.float_weight_bytes), backend.device, weights_remedy(spec, backend))
+    with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend)}"):
         return backend, assemble_decoder(weights, spec, backend, group)
 
 
@@ -205,16 +205,16 @@ def check_weights_fit(size: int, device: torch.device, remedy: str) -> None:
         raise LoadError(f"The weights do not fit in the {max(free, 0) / 1e9:.1f} GB of free memory. {remedy}")
 
 
-def weights_remedy(spec: DecoderSpec, dtype: torch.dtype) -> str:
+def weights_remedy(spec: DecoderSpec, backend: Backend) -> str:
     """Return the advice for weights that do not fit in memory."""
-    if dtype == torch.float32 and spec.quantization is None:
+    if backend.dtype == torch.float32 and spec.quantization is None:
         remedy = "Lower option.dtype to fp16 or bf16"
     elif spec.quantization is None:
         remedy = "Set option.quantize, raise option.tensor_parallel_degree, or set option.device_map=auto"
     else:
         remedy = "Raise option.tensor_parallel_degree, or set option.device_map=auto"
-    gigabytes = weight_bytes(spec, dtype) / 1e9
-    return f"They take {gigabytes:.1f} GB in {weight_type(spec, dtype)}. {remedy}"
+    gigabytes = weight_bytes(spec, backend.float_weight_bytes) / 1e9
+    return f"They take {gigabytes:.1f} GB in {weight_type(spec, backend.dtype)}. {remedy}"
 
 
 def _refuse_adapter(folder: Path) -> LoadedAdapter:

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, count
 
-import torch
-
 from utilities.model.modules import Axis, MatrixParameter, Module, Parameter, ParameterTable, Role, Scope
 from utilities.model.spec import DecoderSpec
 
@@ -86,11 +84,11 @@ def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
     }
 
 
-def weight_bytes(spec: DecoderSpec, dtype: torch.dtype) -> int:
-    """Estimate the memory that the weights take, with those that are not quantized in `dtype`."""
+def weight_bytes(spec: DecoderSpec, float_weight_bytes: float) -> int:
+    """Estimate the memory that the weights take, given that of each one that is not quantized."""
 
     def bytes_per_weight(name: str) -> float:
         weight_format = spec.format_of(name)
-        return weight_format.bytes_per_weight if weight_format else dtype.itemsize
+        return weight_format.bytes_per_weight if weight_format else float_weight_bytes
 
     return round(sum(math.prod(shape) * bytes_per_weight(name) for name, shape in tensor_shapes(spec).items()))

@@ -101,7 +101,10 @@ def test_freed_pages_and_longrope_survive_the_split(tmp_path, monkeypatch):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_each_rank_holds_about_its_share_of_smollm(smollm_service, ranks):
     spec, dtype = smollm_service.spec, smollm_service.backend.dtype
-    shares = [weight_bytes(Shard(spec, rank, ranks).spec, dtype) / weight_bytes(spec, dtype) for rank in range(ranks)]
+    shares = [
+        weight_bytes(Shard(spec, rank, ranks).spec, dtype.itemsize) / weight_bytes(spec, dtype.itemsize)
+        for rank in range(ranks)
+    ]
     assert shares == pytest.approx([1 / ranks] * ranks, rel=0.2)
 
 

@@ -110,7 +110,7 @@ def uneven(tmp_path, monkeypatch):
 def test_layers_may_differ_in_their_sizes_and_their_blocks(tmp_path, uneven, any_backend):
     service = load(tmp_path, **LIMITS | any_backend)
     assert divergence_from(oracle(uneven), service, PROMPTS) < 1e-8
-    assert weight_bytes(service.spec, torch.float32) == 4 * uneven.num_parameters()
+    assert weight_bytes(service.spec, torch.float32.itemsize) == 4 * uneven.num_parameters()
 
 
 def test_shards_and_adapters_follow_each_layers_sizes(tmp_path, uneven, monkeypatch):

@@ -52,7 +52,7 @@ def test_smollm_on_real_text(smollm):
     service = load(smollm, quantize="int4")
     assert 0.01 < mean_divergence_on_text(in_transformers(smollm), service) < 0.2
     parameters = sum(map(math.prod, tensor_shapes(service.spec).values()))
-    assert 4 < 8 * weight_bytes(service.spec, torch.bfloat16) / parameters < 5.1
+    assert 4 < 8 * weight_bytes(service.spec, torch.bfloat16.itemsize) / parameters < 5.1
 
 
 @pytest.mark.parametrize(("name", "value"), [*((name, "int4") for name in MODELS), ("llama", "int8")])

@@ -84,11 +84,16 @@ class PackedLevels(ctypes.Structure):
     )
 
 
+class Exceptions(ctypes.Structure):
+    _fields_ = (("data", Pointer), *_fields(Index, "room count"))
+
+
 class Matrix(ctypes.Structure):
     _fields_ = (
         *_fields(Pointer, "data bias input_order input_scales"),
         *_fields(Index, "panels depth gated"),
         ("format", Format),
+        ("exceptions", Exceptions),
         ("kernel", Pointer),
         *_fields(Index, "panel_bytes rounded_width"),
     )

@@ -15,7 +15,7 @@ from utilities.kernels.cache import CacheLayout, CacheSpec, HeadShape
 from utilities.kernels.cpu import abi, sampler
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena, round_up
-from utilities.kernels.cpu.packing import PackedAdapter, PackedExperts, PackedMatrix, pack
+from utilities.kernels.cpu.packing import PackedAdapter, PackedExperts, PackedMatrix, float_weight_bytes, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder, TorchCall
 from utilities.kernels.interface import ExpertWeights, LayerCache, LoraWeights, Operations, Step
 from utilities.kernels.sampling import SampleKernel
@@ -32,18 +32,20 @@ class CpuBackend:
         self.description = f"C++ back end ({library.instruction_set}, {thread_count})"
         self.device = torch.device("cpu")
         self.dtype = dtype
+        self.float_weight_bytes = float_weight_bytes(dtype, library)
         self.sample: SampleKernel = partial(sampler.sample, library, threads)
         self._library = library
         self._threads = threads
         self._arena = Arena()
+        self._pack = partial(pack, dtype=dtype, arena=self._arena, library=library)
         # The KV cache is fp16 even beside bf16 weights, because keys and values need precision more than range.
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
-        return pack(projection, gate, self.dtype, self._arena, self._library)
+        return self._pack(projection, gate)
 
     def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> PackedExperts:
-        return PackedExperts(router, experts, self.load_matrix)
+        return PackedExperts(router, experts, self._pack)
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> PackedAdapter:
         return PackedAdapter(lora_slots, self.dtype, self._library)

@@ -32,18 +32,27 @@ class InstructionSet(NamedTuple):
     machine: str  # as `platform.machine()` spells it
     torch_capabilities: tuple[str, ...]  # torch must report one of these, if any are listed
     compiler_flags: list[str]
-    dot_product_flag: str | None = None  # the name in /proc/cpuinfo of the dot-product instruction that it uses
+    cpuinfo_flags: tuple[str, ...] = ()  # the further instructions that it uses, as /proc/cpuinfo names them
 
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_VNNI = [*_AVX512, "-mavx512vnni"]
 # Fastest last.
 INSTRUCTION_SETS = {
     "AVX2": InstructionSet("x86_64", ("AVX2", "AVX512"), _AVX2),
     "AVX512": InstructionSet("x86_64", ("AVX512",), _AVX512),
-    "AVX512-VNNI": InstructionSet("x86_64", ("AVX512",), [*_AVX512, "-mavx512vnni"], dot_product_flag="avx512_vnni"),
+    "AVX512-VNNI": InstructionSet("x86_64", ("AVX512",), _VNNI, ("avx512_vnni",)),
+    "AVX512-BF16": InstructionSet("x86_64", ("AVX512",), [*_VNNI, "-mavx512bf16"], ("avx512_vnni", "avx512_bf16")),
+    "AMX": InstructionSet(
+        "x86_64",
+        ("AVX512",),
+        [*_VNNI, "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
+        ("avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16"),
+    ),
     "NEON": InstructionSet("aarch64", (), ["-march=armv8-a"]),
-    "NEON-DOTPROD": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod"], dot_product_flag="asimddp"),
+    "NEON-DOTPROD": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod"], ("asimddp",)),
+    "NEON-BF16": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod+bf16+i8mm"], ("asimddp", "bf16", "i8mm")),
 }
 REQUIRED_PROCESSOR = "an x86-64 processor with AVX2, or a 64-bit Arm processor under Linux"
 

@@ -6,6 +6,7 @@ import ctypes
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -44,14 +45,26 @@ class Library:
 def usable_instruction_sets() -> list[str]:
     """Return the builds that this processor can run, fastest last. `ATEN_CPU_CAPABILITY` can lower the choice."""
     capability = torch.backends.cpu.get_cpu_capability()
-    cpuinfo_flags = CPUINFO.read_text().split() if CPUINFO.is_file() else []
+    cpuinfo_flags = set(CPUINFO.read_text().split()) if CPUINFO.is_file() else set()
+    if "amx_tile" in cpuinfo_flags and not _request_amx():
+        cpuinfo_flags.remove("amx_tile")
 
     def is_usable(name: str) -> bool:
         needs = INSTRUCTION_SETS[name]
         torch_agrees = not needs.torch_capabilities or capability in needs.torch_capabilities
-        return torch_agrees and needs.dot_product_flag in (None, *cpuinfo_flags)
+        return torch_agrees and cpuinfo_flags.issuperset(needs.cpuinfo_flags)
 
     return list(filter(is_usable, buildable_instruction_sets()))
+
+
+@cache
+def _request_amx() -> bool:
+    """Ask Linux to let this process use AMX's tile registers, and return whether it may."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    if ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0:
+        return True
+    logger.warning("This processor has AMX, but Linux does not allow it, so bf16 is slower. Use Linux 5.16 or later.")
+    return False
 
 
 def load_library(instruction_set: str | None = None) -> Library:
@@ -59,8 +72,8 @@ def load_library(instruction_set: str | None = None) -> Library:
     usable = usable_instruction_sets()
     if not usable:
         raise UnavailableError(f"the C++ kernels need {REQUIRED_PROCESSOR}. Use one, or a GPU")
-    instruction_set = instruction_set or usable[-1]
     try:
+        instruction_set = instruction_set or _fastest_that_builds(usable)
         library = ctypes.CDLL(str(library_file(instruction_set)))
     except BuildError as error:
         raise UnavailableError(f"the C++ kernels are not built, and {error}") from error
@@ -71,6 +84,20 @@ def load_library(instruction_set: str | None = None) -> Library:
         ) from error
     functions = {name: ctypes.CFUNCTYPE(None, *arguments)((name, library)) for name, arguments in abi.FUNCTIONS.items()}
     return Library(instruction_set, **functions)
+
+
+def _fastest_that_builds(instruction_sets: list[str]) -> str:
+    """Return the last of these whose library is there or can be built. An old compiler lacks the newer instructions."""
+    *slower, fastest = instruction_sets
+    try:
+        library_file(fastest)
+    except BuildError as error:
+        if not slower:
+            raise
+        chosen = _fastest_that_builds(slower)
+        logger.warning("The C++ kernels for %s would be faster than those for %s, but %s", fastest, chosen, error)
+        return chosen
+    return fastest
 
 
 def library_file(instruction_set: str) -> Path:

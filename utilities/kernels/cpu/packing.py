@@ -20,6 +20,7 @@ from utilities.kernels.interface import ExpertWeights, LoraWeights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 
 PANELS_PER_CALL = 32  # their weights are copied on the way, and a copy of a whole matrix would raise a load's peak
+WEIGHTS_PER_EXCEPTION = 64  # sets the room that a matrix is first given for them. Most need under a fiftieth of it
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,14 @@ class PackedMatrix:
         return int(self.native.rounded_width)
 
 
-Packer = Callable[[Projection, Projection | None], PackedMatrix]  # `pack`, with its other arguments given
+Packer = Callable[..., PackedMatrix]  # `pack`, with its dtype, arena and library given
 
 
 class PackedExperts:
     """A mixture of experts in panels. `up_table` and `down_table` describe each expert's matrices to the kernels."""
 
     def __init__(self, router: Projection, experts: Iterable[ExpertWeights], packer: Packer) -> None:
-        self.router = packer(router, None)
+        self.router = packer(router, None, exact_inputs=True)  # rounding them would change which experts are chosen
         self.up: list[PackedMatrix] = []
         self.down: list[PackedMatrix] = []
         for expert in experts:
@@ -77,6 +78,7 @@ def pack(
     arena: Arena,
     library: Library,
     is_adapter: bool = False,
+    exact_inputs: bool = False,
 ) -> PackedMatrix:
     """Copy a linear layer into panels in the arena.
 
@@ -87,7 +89,7 @@ def pack(
     outputs, inputs = weight.shape
     width = PANEL_WIDTH // len(parts)
     matrix = abi.Matrix(panels=math.ceil(outputs / width), depth=inputs, gated=gate is not None)
-    matrix.format = _describe_format(weight, dtype, is_adapter)
+    matrix.format = _describe_format(weight, dtype, is_adapter, exact_inputs)
     tensors = {}
     if isinstance(weight, QuantizedTensor):
         matrix.depth = weight.depth
@@ -103,15 +105,34 @@ def pack(
         tensors["bias"] = _in_panel_order(biases).to(torch.float32, copy=True)
     for name, tensor in tensors.items():
         setattr(matrix, name, tensor.data_ptr())
-    for first in range(0, matrix.panels, PANELS_PER_CALL):
-        rows = slice(first * width, (first + PANELS_PER_CALL) * width)
-        _fill_panels(library, matrix, first, [_tensors_of(part.weight[rows], dtype) for part in parts])
+
+    def fill(room: int) -> Tensor:
+        exceptions = torch.empty(room, dtype=torch.int32)
+        matrix.exceptions = abi.Exceptions(exceptions.data_ptr(), room, count=0)
+        for first in range(0, matrix.panels, PANELS_PER_CALL):
+            rows = slice(first * width, (first + PANELS_PER_CALL) * width)
+            _fill_panels(library, matrix, first, [_tensors_of(part.weight[rows], dtype) for part in parts])
+        return exceptions
+
+    exceptions = fill(len(parts) * outputs * inputs // WEIGHTS_PER_EXCEPTION)
+    if matrix.exceptions.count > len(exceptions):
+        exceptions = fill(matrix.exceptions.count)
+    if count := matrix.exceptions.count:
+        tensors["exceptions"] = exceptions[:count].clone()
+    matrix.exceptions = abi.Exceptions(tensors["exceptions"].data_ptr(), count, count) if count else abi.Exceptions()
     return PackedMatrix(matrix, inputs, outputs, tensors)
 
 
-def _describe_format(weight: Weight, dtype: torch.dtype, is_adapter: bool) -> abi.Format:
+def float_weight_bytes(dtype: torch.dtype, library: Library) -> float:
+    """Return the memory that each weight of a large matrix takes once it is packed, if it is not quantized."""
+    matrix = abi.Matrix(depth=1 << 16, format=abi.Format(abi.element_number(dtype), min_input_bits=16))
+    library.choose_kernel(matrix)
+    return round(int(matrix.panel_bytes) / (PANEL_WIDTH * int(matrix.depth)), 2)
+
+
+def _describe_format(weight: Weight, dtype: torch.dtype, is_adapter: bool, exact_inputs: bool) -> abi.Format:
     if not isinstance(weight, QuantizedTensor):
-        return abi.Format(abi.element_number(dtype), is_adapter, min_input_bits=torch.finfo(dtype).bits)
+        return abi.Format(abi.element_number(dtype), is_adapter, min_input_bits=32 if exact_inputs else 16)
     format = weight.format
     return abi.Format(
         abi.element_number(weight.levels.dtype),

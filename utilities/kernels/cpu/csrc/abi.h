@@ -16,7 +16,7 @@ constexpr Index kMaxBlockDepth = 256;
 struct Fp16 {
   uint16_t bits;
 };
-struct Bf16 {
+struct __attribute__((may_alias)) Bf16 {
   uint16_t bits;
 };
 
@@ -109,6 +109,13 @@ struct PackedLevels {
   Index bits, inputs, is_awq;
 };
 
+// What a kernel keeps of a matrix beside its panels, if they cannot hold every weight.
+struct Exceptions {
+  uint32_t* data;
+  Index room;
+  Index count;  // if packing leaves it above `room`, the matrix must be packed again with that much
+};
+
 struct Kernel;
 
 struct Matrix {
@@ -119,6 +126,7 @@ struct Matrix {
   Index panels, depth;         // a quantized matrix's depth includes its padding
   Index gated;                 // each panel holds 16 gate outputs, then the 16 outputs that they gate
   Format format;
+  mutable Exceptions exceptions;
   // `choose_kernel` sets these.
   const Kernel* kernel;
   Index panel_bytes, rounded_width;

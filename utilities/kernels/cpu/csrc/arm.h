@@ -56,4 +56,14 @@ inline void add_quad_products(IntVec inputs, IntVec levels, IntVec& sums) {
 inline IntVec finish_quad_sums(IntVec sums) { return vpaddlq_s16(int16x8_t(sums)); }
 #endif
 
+inline ByteVec look_up(const uint8_t* table, ByteVec indices) { return vqtbl1q_u8(vld1q_u8(table), indices); }
+inline void unzip(const Bf16* weights, ByteVec& low_bytes, ByteVec& high_bytes) {
+  const uint8x16_t first = read_as<uint8x16_t>(weights), second = read_as<uint8x16_t>(weights + 2 * kLanes);
+  low_bytes = vuzp1q_u8(first, second), high_bytes = vuzp2q_u8(first, second);
+}
+inline void zip(ByteVec low_bytes, ByteVec high_bytes, Bf16* weights) {
+  write(weights, vzip1q_u8(low_bytes, high_bytes));
+  write(weights + 2 * kLanes, vzip2q_u8(low_bytes, high_bytes));
+}
+
 inline void relax() { asm volatile("isb"); }

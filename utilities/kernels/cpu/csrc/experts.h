@@ -122,12 +122,7 @@ inline void multiply_blocks(const Experts& op, const Batch& batch, Team& team, c
     layer.input = input, layer.out = out, layer.rounded = op.rounded;
     layer.matrix = matrices[block.expert];
     layer.activation = activation, layer.scale = 1, layer.clip = std::numeric_limits<float>::infinity();
-
-    const Index first_panel = task % tasks_per_block * kLonePanels;
-    if (block.rows == 1) return linear::run_lone_row(layer, batch, block.first_row, first_panel);
-    for (Index panel = first_panel; panel < std::min(first_panel + kLonePanels, panels); ++panel) {
-      linear::run_block(layer, batch, block.first_row, block.rows, panel);
-    }
+    linear::run_task(layer, batch, block.first_row, block.rows, task % tasks_per_block * kLonePanels, kLonePanels);
   });
 }
 

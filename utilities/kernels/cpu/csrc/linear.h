@@ -85,34 +85,33 @@ inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, 
   for (Index row = 0; row < rows; ++row) finish_row(op, sums + row * kPanelWidth, first_row + row, panel);
 }
 
-inline void run_block(const Linear& op, const Batch& batch, Index first_row, Index rows, Index panel) {
-  alignas(64) float sums[kBlockRows * kPanelWidth];
+// Computes some rows of some neighbouring panels, or of those of them that the matrix has.
+inline void run_task(const Linear& op, const Batch& batch, Index first_row, Index rows, Index first_panel, Index panels) {
+  alignas(kCacheLine) float sums[kLonePanels * kBlockRows * kPanelWidth];
   const Rows& left = multiplied_rows(op);
-  op.matrix.kernel->multiply(op.matrix, panel, left[first_row], left.stride, rows, sums);
-  finish_panel(op, batch, first_row, rows, panel, sums);
+  const Task task{left[first_row], left.stride, rows, first_panel, std::min(panels, op.matrix.panels - first_panel), sums};
+  op.matrix.kernel->run(op.matrix, task);
+  for (Index i = 0; i < task.panels; ++i) finish_panel(op, batch, first_row, rows, first_panel + i, task.sums_of(i));
 }
 
-inline void run_lone_row(const Linear& op, const Batch& batch, Index row, Index first_panel) {
-  const Index count = std::min(kLonePanels, op.matrix.panels - first_panel);
-  if (count < kLonePanels) {
-    for (Index i = 0; i < count; ++i) run_block(op, batch, row, 1, first_panel + i);
-    return;
-  }
-  alignas(64) float sums[kLonePanels * kPanelWidth];
-  op.matrix.kernel->multiply_lone_row(op.matrix, first_panel, multiplied_rows(op)[row], sums);
-  for (Index i = 0; i < count; ++i) finish_panel(op, batch, row, 1, first_panel + i, sums + i * kPanelWidth);
+// Returns as many panels as a task can have without keeping threads idle for long.
+inline Index panels_per_task(Index rows, Index blocks, Index panels, Index threads) {
+  if (rows == 1) return panels >= kLonePanels * threads ? kLonePanels : 1;  // it waits for memory, not for threads
+  const auto time_with = [&](Index width) { return width * ceil_div(blocks * ceil_div(panels, width), threads); };
+  Index width = kLonePanels;
+  while (time_with(width) > 1.05 * time_with(1)) --width;
+  return width;
 }
 
 inline void run(const Linear& op, const Batch& batch, Team& team) {
-  const Index rows = op.input.count(batch), blocks = ceil_div(rows, kBlockRows), panels = op.matrix.panels;
+  const Index rows = op.input.count(batch), blocks = ceil_div(rows, kBlockRows);
   if (op.rounded || (op.reduced && batch.adapter_runs)) prepare(op, batch, team);
-  if (rows == 1 && panels >= kLonePanels * team.size()) {  // with fewer, some threads would have no task
-    return team.share(ceil_div(panels, kLonePanels), [&](Index task) { run_lone_row(op, batch, 0, task * kLonePanels); });
-  }
-  team.share(blocks * panels, [&](Index task) {
-    const Index block = task / panels;
+  const Index panels = panels_per_task(rows, blocks, op.matrix.panels, team.size());
+  const Index tasks_per_block = ceil_div(op.matrix.panels, panels);
+  team.share(blocks * tasks_per_block, [&](Index task) {
+    const Index block = task / tasks_per_block;
     const Index begin = rows * block / blocks, end = rows * (block + 1) / blocks;
-    run_block(op, batch, begin, end - begin, task % panels);
+    run_task(op, batch, begin, end - begin, task % tasks_per_block * panels, panels);
   });
 }
 

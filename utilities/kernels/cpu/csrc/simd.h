@@ -17,6 +17,7 @@ constexpr Index kLanes = 4, kRegisters = 32;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
+using ByteVec = uint8_t __attribute__((vector_size(kLanes * 4)));
 
 using AliasedInt16 = int16_t __attribute__((may_alias));
 
@@ -29,6 +30,11 @@ To read_as(const void* from) {
   To value;
   std::memcpy(&value, from, sizeof value);
   return value;
+}
+
+template <class Vector>
+void write(void* to, Vector value) {
+  std::memcpy(to, &value, sizeof value);
 }
 
 // Each architecture's file defines these, and `kHasDotProduct` and `Level`.
@@ -50,6 +56,11 @@ inline void add_pair_products(IntVec inputs, IntVec weights, IntVec& sums);
 // instruction those must be 0 to 63, and a lane of `sums` is two int16 until `finish_quad_sums` adds them up.
 inline void add_quad_products(IntVec inputs, IntVec levels, IntVec& sums);
 inline IntVec finish_quad_sums(IntVec sums);
+// Replaces each byte, which must be below 16, by that entry of the table.
+inline ByteVec look_up(const uint8_t* table, ByteVec indices);
+// Splits two vectors of weights into their low and their high bytes, in an order that `zip` undoes.
+inline void unzip(const Bf16* weights, ByteVec& low_bytes, ByteVec& high_bytes);
+inline void zip(ByteVec low_bytes, ByteVec high_bytes, Bf16* weights);
 // Tells the processor that this thread is waiting in a loop.
 inline void relax();
 

@@ -65,4 +65,22 @@ inline void add_quad_products(IntVec inputs, IntVec levels, IntVec& sums) {
 inline IntVec finish_quad_sums(IntVec sums) { return IntVec(INTRINSIC(madd_epi16)(RawVec(sums), INTRINSIC(set1_epi16)(1))); }
 #endif
 
+inline ByteVec look_up(const uint8_t* table, ByteVec indices) {
+#ifdef __AVX512F__
+  const RawVec repeated = _mm512_broadcast_i32x4(read_as<__m128i>(table));
+#else
+  const RawVec repeated = _mm256_broadcastsi128_si256(read_as<__m128i>(table));
+#endif
+  return ByteVec(INTRINSIC(shuffle_epi8)(repeated, RawVec(indices)));
+}
+inline void unzip(const Bf16* weights, ByteVec& low_bytes, ByteVec& high_bytes) {
+  const RawVec first = read_as<RawVec>(weights), second = read_as<RawVec>(weights + 2 * kLanes), low = INTRINSIC(set1_epi16)(0xff);
+  low_bytes = ByteVec(INTRINSIC(packus_epi16)(first & low, second & low));
+  high_bytes = ByteVec(INTRINSIC(packus_epi16)(INTRINSIC(srli_epi16)(first, 8), INTRINSIC(srli_epi16)(second, 8)));
+}
+inline void zip(ByteVec low_bytes, ByteVec high_bytes, Bf16* weights) {
+  write(weights, INTRINSIC(unpacklo_epi8)(RawVec(low_bytes), RawVec(high_bytes)));
+  write(weights + 2 * kLanes, INTRINSIC(unpackhi_epi8)(RawVec(low_bytes), RawVec(high_bytes)));
+}
+
 inline void relax() { _mm_pause(); }

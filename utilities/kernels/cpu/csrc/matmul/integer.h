@@ -65,7 +65,7 @@ struct Tile<Int8Group, kRows> {
   }
 };
 
-struct Int8Kernel : Kernel {
+struct Int8Kernel : PanelKernel {
   Index panel_bytes(const Matrix& matrix) const override { return matrix.depth / kGroupDepth * sizeof(Int8Group); }
 
   void pack(const Matrix& matrix, const Weights& weights, Index panel, char* out) const override {

@@ -9,6 +9,16 @@
 // A lone row only waits for memory, and a core reads several runs of memory together faster than it reads one.
 constexpr Index kLonePanels = 3;
 
+// What one thread multiplies at a time: sums[panels, rows, kPanelWidth] = left[rows] @ each of some neighbouring panels.
+struct Task {
+  const float* left;
+  Index stride, rows;  // the stride is in floats
+  Index first_panel, panels;  // at most kLonePanels
+  float* sums;
+
+  float* sums_of(Index i) const { return sums + i * rows * kPanelWidth; }
+};
+
 struct Kernel {
   virtual Index panel_bytes(const Matrix& matrix) const = 0;
   // Fills `out`, which starts as zeros, with one panel of `weights`.
@@ -19,17 +29,27 @@ struct Kernel {
   // Rounds the `matrix.depth` inputs of one row. That is done once, for all the panels.
   virtual void round_row(const Matrix&, const float* /*row*/, float* /*rounded*/) const {}
 
-  // sums[rows, kPanelWidth] = left[rows] @ one panel. `stride` is that of the rows, in floats.
-  virtual void multiply(const Matrix& matrix, Index panel, const float* left, Index stride, Index rows, float* sums) const = 0;
-  // sums[kLonePanels, kPanelWidth] = one row @ that many neighbouring panels
-  virtual void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* sums) const = 0;
+  virtual void run(const Matrix& matrix, const Task& task) const = 0;
 
   // Adds the first `width` weights of one output to `out`, which is how an embedding is looked up.
   virtual void add_weights(const Matrix& matrix, Index output, Index width, float* out) const = 0;
 };
 
+// A kernel that takes a task's panels one after another, unless it has a lone row.
+struct PanelKernel : Kernel {
+  // sums[rows, kPanelWidth] = left[rows] @ one panel
+  virtual void multiply(const Matrix& matrix, Index panel, const float* left, Index stride, Index rows, float* sums) const = 0;
+  // sums[kLonePanels, kPanelWidth] = one row @ that many neighbouring panels
+  virtual void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* sums) const = 0;
+
+  void run(const Matrix& matrix, const Task& task) const final {
+    if (task.rows == 1 && task.panels == kLonePanels) return multiply_lone_row(matrix, task.first_panel, task.left, task.sums);
+    for (Index i = 0; i < task.panels; ++i) multiply(matrix, task.first_panel + i, task.left, task.stride, task.rows, task.sums_of(i));
+  }
+};
+
 // A kernel that can serve a LoRA adapter too. An adapter's inputs are never rounded, and it lengthens another kernel's sums.
-struct AdapterKernel : Kernel {
+struct AdapterKernel : PanelKernel {
   // sums[rows, kPanelWidth] (+)= left[rows] @ one panel
   virtual void multiply_adapter(const Matrix& matrix, Index panel, const float* left, Index stride, Index rows, float* sums,
                                 Index sums_stride, bool resume) const = 0;

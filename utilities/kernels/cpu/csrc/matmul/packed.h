@@ -215,7 +215,7 @@ constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
 }
 
 template <Index kBits, Index kGroup>
-struct PackedKernel : Kernel {
+struct PackedKernel : PanelKernel {
   using L = Levels<kBits, kGroup>;
 
   Index panel_bytes(const Matrix& matrix) const override {

@@ -5,9 +5,13 @@
 // Put its #include and its row under the #ifdef of the builds that it extends, such as __AVX512F__ or __aarch64__.
 #pragma once
 
+#include "bf16.h"
 #include "floating.h"
 #include "integer.h"
 #include "packed.h"
+#ifdef __AMX_BF16__
+#include "amx.h"
+#endif
 
 namespace table {
 
@@ -29,6 +33,13 @@ constexpr Row kRows[] = {
     // element, bits, group, input bits, processor, kernel
     {Element::fp32, 0, 0, 32, any_processor, &kThe<FloatKernel<float>>},
     {Element::fp16, 0, 0, 32, any_processor, &kThe<FloatKernel<Fp16>>},
+#if defined(__AMX_BF16__)
+    {Element::bf16, 0, 0, 16, any_processor, &kThe<amx::TileKernel>},
+#elif defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+    {Element::bf16, 0, 0, 16, any_processor, &kThe<bf16::VectorKernel>},
+#elif defined(__x86_64__)  // NEON's narrow vectors would take longer to unpack 12 bits than to read 16
+    {Element::bf16, 0, 0, 32, any_processor, &kThe<bf16::VectorKernel>},
+#endif
     {Element::bf16, 0, 0, 32, any_processor, &kThe<FloatKernel<Bf16>>},
     {Element::quantized, 8, 32, 8, has_dot_product, &kThe<packed::PackedKernel<8, 32>>},
     {Element::quantized, 8, 32, 16, any_processor, &kThe<Int8Kernel>},
