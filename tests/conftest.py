@@ -18,6 +18,7 @@ from utilities.kernels.cpu.library import usable_instruction_sets
 from utilities.settings import Settings
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ["DJL_LLM_WEIGHT_CACHE_GB"] = "0"  # no test may use the user's own cache of rounded weights
 os.environ["PYTHONPATH"] = python_path(os.environ.get("PYTHONPATH"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)

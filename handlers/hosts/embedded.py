@@ -43,6 +43,7 @@ from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import CONTENT_TYPES, JSON, refuse
 from utilities.system.api_key import check_api_key
+from utilities.system.timeline import START
 from utilities.types import Chunk, RawRequest, Route
 
 BACKLOG = 2048  # connections that the system holds until we accept them
@@ -84,8 +85,10 @@ def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], No
     except OSError as error:  # another server bound it too, and loaded its model first
         raise unusable_port(Address.of(listener).port, error) from error
     service.failure.add_done_callback(lambda _: server.request_exit())  # so that a supervisor can restart us
+    START.begin("warm-up")
     service.warm_up()
     settle_garbage_collector()
+    START.report()
     on_ready()
     server.run([listener])
     if service.failure.done():

@@ -6,6 +6,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from utilities.system.timeline import START
+
 # Far more objects than a step makes, so that those are gone before a collection could take them for long-lived ones.
 YOUNG_OBJECTS = 50_000
 
@@ -16,6 +18,7 @@ def importing() -> Iterator[None]:
 
     Importing torch and transformers makes a million objects, and hardly any garbage.
     """
+    START.begin("imports")
     gc.disable()
     try:
         yield

@@ -42,6 +42,7 @@ from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import check_limit, check_value_count
 from utilities.settings import Settings, report_unused_options
 from utilities.system.preparation import check_interrupted
+from utilities.system.timeline import START
 from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,9 @@ class EmbeddingService(BaseService):
             raise CannotSplitError("tensor_parallel_degree: an embedding model runs on one device")
         report_unused_options(properties)
         self.formatters = Formatters.load(settings)
+        START.begin("files")
         checkpoint = Checkpoint(checkpoint_folder(settings))
+        START.begin("tokenizer")
         self.tokenizer = load_tokenizer(checkpoint)
         size = loaded_bytes(checkpoint, settings.dtype)
         check_weights_fit(size, select_device(settings), f"They take at least {size / 1e9:.1f} GB")
@@ -85,6 +88,7 @@ class EmbeddingService(BaseService):
         if unused := sorted(changed - OPTIONS - (SCORE_OPTIONS if is_cross_encoder else VECTOR_OPTIONS)):
             action = "reranks" if is_cross_encoder else "embeds"
             logger.warning("These options have no effect on a model that %s: %s", action, ", ".join(unused))
+        START.begin("transformers' model")
         self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, is_cross_encoder)
 
         batcher = self._batcher = Batcher(

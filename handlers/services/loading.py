@@ -33,6 +33,7 @@ from utilities.model.loading import weight_type
 from utilities.model.spec import DecoderSpec
 from utilities.serving.dialects import dialect_for
 from utilities.settings import Settings
+from utilities.system.timeline import START
 from utilities.text.chat.prompts import ChatPrompts
 from utilities.text.chat.templates import ChatTemplate, configured_template
 from utilities.text.tokenizer import Vocabulary
@@ -52,7 +53,9 @@ class TextModel(NamedTuple):
 def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> TextModel:
     """Load the checkpoint that the settings name. `cleanup` gets what must be closed, even if the load fails."""
     started = time.monotonic()
+    START.begin("files")
     checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
+    START.begin("tokenizer")
     tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
     chat_template = ChatTemplate(tokenizer, family.chat_format, configured_template(settings, tokenizer))
 
@@ -61,10 +64,13 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     cleanup.callback(loaded.close)
     capacity = loaded.capacity
 
+    START.begin("tokenizer")
     vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, family.end_tokens)
+    START.begin("adapters")
     load_adapter = partial(_load_adapter, loaded.load_adapter, settings, tokenizer, chat_template)
     adapters = Adapters(load_adapter, settings.model_names)
     _register_adapters(adapters, checkpoint, settings)
+    START.begin("chat template")
     sampling_defaults = read_sampling_defaults(checkpoint.folder, settings)
     chat_prompts = ChatPrompts(chat_template, vocabulary.backend, settings)
     info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context)
@@ -86,6 +92,7 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
 
 def _load_weights(family: Family, checkpoint: Checkpoint, settings: Settings) -> tuple[DecoderSpec | None, LoadedModel]:
     """Load the weights into our decoder, on one rank or several, or else into transformers' model."""
+    START.begin("config")
     if settings.load_format == "dummy":
         logger.warning("The weights are random, so the text means nothing.")
     if settings.load_format == "safetensors" and weight_files(checkpoint.folder)[0].suffix != ".safetensors":

@@ -1,4 +1,5 @@
 import json
+import re
 
 import httpx
 import pytest
@@ -19,6 +20,11 @@ def test_the_log_names_the_cpp_back_end_on_all_our_cores(cpp, server):
     assert "C++ back end" in server.log
     assert f"{default_threads()} thread" in server.log
     assert "no effect" not in server.log.partition("C++ back end")[0]
+
+
+@pytest.mark.on_every_host
+def test_the_log_says_where_the_start_spent_its_time(server):
+    assert re.search(r"Started in \d+\.\d s: imports \d+\.\d s", server.log)
 
 
 @pytest.mark.on_every_host

@@ -34,8 +34,10 @@ from utilities.model.loading import assemble_decoder, weight_type
 from utilities.model.parameters import weight_bytes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
+from utilities.model.weight_cache import open_weight_cache
 from utilities.model.weights import RandomWeights, StoredWeights, Weights
 from utilities.settings import Settings
+from utilities.system.timeline import START
 
 if TYPE_CHECKING:
     from utilities.fallback.batching import BatchedModel
@@ -117,6 +119,7 @@ def as_draft_model(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
 
 def open_weights(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> Weights:
     """Return the checkpoint's weights, not read yet, or random ones for option.load_format=dummy."""
+    START.begin("back end")
     converter = select_converter(settings)
     if settings.load_format == "dummy":
         return RandomWeights(spec, checkpoint.stated_dtype, select_device(settings), converter)
@@ -130,8 +133,14 @@ def load_onto_backend(
     with _explain_out_of_memory("checking the back end. Stop what else is using the GPU, or choose another"):
         backend = select_backend(settings, spec, weights.dtype).backend
     check_weights_fit(weight_bytes(spec, backend.float_weight_bytes), backend.device, weights_remedy(spec, backend))
-    with _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend)}"):
-        return backend, assemble_decoder(weights, spec, backend, group)
+    START.begin("weights")
+    with (
+        _explain_out_of_memory(f"loading the weights. {weights_remedy(spec, backend)}"),
+        open_weight_cache(weights, spec, backend) as rounded,
+    ):
+        decoder = assemble_decoder(weights, spec, backend, group, rounded)
+    START.begin("KV cache")
+    return backend, decoder
 
 
 def measure_decoder(footprint: Footprint, settings: Settings, decoder: Decoder, backend: Backend) -> Footprint:
@@ -151,6 +160,7 @@ def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> S
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> LoadedModel:
     """Load transformers' own model, to run in batches on our pages or, if it cannot, one sequence at a time."""
+    START.begin("transformers' model")
     device = select_device(settings)
     remedy = "Lower option.dtype, or set option.device_map=auto"
     if not (settings.places_layers or settings.load_format == "dummy"):

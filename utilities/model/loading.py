@@ -26,6 +26,7 @@ from utilities.model.modules import (
 from utilities.model.parameters import all_modules, layer_parameters, model_parameters
 from utilities.model.recipes import round_module
 from utilities.model.spec import DecoderSpec
+from utilities.model.weight_cache import NO_CACHE, WeightCache
 from utilities.model.weights import Weights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight, to_dense
 
@@ -34,10 +35,14 @@ MAX_HARMLESS_GAIN = 2.0**13  # fp16 is up to 2^-25 off near zero, which this lif
 
 
 def assemble_decoder(
-    weights: Weights, spec: DecoderSpec, backend: Backend, group: TensorParallelGroup | None = None
+    weights: Weights,
+    spec: DecoderSpec,
+    backend: Backend,
+    group: TensorParallelGroup | None = None,
+    rounded: WeightCache = NO_CACHE,
 ) -> Decoder:
     """Load every parameter of `spec` into the back end, rounding those that it quantizes and the source does not."""
-    loader = _Loader(weights, spec, backend)
+    loader = _Loader(weights, spec, backend, rounded)
     # The embedding and the head are the largest tensors, so they load first, while little else is in memory.
     (outside_layers,) = loader.load([model_parameters(spec)])
     layers = [loader.load(tables) for tables in layer_parameters(spec)]
@@ -64,10 +69,11 @@ def _move_to_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
 class _Loader:
     """Reads parameters from a source of weights, and puts them in the form that the decoder holds."""
 
-    def __init__(self, weights: Weights, spec: DecoderSpec, backend: Backend) -> None:
+    def __init__(self, weights: Weights, spec: DecoderSpec, backend: Backend, rounded: WeightCache) -> None:
         self._weights = weights
         self._spec = spec
         self._backend = backend
+        self._rounded = rounded
         self._kv_weights = {module.weight for module in all_modules(spec) if module.role in (Role.KEYS, Role.VALUES)}
         self._names_read: list[str] = []  # these two are of the layer that is being loaded
         self._too_small: list[str] = []
@@ -115,15 +121,24 @@ class _Loader:
 
     def _read_module(self, read_tensor: Callable[[str], Weight], module: Module) -> Projection:
         """Return one module's weights as [outputs, inputs], in the format that the spec gives them."""
+        weight: Weight | None = self._rounded.find(module)
+        if weight is None:
+            weight = self._read_matrix(read_tensor, module)
+        if not module.bias:
+            return Projection(weight)
+        bias = to_dense(read_tensor(module.bias), torch.float32)
+        return Projection(weight, bias[module.expert.part] if module.expert else bias)
+
+    def _read_matrix(self, read_tensor: Callable[[str], Weight], module: Module) -> Weight:
         weight = read_tensor(module.weight)
-        bias = to_dense(read_tensor(module.bias), torch.float32) if module.bias else None
         if module.expert:
-            weight, bias = weight[module.expert.part], None if bias is None else bias[module.expert.part]
+            weight = weight[module.expert.part]
         if not isinstance(weight, QuantizedTensor):
             weight = weight.T if module.transposed else weight
             if self._spec.format_of(module.weight):
                 weight = round_module(weight, module, self._spec, self._weights, self._backend.device)
-        return Projection(weight, bias)
+                self._rounded.keep(module, weight)
+        return weight
 
     def _read_tensor(self, name: str) -> Weight:
         """Read a tensor, and check that its values are within the range of the types that will hold them."""

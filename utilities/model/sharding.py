@@ -79,6 +79,10 @@ class ShardedWeights:
             return torch.zeros_like(tensor)
         return tensor
 
+    def fingerprint(self) -> str | None:
+        whole = self._whole.fingerprint()
+        return whole and f"rank {self._shard.rank} of {self._shard.ranks}: {whole}"
+
 
 def _add_zero_row(tensor: Tensor) -> Tensor:
     return torch.cat([tensor, torch.zeros_like(tensor[:1])])

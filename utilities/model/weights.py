@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import torch
 
+from utilities.checkpoint.checksums import digests_of
+from utilities.checkpoint.files import INDEX_FILES, small_files, weight_files
 from utilities.checkpoint.leftovers import OTHER_PARTS, needed_tensors
 from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.quantized import open_tensors
@@ -39,6 +41,9 @@ class Weights(Protocol):
     converter: Converter  # what unpacks those that are quantized, and rounds those that are to be
 
     def read(self, name: str) -> Weight: ...
+
+    def fingerprint(self) -> str | None:
+        """Return a text that changes whenever a tensor does, or None if what is made of them is not worth keeping."""
 
 
 class StoredWeights:
@@ -82,6 +87,12 @@ class StoredWeights:
             self._report_rounding(name)
         return tensor
 
+    def fingerprint(self) -> str:
+        checkpoint = self._checkpoint
+        files = weight_files(checkpoint.folder) + small_files(checkpoint.folder, patterns=INDEX_FILES)
+        contents = list(zip((file.name for file in files), digests_of(files), strict=True))
+        return repr((checkpoint.stored_config, checkpoint.quantization_config, contents))
+
     def _report_rounding(self, name: str) -> None:
         if not self._has_reported_rounding:
             message = "Our kernels have no format for %s weights such as %s, so those are rounded to int8."
@@ -114,6 +125,9 @@ class RandomWeights:
             mean, deviation = (1.0 if name.endswith(".weight") else 0.0), 0.3
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return torch.empty(shape, dtype=self.dtype, device=self._device).normal_(mean, deviation, generator=generator)
+
+    def fingerprint(self) -> None:
+        return None
 
 
 def match_checkpoint(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:

@@ -24,6 +24,8 @@ from utilities.errors import LoadError
 logger = logging.getLogger(__name__)
 
 CACHE_VARIABLE = "DJL_LLM_CACHE"
+WEIGHT_CACHE_VARIABLE = "DJL_LLM_WEIGHT_CACHE_GB"
+WEIGHT_CACHE_GB = 20
 CGROUP = Path("/sys/fs/cgroup")
 OUR_CGROUPS = Path("/proc/self/cgroup")
 ULIMIT_HEADROOM = 512 << 20  # for what is mapped and hardly written: threads' stacks and the allocators' regions
@@ -109,6 +111,15 @@ def cache_directory() -> Path:
         return folder
 
 
+def weight_cache_limit() -> int:
+    """Return the bytes that rounded weights may take in the cache folder."""
+    gigabytes = os.environ.get(WEIGHT_CACHE_VARIABLE) or WEIGHT_CACHE_GB
+    with suppress(ValueError, OverflowError):
+        if float(gigabytes) >= 0:
+            return round(float(gigabytes) * 1e9)
+    raise LoadError(f"{WEIGHT_CACHE_VARIABLE} should be a number of gigabytes, 0 or more, got {gigabytes!r}")
+
+
 def _temporary_cache(problem: str) -> Path:
     """Create a cache folder that this process and its children share until it exits."""
     remedy = f"Set {CACHE_VARIABLE} to a folder that can be"
@@ -117,7 +128,7 @@ def _temporary_cache(problem: str) -> Path:
     except OSError:
         raise LoadError(f"{problem}, nor can a temporary one. {remedy}") from None
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    os.environ[CACHE_VARIABLE] = folder
+    os.environ.update({CACHE_VARIABLE: folder, WEIGHT_CACHE_VARIABLE: "0"})
     logger.warning("%s, so nothing is kept for the next start. %s.", problem, remedy)
     return Path(folder)
 

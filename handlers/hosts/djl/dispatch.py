@@ -34,6 +34,7 @@ from utilities.errors import LoadError
 from utilities.serving.djl_messages import add_frame, new_output
 from utilities.settings import report_overridden_variables
 from utilities.system.api_key import KEY_VARIABLE, requires_key
+from utilities.system.timeline import START
 from utilities.types import Chunk
 
 if TYPE_CHECKING:
@@ -86,8 +87,10 @@ class Dispatcher:
             self.adapter_journal = AdapterJournal()
             self.adapter_journal.replay(service.adapters)
         self._watchdog = Watchdog()
+        START.begin("warm-up")
         service.warm_up()
         settle_garbage_collector()
+        START.report()
 
     def call(self, inputs: Input) -> Output:
         """Serve one call in rolling-batch or plain mode."""

@@ -126,6 +126,13 @@ def test_an_unwritable_cache_gives_way_to_one_that_children_share_until_the_exit
     assert result.stderr.count(f"{unwritable_cache} cannot be written") == 1
 
 
+def test_a_temporary_cache_gets_no_rounded_weights(unwritable_cache, monkeypatch):
+    monkeypatch.setenv("DJL_LLM_WEIGHT_CACHE_GB", "5")
+    assert machine.weight_cache_limit() == 5e9
+    machine.cache_directory()
+    assert machine.weight_cache_limit() == 0
+
+
 def test_with_nowhere_to_write_the_cache_folder_is_named(unwritable_cache, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", os.fspath(unwritable_cache))
     with pytest.raises(LoadError, match=r"file/cache cannot be written .* DJL_LLM_CACHE"):
