@@ -39,6 +39,7 @@ class CpuBackend:
         self._arena = Arena()
         self._pack = partial(pack, dtype=dtype, arena=self._arena, library=library)
         # The KV cache is fp16 even beside bf16 weights, because keys and values need precision more than range.
+        # On x86 the kernels fill the same 16 bits with scaled integers, which they keep to fp16's range.
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
@@ -111,6 +112,6 @@ def _native_program(operations: Sequence[ctypes.Structure]) -> ctypes.Array[abi.
 
 
 def _page_elements(head_shape: HeadShape) -> int:
-    """Count the elements in one layer's page. Values are padded to whole panels, as csrc/attention.h lays them out."""
+    """Count the elements in one layer's page: keys, values and two scales, as csrc/attention/block.h lays them out."""
     padded_dim = round_up(head_shape.head_dim, abi.PANEL_WIDTH)
-    return head_shape.kv_heads * (head_shape.head_dim + padded_dim) * PAGE_TOKENS
+    return head_shape.kv_heads * (round_up(head_shape.head_dim, 2) + padded_dim + 2) * PAGE_TOKENS

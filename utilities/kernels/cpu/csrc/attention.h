@@ -1,46 +1,33 @@
-// Causal attention over the paged KV cache, with RoPE, ALiBi, grouped queries, a sliding window and a soft cap.
+// Causal attention over the paged KV cache, with RoPE, ALiBi, grouped queries, a sliding window, a soft cap and sinks.
 //
-// New keys and values are stored first and always read back from the cache. The running softmax moves in blocks that
-// start at fixed positions, and a masked key weighs exactly zero. So a query gives the same bits whether it is
-// decoded alone or sits anywhere in a prefill chunk.
+// New keys and values are stored first and always read back from the cache. Keys come in blocks that start at fixed
+// positions. Each block has a softmax of its own, in which a masked key weighs exactly zero, and a row's blocks are
+// merged in order. So a query gives the same bits whether it is decoded alone or sits anywhere in a prefill chunk, and
+// whether one thread reads all its blocks or many share them.
 #pragma once
 
 #include <cmath>
-#include <limits>
+#include <memory>
 #include <vector>
 
-#include "functions.h"
-#include "matmul/multiply.h"
+#include "attention/floating.h"
+#include "attention/plan.h"
 #include "team.h"
+
+// NEON multiplies int16 no faster than fp32.
+#ifdef __aarch64__
+using CodecFor16Bits = attention::FloatCodec<Fp16>;
+#else
+#include "attention/integer.h"
+using CodecFor16Bits = attention::Int16Codec;
+#endif
 
 namespace attention {
 
-constexpr Index kSpanTokens = 16;
-constexpr Index kBlockKeys = 8 * kPageTokens;
-constexpr Index kScoreStride = kBlockKeys + 16;  // a power of two would map every row to the same cache sets
-
-// A few consecutive tokens of one sequence. A task is one span and one KV head.
-struct Span {
-  Index first_row, tokens, first_position;
-  const int32_t* pages;
-};
-
-inline std::vector<Span> cut_into_spans(const Batch& batch) {
-  std::vector<Span> spans;
-  for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
-    const Index end = batch.first_rows[sequence + 1];
-    const int32_t* pages = batch.page_table + sequence * batch.page_table_width;
-    for (Index row = batch.first_rows[sequence]; row < end; row += kSpanTokens) {
-      spans.push_back({row, std::min(kSpanTokens, end - row), batch.positions[row], pages});
-    }
-  }
-  return spans;
-}
-
 // Copies one head of one token, turned by RoPE if the model has it.
-inline void rotate(const Attention& op, Index row, const float* __restrict head, float* __restrict out) {
+inline void rotate(const Attention& op, Index token, const float* __restrict head, float* __restrict out) {
   const Index pairs = op.rotation.width / 2;
-  const float *cosines = op.rotation[row], *sines = cosines + pairs;
+  const float *cosines = op.rotation[token], *sines = cosines + pairs;
   for (Index i = 0; i < pairs; ++i) {
     out[i] = head[i] * cosines[i] - head[pairs + i] * sines[i];
     out[pairs + i] = head[pairs + i] * cosines[i] + head[i] * sines[i];
@@ -48,159 +35,233 @@ inline void rotate(const Attention& op, Index row, const float* __restrict head,
   std::copy(head + 2 * pairs, head + op.head_dim, out + 2 * pairs);
 }
 
-// Working memory that a thread keeps from task to task.
-struct Scratch {
-  std::vector<float> queries, scores, outputs, peaks;
-  std::vector<Vec> totals;
-};
+template <class Element>
+void prefetch(const Element* first, Index count) {
+  for (Index i = 0; i < count; i += kCacheLine / sizeof(Element)) __builtin_prefetch(first + i, 0, 2);
+}
 
-template <class Stored>
-class Task {
+// Floats that start on a cache line. They cost nothing until they are written.
+class Floats {
  public:
-  Task(const Attention& op, const Span& span, Index kv_head, Scratch& scratch)
-      : op_(op), span_(span), kv_head_(kv_head), group_(op.heads / op.kv_heads), rows_(span.tokens * group_),
-        padded_dim_(round_up(op.head_dim, kPanelWidth)), scratch_(scratch) {}
-
-  void store_keys_and_values() {
-    scratch_.queries.resize(op_.head_dim);
-    float* key = scratch_.queries.data();
-    for (Index token = 0; token < span_.tokens; ++token) {
-      const Index row = span_.first_row + token, position = span_.first_position + token;
-      const float* value = op_.values[row] + kv_head_ * op_.head_dim;
-      rotate(op_, row, op_.keys[row] + kv_head_ * op_.head_dim, key);
-      Stored* stored_key = keys_at(position) + position % kPageTokens;
-      Stored* stored_value = values_at(position) + position % kPageTokens * kPanelWidth;
-      for (Index d = 0; d < op_.head_dim; ++d) {
-        narrow(key[d], stored_key[d * kPageTokens]);
-        narrow(value[d], stored_value[d / kPanelWidth * kPageTokens * kPanelWidth + d % kPanelWidth]);
-      }
-    }
-  }
-
-  void attend() {
-    gather_queries();
-    const Index first_key = oldest_key(span_.first_position), end_key = span_.first_position + span_.tokens;
-    for (Index block = first_key / kBlockKeys * kBlockKeys; block < end_key; block += kBlockKeys) {
-      const Index begin = std::max(block, first_key), end = std::min(block + kBlockKeys, end_key);
-      score(begin, end);
-      for (Index row = 0; row < rows_; ++row) update_softmax(row, begin, end);
-      add_values(begin, end);
-    }
-    for (Index row = 0; row < rows_; ++row) {
-      const float scale = 1 / sum_of(scratch_.totals[row]);
-      float* out = op_.out[batch_row(row)] + head(row) * op_.head_dim;
-      for (Index d = 0; d < op_.head_dim; ++d) out[d] = outputs(row)[d] * scale;
-    }
+  float* with_room_for(Index count) {
+    if (count > count_) lines_.reset(new Line[ceil_div(count_ = count, kCacheLine / sizeof(float))]);
+    return lines_[0].floats;
   }
 
  private:
-  // One head's share of a page: keys [head_dim, tokens], then values [padded_dim / 32, tokens, 32]. All are panels.
-  Stored* keys_at(Index position) const {
-    const Index page = span_.pages[position / kPageTokens * op_.groups + op_.group];
-    return static_cast<Stored*>(op_.cache) + page * op_.page_stride + kv_head_ * (op_.head_dim + padded_dim_) * kPageTokens;
-  }
-  Stored* values_at(Index position) const { return keys_at(position) + op_.head_dim * kPageTokens; }
+  struct alignas(kCacheLine) Line {
+    float floats[kCacheLine / sizeof(float)];
+  };
+  std::unique_ptr<Line[]> lines_;
+  Index count_ = 0;
+};
 
-  // The task's rows are the query heads that share its KV head, token by token.
-  Index batch_row(Index row) const { return span_.first_row + row / group_; }
-  Index head(Index row) const { return kv_head_ * group_ + row % group_; }
-  Index oldest_key(Index position) const { return std::max<Index>(0, position + 1 - op_.window); }
-  float* scores(Index row, Index key) const { return &scratch_.scores[row * kScoreStride + key % kBlockKeys]; }
-  float* outputs(Index row) const { return &scratch_.outputs[row * padded_dim_]; }
-  static Index page_start(Index key) { return key / kPageTokens * kPageTokens; }
+// Returns the memory in which a step's threads leave partial results for each other.
+inline float* room_for_partials() {
+  thread_local Floats room;
+  return room.with_room_for(kRoomForPartials);
+}
+
+// Working memory that a thread keeps from task to task.
+template <class Codec>
+struct Scratch {
+  Plan plan;
+  Codec codec;
+  Floats vectors, scores, of_block, merged;
+};
+
+// Does one thread's tasks for one layer.
+template <class Codec>
+class Worker {
+  using Stored = typename Codec::Stored;
+
+ public:
+  Worker(const Attention& op, const Batch& batch, Scratch<Codec>& scratch)
+      : op_(op), batch_(batch), layout_(op.head_dim), group_(op.heads / op.kv_heads), partial_size_(Partial::size(layout_)),
+        codec_(scratch.codec), vectors_(scratch.vectors.with_room_for(2 * layout_.padded_dim)),
+        scores_(scratch.scores.with_room_for(kRowsPerTile * kScoreStride)),
+        of_block_(scratch.of_block.with_room_for(kRowsPerTile * partial_size_)),
+        merged_(scratch.merged.with_room_for(kMaxSpanRows * partial_size_)) {
+    std::fill_n(vectors_, 2 * layout_.padded_dim, 0);
+  }
+
+  void write(Index kv_head, const Plan::Write& write) {
+    float *key = vectors_, *value = vectors_ + layout_.padded_dim;
+    Stored* page = page_of(write.pages, kv_head, batch_.positions[write.first_token] / kPageTokens);
+    prefetch(page, layout_.values);
+    for (Index token = write.first_token; token < write.end_token; ++token) {
+      prefetch(op_.keys[token] + (kv_head + 1) * op_.head_dim, op_.head_dim);  // for the next task
+      prefetch(op_.values[token] + (kv_head + 1) * op_.head_dim, op_.head_dim);
+      rotate(op_, token, op_.keys[token] + kv_head * op_.head_dim, key);
+      std::copy_n(op_.values[token] + kv_head * op_.head_dim, op_.head_dim, value);
+      Codec::store(layout_, key, value, page, batch_.positions[token] % kPageTokens);
+    }
+  }
+
+  void read_span(Index kv_head, const Span& span) {
+    load_queries(kv_head, span);
+    for (Index row = 0; row < span.rows; ++row) start(rows_[row], partial(merged_, row));
+    for (Index block = 0; block < span.blocks; ++block) {
+      for_each_tile(kv_head, span, block, [&](const Block<Stored>& keys, const QueryTile& tile) {
+        attend(keys, tile, span.first_block + block, of_block_);
+        for (Index i = 0; i < tile.rows; ++i) partial(merged_, tile.first_row + i).merge(partial(of_block_, i), op_.head_dim);
+      });
+    }
+    for (Index row = 0; row < span.rows; ++row) finish(rows_[row], partial(merged_, row));
+  }
+
+  void read_block(Index kv_head, const Span& span, Index block) {
+    load_queries(kv_head, span);
+    for_each_tile(kv_head, span, block, [&](const Block<Stored>& keys, const QueryTile& tile) {
+      attend(keys, tile, span.first_block + block, shared_partial(kv_head, span, block, tile.first_row).data);
+    });
+  }
+
+  void merge(Index kv_head, const Span& span, Index index) {
+    const Row row = row_of(kv_head, span.first_row + index);
+    const Partial merged{merged_};
+    start(row, merged);
+    for (Index block = oldest_key(op_, row.position) / kBlockKeys; block <= row.position / kBlockKeys; ++block) {
+      merged.merge(shared_partial(kv_head, span, block - span.first_block, index), op_.head_dim);
+    }
+    finish(row, merged);
+  }
+
+ private:
+  struct Row {
+    Index token, head, position;
+  };
+
+  Row row_of(Index kv_head, Index row) const {
+    return {row / group_, kv_head * group_ + row % group_, batch_.positions[row / group_]};
+  }
+  Stored* page_of(const int32_t* pages, Index kv_head, Index number) const {
+    return static_cast<Stored*>(op_.cache) + pages[number * op_.groups + op_.group] * op_.page_stride + kv_head * layout_.size;
+  }
+  Partial partial(float* first, Index row) const { return {first + row * partial_size_}; }
+  Partial shared_partial(Index kv_head, const Span& span, Index block, Index row) const {
+    return partial(span.partials, (kv_head * span.blocks + block) * span.rows + row);
+  }
+
+  // Returns the keys of a block that any of these rows sees.
+  Keys seen_by(Index first_row, Index rows, Index block) const {
+    const Index begin = oldest_key(op_, rows_[first_row].position), end = rows_[first_row + rows - 1].position + 1;
+    return {std::max<Index>(begin - block * kBlockKeys, 0), std::min(end - block * kBlockKeys, kBlockKeys)};
+  }
 
   float score_scale(Index position) const {
     if (!op_.tuning_strength) return op_.scale;
-    return op_.scale * (1 + op_.tuning_strength * std::log1p(std::floor((position + 1) / op_.tuning_period)));
+    return op_.scale * (1 + op_.tuning_strength * std::log1p(std::floor((position + op_.tuning_offset) / op_.tuning_period)));
   }
 
-  void gather_queries() {
-    scratch_.queries.resize(rows_ * op_.head_dim);
-    scratch_.scores.resize(std::max<size_t>(scratch_.scores.size(), rows_ * kScoreStride));
-    scratch_.outputs.assign(rows_ * padded_dim_, 0);
-    scratch_.peaks.assign(rows_, std::numeric_limits<float>::lowest());
-    scratch_.totals.assign(rows_, Vec{});
-    for (Index row = 0; row < rows_; ++row) {
-      const float* query = op_.queries[batch_row(row)] + head(row) * op_.head_dim;
-      rotate(op_, batch_row(row), query, &scratch_.queries[row * op_.head_dim]);
-    }
-  }
-
-  void score(Index begin, Index end) {
-    for (Index key = page_start(begin); key < end; key += kPageTokens) {
-      const Stored* upcoming = key + kPageTokens < end ? keys_at(key + kPageTokens) : values_at(begin);
-      multiply<Stored>(
-          {scratch_.queries.data(), op_.head_dim, keys_at(key), op_.head_dim, scores(0, key), kScoreStride, false, upcoming},
-          rows_);
+  void load_queries(Index kv_head, const Span& span) {
+    codec_.start(layout_, span.rows);
+    for (Index i = 0; i < span.rows; ++i) {
+      const Row& row = rows_[i] = row_of(kv_head, span.first_row + i);
+      prefetch(op_.queries[row.token] + (row.head + group_) * op_.head_dim, op_.head_dim);
+      prefetch(op_.out[row.token] + row.head * op_.head_dim, op_.head_dim);
+      rotate(op_, row.token, op_.queries[row.token] + row.head * op_.head_dim, vectors_);
+      codec_.set_query(i, vectors_, score_scale(row.position) * kLog2E);
     }
   }
 
-  // Turns a row's scores into weights, and rescales what it has summed so far to the new peak.
-  void update_softmax(Index row, Index begin, Index end) {
-    const Index position = span_.first_position + row / group_, first = page_start(begin);
-    const Index length = end - first;
-    const int32_t reach = position - oldest_key(position);
-    const Vec slope = splat(op_.slopes ? -op_.slopes[head(row)] : 0), scale = splat(score_scale(position));
-    const Vec masked = splat(-std::numeric_limits<float>::infinity());
-    float* values = scores(row, first);
-
-    Vec peaks = splat(scratch_.peaks[row]);
-    IntVec distance = int32_t(position - first) - lane_numbers();
-    for (Index i = 0; i < length; i += kLanes, distance -= int32_t{kLanes}) {
-      Vec value = load(values + i) * scale;
-      if (op_.soft_cap) value = soft_cap(value, op_.soft_cap);
-      value = fma(slope, __builtin_convertvector(distance, Vec), value);
-      value = distance < 0 ? masked : value;
-      value = distance > reach ? masked : value;
-      store(values + i, value);
-      peaks = max(peaks, value);
-    }
-    const float peak = max_of(peaks);
-    const Vec rescale = exp(splat(scratch_.peaks[row] - peak));
-    Vec total = scratch_.totals[row] * rescale;
-    for (Index i = 0; i < length; i += kLanes) {
-      const Vec weight = exp(load(values + i) - peak);
-      store(values + i, weight);
-      total += weight;
-    }
-    scratch_.peaks[row] = peak;
-    scratch_.totals[row] = total;
-    for (Index d = 0; d < padded_dim_; d += kLanes) store(outputs(row) + d, load(outputs(row) + d) * rescale);
+  // Returns the page that this thread probably reads after a span's nth block. After a task comes the next head's.
+  const Stored* page_after(Index kv_head, const Span& span, Index nth) const {
+    const bool ends_task = span.partials || nth + 1 == span.blocks;
+    const bool changes_head = ends_task && kv_head + 1 < op_.kv_heads;
+    const Index next = !changes_head ? std::min(nth + 1, span.blocks - 1) : span.partials ? nth : 0;
+    const Index number = span.first_block + next;
+    return page_of(span.pages, kv_head + changes_head, number * kBlockPages + seen_by(0, span.rows, number).first_page());
   }
 
-  // Reads only slots that this sequence wrote: the rest of a page holds whatever its last owner left.
-  void add_values(Index begin, Index end) {
-    for (Index key = begin, next; key < end; key = next) {
-      next = std::min(page_start(key) + kPageTokens, end);
-      const Stored* values = values_at(key) + key % kPageTokens * kPanelWidth;
-      const Stored* upcoming = next < end ? values_at(next) : values;
-      for (Index d = 0; d < padded_dim_; d += kPanelWidth) {
-        multiply<Stored>({scores(0, key), kScoreStride, values + d * kPageTokens, next - key, outputs(0) + d, padded_dim_,
-                          true, upcoming + d * kPageTokens},
-                         rows_);
-      }
+  // Calls `body` for each of the span's tiles that sees some of its nth block.
+  template <class Body>
+  void for_each_tile(Index kv_head, const Span& span, Index nth, Body body) {
+    const Index number = span.first_block + nth;
+    Block<Stored> block{seen_by(0, span.rows, number), page_after(kv_head, span, nth)};
+    for (Index page = block.keys.first_page(); page < block.keys.end_page(); ++page) {
+      block.pages[page] = page_of(span.pages, kv_head, number * kBlockPages + page);
     }
+    codec_.open(block);
+    for (Index row = 0; row < span.rows; row += kRowsPerTile) {
+      const Index rows = std::min(kRowsPerTile, span.rows - row);
+      const QueryTile tile{row, rows, seen_by(row, rows, number), scores_};
+      if (!tile.keys.empty()) body(block, tile);
+    }
+  }
+
+  // Writes a partial for each of the tile's rows. Each pass goes over all of them, so that their latencies overlap.
+  void attend(const Block<Stored>& block, const QueryTile& tile, Index number, float* partials) {
+    const Keys keys = tile.keys.whole_pages();
+    codec_.score(block, tile);
+    for (Index i = 0; i < tile.rows; ++i) {
+      float* scores = tile.scores + i * kScoreStride;
+      if (op_.soft_cap || op_.slopes) cap_and_bias(rows_[tile.first_row + i], scores, keys, number);
+      mask(scores, keys, seen_by(tile.first_row + i, 1, number));
+      partial(partials, i).peak() = peak_of(scores, keys);
+    }
+    for (Index i = 0; i < tile.rows; ++i) {
+      const Partial result = partial(partials, i);
+      result.total() = exponentiate<Codec::kExact>(tile.scores + i * kScoreStride, keys, result.peak());
+    }
+    codec_.weigh_values(block, tile, partial(partials, 0).sums(), partial_size_);
+  }
+
+  void cap_and_bias(const Row& row, float* scores, Keys keys, Index block) const {
+    const Vec slope = splat(op_.slopes ? -op_.slopes[row.head] * kLog2E : 0);
+    for (Index key = keys.begin; key < keys.end; key += kLanes) {
+      const IntVec distance = int32_t(row.position - block * kBlockKeys - key) - lane_numbers();
+      const Vec score = op_.soft_cap ? soft_cap(load(scores + key), op_.soft_cap * kLog2E) : load(scores + key);
+      store(scores + key, fma(slope, __builtin_convertvector(distance, Vec), score));
+    }
+  }
+
+  // A sink is a key that has no value.
+  void start(const Row& row, Partial merged) const {
+    std::fill_n(merged.data, partial_size_, 0);
+    merged.peak() = op_.sinks ? op_.sinks[row.head] * kLog2E : kNoPeak;
+    merged.total() = op_.sinks ? 1 : 0;
+  }
+
+  void finish(const Row& row, Partial merged) const {
+    const float scale = 1 / merged.total();
+    float* out = op_.out[row.token] + row.head * op_.head_dim;
+    for (Index d = 0; d < op_.head_dim; ++d) out[d] = merged.sums()[d] * scale;
   }
 
   const Attention& op_;
-  const Span& span_;
-  const Index kv_head_, group_, rows_, padded_dim_;
-  Scratch& scratch_;
+  const Batch& batch_;
+  const PageLayout layout_;
+  const Index group_, partial_size_;
+  Codec& codec_;
+  float* const vectors_;  // two heads, padded with zeros
+  float *const scores_, *const of_block_, *const merged_;
+  Row rows_[kMaxSpanRows];
 };
 
-template <class Stored>
-void run_as(const Attention& op, const std::vector<Span>& spans, Team& team) {
-  thread_local Scratch scratch;
-  const Index count = spans.size();
-  // Head by head, so that a thread's tasks read the same keys one after another.
-  const auto task = [&](Index index) { return Task<Stored>(op, spans[index % count], index / count, scratch); };
-  if (op.keys) team.share(count * op.kv_heads, [&](Index index) { task(index).store_keys_and_values(); });
-  team.share(count * op.kv_heads, [&](Index index) { task(index).attend(); });
+template <class Codec>
+void run_with(const Attention& op, const Batch& batch, float* partials, Team& team) {
+  thread_local Scratch<Codec> scratch;
+  Plan& plan = scratch.plan;
+  plan.make(op, batch, team.size(), partials);
+  Worker<Codec> worker(op, batch, scratch);
+  // Neighbouring tasks have neighbouring heads, which lie side by side in the pages and in the activations.
+  const auto share = [&](const auto& tasks, auto body) {
+    if (tasks.empty()) return;
+    team.share(tasks.size() * op.kv_heads, [&](Index index) { body(index % op.kv_heads, tasks[index / op.kv_heads]); });
+  };
+  if (op.keys) share(plan.writes, [&](Index kv_head, const Plan::Write& write) { worker.write(kv_head, write); });
+  share(plan.reads, [&](Index kv_head, Plan::Part part) {
+    const Span& span = plan.spans[part.span];
+    if (span.partials) worker.read_block(kv_head, span, part.index);
+    else worker.read_span(kv_head, span);
+  });
+  share(plan.merges, [&](Index kv_head, Plan::Part part) { worker.merge(kv_head, plan.spans[part.span], part.index); });
 }
 
-inline void run(const Attention& op, const std::vector<Span>& spans, Team& team) {
-  if (op.element == Element::fp32) run_as<float>(op, spans, team);
-  else run_as<Fp16>(op, spans, team);
+inline void run(const Attention& op, const Batch& batch, float* partials, Team& team) {
+  if (op.element == Element::fp32) run_with<FloatCodec<float>>(op, batch, partials, team);
+  else run_with<CodecFor16Bits>(op, batch, partials, team);
 }
 
 }  // namespace attention

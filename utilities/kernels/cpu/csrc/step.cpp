@@ -21,8 +21,7 @@ const Op& as(const Instruction& instruction) {
   return *static_cast<const Op*>(instruction.arguments);
 }
 
-void execute(const Instruction& instruction, const Batch& batch, const std::vector<attention::Span>& spans,
-             experts::Grouping& grouping, Team& team) {
+void execute(const Instruction& instruction, const Batch& batch, float* partials, experts::Grouping& grouping, Team& team) {
   switch (instruction.kind) {
     case Kind::embed: return rowwise::run(as<Embed>(instruction), batch, team);
     case Kind::norm: return rowwise::run(as<Norm>(instruction), batch, team);
@@ -30,7 +29,7 @@ void execute(const Instruction& instruction, const Batch& batch, const std::vect
     case Kind::experts: return experts::run(as<Experts>(instruction), batch, grouping, team);
     case Kind::multiply: return rowwise::run(as<Multiply>(instruction), batch, team);
     case Kind::rotation: return rowwise::run(as<Rotation>(instruction), batch, team);
-    case Kind::attention: return attention::run(as<Attention>(instruction), spans, team);
+    case Kind::attention: return attention::run(as<Attention>(instruction), batch, partials, team);
     case Kind::keep_sampled: return rowwise::run(as<KeepSampled>(instruction), batch, team);
   }
 }
@@ -70,13 +69,13 @@ void pack_panels(const Matrix* matrix, const Weights* weights, Index first_panel
 
 extern "C" __attribute__((visibility("default")))
 void run_step(const Instruction* program, Index length, const Batch* batch, Index threads) {
-  const auto spans = attention::cut_into_spans(*batch);
+  float* partials = attention::room_for_partials();
   std::vector<experts::Grouping> groupings(length);  // empty, but for the instructions that are experts
   auto counters = Team::counters_for(length * kMaxLoopsPerInstruction, threads);
 #pragma omp parallel num_threads(threads)
   {
     Team team(counters, omp_get_thread_num(), omp_get_num_threads());
-    for (Index i = 0; i < length; ++i) execute(program[i], *batch, spans, groupings[i], team);
+    for (Index i = 0; i < length; ++i) execute(program[i], *batch, partials, groupings[i], team);
   }
 }
 
