@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import save_file
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SHARD_BYTES = 1 << 30  # about as much as is in memory at once
 
 
 def write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
     """Write the tensors, and the index of which file has each."""
+    from safetensors.torch import save_file  # here, because the DJL launcher writes JSON and has no use for torch
+
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(_group_into_shards(tensors), start=1):
         file = f"model-{number:05}.safetensors"

@@ -137,12 +137,14 @@ def test_it_generates_on_the_triton_back_end(tmp_path, write, no_self_check, cap
         assert token_ids(server.generate("my garden", max_new_tokens=4, details=True)) == token_ids(expected)
 
 
-def test_neither_the_command_nor_the_djl_launcher_imports_torch(tiny_mpt):
+def test_neither_the_command_nor_the_djl_launcher_imports_torch(tiny_mpt, tmp_path, monkeypatch):
+    monkeypatch.setenv("DJL_LLM_CACHE", str(tmp_path))  # so that the GGUF file is new
     script = f"""
 import sys
 from handlers.cli.options import gather_properties
 from handlers.hosts.djl import server
 gather_properties({str(tiny_mpt)!r}, [])
+gather_properties("tests/gguf_files/llama.gguf", [])
 print({{"torch", "transformers"}} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUFReader
-
 from utilities.checkpoint.files import GGUF_INDEX
 from utilities.checkpoint.gguf.config import Architecture
+from utilities.checkpoint.gguf.reader import QuickReader
 from utilities.checkpoint.gguf.tokenizer import build_tokenizer, end_token_ids, tokenizer_config
 from utilities.checkpoint.writer import write_json
 from utilities.errors import LoadError, one_line
@@ -61,13 +60,13 @@ def write_folder(files: Sequence[Path], folder: Path) -> None:
         write_json(content, folder / name)
 
 
-def _open(files: Sequence[Path]) -> tuple[dict[str, Any], dict[Path, GGUFReader]]:
+def _open(files: Sequence[Path]) -> tuple[dict[str, Any], dict[Path, QuickReader]]:
     """Return the first file's metadata, and a reader for each file."""
     metadata: dict[str, Any] = {}
     readers = {}
     for file in files:
         try:
-            readers[file] = GGUFReader(file)
+            readers[file] = QuickReader(file)
             metadata = metadata or {key: field.contents() for key, field in readers[file].fields.items()}
         except Exception as error:  # the library lets numpy's errors through
             raise LoadError(
