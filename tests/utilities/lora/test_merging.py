@@ -94,7 +94,7 @@ def test_a_failure_leaves_what_was_there(tmp_path, pair, monkeypatch):
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(LoadError, match="matches no tensor"):
         merge(pair[0], write_mpt(tmp_path.parent / f"{tmp_path.name}-other"), tmp_path / "new")
-    monkeypatch.setattr("utilities.checkpoint.writer.save_file", fill_the_disk)
+    monkeypatch.setattr("safetensors.torch.save_file", fill_the_disk)
     with pytest.raises(LoadError, match=r"was not written.*No space"):
         merge(*pair, tmp_path / "out", overwrite=True)
     assert sorted(tmp_path.rglob("*")) == before
