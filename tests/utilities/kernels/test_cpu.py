@@ -13,7 +13,7 @@ from utilities.errors import LoadError
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
 from utilities.kernels.cpu.packing import PANELS_PER_CALL
-from utilities.kernels.interface import Routing
+from utilities.kernels.interface import ExpertWeights, Routing
 from utilities.kernels.reference import ACTIVATIONS
 from utilities.quantization.formats import Projection
 
@@ -83,6 +83,22 @@ def test_experts(library, rows, hidden, mlp_size, routing, dtype, quantized):
     backend = CpuBackend(library, dtype, threads=2)
     tolerance = {None: 1e-5, "int8": 1e-3}.get(quantized, 8e-2)  # what the experts compute is rounded on the way
     operations.check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance)
+
+
+def test_experts_whose_blocks_differ_in_size(library):
+    """They have one kernel, but it rounds a row in its own way for each."""
+    torch.manual_seed(0)
+    x, router = torch.randn(3, 256), Projection(torch.zeros(2, 256))
+    experts = [
+        ExpertWeights(*(Projection(random_weight(kind, *shape, "cpu")) for shape in [(64, 256), (64, 256), (256, 64)]))
+        for kind in ("int4", "Q4_0")
+    ]
+
+    def run(backend):
+        matrices = backend.load_experts(router, experts)
+        return operations.apply(backend, x, lambda ops, x: ops.experts(x, matrices, Routing(2, 2), activation="silu"))
+
+    operations.compare(run, CpuBackend(library, torch.float32, threads=1), tolerance=8e-2)
 
 
 @pytest.mark.parametrize("sigmoid", [False, True])

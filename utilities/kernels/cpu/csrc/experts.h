@@ -128,7 +128,8 @@ inline void multiply_blocks(const Experts& op, const Batch& batch, Team& team, c
 
 // Whether two matrices take a row in the same form.
 inline bool round_alike(const Matrix& a, const Matrix& b) {
-  return a.kernel == b.kernel && a.depth == b.depth && a.input_order == b.input_order && a.input_scales == b.input_scales;
+  const bool same_format = std::memcmp(&a.format, &b.format, sizeof(Format)) == 0;  // and so the same kernel
+  return same_format && a.depth == b.depth && a.input_order == b.input_order && a.input_scales == b.input_scales;
 }
 
 // Gives a row to each of its experts, rounded if the expert's kernel wants that. Copying is quicker than rounding it again.

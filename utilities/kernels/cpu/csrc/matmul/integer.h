@@ -21,8 +21,6 @@ struct Int8Group {
 // `left` holds two int16 in the place of each float, and `depth` counts groups.
 template <Index kRows>
 struct Tile<Int8Group, kRows> {
-  static constexpr Index kPrefetchBytes = sizeof(Int8Group);
-
   static void multiply(const Product<Int8Group>& product, Index first_row, const char* prefetch, Index prefetch_step) {
     // There is one register less to spare than in fp32, since each product waits in one.
     constexpr Index kVecs = (kRows + 1) * kPanelVecs + 1 < kRegisters ? kPanelVecs : 2, kPairs = kGroupDepth / 2;
@@ -98,8 +96,8 @@ struct Int8Kernel : PanelKernel {
     const Int8Group* groups = panel_of<Int8Group>(matrix, panel);
     for (Index i = 0; i < count; i += pass) {
       const Index length = std::min(pass, count - i);
-      ::multiply<Int8Group>(
-          {left + i * kGroupDepth / 2, stride, groups + i, length, sums, kPanelWidth, i > 0, groups + i + length}, rows);
+      ::multiply<Int8Group>({left + i * kGroupDepth / 2, stride, groups + i, length, sums, kPanelWidth, i > 0,
+                             groups + i + length, sizeof(Int8Group)}, rows);
     }
     for (Index row = 0; row < rows; ++row) {
       const float scale = left[row * stride + matrix.depth / 2];

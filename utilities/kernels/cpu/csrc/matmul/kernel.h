@@ -4,6 +4,8 @@
 // It must add up each sum in one order, whatever the number of rows, so that a row does not depend on its neighbours.
 #pragma once
 
+#include <type_traits>
+
 #include "../simd.h"
 
 // A lone row only waits for memory, and a core reads several runs of memory together faster than it reads one.
@@ -60,15 +62,43 @@ const Word* panel_of(const Matrix& matrix, Index panel) {
   return reinterpret_cast<const Word*>(matrix.data + panel * matrix.panel_bytes);
 }
 
+// Transposes a square of words whose rows are 16 bytes long. Each round interleaves its upper rows with its lower ones.
+template <class Bits>
+void transpose_square(const char* from, Index from_stride, char* to, Index to_stride) {
+  constexpr Index kSide = 16 / sizeof(Bits);
+  typedef Bits Row __attribute__((vector_size(16)));
+  Row rows[kSide], before[kSide], first_halves{};
+  for (Index i = 0; i < kSide; ++i) rows[i] = read_as<Row>(from + i * from_stride), first_halves[i] = i / 2 + i % 2 * kSide;
+  for (Index round = 1; round < kSide; round *= 2) {
+    for (Index i = 0; i < kSide; ++i) before[i] = rows[i];
+    for (Index i = 0; i < kSide / 2; ++i) {
+      rows[2 * i] = __builtin_shuffle(before[i], before[kSide / 2 + i], first_halves);
+      rows[2 * i + 1] = __builtin_shuffle(before[i], before[kSide / 2 + i], first_halves + Bits(kSide / 2));
+    }
+  }
+  for (Index i = 0; i < kSide; ++i) std::memcpy(to + i * to_stride, &rows[i], sizeof(Row));
+}
+
 // out[count, kPanelWidth] = `count` words of each of a panel's outputs, from word `first` on. An absent tensor has none.
 template <class Word>
 void transpose(const WeightRows& tensor, Index panel, Index first, Index count, void* out) {
+  constexpr Index kSize = sizeof(Word), kSide = 16 / kSize;
   constexpr Index kRun = 64;  // few enough that what is written stays in the L1 cache
-  for (Index begin = 0; tensor.data && begin < count; begin += kRun) {
-    for (Index column = 0; column < kPanelWidth; ++column) {
-      const auto* row = reinterpret_cast<const Word*>(tensor.data + (panel * kPanelWidth + column) * tensor.row_bytes) + first;
-      for (Index i = begin; i < std::min(begin + kRun, count); ++i) static_cast<Word*>(out)[i * kPanelWidth + column] = row[i];
+  using Bits = std::conditional_t<kSize == 4, uint32_t, uint16_t>;
+  if (!tensor.data) return;
+  const Index stride = tensor.row_bytes, in_squares = kSize == sizeof(Bits) ? count / kSide * kSide : 0;
+  const char* const rows = tensor.data + panel * kPanelWidth * stride + first * kSize;
+  const auto from = [&](Index i, Index column) { return rows + column * stride + i * kSize; };
+  const auto to = [&](Index i, Index column) { return static_cast<char*>(out) + (i * kPanelWidth + column) * kSize; };
+  for (Index begin = 0; begin < in_squares; begin += kRun) {
+    for (Index column = 0; column < kPanelWidth; column += kSide) {
+      for (Index i = begin; i < std::min(begin + kRun, in_squares); i += kSide) {
+        transpose_square<Bits>(from(i, column), stride, to(i, column), kPanelWidth * kSize);
+      }
     }
+  }
+  for (Index i = in_squares; i < count; ++i) {
+    for (Index column = 0; column < kPanelWidth; ++column) std::memcpy(to(i, column), from(i, column), kSize);
   }
 }
 

@@ -1,8 +1,10 @@
 // The matrix kernel for weights of 4, 5 or 6 bits: rows rounded to int8, group by group, times a panel of blocks. With
 // a dot-product instruction it can take weights of 8 bits too, whose products would otherwise overflow.
 //
-// A group's products add up exactly, in integers, and the groups are then added in order of depth. Every path here does
-// that in `add_group`, so a row's result does not depend on the rows beside it.
+// A weight is level * scale - offset. A group's products with the levels add up exactly, in integers, and the groups are
+// then added in order of depth. Every path here does that in `add_group`, so a row's result does not depend on the rows
+// beside it. With a dot-product instruction the products are so quick that scaling them matters, so the offset is taken
+// off only once for each span of groups that share it.
 #pragma once
 
 #include <array>
@@ -51,18 +53,21 @@ struct Levels<8, 32> {
 // A panel is a run of blocks. A block starts with its Fp16 scales, and its other fields are at these offsets in bytes,
 // or absent where that is 0. Each field's last dimension is kPanelWidth. quantization/formats.py has their meaning.
 struct BlockLayout {
-  Index groups;
+  Index groups, span;              // how many groups it has, and how many of them share an offset
   Index zeros, mins;               // int8 and Fp16
   Index group_scales, group_mins;  // int8, for each group
   Index levels;                    // for each group, its words
   Index bytes;
   float zero;  // where there are neither zeros nor mins
+
+  bool ends_span(Index group) const { return ((group + 1) & (span - 1)) == 0; }  // a span is a power of two
 };
 
 template <Index kBits, Index kGroup>
 BlockLayout layout_of(const Format& format) {
   BlockLayout layout;
   layout.groups = format.block_depth / kGroup;
+  layout.span = format.has_group_scales ? 1 : layout.groups;
   layout.zero = kBits == 8 ? kByteBias : format.zero;
   layout.bytes = kPanelWidth * sizeof(Fp16);
   const auto append = [&](bool is_present, Index bytes) { return is_present ? std::exchange(layout.bytes, layout.bytes + bytes) : 0; };
@@ -74,10 +79,15 @@ BlockLayout layout_of(const Format& format) {
   return layout;
 }
 
-// What turns one group's levels into weights: weight = level * scale - offset.
+// What turns one group's levels into weights.
 struct Scales {
   Vec scale[kPanelVecs], offset[kPanelVecs];
+  Vec origin[kPanelVecs];  // -kRounder * scale, which is exact
 };
+
+// With a dot-product instruction, a lane of integer sums starts as kRounder's bits. A sum is below 2^22, so the lane is
+// then also the float kRounder + sum, and one multiply-add both converts and scales it.
+constexpr int32_t kRounderBits = 0x4b400000;
 
 template <class Field>
 const Field* field_at(const char* block, Index offset) {
@@ -98,6 +108,7 @@ const Field* field_at(const char* block, Index offset) {
       offset = scale * (layout.zeros ? load(field_at<int8_t>(block, layout.zeros) + column) : splat(layout.zero));
     }
     result.scale[v] = scale, result.offset[v] = offset;
+    if constexpr (kHasDotProduct) result.origin[v] = scale * -kRounder;
   }
   return result;
 }
@@ -107,7 +118,9 @@ template <Index kDepth>
 struct __attribute__((may_alias)) Inputs {
   int8_t values[kDepth];
   float scale;
-  float negated_sum;  // of the values, which is what the weights' offset multiplies
+  // What the weights' offset multiplies. With a dot-product instruction it is of values * scale, from the span's start to
+  // this group's end. Without one it is of these values alone.
+  float negated_sum;
 };
 
 // Returns the largest magnitude, or a tiny number in place of zero.
@@ -120,7 +133,7 @@ struct __attribute__((may_alias)) Inputs {
 }
 
 template <Index kDepth>
-void round_group(const float* inputs, Inputs<kDepth>& rounded) {
+void round_group(const float* inputs, float negated_sum_before, Inputs<kDepth>& rounded) {
   const float peak = peak_of(inputs, kDepth), factor = INT8_MAX / peak;
   Vec sums{};
   for (Index k = 0; k < kDepth; k += kLanes) {
@@ -129,7 +142,7 @@ void round_group(const float* inputs, Inputs<kDepth>& rounded) {
     sums += kRounder - shifted;
   }
   rounded.scale = peak * (1.f / INT8_MAX);
-  rounded.negated_sum = sum_of(sums);
+  rounded.negated_sum = kHasDotProduct ? negated_sum_before + sum_of(sums) * rounded.scale : sum_of(sums);
 }
 
 constexpr Index kTileRows = 6;
@@ -138,7 +151,7 @@ constexpr Index kTileVecs = std::min(kPanelVecs, kRegisters / 8);
 // sums[kRows, kPanelWidth] += one group of each row @ that group of a panel. `stride` is that of the rows, in floats.
 template <class L, Index kRows, class Group>
 [[gnu::always_inline]] inline void add_group(const float* rounded, Index stride, const Group& group, const Scales& scales,
-                                             float* sums) {
+                                             bool ends_span, float* sums) {
   const auto inputs = [&](Index row) { return reinterpret_cast<const Inputs<L::kDepth>*>(rounded + row * stride); };
 #pragma GCC unroll 2
   for (Index first_vec = 0; first_vec < kPanelVecs; first_vec += kTileVecs) {
@@ -146,6 +159,8 @@ template <class L, Index kRows, class Group>
 #pragma GCC unroll 4
     for (Index first_quad = 0; first_quad < L::kQuads; first_quad += L::kQuadsPerSum) {
       IntVec partial[kRows * kTileVecs] = {};
+#pragma GCC unroll 32
+      for (Index i = 0; kHasDotProduct && i < kRows * kTileVecs; ++i) partial[i] += kRounderBits;
 #pragma GCC unroll 8
       for (Index quad = first_quad; quad < first_quad + L::kQuadsPerSum; ++quad) {
         IntVec levels[kTileVecs];
@@ -166,10 +181,22 @@ template <class L, Index kRows, class Group>
       const Vec input_scale = splat(inputs(row)->scale), negated_sum = splat(inputs(row)->negated_sum);
 #pragma GCC unroll 4
       for (Index v = first_vec; v < first_vec + kTileVecs; ++v) {
-        const Vec dot = __builtin_convertvector(dots[row * kTileVecs + v - first_vec], Vec);
+        const IntVec dot = dots[row * kTileVecs + v - first_vec];
+        const Vec scaled = kHasDotProduct ? fma(Vec(dot), scales.scale[v], scales.origin[v])
+                                          : fma(__builtin_convertvector(dot, Vec), scales.scale[v], scales.offset[v] * negated_sum);
         float* sum = sums + row * kPanelWidth + v * kLanes;
-        store(sum, fma(fma(dot, scales.scale[v], scales.offset[v] * negated_sum), input_scale, load(sum)));
+        store(sum, fma(scaled, input_scale, load(sum)));
       }
+    }
+  }
+  if (!kHasDotProduct || !ends_span) return;
+#pragma GCC unroll 8
+  for (Index row = 0; row < kRows; ++row) {
+    const Vec negated_sum = splat(inputs(row)->negated_sum);
+#pragma GCC unroll 8
+    for (Index v = 0; v < kPanelVecs; ++v) {
+      float* sum = sums + row * kPanelWidth + v * kLanes;
+      store(sum, fma(scales.offset[v], negated_sum, load(sum)));
     }
   }
 }
@@ -201,12 +228,20 @@ void unpack_block(const BlockLayout& layout, const char* block, Unpacked<L>* __r
 
 // Adds `count` groups to a tile's sums, and meanwhile prefetches `prefetch_step` bytes for each.
 template <class L, Index kRows>
-void multiply_tile(const float* rounded, Index stride, const Unpacked<L>* groups, Index count, float* sums,
-                   const char* prefetch, Index prefetch_step) {
-  for (Index i = 0; i < count; ++i, prefetch += prefetch_step) {
+void multiply_tile(const BlockLayout& layout, const float* rounded, Index stride, const Unpacked<L>* groups, Index count,
+                   float* stored_sums, const char* prefetch, Index prefetch_step) {
+  constexpr Index kSums = kRows * kPanelVecs;
+  constexpr bool kFitsRegisters = kHasDotProduct && kTileVecs == kPanelVecs;
+  Vec held_sums[kSums];
+  float* const sums = kFitsRegisters ? reinterpret_cast<float*>(held_sums) : stored_sums;
+#pragma GCC unroll 32
+  for (Index i = 0; kFitsRegisters && i < kSums; ++i) held_sums[i] = load(stored_sums + i * kLanes);
+  for (Index i = 0; i < count; ++i, rounded += kInputFloats<L>, prefetch += prefetch_step) {
     for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(prefetch + line);
-    add_group<L, kRows>(rounded + i * kInputFloats<L>, stride, groups[i], groups[i].scales, sums);
+    add_group<L, kRows>(rounded, stride, groups[i], groups[i].scales, layout.ends_span(i), sums);
   }
+#pragma GCC unroll 32
+  for (Index i = 0; kFitsRegisters && i < kSums; ++i) store(stored_sums + i * kLanes, held_sums[i]);
 }
 
 template <class L, Index... kRowsLessOne>
@@ -239,7 +274,12 @@ struct PackedKernel : PanelKernel {
 
   void round_row(const Matrix& matrix, const float* row, float* rounded) const override {
     auto* groups = reinterpret_cast<Inputs<kGroup>*>(rounded);
-    for (Index k = 0, depth = matrix.depth; k < depth; k += kGroup) round_group(row + k, *groups++);
+    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    float negated_sum = 0;
+    for (Index i = 0, count = matrix.depth / kGroup; i < count; ++i) {
+      round_group(row + i * kGroup, negated_sum, groups[i]);
+      negated_sum = layout.ends_span(i) ? 0 : groups[i].negated_sum;
+    }
   }
 
   // It unpacks a few blocks into the L1 cache, and runs every tile on them.
@@ -256,7 +296,7 @@ struct PackedKernel : PanelKernel {
       for (Index i = 0; i < count; i += layout.groups, block += layout.bytes) unpack_block(layout, block, groups + i);
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index tile_rows = height + (tile < taller);
-        kTiles[tile_rows - 1](rounded + row * stride + k / kGroup * kInputFloats<L>, stride, groups, count,
+        kTiles[tile_rows - 1](layout, rounded + row * stride + k / kGroup * kInputFloats<L>, stride, groups, count,
                               sums + row * kPanelWidth, block + tile * count * prefetch_step, prefetch_step);
         row += tile_rows;
       }
@@ -276,7 +316,7 @@ struct PackedKernel : PanelKernel {
           for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(ahead + panel * size + line);
           const char* block = first_block + panel * size;
           add_group<L, 1>(rounded, 0, field_at<L>(block, layout.levels)[group], decode_scales(layout, block, group),
-                          sums + panel * kPanelWidth);
+                          layout.ends_span(group), sums + panel * kPanelWidth);
         }
       }
     }
