@@ -71,6 +71,7 @@ class _Loader:
 
     def __init__(self, weights: Weights, spec: DecoderSpec, backend: Backend, rounded: WeightCache) -> None:
         self._weights = weights
+        self._row_peaks = weights.converter.row_peaks
         self._spec = spec
         self._backend = backend
         self._rounded = rounded
@@ -108,7 +109,7 @@ class _Loader:
         bias = self._load_tensor(module.bias) if module.bias else None
         self._names_read.append(module.weight)
         holds_fp16 = torch.float16 in (self._backend.dtype, self._backend.cache_dtype)
-        if holds_fp16 and _has_underflow(_row_peaks(weight[:, None])):  # it scales what fp16 then holds
+        if holds_fp16 and _has_underflow(self._row_peaks(weight[:, None])):  # it scales what fp16 then holds
             self._too_small.append(module.weight)
         return Norm(weight, bias, parameter.spec.eps, subtract_mean=not parameter.spec.rms)
 
@@ -146,7 +147,7 @@ class _Loader:
         self._names_read.append(name)
         if isinstance(tensor, QuantizedTensor) or tensor.dtype == torch.float16 or not self._passes_through_fp16(name):
             return tensor
-        peaks, is_rounded = _row_peaks(tensor), self._spec.format_of(name) is not None
+        peaks, is_rounded = self._row_peaks(tensor), self._spec.format_of(name) is not None
         if peaks.max() > FP16.max and (self._backend.dtype == torch.float16 or is_rounded):
             remedy = "Remove option.quantize" if is_rounded else "Set option.dtype to bf16 or fp32"
             raise LoadError(f"{name} has values too large for fp16. {remedy}")
@@ -161,7 +162,7 @@ class _Loader:
         """
         for name in self._names_read if self._too_small else ():
             tensor = self._weights.read(name)
-            if not isinstance(tensor, QuantizedTensor) and _row_peaks(tensor).max() > MAX_HARMLESS_GAIN:
+            if not isinstance(tensor, QuantizedTensor) and self._row_peaks(tensor).max() > MAX_HARMLESS_GAIN:
                 raise LoadError(
                     f"{self._too_small[0]} has values too small for fp16, and {name} magnifies what is lost. Set "
                     "option.dtype=fp32, and remove any option.quantize"
@@ -172,13 +173,6 @@ class _Loader:
         if self._backend.dtype == torch.float16 or self._spec.format_of(name):
             return True
         return self._backend.cache_dtype == torch.float16 and name in self._kv_weights
-
-
-def _row_peaks(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the largest magnitude in each row, without copying the tensor. A meta tensor gives 0."""
-    if tensor.is_meta:
-        return torch.zeros(1)
-    return torch.maximum(-tensor.amin(-1), tensor.amax(-1)).float()
 
 
 def _has_underflow(peaks: torch.Tensor) -> bool:

@@ -14,6 +14,12 @@ from utilities.quantization.rounding import quantize
 class Converter:
     """Converts weights in torch, which works everywhere. kernels/cpu/converter.py gets the same bits faster."""
 
+    def row_peaks(self, tensor: Tensor) -> Tensor:
+        """Return the largest magnitude in each row, without copying the tensor. A meta tensor gives 0."""
+        if tensor.is_meta:
+            return torch.zeros(1)
+        return torch.maximum(-tensor.amin(-1), tensor.amax(-1)).float()
+
     def quantize(
         self, weight: Weight, format: WeightFormat, device: torch.device, importance: Tensor | None = None
     ) -> QuantizedTensor:

@@ -42,6 +42,14 @@ def random_words(*shape):
     return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_row_peaks(native, dtype):
+    weight = (torch.randn(70, 75) * torch.logspace(-9, 6, 70)[:, None]).to(dtype)
+    weight[40], weight[41, 74] = 0, torch.nan
+    for tensor in (weight, weight.T, weight[:, 9:30], weight.view(2, 35, 75), weight[50], weight[50, :, None]):
+        torch.testing.assert_close(native.row_peaks(tensor), IN_TORCH.row_peaks(tensor), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, torch adds up a block in another order")
 @pytest.mark.parametrize("name", FORMATS)
 def test_rounding(native, name):

@@ -172,6 +172,7 @@ class SamplingBatch(ctypes.Structure):
 
 # The functions of csrc/step.cpp, with their arguments. None returns anything.
 FUNCTIONS: dict[str, list[Any]] = {
+    "find_peaks": [ctypes.POINTER(FloatWeights), Index, Pointer, Index],
     "round_weights": [ctypes.POINTER(FloatWeights), ctypes.POINTER(Quantized), Index],
     "read_ggml_blocks": [ctypes.POINTER(GgmlBlocks), ctypes.POINTER(Quantized), Index],
     "repack_levels": [ctypes.POINTER(PackedLevels), ctypes.POINTER(Quantized), Index],

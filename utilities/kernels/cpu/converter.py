@@ -25,6 +25,12 @@ class NativeConverter(Converter):
         self._library = library
         self._threads = threads
 
+    def row_peaks(self, tensor: Tensor) -> Tensor:
+        rows, peaks = _as_rows(tensor), tensor.new_empty(tensor.shape[:-1])
+        source = abi.FloatWeights(_describe_rows(rows), abi.element_number(rows.dtype), rows.shape[1])
+        self._library.find_peaks(source, len(rows), peaks.data_ptr(), self._threads)
+        return peaks.float()
+
     def quantize(
         self, weight: Weight, format: WeightFormat, device: torch.device, importance: Tensor | None = None
     ) -> QuantizedTensor:
@@ -32,7 +38,7 @@ class NativeConverter(Converter):
             weight = weight.dequantize()
         *outputs, inputs = weight.shape
         result = _allocate(rounded_format(format), outputs, inputs)
-        rows = weight.reshape(-1, inputs).contiguous()
+        rows = _as_rows(weight)
         importance = functional.pad(
             torch.ones(inputs) if importance is None else importance, (0, result.depth - inputs)
         )
@@ -87,5 +93,11 @@ def _describe(matrix: QuantizedTensor) -> abi.Quantized:
     )
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    """Return [rows, columns] with each row in one piece. That copies only a matrix that is stored transposed."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
 def _describe_rows(rows: Tensor) -> abi.WeightRows:
-    return abi.WeightRows(rows.data_ptr(), rows[0].nbytes)
+    return abi.WeightRows(rows.data_ptr(), rows.stride(0) * rows.itemsize)

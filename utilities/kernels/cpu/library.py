@@ -33,6 +33,7 @@ CPUINFO = Path("/proc/cpuinfo")
 @dataclass(frozen=True)
 class Library:
     instruction_set: str
+    find_peaks: Callable[..., None]
     round_weights: Callable[..., None]
     read_ggml_blocks: Callable[..., None]
     repack_levels: Callable[..., None]

@@ -36,6 +36,13 @@ void execute(const Instruction& instruction, const Batch& batch, float* partials
 
 }  // namespace
 
+// Writes each row's largest magnitude, in the weights' own type.
+extern "C" __attribute__((visibility("default")))
+void find_peaks(const FloatWeights* source, Index rows, void* peaks, Index threads) {
+  if (source->element == Element::fp32) convert::find_peaks(*source, rows, static_cast<int32_t*>(peaks), threads);
+  else convert::find_peaks(*source, rows, static_cast<int16_t*>(peaks), threads);
+}
+
 extern "C" __attribute__((visibility("default")))
 void round_weights(const FloatWeights* source, const Quantized* matrix, Index threads) {
   convert::round_weights(*source, *matrix, threads);

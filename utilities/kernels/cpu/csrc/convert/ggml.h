@@ -102,7 +102,7 @@ class BlockReader {
 
 inline void read_ggml_blocks(const GgmlBlocks& source, const Quantized& matrix, Index threads) {
   const Index size = matrix.block_depth, blocks = matrix.depth / size;
-  for_each_run(matrix, kOutputsPerRun, threads, [&](Index first, Index count) {
+  for_each_run(matrix.outputs, kOutputsPerRun, threads, [&](Index first, Index count) {
     std::vector<uint8_t> levels;
     for (Index output = first; output < first + count; ++output) {
       levels.assign(matrix.depth, 0);

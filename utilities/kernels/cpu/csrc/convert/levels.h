@@ -37,9 +37,9 @@ inline void store_levels(const Quantized& matrix, Index output, const uint8_t* l
 
 // Calls `body(first, count)` for each run of outputs, on all the threads.
 template <class Body>
-void for_each_run(const Quantized& matrix, Index run, Index threads, Body body) {
-#pragma omp parallel for schedule(guided) num_threads(threads) if (matrix.outputs > run)
-  for (Index first = 0; first < matrix.outputs; first += run) body(first, std::min(run, matrix.outputs - first));
+void for_each_run(Index outputs, Index run, Index threads, Body body) {
+#pragma omp parallel for schedule(guided) num_threads(threads) if (outputs > run)
+  for (Index first = 0; first < outputs; first += run) body(first, std::min(run, outputs - first));
 }
 
 constexpr Index kOutputsPerRun = 32;

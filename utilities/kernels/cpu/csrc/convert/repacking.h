@@ -64,7 +64,7 @@ inline void repack_levels(const PackedLevels& source, const Quantized& matrix, I
   const Index stride = ceil_div(inputs * source.bits, 32) + kCacheLine / 4;
   const uint8_t zero = matrix.bits == 8 ? 1 << (source.bits - 1) : 0;
   const bool is_by_output = !source.is_awq && source.word_stride == 1;
-  for_each_run(matrix, is_by_output ? kOutputsPerRun : kOutputsPerRepack, threads, [&](Index first, Index count) {
+  for_each_run(matrix.outputs, is_by_output ? kOutputsPerRun : kOutputsPerRepack, threads, [&](Index first, Index count) {
     std::vector<uint32_t> rows(count * stride);
     std::vector<uint8_t> stored(depth), arranged(depth);
     (source.is_awq ? gather_awq_words : gather_words)(source, first, count, stride, rows.data());

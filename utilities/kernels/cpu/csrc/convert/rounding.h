@@ -1,6 +1,8 @@
 // Rounds floating-point weights to levels. It follows quantization/rounding.py, operation for operation.
 #pragma once
 
+#include <limits>
+
 #include "../matmul/packed.h"
 #include "levels.h"
 
@@ -99,7 +101,7 @@ inline void round_weights(const FloatWeights& source, const Quantized& matrix, I
   const auto widen_weights = source.element == Element::fp32   ? widen_row<float>
                              : source.element == Element::fp16 ? widen_row<Fp16>
                                                                : widen_row<Bf16>;
-  for_each_run(matrix, kOutputsPerRun, threads, [&](Index first, Index count) {
+  for_each_run(matrix.outputs, kOutputsPerRun, threads, [&](Index first, Index count) {
     std::vector<float> weights(matrix.depth);  // zeros fill the last block
     std::vector<uint8_t> levels(matrix.depth);
     for (Index output = first; output < first + count; ++output) {
@@ -107,6 +109,19 @@ inline void round_weights(const FloatWeights& source, const Quantized& matrix, I
       if (matrix.zeros) round_with_zeros(matrix, output, weights.data(), source.importance, levels.data());
       else round_to_int8(matrix, output, weights.data(), levels.data());
       store_levels(matrix, output, levels.data());
+    }
+  });
+}
+
+// Magnitudes order as their bits do. A NaN wins.
+template <class Bits>
+void find_peaks(const FloatWeights& source, Index rows, Bits* peaks, Index threads) {
+  for_each_run(rows, kOutputsPerRun, threads, [&](Index first, Index count) {
+    for (Index row = first; row < first + count; ++row) {
+      const auto* bits = reinterpret_cast<const Bits*>(source.rows.data + row * source.rows.row_bytes);
+      Bits peak = 0;
+      for (Index k = 0; k < source.inputs; ++k) peak = std::max<Bits>(peak, bits[k] & std::numeric_limits<Bits>::max());
+      peaks[row] = peak;
     }
   });
 }
