@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 
 from utilities.checkpoint.config import translate_config
@@ -24,6 +23,7 @@ from utilities.checkpoint.files import (
     weight_files,
 )
 from utilities.checkpoint.multimodal import is_text_tensor, is_wrapper, text_config
+from utilities.checkpoint.safetensors_file import SafetensorsFile
 from utilities.errors import LoadError, one_line
 from utilities.system.machine import is_out_of_memory
 
@@ -42,6 +42,7 @@ class Checkpoint:
     def __init__(self, folder: Path, *, with_weights: bool = True) -> None:
         self.folder = folder
         self._with_weights = with_weights
+        self._safetensors: dict[Path, SafetensorsFile] = {}  # `_file_of` fills it
         self.stored_config = read_config(folder)
         _refuse_other_files(self.stored_config)
         self.is_multimodal = is_wrapper(self.stored_config)
@@ -107,9 +108,7 @@ class Checkpoint:
         with _reading(file):
             if file.suffix != ".safetensors":
                 return _unpickle(file)[name].detach()
-            with safe_open(file, framework="pt") as tensors:
-                tensor: torch.Tensor = tensors.get_tensor(name)
-                return tensor
+            return self._safetensors[file].read(name)
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:
@@ -120,8 +119,8 @@ class Checkpoint:
         with _reading(file):
             if file.suffix != ".safetensors":
                 return list(_unpickle(file))
-            with safe_open(file, framework="pt") as tensors:
-                return list(tensors.keys())
+            self._safetensors[file] = SafetensorsFile(file)
+            return self._safetensors[file].names
 
 
 def read_tensors(file: Path) -> dict[str, torch.Tensor]:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-SHARD_BYTES = 1 << 30  # about as much as is in memory at once
+# About as much as is in memory at once. It is small so that every core has a file to hash when a package starts.
+SHARD_BYTES = 1 << 28
 
 
 def write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
