@@ -18,6 +18,7 @@ from utilities.kernels.reference import ACTIVATIONS
 from utilities.quantization.formats import Projection
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+ATTENTION_TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}  # by the cache's type
 
 
 @pytest.fixture(scope="module", params=arm.INSTRUCTION_SETS)
@@ -134,13 +135,14 @@ def test_norm(library, size, runs, subtract_mean, bias):
     [
         (1, 10, None, "alibi", torch.float32),
         (3, 80, 20, "partial rope", torch.float16),
-        (7, 32, None, "rope", torch.bfloat16),
+        (7, 34, 41, "rope", torch.bfloat16),
     ],
 )
 def test_attention_in_a_few_cases(library, group, head_dim, window, positions, dtype):
     """The test below would take minutes under qemu."""
     attention, rope = operations.attention_of(2, group, head_dim, window, positions, "cpu", sharpened=group == 3)
-    operations.check_attention(CpuBackend(library, dtype, threads=2), attention, rope, [(70, 5), (1, 33)], 3e-3)
+    backend = CpuBackend(library, dtype, threads=2)
+    operations.check_attention(backend, attention, rope, [(70, 5), (1, 33)], ATTENTION_TOLERANCES[backend.cache_dtype])
 
 
 @pytest.mark.parametrize("instruction_set", usable_instruction_sets())
@@ -158,5 +160,5 @@ def test_attention_in_a_few_cases(library, group, head_dim, window, positions, d
 def test_attention(cpp, instruction_set, kv_heads, group, head_dim, window, positions, dtype, chunks, sharpened):
     library = load_library(instruction_set)
     attention, rope = operations.attention_of(kv_heads, group, head_dim, window, positions, "cpu", sharpened)
-    tolerance = 2e-5 if dtype == torch.float32 else 3e-3
-    operations.check_attention(CpuBackend(library, dtype, threads=2), attention, rope, chunks, tolerance)
+    backend = CpuBackend(library, dtype, threads=2)
+    operations.check_attention(backend, attention, rope, chunks, ATTENTION_TOLERANCES[backend.cache_dtype])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support import operations
+from tests.support import arm, operations
 from tests.support.tools import SUPPORT
 from utilities.engine.cache.pages import pages_for
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
@@ -64,6 +64,19 @@ def test_a_long_context_has_the_same_bits_however_it_is_shared(
     for threads in (1, 3):
         shared = attend(CpuBackend(library, dtype, threads), attention, qkv, chunk_ends, rope)
         assert torch.equal(shared.view(torch.int32), whole.view(torch.int32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_so_it_has_on_arm(cpp, tmp_path, dtype):
+    """Few rows and small heads, because qemu is slow."""
+    torch.manual_seed(0)
+    attention, qkv = Attention(1, 1, 6, scale=0.4, window=22), torch.randn(270, 18).bfloat16().float()
+    with arm.open_library("NEON-BF16", tmp_path) as library:
+        backend = CpuBackend(library, dtype, threads=1)
+        whole, chunked = (attend(backend, attention, qkv, ends) for ends in ((), (250, 251, 257, 258, 269)))
+    assert backend.cache_dtype == dtype
+    torch.testing.assert_close(whole, attend(EXACT, attention, qkv), atol=2e-2, rtol=0)
+    assert torch.equal(whole.view(torch.int32), chunked.view(torch.int32))
 
 
 @pytest.mark.parametrize("head_dim", [1, 2, 64, 512])

@@ -7,6 +7,9 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import write_llama
 from tests.support.driving import chunks_for, divergence_from, in_transformers, load, random_prompt
 from utilities.errors import LoadError
+from utilities.kernels.cpu.library import usable_instruction_sets
+
+pytestmark = pytest.mark.skipif("NEON-BF16" in usable_instruction_sets(), reason="the KV cache has bf16's range here")
 
 
 def rescaled(folder, larger, smaller, factor=2.0**17):

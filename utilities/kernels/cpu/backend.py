@@ -38,9 +38,7 @@ class CpuBackend:
         self._threads = threads
         self._arena = Arena()
         self._pack = partial(pack, dtype=dtype, arena=self._arena, library=library)
-        # The KV cache is fp16 even beside bf16 weights, because keys and values need precision more than range.
-        # On x86 the kernels fill the same 16 bits with scaled integers, which they keep to fp16's range.
-        self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self.cache_dtype = _cache_dtype(dtype, library)
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> PackedMatrix:
         return self._pack(projection, gate)
@@ -111,7 +109,17 @@ def _native_program(operations: Sequence[ctypes.Structure]) -> ctypes.Array[abi.
     return (abi.Instruction * len(instructions))(*instructions)
 
 
+def _cache_dtype(dtype: torch.dtype, library: Library) -> torch.dtype:
+    """Return the type of the KV cache. Where it is fp16, x86 holds scaled integers of the same size and range.
+
+    Keys and values need precision more than range, so they are bf16 only where nothing else is multiplied as fast.
+    """
+    if dtype == torch.bfloat16 and library.instruction_set == "NEON-BF16":
+        return dtype
+    return torch.float32 if dtype == torch.float32 else torch.float16
+
+
 def _page_elements(head_shape: HeadShape) -> int:
     """Count the elements in one layer's page: keys, values and two scales, as csrc/attention/block.h lays them out."""
     padded_dim = round_up(head_shape.head_dim, abi.PANEL_WIDTH)
-    return head_shape.kv_heads * (round_up(head_shape.head_dim, 2) + padded_dim + 2) * PAGE_TOKENS
+    return head_shape.kv_heads * (round_up(head_shape.head_dim, 4) + padded_dim + 2) * PAGE_TOKENS

@@ -11,16 +11,9 @@
 #include <vector>
 
 #include "attention/floating.h"
+#include "attention/integer.h"
 #include "attention/plan.h"
 #include "team.h"
-
-// NEON multiplies int16 no faster than fp32.
-#ifdef __aarch64__
-using CodecFor16Bits = attention::FloatCodec<Fp16>;
-#else
-#include "attention/integer.h"
-using CodecFor16Bits = attention::Int16Codec;
-#endif
 
 namespace attention {
 
@@ -260,8 +253,15 @@ void run_with(const Attention& op, const Batch& batch, float* partials, Team& te
 }
 
 inline void run(const Attention& op, const Batch& batch, float* partials, Team& team) {
-  if (op.element == Element::fp32) run_with<FloatCodec<float>>(op, batch, partials, team);
-  else run_with<CodecFor16Bits>(op, batch, partials, team);
+  if (op.element == Element::fp32) return run_with<FloatCodec<float>>(op, batch, partials, team);
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+  if (op.element == Element::bf16) return run_with<FloatCodec<Bf16>>(op, batch, partials, team);
+#endif
+#ifdef __aarch64__
+  run_with<FloatCodec<Fp16>>(op, batch, partials, team);  // NEON multiplies int16 no faster than fp32
+#else
+  run_with<Int16Codec>(op, batch, partials, team);
+#endif
 }
 
 }  // namespace attention

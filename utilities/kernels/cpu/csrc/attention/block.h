@@ -18,13 +18,13 @@ constexpr Index kBlockPages = 8, kBlockKeys = kBlockPages * kPageTokens;
 constexpr Index kScoreStride = kBlockKeys + 16;  // a power of two would map every row to the same cache sets
 constexpr Index kRowsPerTile = kRegisters * 3 / 8;
 
-// One KV head's share of a page holds keys, then values in whole panels, then a scale for each key and each value.
-// backend.py sizes the pages to match.
+// One KV head's share of a page holds keys, then values, then a scale for each key and each value. Both are padded as
+// any codec needs. backend.py sizes the pages to match.
 struct PageLayout {
   Index dim, padded_dim, values, scales, size;  // the last three count elements
 
   explicit PageLayout(Index head_dim = 0)
-      : dim(head_dim), padded_dim(round_up(dim, kPanelWidth)), values(round_up(dim, 2) * kPageTokens),
+      : dim(head_dim), padded_dim(round_up(dim, kPanelWidth)), values(round_up(dim, 4) * kPageTokens),
         scales(values + padded_dim * kPageTokens), size(scales + 2 * kPageTokens) {}
 };
 

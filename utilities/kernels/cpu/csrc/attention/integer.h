@@ -1,7 +1,7 @@
 // The codec for a cache of int16, with exact sums in int32. One x86 instruction adds two such products to each lane.
 //
-// Each query, key and value has its own scale, and so have a row's weights in each block. That is about as exact as
-// fp16, and far more so than bf16, whose instructions are no faster and which fewer processors have.
+// Each query, key and value has its own scale, and so have a row's weights in each block. On real models that is more
+// exact than fp16, and far more so than bf16, whose vector instructions are no faster and which fewer processors have.
 // A page has keys [dim / 2, tokens, 2] and values [padded_dim / 32, 16, 32, 2], where tokens n and n + 16 are a pair.
 #pragma once
 
@@ -176,7 +176,7 @@ class Int16Codec {
     const float* query_scales = &query_scales_[tile.first_row];
     const Keys keys = tile.keys.whole_pages();
     for (Index key = keys.begin; key < keys.end; key += kVecs * kLanes) {
-      const Index page = key / kPageTokens, slot = key % kPageTokens, steps = layout_.values / kStep;
+      const Index page = key / kPageTokens, slot = key % kPageTokens, steps = ceil_div(layout_.dim, 2);
       const Stored* upcoming = block.after_keys(page, keys, layout_) + 2 * slot * steps;
       IntVec sums[kRows * kVecs] = {};
       accumulate<kRows, 1, kRowsPerTile>(queries, block.pages[page] + 2 * slot, steps, upcoming, sums);
