@@ -72,8 +72,8 @@ class Worker {
   Worker(const Attention& op, const Batch& batch, Scratch<Codec>& scratch)
       : op_(op), batch_(batch), layout_(op.head_dim), group_(op.heads / op.kv_heads), partial_size_(Partial::size(layout_)),
         codec_(scratch.codec), vectors_(scratch.vectors.with_room_for(2 * layout_.padded_dim)),
-        scores_(scratch.scores.with_room_for(kRowsPerTile * kScoreStride)),
-        of_block_(scratch.of_block.with_room_for(kRowsPerTile * partial_size_)),
+        scores_(scratch.scores.with_room_for(Codec::kMaxRows * kScoreStride)),
+        of_block_(scratch.of_block.with_room_for(Codec::kMaxRows * partial_size_)),
         merged_(scratch.merged.with_room_for(kMaxSpanRows * partial_size_)) {
     std::fill_n(vectors_, 2 * layout_.padded_dim, 0);
   }
@@ -176,8 +176,8 @@ class Worker {
       block.pages[page] = page_of(span.pages, kv_head, number * kBlockPages + page);
     }
     codec_.open(block);
-    for (Index row = 0; row < span.rows; row += kRowsPerTile) {
-      const Index rows = std::min(kRowsPerTile, span.rows - row);
+    for (Index row = 0; row < span.rows; row += Codec::kMaxRows) {
+      const Index rows = std::min(Codec::kMaxRows, span.rows - row);
       const QueryTile tile{row, rows, seen_by(row, rows, number), scores_};
       if (!tile.keys.empty()) body(block, tile);
     }

@@ -3,6 +3,7 @@
 // A codec decides how the cache holds keys and values, and computes both of attention's products. It has:
 //   Stored            the type of the cache's elements
 //   kExact            whether the softmax must be as exact as fp32
+//   kMaxRows          how many rows it takes in one `QueryTile`
 //   store             writes one token's key and value to a slot of a page
 //   start, set_query  take the shape of a task, and then each of its rows' queries
 //   open              is called once for each block, before its tiles

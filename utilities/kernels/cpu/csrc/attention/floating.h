@@ -22,6 +22,7 @@ class FloatCodec {
  public:
   using Stored = Float;
   static constexpr bool kExact = !kIsBf16;
+  static constexpr Index kMaxRows = 4 * kRowsPerTile;  // they share each page while it is in the L1 cache
 
   static void store(const PageLayout& layout, const float* key, const float* value, Stored* page, Index slot) {
     for (Index d = 0; d < round_up(layout.dim, kRun); ++d) convert(key[d], page[place(d, slot)]);
@@ -88,7 +89,7 @@ class FloatCodec {
   const Input* weights_of(const QueryTile& tile) {
     if constexpr (kIsBf16) {
       const Keys keys = tile.keys.whole_pages();
-      weights_.resize(kRowsPerTile * kScoreStride);
+      weights_.resize(kMaxRows * kScoreStride);
       for (Index first = keys.begin; first < tile.rows * kScoreStride; first += kScoreStride) {
         round_to_bf16(tile.scores + first, keys.end - keys.begin, &weights_[first]);
       }

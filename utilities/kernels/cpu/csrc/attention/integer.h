@@ -18,6 +18,7 @@ class Int16Codec {
  public:
   using Stored = int16_t;
   static constexpr bool kExact = false;
+  static constexpr Index kMaxRows = kRowsPerTile;
 
   static void store(const PageLayout& layout, const float* key, const float* value, Stored* page, Index slot) {
     const Bf16 key_scale = scale_of(key, layout, kLargestStored), value_scale = scale_of(value, layout, kLargestStored);

@@ -40,7 +40,9 @@ struct Plan {
   void make(const Attention& op, const Batch& batch, Index threads, float* room) {
     writes.clear(), spans.clear(), reads.clear(), merges.clear();
     const Index rows_per_task = batch.tokens * op.heads / (kTasksPerThread * threads);
-    const Index height = std::clamp(rows_per_task / kRowsPerTile * kRowsPerTile, kRowsPerTile, kMaxSpanRows);
+    const Index rows_per_token = op.heads / op.kv_heads;  // they stay together, so that decoding reads each key once
+    const Index tiles = std::max(rows_per_task / kRowsPerTile, ceil_div(rows_per_token, kRowsPerTile));
+    const Index height = std::min(tiles * kRowsPerTile, kMaxSpanRows);
     for (Index sequence = 0; sequence < batch.sequences; ++sequence) add_sequence(op, batch, sequence, height);
     if (threads > 1) split_long_spans(op, threads, room);
     for (Index i = 0; i < Index(spans.size()); ++i) {
