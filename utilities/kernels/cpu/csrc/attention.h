@@ -28,11 +28,6 @@ inline void rotate(const Attention& op, Index token, const float* __restrict hea
   std::copy(head + 2 * pairs, head + op.head_dim, out + 2 * pairs);
 }
 
-template <class Element>
-void prefetch(const Element* first, Index count) {
-  for (Index i = 0; i < count; i += kCacheLine / sizeof(Element)) __builtin_prefetch(first + i, 0, 2);
-}
-
 // Floats that start on a cache line. They cost nothing until they are written.
 class Floats {
  public:

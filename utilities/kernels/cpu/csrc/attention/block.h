@@ -29,6 +29,12 @@ struct PageLayout {
         scales(values + padded_dim * kPageTokens), size(scales + 2 * kPageTokens) {}
 };
 
+// Asks for some memory to be brought to the L2 cache.
+template <class Number>
+void prefetch(const Number* first, Index count) {
+  for (Index i = 0; i < count; i += kCacheLine / sizeof(Number)) __builtin_prefetch(first + i, 0, 2);
+}
+
 // Some consecutive keys, counted from the start of their block.
 struct Keys {
   Index begin, end;

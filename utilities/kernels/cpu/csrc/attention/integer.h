@@ -196,12 +196,15 @@ class Int16Codec {
                                     Index stride) const {
     constexpr Index kVecs = vecs_of(kRows);
     for (Index d = 0; d < layout_.padded_dim; d += kVecs * kLanes) {
+      // Half a panel from each page is too little to keep memory busy, so the first tile also fetches the next panel.
+      const bool looks_ahead = kVecs < kPanelVecs && tile.first_row == 0 && d + kPanelWidth < layout_.padded_dim;
       const Index offset = d / kPanelWidth * kPairs * kStep + d % kPanelWidth * 2;
       IntVec sums[kRows * kVecs] = {};
       for (Index page = tile.keys.first_page(); page < tile.keys.end_page(); ++page) {
-        const Stored* panel = block.pages[page] + layout_.values + offset;
+        const Stored* values = block.pages[page] + layout_.values;
         const Stored* upcoming = block.after_values(page, tile.keys, layout_) + d * kPageTokens;
-        accumulate<kRows, kScoreStride, 1>(tile.scores + page * kPageTokens, panel, kPairs, upcoming, sums);
+        if (looks_ahead) prefetch(values + (d + kPanelWidth) * kPageTokens, kVecs * kLanes * kPageTokens);
+        accumulate<kRows, kScoreStride, 1>(tile.scores + page * kPageTokens, values + offset, kPairs, upcoming, sums);
       }
 #pragma GCC unroll 32
       for (Index i = 0; i < kRows * kVecs; ++i) {
