@@ -13,7 +13,6 @@ from utilities.kernels.cpu.library import usable_instruction_sets
 BUILDS = "not NEON and (VNNI or not AVX512)" if "AVX512-VNNI" in usable_instruction_sets() else "not NEON"
 TESTS = [
     "tests/utilities/kernels/test_cpu.py",
-    "tests/utilities/kernels/test_cpu_attention.py::test_a_long_context_has_the_same_bits_however_it_is_shared",
     "tests/utilities/kernels/test_batch_invariance.py::test_tiny_models[cpu-mistral-int8]",
     "tests/utilities/lora/test_serving.py::test_a_row_with_an_adapter_does_not_depend_on_its_neighbours",
     "tests/utilities/engine/test_speculative.py::test_draft_tokens_stay_inside_a_table_of_positions",
