@@ -24,10 +24,12 @@ COPY --from=djl /usr/local/djl-serving-${DJL_VERSION} /opt/djl
 RUN ln --symbolic /opt/djl/bin/serving /usr/bin/djl-serving
 COPY --from=build /opt/venv /opt/venv
 
-# Everything that is written goes under /tmp, so the rest of the container can be read-only.
+# Everything that is written goes under /tmp, so the rest of the container can be read-only. /tmp may then be in
+# memory, so rounded weights are not kept there.
 ENV PATH=/opt/venv/bin:$PATH \
     DJL_CACHE_DIR=/tmp/djl \
     DJL_LLM_CACHE=/tmp/djl-llm \
+    DJL_LLM_WEIGHT_CACHE_GB=0 \
     HF_HOME=/tmp/huggingface \
     MODEL=/opt/ml/model
 USER 1000

@@ -28,7 +28,6 @@ from utilities.errors import LoadError
 from utilities.loading.model_source import checkpoint_folder
 from utilities.lora.registry import adapters_in
 from utilities.settings import Settings, is_djl_option
-from utilities.system.timeline import START
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +75,6 @@ def gather_properties(
     adapter_folders = settings.adapters | _parse_pairs(adapters, "--adapter", "NAME=PATH")
     if adapter_folders:
         properties["adapters"] = json.dumps({name: _absolute(folder) for name, folder in adapter_folders.items()})
-    START.begin("files")
     properties["model_id"] = _absolute(checkpoint_folder(settings))
     if settings.speculative_draft_model:
         properties["speculative_draft_model"] = _absolute(checkpoint_folder(settings.for_draft_model()))

@@ -22,6 +22,7 @@ from utilities.checkpoint.sentence_transformers import detect_task
 from utilities.errors import LoadError
 from utilities.loading.model_source import checkpoint_folder
 from utilities.settings import Settings
+from utilities.system.timeline import START
 
 
 def generates_text(settings: Settings) -> bool:
@@ -35,6 +36,7 @@ def find_family(settings: Settings) -> type[Family]:
     model_type = text_config(read_config(checkpoint_folder(settings, with_weights=False))).get("model_type")
     if not isinstance(model_type, str):
         raise LoadError(f"{settings.model}: config.json should name a model_type, got {model_type!r}")
+    START.begin("imports")
     if settings.family:
         return _users_service_class(settings.path(settings.family), model_type)
     return import_families().get(model_type, import_module("handlers.generic").GenericService)

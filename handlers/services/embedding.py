@@ -77,7 +77,6 @@ class EmbeddingService(BaseService):
             raise CannotSplitError("tensor_parallel_degree: an embedding model runs on one device")
         report_unused_options(properties)
         self.formatters = Formatters.load(settings)
-        START.begin("files")
         checkpoint = Checkpoint(checkpoint_folder(settings))
         START.begin("tokenizer")
         self.tokenizer = load_tokenizer(checkpoint)

@@ -53,7 +53,6 @@ class TextModel(NamedTuple):
 def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> TextModel:
     """Load the checkpoint that the settings name. `cleanup` gets what must be closed, even if the load fails."""
     started = time.monotonic()
-    START.begin("files")
     checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
     START.begin("tokenizer")
     tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail

@@ -38,7 +38,7 @@ class _LazyActivations(Mapping[str, Any]):
         return name in import_module(ACTIVATIONS).ACT2FN
 
     def __iter__(self) -> Iterator[str]:
-        return iter(import_module(ACTIVATIONS).ACT2FN)
+        yield from import_module(ACTIVATIONS).ACT2FN
 
     def __len__(self) -> int:
         return len(import_module(ACTIVATIONS).ACT2FN)

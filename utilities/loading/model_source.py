@@ -25,6 +25,7 @@ from utilities.errors import LoadError
 from utilities.settings import Settings
 from utilities.system.files import atomic_write, write_once
 from utilities.system.machine import cache_directory
+from utilities.system.timeline import START
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:
 
     A caller that needs no weights gets an adapter's base instead, so that nothing is merged.
     """
+    START.begin("files")
     with_weights = with_weights and settings.load_format != "dummy"
     verifies = with_weights and settings.verify_checksums
     if gguf_files := locate_gguf(settings):

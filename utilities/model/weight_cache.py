@@ -75,7 +75,7 @@ def open_weight_cache(weights: Weights, spec: DecoderSpec, backend: Backend) -> 
             return
         new = _NewEntry(file, size, cleanup)
         yield new
-        if compute_key() == key:  # otherwise the checkpoint was written to while we read it
+        if new.is_writing and compute_key() == key:  # otherwise the checkpoint was written to while we read it
             new.commit()
 
 
@@ -108,21 +108,25 @@ class _NewEntry(WeightCache):
         self._has_started = False
         self._writer: MatrixWriter | None = None
 
+    @property
+    def is_writing(self) -> bool:
+        return self._writer is not None
+
     def keep(self, module: Module, matrix: QuantizedTensor) -> None:
         with self._giving_up_on_failure():
             if not self._has_started:
                 self._has_started = True
                 self._writer = self._start()
-            if self._writer:
+            if self._writer is not None:
                 self._writer.add(_name(module), matrix)
 
     def commit(self) -> None:
-        if self._writer:
-            with self._giving_up_on_failure():
-                self._writer.finish()
-                self._draft.replace(self._file)
-                _evict(self._file.parent, weight_cache_limit())  # other models may have been added meanwhile
-                logger.info("Kept the rounded weights for the next start, in %s", self._file)
+        assert self._writer is not None
+        with self._giving_up_on_failure():
+            self._writer.finish()
+            self._draft.replace(self._file)
+            _evict(self._file.parent, weight_cache_limit())  # other models may have been added meanwhile
+            logger.info("Kept the rounded weights for the next start, in %s", self._file)
 
     def _start(self) -> MatrixWriter:
         folder = self._file.parent
@@ -146,13 +150,13 @@ class _NewEntry(WeightCache):
             yield
         except Timeout:
             pass  # another worker is writing this entry
-        except OSError as error:
+        except (OSError, NotImplementedError) as error:  # the second is for a file system that has no locks
             self._writer = None
             logger.warning(
                 "The rounded weights cannot be kept in %s (%s), so each start rounds them again. Set %s to another "
                 "folder, or %s to 0.",
                 self._file.parent,
-                error.strerror or error,
+                error,
                 CACHE_VARIABLE,
                 WEIGHT_CACHE_VARIABLE,
             )

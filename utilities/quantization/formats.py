@@ -11,6 +11,7 @@ Every tensor but `scales` is optional. Only GGUF's K quants have the two that go
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -101,7 +102,7 @@ class QuantizedTensor:
 
     def is_finite(self) -> bool:
         numbers = (self.scales, self.mins, self.input_scales)
-        return all(tensor is None or bool(tensor.isfinite().all()) for tensor in numbers)
+        return all(tensor is None or math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in numbers)
 
     def scales_and_offsets(self) -> tuple[Tensor, Tensor]:
         """Return each group's two numbers in `weight = level * scale - offset`. fp32 holds both exactly."""

@@ -21,6 +21,6 @@ def __getattr__(name: str) -> Any:
     """Import a public name on first use, so that the launcher does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "lora_api" if name.endswith("_adapter") else "dispatch"
-    with importing() if is_worker(sys.argv) else nullcontext():
-        return getattr(import_module(f"{__name__}.{module}"), name)
+    module = f"{__name__}.lora_api" if name.endswith("_adapter") else f"{__name__}.dispatch"
+    with importing() if is_worker(sys.argv) and module not in sys.modules else nullcontext():
+        return getattr(import_module(module), name)
