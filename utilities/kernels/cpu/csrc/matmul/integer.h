@@ -91,6 +91,11 @@ struct Int8Kernel : PanelKernel {
     rounded[depth / 2] = peak / INT16_MAX;
   }
 
+  static void scale_back(const Matrix& matrix, const float* rounded, Index count, float* sums) {
+    const float scale = rounded[matrix.depth / 2];
+    for (Index i = 0; i < count; ++i) sums[i] *= scale;
+  }
+
   void multiply(const Matrix& matrix, Index panel, const float* left, Index stride, Index rows, float* sums) const override {
     const Index pass = depth_per_pass(rows) / kGroupDepth, count = matrix.depth / kGroupDepth;
     const Int8Group* groups = panel_of<Int8Group>(matrix, panel);
@@ -99,16 +104,13 @@ struct Int8Kernel : PanelKernel {
       ::multiply<Int8Group>({left + i * kGroupDepth / 2, stride, groups + i, length, sums, kPanelWidth, i > 0,
                              groups + i + length, sizeof(Int8Group)}, rows);
     }
-    for (Index row = 0; row < rows; ++row) {
-      const float scale = left[row * stride + matrix.depth / 2];
-      for (Index column = 0; column < kPanelWidth; ++column) sums[row * kPanelWidth + column] *= scale;
-    }
+    for (Index row = 0; row < rows; ++row) scale_back(matrix, left + row * stride, kPanelWidth, sums + row * kPanelWidth);
   }
 
   void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* __restrict sums) const override {
     constexpr Index kVecs = kLonePanels * kPanelVecs;
     const Index count = matrix.depth / kGroupDepth;
-    const float scale = row[matrix.depth / 2];
+    const float* left = row;
     const Int8Group* panels = panel_of<Int8Group>(matrix, first_panel);
     std::fill_n(sums, kLonePanels * kPanelWidth, 0.f);
     for (const Int8Group* group = panels; group < panels + count; ++group) {
@@ -116,7 +118,7 @@ struct Int8Kernel : PanelKernel {
 #pragma GCC unroll 1
       for (Index pair = 0; pair < kGroupDepth / 2; ++pair) {
         prefetch_lone_panels(group->values[pair], panels, count * sizeof(Int8Group));
-        const IntVec values = IntVec{} + read_as<int32_t>(row++);
+        const IntVec values = IntVec{} + read_as<int32_t>(left++);
 #pragma GCC unroll 24
         for (Index v = 0; v < kVecs; ++v) {
           add_pair_products(values, load_pairs(group[v / kPanelVecs * count].values[pair][v % kPanelVecs * kLanes]), dots[v]);
@@ -129,7 +131,7 @@ struct Int8Kernel : PanelKernel {
         store(sums + v * kLanes, fma(__builtin_convertvector(dots[v], Vec), scales, load(sums + v * kLanes)));
       }
     }
-    for (Index i = 0; i < kLonePanels * kPanelWidth; ++i) sums[i] *= scale;
+    scale_back(matrix, row, kLonePanels * kPanelWidth, sums);
   }
 
   void add_weights(const Matrix& matrix, Index output, Index width, float* out) const override {

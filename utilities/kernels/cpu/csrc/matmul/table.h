@@ -12,8 +12,17 @@
 #ifdef __AMX_BF16__
 #include "amx.h"
 #endif
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#include "i8mm.h"
+#endif
 
 namespace table {
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+using i8mm::Int8Kernel, i8mm::PackedKernel;
+#else
+using packed::PackedKernel;
+#endif
 
 struct Row {
   Element element;
@@ -41,12 +50,12 @@ constexpr Row kRows[] = {
     {Element::bf16, 0, 0, 32, any_processor, &kThe<bf16::VectorKernel>},
 #endif
     {Element::bf16, 0, 0, 32, any_processor, &kThe<FloatKernel<Bf16>>},
-    {Element::quantized, 8, 32, 8, has_dot_product, &kThe<packed::PackedKernel<8, 32>>},
+    {Element::quantized, 8, 32, 8, has_dot_product, &kThe<PackedKernel<8, 32>>},
     {Element::quantized, 8, 32, 16, any_processor, &kThe<Int8Kernel>},
-    {Element::quantized, 6, 16, 8, any_processor, &kThe<packed::PackedKernel<6, 16>>},
-    {Element::quantized, 5, 32, 8, any_processor, &kThe<packed::PackedKernel<5, 32>>},
-    {Element::quantized, 4, 32, 8, any_processor, &kThe<packed::PackedKernel<4, 32>>},
-    {Element::quantized, 4, 16, 8, any_processor, &kThe<packed::PackedKernel<4, 16>>},
+    {Element::quantized, 6, 16, 8, any_processor, &kThe<PackedKernel<6, 16>>},
+    {Element::quantized, 5, 32, 8, any_processor, &kThe<PackedKernel<5, 32>>},
+    {Element::quantized, 4, 32, 8, any_processor, &kThe<PackedKernel<4, 32>>},
+    {Element::quantized, 4, 16, 8, any_processor, &kThe<PackedKernel<4, 16>>},
 };
 
 // Returns the kernel for this format, or null if there is none.
