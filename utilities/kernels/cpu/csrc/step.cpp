@@ -70,6 +70,12 @@ void choose_kernel(Matrix* matrix) {
 // Fills `count` of the matrix's panels. `weights` has the outputs of just those, in the order of their columns.
 extern "C" __attribute__((visibility("default")))
 void pack_panels(const Matrix* matrix, const Weights* weights, Index first_panel, Index count, Index threads) {
+  // The system clears a huge page when it is first written, which takes longer than packing it. One call's panels span
+  // too few pages for every thread to clear one, so the first call writes to all of the matrix's.
+  constexpr Index kHugePage = 2 << 20;
+  const Index bytes = first_panel == 0 ? matrix->panels * matrix->panel_bytes : 0;
+#pragma omp parallel for num_threads(threads) if (bytes > kHugePage)
+  for (Index distance = 0; distance < bytes; distance += kHugePage) matrix->data[bytes - 1 - distance] = 0;
 #pragma omp parallel for num_threads(threads)
   for (Index i = 0; i < count; ++i) matrix->kernel->pack(*matrix, *weights, i, matrix->data + (first_panel + i) * matrix->panel_bytes);
 }

@@ -64,7 +64,7 @@ const Word* panel_of(const Matrix& matrix, Index panel) {
 
 // Transposes a square of words whose rows are 16 bytes long. Each round interleaves its upper rows with its lower ones.
 template <class Bits>
-void transpose_square(const char* from, Index from_stride, char* to, Index to_stride) {
+[[gnu::always_inline]] inline void transpose_square(const char* from, Index from_stride, char* to, Index to_stride) {
   constexpr Index kSide = 16 / sizeof(Bits);
   typedef Bits Row __attribute__((vector_size(16)));
   Row rows[kSide], before[kSide], first_halves{};
