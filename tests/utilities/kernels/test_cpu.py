@@ -65,10 +65,20 @@ def test_a_format_that_no_kernel_takes_is_refused(library):
 def test_a_row_has_the_same_bits_alone_and_beside_others(library, kind):
     backend, x = CpuBackend(library, torch.float16, threads=1), torch.randn(40, 300)
     matrix = backend.load_matrix(Projection(random_weight(kind, 200, 300, "cpu") if kind else torch.randn(200, 300)))
-    alone, *together = (
-        operations.apply(backend, x[:rows], lambda ops, x: ops.linear(x, matrix)) for rows in (1, 5, 40)
-    )
-    assert all(torch.equal(alone[0], rows[0]) for rows in together)
+    together = operations.apply(backend, x, lambda ops, x: ops.linear(x, matrix))
+    for rows in (slice(3, 4), slice(1, 6)):  # each row has another place in its tile
+        assert torch.equal(operations.apply(backend, x[rows], lambda ops, x: ops.linear(x, matrix)), together[rows])
+
+
+def test_int8_has_the_same_bits_on_every_processor(library):
+    """Its integer sums are exact, however a build arranges them."""
+    x, weight = torch.randn(7, 300), Projection(random_weight("int8", 100, 300, "cpu"))
+
+    def run(backend):
+        matrix = backend.load_matrix(weight)
+        return operations.apply(backend, x, lambda ops, x: ops.linear(x, matrix))
+
+    assert torch.equal(*(run(CpuBackend(each, torch.float16, threads=1)) for each in (library, load_library())))
 
 
 @settings(max_examples=30)

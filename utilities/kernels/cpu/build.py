@@ -38,6 +38,8 @@ class InstructionSet(NamedTuple):
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _VNNI = [*_AVX512, "-mavx512vnni"]
+# On Arm, g++ would move loads so far ahead that a tile no longer fits the registers.
+_ARM = ["-fno-schedule-insns"]
 # Fastest last.
 INSTRUCTION_SETS = {
     "AVX2": InstructionSet("x86_64", ("AVX2", "AVX512"), _AVX2),
@@ -50,9 +52,11 @@ INSTRUCTION_SETS = {
         [*_VNNI, "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
         ("avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16"),
     ),
-    "NEON": InstructionSet("aarch64", (), ["-march=armv8-a"]),
-    "NEON-DOTPROD": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod"], ("asimddp",)),
-    "NEON-BF16": InstructionSet("aarch64", (), ["-march=armv8.2-a+dotprod+bf16+i8mm"], ("asimddp", "bf16", "i8mm")),
+    "NEON": InstructionSet("aarch64", (), [*_ARM, "-march=armv8-a"]),
+    "NEON-DOTPROD": InstructionSet("aarch64", (), [*_ARM, "-march=armv8.2-a+dotprod"], ("asimddp",)),
+    "NEON-BF16": InstructionSet(
+        "aarch64", (), [*_ARM, "-march=armv8.2-a+dotprod+bf16+i8mm"], ("asimddp", "bf16", "i8mm")
+    ),
 }
 REQUIRED_PROCESSOR = "an x86-64 processor with AVX2, or a 64-bit Arm processor under Linux"
 

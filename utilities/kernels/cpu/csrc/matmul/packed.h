@@ -190,6 +190,7 @@ template <class L, Index kRows, class Group>
     }
   }
   if (!kHasDotProduct || !ends_span) return;
+  asm volatile("" ::: "memory");  // or, where the sums do not fit the registers, the compiler would keep copies on the stack
 #pragma GCC unroll 8
   for (Index row = 0; row < kRows; ++row) {
     const Vec negated_sum = splat(inputs(row)->negated_sum);
