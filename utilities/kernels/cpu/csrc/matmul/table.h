@@ -5,10 +5,12 @@
 // Put its #include and its row under the #ifdef of the builds that it extends, such as __AVX512F__ or __aarch64__.
 #pragma once
 
-#include "bf16.h"
 #include "floating.h"
 #include "integer.h"
 #include "packed.h"
+#if defined(__x86_64__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#include "bf16.h"
+#endif
 #ifdef __AMX_BF16__
 #include "amx.h"
 #endif
