@@ -55,7 +55,7 @@ class Format(ctypes.Structure):
 
 
 class WeightRows(ctypes.Structure):
-    _fields_ = (("data", Pointer), ("row_bytes", Index))
+    _fields_ = (("data", Pointer), ("row_bytes", Index), ("gate", Pointer))
 
 
 class Weights(ctypes.Structure):

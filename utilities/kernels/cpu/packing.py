@@ -19,7 +19,7 @@ from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
 from utilities.kernels.interface import ExpertWeights, LoraWeights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 
-PANELS_PER_CALL = 32  # their weights are copied on the way, and a copy of a whole matrix would raise a load's peak
+PANELS_PER_CALL = 32  # their weights may be copied on the way, and a copy of a whole matrix would raise a load's peak
 WEIGHTS_PER_EXCEPTION = 64  # sets the room that a matrix is first given for them. Most need under a fiftieth of it
 
 
@@ -102,7 +102,7 @@ def pack(
     tensors["data"] = arena.zeros((matrix.panels, matrix.panel_bytes), torch.uint8)
     if projection.bias is not None:
         biases = [torch.zeros(outputs) if part.bias is None else part.bias for part in parts]
-        tensors["bias"] = _in_panel_order(biases).to(torch.float32, copy=True)
+        tensors["bias"] = torch.cat([_in_panels(bias, width) for bias in biases], dim=1).float()
     for name, tensor in tensors.items():
         setattr(matrix, name, tensor.data_ptr())
 
@@ -154,15 +154,17 @@ def _tensors_of(weight: Weight, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 def _fill_panels(library: Library, matrix: abi.Matrix, first_panel: int, parts: Sequence[dict[str, Tensor]]) -> None:
-    tensors = {name: _in_panel_order([part[name] for part in parts]) for name in parts[0]}
-    rows = {name: abi.WeightRows(tensor.data_ptr(), tensor[0, 0].nbytes) for name, tensor in tensors.items()}
+    width = PANEL_WIDTH // len(parts)
+    *gate, tensors = ({name: _in_panels(tensor, width) for name, tensor in part.items()} for part in parts)
+    rows = {
+        name: abi.WeightRows(tensor.data_ptr(), tensor[0, 0].nbytes, gate[0][name].data_ptr() if gate else None)
+        for name, tensor in tensors.items()
+    }
     library.pack_panels(matrix, abi.Weights(**rows), first_panel, len(tensors["values"]), torch.get_num_threads())
 
 
-def _in_panel_order(parts: Sequence[Tensor]) -> Tensor:
-    """Join tensors of [outputs, ...] side by side as [panels, PANEL_WIDTH, ...]. Zeros fill the last panel."""
-    width = PANEL_WIDTH // len(parts)
-    if missing := -len(parts[0]) % width:
-        parts = [torch.cat([part, part.new_zeros(missing, *part.shape[1:])]) for part in parts]
-    by_panel = [part.unflatten(0, (-1, width)) for part in parts]
-    return (torch.cat(by_panel, dim=1) if len(parts) > 1 else by_panel[0]).contiguous()
+def _in_panels(tensor: Tensor, width: int) -> Tensor:
+    """Return [outputs, ...] as a contiguous [panels, width, ...]. Zeros fill the last panel."""
+    if missing := -len(tensor) % width:
+        tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
+    return tensor.unflatten(0, (-1, width)).contiguous()

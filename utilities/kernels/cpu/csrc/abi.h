@@ -71,6 +71,13 @@ struct Format {
 struct WeightRows {
   const char* data;
   Index row_bytes;
+  const char* gate;  // the gate's rows, which fill the first half of each panel, or null
+
+  const char* row(Index panel, Index column) const {
+    constexpr Index kHalf = kPanelWidth / 2;
+    if (!gate) return data + (panel * kPanelWidth + column) * row_bytes;
+    return (column < kHalf ? gate : data) + (panel * kHalf + column % kHalf) * row_bytes;
+  }
 };
 
 struct Weights {

@@ -71,7 +71,7 @@ struct VectorKernel : Kernel {
     const Index whole_runs = matrix.depth / kRun, rest = matrix.depth % kRun;
     transpose<Bf16Run>(weights.values, panel, 0, whole_runs, runs.data());
     for (Index column = 0; rest && column < kPanelWidth; ++column) {
-      const char* row = weights.values.data + (panel * kPanelWidth + column) * weights.values.row_bytes;
+      const char* row = weights.values.row(panel, column);
       std::memcpy(&runs[whole_runs * kPanelWidth + column], row + whole_runs * sizeof(Bf16Run), rest * sizeof(Bf16));
     }
     twelve_bits::encode(reinterpret_cast<const Bf16*>(runs.data()), runs.size() * kRun, matrix.exceptions, out);

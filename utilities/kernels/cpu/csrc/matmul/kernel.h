@@ -87,8 +87,7 @@ void transpose(const WeightRows& tensor, Index panel, Index first, Index count, 
   using Bits = std::conditional_t<kSize == 4, uint32_t, uint16_t>;
   if (!tensor.data) return;
   const Index stride = tensor.row_bytes, in_squares = kSize == sizeof(Bits) ? count / kSide * kSide : 0;
-  const char* const rows = tensor.data + panel * kPanelWidth * stride + first * kSize;
-  const auto from = [&](Index i, Index column) { return rows + column * stride + i * kSize; };
+  const auto from = [&](Index i, Index column) { return tensor.row(panel, column) + (first + i) * kSize; };
   const auto to = [&](Index i, Index column) { return static_cast<char*>(out) + (i * kPanelWidth + column) * kSize; };
   for (Index begin = 0; begin < in_squares; begin += kRun) {
     for (Index column = 0; column < kPanelWidth; column += kSide) {
@@ -98,7 +97,10 @@ void transpose(const WeightRows& tensor, Index panel, Index first, Index count, 
     }
   }
   for (Index i = in_squares; i < count; ++i) {
-    for (Index column = 0; column < kPanelWidth; ++column) std::memcpy(to(i, column), from(i, column), kSize);
+    for (const Index half : {Index{0}, kPanelWidth / 2}) {
+      const char* word = from(i, half);
+      for (Index column = half; column < half + kPanelWidth / 2; ++column, word += stride) std::memcpy(to(i, column), word, kSize);
+    }
   }
 }
 
