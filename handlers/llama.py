@@ -10,7 +10,7 @@ from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.model.blocks.experts import ExpertsBlock
-from utilities.model.positions import rope_from_config
+from utilities.model.positions import rope_from_config, rope_of_layer_type
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, unsupported
 from utilities.text.chat.templates import LLAMA_2
 
@@ -28,6 +28,7 @@ NAMES = WeightNames(
     head="lm_head",
 )
 QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")
+MIXTRAL_MOE = LAYER + "block_sparse_moe."
 
 
 class LlamaService(TextGenerationService):
@@ -69,10 +70,25 @@ def llama_spec(
     )
 
 
+def llama_spec_with_two_ropes(config: Any, activation_key: str = "hidden_act") -> DecoderSpec:
+    """Do as `llama_spec` does, for a family whose layers with a window have another RoPE than the rest."""
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    ropes = {kind: rope_of_layer_type(config, kind, head_dim) for kind in set(config.layer_types)}
+    spec = llama_spec(config, has_window=True, rope=ropes[config.layer_types[0]], activation_key=activation_key)
+    by_layer = iter(config.layer_types)
+    return spec.map_layers(lambda layer: replace(layer, rope=ropes[next(by_layer)]))
+
+
 def llama_experts(routing: Routing, mlp_size: int) -> ExpertsBlock:
     """Describe experts that are each stored like Llama's MLP, as Qwen's and OLMoE's are."""
     gate, up, down = (f"{LAYER}mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down"))
     return ExpertsBlock(routing, mlp_size, router=LAYER + "mlp.gate.weight", gate=gate, up=up, down=down)
+
+
+def mixtral_experts(routing: Routing, mlp_size: int) -> ExpertsBlock:
+    """Describe experts that are stored as Mixtral's are."""
+    gate, up, down = (f"{MIXTRAL_MOE}experts.{{}}.{part}.weight" for part in ("w1", "w3", "w2"))
+    return ExpertsBlock(routing, mlp_size, router=MIXTRAL_MOE + "gate.weight", gate=gate, up=up, down=down)
 
 
 def require_one_window(config: Any) -> None:

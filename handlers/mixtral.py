@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from handlers.llama import LAYER, llama_spec, require_one_window
+from handlers.llama import llama_spec, mixtral_experts, require_one_window
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
-from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.spec import DecoderSpec
 from utilities.text.chat.templates import LLAMA_2
-
-MOE = LAYER + "block_sparse_moe."
 
 
 class MixtralService(TextGenerationService):
@@ -23,13 +20,6 @@ class MixtralService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class("mixtral")(**checkpoint.config)
         require_one_window(config)
-        experts = ExpertsBlock(
-            Routing(config.num_local_experts, config.num_experts_per_tok),
-            mlp_size=config.intermediate_size,
-            router=MOE + "gate.weight",
-            gate=MOE + "experts.{}.w1.weight",
-            up=MOE + "experts.{}.w3.weight",
-            down=MOE + "experts.{}.w2.weight",
-        )
+        routing = Routing(config.num_local_experts, config.num_experts_per_tok)
         spec = replace(llama_spec(config, has_window=True), qkv_bias=False, attention_output_bias=False)
-        return spec.with_experts(experts)
+        return spec.with_experts(mixtral_experts(routing, config.intermediate_size))

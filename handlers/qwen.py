@@ -1,4 +1,7 @@
-"""Qwen 2, 2.5, 3 and 3 MoE: Llama's decoder, with biases on QKV (2) or a norm on each head's query and key (3)."""
+"""Qwen 2, 2.5, 3 and 3 MoE: Llama's decoder, with biases on QKV (2) or a norm on each head's query and key (3).
+
+The text model of Qwen3-VL is Qwen3's too. Its RoPE has three axes, but a token of text has one position on all of them.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +17,24 @@ from utilities.text.chat.templates import CHATML
 
 
 class QwenService(TextGenerationService):
-    model_types = ("qwen2", "qwen3", "qwen3_moe")
+    model_types = ("qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text")
     end_tokens = ("<|im_end|>",)  # the base models' configs leave it out, though their templates use it
     chat_format = CHATML
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
-        spec = replace(llama_spec(config, has_window=True), mlp_bias=False)
+        config = config_class(checkpoint.config["model_type"])(**{"tie_word_embeddings": False} | checkpoint.config)
+        is_vl = config.model_type.startswith("qwen3_vl")
+        spec = replace(llama_spec(config, has_window=not is_vl), mlp_bias=False)
         if config.model_type == "qwen2":
             return replace(spec, qkv_bias=True, attention_output_bias=False)
         spec = replace(spec, names=replace(spec.names, qk_norms=QK_NORMS), qk_norm_per_head=True)
-        if config.model_type == "qwen3":
+        if config.model_type in ("qwen3", "qwen3_vl_text"):
             return spec
-        require_one_window(config)
+        if not is_vl:
+            require_one_window(config)
         if not config.num_experts:
             return spec
-        routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+        routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=is_vl or config.norm_topk_prob)
         step = config.decoder_sparse_step
         sparse_layers = set(range(step - 1, len(spec.layers), step)) - set(config.mlp_only_layers)
         return spec.with_experts(llama_experts(routing, config.moe_intermediate_size), sparse_layers)

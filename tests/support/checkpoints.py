@@ -27,6 +27,19 @@ FLAN_T5 = "google/flan-t5-small"
 FLAN_T5_REVISION = "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab"
 
 
+def random_state(model):
+    """Return random values for a model's parameters, and for the buffers that a checkpoint holds."""
+    buffers = ("e_score_correction_bias", "expert_bias", "layer_scalar")
+    learned = [*model.named_parameters(), *(each for each in model.named_buffers() if each[0].endswith(buffers))]
+    state = randomised({name: each.shape for name, each in learned})
+    for name in state:
+        if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            state[name] += 1
+        elif name.endswith("gate_up_proj_bias"):
+            state[name] *= 30  # so that gpt-oss's clamps are reached
+    return state
+
+
 def randomised(shapes):
     generator = torch.Generator().manual_seed(0)
 
@@ -202,6 +215,54 @@ LLAMA_DESCENDANTS = {
 }
 
 
+def without_theta(config):
+    return {key: value for key, value in config.items() if key != "rope_theta"}
+
+
+YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 32,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
+LOCAL_AND_GLOBAL = {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+TWO_ROPES = {
+    "full_attention": YARN | {"rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+GEMMA_4 = without_theta(llama_config(model_type="gemma4_text", tie_word_embeddings=True, **LOCAL_AND_GLOBAL)) | {
+    "global_head_dim": 40,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": TWO_ROPES
+    | {"full_attention": {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.25}},
+}
+GEMMA_4_LARGE = GEMMA_4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
+# Families that transformers 4.57 may lack and that are not read from GGUF, in the spelling of their published configs.
+NEWER_FAMILIES = {
+    "ministral3": without_theta(llama_config(model_type="ministral3", head_dim=16))
+    | {"rope_parameters": YARN | {"rope_theta": 5e2, "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.5}},
+    "olmo3": llama_config(model_type="olmo3", rope_theta=500_000.0, rope_scaling=YARN, **LOCAL_AND_GLOBAL),
+    "mellum": without_theta(llama_config(model_type="mellum", rope_parameters=TWO_ROPES, **LOCAL_AND_GLOBAL, **EXPERTS))
+    | {"num_experts": 5, "moe_intermediate_size": 44, "mlp_layer_types": ["dense", "sparse"]},
+    "glm4_moe": llama_config(model_type="glm4_moe", head_dim=16, attention_bias=True, use_qk_norm=True, **EXPERTS)
+    | {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 44, "routed_scaling_factor": 2.5},
+    "minimax_m2": llama_config(model_type="minimax_m2", head_dim=16, rotary_dim=8, num_local_experts=5, **EXPERTS),
+    "gpt_oss": llama_config(model_type="gpt_oss", num_local_experts=5, **LOCAL_AND_GLOBAL, **EXPERTS)
+    | {"rope_scaling": YARN | {"truncate": False}},
+    "gemma4 e2b": GEMMA_4
+    | {"num_hidden_layers": 4, "layer_types": 2 * GEMMA_4["layer_types"], "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": VOCAB_SIZE, "use_double_wide_mlp": True},
+    "gemma4 26b": GEMMA_4_LARGE
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 44},
+}
+
+
 def write_llama(folder, dtype=torch.float32, **changes):
     return write_model(folder, llama_config(**changes), dtype, tokenizers.sentencepiece)
 
@@ -217,7 +278,7 @@ def write_model(folder, config, dtype=torch.float32, tokenizer=tokenizers.byte_l
     config = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 0, **config}
     parsed = AutoConfig.for_model(**json.loads(json.dumps(config)))
     model = (AutoModelForSeq2SeqLM if parsed.is_encoder_decoder else AutoModelForCausalLM).from_config(parsed)
-    model.load_state_dict(randomised({name: each.shape for name, each in model.named_parameters()}), strict=False)
+    model.load_state_dict(random_state(model), strict=False)
     model.to(dtype).save_pretrained(folder)  # under the names that published checkpoints have
     (folder / "generation_config.json").unlink()
     (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__], **config}))

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from tests.support import tokenizers
-from tests.support.checkpoints import VOCAB_SIZE, randomised
+from tests.support.checkpoints import VOCAB_SIZE, random_state
 
 VISION = {
     "hidden_size": 8,
@@ -27,9 +27,9 @@ VISION = {
 }
 
 
-def wrapped(model_type, text_config, **changes):
+def wrapped(model_type, text_config, vision_config=None, **changes):
     """The config of a multimodal model around this text model."""
-    vision_config = {"model_type": AutoConfig.for_model(model_type).vision_config.model_type, **VISION}
+    vision_config = vision_config or {"model_type": AutoConfig.for_model(model_type).vision_config.model_type, **VISION}
     is_tied = text_config["tie_word_embeddings"]
     config = {"text_config": text_config, "vision_config": vision_config, "tie_word_embeddings": is_tied}
     return {"model_type": model_type, **config, **changes}
@@ -48,7 +48,7 @@ def save_model(folder, config, has_own_head=False, **save_options):
     model = auto_class(parsed).from_config(parsed)
     if has_own_head:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-    model.load_state_dict(randomised({name: each.shape for name, each in model.named_parameters()}), strict=False)
+    model.load_state_dict(random_state(model), strict=False)
     model.save_pretrained(folder, **save_options)
     backend, special_tokens = tokenizers.byte_level()
     PreTrainedTokenizerFast(tokenizer_object=backend, **special_tokens).save_pretrained(folder)

@@ -25,7 +25,7 @@ IS_TRANSFORMERS_4 = INSTALLED_VERSION.major == 4
 NESTED_MODELS = ("text_config", "encoder", "decoder")
 
 # Each of these gives, by model type, the newer name and then the one that every version reads.
-RENAMED_KEYS = {"qwen3_moe": {"num_local_experts": "num_experts"}}
+RENAMED_KEYS = {model_type: {"num_local_experts": "num_experts"} for model_type in ("qwen3_moe", "qwen3_vl_moe_text")}
 RENAMED_LAYER_TYPES = {
     model_type: {"linear_attention": "mamba", "full_attention": "attention"}
     for model_type in ("granitemoehybrid", "nemotron_h", "zamba", "zamba2")

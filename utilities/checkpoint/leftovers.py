@@ -35,7 +35,8 @@ def needed_tensors(checkpoint: Checkpoint, unused: Iterable[str]) -> list[str]:
 def _is_harmless(checkpoint: Checkpoint, name: str) -> bool:
     if f".{name}".endswith(BUFFERS) or OF_ACTIVATIONS.fullmatch(name) or OTHER_PARTS.match(name):
         return True
-    return _is_in_prediction_layer(checkpoint, name) or _is_mask_or_zeros(checkpoint, name)
+    checks = (_is_in_prediction_layer, _is_for_a_shared_cache, _is_mask_or_zeros)
+    return any(check(checkpoint, name) for check in checks)
 
 
 def _is_mask_or_zeros(checkpoint: Checkpoint, name: str) -> bool:
@@ -51,6 +52,14 @@ def _is_mask_or_zeros(checkpoint: Checkpoint, name: str) -> bool:
     tensor = checkpoint.read(stored)
     is_mask = tensor.ndim > 1 and (tensor.dtype == torch.bool or tensor.equal(tensor.bool().tril().to(tensor)))
     return not tensor.any() or (name.endswith(".bias") and is_mask)
+
+
+def _is_for_a_shared_cache(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether a tensor is for the keys or values of a layer that reads another's, which Gemma 4 stores regardless."""
+    config, layer = checkpoint.config, LAYER.search(name)
+    if not (layer and config.get("num_kv_shared_layers") and re.search(r"\.self_attn\.[kv]_(proj|norm)\.", name)):
+        return False
+    return bool(int(layer[1]) >= config["num_hidden_layers"] - config["num_kv_shared_layers"])
 
 
 def _is_in_prediction_layer(checkpoint: Checkpoint, name: str) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 WRAPPERS = {
     "aya_vision": "cohere2",
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "internvl": "qwen2",
     "lfm2_vl": "lfm2",
@@ -17,11 +19,16 @@ WRAPPERS = {
     "llava_next": "llama",
     "llava_onevision": "qwen2",
     "mistral3": "mistral",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "smolvlm": "llama",
 }
 WRAPPER_WIDE_KEYS = ("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "eos_token_id")
 TEXT_PREFIX = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
-VISION_PREFIX = re.compile(r"(model\.)?(?P<part>vision_tower|multi_modal_projector)\.(vision_model\.)?")
+VISION_PREFIX = re.compile(
+    r"(model\.)?(?P<part>vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\."
+    r"(vision_model\.)?"
+)
 
 
 def is_wrapper(config: dict[str, Any]) -> bool:

@@ -23,6 +23,7 @@ from utilities.kernels.interface import Backend, dtype_name
 from utilities.kernels.reference import TorchBackend
 from utilities.kernels.sampling import SampleKernel
 from utilities.loading.self_check import check_backend, check_sampler
+from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.spec import DecoderSpec
 from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.settings import Settings
@@ -132,6 +133,8 @@ def _create_backend(
     prepare_toolchain(compiles=gpu.device.type == "cuda")
     from utilities.kernels.gpu.backend import TritonBackend  # here, because it imports Triton
 
+    if name == "flash_attn" and any(isinstance(mixer, AttentionBlock) and mixer.sinks for mixer in spec.mixers):
+        raise UnavailableError("it has no attention sinks, which this model needs. Set option.attention_backend=triton")
     flash = load_flash_attention(gpu, dtype, spec.caches, wheel_folders(settings)) if name == "flash_attn" else None
     backend = TritonBackend(gpu, dtype, spec.caches, flash, use_graphs=not settings.enforce_eager)
     check_backend(backend, spec)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from utilities.kernels.interface import LayerCache, Matrix, Norm, Operations, Rows
-from utilities.model.blocks.base import Mixer, MixerContext, norm_if_any
+from utilities.model.blocks.base import BlockContext, Mixer, MixerContext, norm_if_any
 from utilities.model.modules import Loaded
 from utilities.model.spec import DecoderSpec
 
@@ -56,6 +56,7 @@ class Decoder:
         """Compute the final hidden states of a batch's sampled rows."""
         spec, all_reduce = self.spec, self.group.all_reduce if self.group else None
         x = self._embed(ops)  # [tokens, hidden]
+        layer_inputs = self._layer_inputs(ops, x)
         rotations = {rope: ops.rotation(rope) for rope in spec.ropes}
         reused_inputs: dict[int | None, Rows] = dict.fromkeys(mixer.input_from for mixer in spec.mixers)
         caches = [cache[number] for number in reversed(spec.cache_numbers)]  # each mixer pops its own
@@ -68,7 +69,6 @@ class Decoder:
                     source, normed = x, norm_if_any(ops, x, parameters.get("norm"))
                 elif block.norm:
                     normed = ops.norm(source, parameters["norm"])
-                mixed = normed
                 if isinstance(block, Mixer):
                     rotation = rotations[block.rope] if block.rope else None
                     context = MixerContext(caches.pop(), rotation, reused_inputs[block.input_from], all_reduce)
@@ -76,14 +76,27 @@ class Decoder:
                     if not caches:  # every cache is written, so only the sampled rows still matter
                         x, normed, mixed = map(ops.keep_sampled, (x, normed, mixed))
                         source = ops.keep_sampled(source) if block.parallel else x
+                        layer_inputs = {n: ops.keep_sampled(rows) for n, rows in layer_inputs.items() if n >= index}
+                else:
+                    mixed = block.prepare(ops, parameters, normed, BlockContext(layer_inputs.get(index), all_reduce))
                 project = partial(block.project, ops, parameters, mixed)
                 x = self._add_block(ops, x, project, parameters.get("output_norm"))
+                if block.stream_scale:
+                    x = ops.multiply(x, scale=parameters["stream_scale"])
         return ops.norm(x, self.parameters["final_norm"])
 
     def _embed(self, ops: Operations) -> Rows:
         tokens, positions = self.parameters["embedding"], self.parameters.get("positions")
         x = ops.embed(tokens.matrix, positions.matrix if positions else None, self.spec.embedding_scale)
         return norm_if_any(ops, self._all_reduce(ops, x), self.parameters.get("embedding_norm"))
+
+    def _layer_inputs(self, ops: Operations, embedded: Rows) -> dict[int, Rows]:
+        """Return each layer's own input by its index, if the model has those."""
+        if not (inputs := self.spec.layer_inputs):
+            return {}
+        all_reduce = self.group.all_reduce if self.group else None
+        rows = inputs.forward(ops, self.parameters, embedded, self.spec.hidden_size, all_reduce)
+        return dict(enumerate(ops.split(rows, [inputs.size] * len(self.layers))))
 
     def _add_block(self, ops: Operations, residual: Rows, block: Callable[..., Rows], output_norm: Norm | None) -> Rows:
         """Add a block's result to the residual stream.

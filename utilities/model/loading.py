@@ -21,7 +21,9 @@ from utilities.model.modules import (
     Parameter,
     ParameterTable,
     Role,
+    ScalarParameter,
     TensorParameter,
+    UnweightedNorm,
 )
 from utilities.model.parameters import all_modules, layer_parameters, model_parameters
 from utilities.model.recipes import round_module
@@ -86,10 +88,14 @@ class _Loader:
         self._refuse_magnified_underflow()
         return loaded
 
-    def _load_parameter(self, parameter: Parameter) -> Norm | torch.Tensor | Linear | ExpertMatrices:
+    def _load_parameter(self, parameter: Parameter) -> Norm | float | torch.Tensor | Linear | ExpertMatrices:
         match parameter:
             case NormParameter():
                 return self._load_norm(parameter)
+            case UnweightedNorm(size, kind):
+                return Norm(torch.ones(size, device=self._backend.device), None, kind.eps, subtract_mean=not kind.rms)
+            case ScalarParameter():
+                return float(self._load_tensor(parameter.module.weight))
             case TensorParameter():
                 return self._load_tensor(parameter.module.weight)
             case MatrixParameter():

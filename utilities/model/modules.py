@@ -111,6 +111,20 @@ class NormParameter(TensorParameter):
     spec: NormSpec
 
 
+@dataclass(frozen=True)
+class ScalarParameter(TensorParameter):
+    """A tensor of one number, which is loaded as a float."""
+
+
+@dataclass(frozen=True)
+class UnweightedNorm:
+    """A norm that has no tensors."""
+
+    size: int
+    spec: NormSpec
+    modules: Sequence[Module] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class MatrixParameter:
     """One matrix of the decoder. It may fuse several modules that read the same input."""
@@ -151,7 +165,7 @@ class ExpertsParameter:
         return [self.router, *(module for expert in self.experts for matrix in expert for module in matrix.modules)]
 
 
-Parameter: TypeAlias = TensorParameter | NormParameter | MatrixParameter | ExpertsParameter
+Parameter: TypeAlias = TensorParameter | UnweightedNorm | MatrixParameter | ExpertsParameter
 ParameterTable: TypeAlias = dict[str, Parameter]
 Loaded: TypeAlias = Mapping[str, Any]  # a table's parameters in the back end's memory, under the same keys
 

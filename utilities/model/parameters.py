@@ -11,7 +11,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, count
 
-from utilities.model.modules import Axis, MatrixParameter, Module, Parameter, ParameterTable, Role, Scope
+from utilities.model.modules import (
+    Axis,
+    MatrixParameter,
+    Module,
+    Parameter,
+    ParameterTable,
+    Role,
+    ScalarParameter,
+    Scope,
+)
 from utilities.model.spec import DecoderSpec
 
 
@@ -29,12 +38,15 @@ def model_parameters(spec: DecoderSpec) -> ParameterTable:
         parameters["positions"] = table(names.positions, Axis(spec.max_positions), scope)
     if names.embedding_norm:
         parameters["embedding_norm"] = scope.norm(names.embedding_norm)
+    if spec.layer_inputs:
+        parameters |= spec.layer_inputs.parameters(scope, len(spec.layers))
     return parameters | {"final_norm": scope.norm(names.final_norm)}
 
 
 def layer_parameters(spec: DecoderSpec) -> list[list[ParameterTable]]:
-    """Return the parameters of each layer's blocks. Their matrices are numbered from 0 as LoRA slots."""
-    scope, slots = replace(_scope(spec), transposed=spec.layout.transposed), count()
+    """Return the parameters of each layer's blocks. Their matrices are numbered as LoRA slots."""
+    scope = replace(_scope(spec), transposed=spec.layout.transposed)
+    slots = count(1 if spec.layer_inputs else 0)  # the projection of those has the first
 
     def with_slot(parameter: Parameter) -> Parameter:
         return replace(parameter, lora_slot=next(slots)) if isinstance(parameter, MatrixParameter) else parameter
@@ -47,6 +59,8 @@ def layer_parameters(spec: DecoderSpec) -> list[list[ParameterTable]]:
                 input_norm = block.norm and f"{block.norm.format(index)}.weight"
             scope = replace(scope, layer=index, input_norm=input_norm)
             table = {key: with_slot(parameter) for key, parameter in block.parameters(scope).items()}
+            if block.stream_scale:
+                table["stream_scale"] = ScalarParameter(scope.tensor(block.stream_scale, Axis(1)).module)
             norms = {"norm": block.norm, "output_norm": block.output_norm}
             layers[-1].append(table | {key: scope.norm(name) for key, name in norms.items() if name})
     return layers

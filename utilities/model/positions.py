@@ -71,6 +71,21 @@ def scaled_rope(theta: float, scaling: Mapping[str, Any] | None, columns: int, m
     return rope_from_config(config, columns)
 
 
+def rope_of_layer_type(config: Any, layer_type: str, head_dim: int) -> Rope:
+    """Return the RoPE of one kind of layer, in a model that scales only that of `full_attention`, or has two.
+
+    transformers 5 has a section for each kind. 4 has one for the scaling, and in some models a base for the others.
+    """
+    parameters = rope_parameters(config)
+    if section := parameters.get(layer_type):
+        theta, scaling = section["rope_theta"], section
+    else:
+        theta, scaling = parameters.get("rope_theta") or config.rope_theta, parameters
+        if layer_type == "sliding_attention":
+            theta, scaling = getattr(config, "rope_local_base_freq", theta), None
+    return scaled_rope(theta, scaling, head_dim, config.max_position_embeddings)
+
+
 def rope_stretch(config: Any) -> float:
     """Return how many times its max_position_embeddings a config's RoPE scaling reaches.
 

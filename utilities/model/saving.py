@@ -58,7 +58,7 @@ def _tensors(
         if module := modules.get(name):
             weight = to_dense(weights.read(name), torch.float32)
             rounded = round_module(
-                weight.T if module.transposed else weight, module, spec, weights, torch.device("cpu")
+                weight.mT if module.transposed else weight, module, spec, weights, torch.device("cpu")
             )
             if not rounded.is_finite():
                 raise LoadError(f"{name} has values too large for fp16. Remove option.quantize")

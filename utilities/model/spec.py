@@ -14,6 +14,7 @@ from utilities.kernels.interface import Activation, Attention, Rope
 from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.blocks.base import Block, Mixer
 from utilities.model.blocks.experts import ExpertsBlock
+from utilities.model.blocks.layer_input import LayerInputs
 from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.heads.base import Head
 from utilities.model.heads.language_model import LanguageModelHead
@@ -118,6 +119,7 @@ class DecoderSpec:
     head: Head | None = None  # instead of the language-model head
     layout: Layout = Layout()
     quantization: Quantization | None = None  # loading sets it, and not the family
+    layer_inputs: LayerInputs | None = None
 
     def __post_init__(self) -> None:
         for index, blocks in enumerate(self.blocks):
@@ -175,7 +177,8 @@ class DecoderSpec:
     def activation_width(self) -> int:
         """An estimate of how many activations a token has at once, in the layer where it has most."""
         widths = [sum(block.activation_width(self.hidden_size) for block in blocks) for blocks in self.blocks]
-        return 6 * self.hidden_size + max(widths)
+        layer_inputs = 3 * len(self.layers) * self.layer_inputs.size if self.layer_inputs else 0
+        return 6 * self.hidden_size + max(widths) + layer_inputs
 
     @property
     def long_rope_after(self) -> int | None:

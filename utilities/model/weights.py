@@ -22,6 +22,7 @@ from utilities.checkpoint.tensors import FLOAT_TYPES, Tensors
 from utilities.errors import LoadError, UnsupportedError
 from utilities.model.blocks.base import Block
 from utilities.model.blocks.experts import ExpertsBlock, Latent
+from utilities.model.blocks.layer_input import LayerInputs
 from utilities.model.heads.base import Head
 from utilities.model.modules import Quantization
 from utilities.model.parameters import quantizable_modules, tensor_shapes
@@ -155,14 +156,15 @@ def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
 def _replace_prefix(spec: DecoderSpec, old: str, new: str) -> DecoderSpec:
     """Return the spec with `new` in place of `old` at the start of its tensors' names."""
     rename = partial(_rename, old=old, new=new)
-    return replace(spec.map_blocks(rename), names=rename(spec.names), head=rename(spec.head))
+    outside_layers = {field: rename(getattr(spec, field)) for field in ("names", "head", "layer_inputs")}
+    return replace(spec.map_blocks(rename), **outside_layers)
 
 
 def _rename(value: Any, old: str, new: str) -> Any:
     """Return a name, or whatever holds names, with `new` in place of `old` at the start of each."""
     if isinstance(value, str):
         return new + value.removeprefix(old) if value.startswith(old) else value
-    if isinstance(value, Block | Head | Latent | WeightNames):
+    if isinstance(value, Block | Head | Latent | LayerInputs | WeightNames):
         return replace(value, **{field: _rename(each, old, new) for field, each in vars(value).items()})
     return tuple(_rename(each, old, new) for each in value) if type(value) is tuple else value
 
@@ -185,13 +187,13 @@ def _with_stacked_names(hidden_size: int, tensors: Tensors, one_prefix: str, blo
     """Return the block with the names that transformers 5 has in memory. `one_prefix` is that of some layer."""
     layer, prefix = re.findall(r"\d+", one_prefix)[0], re.sub(r"\d+", "{}", one_prefix)
     up, down = f"{prefix}experts.{'gate_up_proj' if block.gated else 'up_proj'}", f"{prefix}experts.down_proj"
-    if block.up == up:
-        return block
+    stored = tensors.checkpoint.tensor_names
+    if block.up == up:  # a method that packs a matrix stores it by output, and under another name
+        return replace(block, transposed=block.transposed and up.format(layer) in stored)
     block = _rename(block, block.up.partition("experts.")[0], prefix)
     routers = (block.router, f"{prefix}gate.weight", f"{prefix}router.weight")
     router = next((name for name in routers if name.format(layer) in tensors.names), block.router)
     # Qwen3-VL was published as [experts, inputs, outputs], and is saved again either way. Only the shapes can tell.
-    stored = tensors.checkpoint.tensor_names
     shapes = [
         tensors.checkpoint.read(name.format(layer)).shape[1:] for name in (up, down) if name.format(layer) in stored
     ]
@@ -219,9 +221,10 @@ def _match_formats(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
     """Return the spec with the format of each matrix that the checkpoint has quantized."""
     shapes, formats = tensor_shapes(spec), {}
     for module in quantizable_modules(spec):
-        shape = shapes[module.weight][::-1] if module.transposed else shapes[module.weight]
+        *stack, rows, columns = shapes[module.weight]
+        shape = (*stack, columns, rows) if module.transposed else (*stack, rows, columns)
         if weight_format := tensors.format_of(module.weight, shape, module.is_table):
-            if module.expert and module.transposed:
+            if module.expert and module.transposed and module.weight in tensors.checkpoint.tensor_names:
                 raise UnsupportedError(f"{module.weight} is both quantized and transposed, which our decoder lacks")
             formats[module.weight] = weight_format
     if not formats:

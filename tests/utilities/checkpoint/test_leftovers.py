@@ -112,7 +112,7 @@ def test_fp8_with_a_scale_for_each_matrix_is_read_by_our_decoder(tmp_path, how):
     ],
 )
 def test_and_is_refused_where_transformers_would_drop_the_scales(tmp_path, how, message):
-    in_fp8(write_model(tmp_path, llama_config(model_type="olmo3")))
+    in_fp8(write_model(tmp_path, llama_config(model_type="exaone4")))
     describe_fp8(tmp_path, how)
     with pytest.raises(LoadError, match=message):
         load(tmp_path)

@@ -4,8 +4,9 @@ import peft
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import CONFIG_MAPPING
 
-from tests.support.checkpoints import LLAMA_DESCENDANTS, llama_config
+from tests.support.checkpoints import GEMMA_4_LARGE, LLAMA_DESCENDANTS, NEWER_FAMILIES, llama_config
 from tests.support.driving import divergence, divergence_from, generate, load, random_prompt, trace
 from tests.support.saving import edit_json, load_model, log_probs, save_model, wrapped
 from utilities.checkpoint.multimodal import WRAPPERS
@@ -13,17 +14,36 @@ from utilities.errors import LoadError
 from utilities.loading.model_source import merge
 
 PROMPTS = [random_prompt(20)]
+MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+QWEN3_VL = llama_config(model_type="qwen3_vl_text", head_dim=16, rope_scaling=MROPE)
 TEXT_MODELS = {
     "gemma3_text": LLAMA_DESCENDANTS["gemma3"],
     "cohere2": llama_config(model_type="cohere2", sliding_window=9, sliding_window_pattern=2, tie_word_embeddings=True),
     "lfm2": llama_config(model_type="lfm2", layer_types=["conv", "full_attention"], tie_word_embeddings=True),
+    "gemma4_text": NEWER_FAMILIES["gemma4 e2b"],
+    "gemma4_unified_text": GEMMA_4_LARGE | {"model_type": "gemma4_unified_text"},
+    "qwen3_vl_text": QWEN3_VL,
+    "qwen3_vl_moe_text": QWEN3_VL
+    | {"model_type": "qwen3_vl_moe_text", "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44},
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+QWEN_VISION |= {"out_hidden_size": 72, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+VISION_MODELS = {
+    "gemma4": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "position_embedding_size": 16}
+    | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4},
+    "gemma4_unified": {"patch_size": 4, "mm_embed_dim": 72, "mm_posemb_size": 16, "output_proj_dims": 72},
+    "qwen3_vl": QWEN_VISION,
+    "qwen3_vl_moe": QWEN_VISION,
 }
 
 
 def save_wrapper(folder, model_type, **changes):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {model_type}")
     text_type = WRAPPERS[model_type]
     text_config = TEXT_MODELS.get(text_type) or llama_config(model_type=text_type)
-    return save_model(folder, wrapped(model_type, text_config | {"pad_token_id": 0}, **changes))
+    config = wrapped(model_type, text_config | {"pad_token_id": 0}, VISION_MODELS.get(model_type), **changes)
+    return save_model(folder, config)
 
 
 def logits_of(model):
@@ -56,6 +76,20 @@ def test_it_loads_under_the_names_that_transformers_has_in_memory(tmp_path):
     (tmp_path / "model.safetensors").unlink()  # transformers may still have it mapped
     save_file(tensors, tmp_path / "model.safetensors")
     assert divergence_from(logits_of(model), load(tmp_path, dtype="fp32"), PROMPTS) < 1e-8
+
+
+@pytest.mark.parametrize("transposed", [True, False], ids=["as published", "as in memory"])
+def test_qwen3_vls_experts_load_either_way_round(tmp_path, transposed):
+    model = load_model(save_wrapper(tmp_path, "qwen3_vl_moe"))
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for name in (name for name in tensors if ".experts." in name):
+        if (tensors[name].shape[1] == 72) != (transposed == name.endswith("gate_up_proj")):
+            tensors[name] = tensors[name].mT.contiguous()
+    (tmp_path / "model.safetensors").unlink()  # transformers may still have it mapped
+    save_file(tensors, tmp_path / "model.safetensors")
+    service = load(tmp_path, dtype="fp32")
+    assert service.spec.blocks[0][1].transposed == transposed
+    assert divergence_from(logits_of(model), service, PROMPTS) < 1e-8
 
 
 def test_the_wrappers_end_tokens_hold(tmp_path):

@@ -28,7 +28,8 @@ from utilities.quantization.grouping import PackedLevels, format_for, from_group
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 STRATEGIES = ("tensor", "channel", "group", "block")
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
-PART = re.compile(r"(?P<matrix>.*)_(packed|scale|scale_inv|zero_point|shape|g_idx)")
+# `per_expert_scale` is a tensor of Gemma 4's own.
+PART = re.compile(r"(?P<matrix>.*)(?<!\.per_expert)_(packed|scale|scale_inv|zero_point|shape|g_idx)")
 
 
 class Scheme(BaseModel):

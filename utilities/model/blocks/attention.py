@@ -16,7 +16,18 @@ from utilities.errors import CannotSplitError, LoadError
 from utilities.kernels.cache import CacheSpec, HeadShape
 from utilities.kernels.interface import Attention, Norm, Operations, Rows
 from utilities.model.blocks.base import Mixer, MixerContext, norm_if_any
-from utilities.model.modules import Axis, Loaded, MatrixParameter, Module, NormSpec, ParameterTable, Role, Scope, Split
+from utilities.model.modules import (
+    Axis,
+    Loaded,
+    MatrixParameter,
+    Module,
+    NormSpec,
+    ParameterTable,
+    Role,
+    Scope,
+    Split,
+    UnweightedNorm,
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,7 @@ class AttentionBlock(Mixer):
     """With `cache_from` it computes only queries. With `input_from` its keys and values come from that input."""
 
     attention: Attention
-    qkv: tuple[str, ...]  # one fused module or three, or with `cache_from` that of the queries
+    qkv: tuple[str, ...]  # one fused module or three; two if the keys are the values; with `cache_from` the queries'
     output: str
     qkv_bias: bool = False
     output_bias: bool = False
@@ -32,6 +43,7 @@ class AttentionBlock(Mixer):
     qk_norms: tuple[str, str] | None = None
     qk_norm: NormSpec | None = None  # their kind, if it is not that of the others
     qk_norm_per_head: bool = False  # otherwise a QK norm spans all heads
+    value_norm: bool = False  # each head's values go through a norm that has no weights
     qkv_by_group: bool = False  # these two are as in `Layout`
     interleaved_rope: bool = False
     output_gate: bool = False  # each head's queries are stored before as many gates, whose sigmoid scales its result
@@ -52,8 +64,9 @@ class AttentionBlock(Mixer):
         return self.attention.cache
 
     @property
-    def _qkv_widths(self) -> tuple[int, int, int]:
-        return self.attention.query_width * (1 + self.output_gate), self.attention.kv_width, self.attention.kv_width
+    def _qkv_widths(self) -> list[int]:
+        kv_widths = [self.attention.kv_width] * (1 if len(self.qkv) == 2 else 2)
+        return [self.attention.query_width * (1 + self.output_gate), *kv_widths]
 
     def parameters(self, scope: Scope) -> ParameterTable:
         shape = self.attention
@@ -61,7 +74,9 @@ class AttentionBlock(Mixer):
         keys = Axis(shape.kv_width, lambda split: _columns(assign_heads(shape, split).kv, shape))
         with_gates = Axis(2 * shape.query_width, lambda split: _columns(assign_heads(shape, split).queries, shape, 2))
         outputs = [(with_gates if self.output_gate else queries, None), (keys, Role.KEYS), (keys, Role.VALUES)]
-        if len(self.qkv) == 1 and self.cache_from is None:
+        if len(self.qkv) == 2:
+            del outputs[1]
+        elif len(self.qkv) == 1 and self.cache_from is None:
             outputs = [(Axis(sum(self._qkv_widths), self._fused_rows_of), Role.KEYS)]
         modules = [
             scope.linear(name, axis, scope.hidden, self.qkv_bias, role)
@@ -69,6 +84,8 @@ class AttentionBlock(Mixer):
         ]
         table = self._qkv_matrices(modules, scope)
         table["output"] = MatrixParameter([scope.linear(self.output, scope.hidden, queries, self.output_bias)])
+        if self.value_norm:
+            table["value_norm"] = UnweightedNorm(shape.head_dim, scope.norm_spec)
         if self.sinks:
             heads = Axis(shape.heads, lambda split: assign_heads(shape, split).queries)
             table["sinks"] = scope.tensor(self.sinks, heads)
@@ -82,14 +99,15 @@ class AttentionBlock(Mixer):
     def mix(self, ops: Operations, parameters: Loaded, x: Rows, context: MixerContext) -> Rows:
         projected = parameters["qkv"](ops, x, clip=self.clip_qkv)
         if self.cache_from is not None:
-            queries, keys, values = projected, None, None
+            queries, stored = projected, [None]
         elif "keys" in parameters:
             if context.reused_input is not None:
                 x = norm_if_any(ops, context.reused_input, parameters.get("norm"))
             queries = projected
-            keys, values = (parameters[name](ops, x, clip=self.clip_qkv) for name in ("keys", "values"))
+            stored = [parameters[key](ops, x, clip=self.clip_qkv) for key in ("keys", "values") if key in parameters]
         else:
-            queries, keys, values = ops.split(projected, self._qkv_widths)
+            queries, *stored = ops.split(projected, self._qkv_widths)
+        keys, values = stored[0], norm_if_any(ops, stored[-1], parameters.get("value_norm"))
         if self.output_gate:
             queries, gates = ops.split(queries, [self.attention.query_width] * 2)
         if "query_norm" in parameters:
@@ -131,7 +149,7 @@ class AttentionBlock(Mixer):
         if self.cache_from is None and self.input_from is None and len(formats) == 1:
             return {"qkv": MatrixParameter(modules, row_order=order)}
         orders = [None] * 3 if order is None else [rows - rows.min() for rows in order.split(self._qkv_widths)]
-        matrices = zip(("qkv", "keys", "values"), modules, orders, strict=self.cache_from is None)
+        matrices = zip(("qkv", "keys", "values"), modules, orders, strict=False)
         return {key: MatrixParameter([module], row_order=rows) for key, module, rows in matrices}
 
     def _stored_rows(self) -> Tensor:

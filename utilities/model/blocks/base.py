@@ -5,13 +5,22 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from utilities.kernels.cache import CacheSpec
 from utilities.kernels.interface import LayerCache, Norm, Operations, Rope, Rows
 from utilities.model.modules import Loaded, ParameterTable, Scope, Split
+
+AllReduce: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class BlockContext(NamedTuple):
+    """What the trunk gives a block that is not a mixer, beside its input."""
+
+    layer_input: Rows | None  # if the model gives each layer an input of its own
+    all_reduce: AllReduce | None  # under tensor parallelism
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +34,15 @@ class Block(ABC):
     norm: str | None = None  # on its input
     output_norm: str | None = None  # on its result
     parallel: bool = False  # it reads what the block before it read, and without a `norm`, through that block's
+    stream_scale: str | None = None  # the whole name of a number that multiplies the stream, once the result is added
 
     @abstractmethod
     def parameters(self, scope: Scope) -> ParameterTable:
         """Return its rows of the table of parameters, apart from the two norms."""
+
+    def prepare(self, ops: Operations, parameters: Loaded, x: Rows, context: BlockContext) -> Rows:
+        """Return what `project` runs on, in a block that needs more than its input. A mixer has `mix` instead."""
+        return x
 
     @abstractmethod
     def project(self, ops: Operations, parameters: Loaded, x: Rows, **epilogue: Any) -> Rows:
@@ -53,7 +67,7 @@ class MixerContext(NamedTuple):
     cache: LayerCache
     rotation: Rows | None  # the angles of its `rope`
     reused_input: Rows | None  # the input of the layer that its `input_from` names, before any norm
-    all_reduce: Callable[[Tensor], Tensor] | None  # under tensor parallelism
+    all_reduce: AllReduce | None  # under tensor parallelism
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,24 @@
+"""Mellum 2: Qwen3-MoE's decoder, with a mix of local and global attention that each have their own RoPE."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from handlers.llama import NAMES, QK_NORMS, llama_experts, llama_spec_with_two_ropes
+from handlers.services.generation import TextGenerationService
+from utilities.checkpoint.config import config_class
+from utilities.checkpoint.reader import Checkpoint
+from utilities.kernels.interface import Routing
+from utilities.model.spec import DecoderSpec
+
+
+class MellumService(TextGenerationService):
+    model_types = ("mellum",)
+
+    def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
+        config = config_class("mellum")(**checkpoint.config)
+        names = replace(NAMES, qk_norms=QK_NORMS)
+        spec = replace(llama_spec_with_two_ropes(config), names=names, qk_norm_per_head=True, mlp_bias=False)
+        routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+        sparse_layers = {index for index, kind in enumerate(config.mlp_layer_types) if kind == "sparse"}
+        return spec.with_experts(llama_experts(routing, config.moe_intermediate_size), sparse_layers)

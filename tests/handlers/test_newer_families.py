@@ -1,0 +1,129 @@
+"""The families that have sinks, shared experts or per-layer inputs, and their like, against transformers and peft."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+from tests.support.adapters import in_peft, write_adapter
+from tests.support.checkpoints import NEWER_FAMILIES, write_model
+from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
+from tests.support.ranks import LIMITS, on_threads
+from tests.support.saving import save_model
+from tests.support.tools import variation
+from utilities.checkpoint.reader import Checkpoint
+from utilities.errors import LoadError
+from utilities.model.saving import write_quantized
+
+PROMPTS = [random_prompt(length, seed=length) for length in (1, 53)]
+MINISTRAL_ROPE = NEWER_FAMILIES["ministral3"]["rope_parameters"]
+# These leave the tensors as they are, so each can also be shown to matter.
+BEHAVIOURS = [
+    ("ministral3", {"rope_parameters": MINISTRAL_ROPE | {"llama_4_scaling_beta": 0.0}}),
+    ("olmo3", {"rope_scaling": None}),
+    ("mellum", {"norm_topk_prob": False}),
+    ("glm4_moe", {"topk_group": 3}),
+    ("glm4_moe", {"norm_topk_prob": False}),
+    ("minimax_m2", {"rotary_dim": 16}),
+    ("gemma4 e2b", {"sliding_window": 20}),
+]
+SHAPES = [
+    ("glm4_moe", {"use_qk_norm": False, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ("gemma4 26b", {"enable_moe_block": False, "attention_bias": True}),
+]
+
+
+def named(value):
+    return ",".join(value) if isinstance(value, dict) else value
+
+
+def config_of(family):
+    if NEWER_FAMILIES[family]["model_type"] not in CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {family}")
+    return NEWER_FAMILIES[family]
+
+
+def rewrite_tensors(folder, change):
+    file = folder / "model.safetensors"
+    tensors = change({name: tensor.clone() for name, tensor in load_file(file).items()})
+    file.unlink()  # transformers may still have it mapped
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
+
+
+def assert_matches(oracle, folder, **options):
+    service = load(folder, **LIMITS | options)
+    assert service.spec is not None
+    assert divergence_from(oracle, service, PROMPTS, new_tokens=3) < 1e-8
+
+
+@pytest.fixture(scope="module", params=NEWER_FAMILIES)
+def model(request, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), config_of(request.param))
+
+
+def test_matches_transformers(model, any_backend):
+    assert_matches(in_transformers(model), model, **any_backend)
+
+
+def test_three_ranks_match_peft_and_transformers(tmp_path, monkeypatch, cpp, model):
+    config = Checkpoint(model).config  # peft takes the names of an MLP's modules for those of the experts too
+    modules = r".*self_attn\.\w_proj" if "num_experts_per_tok" in config or "num_experts" in config else "all-linear"
+    adapter = write_adapter(tmp_path, model, target_modules=modules)
+    with on_threads(monkeypatch, model, 3, adapters={"a": adapter}) as service:
+        (tokens, adapted), (plain_tokens, plain) = trace(service, PROMPTS[1:] * 2, 2, ["a", None])
+    assert divergence(in_peft(adapter, model)(tokens[:-1])[-2:], adapted) < 1e-8
+    assert divergence(in_transformers(model)(plain_tokens[:-1])[-2:], plain) < 1e-8
+    assert divergence(plain[:1], adapted[:1]) > 1e-5
+
+
+@pytest.mark.parametrize(("value", "limit"), [("int4", 0.5), variation("int8", 0.02)])
+def test_rounded_weights_stay_close_and_give_the_same_bits_once_saved_and_in_a_batch(
+    tmp_path, cpp, model, value, limit
+):
+    """A row's choice of experts may change, so it is the median row that is held to the limit."""
+    service = load(model, quantize=value)
+    saved = shutil.copytree(model, tmp_path / "saved", ignore=shutil.ignore_patterns("*.safetensors"))
+    write_quantized(Checkpoint(model), service.spec, saved)
+    ((tokens, logits),) = trace(service, PROMPTS[1:], 5)
+    _, (_, packaged) = trace(load(saved, quantize=value, max_rolling_batch_prefill_tokens=20), PROMPTS, 5)
+    assert torch.equal(logits, packaged)
+    errors = sorted(map(divergence, in_transformers(model)(tokens[:-1])[-5:], logits))
+    assert 1e-7 < errors[2] < limit
+
+
+@pytest.mark.parametrize(("family", "changes"), BEHAVIOURS + SHAPES, ids=named)
+def test_each_option_matches_transformers_and_matters(tmp_path, family, changes):
+    oracle = in_transformers(write_model(tmp_path / "with", config_of(family) | changes))
+    assert_matches(oracle, tmp_path / "with")
+    if (family, changes) in BEHAVIOURS:
+        without = in_transformers(write_model(tmp_path / "without", config_of(family)))
+        assert divergence(oracle(PROMPTS[1]), without(PROMPTS[1])) > 1e-4
+
+
+def test_gemma_4_as_transformers_saves_it_with_a_config_for_each_layer(tmp_path):
+    assert_matches(in_transformers(save_model(tmp_path, config_of("gemma4 26b"))), tmp_path)
+
+
+def test_gemma_4_as_published_with_keys_and_values_that_it_never_reads(tmp_path):
+    oracle = in_transformers(write_model(tmp_path, config_of("gemma4 e2b")))
+    unread = {f"model.layers.2.self_attn.{name}.weight": torch.ones(2) for name in ("k_proj", "v_proj", "k_norm")}
+    rewrite_tensors(tmp_path, lambda tensors: tensors | unread)
+    assert_matches(oracle, tmp_path)
+    rewrite_tensors(tmp_path, lambda tensors: tensors | {"model.layers.1.self_attn.v_norm.weight": torch.ones(2)})
+    with pytest.raises(LoadError, match=r"such as model\.layers\.1\.self_attn\.v_norm"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", "glm4_moe"])
+def test_experts_load_under_the_names_that_transformers_has_in_memory(tmp_path, family):
+    oracle = in_transformers(write_model(tmp_path, config_of(family)))
+    state = {name: each.clone() for name, each in AutoModelForCausalLM.from_pretrained(tmp_path).state_dict().items()}
+    rewrite_tensors(tmp_path, lambda _: state)
+    assert_matches(oracle, tmp_path)
+
+
+def test_another_limit_in_gpt_oss_is_left_to_transformers(tmp_path, caplog):
+    assert load(write_model(tmp_path, config_of("gpt_oss") | {"swiglu_limit": 5.0})).spec is None
+    assert "the config sets swiglu_limit" in caplog.text
