@@ -5,17 +5,18 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, Mxfp4Config
 
 from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import NEWER_FAMILIES, write_model
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
 from tests.support.ranks import LIMITS, on_threads
-from tests.support.saving import save_model
+from tests.support.saving import edit_json, save_model
 from tests.support.tools import variation
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.model.saving import write_quantized
+from utilities.quantization.formats import MXFP4
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 53)]
 MINISTRAL_ROPE = NEWER_FAMILIES["ministral3"]["rope_parameters"]
@@ -79,13 +80,11 @@ def test_three_ranks_match_peft_and_transformers(tmp_path, monkeypatch, cpp, mod
 
 
 @pytest.mark.parametrize(("value", "limit"), [("int4", 0.5), variation("int8", 0.02)])
-def test_rounded_weights_stay_close_and_give_the_same_bits_once_saved_and_in_a_batch(
-    tmp_path, cpp, model, value, limit
-):
+def test_rounded_weights_stay_close_and_keep_their_bits_when_saved_and_batched(tmp_path, cpp, model, value, limit):
     """A row's choice of experts may change, so it is the median row that is held to the limit."""
     service = load(model, quantize=value)
     saved = shutil.copytree(model, tmp_path / "saved", ignore=shutil.ignore_patterns("*.safetensors"))
-    write_quantized(Checkpoint(model), service.spec, saved)
+    write_quantized(Checkpoint(model), service.spec, saved, service.backend.converter)
     ((tokens, logits),) = trace(service, PROMPTS[1:], 5)
     _, (_, packaged) = trace(load(saved, quantize=value, max_rolling_batch_prefill_tokens=20), PROMPTS, 5)
     assert torch.equal(logits, packaged)
@@ -122,6 +121,39 @@ def test_experts_load_under_the_names_that_transformers_has_in_memory(tmp_path, 
     state = {name: each.clone() for name, each in AutoModelForCausalLM.from_pretrained(tmp_path).state_dict().items()}
     rewrite_tensors(tmp_path, lambda _: state)
     assert_matches(oracle, tmp_path)
+
+
+def write_mxfp4(folder):
+    """Write a gpt-oss whose experts are random codes and exponents, as the published ones are stored."""
+    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    write_model(folder, config_of("gpt_oss") | {"hidden_size": 96, "intermediate_size": 160})
+    edit_json(folder / "config.json", quantization_config=quantization)
+    generator = torch.Generator().manual_seed(0)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = (experts, outputs, inputs // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(119, 123, shape, generator=generator, dtype=torch.uint8)
+        return tensors
+
+    rewrite_tensors(folder, quantize)
+    return folder
+
+
+def test_gpt_oss_in_mxfp4_stays_in_four_bits(tmp_path, monkeypatch, any_backend):
+    """transformers widens the weights without loss. The C++ kernels round what those multiply to int8."""
+    folder = write_mxfp4(tmp_path)
+    widened = AutoModelForCausalLM.from_pretrained(folder, quantization_config=Mxfp4Config(dequantize=True)).float()
+    oracle = torch.no_grad()(lambda tokens: widened(torch.tensor([tokens])).logits[0])
+    limit = 1e-3 if any_backend["attention_backend"] == "cpu" else 1e-8
+    service = load(folder, **LIMITS, **any_backend)
+    assert set(service.spec.quantization.formats.values()) == {MXFP4}
+    assert divergence_from(oracle, service, PROMPTS, new_tokens=3) < limit
+    if any_backend["attention_backend"] != "triton":  # three ranks cut its blocks
+        with on_threads(monkeypatch, folder, 3, **any_backend) as split:
+            assert divergence_from(oracle, split, PROMPTS, new_tokens=3) < limit
 
 
 def test_another_limit_in_gpt_oss_is_left_to_transformers(tmp_path, caplog):

@@ -24,12 +24,15 @@ from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope, Routing
+from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.loading import assemble_decoder
-from utilities.model.parameters import tensor_shapes
+from utilities.model.modules import Quantization
+from utilities.model.parameters import quantizable_modules, tensor_shapes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
 from utilities.quantization.converter import IN_TORCH
+from utilities.quantization.formats import MXFP4, QuantizedTensor
 
 NAMES = WeightNames("embedding", "{}.norm_1", ("{}.qkv",), "{}.out", "{}.norm_2", "{}.up", "{}.down", "norm", "head")
 
@@ -57,6 +60,14 @@ def mixture(spec, experts, top_k):
     return spec.with_experts(ExpertsBlock(Routing(experts, top_k), spec.mlp_size, **names))
 
 
+def gpt_oss():
+    spec = mixture(llama(64, 8, 64, 2880, window=128, activation="swiglu_oai"), experts=4, top_k=2)
+    changes = {ExpertsBlock: {"bias": True}, AttentionBlock: {"sinks": "{}.sinks"}}
+    spec = spec.map_blocks(lambda block: replace(block, **changes[type(block)]))
+    formats = {module.weight: MXFP4 for module in quantizable_modules(spec) if module.expert}
+    return replace(spec, quantization=Quantization("MXFP4", formats))
+
+
 class Model(NamedTuple):
     spec: DecoderSpec
     dtype: torch.dtype
@@ -75,6 +86,8 @@ MODELS = [
     Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, "int4"),  # Granite's experts
     Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
     Model(llama(16, 8, 256, 14336, activation="gelu_tanh", soft_cap=50.0), torch.bfloat16),  # Gemma 2
+    Model(llama(8, 1, 512, 6144, activation="gelu_tanh"), torch.bfloat16),  # Gemma 4's global layers
+    Model(gpt_oss(), torch.bfloat16),
 ]
 
 
@@ -82,10 +95,14 @@ class ShapesOnly:
     converter = IN_TORCH
 
     def __init__(self, spec, dtype):
-        self.dtype, self.shapes = dtype, tensor_shapes(spec)
+        self.dtype, self.shapes, self.spec = dtype, tensor_shapes(spec), spec
 
     def read(self, name):
-        return torch.empty(self.shapes[name], dtype=self.dtype, device="meta")
+        *outputs, inputs = self.shapes[name]
+        empty = partial(torch.empty, *outputs, device="meta")
+        if self.spec.format_of(name) == MXFP4:
+            return QuantizedTensor(MXFP4, inputs, empty(inputs // 8, dtype=torch.int32), empty(inputs // 32).half())
+        return empty(inputs, dtype=self.dtype)
 
 
 class NoCard:

@@ -6,13 +6,13 @@ import torch
 
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.build import INSTRUCTION_SETS
-from utilities.quantization.formats import INT8, W8A8
+from utilities.quantization.formats import INT8, MXFP4, W8A8
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 from utilities.quantization.grouping import format_for, from_groups, select_inputs
 from utilities.quantization.rounding import quantize
 
 ROUNDED = {"int8": INT8, "int4": format_for(4, 64), "int5": format_for(5, 32), "int6": format_for(6, 128)}
-KINDS = [*ROUNDED, *BLOCK_TYPES, "desc_act", "scaled inputs"]
+KINDS = [*ROUNDED, *BLOCK_TYPES, "desc_act", "scaled inputs", "fp4"]
 
 
 def random_weight(kind, outputs, inputs, device):
@@ -22,6 +22,8 @@ def random_weight(kind, outputs, inputs, device):
         weight = quantize(torch.randn(outputs, inputs), ROUNDED[kind], torch.device("cpu"))
     elif kind in BLOCK_TYPES:
         weight = random_blocks(BLOCK_TYPES[kind], outputs, inputs)
+    elif kind == "fp4":  # any codes will do
+        weight = replace(random_blocks(BLOCK_TYPES["Q4_0"], outputs, inputs), format=MXFP4)
     elif kind == "desc_act":
         group_of_input, groups = torch.randperm(inputs, generator=shared) // 32, (inputs + 31) // 32
         levels, zeros = torch.randint(16, [outputs, inputs]), torch.randint(6, 10, [outputs, groups])

@@ -6,7 +6,8 @@ Each weight is a small integer, its level. One output's inputs are cut into bloc
     weight = (level - zeros[block]) * scale         or, with mins,
     weight = level * scale - mins[block] * group_mins[group]
 
-Every tensor but `scales` is optional. Only GGUF's K quants have the two that go by group.
+Every tensor but `scales` is optional. Only GGUF's K quants have the two that go by group. A matrix of 4-bit floats
+holds codes, each of which stands for one of `FP4_LEVELS`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from torch import Tensor
 MAX_BLOCK_SIZE = 256  # every block size divides it
 NIBBLES = 0x0F0F0F0F
 BYTE_ONES = 0x01010101
+FP4_LEVELS = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)  # twice the value of each E2M1 code, plus 12
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class WeightFormat:
     has_mins: bool = False
     has_group_scales: bool = False  # and group mins, if it has mins
     has_wide_inputs: bool = False  # the C++ kernels round what it multiplies to int16, which is slower than to int8
+    is_fp4: bool = False
 
     @property
     def bytes_per_weight(self) -> float:
@@ -48,6 +51,7 @@ class WeightFormat:
 # Levels of 8 bits are signed. W8A8 is for checkpoints whose own kernels take int8 inputs, as those of GGUF's Q8_0 do.
 INT8 = WeightFormat(bits=8, block_size=32, has_wide_inputs=True)
 W8A8 = WeightFormat(bits=8, block_size=32)
+MXFP4 = WeightFormat(bits=4, block_size=32, zero=FP4_LEVELS[0], is_fp4=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +124,8 @@ class QuantizedTensor:
         """Return the weights in fp32."""
         scales, offsets = self.scales_and_offsets()
         levels = unpack_levels(self.levels, self.format).unflatten(-1, (-1, self.format.group_size))
+        if self.format.is_fp4:
+            levels = levels.new_tensor(FP4_LEVELS)[levels.int()]
         weights: Tensor = levels.float().mul_(scales[..., None]).sub_(offsets[..., None]).flatten(-2)
         weights = weights[..., self.input_positions()]
         return weights if self.input_scales is None else weights * self.input_scales

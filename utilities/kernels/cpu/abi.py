@@ -50,7 +50,7 @@ class Rows(ctypes.Structure):
 class Format(ctypes.Structure):
     _fields_ = (
         *_fields(Index, "element is_adapter min_input_bits bits group_depth block_depth zero"),
-        *_fields(Index, "has_zeros has_mins has_group_scales has_group_mins"),
+        *_fields(Index, "has_zeros has_mins has_group_scales has_group_mins is_fp4"),
     )
 
 

@@ -142,6 +142,7 @@ def _describe_format(weight: Weight, dtype: torch.dtype, is_adapter: bool, exact
         group_depth=format.group_size,
         block_depth=format.block_size,
         zero=format.zero,
+        is_fp4=format.is_fp4,
         **{f"has_{name}": name in weight.tensors for name in ("zeros", "mins", "group_scales", "group_mins")},
     )
 

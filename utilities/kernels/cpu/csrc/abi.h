@@ -64,7 +64,7 @@ struct Format {
   Index is_adapter;
   Index min_input_bits;  // the kernel may round its inputs to this many bits, and no fewer
   Index bits, group_depth, block_depth, zero;
-  Index has_zeros, has_mins, has_group_scales, has_group_mins;
+  Index has_zeros, has_mins, has_group_scales, has_group_mins, is_fp4;
 };
 
 // One tensor of the weights that are to be packed, with a row for each output. `data` is null if the format has none.

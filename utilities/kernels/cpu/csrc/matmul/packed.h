@@ -250,10 +250,8 @@ constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
   return std::array{multiply_tile<L, kRowsLessOne + 1>...};
 }
 
-template <Index kBits, Index kGroup>
+template <Index kBits, Index kGroup, class L = Levels<kBits, kGroup>>
 struct PackedKernel : PanelKernel {
-  using L = Levels<kBits, kGroup>;
-
   Index panel_bytes(const Matrix& matrix) const override {
     return matrix.depth / matrix.format.block_depth * layout_of<kBits, kGroup>(matrix.format).bytes;
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "floating.h"
+#include "fp4.h"
 #include "integer.h"
 #include "packed.h"
 #if defined(__x86_64__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
@@ -32,6 +33,7 @@ struct Row {
   Index input_bits;         // what the kernel rounds its inputs to
   bool (*runs_here)();
   const Kernel* kernel;
+  bool is_fp4 = false;
 };
 
 inline bool any_processor() { return true; }
@@ -58,12 +60,14 @@ constexpr Row kRows[] = {
     {Element::quantized, 5, 32, 8, any_processor, &kThe<PackedKernel<5, 32>>},
     {Element::quantized, 4, 32, 8, any_processor, &kThe<PackedKernel<4, 32>>},
     {Element::quantized, 4, 16, 8, any_processor, &kThe<PackedKernel<4, 16>>},
+    {Element::quantized, 4, 32, 8, any_processor, &kThe<fp4::Kernel>, /*is_fp4=*/true},
 };
 
 // Returns the kernel for this format, or null if there is none.
 inline const Kernel* choose(const Format& format) {
   for (const Row& row : kRows) {
     const bool takes_weights = row.element == format.element && row.bits == format.bits && row.group_depth == format.group_depth;
+    if (row.is_fp4 != bool(format.is_fp4)) continue;
     if (format.is_adapter && !dynamic_cast<const AdapterKernel*>(row.kernel)) continue;
     if (takes_weights && row.input_bits >= format.min_input_bits && row.runs_here()) return row.kernel;
   }

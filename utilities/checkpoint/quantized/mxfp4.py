@@ -1,0 +1,52 @@
+"""gpt-oss's checkpoints, whose experts are in MXFP4: 4-bit floats, with a power of two for each block of 32.
+
+A tensor of all the experts is stored by output, as `_blocks` of two codes to a byte and as `_scales` of exponents.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Set
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from utilities.checkpoint.tensors import Shape, Tensors
+from utilities.errors import LoadError
+from utilities.quantization.formats import MXFP4, QuantizedTensor, Weight, WeightFormat
+
+PART = re.compile(r"_(blocks|scales)$")
+EXPONENT_BIAS = 127
+
+
+class Mxfp4Tensors(Tensors):
+    method = "MXFP4"
+
+    @cached_property
+    def names(self) -> Set[str]:
+        return {PART.sub("", name) for name in self.checkpoint.tensor_names}
+
+    def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
+        return MXFP4 if len(shape) == 3 and self._is_stored(f"{name}_blocks", is_table) else None
+
+    def read(self, name: str, shape: Shape) -> Weight:
+        if f"{name}_blocks" not in self.checkpoint.tensor_names:
+            return super().read(name, shape)
+        *outputs, inputs = shape
+        blocks, left_over = divmod(inputs, MXFP4.block_size)
+        if left_over:
+            raise LoadError(f"{name} has {inputs} inputs by config.json, and MXFP4 needs whole blocks of 32")
+        codes = self._read_part(f"{name}_blocks", (*outputs, blocks, MXFP4.block_size // 2), (torch.uint8,))
+        exponents = self._read_part(f"{name}_scales", (*outputs, blocks), (torch.uint8,))
+        scale_of_exponent = torch.exp2(torch.arange(256.0) - EXPONENT_BIAS - 1).half()  # a level is twice its value
+        levels, scales = torch.empty_like(codes), torch.empty_like(exponents, dtype=torch.float16)
+        for expert in range(len(codes)):  # one at a time, to keep the copies small
+            levels[expert], scales[expert] = _repack(codes[expert]), scale_of_exponent[exponents[expert].int()]
+        return QuantizedTensor(MXFP4, inputs, levels.flatten(-2).view(torch.int32), scales)
+
+
+def _repack(blocks: Tensor) -> Tensor:
+    """Turn bytes that hold neighbouring codes into those of `pack_levels`, which hold one from each half of a block."""
+    first, second = blocks.chunk(2, dim=-1)
+    return torch.stack([first & 0x0F | second << 4, first >> 4 | second & 0xF0], dim=-1).flatten(-2)
