@@ -15,6 +15,7 @@ from tests.support.saving import edit_json, save_model
 from tests.support.tools import variation
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
+from utilities.loading.backend_selection import select_converter
 from utilities.model.saving import write_quantized
 from utilities.quantization.formats import MXFP4
 
@@ -69,9 +70,7 @@ def test_matches_transformers(model, any_backend):
 
 
 def test_three_ranks_match_peft_and_transformers(tmp_path, monkeypatch, cpp, model):
-    config = Checkpoint(model).config  # peft takes the names of an MLP's modules for those of the experts too
-    modules = r".*self_attn\.\w_proj" if "num_experts_per_tok" in config or "num_experts" in config else "all-linear"
-    adapter = write_adapter(tmp_path, model, target_modules=modules)
+    adapter = write_adapter(tmp_path, model)
     with on_threads(monkeypatch, model, 3, adapters={"a": adapter}) as service:
         (tokens, adapted), (plain_tokens, plain) = trace(service, PROMPTS[1:] * 2, 2, ["a", None])
     assert divergence(in_peft(adapter, model)(tokens[:-1])[-2:], adapted) < 1e-8
@@ -84,7 +83,7 @@ def test_rounded_weights_stay_close_and_keep_their_bits_when_saved_and_batched(t
     """A row's choice of experts may change, so it is the median row that is held to the limit."""
     service = load(model, quantize=value)
     saved = shutil.copytree(model, tmp_path / "saved", ignore=shutil.ignore_patterns("*.safetensors"))
-    write_quantized(Checkpoint(model), service.spec, saved, service.backend.converter)
+    write_quantized(Checkpoint(model), service.spec, saved, select_converter(service.settings))
     ((tokens, logits),) = trace(service, PROMPTS[1:], 5)
     _, (_, packaged) = trace(load(saved, quantize=value, max_rolling_batch_prefill_tokens=20), PROMPTS, 5)
     assert torch.equal(logits, packaged)

@@ -182,13 +182,15 @@ class Operations(Protocol):
         *,
         activation: Activation,
         router_input: Rows | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         residual: Rows | None = None,
     ) -> Rows:
         """Run a mixture of experts: route each row, and return `residual + scale *` its experts' weighted sum.
 
         Routing is inside the operation because it depends on the batch, which the decoder must not branch on. The
-        router reads `x`, unless it has an input of its own.
+        router reads `x`, unless it has an input of its own. `lora_slot` is the router's, and the slots after it are
+        those of each expert's two matrices.
         """
 
     def multiply(

@@ -179,7 +179,7 @@ class TorchMatrix:
 
 @dataclass(frozen=True)
 class TorchExperts:
-    router: Projection
+    router: TorchMatrix
     experts: Sequence[tuple[TorchMatrix, TorchMatrix]]  # up, with any gate, and down
 
 
@@ -198,7 +198,7 @@ class TorchBackend(TensorStorage):
 
     def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> TorchExperts:
         copies = [(self.load_matrix(expert.up, expert.gate), self.load_matrix(expert.down)) for expert in experts]
-        return TorchExperts(self.copy(router), copies)
+        return TorchExperts(self.load_matrix(router), copies)
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> list[LoraWeights | None]:
         def load(lora: LoraWeights) -> LoraWeights:
@@ -249,21 +249,12 @@ class TorchOperations(TensorOperations):
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
-        def project(projection: Projection, is_gate: bool = False) -> Tensor:
-            y = _multiply(x, projection)
-            for rows, lora in self._adapted_rows(lora_slot):
-                up = lora.gate if is_gate and lora.gate else lora.up
-                y[rows] += _multiply(_multiply(x[rows], lora.down), up)
+        def limit(y: Tensor) -> Tensor:
             if scale != 1 or clip != math.inf:
                 y = (y * scale).clamp(-clip, clip)
             return apply_soft_cap(y, soft_cap) if soft_cap else y
 
-        y = project(matrix.projection)
-        if matrix.gate is None:
-            y = ACTIVATIONS[activation](y)
-        else:
-            values = y.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1 if activation == "swiglu_oai" else y
-            y = ACTIVATIONS[activation](project(matrix.gate, is_gate=True)) * values
+        y = _project(x, matrix, list(self._adapted_rows(lora_slot)), activation, limit)
         return y if residual is None else y + residual
 
     def experts(
@@ -274,15 +265,21 @@ class TorchOperations(TensorOperations):
         *,
         activation: Activation,
         router_input: Tensor | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        weights, chosen = route(_multiply(x if router_input is None else router_input, matrices.router), routing)
+        logits = self.linear(x if router_input is None else router_input, matrices.router, lora_slot=lora_slot)
+        weights, chosen = route(logits, routing)
         results = x.new_empty(*chosen.shape, x.shape[1])  # [rows, top_k, hidden]
         for number in chosen.unique().tolist():
             up, down = matrices.experts[number]
             rows, choices = torch.where(chosen == number)
-            results[rows, choices] = self.linear(self.linear(x[rows], up, activation=activation), down)
+            adapted_up, adapted_down = (
+                [((rows >= run.start) & (rows < run.stop), lora) for run, lora in self._adapted_rows(lora_slot, offset)]
+                for offset in (2 * number + 1, 2 * number + 2)
+            )
+            results[rows, choices] = _project(_project(x[rows], up, adapted_up, activation), down, adapted_down)
         y = ((results * weights[..., None]).sum(dim=1) * (scale * routing.scale)).to(x.dtype)
         return y if residual is None else y + residual
 
@@ -318,12 +315,12 @@ class TorchOperations(TensorOperations):
             self._slots[cache.group] = slots, new_slots
         return self._slots[cache.group]
 
-    def _adapted_rows(self, lora_slot: int | None) -> Iterator[tuple[slice, LoraWeights]]:
-        """Yield each run of rows whose adapter changes the matrix in this slot, with that change."""
+    def _adapted_rows(self, lora_slot: int | None, offset: int = 0) -> Iterator[tuple[slice, LoraWeights]]:
+        """Yield each run of rows whose adapter changes the matrix `offset` after this slot, with that change."""
         if lora_slot is None:
             return
         for run in self._batch.adapter_runs:
-            if lora := run.adapter[lora_slot]:
+            if lora := run.adapter[lora_slot + offset]:
                 yield (run.sampled_rows if self._only_sampled else run.rows), lora
 
     def _spans(self) -> Iterator[tuple[int, slice]]:
@@ -363,6 +360,28 @@ def _attend_by_scores(queries: Tensor, keys: Tensor, values: Tensor, mask: Tenso
     if attention.sinks is not None:
         scores = torch.cat([scores, attention.sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
     return scores.softmax(dim=-1)[..., : keys.shape[-2]].to(values.dtype) @ values
+
+
+def _project(
+    x: Tensor,
+    matrix: TorchMatrix,
+    adapted: Sequence[tuple[slice | Tensor, LoraWeights]],
+    activation: Activation = "none",
+    limit: Callable[[Tensor], Tensor] = ACTIVATIONS["none"],
+) -> Tensor:
+    """Apply a matrix, the adapters of the rows that have one, `limit`, and then the activation with any gate."""
+
+    def outputs(projection: Projection, is_gate: bool = False) -> Tensor:
+        y = _multiply(x, projection)
+        for rows, lora in adapted:
+            y[rows] += _multiply(_multiply(x[rows], lora.down), lora.gate if is_gate and lora.gate else lora.up)
+        return limit(y)
+
+    y = outputs(matrix.projection)
+    if matrix.gate is None:
+        return ACTIVATIONS[activation](y)
+    values = y.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1 if activation == "swiglu_oai" else y
+    return ACTIVATIONS[activation](outputs(matrix.gate, is_gate=True)) * values
 
 
 def _multiply(x: Tensor, projection: Projection) -> Tensor:

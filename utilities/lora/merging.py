@@ -28,6 +28,8 @@ def write_merged(adapter: PeftAdapter, base: Checkpoint, folder: Path) -> None:
             f"{base.folder} should be a transformers checkpoint that is not quantized. Name one with --base or "
             "option.base_model"
         )
+    if adapter.expert_deltas:
+        raise LoadError(f"The adapter changes {min(adapter.expert_deltas)}. Serve it unmerged, or merge it with peft")
     merge = _Merge(adapter, base)
     write_shards(merge.tensors(), folder)
     for path, source in _small_files(adapter.folder, base.folder).items():

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from utilities.checkpoint.files import ADAPTER_CONFIG, ADAPTER_FILES, read_json
@@ -27,7 +28,8 @@ KNOWN_KEYS = frozenset(
     alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config
     lora_alpha lora_bias lora_dropout lora_ga_config megatron_config megatron_core modules_to_save peft_type
-    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules task_type use_dora use_rslora
+    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules target_parameters task_type
+    use_dora use_rslora
     """.split()
 )
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -37,6 +39,9 @@ LORA_TENSOR = re.compile(
 WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 # What transformers puts before the names of the model without its head. Some checkpoints were saved without it.
 BASE_PREFIXES = ("transformer.", "model.", "gpt_neox.")
+EXPERT_TENSORS = ("gate_up_proj", "up_proj", "down_proj")  # in the order in which peft wraps them, innermost first
+EXPERTS = re.compile(r"(.*\.experts)(\.base_layer)?")
+SERVED_PARAMETERS = re.compile(rf"(.*\.)?({'|'.join(EXPERT_TENSORS)}|(gate|router)\.weight)")
 HEADS = ("lm_head", "embed_out")
 
 
@@ -56,7 +61,10 @@ class LoraDelta:
 
 
 class PeftAdapter:
-    """An adapter's folder, read and checked: its `deltas` by module, and the tensors that it replaces whole."""
+    """An adapter's folder, read and checked: its `deltas` by module, and the tensors that it replaces whole.
+
+    `expert_deltas` has a delta for each expert, by the name of a tensor that holds all of a layer's experts.
+    """
 
     def __init__(self, folder: Path) -> None:
         if not (folder / ADAPTER_CONFIG).is_file():
@@ -81,13 +89,45 @@ class PeftAdapter:
                 self.replacements[WRAPPER.sub(".", name)] = tensor
         if not parts:
             raise LoadError(f"{file} holds no LoRA tensors")
-        self.deltas = {module: self._build_delta(module, tensors) for module, tensors in parts.items()}
+        self.deltas: dict[str, LoraDelta] = {}
+        self.expert_deltas: dict[str, list[LoraDelta]] = {}
+        for module, tensors in parts.items():
+            if experts := EXPERTS.fullmatch(module):
+                name = self._expert_tensor(experts[1], is_inner=bool(experts[2]))
+                self.expert_deltas[name] = self._build_expert_deltas(name, tensors)
+            else:
+                self.deltas[module] = self._build_delta(module, tensors)
+
+    def _is_target_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self.config.get("target_parameters") or ())
+
+    def _expert_tensor(self, experts: str, is_inner: bool) -> str:
+        """Return the tensor that some LoRA weights are for. peft names them only by how deep they are wrapped."""
+        targets = list(filter(self._is_target_parameter, (f"{experts}.{name}" for name in EXPERT_TENSORS)))
+        if len(targets) <= is_inner:
+            raise LoadError(f"{ADAPTER_CONFIG}: target_parameters should name the tensors of {experts} that it adapts")
+        return targets[0 if is_inner else -1]
+
+    def _build_expert_deltas(self, name: str, tensors: Mapping[str, Tensor]) -> list[LoraDelta]:
+        """Cut up a lora_A of [experts * rank, inputs] and a lora_B of [outputs, rank * experts]."""
+        down, up = tensors.get("A"), tensors.get("B")
+        rank = int(self._module_setting(name, "r", "rank_pattern"))
+        if down is None or up is None or down.ndim != 2 or up.shape[1:] != (len(down),) or rank < 1 or len(down) % rank:
+            raise LoadError(f"{name} should have a lora_A and a lora_B of rank {rank} for each expert")
+        if len(up) == down.shape[1] and Version(str(self.config.get("peft_version") or 0)).release < (0, 19):
+            raise LoadError(
+                f"{name} is square, and before 0.19 peft swapped the inputs and outputs of some models' experts. "
+                "Merge the adapter with that peft"
+            )
+        downs, ups = down.split(rank), up.unflatten(1, (rank, -1)).unbind(2)
+        return [self._build_delta(name, {"A": a, "B": b}) for a, b in zip(downs, ups, strict=True)]
 
     def _build_delta(self, module: str, tensors: Mapping[str, Tensor]) -> LoraDelta:
         of_embedding = "embedding_A" in tensors
         down, up = (tensors.get(f"embedding_{part}" if of_embedding else part) for part in "AB")
-        rank = self._module_setting(module, "r", "rank_pattern")
-        alpha = self._module_setting(module, "lora_alpha", "alpha_pattern")
+        target = f"{module}.weight" if self._is_target_parameter(f"{module}.weight") else module
+        rank = self._module_setting(target, "r", "rank_pattern")
+        alpha = self._module_setting(target, "lora_alpha", "alpha_pattern")
         if down is None or up is None or (down.shape[:-1], up.shape[1:]) != ((rank,), (rank,)):
             raise LoadError(f"{module} should have a lora_A and a lora_B of rank {rank:g}, as {ADAPTER_CONFIG} says")
         if bool(self.config.get("use_dora")) != ("magnitude_vector" in tensors):
@@ -131,6 +171,9 @@ def _refuse_variants(config: Mapping[str, Any]) -> None:
         raise LoadError(
             f"init_lora_weights={init!r} assumes an altered base. Convert the adapter to plain LoRA with peft"
         )
+    for target in config.get("target_parameters") or ():
+        if not SERVED_PARAMETERS.fullmatch(str(target)):
+            raise LoadError(f"target_parameters has {target}, of no expert or router. Merge the adapter with peft")
     # peft gains keys in most releases. A variant is switched on by a flag, a list or a section, and not by a number.
     for key, value in config.items():
         if value and key not in KNOWN_KEYS:

@@ -11,6 +11,7 @@ import torch
 from utilities.checkpoint.multimodal import VISION_PREFIX
 from utilities.errors import LoadError
 from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
+from utilities.lora.experts import Mixtures
 from utilities.lora.peft import LoraDelta, PeftAdapter, find_stored_name
 from utilities.model.modules import MatrixParameter, Module
 from utilities.model.parameters import adaptable_matrices, tensor_shapes
@@ -23,38 +24,43 @@ NEEDS_A_MERGE = "so it cannot be served unmerged. Serve its folder as the model,
 
 
 def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str, LoraDelta]:
-    """Return the adapter's deltas by the weight that each changes, or raise if it cannot be served unmerged.
+    """Return the adapter's deltas by the name of each one's module, or raise if it cannot be served unmerged.
 
     `spec` is None for a model that runs on transformers.
     """
     if spec is None:
         raise LoadError(f"This model runs on transformers, {NEEDS_A_MERGE}")
-    modules = _adaptable_modules(spec)
+    modules, mixtures = _adaptable_modules(spec), Mixtures(spec)
     stored_names = {*tensor_shapes(spec), f"{spec.names.head}.weight"}
     deltas = {}
     for target, delta in adapter.deltas.items():
         if VISION_PREFIX.match(target):  # it changes only what the model makes of images
             continue
-        name = find_stored_name(f"{target}.weight", stored_names)
+        name = find_stored_name(f"{target}.weight", stored_names) or mixtures.find_router(target)
         if name is None:
             raise LoadError(f"{target} matches no layer of this model, whose layers are named like {min(modules)}")
         if name not in modules:
             raise LoadError(f"It adapts {target}, {NEEDS_A_MERGE}")
-        if delta.magnitude is not None or delta.bias is not None:
-            raise LoadError(f"It uses {'lora_bias' if delta.magnitude is None else 'DoRA'}, {NEEDS_A_MERGE}")
-        if delta.rank > MAX_RANK:
-            raise LoadError(f"{target} has rank {delta.rank}, above the limit of {MAX_RANK}, {NEEDS_A_MERGE}")
-        module = modules[name]
-        assert module.inputs is not None
-        shape, expected = [len(delta.up), delta.down.shape[1]], [module.outputs.size, module.inputs.size]
-        if shape != expected:
-            raise LoadError(f"{target} is for a layer of {shape}, but this model's is {expected}")
-        deltas[name] = delta
+        deltas[name] = _checked(target, delta, modules[name])
+    for target, by_expert in adapter.expert_deltas.items():
+        deltas |= {module.name: _checked(target, delta, module) for module, delta in mixtures.split(target, by_expert)}
     if not deltas:
         raise LoadError("It adapts only the layers that read images, and only text is served")
     if adapter.replacements:
         raise LoadError(f"It replaces {min(adapter.replacements)} whole, {NEEDS_A_MERGE}")
     return deltas
+
+
+def _checked(target: str, delta: LoraDelta, module: Module) -> LoraDelta:
+    if delta.magnitude is not None or delta.bias is not None:
+        raise LoadError(f"It uses {'lora_bias' if delta.magnitude is None else 'DoRA'}, {NEEDS_A_MERGE}")
+    if delta.rank > MAX_RANK:
+        raise LoadError(f"{target} has rank {delta.rank}, above the limit of {MAX_RANK}, {NEEDS_A_MERGE}")
+    assert module.inputs is not None
+    shape, expected = [len(delta.up), delta.down.shape[1]], [module.outputs.size, module.inputs.size]
+    if shape != expected:
+        raise LoadError(f"{target} is for a layer of {shape}, but this model's is {expected}")
+    return delta
 
 
 def fuse_deltas(deltas: Mapping[str, LoraDelta], spec: DecoderSpec) -> list[LoraWeights | None]:
@@ -94,11 +100,11 @@ def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, LoraDelta]) -> Lora
 
     Their `down`s are stacked. `up` is block-diagonal, so each module's outputs read only its own rows of that stack.
     """
-    downs = [deltas[module.weight].down for module in matrix.modules if module.weight in deltas]
+    downs = [deltas[module.name].down for module in matrix.modules if module.name in deltas]
     if not downs:
         return None
     blocks = [
-        deltas[module.weight].up if module.weight in deltas else torch.empty(module.outputs.size, 0)
+        deltas[module.name].up if module.name in deltas else torch.empty(module.outputs.size, 0)
         for module in matrix.modules
     ]
     padded = torch.block_diag(*blocks).split([len(block) for block in blocks])
@@ -108,4 +114,4 @@ def _fuse_slot(matrix: MatrixParameter, deltas: Mapping[str, LoraDelta]) -> Lora
 
 
 def _adaptable_modules(spec: DecoderSpec) -> dict[str, Module]:
-    return {module.weight: module for matrix in adaptable_matrices(spec) for module in matrix.modules}
+    return {module.name: module for matrix in adaptable_matrices(spec) for module in matrix.modules}

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from utilities.kernels.interface import LayerCache, Matrix, Norm, Operations, Rows
+from utilities.kernels.interface import ExpertMatrices, LayerCache, Matrix, Norm, Operations, Routing, Rows
 from utilities.model.blocks.base import BlockContext, Mixer, MixerContext, norm_if_any
 from utilities.model.modules import Loaded
 from utilities.model.spec import DecoderSpec
@@ -33,6 +33,17 @@ class Linear:
 
     def __call__(self, ops: Operations, x: Rows, **epilogue: Any) -> Rows:
         return ops.linear(x, self.matrix, lora_slot=self.lora_slot, **epilogue)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts in the back end's memory, and the first of its LoRA slots."""
+
+    matrices: ExpertMatrices
+    lora_slot: int | None = None
+
+    def __call__(self, ops: Operations, x: Rows, routing: Routing, **keywords: Any) -> Rows:
+        return ops.experts(x, self.matrices, routing, lora_slot=self.lora_slot, **keywords)
 
 
 @dataclass(frozen=True)

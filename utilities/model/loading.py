@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from utilities.errors import LoadError
-from utilities.kernels.interface import Backend, ExpertMatrices, ExpertWeights, Norm, dtype_name
-from utilities.model.decoder import Decoder, Linear, TensorParallelGroup
+from utilities.kernels.interface import Backend, ExpertWeights, Norm, dtype_name
+from utilities.model.decoder import Decoder, Experts, Linear, TensorParallelGroup
 from utilities.model.modules import (
     ExpertsParameter,
     Loaded,
@@ -88,7 +88,7 @@ class _Loader:
         self._refuse_magnified_underflow()
         return loaded
 
-    def _load_parameter(self, parameter: Parameter) -> Norm | float | torch.Tensor | Linear | ExpertMatrices:
+    def _load_parameter(self, parameter: Parameter) -> Norm | float | torch.Tensor | Linear | Experts:
         match parameter:
             case NormParameter():
                 return self._load_norm(parameter)
@@ -104,7 +104,7 @@ class _Loader:
             case ExpertsParameter():
                 router = self._read_module(self._read_tensor, parameter.router)
                 router = replace(router, weight=to_dense(router.weight, torch.float32))
-                return self._backend.load_experts(router, self._read_experts(parameter))
+                return Experts(self._backend.load_experts(router, self._read_experts(parameter)), parameter.lora_slot)
 
     def _load_tensor(self, name: str) -> torch.Tensor:
         return to_dense(self._weights.read(name), torch.float32).to(self._backend.device, copy=True)

@@ -80,6 +80,11 @@ class Module:
     more_axes: tuple[Axis, ...] = ()  # a lone tensor's, after its first
 
     @property
+    def name(self) -> str:
+        """What tells it from any other module, even from an expert in the same tensor."""
+        return f"{self.weight}[{self.expert.part}]" if self.expert else self.weight
+
+    @property
     def is_table(self) -> bool:
         return self.role is Role.TABLE
 
@@ -159,10 +164,15 @@ class ExpertsParameter:
     router: Module
     experts: Sequence[tuple[MatrixParameter, MatrixParameter]]
     is_stacked: bool  # each tensor holds all the experts
+    lora_slot: int | None = None  # the first of its `matrices`'
+
+    @property
+    def matrices(self) -> Sequence[MatrixParameter]:
+        return [MatrixParameter([self.router]), *(matrix for expert in self.experts for matrix in expert)]
 
     @property
     def modules(self) -> Sequence[Module]:
-        return [self.router, *(module for expert in self.experts for matrix in expert for module in matrix.modules)]
+        return [module for matrix in self.matrices for module in matrix.modules]
 
 
 Parameter: TypeAlias = TensorParameter | UnweightedNorm | MatrixParameter | ExpertsParameter

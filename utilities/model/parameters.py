@@ -7,12 +7,13 @@ estimate all derive from this table.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain
 
 from utilities.model.modules import (
     Axis,
+    ExpertsParameter,
     MatrixParameter,
     Module,
     Parameter,
@@ -46,10 +47,14 @@ def model_parameters(spec: DecoderSpec) -> ParameterTable:
 def layer_parameters(spec: DecoderSpec) -> list[list[ParameterTable]]:
     """Return the parameters of each layer's blocks. Their matrices are numbered as LoRA slots."""
     scope = replace(_scope(spec), transposed=spec.layout.transposed)
-    slots = count(1 if spec.layer_inputs else 0)  # the projection of those has the first
+    next_slot = 1 if spec.layer_inputs else 0  # the projection of those has the first
 
     def with_slot(parameter: Parameter) -> Parameter:
-        return replace(parameter, lora_slot=next(slots)) if isinstance(parameter, MatrixParameter) else parameter
+        nonlocal next_slot
+        if isinstance(parameter, MatrixParameter | ExpertsParameter):
+            parameter = replace(parameter, lora_slot=next_slot)
+            next_slot += len(_matrices_in_slots(parameter))
+        return parameter
 
     layers: list[list[ParameterTable]] = []
     for index, blocks in enumerate(spec.blocks):
@@ -86,7 +91,13 @@ def quantizable_modules(spec: DecoderSpec) -> list[Module]:
 
 def adaptable_matrices(spec: DecoderSpec) -> list[MatrixParameter]:
     """Return the matrices that a LoRA adapter can change, in the order of their slots."""
-    return [each for each in _all_parameters(spec) if isinstance(each, MatrixParameter) and each.lora_slot is not None]
+    return [matrix for parameter in _all_parameters(spec) for matrix in _matrices_in_slots(parameter)]
+
+
+def _matrices_in_slots(parameter: Parameter) -> Sequence[MatrixParameter]:
+    if isinstance(parameter, ExpertsParameter):
+        return parameter.matrices
+    return [parameter] if isinstance(parameter, MatrixParameter) and parameter.lora_slot is not None else []
 
 
 def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:

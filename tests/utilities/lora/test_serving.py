@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import driving
-from tests.support.adapters import in_peft, in_transformers, write_adapter
+from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, llama_config, write_llama, write_model, write_mpt
 from tests.support.driving import ask, chunks_for, divergence, generate, load, random_prompt, token_ids, trace
 from utilities.errors import LoadError
@@ -47,24 +47,13 @@ def test_a_batch_of_several_adapters_and_the_base_matches_peft(tmp_path, any_bac
 
 
 @pytest.mark.parametrize("family", LLAMA_DESCENDANTS)
-def test_llamas_descendants_match_peft_on_their_dense_layers(tmp_path, backend, family):
-    config = LLAMA_DESCENDANTS[family]
-    base = write_model(tmp_path / "base", config)
-    dense_modules = r".*self_attn\.\w+_proj" if "num_experts_per_tok" in config else "all-linear"
-    adapter = write_adapter(tmp_path / "adapter", base, target_modules=dense_modules)
+def test_llamas_descendants_match_peft(tmp_path, backend, family):
+    base = write_model(tmp_path / "base", LLAMA_DESCENDANTS[family])
+    adapter = write_adapter(tmp_path / "adapter", base)
     service = load(base, dtype="fp32", adapters={"a": adapter}, attention_backend=backend)
     ((tokens, logits),) = trace(service, PROMPTS[:1], 3, ["a"])
     assert divergence(in_peft(adapter, base)(tokens[:-1])[-3:], logits) < 1e-8
     assert divergence(driving.in_transformers(base)(tokens[:-1])[-3:], logits) > 1e-5
-
-
-@pytest.mark.parametrize("part", ["mlp.experts.", "mlp.gate."])
-def test_an_adapter_on_the_experts_or_the_router_is_refused(tmp_path, part):
-    base = write_model(tmp_path / "base", LLAMA_DESCENDANTS["olmoe"])
-    parameter = next(name for name, _ in in_transformers(base).named_parameters() if part in name)
-    adapter = write_adapter(tmp_path / "adapter", base, target_modules=["q_proj"], target_parameters=[parameter])
-    with pytest.raises(LoadError, match="Merge the adapter"):
-        load(base, adapters={"a": adapter})
 
 
 @pytest.fixture(scope="module")

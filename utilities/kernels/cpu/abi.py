@@ -127,8 +127,10 @@ class Linear(ctypes.Structure):
 
 class Experts(ctypes.Structure):
     _fields_ = (
-        *_fields(Rows, "input out residual router_logits choices sorted hidden rounded"),
-        *_fields(Pointer, "up down choice_bias expert_scales"),
+        *_fields(Rows, "input out residual router_logits choices sorted hidden rounded reduced"),
+        *_fields(Pointer, "up down"),
+        ("lora_slot", Index),
+        *_fields(Pointer, "choice_bias expert_scales"),
         *_fields(Index, "top_k renormalize sigmoid groups top_groups activation"),
         *_fields(Float, "scale eps"),
     )

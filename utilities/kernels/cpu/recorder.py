@@ -127,6 +127,7 @@ class Recorder:
         *,
         activation: Activation,
         router_input: Buffer | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         residual: Buffer | None = None,
     ) -> Buffer:
@@ -138,11 +139,12 @@ class Recorder:
             "input": x,
             "out": out,
             "residual": residual,
-            "router_logits": self.linear(router_input or x, matrices.router),
+            "router_logits": self.linear(router_input or x, matrices.router, lora_slot=lora_slot),
             "choices": self._new_buffer(2 * routing.top_k, x.only_sampled),
             "sorted": per_choice(up.inputs),
             "hidden": per_choice(up.outputs),
             "rounded": per_choice(rounded_width) if rounded_width else None,
+            "reduced": None if lora_slot is None else per_choice(MAX_SLOT_RANK),
         }
         self._pointed_at.append(matrices)
         self.instructions.append(
@@ -152,6 +154,7 @@ class Recorder:
                 down=ctypes.addressof(matrices.down_table),
                 choice_bias=self._address(routing.choice_bias),
                 expert_scales=self._address(routing.expert_scales),
+                lora_slot=(lora_slot or 0) + 1,
                 top_k=routing.top_k,
                 renormalize=routing.renormalize,
                 sigmoid=routing.sigmoid,

@@ -1,5 +1,6 @@
 """The Triton kernel for LoRA. A span of rows finds its weights by an address, so one graph serves any adapters."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +10,7 @@ from utilities.kernels.interface import MAX_SLOT_RANK
 
 REDUCING_BLOCK = (32, 64)  # columns and depth
 EXPANDING_BLOCK = (128, 16)
+SLOT_BYTES = 24  # of an adapter's table
 
 
 def add_lora(x: Tensor, y: Tensor, spans: Tensor, lora_slot: int) -> None:
@@ -24,6 +26,16 @@ def add_lora(x: Tensor, y: Tensor, spans: Tensor, lora_slot: int) -> None:
             FULL=(y if expands else x).shape[1], EXPANDS=expands,
             BLOCK_ROWS=TENSOR_CORE_ROWS, BLOCK_COLUMNS=columns, BLOCK_DEPTH=depth,
         )  # fmt: skip
+
+
+def spans_of_choices(spans: Tensor, chosen: Tensor) -> Tensor:
+    """Return a span for each expert that a row has chosen, whose address is moved on by two slots for each expert."""
+    first, length, address = spans.unbind(1)
+    row = torch.arange(len(chosen), device=chosen.device)[:, None]
+    of_row = torch.where((row >= first) & (row < first + length), address, 0).sum(1, keepdim=True)
+    choice = torch.arange(chosen.numel(), device=chosen.device).view_as(chosen)
+    has_adapter = (of_row != 0).long().expand_as(chosen)
+    return torch.stack([choice, has_adapter, of_row + 2 * SLOT_BYTES * chosen], dim=-1).flatten(0, 1)
 
 
 @triton.jit(do_not_specialize=["lora_slot"])

@@ -16,7 +16,7 @@ from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import rowwise
 from utilities.kernels.gpu.experts import group_by_expert, grouped_linear
 from utilities.kernels.gpu.gpu_info import GpuInfo
-from utilities.kernels.gpu.lora import add_lora
+from utilities.kernels.gpu.lora import add_lora, spans_of_choices
 from utilities.kernels.gpu.quantized_linear import quantized_linear
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
 from utilities.kernels.interface import Activation, Attention, LayerCache, Norm, Routing
@@ -85,8 +85,7 @@ class TritonOperations(TensorOperations):
             y = quantized_linear(x, weight, bias, self._gpu)
         else:
             y = functional.linear(x, weight, bias)
-        if lora_slot is not None and self._batch.lora_spans:
-            spans = self._batch.lora_spans.sampled_rows if self._only_sampled else self._batch.lora_spans.rows
+        if lora_slot is not None and (spans := self._lora_spans()) is not None:
             add_lora(x, y, spans, lora_slot)
         if scale != 1:
             y.mul_(scale)
@@ -106,21 +105,31 @@ class TritonOperations(TensorOperations):
         *,
         activation: Activation,
         router_input: Tensor | PendingAdd | None = None,
+        lora_slot: int | None = None,
         scale: float = 1.0,
         residual: Tensor | PendingAdd | None = None,
     ) -> Tensor | PendingAdd:
         x = _finish_add(x)
-        routed, router = x if router_input is None else _finish_add(router_input), matrices.router
-        if routing.sigmoid:  # those models route in fp32, since their biases are finer than 16-bit logits
-            routed, router = routed.float(), router.float()
-        logits = functional.linear(routed, router)
+        routed = x if router_input is None else _finish_add(router_input)
+        dtype = torch.float32 if routing.sigmoid else x.dtype  # the biases of those models are finer than 16-bit logits
+        logits = functional.linear(routed.to(dtype), matrices.router.to(dtype))
         if matrices.router_bias is not None:
             logits += matrices.router_bias
+        spans = None if lora_slot is None else self._lora_spans()
+        slot = lora_slot or 0
+        if spans is not None:
+            add_lora(routed, logits, spans, slot)
         weights, chosen = route(logits, routing)
         grouping = group_by_expert(chosen, routing.experts)
         hidden = grouped_linear(x, matrices.up.projection, grouping, self._gpu)
+        if spans is not None:
+            spans = spans_of_choices(spans, chosen)
+            add_lora(x[:, None].expand(-1, routing.top_k, -1).flatten(0, 1), hidden, spans, slot + 1)
         hidden = rowwise.activate(hidden, activation, matrices.up.gated)
-        results = grouped_linear(hidden, matrices.down, grouping, self._gpu).view(*chosen.shape, -1)
+        results = grouped_linear(hidden, matrices.down, grouping, self._gpu)
+        if spans is not None:
+            add_lora(hidden, results, spans, slot + 2)
+        results = results.view(*chosen.shape, -1)
         y = torch.bmm((weights * (scale * routing.scale)).to(x.dtype)[:, None], results)[:, 0]  # the weighted sums
         return _add_later(y, residual)
 
@@ -165,6 +174,10 @@ class TritonOperations(TensorOperations):
                 self._flash_varlen, (queries, keys, values), batch.fresh, attention
             )
         return out
+
+    def _lora_spans(self) -> Tensor | None:
+        spans = self._batch.lora_spans
+        return None if spans is None else spans.sampled_rows if self._only_sampled else spans.rows
 
     def call_torch(self, function: Callable[[Tensor], Tensor], x: Tensor | PendingAdd) -> Tensor:
         return function(_finish_add(x))

@@ -115,7 +115,7 @@ class ExpertsBlock(Block):
     def _run_routed(self, ops: Operations, parameters: Loaded, x: Rows, **keywords: Any) -> Rows:
         tensors = {key: parameters.get(key) for key in ("choice_bias", "expert_scales")}
         routing = replace(self.routing, **tensors)
-        return ops.experts(x, parameters["experts"], routing, activation=self.activation, **keywords)
+        return parameters["experts"](ops, x, routing, activation=self.activation, **keywords)
 
     def _experts_parameter(self, scope: Scope, hidden: Axis) -> ExpertsParameter:
         count, size, is_stacked = self.routing.experts, self.mlp_size, self.up.count("{}") == 1

@@ -178,7 +178,9 @@ struct Experts {
   Rows sorted;   // the experts' inputs, and later their results
   Rows hidden;   // between an expert's two matrices
   Rows rounded;  // room for either as a kernel rounds it, or null if none does
+  Rows reduced;  // room for either times its adapter's `down`, or null if no adapter can change the experts
   const Matrix *up, *down;  // [experts]
+  Index lora_slot;          // that of the first expert's `up`. Then come its `down`, and the other experts'
   // `Routing` in kernels/interface.py describes the rest.
   const float *choice_bias, *expert_scales;  // [experts], or null
   Index top_k, renormalize, sigmoid, groups, top_groups;

@@ -77,6 +77,18 @@ inline void route(const Experts& op, Index row) {
   }
 }
 
+// Which of an expert's two matrices. It is also the place of that matrix's LoRA slot among the expert's.
+enum Stage : Index { kUp, kDown };
+
+// Returns what a row's adapter adds to an expert's two matrices, or null if the row has no adapter.
+inline const LoraWeights* adapter_of(const Experts& op, const Batch& batch, Index row, Index expert) {
+  for (const AdapterRun* run = batch.runs; op.reduced && run < batch.runs + batch.adapter_runs; ++run) {
+    const bool has_row = op.input.only_sampled ? run->sampled_begin <= row && row < run->sampled_end : run->begin <= row && row < run->end;
+    if (has_row) return run->lora_slots + op.lora_slot + 2 * expert;
+  }
+  return nullptr;
+}
+
 // Some consecutive rows of the sorted buffers, all for one expert.
 struct Block {
   Index expert, first_row, rows;
@@ -87,6 +99,19 @@ struct Block {
 struct Grouping {
   std::vector<Index> sorted_rows;  // [rows, top_k]: each choice's row in the sorted buffers
   std::vector<Block> blocks;
+  std::vector<std::vector<AdapterRun>> adapted;  // by expert, in rows of the sorted buffers. Empty if the batch has no adapter
+
+  void find_adapted(const Experts& op, const Batch& batch) {
+    adapted.resize(op.router_logits.width);
+    for (Index choice = 0; choice < Index(sorted_rows.size()); ++choice) {
+      const Index row = choice / op.top_k, expert = choices_of(op, row)[choice % op.top_k].expert, sorted = sorted_rows[choice];
+      const LoraWeights* lora = adapter_of(op, batch, row, expert);
+      if (!lora) continue;
+      std::vector<AdapterRun>& runs = adapted[expert];
+      if (runs.empty() || runs.back().lora_slots != lora || runs.back().end != sorted) runs.push_back({lora, sorted, sorted, sorted, sorted});
+      runs.back().end = runs.back().sampled_end = sorted + 1;
+    }
+  }
 
   void sort(const Experts& op, Index rows) {
     const Index count = op.router_logits.width;
@@ -113,15 +138,21 @@ struct Grouping {
 };
 
 // Multiplies each block of `input` by its expert's matrix. A task is one block and a few neighbouring panels.
-inline void multiply_blocks(const Experts& op, const Batch& batch, Team& team, const std::vector<Block>& blocks,
-                            const Matrix* matrices, const Rows& input, const Rows& out, Activation activation) {
+inline void multiply_blocks(const Experts& op, Team& team, const Grouping& grouping, Stage stage, const Rows& input, const Rows& out) {
+  const Matrix* matrices = stage == kUp ? op.up : op.down;
+  const std::vector<Block>& blocks = grouping.blocks;
   const Index panels = matrices[0].panels, tasks_per_block = ceil_div(panels, kLonePanels);
   team.share(blocks.size() * tasks_per_block, [&](Index task) {
     const Block& block = blocks[task / tasks_per_block];
     Linear layer{};
-    layer.input = input, layer.out = out, layer.rounded = op.rounded;
-    layer.matrix = matrices[block.expert];
-    layer.activation = activation, layer.scale = 1, layer.clip = std::numeric_limits<float>::infinity();
+    layer.input = input, layer.out = out, layer.rounded = op.rounded, layer.reduced = op.reduced;
+    layer.matrix = matrices[block.expert], layer.lora_slot = stage;
+    layer.activation = stage == kUp ? op.activation : Activation::none;
+    layer.scale = 1, layer.clip = std::numeric_limits<float>::infinity();
+    Batch batch{};  // a task reads only its adapters
+    if (!grouping.adapted.empty()) {
+      batch.runs = grouping.adapted[block.expert].data(), batch.adapter_runs = grouping.adapted[block.expert].size();
+    }
     linear::run_task(layer, batch, block.first_row, block.rows, task % tasks_per_block * kLonePanels, kLonePanels);
   });
 }
@@ -155,6 +186,15 @@ inline void round_hidden(const Experts& op, Index row, const Index* sorted_rows)
   }
 }
 
+// Multiplies what each of a row's experts takes at this stage by the `down` of the row's adapter, if it has one.
+inline void reduce_for_adapter(const Experts& op, const Batch& batch, Index row, const Index* sorted_rows, Stage stage) {
+  for (Index k = 0; k < op.top_k; ++k) {
+    const LoraWeights* lora = adapter_of(op, batch, row, choices_of(op, row)[k].expert);
+    if (!lora || !lora[stage].down.data) continue;
+    linear::reduce_rows(lora[stage], stage == kUp ? op.input[row] : op.hidden[sorted_rows[k]], 0, 1, op.reduced[sorted_rows[k]], 0);
+  }
+}
+
 // out = residual + scale * the weighted sum of a row's results
 inline void combine(const Experts& op, Index row, const Index* sorted_rows) {
   const Choice* choices = choices_of(op, row);
@@ -169,13 +209,24 @@ inline void combine(const Experts& op, Index row, const Index* sorted_rows) {
 
 inline void run(const Experts& op, const Batch& batch, Grouping& grouping, Team& team) {
   rowwise::for_each_row(op.input, batch, team, [&](Index row) { route(op, row); });
-  team.share(1, [&](Index) { grouping.sort(op, op.input.count(batch)); });
+  team.share(1, [&](Index) {
+    grouping.sort(op, op.input.count(batch));
+    if (batch.adapter_runs) grouping.find_adapted(op, batch);
+  });
   const auto sorted_rows = [&](Index row) { return &grouping.sorted_rows[row * op.top_k]; };
 
-  rowwise::for_each_row(op.input, batch, team, [&](Index row) { scatter(op, row, sorted_rows(row)); });
-  multiply_blocks(op, batch, team, grouping.blocks, op.up, op.sorted, op.hidden, op.activation);
-  if (op.rounded) rowwise::for_each_row(op.input, batch, team, [&](Index row) { round_hidden(op, row, sorted_rows(row)); });
-  multiply_blocks(op, batch, team, grouping.blocks, op.down, op.hidden, op.sorted, Activation::none);
+  rowwise::for_each_row(op.input, batch, team, [&](Index row) {
+    scatter(op, row, sorted_rows(row));
+    reduce_for_adapter(op, batch, row, sorted_rows(row), kUp);
+  });
+  multiply_blocks(op, team, grouping, kUp, op.sorted, op.hidden);
+  if (op.rounded || batch.adapter_runs) {
+    rowwise::for_each_row(op.input, batch, team, [&](Index row) {
+      round_hidden(op, row, sorted_rows(row));
+      reduce_for_adapter(op, batch, row, sorted_rows(row), kDown);
+    });
+  }
+  multiply_blocks(op, team, grouping, kDown, op.hidden, op.sorted);
   rowwise::for_each_row(op.input, batch, team, [&](Index row) { combine(op, row, sorted_rows(row)); });
 }
 

@@ -43,6 +43,13 @@ void for_each_adapted(const Linear& op, const Batch& batch, Index begin, Index e
 // The table gives an adapter's matrices no other kind of kernel.
 inline const AdapterKernel& adapter_kernel(const Matrix& matrix) { return *static_cast<const AdapterKernel*>(matrix.kernel); }
 
+// Multiplies rows by an adapter's `down`.
+inline void reduce_rows(const LoraWeights& lora, const float* input, Index stride, Index rows, float* out, Index out_stride) {
+  for (Index panel = 0; panel < lora.down.panels; ++panel) {
+    adapter_kernel(lora.down).multiply_adapter(lora.down, panel, input, stride, rows, out + panel * kPanelWidth, out_stride, false);
+  }
+}
+
 // Rounds a row as the matrix's kernel wants it, in the matrix's order and with zeros for its padding.
 inline void round_row(const Matrix& matrix, const float* row, Index width, float* rounded) {
   thread_local std::vector<float> arranged;
@@ -65,10 +72,7 @@ inline void prepare(const Linear& op, const Batch& batch, Team& team) {
     const Index begin = task * kTileRows, end = std::min(begin + kTileRows, count);
     for (Index row = begin; op.rounded && row < end; ++row) round_row(op.matrix, op.input[row], op.input.width, op.rounded[row]);
     for_each_adapted(op, batch, begin, end, [&](const LoraWeights& lora, Index row, Index rows) {
-      for (Index panel = 0; panel < lora.down.panels; ++panel) {
-        adapter_kernel(lora.down).multiply_adapter(lora.down, panel, op.input[row], op.input.stride, rows,
-                                                   op.reduced[row] + panel * kPanelWidth, op.reduced.stride, false);
-      }
+      reduce_rows(lora, op.input[row], op.input.stride, rows, op.reduced[row], op.reduced.stride);
     });
   });
 }
