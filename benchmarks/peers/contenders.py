@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -49,12 +49,14 @@ def engine_in_process(setup: Setup) -> Iterator[Run]:
 
 
 @contextmanager
-def engine_served(setup: Setup, server: str, **options: str) -> Iterator[Run]:
+def engine_served(
+    setup: Setup, server: str, variables: Mapping[str, str] | None = None, **options: str
+) -> Iterator[Run]:
     """Run `djl-llm serve` with this server, `djl` or `embedded`."""
     port = free_port()
     command = [sys.executable, "-m", "handlers.cli", "serve", setup.checkpoint, "--server", server]
     pairs = [f"--option={key}={value}" for key, value in (setup.engine_options | options).items()]
-    with serving([*command, "--port", port, *pairs], port, "/ping") as url:
+    with serving([*command, "--port", port, *pairs], port, "/ping", variables) as url:
         yield partial(run_completions, f"{url}/invocations")
 
 
@@ -76,12 +78,16 @@ def llama_cpp(setup: Setup, precision: str) -> Iterator[Run]:
         yield partial(run_completions, f"{url}/v1/completions")
 
 
+def openvino_f16(setup: Setup) -> AbstractContextManager[Run]:
+    return openvino(installation.openvino_weights(setup.checkpoint, "f16"), setup.threads, KV_CACHE_PRECISION="f16")
+
+
 @contextmanager
-def openvino(setup: Setup) -> Iterator[Run]:
+def openvino(weights: Path, threads: int, **properties: str) -> Iterator[Run]:
     """Run OpenVINO GenAI in a worker process, because it is installed only in the peers' environment."""
-    weights = installation.openvino_weights(setup.checkpoint)
+    as_json = json.dumps({"INFERENCE_NUM_THREADS": threads, **properties})
     worker = subprocess.Popen(
-        [installation.python(), "-m", "benchmarks.peers.openvino_worker", weights, str(setup.threads)],
+        [installation.python(), "-m", "benchmarks.peers.openvino_worker", weights, as_json],
         env=installation.offline_environment(),
         cwd=installation.ROOT,
         stdin=subprocess.PIPE,
@@ -150,7 +156,7 @@ CONTENDERS: dict[str, Callable[[Setup], AbstractContextManager[Run]]] = {
     results.STOCK_HANDLER: stock_handler,
     results.ENGINE_ON_DJL: partial(engine_served, server="djl"),
     results.ENGINE_IN_PROCESS: engine_in_process,
-    results.OPENVINO: openvino,
+    results.OPENVINO: openvino_f16,
     results.ENGINE: partial(engine_served, server="embedded"),
     results.LLAMA_F16: partial(llama_cpp, precision="f16"),
     results.ENGINE_INT8: partial(engine_served, server="embedded", quantize="int8"),

@@ -5,6 +5,7 @@ Run from the repository's root: python -m benchmarks.peers.divergence
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import tempfile
 from pathlib import Path
@@ -13,11 +14,12 @@ from typing import Annotated
 
 import numpy as np
 import torch
+import transformers
 import typer
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM
 
 from benchmarks.peers import installation
+from benchmarks.peers.processor import processor_name
 from handlers.services.families import service_for
 from utilities.checkpoint.files import locate
 from utilities.engine.runners.decoder import DecoderRunner
@@ -39,11 +41,18 @@ def english_passages(checkpoint: Path, tokens: int) -> Passages:
     return [passage[:length] for passage in passages]
 
 
-@torch.no_grad()
-def reference_logits(checkpoint: Path, passages: Passages) -> torch.Tensor:
-    """Return transformers' fp32 logits at every position of the passages."""
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    return torch.cat([model(torch.tensor([passage])).logits[0] for passage in passages])
+def transformers_logits(checkpoint: Path, passages: Passages, dtype: torch.dtype) -> torch.Tensor:
+    """Return transformers' logits at every position of the passages. They take minutes, so they are cached."""
+
+    @torch.no_grad()
+    def write(file: Path) -> None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
+        torch.save(torch.cat([model(torch.tensor([passage])).logits[0] for passage in passages]), file)
+
+    causes = (passages, dtype, torch.__version__, transformers.__version__, processor_name())
+    digest = hashlib.sha256(repr(causes).encode()).hexdigest()
+    logits: torch.Tensor = torch.load(installation.cached(checkpoint, f"logits-{digest[:12]}.pt", write))
+    return logits
 
 
 def engine_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Tensor:
@@ -87,6 +96,11 @@ def mean_divergence(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return sum(float(log_p.exp() @ (log_p - log_q)) for log_p, log_q in rows) / len(expected)
 
 
+def agreement(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """Return the share of the positions at which two sets of logits have the same top token."""
+    return float((expected.argmax(1) == actual.argmax(1)).double().mean())
+
+
 def main(
     model: Annotated[str, typer.Argument(metavar="[MODEL]")] = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     passage_tokens: Annotated[int, typer.Option(min=1, max=PASSAGE_TOKENS)] = PASSAGE_TOKENS,
@@ -94,11 +108,10 @@ def main(
     """Compare MODEL's next-token distributions with those of transformers in fp32, at every position."""
     checkpoint = locate(Settings(model_id=model)).resolve()
     passages = english_passages(checkpoint, passage_tokens)
-    expected = reference_logits(checkpoint, passages)
+    expected = transformers_logits(checkpoint, passages, torch.float32)
 
     def print_row(name: str, actual: torch.Tensor) -> None:
-        agreement = (expected.argmax(1) == actual.argmax(1)).double().mean()
-        print(f"| {name} | {mean_divergence(expected, actual):.2g} | {agreement:.1%} |", flush=True)
+        print(f"| {name} | {mean_divergence(expected, actual):.2g} | {agreement(expected, actual):.1%} |", flush=True)
 
     print(f"| {Path(model).name}, {len(expected):,} tokens | mean KL divergence | same top token |")
     print("| --- | ---: | ---: |")

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -34,6 +35,11 @@ LLAMA_CPP_BUILD_OPTIONS = [
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
 ]
+OPENVINO_FORMATS = {
+    "f16": ["--weight-format=fp16"],
+    "int8": ["--weight-format=int8"],
+    "int4": ["--weight-format=int4", "--group-size=128", "--ratio=1"],
+}
 
 
 def offline_environment() -> dict[str, str]:
@@ -65,6 +71,7 @@ def python() -> Path:
         logger.info("Installing the peers into %s ...", ENVIRONMENT)
         run(sys.executable, "-m", "venv", ENVIRONMENT)
         run(interpreter, "-m", "pip", "install", "--requirement", REQUIREMENTS)
+        run(interpreter, "-m", "pip", "uninstall", "--yes", "openvino-telemetry")
         shutil.copy(REQUIREMENTS, installed)
     return interpreter
 
@@ -102,8 +109,8 @@ def llama_program(name: str) -> Path:
 
 
 def gguf_weights(checkpoint: Path, precision: str) -> Path:
-    """Return the checkpoint as a GGUF file. The converter makes f16 and q8_0, and `llama-quantize` the others."""
-    if precision not in ("f16", "q8_0"):
+    """Return the checkpoint as a GGUF file. `llama-quantize` makes the precisions that the converter does not."""
+    if precision not in ("bf16", "f16", "q8_0"):
         source = gguf_weights(checkpoint, "f16")
         return _convert_once(checkpoint, f"{precision}.gguf", llama_program("llama-quantize"), source, OUT, precision)
     converter = llama_cpp_source() / "convert_hf_to_gguf.py"
@@ -112,23 +119,35 @@ def gguf_weights(checkpoint: Path, precision: str) -> Path:
     )
 
 
-def openvino_weights(checkpoint: Path) -> Path:
+def openvino_weights(checkpoint: Path, precision: str) -> Path:
+    """Return the checkpoint as an OpenVINO folder, in one of OPENVINO_FORMATS."""
     export = (python().with_name("optimum-cli"), "export", "openvino", "--task=text-generation-with-past")
-    return _convert_once(checkpoint, "openvino-f16", *export, "--weight-format=fp16", "--model", checkpoint, OUT)
+    options = OPENVINO_FORMATS[precision]
+    return _convert_once(checkpoint, f"openvino-{precision}", *export, *options, "--model", checkpoint, OUT)
+
+
+def int4_package(checkpoint: Path) -> Path:
+    """Return the checkpoint as a package of ours, whose weights are already rounded."""
+    package = (sys.executable, "-m", "handlers.cli", "package")
+    return _convert_once(checkpoint, "int4-package", *package, checkpoint, OUT, "--option=quantize=int4")
 
 
 def _convert_once(checkpoint: Path, name: str, *command: str | Path) -> Path:
-    """Return the cached conversion of a checkpoint, running `command` to make it if there is none.
+    return cached(checkpoint, name, lambda out: run(*(out if word == OUT else word for word in command)))
+
+
+def cached(checkpoint: Path, name: str, write: Callable[[Path], object]) -> Path:
+    """Return the path of something that is made from a checkpoint, calling `write` to make it if there is none.
 
     The result enters the cache only when it is complete.
     """
     files = sorted((str(file), file.stat().st_mtime) for file in checkpoint.glob("*.safetensors"))
     digest = hashlib.sha256(repr((checkpoint, files)).encode()).hexdigest()
-    weights = HOME / "weights" / digest[:12] / name
-    if not weights.exists():
-        logger.info("Converting the weights to %s ...", name)
-        weights.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=weights.parent) as scratch:
-            run(*(Path(scratch, name) if word == OUT else word for word in command))
-            Path(scratch, name).rename(weights)
-    return weights
+    path = HOME / "weights" / digest[:12] / name
+    if not path.exists():
+        logger.info("Making %s, once ...", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            write(Path(scratch, name))
+            Path(scratch, name).rename(path)
+    return path

@@ -6,8 +6,6 @@ The contenders take turns, because on a noisy machine only runs that are close i
 from __future__ import annotations
 
 import logging
-import platform
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +15,7 @@ from transformers import AutoConfig
 
 from benchmarks.peers.contenders import CONTENDERS, Run, Setup
 from benchmarks.peers.processes import wait_until_idle
+from benchmarks.peers.processor import processor_name
 from benchmarks.peers.prompts import workloads_of_words
 from benchmarks.peers.results import ROOFLINE, ROOFLINE_INT8, STOCK_HANDLER, TRANSFORMERS, Results, Round
 from benchmarks.peers.roofline import Shape, bound, measure_peaks
@@ -37,7 +36,7 @@ def measure(model: str, rounds: Mapping[str, int], sizes: WorkloadSizes, threads
     workloads = workloads_of_words(tokenizer, sizes)
     context = max(workload.context for workload in workloads) + 1
     setup = Setup(checkpoint, tokenizer, threads, in_flight=sizes.in_flight, context=context)
-    results = Results(model, f"{threads} threads of {_processor_name()}")
+    results = Results(model, f"{threads} threads of {processor_name()}")
     with ExitStack() as stack:
         runs = _start_contenders(setup, workloads[0].jobs[0], stack, results)
         for number in range(max(rounds.values())):
@@ -103,11 +102,3 @@ def _record_failure(name: str, results: Results) -> Iterator[None]:
     except Exception as error:
         logger.warning("%s failed: %s", name, error)
         results.failures[name] = (str(error).strip() or repr(error)).splitlines()[0]
-
-
-def _processor_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if not cpuinfo.is_file():
-        return platform.machine()
-    match = re.search(r"model name\s*: (.+)", cpuinfo.read_text())
-    return match[1] if match else platform.machine()

@@ -1,6 +1,7 @@
 """Run workloads on OpenVINO GenAI, in the peers' environment.
 
-Each line of stdin is a workload as JSON, and each line of stdout is its timing.
+Its arguments are the weights' folder and the pipeline's properties as JSON. Each line of stdin is a workload as JSON,
+and each line of stdout is its timing.
 """
 
 from __future__ import annotations
@@ -22,12 +23,11 @@ from handlers.bench.workloads import Job, Timing
 _request_ids = count()
 
 
-def load(weights: str, threads: int) -> genai.ContinuousBatchingPipeline:
+def load(weights: str, properties: dict[str, object]) -> genai.ContinuousBatchingPipeline:
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size = 1  # In GB. Without a fixed size, the cache would grow during a measurement.
     scheduler.enable_prefix_caching = False
     scheduler.max_num_batched_tokens = 512
-    properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": "f16"}
     return genai.ContinuousBatchingPipeline(weights, scheduler, "CPU", properties)
 
 
@@ -59,8 +59,8 @@ def _add_request(pipeline: genai.ContinuousBatchingPipeline, job: Job) -> genai.
     return pipeline.add_request(next(_request_ids), openvino.Tensor(np.array([job.prompt], np.int64)), greedy)
 
 
-def main(weights: str, threads: str) -> None:
-    pipeline = load(weights, int(threads))
+def main(weights: str, properties: str) -> None:
+    pipeline = load(weights, json.loads(properties))
     for line in sys.stdin:
         jobs, in_flight = json.loads(line)
         timing = run(pipeline, [Job(**job) for job in jobs], in_flight)

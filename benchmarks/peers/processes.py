@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_SECONDS = 300
+POLL_SECONDS = 0.02  # short, because starts are timed
 IDLE_WINDOW_SECONDS = 0.15
 MAX_IDLE_WINDOWS = 30
 IDLE_CORES = 0.1  # processes that keep fewer cores than this busy count as idle
@@ -50,7 +51,7 @@ def serving(
             while not _is_healthy(port, health_route):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"It did not start.\n{Path(log.name).read_text(errors='replace')[-2000:]}")
-                time.sleep(0.2)
+                time.sleep(POLL_SECONDS)
             yield f"http://{LOOPBACK}:{port}"
         finally:
             stop_process_tree(process)

@@ -26,11 +26,15 @@ Round = dict[str, float]  # tokens per second, by contender
 
 @dataclass(frozen=True)
 class Peaks:
-    """The machine's peak rates. A multiply-add counts as two operations."""
+    """The machine's peak rates. A multiply-add counts as two operations, and a type that it lacks has 0."""
 
     bandwidth: float  # bytes read from memory per second
-    fp32: float  # operations per second
-    int16: float  # operations per second
+    fp32: float  # operations per second, as are the rest
+    bf16: float = 0
+    int16: float = 0
+    int8: float = 0
+    amx_bf16: float = 0
+    amx_int8: float = 0
 
 
 @dataclass
