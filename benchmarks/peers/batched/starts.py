@@ -22,7 +22,7 @@ from benchmarks.peers.batched.table import RATIO, Table, in_turn
 from benchmarks.peers.contenders import Run, Setup, engine_served, llama_cpp
 from benchmarks.peers.processes import wait_until_idle
 from handlers.bench.workloads import Job
-from utilities.kernels.cpu.library import library_file, usable_instruction_sets
+from utilities.kernels.cpu.library import library_file, load_library
 from utilities.system.machine import CACHE_VARIABLE, default_threads
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _our_starts(setup: Setup, rows: list[str], **options: str) -> Seconds:
     """Start our server once for each row, with a cache folder that at first holds only the compiled kernels."""
     _read_into_memory(setup.checkpoint)
     with tempfile.TemporaryDirectory(dir=installation.HOME) as cache:
-        shutil.copy(library_file(usable_instruction_sets()[-1]), cache)
+        shutil.copy(library_file(load_library().instruction_set), cache)
         return {row: _first_token(engine_served(setup, "embedded", {CACHE_VARIABLE: cache}, **options)) for row in rows}
 
 
