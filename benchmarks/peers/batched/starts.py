@@ -20,7 +20,6 @@ from benchmarks.peers import installation
 from benchmarks.peers.batched.engines import INT4
 from benchmarks.peers.batched.table import RATIO, Table, in_turn
 from benchmarks.peers.contenders import Run, Setup, engine_served, llama_cpp
-from benchmarks.peers.processes import wait_until_idle
 from handlers.bench.workloads import Job
 from utilities.kernels.cpu.library import library_file, load_library
 from utilities.system.machine import CACHE_VARIABLE, default_threads
@@ -73,9 +72,7 @@ def _yardsticks(setup: Setup, gguf: Path) -> Seconds:
 def _first_token(server: AbstractContextManager[Run]) -> float:
     started = time.perf_counter()
     with server as run:
-        seconds = time.perf_counter() - started + run(FIRST_REQUEST, 1).first_token
-        wait_until_idle()  # it may still be filling its cache
-    return seconds
+        return time.perf_counter() - started + run(FIRST_REQUEST, 1).first_token
 
 
 def _import_torch() -> float:
