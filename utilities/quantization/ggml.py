@@ -36,7 +36,7 @@ def read_blocks(data: Tensor, block_type: BlockType) -> QuantizedTensor:
 
 def split_rows(rows: Tensor) -> Sequence[Tensor]:
     """Cut [rows, bytes] into runs so small that the temporaries of decoding one stay in the processor's cache."""
-    return rows.split(max(CHUNK_BYTES // rows.shape[1], 1))
+    return torch.split(rows, max(CHUNK_BYTES // rows.shape[1], 1))
 
 
 def _fp16(two_bytes: Tensor) -> Tensor:

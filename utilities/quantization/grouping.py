@@ -48,7 +48,7 @@ class PackedLevels:
         if not self.is_awq:
             return unpack_bits(self.words, self.bits, self.inputs)
         nibbles = unpack_bits(self.words, self.bits, *self.outputs)
-        return nibbles.unflatten(1, (-1, 8))[..., AWQ_NIBBLE_OF_OUTPUT].flatten(1).T
+        return nibbles.view(self.inputs, -1, 8)[..., AWQ_NIBBLE_OF_OUTPUT].flatten(1).T
 
 
 def format_for(bits: int, shared_by: int) -> WeightFormat:

@@ -113,7 +113,7 @@ class _ScaledTensors(Tensors):
         if name in self.checkpoint.tensor_names:
             signed = self._read_part(name, shape, (torch.int8,))
             if bits == 8 and shape[-1] % 4 == 0:
-                return PackedLevels((signed ^ -128).view(torch.int32), bits, shape[-1])
+                return PackedLevels((signed.contiguous() ^ -128).view(torch.int32), bits, shape[-1])
             return signed.short() + (1 << bits - 1)
         words = self._read_part(f"{name}_packed", (*shape[:-1], math.ceil(shape[-1] * bits / 32)), (torch.int32,))
         return PackedLevels(words, bits, shape[-1])

@@ -168,4 +168,4 @@ def _in_panels(tensor: Tensor, width: int) -> Tensor:
     """Return [outputs, ...] as a contiguous [panels, width, ...]. Zeros fill the last panel."""
     if missing := -len(tensor) % width:
         tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
-    return tensor.unflatten(0, (-1, width)).contiguous()
+    return torch.unflatten(tensor, 0, (-1, width)).contiguous()
