@@ -6,6 +6,7 @@ import zipfile
 
 from tests.support import hosts
 from tests.support.tools import QUICK_COMPILER, ROOT, python_path
+from utilities.kernels.cpu.build import buildable_instruction_sets
 
 
 def test_the_wheel_serves_and_generates_on_the_cpp_back_end_with_no_compiler(cpp, tmp_path, tiny_mpt):
@@ -18,7 +19,7 @@ def test_the_wheel_serves_and_generates_on_the_cpp_back_end_with_no_compiler(cpp
     installed = tmp_path / "installed"
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(installed)
-    assert len(list(installed.glob("utilities/kernels/cpu/*.so"))) == 3
+    assert len(list(installed.glob("utilities/kernels/cpu/*.so"))) == len(buildable_instruction_sets())
     assert (installed / "handlers/hosts/shipped/serving.properties").is_file()
 
     port = hosts.free_port()

@@ -4,6 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import write_llama
 from tests.support.driving import divergence, divergence_from, generate, in_transformers, load, random_prompt
+from tests.support.weight_formats import BF16_BUILDS
 from utilities.errors import LoadError
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 31, 300)]
@@ -60,7 +61,8 @@ def test_smollm_matches_transformers_fp32(smollm, backend):
         in_transformers(smollm), service, list(map(service.vocabulary.encode, ENGLISH)), new_tokens=24
     )
     print(f"KL divergence on the {service.backend.description}: {worst:.1e}")
-    assert worst < 1e-4
+    multiplies_in_bf16 = any(name in service.backend.description for name in BF16_BUILDS)
+    assert worst < (2e-3 if multiplies_in_bf16 else 1e-4)
 
 
 @pytest.mark.variation  # of the comparison of logits

@@ -13,6 +13,7 @@ from utilities.quantization.rounding import quantize
 
 ROUNDED = {"int8": INT8, "int4": format_for(4, 64), "int5": format_for(5, 32), "int6": format_for(6, 128)}
 KINDS = [*ROUNDED, *BLOCK_TYPES, "desc_act", "scaled inputs", "fp4"]
+BF16_BUILDS = ("AVX512-BF16", "AMX", "NEON-BF16")  # they round a bf16 matrix's inputs to bf16
 
 
 def random_weight(kind, outputs, inputs, device):

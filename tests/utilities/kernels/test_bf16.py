@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import arm, operations, x86_bf16
+from tests.support.weight_formats import BF16_BUILDS
 from utilities.kernels.cpu import library as libraries
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.build import BuildError
@@ -15,7 +16,6 @@ from utilities.kernels.interface import ExpertWeights, Routing
 from utilities.quantization.formats import Projection
 
 BUILDS = dict.fromkeys([*usable_instruction_sets(), *x86_bf16.INSTRUCTION_SETS, "NEON-BF16"])
-BF16_BUILDS = ("AVX512-BF16", "AMX", "NEON-BF16")
 
 
 @pytest.fixture(scope="module", params=[name for name in BUILDS if name not in ("NEON", "NEON-DOTPROD")])

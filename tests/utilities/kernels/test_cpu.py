@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import arm, operations
-from tests.support.weight_formats import KINDS, random_weight
+from tests.support.weight_formats import BF16_BUILDS, KINDS, random_weight
 from utilities.errors import LoadError
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
@@ -93,6 +93,8 @@ def test_int8_has_the_same_bits_on_every_processor(library):
 def test_experts(library, rows, hidden, mlp_size, routing, dtype, quantized):
     backend = CpuBackend(library, dtype, threads=2)
     tolerance = {None: 1e-5, "int8": 1e-3}.get(quantized, 8e-2)  # what the experts compute is rounded on the way
+    if not quantized and dtype == torch.bfloat16 and library.instruction_set in BF16_BUILDS:
+        tolerance = 3e-2
     operations.check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance)
 
 

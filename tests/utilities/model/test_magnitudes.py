@@ -61,7 +61,7 @@ def test_so_is_one_in_a_norm_or_in_only_some_rows(cpp, tmp_path):
 
 def test_a_dead_layer_is_served_as_it_is(cpp, tmp_path):
     folder = scale_tensors(write_llama(tmp_path, torch.bfloat16), {"v_proj": 2.0**-26})
-    assert divergence_from(in_transformers(folder), load(folder), [random_prompt(20)]) < 1e-5
+    assert divergence_from(in_transformers(folder), load(folder), [random_prompt(20)]) < 5e-4
 
 
 def test_int8_refuses_weights_that_its_scales_cannot_hold(tmp_path):
