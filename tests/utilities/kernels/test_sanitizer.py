@@ -9,10 +9,12 @@ import pytest
 from tests.support.tools import ROOT
 from utilities.kernels.cpu.library import usable_instruction_sets
 
-# Plain AVX-512 has no code of its own, and qemu's are not instrumented.
-BUILDS = "not NEON and (VNNI or not AVX512)" if "AVX512-VNNI" in usable_instruction_sets() else "not NEON"
+# Each build takes long to compile, so of those for AVX-512 only the default runs. qemu's are not instrumented.
+DEFAULT_BUILD = ["AVX2", *usable_instruction_sets()][-1]
+BUILDS = f"not NEON and ({DEFAULT_BUILD} or not (AVX512 or AMX))"
 TESTS = [
     "tests/utilities/kernels/test_cpu.py",
+    "tests/utilities/kernels/test_converter.py",
     "tests/utilities/kernels/test_batch_invariance.py::test_tiny_models[cpu-mistral-int8]",
     "tests/utilities/lora/test_serving.py::test_a_row_with_an_adapter_does_not_depend_on_its_neighbours",
     "tests/utilities/engine/test_speculative.py::test_draft_tokens_stay_inside_a_table_of_positions",
