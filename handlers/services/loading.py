@@ -71,7 +71,7 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     _register_adapters(adapters, checkpoint, settings)
     START.begin("chat template")
     sampling_defaults = read_sampling_defaults(checkpoint.folder, settings)
-    chat_prompts = ChatPrompts(chat_template, vocabulary.backend, settings)
+    chat_prompts = ChatPrompts(chat_template, vocabulary, settings)
     info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context)
 
     draft_model = draft_model if capacity.draft_tokens else None

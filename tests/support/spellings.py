@@ -8,14 +8,35 @@ from utilities.text.grammar.compiler import GrammarCompiler, Guide
 from utilities.text.reply_grammar import compile_reply_grammar
 from utilities.text.tools.calls import Function, ToolCallReader, ToolParser, join_tool_calls
 from utilities.text.tools.formats import TOOL_FORMATS
+from utilities.text.tools.literal_arguments import GEMMA, PYTHON
+from utilities.text.tools.xml_arguments import XmlSyntax
 
 SPACES = ["", "", " ", "  ", "\t", "\n", "\r\n    ", "\n" + " " * 20]
-MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>"]
+MARKERS = """<tool_call> </tool_call> <|python_tag|> [TOOL_CALLS] [ARGS] [CALL_ID] <|tool_call|> <arg_key> </arg_key>
+    <arg_value> </arg_value> ｜DSML｜ <｜tool▁sep｜> <|open|> <|close|> <|sep|> <|tool_call> <|"|>""".split()
 # Calls of `f`, by the place of their format in TOOL_FORMATS. An underscore stands for any white space, and @ for the
 # arguments.
 JSON_CALL = '{_"name"_:_"f"_,_"arguments"_:_@_}'
+DEEPSEEK_CALL = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
 CALLS = [
     ["<tool_call>\n<function=f>\n@</function>\n</tool_call>"],
+    ["<seed:tool_call>\n<function=f>\n@</function>\n</seed:tool_call>"],
+    ["<tool_call>f_@</tool_call>"],
+    ['<minimax:tool_call>\n<invoke name="f">_@</invoke>_</minimax:tool_call>'],
+    *(
+        [f'<｜DSML｜{block}>\n<｜DSML｜invoke name="f">_@</｜DSML｜invoke>_</｜DSML｜{block}>']
+        for block in ("function_calls", "tool_calls")
+    ),
+    [DEEPSEEK_CALL.format("function<｜tool▁sep｜>f\n```json\n@\n```")],
+    [DEEPSEEK_CALL.format("f<｜tool▁sep｜>_@")],
+    [
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:12<|tool_call_argument_begin|>_@<|tool_call_end|>"
+        "<|tool_calls_section_end|>"
+    ],
+    ['<|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>@<|close|>call<|sep|><|close|>tools<|sep|>'],
+    ["<|tool_call>call:f{_@_}<tool_call|>"],
+    ["<|tool_call_start|>[_f(_@_)_]<|tool_call_end|>"],
+    [f"<tool_calls>[_{JSON_CALL}_]</tool_calls>"],
     [f"<tool_call>_{JSON_CALL}_</tool_call>"],
     [
         '{_"name"_:_"f"_,_"parameters"_:_@_}',
@@ -29,6 +50,17 @@ CALLS = [
     [f"<tool_call>_[_{JSON_CALL}_]_</tool_call>"],
 ]
 CALLS_BY_FORMAT = dict(zip(TOOL_FORMATS, CALLS, strict=True))
+DSML_ARGUMENT = '<｜DSML｜parameter name="{name}" string="{is_string}">{value}</｜DSML｜parameter>\n'
+XML_ARGUMENTS = {
+    "qwen3_coder": "<parameter={name}>\n{value}\n</parameter>\n",
+    "seed_oss": "<parameter={name}>{value}</parameter>\n",
+    "glm45": "<arg_key>{name}</arg_key>{gap}<arg_value>{value}</arg_value>{gap}",
+    "minimax_m2": '<parameter name="{name}">{value}</parameter>\n',
+    "deepseek_v32": DSML_ARGUMENT,
+    "deepseek_v4": DSML_ARGUMENT,
+    "kimi_k3": '<|open|>argument key="{name}" type="{type}"<|sep|>{value}<|close|>argument<|sep|>',
+}
+TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
 TOKENIZER, _ = byte_tokenizer(special=MARKERS)()
 COMPILER = GrammarCompiler(TOKENIZER, TOKENIZER.get_vocab_size(), frozenset([0]))
 
@@ -68,26 +100,42 @@ def _spell_character(character, random):
 
 
 def spell_call(tool_format, arguments, random):
-    if tool_format.syntax == "xml":
-        written = "".join(
-            f"<parameter={name}>\n{_spell_xml_value(arguments[name], random)}\n</parameter>\n"
-            for name in shuffled(arguments, random)
-        )
+    names = shuffled(arguments, random)
+    if isinstance(tool_format.syntax, XmlSyntax):
+        written = "".join(_spell_xml(tool_format, name, arguments[name], random) for name in names)
+    elif tool_format.syntax is PYTHON:
+        written = random.choice([", ", ","]).join(f"{name}={_spell_python(arguments[name], random)}" for name in names)
+    elif tool_format.syntax is GEMMA:
+        written = _spell_gemma(arguments, random)[1:-1]
     else:
         written = spell_json(arguments, random)
-    call = re.sub(
-        r"(?<![a-zA-Z])_|_(?![a-zA-Z])", lambda _: random.choice(SPACES), random.choice(CALLS_BY_FORMAT[tool_format])
-    )
-    return call.replace("@", written)
+    call = random.choice(CALLS_BY_FORMAT[tool_format])
+    return re.sub(r"(?<![a-zA-Z])_|_(?![a-zA-Z])", lambda _: random.choice(SPACES), call).replace("@", written)
 
 
-def _spell_xml_value(value, random):
-    if isinstance(value, str):
-        return value
-    return (
-        random.choice([str(value), json.dumps(value)])
-        if value is None or isinstance(value, bool)
-        else spell_json(value, random)
+def _spell_python(value, random):
+    return random.choice([repr(value), ascii(value), spell_json(value, random)])
+
+
+def _spell_gemma(value, random):
+    comma = random.choice([",", ", "])
+    if isinstance(value, dict):
+        members = (f"{name}:{_spell_gemma(value[name], random)}" for name in shuffled(value, random))
+        return "{" + comma.join(members) + "}"
+    if isinstance(value, list):
+        return "[" + comma.join(_spell_gemma(inner, random) for inner in value) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _spell_python(value, random)
+
+
+def _spell_xml(tool_format, name, value, random):
+    parser_name = tool_format.parser_names[0]
+    is_python = parser_name == "seed_oss" or (parser_name == "qwen3_coder" and isinstance(value, bool | None))
+    return XML_ARGUMENTS[parser_name].format(
+        name=name,
+        value=value if isinstance(value, str) else (_spell_python if is_python else spell_json)(value, random),
+        is_string=json.dumps(isinstance(value, str)),
+        type=TYPE_NAMES.get(type(value), "null"),
+        gap=random.choice(["", "\n"]),
     )
 
 

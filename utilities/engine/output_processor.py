@@ -125,9 +125,7 @@ class OutputProcessor:
         if not (reasoning and self._thought and self._thought.is_thinking) or self._thought.may_be_closing:
             return
         if reasoning.budget is not None and self._generated_count >= reasoning.budget:
-            # Without a grammar, only the start of an answer keeps gpt-oss from thinking again.
-            answer_start = () if self._request.grammar else reasoning.format.channel_markers[:1]
-            ending = "".join(["\n", reasoning.format.closing, *answer_start])
+            ending = "\n" + (reasoning.format.closing if self._request.grammar else reasoning.format.forced_closing)
             self.forced_tokens = list(self._vocabulary.encode(ending, add_special_tokens=False))
 
     def _make_token(self, sample: SampledToken, text: str) -> Token:

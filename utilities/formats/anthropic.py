@@ -31,7 +31,7 @@ from utilities.formats.structured_output import response_format_rule
 from utilities.formats.tokenize import tokenize_prompt
 from utilities.text.grammar.compiler import Constraint
 from utilities.text.tools.calls import Function
-from utilities.text.tools.formats import NAME_PATTERN
+from utilities.text.tools.tool_format import NAME_PATTERN
 from utilities.types import Route
 
 VERSION_HEADER = "anthropic-version"

@@ -120,7 +120,7 @@ class ChatTurn:
                 raise RequestError("tool_choice: requires a call, so tools should have a function")
             return None
         return ToolParser(
-            model_info.chat_prompts.tool_format(),
+            model_info.chat_prompts.tool_format,
             functions,
             required=choice.mode == "required",
             parallel=choice.parallel,
@@ -155,6 +155,6 @@ class ChatTurn:
 
     def _ends_in_thought(self, prompt: str, thought_format: ReasoningFormat) -> bool:
         if self.end != "inside_message":
-            return prompt.rstrip().endswith(thought_format.opening)
+            return prompt.rstrip().endswith(thought_format.opening.rstrip())
         _, opening, thought = self.messages[-1].content.rpartition(thought_format.opening)
         return bool(opening) and thought_format.closing not in thought

@@ -66,7 +66,7 @@ class CallCheck:
         self._reader = ToolCallReader(tools)
         self._has_call = False
         opening = "" if reasoning.is_open else reasoning.format.opening
-        self._consume(opening + reasoning.format.closing + reasoning.format.gap)
+        self._consume(opening + reasoning.format.closing)
 
     @property
     def is_complete(self) -> bool:

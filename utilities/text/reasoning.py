@@ -14,19 +14,24 @@ from utilities.text.tools.calls import ToolParser
 class ReasoningFormat:
     """How a model marks its thought."""
 
-    parser_names: tuple[str, ...]  # the values of option.reasoning_parser that select it, which are vLLM's
-    signature: tuple[str, ...]  # texts that show it in a chat template, or as tokens of the tokenizer
+    parser_names: tuple[str, ...] = ()  # the values of option.reasoning_parser that select it, which are vLLM's
+    signature: tuple[str, ...] = ()  # texts that show it in a chat template, or as tokens of the tokenizer
     opening: str
     closing: str
-    gap: str = ""  # the white space that the model writes between the closing and its answer
+    gap: str = ""  # the white space that we write between the closing and an answer
     # For a reply that is a series of messages in channels, as gpt-oss's is: the markup between them, which is no part
-    # of the answer. The first one opens an answer.
+    # of the answer. The first one opens an answer, and may be the closing itself.
     channel_markers: tuple[str, ...] = ()
     answer_tags: tuple[str, ...] = ()  # the two that the model puts around an answer that follows a thought, if any
 
     def write(self, thought: str) -> str:
         """Return a thought as the model would have written it."""
         return self.opening + thought + self.closing + self.gap
+
+    @property
+    def forced_closing(self) -> str:
+        """The closing, and then the start of an answer, which keeps a model with channels from thinking again."""
+        return "".join(dict.fromkeys([self.closing, *self.channel_markers[:1]]))
 
     @property
     def has_channels(self) -> bool:
@@ -54,15 +59,77 @@ REASONING_FORMATS = (
             "<|start|>assistant",
         ),
     ),
+    ReasoningFormat(
+        parser_names=("gemma4",),
+        signature=("<|channel>", "<channel|>"),
+        opening="<|channel>thought\n",
+        closing="<channel|>",
+    ),
+    ReasoningFormat(
+        parser_names=("seed_oss",), signature=("</seed:think>",), opening="<seed:think>", closing="</seed:think>"
+    ),
+    ReasoningFormat(
+        parser_names=("minimax_m3",), signature=("</mm:think>",), opening="<mm:think>", closing="</mm:think>"
+    ),
+    ReasoningFormat(
+        parser_names=("kimi_k3",),
+        signature=("<|open|>", "<|close|>", "<|sep|>"),
+        opening="<|open|>think<|sep|>",
+        closing="<|close|>think<|sep|>",
+        channel_markers=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+    ),
+    ReasoningFormat(
+        parser_names=("cohere_command3",),
+        signature=("<|END_THINKING|>", "<|START_RESPONSE|>"),
+        opening="<|START_THINKING|>",
+        closing="<|END_THINKING|>",
+        channel_markers=("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+    ),
+    ReasoningFormat(
+        parser_names=("cohere_command4",),
+        signature=("<|END_THINKING|>", "<|START_TEXT|>"),
+        opening="<|START_THINKING|>",
+        closing="<|END_THINKING|>",
+        channel_markers=("<|START_TEXT|>", "<|END_TEXT|>"),
+    ),
+    ReasoningFormat(  # Solar Open
+        signature=("<|think|>", "<|begin|>", "<|content|>"),
+        opening="<|think|>",
+        closing="<|end|><|begin|>assistant",
+        channel_markers=("<|content|>", "<|end|>", "<|begin|>assistant"),
+    ),
+    ReasoningFormat(
+        parser_names=("inkling",),
+        signature=("<|content_thinking|>", "<|message_model|>"),
+        opening="<|content_thinking|>",
+        closing="<|end_message|><|message_model|>",
+        channel_markers=("<|content_text|>", "<|end_message|>", "<|message_model|>"),
+    ),
+    ReasoningFormat(  # Apriel
+        signature=("[BEGIN FINAL RESPONSE]",),
+        opening="Here are my reasoning steps:",
+        closing="[BEGIN FINAL RESPONSE]",
+        gap="\n",
+        channel_markers=("[BEGIN FINAL RESPONSE]", "[END FINAL RESPONSE]"),
+    ),
     ReasoningFormat(  # Granite 3.3
-        parser_names=(),
         signature=("</think>", "<response></response>"),
         opening="<think>",
         closing="</think>",
         answer_tags=("<response>", "</response>"),
     ),
     ReasoningFormat(
-        parser_names=("deepseek_r1", "deepseek_v3", "glm45", "olmo3", "qwen3"),
+        parser_names=(
+            "deepseek_r1",
+            "deepseek_v3",
+            "deepseek_v4",
+            "glm45",
+            "glm47",
+            "kimi_k2",
+            "minimax_m2",
+            "olmo3",
+            "qwen3",
+        ),
         signature=("</think>",),
         opening="<think>",
         closing="</think>",
@@ -73,11 +140,11 @@ REASONING_FORMATS = (
 
 
 def detect_reasoning_format(template: str, added_tokens: Container[str]) -> ReasoningFormat | None:
-    """Return the format that a checkpoint's chat template writes, or that its tokenizer has tokens for."""
-    for candidate in REASONING_FORMATS:
-        is_in_template = all(text in template for text in candidate.signature)
-        if is_in_template or all(text in added_tokens for text in candidate.signature):
-            return candidate
+    """Return the format that a checkpoint's chat template writes, or else one that its tokenizer has tokens for."""
+    for place in (template, added_tokens):
+        for candidate in REASONING_FORMATS:
+            if all(text in place for text in candidate.signature):
+                return candidate
     return None
 
 

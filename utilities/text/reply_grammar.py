@@ -4,7 +4,7 @@ llguidance's lexer takes the longest match and never goes back. So a lexeme of f
 would begin with, and text that runs up to a marker is a lazy lexeme. With Qwen3's tokens and one function, the rules
 come to about this:
 
-    start: (<think> (ANY <tool_call>)* ANY </think> "\\n\\n")? text
+    start: (<think> (ANY <tool_call>)* ANY </think> LINE_BREAKS?)? text
     text:  TEXT | TEXT <tool_call> call text
     call:  '{"name": "weather", "arguments": ' arguments "}" </tool_call>
 """
@@ -24,9 +24,9 @@ from utilities.text.grammar.lark import ANY_REST, ANY_TEXT, Rules, either
 from utilities.text.reasoning import Reasoning
 from utilities.text.tools.call_grammar import CallRules
 from utilities.text.tools.calls import ToolParser
-from utilities.text.tools.formats import CALL_AHEAD, MENTIONED_OPENING
 
 WHITE_SPACE = r"/\s*/"
+LINE_BREAKS = r"/\n{1,2}/"  # after a thought. Models with the same tags differ in how many they write.
 MAX_FITTING_SECONDS = 10  # for finding out which of a request's functions cannot be enforced
 
 
@@ -112,7 +112,7 @@ class ReplyRules:
         tokens = self._compiler.text_tokens | self._compiler.tokens_in(self._tool_markers)
         tokens -= self._compiler.tokens_in([thought_format.closing])
         text = "".join(f"({ANY_TEXT} {token})*" for token in _one_of_tokens(tokens))
-        rest = f"{text} {self._text_until(ANY_TEXT, thought_format.closing)} {self._literal(thought_format.gap)}"
+        rest = f"{text} {self._text_until(ANY_TEXT, thought_format.closing)} {LINE_BREAKS}?"
         if self._reasoning.is_open:
             return rest
         opening = self._literal(thought_format.opening)
@@ -156,12 +156,13 @@ class ReplyRules:
         markers = [terms for terms in map(self._literal, self._channel_markers) if self._has_tokens(terms)]
         tokens_in_text = [*_one_of_tokens(tokens), *markers]  # no terminal can match these
         any_text, mention = self._rules.new_name(), self._rules.new_name()
-        text_may_follow = tool_format.opens_each_call and tools.parallel
-        opened = f"{calls.one_call()} {any_text}" if text_may_follow else calls.all_calls()
+        opened = calls.all_calls()
+        if tools.parallel and (tool_format.opens_each_call or tool_format.has_text_after_end):
+            opened = f"{self._rules.rule(calls.calls(several=not tool_format.opens_each_call))} {any_text}"
 
         def run(text: str, ending: str) -> list[str]:
             """Return the ways for a run of text to end: with the reply, or at an opening."""
-            after = {MENTIONED_OPENING: either([opened, mention])}
+            after = {tool_format.mentioned_opening: either([opened, mention])}
             return [
                 ending,
                 *(f"{self._text_until(text, each)} {after.get(each, opened)}" for each in tool_format.openings),
@@ -172,7 +173,7 @@ class ReplyRules:
 
         runs = f"({ANY_TEXT} {either(tokens_in_text)})*" if tokens_in_text else ""
         self._rules.define(any_text, f"{runs} {either(run(ANY_TEXT, ANY_TEXT))}")
-        not_a_call = self._text_without(f"/{CALL_AHEAD}/")
+        not_a_call = self._text_without(f"/{tools.call_ahead}/")
         self._rules.define(mention, beginning_with(not_a_call, self._rules.terminal(f"{not_a_call} & ~{WHITE_SPACE}")))
         return beginning_with(first_text, first_text)
 
@@ -181,10 +182,7 @@ class ReplyRules:
         return self._rules.terminal(f"{ANY_TEXT} & ~({beginning} {ANY_REST})")
 
     def _text_until(self, text: str, marker: str) -> str:
-        """Return the terms for text up to a marker. The model may spell it out, or write it with its own tokens."""
-        spelled = self._rules.lazy(f"{text} {json.dumps(marker)}")
-        terms = self._literal(marker)
-        return f"({spelled} | {text} {terms})" if self._has_tokens(terms) else spelled
+        return self._compiler.text_until(self._rules, text, marker)
 
     def _literal(self, text: str) -> str:
         return self._compiler.literal(text)

@@ -163,7 +163,7 @@ def with_template(mpt_service):
 
     def make(source):
         chat_template = ChatTemplate(mpt_service.tokenizer, PLAIN, source)
-        chat_prompts = ChatPrompts(chat_template, mpt_service.vocabulary.backend, mpt_service.settings)
+        chat_prompts = ChatPrompts(chat_template, mpt_service.vocabulary, mpt_service.settings)
         return replace(mpt_service.model_info, chat_prompts=chat_prompts)
 
     return make

@@ -16,6 +16,7 @@ from tests.support.spellings import COMPILER, OneTool, allows, spell_call, spell
 from utilities.errors import RequestError
 from utilities.formats.structured_output import response_format_rule
 from utilities.text.tools.formats import HERMES, TOOL_FORMATS
+from utilities.text.tools.xml_arguments import XmlSyntax
 
 XML = TOOL_FORMATS[0]
 both_syntaxes = pytest.mark.parametrize("tool_format", [HERMES, XML], ids=["json", "xml"])
@@ -35,9 +36,10 @@ def same(first, second):
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
-@pytest.mark.parametrize("number", range(len(TOOL_FORMATS)), ids=lambda number: TOOL_FORMATS[number].parser_names[0])
+@pytest.mark.parametrize("number", range(len(TOOL_FORMATS)), ids=lambda number: TOOL_FORMATS[number].openings[0])
 def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(number):
     tool_format, generator = TOOL_FORMATS[number], random.Random(number)
+    shows_types = not isinstance(tool_format.syntax, XmlSyntax) or tool_format.syntax.type_names
     valid_count = blocked_count = 0
     for _ in range(40):
         parameters, make_arguments = random_schema(generator, kind="object")
@@ -54,7 +56,7 @@ def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(numb
             arguments[generator.choice([*arguments, *NAMES[:1]])] = random_value(generator)
             taken = tool.arguments_in(spell_call(tool_format, arguments, generator))
             assert taken is None or validator.is_valid(taken), (parameters, arguments)
-            if tool_format is not XML:  # where a number, for one, is also a valid string
+            if shows_types:  # or else a number, for one, is also a valid string
                 assert (taken is not None) == validator.is_valid(arguments), (parameters, arguments)
             blocked_count += taken is None
     assert min(valid_count, blocked_count) > 60

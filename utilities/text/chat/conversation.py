@@ -117,5 +117,7 @@ def unseal(prompt: str, call_opening: str) -> str:
     for before, place, sealed in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
         text = bytes.fromhex(sealed).decode(errors="surrogatepass")
         index = len(before) if place == IN_PLACE else before.rfind(call_opening, -MAX_OPENING_DISTANCE)
-        parts += [before[:index], text, before[index:]] if index >= 0 else [before]
+        # A result may repeat its function's name. An opening before that is of another call, which has ended.
+        has_place = index >= 0 and "}" not in before[index:]
+        parts += [before[:index], text, before[index:]] if has_place else [before]
     return "".join([*parts, pieces[-1]])

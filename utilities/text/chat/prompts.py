@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
-
-from tokenizers import Tokenizer
 
 from utilities.errors import RequestError
 from utilities.settings import Settings
 from utilities.text.chat.conversation import Conversation, MarkedConversation, MessageDict
+from utilities.text.chat.derived_formats import derive_reasoning_format, derive_tool_format
 from utilities.text.chat.template_habits import TemplateAdapter, learn_adapter, reads_effort
 from utilities.text.chat.templates import ChatTemplate
 from utilities.text.control_tokens import ESCAPE, Escaper, find_control_tokens, find_tokens_that_text_can_become
 from utilities.text.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
-from utilities.text.tools.formats import TOOL_FORMATS, ToolFormat, find_tool_format
+from utilities.text.tokenizer import Vocabulary
+from utilities.text.tools.formats import HERMES, TOOL_FORMATS, find_tool_format
+from utilities.text.tools.tool_format import ToolFormat
+
+TOOLS_VARIABLE = re.compile(r"\b(available_)?tools\b")
 
 logger = logging.getLogger(__name__)
 
@@ -24,29 +28,32 @@ logger = logging.getLogger(__name__)
 class ChatPrompts:
     """A model's chat template, with the formats of thoughts and calls that go with it."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, settings: Settings) -> None:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, settings: Settings) -> None:
         self.template = template
+        tokenizer = vocabulary.backend
         source = template.source(with_tools=False) + template.source(with_tools=True)
         self._escaper = Escaper(find_control_tokens(tokenizer, source))
         # A normalizer can make such a token of text that does not spell it, so every prompt is then an escaped one.
         self._prompt_suffix = ESCAPE if find_tokens_that_text_can_become(tokenizer) else ""
-        self._tool_call_parser = settings.tool_call_parser
+        added = {token_id: token.content for token_id, token in tokenizer.get_added_tokens_decoder().items()}
+        added_tokens, end_tokens = set(added.values()), [added[each] for each in vocabulary.end_ids & added.keys()]
+        self.reasoning_format = _choose_reasoning_format(settings.reasoning_parser, template, source, added_tokens)
         _warn_if_unknown("tool_call_parser", settings.tool_call_parser, TOOL_FORMATS)
-        self.reasoning_format = _choose_reasoning_format(settings.reasoning_parser, source, tokenizer)
+        own_format = _choose_tool_format(
+            settings.tool_call_parser, template, self.reasoning_format, added_tokens, end_tokens
+        )
+        self.tool_format = own_format or HERMES
 
         # For requests with and without tools, the adapters to try. A template that knows tools may still fail on a
         # schema that is valid, such as one with no `type`, and then we describe them ourselves.
-        learn = cache(partial(learn_adapter, template, self.reasoning_format))
+        learn = cache(partial(learn_adapter, template, self.reasoning_format, self.tool_format))
         self._adapters: dict[bool, list[TemplateAdapter]] = {}
         for with_tools in (False, True):
-            tool_format, knows_tools = find_tool_format(template.source(with_tools), self._tool_call_parser)
-            own = [learn(tool_format, knows_tools=True, with_tools=with_tools)] if knows_tools else []
-            self._adapters[with_tools] = [*own, learn(tool_format, knows_tools=False, with_tools=False)]
+            knows_tools = TOOLS_VARIABLE.search(template.source(with_tools)) is not None
+            knows_calls = own_format and (knows_tools or own_format.openings[0] in template.source(with_tools))
+            own = [learn(knows_calls=True, knows_tools=knows_tools, with_tools=with_tools)] if knows_calls else []
+            self._adapters[with_tools] = [*own, learn(knows_calls=False, knows_tools=False, with_tools=False)]
         self.template_reads_effort = reads_effort(self._adapters[False][0])
-
-    def tool_format(self) -> ToolFormat:
-        tool_format, _ = find_tool_format(self.template.source(with_tools=True), self._tool_call_parser)
-        return tool_format
 
     def write(self, conversation: Conversation) -> str:
         """Return a prompt that has all of the conversation, or raise an error that names what it would lack.
@@ -89,15 +96,34 @@ class ChatPrompts:
         return message | {"content": text[:start] + text[start:].replace(closing, closing[0] + ESCAPE + closing[1:])}
 
 
-def _choose_reasoning_format(parser_name: str | None, template: str, tokenizer: Tokenizer) -> ReasoningFormat | None:
+def _choose_reasoning_format(
+    parser_name: str | None, template: ChatTemplate, source: str, added_tokens: Collection[str]
+) -> ReasoningFormat | None:
     if parser_name == "none":
         return None
     for candidate in REASONING_FORMATS:
         if parser_name in candidate.parser_names:
             return candidate
     _warn_if_unknown("reasoning_parser", parser_name, REASONING_FORMATS)
-    added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    return detect_reasoning_format(template, added_tokens)
+    listed, derived = detect_reasoning_format(source, added_tokens), derive_reasoning_format(template)
+    return listed if derived is None or (listed and listed.closing == derived.closing) else derived
+
+
+def _choose_tool_format(
+    parser_name: str | None,
+    template: ChatTemplate,
+    thought_format: ReasoningFormat | None,
+    added_tokens: Collection[str],
+    end_tokens: Collection[str],
+) -> ToolFormat | None:
+    """Return the format that the option names or the template shows, or None if the model must be taught one."""
+    source = template.source(with_tools=True)
+    found = find_tool_format(source, parser_name) or derive_tool_format(template, thought_format, end_tokens)
+    if found is None or parser_name in found.parser_names or TOOLS_VARIABLE.search(source):
+        return found
+    # A distilled model has its teacher's template, but neither its tokens nor its training in calls.
+    opening = found.openings[0]
+    return None if opening in source and opening not in added_tokens else found
 
 
 def _warn_if_unknown(option: str, name: str | None, formats: Sequence[ToolFormat | ReasoningFormat]) -> None:

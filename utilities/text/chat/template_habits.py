@@ -19,7 +19,7 @@ from utilities.text.chat.conversation import Conversation, MarkedConversation, M
 from utilities.text.chat.templates import ChatTemplate
 from utilities.text.chat.turn_rewrites import THOUGHT, with_all_thought_keys, with_one_thought_key
 from utilities.text.reasoning import ReasoningFormat
-from utilities.text.tools.formats import ToolFormat
+from utilities.text.tools.tool_format import ToolFormat
 
 Rewrite: TypeAlias = Callable[[Conversation], Conversation]
 
@@ -73,16 +73,18 @@ def learn_adapter(
     template: ChatTemplate,
     thought_format: ReasoningFormat | None,
     tool_format: ToolFormat,
+    knows_calls: bool,
     knows_tools: bool,
     with_tools: bool,
 ) -> TemplateAdapter:
-    """Return an adapter that leaves tools and calls to the template if it `knows_tools`, or else writes them out."""
+    """Return an adapter that leaves past calls, and the tools, to a template that knows them, or else writes them."""
     bare = TemplateAdapter(template, tool_format)
     habits = [
         Habit([], [], _on_messages(tool_history.fit_history, tool_format)),
-        *([] if knows_tools else _habits_without_tools(bare, thought_format)),
+        *([] if knows_calls else [_habit_without_calls(bare, thought_format)]),
+        *([] if knows_tools else [Habit([], [], partial(tool_history.describe_tools, tool_format=tool_format))]),
         *_habits_of_turns(),
-        *(_habits_of_calls(tool_format) if knows_tools else []),
+        *(_habits_of_calls(tool_format) if knows_calls else []),
         *_habits_of_content(),
     ]
     chosen = [habit.default for habit in habits]
@@ -111,8 +113,8 @@ def reads_effort(adapter: TemplateAdapter) -> bool:
         return False
 
 
-def _habits_without_tools(bare: TemplateAdapter, thought_format: ReasoningFormat | None) -> list[Habit]:
-    """Return the habits of a template to which calls and results are text. It must not lose thoughts by that."""
+def _habit_without_calls(bare: TemplateAdapter, thought_format: ReasoningFormat | None) -> Habit:
+    """Return the habit of a template to which calls and results are text. It must not lose thoughts by that."""
     inline = _on_messages(tool_history.inline_history, bare.tool_format)
     write_thoughts = _on_messages(turn_rewrites.new_thoughts_as_text, thought_format)
     keep_role = _on_messages(tool_history.inline_history, bare.tool_format, keeps_role_after_thought=True)
@@ -122,10 +124,7 @@ def _habits_without_tools(bare: TemplateAdapter, thought_format: ReasoningFormat
     own_calls = (loop, _probe(USER, THOUGHT_AND_CALL, CALL))
     if any(_comes_out_whole(replace(probe, tools=[TOOL]), bare) for probe in own_calls):
         remedies.append(lambda conversation: inline(write_thoughts(conversation)))
-    return [
-        Habit([loop, _probe(USER, OLD_THOUGHT_AND_CALL, RESULT, ANSWER, USER)], remedies, default=inline),
-        Habit([], [], partial(tool_history.describe_tools, tool_format=bare.tool_format)),
-    ]
+    return Habit([loop, _probe(USER, OLD_THOUGHT_AND_CALL, RESULT, ANSWER, USER)], remedies, default=inline)
 
 
 def _habits_of_turns() -> list[Habit]:
@@ -199,9 +198,10 @@ def _comes_out_whole(probe: Conversation, adapter: TemplateAdapter) -> bool:
     except RequestError:
         return False
     new_thoughts = sum(message.get(THOUGHT) == NEW_THOUGHT for message in probe.messages)
-    return (
-        not marked.find_loss(prompt) and prompt.count(NEW_THOUGHT) >= new_thoughts and not PRINTED_PART.search(prompt)
-    )
+    is_whole = not marked.find_loss(prompt) and prompt.count(NEW_THOUGHT) >= new_thoughts
+    # Gemma 4's puts the text beside a call after the result, as if it were the answer.
+    is_in_order = TEXT_AND_CALL["content"] not in prompt.partition(RESULT["content"])[2]
+    return is_whole and is_in_order and not PRINTED_PART.search(prompt)
 
 
 def _asks_for_a_reply(probe: Conversation, adapter: TemplateAdapter) -> bool:

@@ -17,6 +17,7 @@ from utilities.system.preparation import check_interrupted
 from utilities.text.chat.conversation import Conversation
 
 SANDBOX_HOOKS = ("getattr", "getitem", "call")
+LIST_METHODS = ("append", "pop")  # which templates that were written for llama.cpp use, as Kimi's do
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs: {min(reserved)} is not a variable that a request may set")
         source = self.source(with_tools=bool(conversation.tools))
         try:
-            _keep_to_deadline(source)
+            _prepare_sandbox(source)
             prompt: str = self._tokenizer.apply_chat_template(
                 list(conversation.messages),
                 tools=conversation.tools,
@@ -116,8 +117,8 @@ class ChatTemplate:
         return prompt
 
 
-def _keep_to_deadline(source: str) -> None:
-    """Have a template check the request's deadline whenever it reads a field, calls a function or writes text.
+def _prepare_sandbox(source: str) -> None:
+    """Let a template keep lists, and have it check the deadline whenever it reads a field, calls or writes.
 
     Some templates take quadratic time. transformers caches each one, with a sandbox of its own.
     """
@@ -127,6 +128,12 @@ def _keep_to_deadline(source: str) -> None:
     for name in SANDBOX_HOOKS:
         setattr(sandbox, name, partial(_check_and_call, getattr(type(sandbox), name), sandbox))
     sandbox.concat = lambda pieces: "".join(_check_and_call(str, piece) for piece in pieces)
+    sandbox.is_safe_attribute = partial(_is_safe_attribute, sandbox)
+
+
+def _is_safe_attribute(sandbox: Any, owner: Any, name: str, value: Any) -> bool:
+    is_list_method = type(owner) is list and name in LIST_METHODS
+    return is_list_method or type(sandbox).is_safe_attribute(sandbox, owner, name, value)
 
 
 def _check_and_call(hook: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

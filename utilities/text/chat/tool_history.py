@@ -6,12 +6,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from utilities.text.chat.conversation import BEFORE_CALL, Conversation, MessageDict, seal, with_function
 from utilities.text.chat.turn_rewrites import THOUGHT, paragraphs, thought_of
-from utilities.text.tools.formats import ToolFormat
+from utilities.text.tools.tool_format import ToolFormat
 
 INSTRUCTIONS = "You can call these functions:\n<tools>\n{tools}\n</tools>\nTo call one, write:\n{example}"
 
@@ -21,7 +21,7 @@ def fit_history(messages: Sequence[MessageDict], tool_format: ToolFormat) -> lis
     fitted = one_call_per_turn(messages) if tool_format.separator is None else list(messages)
     if tool_format.id_length:
         fitted = [_with_short_ids(message, tool_format.id_length) for message in fitted]
-    return fitted
+    return _with_named_ids(fitted, tool_format.id_form) if tool_format.id_form else fitted
 
 
 def inline_history(
@@ -151,6 +151,22 @@ def _split_turn(turn: MessageDict, results: Sequence[MessageDict]) -> list[Messa
     for number, result in enumerate(results):  # a result with no known id answers the call in the same place
         groups[positions.get(str(result.get("tool_call_id")), min(number, len(calls) - 1))].append(result)
     return [message for group in groups for message in group]
+
+
+def _with_named_ids(messages: Sequence[MessageDict], form: str) -> list[MessageDict]:
+    """Give each call, and its result, an id that has the function's name and the call's number in the conversation."""
+    numbers = count()
+    new_ids: dict[str, str] = {}
+    rewritten = []
+    for message in messages:
+        if message["role"] == "tool" and (old_id := str(message.get("tool_call_id"))) in new_ids:
+            message = message | {"tool_call_id": new_ids[old_id]}
+        elif calls := message.get("tool_calls"):
+            ids = [form.format(name=call["function"]["name"], number=next(numbers)) for call in calls]
+            new_ids = {str(call.get("id")): new_id for call, new_id in zip(calls, ids, strict=True)}
+            message = message | {"tool_calls": [call | {"id": new_id} for call, new_id in zip(calls, ids, strict=True)]}
+        rewritten.append(message)
+    return rewritten
 
 
 def _with_short_ids(message: MessageDict, length: int) -> MessageDict:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,10 +16,9 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from utilities.errors import RequestError, SchemaError
-from utilities.text.grammar.lark import check_grammar_length
+from utilities.text.grammar.lark import Rules, check_grammar_length
 from utilities.text.grammar.trial import TOO_COSTLY, GrammarTrials
 from utilities.text.grammar.worker import describe_error, new_matcher
-from utilities.text.markers import TAG
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -66,6 +66,7 @@ class GrammarCompiler:
         self._end_ids = end_ids
         self._index: LLTokenizer | None = None
         self._index_lock = threading.Lock()
+        self._split_markers: dict[str, list[int | str]] = {}
 
     @property
     def index(self) -> LLTokenizer:
@@ -89,30 +90,41 @@ class GrammarCompiler:
         return frozenset(filter(self.index.is_special_token, candidates))
 
     @cached_property
-    def _trials(self) -> GrammarTrials:
+    def _special_tokens(self) -> dict[int, str]:
+        """The text of each token that can be matched only by its id."""
         added = self._tokenizer.get_added_tokens_decoder()
-        special = {token_id: added[token_id].content for token_id in filter(self.index.is_special_token, added)}
-        return GrammarTrials(self.index.vocab_size, special)
+        return {token_id: added[token_id].content for token_id in filter(self.index.is_special_token, added)}
+
+    @cached_property
+    def _trials(self) -> GrammarTrials:
+        return GrammarTrials(self.index.vocab_size, self._special_tokens)
 
     def literal(self, text: str) -> str:
-        """Return the Lark terms for a text. An added token such as <tool_call> can be matched only by its id."""
-        return " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part) for part in self._split(text))
+        """Return the Lark terms for a marker. An added token such as <tool_call> can be matched only by its id."""
+        return _terms(self._split(text))
+
+    def text_until(self, rules: Rules, text: str, marker: str) -> str:
+        """Return the terms for a terminal's text up to a marker, which may be spelled out or have its own tokens."""
+        spelled = rules.lazy(f"{text} {json.dumps(marker)}")
+        first, *rest = parts = self._split(marker)
+        if parts == [marker]:
+            return spelled
+        if isinstance(first, str):  # the text would swallow it, if it were a lexeme of its own
+            text, parts = f"{text} {json.dumps(first)}", rest
+        return f"({spelled} | {rules.terminal(text)} {_terms(parts)})"
 
     def tokens_in(self, texts: Iterable[str]) -> set[int]:
         """Return the tokens in these texts that can be matched only by their ids."""
         return {part for text in texts for part in self._split(text) if isinstance(part, int)}
 
-    def _split(self, text: str) -> list[int | str]:
-        parts: list[int | str] = []
-        for part in filter(None, TAG.split(text)):
-            token_id = self._tokenizer.token_to_id(part)
-            if token_id is not None and self.index.is_special_token(token_id):
-                parts.append(token_id)
-            elif parts and isinstance(parts[-1], str):
-                parts[-1] += part
-            else:
-                parts.append(part)
-        return parts
+    def _split(self, marker: str) -> list[int | str]:
+        """Split a marker into special tokens and the text between them. A token may be a part of a tag."""
+        if marker not in self._split_markers:
+            ids = {text: token_id for token_id, text in self._special_tokens.items() if text in marker}
+            pattern = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+            parts = re.split(f"({pattern})", marker) if ids else [marker]
+            self._split_markers[marker] = [ids.get(part, part) for part in parts if part]
+        return self._split_markers[marker]
 
     def compile(self, source: str, field: str, markers: tuple[str, ...] = ()) -> Grammar:
         """Compile a Lark grammar, or refuse it with an error that names the request's `field`."""
@@ -150,6 +162,10 @@ class Guide:
             else:
                 mask[byte] &= 0xFF ^ (1 << bit)
         return mask
+
+
+def _terms(parts: Iterable[int | str]) -> str:
+    return " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part) for part in parts)
 
 
 def _matcher_error(field: str, matcher: LLMatcher) -> RequestError:

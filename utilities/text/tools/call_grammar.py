@@ -10,8 +10,7 @@ from utilities.text.grammar.json_schema.json_rules import JsonRules, satisfiable
 from utilities.text.grammar.json_schema.options import ANY_OBJECT, Schema
 from utilities.text.grammar.lark import Rules, either
 from utilities.text.tools.calls import ToolParser
-from utilities.text.tools.formats import IDENTIFIER, IDENTIFIER_PATTERN, SPACE, split_pieces
-from utilities.text.tools.xml_arguments import XmlRules
+from utilities.text.tools.tool_format import IDENTIFIER, IDENTIFIER_PATTERN, SPACE, split_pieces
 
 ANY_ARGUMENTS = Schema(lambda: [ANY_OBJECT])
 
@@ -25,8 +24,8 @@ class CallRules:
         self._tools = tools
         self._format = tools.tool_format
         self._json = JsonRules(rules)
-        self._footer = rules.rule(self._texts(self._format.footers))
-        self._xml = XmlRules(rules, self._json, self._footer)
+        footer = rules.rule(self._texts(self._format.footers))
+        self._syntax = self._format.syntax.new_rules(rules, compiler, self._json, footer)
         self._arguments = {name: rules.rule(self._arguments_of(name)) for name in tools.functions}
 
         header = self._format.header
@@ -35,14 +34,15 @@ class CallRules:
         named = [f"{self._name(name)} {ending} {self._json.space} {terms}" for name, terms in self._arguments.items()]
         self._call = rules.rule(f"{self._any_of(header.beginnings)} {either(named)}")
 
-    def one_call(self) -> str:
-        return f"{self._texts(self._format.starts)} {self._call}"
+    def calls(self, several: bool) -> str:
+        """Return the terms for the calls that follow one opening, with nothing between them."""
+        separator = self._format.separator
+        more = f"({self._texts([separator])} {self._call})*" if several and separator is not None else ""
+        return f"{self._texts(self._format.starts)} {self._call} {more} {self._texts([self._format.end])}"
 
     def all_calls(self) -> str:
         """Return the terms for the calls of a turn, with nothing between them and nothing after them."""
-        separator = self._format.separator
-        more = f"({self._texts([separator])} {self._call})*" if self._tools.parallel and separator else ""
-        return self._rules.rule(f"{self.one_call()} {more} {self._texts([self._format.end])} {self._json.space}")
+        return self._rules.rule(f"{self.calls(several=self._tools.parallel)} {self._json.space}")
 
     def bare_calls(self) -> dict[str, str]:
         """Return the terms for the rest of each function's call, by a terminal for its whole header.
@@ -64,9 +64,7 @@ class CallRules:
     def _arguments_of(self, name: str) -> str:
         """Return the terms for a function's arguments, and the footer after them."""
         schema = ANY_ARGUMENTS if name in self._tools.unenforced else self._tools.arguments_schema(name)
-        if self._format.syntax == "xml":
-            return satisfiable(self._xml.arguments(schema))
-        return f"{satisfiable(self._json.value(schema))} {self._footer}"
+        return satisfiable(self._syntax.arguments(schema))
 
     def _texts(self, texts: Iterable[str]) -> str:
         return self._any_of(map(split_pieces, texts))
@@ -80,4 +78,4 @@ class CallRules:
 
 
 def _without_last_space(pieces: Sequence[str]) -> Sequence[str]:
-    return pieces[:-1] if pieces[-1] == SPACE else pieces
+    return pieces[:-1] if pieces and pieces[-1] == SPACE else pieces

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -13,11 +12,11 @@ from pydantic import BaseModel, Field
 from utilities.text.grammar.json_schema.options import Object, Schema
 from utilities.text.grammar.json_schema.reader import read_schema
 from utilities.text.markers import BlankRun, Found, find_marker, may_become, unfinished_marker_as_text
-from utilities.text.tools.formats import CALL_AHEAD, MENTIONED_OPENING, NAME_PATTERN, ToolFormat
-from utilities.text.tools.xml_arguments import XmlArgumentsReader
+from utilities.text.tools.json_arguments import JsonArgumentsReader
+from utilities.text.tools.syntax import ArgumentsReader
+from utilities.text.tools.tool_format import CALL_AHEAD, NAME, NAME_PATTERN, ToolFormat
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
-JSON_STRUCTURE = re.compile(r'[{}"\\]')
 
 
 class Function(BaseModel):
@@ -123,6 +122,14 @@ class ToolParser:
     def allows_free_text(self) -> bool:
         return not (self.required or self.has_constraint)
 
+    @property
+    def call_ahead(self) -> str:
+        """A regular expression for the text after an opening that makes it a call, and not a mention."""
+        if not self.tool_format.headers[0].startswith(NAME):
+            return CALL_AHEAD
+        initials = "".join(sorted({name[0] for name in self.functions if not name[0].isascii()}))
+        return f"({CALL_AHEAD}|[A-Za-z0-9_{initials}])"
+
 
 class ToolCallReader:
     """Splits one sequence's answer into content and tool calls as it arrives.
@@ -138,7 +145,7 @@ class ToolCallReader:
         self._held = ""  # text that cannot be returned until more has come
         self._blank_run = BlankRun()
         self._state: Literal["start", "content", "header", "arguments", "footer"] = "start"
-        self._arguments: JsonArgumentsReader | XmlArgumentsReader = JsonArgumentsReader()
+        self._arguments: ArgumentsReader = JsonArgumentsReader()
         self._call_count = 0
         self._has_text_since_call = True
 
@@ -177,7 +184,7 @@ class ToolCallReader:
 
     def _read_content(self, is_last: bool) -> str:
         openings = self._format.openings if self._parser.allows_free_text or self._call_count else ()
-        before, opening, after = _find_opening(self._held, openings)
+        before, opening, after = self._find_opening(openings)
         if opening:
             self._held, self._state = after, "header"
             return before.rstrip()
@@ -198,7 +205,7 @@ class ToolCallReader:
         arguments, rest = self._arguments.feed(ready)
         self._held = (rest or "") + self._held[len(ready) :]
         if rest is not None:
-            self._state = "footer" if self._format.opens_each_call else "header"
+            self._state = "footer" if self._format.opens_each_call or self._format.has_text_after_end else "header"
         return [ToolCallDelta(self._call_count - 1, name, arguments)] if name or arguments else []
 
     def _read_header(self) -> str | None:
@@ -209,52 +216,27 @@ class ToolCallReader:
         name = self._format.name_in(header)
         self._held, self._state = self._held[header.end() :], "arguments"
         self._call_count += 1
-        is_xml = self._format.syntax == "xml"
-        self._arguments = XmlArgumentsReader(self._parser.arguments_schema(name)) if is_xml else JsonArgumentsReader()
+        self._arguments = self._format.syntax.new_reader(self._parser.arguments_schema(name))
         return name
 
     def _read_footer(self) -> None:
-        if footer := self._format.footer_pattern.match(self._held):
+        """Go on to the text after a call, or to a next call that has no opening of its own."""
+        if footer := self._format.last_footer_pattern.match(self._held):
             self._held, self._state = self._held[footer.end() :], "content"
             self._has_text_since_call = False
+        elif self._format.header_pattern.search(self._held):
+            self._state = "header"
 
-
-def _find_opening(text: str, openings: Sequence[str]) -> Found:
-    """Do as `find_marker` does, but pass over an opening that is only mentioned."""
-    passed = ""
-    while True:
-        before, opening, after = find_marker(text, openings)
-        call_ahead = regex.match(CALL_AHEAD, after, partial=True)
-        if opening != MENTIONED_OPENING or (call_ahead and not call_ahead.partial):
-            return Found(passed + before, opening, after)
-        if call_ahead:
-            return Found(passed + before, None, opening + after)
-        passed, text = passed + before + opening, after
-
-
-class JsonArgumentsReader:
-    """Passes one call's arguments on as they are, up to the brace that closes them."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._is_in_string = False
-        self._escaped_index = -1  # of the character after a backslash, in the current piece of text
-
-    def feed(self, text: str) -> tuple[str, str | None]:
-        """Return the new JSON, and the text after the arguments once they have ended."""
-        if not self._depth:
-            text = text.lstrip()
-        for match in JSON_STRUCTURE.finditer(text):
-            character = match[0]
-            if match.start() == self._escaped_index:
-                continue
-            if character == "\\":
-                self._escaped_index = match.end()
-            elif character == '"':
-                self._is_in_string = not self._is_in_string
-            elif not self._is_in_string:
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return text[: match.end()], text[match.end() :]
-        self._escaped_index -= len(text)
-        return text, None
+    def _find_opening(self, openings: Sequence[str]) -> Found:
+        """Do as `find_marker` does with the held text, but pass over an opening that is only mentioned."""
+        passed, text = "", self._held
+        while True:
+            before, opening, after = find_marker(text, openings)
+            if opening is None or opening != self._format.mentioned_opening:
+                return Found(passed + before, opening, after)
+            call_ahead = regex.match(self._parser.call_ahead, after, partial=True)
+            if call_ahead and call_ahead.partial:
+                return Found(passed + before, None, opening + after)
+            if call_ahead:
+                return Found(passed + before, opening, after)
+            passed, text = passed + before + opening, after

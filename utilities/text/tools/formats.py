@@ -1,149 +1,43 @@
-"""The forms in which models are trained to call tools. To add one, add an entry to `TOOL_FORMATS`."""
+"""The forms in which models are trained to call tools.
+
+To add one, add an entry to `TOOL_FORMATS`. One that chat/derived_formats.py can read from its template needs none.
+"""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple
 
-import regex
-
-from utilities.text.grammar.json_schema.json_rules import WHITE_SPACE
-from utilities.text.tools.xml_arguments import write_xml_arguments
-
-MAX_NAME_LENGTH = 128
-NAME_PATTERN = rf"[\w.:-]{{1,{MAX_NAME_LENGTH}}}"
-NAME = "NAME"  # stands for the function's name in a header
-QUOTED_NAME = '"NAME"'
-IDENTIFIER = "IDENTIFIER"  # stands for an id that the model gives its call. Clients get one of ours.
-IDENTIFIER_PATTERN = "[A-Za-z0-9_-]{1,64}"
-SPACE = ""  # the piece of a format's text that stands for any white space, or none
-PIECE = re.compile(r'(\[[A-Z_]+]|"[a-z]+"|"NAME"|NAME|IDENTIFIER)|\s*([{}\[\],:])\s*|^\s+|\s+$')
-JSON_HEADER = '{"name": "NAME", "arguments": '
-# Prompts describe this opening, so a model may also speak of it. It opens a call only if one seems to follow.
-MENTIONED_OPENING = "<tool_call>"
-CALL_AHEAD = r"[ \t\r]*([\n{\[]|<function)"
+from utilities.text.tools.literal_arguments import GEMMA, PYTHON
+from utilities.text.tools.tool_format import ToolFormat
+from utilities.text.tools.xml_arguments import XmlSyntax
 
 
-def split_pieces(text: str) -> list[str]:
-    """Split a format's text into literals and placeholders, with `SPACE` at its blank ends and around JSON's marks."""
-    pieces: list[str] = []
-    position = 0
-    for match in PIECE.finditer(text):
-        whole, mark = match.groups()
-        pieces += filter(None, [text[position : match.start()]])
-        pieces += [whole] if whole else [SPACE, mark, SPACE] if mark else [SPACE]
-        position = match.end()
-    pieces += filter(None, [text[position:]])
-    return [piece for piece, previous in zip(pieces, [None, *pieces], strict=False) if piece or previous != SPACE]
-
-
-def _pattern(alternatives: Iterable[Sequence[str]]) -> str:
-    """Return a regular expression for any of these runs of pieces."""
-    placeholders = {SPACE: f"(?:{WHITE_SPACE})?", IDENTIFIER: IDENTIFIER_PATTERN}
-    runs = ("".join(placeholders.get(piece) or re.escape(piece) for piece in pieces) for pieces in alternatives)
-    return f"(?:{'|'.join(runs)})"
-
-
-class Header(NamedTuple):
-    """The pieces of a format's headers. Any beginning goes with any ending."""
-
-    beginnings: list[tuple[str, ...]]
-    is_name_quoted: bool
-    endings: list[tuple[str, ...]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolFormat:
-    """How a model writes its calls: `opening start call separator call ... end`.
-
-    A call is `header arguments footer`. Of alternatives, the model may write any, and we write the first.
-    """
-
-    parser_names: tuple[str, ...]  # the values of option.tool_call_parser that select it, which are vLLM's
-    signature: tuple[str, ...]  # regular expressions that all match in a chat template of this format
-    openings: tuple[str, ...]
-    first_openings: tuple[str, ...] = ()  # those that count only at the start of the answer, being ordinary text
-    opening_is_optional: bool = False  # whether a call that is the whole reply may leave it out
-    starts: tuple[str, ...] = ("",)
-    headers: tuple[str, ...] = (JSON_HEADER,)
-    syntax: Literal["json", "xml"] = "json"  # of the arguments
-    footers: tuple[str, ...] = ("}",)
-    separator: str | None = None  # None if a turn holds only one call
-    end: str = ""
-    id_length: int | None = None  # the exact length that its template demands of a past call's id
-
-    # For a template that knows no tools: how we give the model each result, as the user, and what we say after them.
-    result: str = "<tool_response>\n{}\n</tool_response>"
-    after_results: str = ""
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """All of its fixed text, in which special tokens must reach the reader."""
-        return (*self.openings, *self.starts, *self.headers, *self.footers, self.separator or "", self.end)
-
-    @property
-    def opens_each_call(self) -> bool:
-        """Whether every call of a turn has its own opening, so that text can stand between them."""
-        return self.separator is not None and self.separator.strip() in self.openings
-
-    @cached_property
-    def header(self) -> Header:
-        name = QUOTED_NAME if QUOTED_NAME in self.headers[0] else NAME
-        headers = [tuple(split_pieces(header)) for header in self.headers]
-        beginnings = dict.fromkeys(pieces[: pieces.index(name)] for pieces in headers)
-        endings = dict.fromkeys(pieces[pieces.index(name) + 1 :] for pieces in headers)
-        return Header(list(beginnings), name == QUOTED_NAME, list(endings))
-
-    @cached_property
-    def header_pattern(self) -> regex.Pattern[str]:
-        """Matches any call's header. Its one group holds the function's name, for `name_in`."""
-        beginnings, is_name_quoted, endings = self.header
-        # Python's \w lacks some letters that pydantic's has. An escape takes up to 12 characters.
-        name = rf'([^\s"<>\[\]]{{1,{12 * MAX_NAME_LENGTH}}})'
-        return regex.compile(_pattern(beginnings) + (f'"{name}"' if is_name_quoted else name) + _pattern(endings))
-
-    @cached_property
-    def footer_pattern(self) -> re.Pattern[str]:
-        return re.compile(_pattern(map(split_pieces, self.footers)))
-
-    @staticmethod
-    def name_in(header: regex.Match[str]) -> str:
-        """Return the name of the function in a header, without any escapes."""
-        with suppress(ValueError):
-            return str(json.loads(f'"{header[1]}"'))
-        return header[1]
-
-    @property
-    def example(self) -> str:
-        """A call with placeholders, for the instructions."""
-        arguments = "<a JSON object>" if self.syntax == "json" else write_xml_arguments({"<a name>": "<its value>"})
-        return self._wrap([self._write_call("<its name>", arguments)]).replace('"<its name>"', "<its name>")
-
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """Return calls, each with a `name` and `arguments`, as the model would have written them."""
-        return self._wrap([self._write_call(call["name"], self._write_arguments(call["arguments"])) for call in calls])
-
-    def _write_arguments(self, arguments: Any) -> str:
-        if self.syntax == "xml" and isinstance(arguments, Mapping):
-            return write_xml_arguments(arguments)
-        return json.dumps(arguments, ensure_ascii=False)
-
-    def _write_call(self, name: str, arguments: str) -> str:
-        return self.headers[0].replace(NAME, name) + arguments + self.footers[0]
-
-    def _wrap(self, calls: Sequence[str]) -> str:
-        return self.openings[0] + self.starts[0] + (self.separator or "\n").join(calls) + self.end
+def _deepseek_markup(parser_name: str, block: str) -> ToolFormat:
+    """Return the format of DeepSeek V3.2 or V4, which differ only in the tag around all the calls."""
+    return ToolFormat(
+        parser_names=(parser_name,),
+        signature=("｜DSML｜", f"{block}>"),
+        openings=(f"<｜DSML｜{block}>",),
+        may_be_mentioned=True,
+        headers=('\n<｜DSML｜invoke name="NAME">',),
+        syntax=XmlSyntax(
+            name_start='\n<｜DSML｜parameter name="',
+            name_end='" string="',
+            value_start='TYPE">',
+            value_end="</｜DSML｜parameter>",
+            type_names=("true", *["false"] * 5),
+        ),
+        footers=("\n</｜DSML｜invoke>",),
+        separator="",
+        end=f"\n</｜DSML｜{block}>",
+    )
 
 
 HERMES = ToolFormat(  # Qwen's too, and the one that we teach a model that has none
     parser_names=("hermes",),
     signature=(r"\btools\b", "<tool_call>", r'arguments\\?"'),
     openings=("<tool_call>",),
+    may_be_mentioned=True,
     starts=("\n",),
     footers=("}\n</tool_call>",),
     separator="\n<tool_call>\n",
@@ -154,11 +48,124 @@ TOOL_FORMATS = (
         parser_names=("qwen3_coder", "qwen3_xml"),
         signature=("<tool_call>", "<function=", "<parameter="),
         openings=("<tool_call>",),
+        may_be_mentioned=True,
         starts=("\n",),
         headers=("<function=NAME>\n",),
-        syntax="xml",
+        syntax=XmlSyntax(name_start="<parameter=", name_end=">\n", value_end="\n</parameter>\n"),
         footers=("</function>\n</tool_call>",),
         separator="\n<tool_call>\n",
+    ),
+    ToolFormat(
+        parser_names=("seed_oss",),
+        signature=("<seed:tool_call>", "<parameter="),
+        openings=("<seed:tool_call>",),
+        may_be_mentioned=True,
+        starts=("\n",),
+        headers=("<function=NAME>",),
+        syntax=XmlSyntax(name_start="\n<parameter=", name_end=">", value_end="</parameter>", has_python_values=True),
+        footers=("\n</function>\n</seed:tool_call>",),
+        separator="\n<seed:tool_call>\n",
+    ),
+    ToolFormat(  # Since GLM-4.7 it has no line breaks.
+        parser_names=("glm45", "glm47", "poolside_v1"),
+        signature=("<tool_call>", "<arg_key>", "<arg_value>"),
+        openings=("<tool_call>",),
+        may_be_mentioned=True,
+        starts=("", "\n"),
+        headers=("NAME\n",),
+        syntax=XmlSyntax(
+            name_start="<arg_key>", name_end="</arg_key>", value_start="\n<arg_value>", value_end="</arg_value>"
+        ),
+        footers=("\n</tool_call>",),
+        separator="\n<tool_call>",
+    ),
+    ToolFormat(
+        parser_names=("minimax_m2",),
+        signature=("<minimax:tool_call>", "<invoke name="),
+        openings=("<minimax:tool_call>",),
+        may_be_mentioned=True,
+        headers=('\n<invoke name="NAME">',),
+        syntax=XmlSyntax(name_start='\n<parameter name="', name_end='">', value_end="</parameter>"),
+        footers=("\n</invoke>",),
+        separator="",
+        end="\n</minimax:tool_call>",
+    ),
+    _deepseek_markup("deepseek_v32", "function_calls"),
+    _deepseek_markup("deepseek_v4", "tool_calls"),
+    ToolFormat(  # and R1
+        parser_names=("deepseek_v3",),
+        signature=("<｜tool▁calls▁begin｜>", "```json"),
+        openings=("<｜tool▁calls▁begin｜>",),
+        headers=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",),
+        footers=("\n```<｜tool▁call▁end｜>",),
+        separator="\n",
+        end="<｜tool▁calls▁end｜>",
+    ),
+    ToolFormat(
+        parser_names=("deepseek_v31",),
+        signature=("<｜tool▁calls▁begin｜>",),
+        openings=("<｜tool▁calls▁begin｜>",),
+        headers=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",),
+        footers=("<｜tool▁call▁end｜>",),
+        separator="",
+        end="<｜tool▁calls▁end｜>",
+    ),
+    ToolFormat(
+        parser_names=("kimi_k2",),
+        signature=(r"<\|tool_calls_section_begin\|>",),
+        openings=("<|tool_calls_section_begin|>",),
+        headers=("<|tool_call_begin|>functions.NAME:IDENTIFIER<|tool_call_argument_begin|>",),
+        footers=("<|tool_call_end|>",),
+        separator="",
+        end="<|tool_calls_section_end|>",
+        id_form="functions.{name}:{number}",
+    ),
+    ToolFormat(
+        parser_names=("kimi_k3",),
+        signature=(r"<\|open\|>", r"<\|sep\|>", r"\bargument\b"),
+        openings=("<|open|>tools<|sep|>",),
+        headers=('<|open|>call tool="NAME" index="IDENTIFIER"<|sep|>',),
+        syntax=XmlSyntax(
+            name_start='<|open|>argument key="',
+            name_end='" type="',
+            value_start='TYPE"<|sep|>',
+            value_end="<|close|>argument<|sep|>",
+            type_names=("string", "boolean", "number", "null", "object", "array"),
+        ),
+        footers=("<|close|>call<|sep|>",),
+        separator="",
+        end="<|close|>tools<|sep|>",
+        has_text_after_end=True,  # the tag that closes its message
+    ),
+    ToolFormat(
+        parser_names=("gemma4",),
+        signature=(r"<\|tool_call>", r"<tool_call\|>"),
+        openings=("<|tool_call>",),
+        headers=("call:NAME{",),
+        syntax=GEMMA,
+        footers=("}<tool_call|>",),
+        separator="<|tool_call>",
+    ),
+    ToolFormat(
+        parser_names=("lfm2",),
+        signature=(r"<\|tool_call_start\|>|List of tools: (\[|<\|tool_list_start\|>)",),  # some write no past calls
+        openings=("<|tool_call_start|>",),
+        starts=("[",),
+        headers=("NAME(",),
+        syntax=PYTHON,
+        footers=(")",),
+        separator=", ",
+        end="]<|tool_call_end|>",
+        has_text_after_end=True,
+    ),
+    ToolFormat(  # Apriel. Its instructions also speak of Hermes' tag.
+        signature=(r"<tool_calls>\[", r'arguments\\?"'),
+        openings=("<tool_calls>",),
+        may_be_mentioned=True,
+        starts=("[",),
+        footers=("}", ', "id": "IDENTIFIER"}'),
+        separator=", ",
+        end="]</tool_calls>",
     ),
     HERMES,
     ToolFormat(
@@ -191,6 +198,7 @@ TOOL_FORMATS = (
         parser_names=("granite",),
         signature=(r"<\|tool_call\|>", r"<\|start_of_role\|>"),
         openings=("<|tool_call|>", "<tool_call>"),
+        may_be_mentioned=True,
         starts=("[",),
         separator=", ",
         end="]",
@@ -205,6 +213,7 @@ TOOL_FORMATS = (
             "NAME json<|message|>",
             "NAME<|message|>",
             "NAME<|channel|>commentary <|constrain|>json<|message|>",
+            "NAME<|channel|>commentary <|constrain|> json<|message|>",
             "NAME<|channel|>commentary json<|message|>",
         ),
         footers=("",),
@@ -213,6 +222,7 @@ TOOL_FORMATS = (
         parser_names=("smollm2",),
         signature=(r"SmolLM, trained by Hugging Face<\|im_end\|>",),
         openings=("<tool_call>",),
+        may_be_mentioned=True,
         starts=("[",),
         separator=", ",
         end="]</tool_call>",
@@ -223,15 +233,10 @@ TOOL_FORMATS = (
 )
 
 
-@lru_cache(maxsize=16)
-def find_tool_format(template: str, parser_name: str | None) -> tuple[ToolFormat, bool]:
-    """Return the format for a chat template, and whether the template itself describes the tools to the model.
-
-    `parser_name` overrides what the template shows. A template whose format we lack is treated as knowing no tools.
-    """
+def find_tool_format(template: str, parser_name: str | None = None) -> ToolFormat | None:
+    """Return the format whose signature a chat template has, if any. `parser_name` overrides what it shows."""
     named = [candidate for candidate in TOOL_FORMATS if parser_name in candidate.parser_names]
-    takes_tools = re.search(r"\b(available_)?tools\b", template) is not None
     for candidate in named or TOOL_FORMATS:
         if all(re.search(pattern, template) for pattern in candidate.signature):
-            return candidate, takes_tools
-    return (named[-1], takes_tools) if named else (HERMES, False)
+            return candidate
+    return named[-1] if named else None

@@ -1,4 +1,4 @@
-"""Sets of characters, and the regular expressions for one of them: as it is, or in any way that JSON can spell it."""
+"""Sets of characters, and the regular expressions for one of them: as it is, or as JSON or Python can spell it."""
 
 from __future__ import annotations
 
@@ -57,6 +57,25 @@ def as_in_json(some: Characters) -> str:
     """Return a regular expression for one of these characters inside a JSON string."""
     if not difference(some, _PLAIN):
         return as_written(some)
+    return _plain_or_escaped(difference(some, MUST_BE_ESCAPED), _json_escapes(some))
+
+
+def as_in_python(some: Characters, quote: str) -> str:
+    """Return a regular expression for one of these characters between two of a quote, with JSON's escapes too."""
+    if not difference(some, _PLAIN):
+        return as_written(some)
+    escapes = _json_escapes(some) + ([] if difference(characters("'"), some) else ["'"])
+    escapes += ["x" + _hex_range(*ends, width=2) for ends in difference(some, ((0x100, 0x10FFFF),))]
+    escapes += ["U" + _hex_range(*ends, width=8) for ends in difference(some, ((0, FIRST_PAIRED - 1),))]
+    return _plain_or_escaped(difference(some, characters(quote + "\\")), escapes)
+
+
+def _plain_or_escaped(plain: Characters, escapes: list[str]) -> str:
+    return rf"{as_written(plain)}|\\({'|'.join(escapes)})" if escapes else as_written(plain)
+
+
+def _json_escapes(some: Characters) -> list[str]:
+    """Return regular expressions for what may follow a backslash."""
     escapes = []
     if letters := [
         letter for character, letter in SHORT_ESCAPES.items() if not difference(characters(character), some)
@@ -68,8 +87,7 @@ def as_in_json(some: Characters) -> str:
         for highs, lows in _split_range(first - FIRST_PAIRED, last - FIRST_PAIRED, 0x400):
             high, low = _hex_range(*(0xD800 + end for end in highs)), _hex_range(*(0xDC00 + end for end in lows))
             escapes.append(rf"u{high}\\u{low}")
-    plain = as_written(difference(some, MUST_BE_ESCAPED))
-    return rf"{plain}|\\({'|'.join(escapes)})" if escapes else plain
+    return escapes
 
 
 def _hex_range(first: int, last: int, width: int = 4) -> str:

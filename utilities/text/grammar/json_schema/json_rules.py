@@ -133,24 +133,22 @@ class JsonRules:
 
     def quoted(self, text: str) -> str:
         """Return the terminal for one string."""
-        return self._rules.terminal(self._in_quotes(self._strings.exactly(text)))
+        return self._rules.terminal(str(self._string(lambda strings: strings.exactly(text))))
 
     def scalar(self, option: Option, is_one_of_many: bool = False) -> str | None:
         """Return the body of a terminal, for an option that is one."""
         match option:
             case Constant(str() | float() as value) if is_one_of_many:
-                spellings = dict.fromkeys(json.dumps(value, ensure_ascii=escapes) for escapes in (False, True))
-                return " | ".join(json.dumps(spelling, ensure_ascii=False) for spelling in spellings)
+                return self._constant(value)
             case Constant(str(text)):
-                return self._in_quotes(self._strings.exactly(text))
+                return self._string(lambda strings: strings.exactly(text))
             case Constant(float(number)):
                 exact = Decimal(str(number))
                 return number_terminal(self._rules, Interval(exact, True, exact, True), is_integer=False)
             case Constant(value):
-                return json.dumps(json.dumps(value))
+                return self._constant(value)
             case String():
-                text_terminal = self._strings.matching(option)
-                return text_terminal and self._in_quotes(text_terminal)
+                return self._string(lambda strings: strings.matching(option))
             case Number(factors=()):
                 return number_terminal(self._rules, option.interval, option.is_integer)
         return None
@@ -203,13 +201,21 @@ class JsonRules:
 
     def _unlisted_member(self, group: Unlisted, listed: Iterable[str]) -> str | None:
         value = self.value(group.schema)
-        if value is None:
-            return None
-        return f"{self._rules.terminal(self._in_quotes(self._strings.names(group, listed)))} {self._colon} {value}"
+        name = value and self._string(lambda strings: strings.names(group, listed))
+        return name and f"{self._rules.terminal(name)} {self._colon} {value}"
 
-    @staticmethod
-    def _in_quotes(terminal: str) -> str:
-        return rf'"\"" {terminal} "\""'
+    def _string(self, write: Callable[[Strings], str | None]) -> str | None:
+        """Return the body of a terminal for a string, of which `write` gives the characters."""
+        text = write(self._strings)
+        return text and rf'"\"" {text} "\""'
+
+    def _constant(self, value: object) -> str:
+        spellings = dict.fromkeys(self._spellings(value))
+        return " | ".join(json.dumps(spelling, ensure_ascii=False) for spelling in spellings)
+
+    def _spellings(self, value: object) -> list[str]:
+        """Return the usual ways to write a constant."""
+        return [json.dumps(value, ensure_ascii=escapes) for escapes in (False, True)]
 
 
 def object_members(
