@@ -58,6 +58,70 @@ QWEN3_CODER = Sample(
     '<tool_call>\n<function=weather>\n<parameter=city>\n} \\"<\n é\n</parameter>\n<parameter=days>\n2\n</parameter>\n'
     "</function>\n</tool_call>\n<tool_call>\n<function=time>\n</function>\n</tool_call>",
 )
+CITY = '} \\"<\n é'
+
+
+def each_argument(text):
+    """Return the part of a template that writes this text for each argument, which has a `key` and a `value`."""
+    return "{% for key, value in f.arguments | items %}" + text + "{% endfor %}"
+
+
+AS_TEXT = "{{ value if value is string else value | tojson }}"
+SEED = Sample(
+    template("<seed:tool_call><function={{ f.name }}>" + each_argument("<parameter={{ key }}>{{ value }}</parameter>")),
+    ("<seed:tool_call>", "</seed:tool_call>"),
+    f"<seed:tool_call>\n<function=weather>\n<parameter=city>{CITY}</parameter>\n<parameter=days>2</parameter>\n"
+    "</function>\n</seed:tool_call>\n<seed:tool_call>\n<function=time>\n</function>\n</seed:tool_call>",
+)
+GLM = Sample(
+    template("<tool_call>{{ f.name }}" + each_argument("<arg_key>{{ key }}</arg_key><arg_value>" + AS_TEXT)),
+    (*HERMES.tokens, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    f"<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value><arg_key>days</arg_key><arg_value>2"
+    "</arg_value>\n</tool_call><tool_call>time</tool_call>",
+)
+GEMMA = Sample(
+    template("<|tool_call>call:{{ f.name }}{{ f.arguments }}<tool_call|>"),
+    ("<|tool_call>", "<tool_call|>", '<|"|>'),
+    f'<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,days:2}}<tool_call|><|tool_call>call:time{{}}<tool_call|>',
+)
+LFM2 = Sample(
+    template(None, tools="List of tools: [{{ tools | tojson }}]"),
+    ("<|tool_call_start|>", "<|tool_call_end|>"),
+    f"<|tool_call_start|>[weather(city={CITY!r}, days=2), time()]<|tool_call_end|>",
+)
+KIMI_K2 = Sample(
+    template(
+        "<|tool_calls_section_begin|>{{ c.id }}{{ f.arguments | tojson }}", "{{ m.tool_call_id }}:{{ m.content }}"
+    ),
+    tuple(f"<|tool_{name}|>" for name in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end")),
+    "<|tool_calls_section_begin|>"
+    + "".join(
+        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+        for number, (name, arguments) in enumerate(CALLS)
+    )
+    + "<|tool_calls_section_end|>",
+)
+KIMI_K3 = Sample(
+    template("<|open|>argument<|sep|>{{ f | tojson }}<|close|>"),
+    ("<|open|>", "<|close|>", "<|sep|>"),
+    '<|open|>tools<|sep|><|open|>call tool="weather" index="1"<|sep|><|open|>argument key="city" type="string"<|sep|>'
+    f'{CITY}<|close|>argument<|sep|><|open|>argument key="days" type="number"<|sep|>2<|close|>argument<|sep|><|close|>'
+    'call<|sep|><|open|>call tool="time" index="2"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>',
+)
+DEEPSEEK_V31 = Sample(  # Its template writes calls, but not the tools.
+    template("<｜tool▁calls▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}", tools=""),
+    ("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+    "<｜tool▁calls▁begin｜>"
+    + "".join(f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>" for name, arguments in CALLS)
+    + "<｜tool▁calls▁end｜>",
+)
+DEEPSEEK_V4 = Sample(
+    template("<｜DSML｜tool_calls>{{ f | tojson }}"),
+    ("｜DSML｜",),
+    '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n<｜DSML｜parameter name="city" string="true">'
+    f'{CITY}</｜DSML｜parameter>\n<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n'
+    '</｜DSML｜invoke>\n<｜DSML｜invoke name="time">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>',
+)
 TOOL_SAMPLES = {
     "taught": HERMES._replace(template=None),
     "hermes": HERMES,
@@ -83,6 +147,25 @@ TOOL_SAMPLES = {
         template(None, tools="SmolLM, trained by Hugging Face<|im_end|>"),
         (),
         f"<tool_call>[{', '.join(JSON_CALLS)}]</tool_call>",
+    ),
+    "seed": SEED,
+    "glm": GLM,
+    "minimax": Sample(
+        template('<minimax:tool_call><invoke name="{{ f.name }}">{{ f.arguments | tojson }}'),
+        ("<minimax:tool_call>", "</minimax:tool_call>"),
+        f'<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">{CITY}</parameter>\n<parameter name='
+        '"days">2</parameter>\n</invoke>\n<invoke name="time">\n</invoke>\n</minimax:tool_call>',
+    ),
+    "deepseek v3.1": DEEPSEEK_V31,
+    "deepseek v4": DEEPSEEK_V4,
+    "kimi k2": KIMI_K2,
+    "kimi k3": KIMI_K3,
+    "gemma": GEMMA,
+    "lfm2": LFM2,
+    "apriel": Sample(
+        template("<tool_calls>[" + AS_JSON, tools="Use <tool_call> tags.{{ tools | tojson }}"),
+        ("<tool_calls>", "</tool_calls>"),
+        f"<tool_calls>[{', '.join(JSON_CALLS)}]</tool_calls>",
     ),
     "gpt-oss": GPT_OSS,
     "gpt-oss with the recipient first": GPT_OSS._replace(
@@ -116,6 +199,22 @@ THOUGHT_SAMPLES = {
         "[THINK]",
         "[/THINK]",
         call=TOOL_SAMPLES["mistral 3.2"],
+    ),
+    "gemma": Thought(
+        "{# <|channel> <channel|> #}" + GEMMA.template,
+        ("<|channel>", "<channel|>", *GEMMA.tokens),
+        "<|channel>thought\n",
+        "\n<channel|>",
+        call=GEMMA,
+    ),
+    "glm": Thought("{# </think> #}" + GLM.template, (*THINK_TOKENS, *GLM.tokens), "<think>", "</think>", call=GLM),
+    "kimi k3": Thought(
+        KIMI_K3.template.replace("assistant:", "<|open|>think<|sep|>"),
+        KIMI_K3.tokens,
+        "",
+        "<|close|>think<|sep|>",
+        "<|open|>response<|sep|>",
+        KIMI_K3,
     ),
     "gpt-oss": Thought(
         GPT_OSS.template,

@@ -12,6 +12,7 @@ from utilities.text.tools.literal_arguments import GEMMA, PYTHON
 from utilities.text.tools.xml_arguments import XmlSyntax
 
 SPACES = ["", "", " ", "  ", "\t", "\n", "\r\n    ", "\n" + " " * 20]
+APART = "\1"  # keeps its neighbours in a text from being one token
 MARKERS = """<tool_call> </tool_call> <|python_tag|> [TOOL_CALLS] [ARGS] [CALL_ID] <|tool_call|> <arg_key> </arg_key>
     <arg_value> </arg_value> ｜DSML｜ <｜tool▁sep｜> <|open|> <|close|> <|sep|> <|tool_call> <|"|>""".split()
 # Calls of `f`, by the place of their format in TOOL_FORMATS. An underscore stands for any white space, and @ for the
@@ -142,7 +143,7 @@ def _spell_xml(tool_format, name, value, random):
 def allows(grammar, text):
     """Whether a sequence may write this text and end. Each token is looked up in the mask, as the sampler does."""
     guide, previous = Guide(grammar), []
-    for token in [*TOKENIZER.encode(text).ids, 0]:
+    for token in [*(token for part in text.split(APART) for token in TOKENIZER.encode(part).ids), 0]:
         if not guide.allowed_after(previous)[token // 8] >> token % 8 & 1:
             return False
         previous = [token]
@@ -161,7 +162,7 @@ class OneTool:
         """Return the arguments that a client gets if the model writes this one call, or None if it is blocked."""
         if not allows(self.grammar, text):
             return None
-        content, deltas = ToolCallReader(self.parser).feed(text, is_last=True)
+        content, deltas = ToolCallReader(self.parser).feed(text.replace(APART, ""), is_last=True)
         (call,) = join_tool_calls(deltas)
         assert (content, call.name) == ("", "f")
         return json.loads(call.arguments)

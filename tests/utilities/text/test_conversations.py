@@ -96,6 +96,16 @@ TEMPLATES = {
     ),
     "needs tools": template(HERMES_CALL, TURN, "{% for tool in tools %}TOOLS{{ tool | tojson }}{% endfor %}"),
     "needs variables": template(None, TURN, "{{ 'Use ' + functions + datetime[:0] }}"),
+    "keeps a list": template(
+        "{% set _ = names.append(f.name) %}" + HERMES_CALL,
+        "{{ names.pop(0) if m.role == 'tool' }}{{ m.role }}:{{ m.reasoning_content if m.tool_calls }}{{ m.content }}",
+        "{% set names = [] %}" + LISTS_TOOLS,
+    ),
+    "text after the results": LISTS_TOOLS
+    + "{% for m in messages %}{% set later = messages[loop.index:] %}{% if m.role != 'tool' %}{{ m.role }}:"
+    "{% for c in m.tool_calls %}<|tool_call>{{ c.function.name }}{{ c.function.arguments }}<tool_call|>{% endfor %}"
+    "{% for c in m.tool_calls %}{{ c.function.name }}={{ later[loop.index0].content }}{% endfor %}"
+    "{{ m.content }};{% endif %}{% endfor %}assistant:",
     "writes only the first call": template("{% if loop.first %}" + HERMES_CALL + "{% endif %}", TURN, LISTS_TOOLS),
 }
 CONVERSATIONS = [
@@ -246,6 +256,16 @@ def taught_call(number):
             'user:USER0;assistant:[THINK]THOUGHT1[/THINK][TOOL_CALLS]weather[ARGS]{"city": "CALL1I"};tool:RESULT2;'
             "assistant: ;user:USER3;",
         ),
+        (
+            "keeps a list",
+            "user thought+call result",
+            f"user:USER0;assistant:THOUGHT1<tool_call>{call(1)};weathertool:RESULT2;",
+        ),
+        (
+            "text after the results",
+            "user answer+call result",
+            "user:USER0;assistant:ANSWER1<|tool_call>weather{'city': 'CALL1I'}<tool_call|>weather=RESULT2;",
+        ),
         ("prints parts", "user thought+answer user", 'user:"USER0";assistant:"ANSWER1";user:"USER2";'),
         (
             "calls of another format",
@@ -325,3 +345,9 @@ def test_documents_are_in_the_prompt_or_refused(with_template):
     ]:
         with pytest.raises(RequestError, match=complaint):
             prompt_for(with_template(TEMPLATES["takes everything"]), "user", **body)
+
+
+@pytest.mark.parametrize("code", ["[].clear()", "{}.pop(1, 1)", "[].append.__self__.__class__()"])
+def test_a_template_may_do_no_more_with_a_list_than_add_to_it_and_take_from_it(with_template, code):
+    with pytest.raises(RequestError, match="unsafe"):
+        prompt_for(with_template(template(None, tools="{{ " + code + " }}")), "user")

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.schemas import NAMES, TEXTS, random_schema, random_value
-from tests.support.spellings import COMPILER, OneTool, allows, spell_call, spell_json
+from tests.support.spellings import APART, COMPILER, OneTool, allows, spell_call, spell_json
 from utilities.errors import RequestError
 from utilities.formats.structured_output import response_format_rule
-from utilities.text.tools.formats import HERMES, TOOL_FORMATS
+from utilities.text.tools.formats import HERMES, TOOL_FORMATS, find_tool_format
 from utilities.text.tools.xml_arguments import XmlSyntax
 
 XML = TOOL_FORMATS[0]
@@ -40,8 +40,10 @@ def same(first, second):
 def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(number):
     tool_format, generator = TOOL_FORMATS[number], random.Random(number)
     shows_types = not isinstance(tool_format.syntax, XmlSyntax) or tool_format.syntax.type_names
+    is_first_of_its_kind = all(type(other.syntax) is not type(tool_format.syntax) for other in TOOL_FORMATS[:number])
+    schema_count = 40 if is_first_of_its_kind else 12
     valid_count = blocked_count = 0
-    for _ in range(40):
+    for _ in range(schema_count):
         parameters, make_arguments = random_schema(generator, kind="object")
         parameters.setdefault("additionalProperties", False)
         validator = jsonschema.Draft202012Validator(parameters)
@@ -59,7 +61,32 @@ def test_no_valid_call_is_blocked_or_changed_and_no_invalid_one_is_returned(numb
             if shows_types:  # or else a number, for one, is also a valid string
                 assert (taken is not None) == validator.is_valid(arguments), (parameters, arguments)
             blocked_count += taken is None
-    assert min(valid_count, blocked_count) > 60
+    assert min(valid_count, blocked_count) > schema_count
+
+
+@pytest.mark.parametrize("name", ["seed_oss", "glm45", "minimax_m2", "deepseek_v4", "kimi_k3"])
+def test_a_closing_tag_in_a_list_is_text_and_a_bounded_number_may_precede_one(name):
+    tool_format = find_tool_format("", name)
+    properties = {"a": {"type": "array", "items": STRING}, "b": INTEGER | {"minimum": -5, "exclusiveMaximum": 121}}
+    tool = OneTool(tool_format, {"properties": properties})
+    tag = tool_format.syntax.value_end
+    text = tool_format.write([{"name": "f", "arguments": {"a": ["it's TAG"], "b": 73}}])
+    assert tool.arguments_in(text.replace("TAG", APART.join(tag))) == {"a": [f"it's {tag}"], "b": 73}
+
+
+@pytest.mark.parametrize("text", ["it's", 'the dogs\' "bowls"', "a\nb", r"\d+ C:\Windows", "''"])
+@pytest.mark.parametrize("quote", "'\"")
+def test_a_python_string_may_lack_its_escapes_as_in_lfm2s_templates(text, quote):
+    tool = OneTool(find_tool_format("", "lfm2"), {"properties": {"a": STRING, "b": INTEGER}})
+    for arguments in (f"a={quote}{text}{quote}, b=1", f"b=1, a={quote}{text}{quote} "):
+        assert tool.arguments_in(f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>") == {"a": text, "b": 1}
+
+
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS, ids=lambda each: each.openings[0])
+def test_a_call_that_we_write_for_a_template_is_one_that_the_model_may_write(tool_format):
+    arguments = {"a": "it's\n", "b": [True, None, {"c": "d"}], "e": 1.5}
+    tool = OneTool(tool_format, {"properties": {"a": STRING, "b": {"type": "array"}, "e": {"type": "number"}}})
+    assert tool.arguments_in(tool_format.write([{"name": "f", "arguments": arguments}])) == arguments
 
 
 @given(

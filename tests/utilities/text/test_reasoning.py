@@ -1,5 +1,7 @@
 """Thoughts in each format. A random model is steered to write a given text, as far as the grammar lets it."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,14 +19,18 @@ from tests.support.chat_formats import (
 )
 from tests.support.driving import ask, chunks_for
 from tests.support.scripted import chat_reply, load_chat_model, steer, write_scripted_model
-from tests.support.tools import djl_llm
+from tests.support.tools import djl_llm, variation
 from utilities.formats.chat import CHAT
-from utilities.text.reasoning import REASONING_FORMATS, Reasoning, ThoughtReader
+from utilities.text.reasoning import REASONING_FORMATS, Reasoning, ThoughtReader, detect_reasoning_format
 
 HI = [{"role": "user", "content": "Hi"}]
 THOUGHT = "It is <dry>,\n\nnot é."
 NUMBER = {"response_format": {"type": "json", "value": {"type": "integer"}}}
-CASES = [(name, kind) for name in THOUGHT_SAMPLES for kind in ("special", "added", "spelled")]
+CASES = [
+    (variation if name in ("gemma", "glm", "kimi k3") and kind != "special" else pytest.param)((name, kind))
+    for name in THOUGHT_SAMPLES
+    for kind in ("special", "added", "spelled")
+]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
@@ -128,6 +134,24 @@ def test_the_tags_around_an_answer_after_a_thought_are_not_content(tmp_path):
     tagged = "<response>No.</response>"
     assert chat_reply(service, tagged)[1] == tagged
     assert chat_reply(service, f"<think>Dry.</think>{tagged}", structured_outputs={"choice": [tagged]})[1] == tagged
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "<seed:think>Hm.</seed:think>No.",
+        "<mm:think>Hm.</mm:think>No.",
+        "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>No.<|END_RESPONSE|>",
+        "<|START_THINKING|>Hm.<|END_THINKING|><|START_TEXT|>No.<|END_TEXT|>",
+        "<|think|>Hm.<|end|><|begin|>assistant<|content|>No.<|end|>",
+        "<|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>No.<|end_message|>",
+        "Here are my reasoning steps:\nHm.\n[BEGIN FINAL RESPONSE]\nNo.[END FINAL RESPONSE]",
+    ],
+)
+def test_the_markup_that_a_template_shows_counts_for_more_than_unused_tokens(written):
+    thought_format = detect_reasoning_format(written, THINK_TOKENS)
+    assert ThoughtReader(Reasoning(thought_format)).feed(written, is_last=True) == ("Hm.", "No.")
+    assert thought_format.forced_closing == re.search(r"Hm\.\n?(.*?)\n?No", written)[1]
 
 
 def test_a_budget_ends_the_thought(model):

@@ -1,6 +1,7 @@
 """Tool calls in each format. A random model is steered to write a given text, as far as the grammar lets it."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -9,7 +10,11 @@ from hypothesis import strategies as st
 
 from tests.support.chat_formats import (
     CALLS,
+    DEEPSEEK_V31,
+    GLM,
     HERMES,
+    KIMI_K2,
+    LFM2,
     LLAMA,
     QWEN3_CODER,
     TOOL_SAMPLES,
@@ -20,12 +25,23 @@ from tests.support.chat_formats import (
 )
 from tests.support.driving import ask, chunks_for
 from tests.support.scripted import chat_reply, load_chat_model, steer
+from tests.support.tools import variation
 from utilities.formats.chat import CHAT
 from utilities.text.tools.calls import Function, ToolCallReader, ToolParser, join_tool_calls
 from utilities.text.tools.formats import find_tool_format
 
 HI = [{"role": "user", "content": "Hi"}]
-CASES = [(name, kind) for name in TOOL_SAMPLES for kind in ("special", "spelled")] + [("hermes", "added")]
+# These differ from others only in their fixed text, which the tests that need no model check.
+SIMILAR = ("seed", "minimax", "kimi k2", "kimi k3", "apriel")
+ALSO_SPELLED = [name for name in TOOL_SAMPLES if name != "deepseek v3.1"]  # which is then taken for a distilled model
+CASES = [
+    *((variation if name in SIMILAR else pytest.param)((name, "special")) for name in TOOL_SAMPLES),
+    *(
+        (variation if name in (*SIMILAR, "deepseek v4", "lfm2") else pytest.param)((name, "spelled"))
+        for name in ALSO_SPELLED
+    ),
+    ("hermes", "added"),
+]
 
 
 def load_sample(folder, sample, kind="special", **options):
@@ -114,7 +130,7 @@ def test_json_that_is_not_a_call_is_content(tmp_path, text):
 
 
 @pytest.mark.parametrize("kind", ["added", "spelled"])
-@pytest.mark.parametrize("sample", [HERMES, QWEN3_CODER], ids=["json", "xml"])
+@pytest.mark.parametrize("sample", [HERMES, QWEN3_CODER, GLM], ids=["json", "xml", "name first"])
 def test_text_that_mentions_the_tag_or_follows_a_call_is_not_forced_into_one(tmp_path, sample, kind):
     service = load_sample(tmp_path, sample, kind)
     mention = "Use `<tool_call>`, as in <tool_call></tool_call>. A <tool_call> is a tag."
@@ -126,6 +142,28 @@ def test_text_that_mentions_the_tag_or_follows_a_call_is_not_forced_into_one(tmp
     )
     assert reply_to(service, f"{sample.written}\n") == ("", CALLS, "tool_calls")
     assert reply_to(service, f"{sample.written}\n", tool_choice="required") == ("", CALLS, "tool_calls")
+
+
+def test_lfm2_may_go_on_after_its_calls(tmp_path):
+    assert reply_to(load_sample(tmp_path, LFM2), f"{LFM2.written}I will look(up).") == (
+        "I will look(up).",
+        CALLS,
+        "tool_calls",
+    )
+
+
+def test_kimi_finds_the_name_of_a_past_call_in_its_id(tmp_path):
+    prompt = prompt_for(load_sample(tmp_path, KIMI_K2), history("Rome", "Oslo") + history("Bern"))
+    calls = re.findall(r'functions\.weather:(\d){"city": "(\w+)', prompt)
+    assert calls == [("0", "Rome"), ("1", "Oslo"), ("2", "Bern")]
+    assert all(f"functions.weather:{number}:{city.upper()}" in prompt for number, city in calls)
+
+
+def test_a_template_that_lists_no_tools_writes_the_calls_unless_the_model_lacks_their_tokens(tmp_path):
+    prompt = prompt_for(load_sample(tmp_path, DEEPSEEK_V31), history("Rome"))
+    assert "To call one, write:\n<｜tool▁calls▁begin｜>" in prompt
+    assert 'begin｜>weather<｜tool▁sep｜>{"city": "Rome"};tool:ROME' in prompt
+    assert reply_to(load_sample(tmp_path, DEEPSEEK_V31, "spelled"), HERMES.written)[1] == CALLS
 
 
 def test_a_call_ends_before_the_text_that_follows_it(tmp_path):
@@ -185,7 +223,7 @@ def test_the_tools_and_each_past_call_and_result_reach_the_prompt(model):
 def read(sample, pieces, is_last=True):
     """Return the content and the calls that a reader finds in these pieces of text."""
     functions = {each["function"]["name"]: Function(**each["function"]) for each in TOOLS}
-    tool_format, _ = find_tool_format(sample.template or "", None)
+    tool_format = find_tool_format(sample.template or HERMES.template)
     reader = ToolCallReader(ToolParser(tool_format, functions, required=False, parallel=True, has_constraint=False))
     results = [reader.feed(piece, False) for piece in pieces[:-1]] + [reader.feed(pieces[-1], is_last)]
     return "".join(text for text, _ in results), join_tool_calls(delta for _, deltas in results for delta in deltas)

@@ -84,6 +84,8 @@ class XmlRules:
         self._strings = Strings(rules)
         self._footer = rules.rule(f"{json_rules.space} {footer}")
         self._name_start = rules.rule(f"{json_rules.space} {compiler.literal(syntax.name_start.lstrip())}")
+        # It may be spelled out too. llguidance fails if nothing but a special token may follow a bounded number.
+        self._value_end = rules.rule(f"{json.dumps(syntax.value_end)} | {compiler.literal(syntax.value_end)}")
         self._value_starts = [
             start and f"{json_rules.space} {compiler.literal(start)}" for start in syntax.value_starts
         ]
@@ -108,7 +110,7 @@ class XmlRules:
         texts = [option for option in schema.options if is_string(option)] if other_starts else schema.options
         values = [f"{text_start} {value}"] if (value := self._value(texts)) else []
         if other_starts and (value := self._json.value(schema)):
-            values.append(f"{either(other_starts)} {value} {self._compiler.literal(self._syntax.value_end)}")
+            values.append(f"{either(other_starts)} {value} {self._value_end}")
         if not values:
             return None
         named = self._compiler.text_until(self._rules, name, self._syntax.name_end)
@@ -127,7 +129,7 @@ class XmlRules:
         scalars = [terminal for option in options if (terminal := self._scalar(option, brackets))]
         choices = [self._compiler.text_until(self._rules, either(scalars), end)] if scalars else []
         compounds = filter(None, map(self._json.compound, options))
-        choices += [f"{terms} {self._compiler.literal(end)}" for terms in compounds]
+        choices += [f"{terms} {self._value_end}" for terms in compounds]
         return either(choices) if choices else None
 
     def _scalar(self, option: Option, brackets: Sequence[str]) -> str | None:
