@@ -208,14 +208,6 @@ THOUGHT_SAMPLES = {
         call=GEMMA,
     ),
     "glm": Thought("{# </think> #}" + GLM.template, (*THINK_TOKENS, *GLM.tokens), "<think>", "</think>", call=GLM),
-    "kimi k3": Thought(
-        KIMI_K3.template.replace("assistant:", "<|open|>think<|sep|>"),
-        KIMI_K3.tokens,
-        "",
-        "<|close|>think<|sep|>",
-        "<|open|>response<|sep|>",
-        KIMI_K3,
-    ),
     "gpt-oss": Thought(
         GPT_OSS.template,
         GPT_OSS.tokens,

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from handlers import LLM
 from tests.support.chat_formats import (
     CALLS,
+    GLM,
     HERMES,
+    KIMI_K3,
     MAY_THINK,
     THINK_TOKENS,
     THOUGHT_SAMPLES,
@@ -27,7 +29,7 @@ HI = [{"role": "user", "content": "Hi"}]
 THOUGHT = "It is <dry>,\n\nnot é."
 NUMBER = {"response_format": {"type": "json", "value": {"type": "integer"}}}
 CASES = [
-    (variation if name in ("gemma", "glm", "kimi k3") and kind != "special" else pytest.param)((name, kind))
+    (variation if name in ("gemma", "glm") and (name, kind) != ("gemma", "special") else pytest.param)((name, kind))
     for name in THOUGHT_SAMPLES
     for kind in ("special", "added", "spelled")
 ]
@@ -212,6 +214,21 @@ def test_gpt_oss_may_think_twice_and_announce_a_call(tmp_path):
     assert chat_reply(service, thinks(sample, "A.") + answers(sample))[:2] == (f"A.{THOUGHT}", "No.")
     announced = f"{thinks(sample)}<|channel|>commentary<|message|>Wait.{sample.after}{sample.call.written}"
     assert chat_reply(service, announced, tools=TOOLS) == (THOUGHT, "Wait.", CALLS[:1], "tool_calls")
+
+
+def test_a_call_or_a_schema_may_follow_the_closing_at_once(tmp_path):
+    service = load_chat_model(tmp_path, GLM.template, added=(*THINK_TOKENS, *GLM.tokens))
+    assert chat_reply(service, f"<think>Hm.</think>{GLM.written}", tools=TOOLS) == ("Hm.", "", CALLS, "tool_calls")
+    steer(service, "<think></think>1")
+    assert ask(service, {"messages": HI, "temperature": 0, **NUMBER})["usage"]["completion_tokens"] == 4
+
+
+def test_kimi_k3_has_the_same_tokens_around_each_part_of_its_reply(tmp_path):
+    source = KIMI_K3.template.replace("assistant:", "<|open|>think<|sep|>")
+    service = load_chat_model(tmp_path, source, special=KIMI_K3.tokens)
+    answer = "Hm.<|close|>think<|sep|><|open|>response<|sep|>Wait.<|close|>response<|sep|>"
+    written = f"{answer}{KIMI_K3.written}<|close|>message<|sep|>"
+    assert chat_reply(service, written, tools=TOOLS) == ("Hm.", "Wait.", CALLS, "tool_calls")
 
 
 def test_a_past_thought_reaches_the_template_under_its_own_key(model):
