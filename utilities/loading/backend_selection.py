@@ -15,7 +15,7 @@ from utilities.kernels import reference_sampler
 from utilities.kernels.cpu import sampler as cpu_sampler
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.converter import NativeConverter
-from utilities.kernels.cpu.library import load_library
+from utilities.kernels.cpu.selection import select_library
 from utilities.kernels.gpu.flash_attention import load_flash_attention
 from utilities.kernels.gpu.gpu_info import INTERPRETER, GpuInfo, find_gpu, interpreter_is_on
 from utilities.kernels.gpu.toolchain import prepare_toolchain
@@ -87,7 +87,7 @@ def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
     """Return the fastest sampling kernel that works, for a model or a back end that brings none of its own."""
     try:
         if device.type != "cuda":
-            return partial(cpu_sampler.sample, load_library(), settings.num_threads)
+            return partial(cpu_sampler.sample, select_library(), settings.num_threads)
         prepare_toolchain(compiles=True)
         from utilities.kernels.gpu import sampler  # here, because it imports Triton
 
@@ -102,7 +102,7 @@ def select_converter(settings: Settings) -> Converter:
     """Return what unpacks and rounds the weights: the C++ library, if the model is to run on that, or else torch."""
     if settings.attention_backend == "cpu" or (settings.attention_backend == "auto" and not _wanted_gpu(settings)):
         with suppress(UnavailableError):  # `select_backend` reports it
-            return NativeConverter(load_library(), settings.num_threads)
+            return NativeConverter(select_library(), settings.num_threads)
     return IN_TORCH
 
 
@@ -127,7 +127,7 @@ def _create_backend(
             reference.sample = select_sampler(reference.device, settings)
         return reference
     if name == "cpu":
-        return CpuBackend(load_library(), dtype, settings.num_threads)
+        return CpuBackend(select_library(), dtype, settings.num_threads)
     if gpu is None:
         raise UnavailableError("there is no GPU. To run its kernels slowly on the CPU, set TRITON_INTERPRET=1")
     prepare_toolchain(compiles=gpu.device.type == "cuda")

@@ -1,15 +1,13 @@
 """bf16 weights on the C++ back end: held in 12 bits without loss, and multiplied in bf16 by the builds that can."""
 
-import logging
-
 import pytest
 import torch
 
 from tests.support import arm, operations, x86_bf16
 from tests.support.weight_formats import BF16_BUILDS
 from utilities.kernels.cpu import library as libraries
+from utilities.kernels.cpu import selection
 from utilities.kernels.cpu.backend import CpuBackend
-from utilities.kernels.cpu.build import BuildError
 from utilities.kernels.cpu.library import usable_instruction_sets
 from utilities.kernels.cpu.packing import WEIGHTS_PER_EXCEPTION
 from utilities.kernels.interface import ExpertWeights, Routing
@@ -119,17 +117,5 @@ def test_the_processor_and_linux_choose_the_build(monkeypatch, tmp_path, flags, 
     assert usable_instruction_sets()[-1] == expected
 
 
-def test_a_compiler_that_is_too_old_for_the_fastest_build_leaves_the_next(cpp, monkeypatch, caplog):
-    usable, library_file = usable_instruction_sets(), libraries.library_file
-
-    def build_all_but_the_newest(instruction_set):
-        if instruction_set == "NEWEST":
-            raise BuildError("g++ failed (unrecognized command-line option)")
-        return library_file(instruction_set)
-
-    monkeypatch.setattr(libraries, "usable_instruction_sets", lambda: [*usable, "NEWEST"])
-    monkeypatch.setattr(libraries, "library_file", build_all_but_the_newest)
-    with caplog.at_level(logging.WARNING):
-        assert libraries.load_library().instruction_set == usable[-1]
-    assert "NEWEST" in caplog.text
-    assert "unrecognized command-line option" in caplog.text
+def test_every_build_passes_the_self_check(library):
+    selection.check_products(library)

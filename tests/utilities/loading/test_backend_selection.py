@@ -1,6 +1,7 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import torch
 from tests.support.checkpoints import write_mpt
 from tests.support.driving import generate, load, token_ids
 from tests.support.tools import QUICK_COMPILER, ROOT
-from utilities.errors import LoadError
-from utilities.kernels.cpu import library
+from utilities.errors import LoadError, UnavailableError
+from utilities.kernels.cpu import library, selection
 
 
 @pytest.fixture
@@ -47,6 +48,25 @@ def test_without_a_compiler_torch_takes_over_and_says_so(cpp, unbuilt, tiny_mpt,
     assert remedy in warning
     assert len(token_ids(generate(service, "Monday", max_new_tokens=3, ignore_eos_token=True))) == 3
     assert not list(unbuilt.glob("*.so"))
+
+
+def cannot_be_built(_working):
+    raise UnavailableError("g++ failed")
+
+
+def packs_no_weights(working):
+    return replace(working, pack_panels=lambda *_: None)
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(cannot_be_built, "g++ failed"), (packs_no_weights, "self-check")])
+def test_a_build_that_fails_gives_way_to_the_next_and_says_so_once(cpp, tiny_mpt, monkeypatch, caplog, fault, reason):
+    working = library.load_library()
+    monkeypatch.setattr(selection, "usable_instruction_sets", lambda: [working.instruction_set, "NEWEST"])
+    monkeypatch.setattr(selection, "load_library", lambda name: fault(working) if name == "NEWEST" else working)
+    assert working.instruction_set in load(tiny_mpt).backend.description
+    (warning,) = warnings(caplog)
+    assert "slower than those for NEWEST" in warning
+    assert reason in warning
 
 
 def test_without_avx2_torch_takes_over_unless_cpu_is_forced(tiny_mpt, monkeypatch, caplog):

@@ -16,7 +16,6 @@ from utilities.errors import UnavailableError
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.build import (
     INSTRUCTION_SETS,
-    REQUIRED_PROCESSOR,
     BuildError,
     build_library,
     buildable_instruction_sets,
@@ -64,17 +63,14 @@ def _request_amx() -> bool:
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     if ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0:
         return True
-    logger.warning("This processor has AMX, but Linux does not allow it, so bf16 is slower. Use Linux 5.16 or later.")
+    logger.warning("This processor has AMX, but the system does not allow its use, so bf16 products are slower.")
     return False
 
 
 def load_library(instruction_set: str | None = None) -> Library:
     """Load the kernels for this instruction set, or else the fastest that the processor can run."""
-    usable = usable_instruction_sets()
-    if not usable:
-        raise UnavailableError(f"the C++ kernels need {REQUIRED_PROCESSOR}. Use one, or a GPU")
+    instruction_set = instruction_set or usable_instruction_sets()[-1]
     try:
-        instruction_set = instruction_set or _fastest_that_builds(usable)
         library = ctypes.CDLL(str(library_file(instruction_set)))
     except BuildError as error:
         raise UnavailableError(f"the C++ kernels are not built, and {error}") from error
@@ -85,20 +81,6 @@ def load_library(instruction_set: str | None = None) -> Library:
         ) from error
     functions = {name: ctypes.CFUNCTYPE(None, *arguments)((name, library)) for name, arguments in abi.FUNCTIONS.items()}
     return Library(instruction_set, **functions)
-
-
-def _fastest_that_builds(instruction_sets: list[str]) -> str:
-    """Return the last of these whose library is there or can be built. An old compiler lacks the newer instructions."""
-    *slower, fastest = instruction_sets
-    try:
-        library_file(fastest)
-    except BuildError as error:
-        if not slower:
-            raise
-        chosen = _fastest_that_builds(slower)
-        logger.warning("The C++ kernels for %s would be faster than those for %s, but %s", fastest, chosen, error)
-        return chosen
-    return fastest
 
 
 def library_file(instruction_set: str) -> Path:

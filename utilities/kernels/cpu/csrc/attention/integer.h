@@ -2,6 +2,7 @@
 //
 // Each query, key and value has its own scale, and so have a row's weights in each block. On real models that is more
 // exact than fp16, and far more so than bf16, whose vector instructions are no faster and which fewer processors have.
+// A scale follows its vector's largest elements, so any that are 100 times smaller keep only as many bits as in bf16.
 // A page has keys [dim / 2, tokens, 2] and values [padded_dim / 32, 16, 32, 2], where tokens n and n + 16 are a pair.
 #pragma once
 

@@ -35,15 +35,21 @@ inline void multiply_few_rows(const Matrix& matrix, const Task& task) {
   const Index rows = task.rows, depth = bf16::padded_depth(matrix);
   configure({rows, rows, rows, rows, rows, rows, rows, kHeight});
   bf16::Unpacker unpacker(matrix, task.first_panel, task.panels);
-  // A tile cannot be loaded until the stores to it have reached the cache, so the unpacking stays one step ahead.
-  bf16::Unpacked<bf16::kDepthStep> buffers[2][kLonePanels];
-  for (Index i = 0; i < task.panels; ++i) unpacker.unpack(i, bf16::kDepthStep, buffers[0][i].runs);
+  // A tile cannot be loaded until the stores to it have reached the cache, so the unpacking stays a few turns ahead.
+  // With an even number of them, a load is never a multiple of 4 KiB from the last stores, and so does not wait for those.
+  constexpr Index kTurnsAhead = 4, kBuffers = 2 * kTurnsAhead;
+  bf16::Unpacked<bf16::kDepthStep> buffers[kBuffers];
+  const Index turns = depth / bf16::kDepthStep * task.panels;
+  const auto unpack = [&](Index turn) {
+    if (turn < turns) unpacker.unpack(turn % task.panels, bf16::kDepthStep, buffers[turn % kBuffers].runs);
+  };
+  for (Index turn = 0; turn < kTurnsAhead; ++turn) unpack(turn);
 
-  for (Index k = 0, turn = 0; k < depth; k += bf16::kDepthStep, turn ^= 1) {
+  for (Index k = 0, turn = 0; k < depth; k += bf16::kDepthStep) {
     _tile_loadd(6, task.left + k / bf16::kInputsPerFloat, task.stride * sizeof(float));
-    for (Index i = 0; i < task.panels; ++i) {
+    for (Index i = 0; i < task.panels; ++i, ++turn) {
       flush_stores();
-      const Bf16Run* weights = buffers[turn][i].runs;
+      const Bf16Run* weights = buffers[turn % kBuffers].runs;
       _tile_loadd(7, weights, kPanelStride);
       if (i == 0) _tile_dpbf16ps(0, 6, 7);
       if (i == 1) _tile_dpbf16ps(2, 6, 7);
@@ -52,7 +58,7 @@ inline void multiply_few_rows(const Matrix& matrix, const Task& task) {
       if (i == 0) _tile_dpbf16ps(1, 6, 7);
       if (i == 1) _tile_dpbf16ps(3, 6, 7);
       if (i == 2) _tile_dpbf16ps(5, 6, 7);
-      if (k + bf16::kDepthStep < depth) unpacker.unpack(i, bf16::kDepthStep, buffers[turn ^ 1][i].runs);
+      unpack(turn + kTurnsAhead);
     }
   }
 
