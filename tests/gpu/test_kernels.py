@@ -96,6 +96,11 @@ def test_attention_with_a_soft_cap_and_temperature_tuning(gpu):
     operations.check_attention(TritonBackend(gpu, torch.float32, [attention]), attention, rope, [(33, 5), (1, 1)], 1e-4)
 
 
+def test_attention_with_sinks(gpu):
+    attention = Attention(2, 1, 16, 0.25, window=9, sinks=torch.tensor([3.0, -1.0], device=gpu.device))
+    operations.check_attention(TritonBackend(gpu, torch.float32, [attention]), attention, None, [(12, 2)], 1e-4)
+
+
 def test_attention_beside_a_layer_with_other_heads_and_another_window(gpu):
     attention, wider = Attention(4, 2, 16, 0.25), Attention(3, 3, 24, 0.2, window=20)
     backend = TritonBackend(gpu, torch.float32, [wider, attention])

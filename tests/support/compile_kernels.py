@@ -61,7 +61,8 @@ def mixture(spec, experts, top_k):
 
 
 def gpt_oss():
-    spec = mixture(llama(64, 8, 64, 2880, window=128, activation="swiglu_oai"), experts=4, top_k=2)
+    """In Mixtral's sizes, so that the kernels that they share are compiled once."""
+    spec = mixture(llama(32, 8, 128, 14336, activation="swiglu_oai"), experts=8, top_k=2)
     changes = {ExpertsBlock: {"bias": True}, AttentionBlock: {"sinks": "{}.sinks"}}
     spec = spec.map_blocks(lambda block: replace(block, **changes[type(block)]))
     formats = {module.weight: MXFP4 for module in quantizable_modules(spec) if module.expert}
@@ -86,7 +87,7 @@ MODELS = [
     Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, "int4"),  # Granite's experts
     Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
     Model(llama(16, 8, 256, 14336, activation="gelu_tanh", soft_cap=50.0), torch.bfloat16),  # Gemma 2
-    Model(llama(8, 1, 512, 6144, activation="gelu_tanh"), torch.bfloat16),  # Gemma 4's global layers
+    Model(llama(8, 1, 512, 14336, activation="gelu_tanh"), torch.bfloat16),  # Gemma 4's global layers
     Model(gpt_oss(), torch.bfloat16),
 ]
 

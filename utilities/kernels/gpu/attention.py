@@ -99,7 +99,7 @@ def attention_kernel(
     peak = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     if sinks is not None:  # the first split starts as if it had seen that key
-        peak = tl.load(sinks + head, live & (split == 0), LOWEST)
+        peak = tl.where(split == 0, tl.load(sinks + head, live, 0.0), peak)
         total += tl.where(split == 0, 1.0, 0.0)
     mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
     for first_key in range(begin, end, BLOCK_KEYS):
