@@ -37,17 +37,18 @@ class Shard:
     def select(self, tensor: Tensor, axes: tuple[Axis | None, ...]) -> Tensor:
         """Return this rank's part of a tensor. A dimension whose axis is None, or is not split, stays whole."""
         for dimension, axis in enumerate(axes):
-            if (indices := self._indices(axis)) is not None:
+            if (indices := self.indices(axis)) is not None:
                 tensor = tensor.movedim(dimension, 0)[indices].movedim(0, dimension)
         return tensor
 
     def select_quantized(self, weight: QuantizedTensor, axes: tuple[Axis, ...]) -> QuantizedTensor:
         """Do as `select` does for a quantized matrix, whose last axis is its inputs."""
         selected = weight.map(lambda tensor: self.select(tensor, axes[:-1]))
-        inputs = self._indices(axes[-1])
+        inputs = self.indices(axes[-1])
         return select_inputs(selected, inputs) if isinstance(inputs, slice) else selected
 
-    def _indices(self, axis: Axis | None) -> slice | Tensor | None:
+    def indices(self, axis: Axis | None) -> slice | Tensor | None:
+        """Return this rank's places along an axis, or None if it has them all."""
         held = axis.held_by(self._split) if axis and axis.held_by else None
         return slice(held.start, held.stop) if isinstance(held, range) else held
 
@@ -80,8 +81,11 @@ class ShardedWeights:
         return tensor
 
     def fingerprint(self) -> str | None:
+        """Add which part of each tensor this rank has. That depends on the family's code, which may be a user's."""
         whole = self._whole.fingerprint()
-        return whole and f"rank {self._shard.rank} of {self._shard.ranks}: {whole}"
+        held = {name: [self._shard.indices(axis) for axis in axes] for name, axes in self._axes.items()}
+        parts = {name: [each.tolist() if isinstance(each, Tensor) else each for each in held[name]] for name in held}
+        return whole and f"rank {self._shard.rank} of {self._shard.ranks}, {parts}: {whole}"
 
 
 def _add_zero_row(tensor: Tensor) -> Tensor:

@@ -136,6 +136,7 @@ class _NewEntry(WeightCache):
         _evict(folder, weight_cache_limit() - self._size)
         if self._size > MAX_SHARE_OF_FREE_DISK * shutil.disk_usage(folder).free:
             raise OSError(f"their {self._size / 1e9:.1f} GB would take more than half of the free space")
+        self._draft.touch(mode=0o600)  # other users may have no right to read the checkpoint
         stream = self._draft.open("wb")
         self._cleanup.callback(self._remove_draft, stream)
         return MatrixWriter(stream)

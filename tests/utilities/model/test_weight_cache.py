@@ -16,6 +16,7 @@ from tests.support.driving import load, random_prompt, trace
 from tests.support.quantizers import with_compressed_tensors
 from tests.support.ranks import on_threads
 from tests.support.saving import edit_json
+from tests.support.tools import ROOT
 from utilities.errors import LoadError
 from utilities.model import loading, weight_cache
 from utilities.model.matrix_file import MatrixWriter
@@ -100,6 +101,26 @@ def test_each_rank_has_an_entry_of_its_own(cache, llama, monkeypatch):
             results.append(trace(service, [random_prompt(9)], new_tokens=2)[0][1])
     assert (len(cache.files()), cache.rounded) == (2, 0)
     assert torch.equal(*results)
+
+
+def test_a_rank_gets_a_new_entry_when_a_family_gives_it_other_rows(cache, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1}
+    model, draft = write_model(tmp_path / "model", {"model_type": "gpt_neox", **sizes}), tmp_path / "draft.py"
+    draft.write_text((ROOT / "handlers/gpt_neox.py").read_text().replace("qkv_by_group=True", ""))
+
+    def logits(**options):
+        with on_threads(monkeypatch, model, 2, quantize="int8", attention_backend="torch", **options) as service:
+            return trace(service, [random_prompt(9)], new_tokens=2)[0][1]
+
+    mistaken, mended = logits(family=str(draft)), logits()
+    monkeypatch.setenv(LIMIT, "0")
+    assert torch.equal(mended, logits())
+    assert not torch.equal(mended, mistaken)
+
+
+def test_other_users_cannot_read_an_entry(cache, llama):
+    cache.logits(llama)
+    assert [file.stat().st_mode & 0o777 for file in cache.files()] == [0o600]
 
 
 def test_a_format_that_we_lack_is_rounded_once_and_reported_each_time(cache, llama, tmp_path, caplog):

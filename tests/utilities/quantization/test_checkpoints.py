@@ -15,6 +15,7 @@ from tests.support.driving import divergence, divergence_from, in_transformers, 
 from tests.support.quantizers import with_awq, with_compressed_tensors, with_gptq
 from tests.support.ranks import LIMITS, on_threads
 from tests.support.saving import edit_json
+from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
 from utilities.model.weights import StoredWeights
@@ -223,6 +224,14 @@ def test_a_damaged_tensor_is_named(llama, tmp_path, part, damage, message):
     save_file(tensors | ({f"{UP}.{part}": damage(stored)} if damage else {}), folder / "model.safetensors")
     with pytest.raises(LoadError, match=message):
         load(folder)
+
+
+def test_awq_outputs_that_end_within_a_word_are_refused(llama, tmp_path):
+    """The word's other nibbles would become outputs that have no scales."""
+    folder, _ = with_awq(llama, tmp_path)
+    edit_tensors(folder, lambda stored: stored | {f"{UP}.scales": stored[f"{UP}.scales"][:, :190].contiguous()})
+    with pytest.raises(LoadError, match=rf"{UP} has 190 outputs.*multiple of 8"):
+        open_tensors(Checkpoint(folder)).read(f"{UP}.weight", (190, 128))
 
 
 @pytest.mark.parametrize(

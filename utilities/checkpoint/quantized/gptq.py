@@ -15,7 +15,7 @@ from torch import Tensor
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
-from utilities.errors import UnsupportedError
+from utilities.errors import LoadError, UnsupportedError
 from utilities.quantization.converter import Converter
 from utilities.quantization.formats import QuantizedTensor, Weight, WeightFormat
 from utilities.quantization.grouping import PackedLevels, format_for, from_groups, unpack_bits
@@ -154,6 +154,9 @@ class AwqTensors(_PackedTensors):
     def _read_integers(
         self, module: str, outputs: int, inputs: int, groups: int, bits: int
     ) -> tuple[PackedLevels, Tensor]:
+        if outputs % 8:
+            raise LoadError(f"{module} has {outputs} outputs by config.json, and AWQ needs a multiple of 8")
+
         def read(part: str, rows: int) -> PackedLevels:
             return PackedLevels(self._read_words(f"{module}.{part}", rows, outputs, bits), bits, rows, is_awq=True)
 
