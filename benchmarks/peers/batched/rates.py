@@ -89,10 +89,8 @@ def compare(
             table.add(contender.name, "GB", contender.weight_bytes / 1e9, "{:.2f}")
         for number in range(rounds):
             for case in cases:
-                timings = _take_turns(in_turn(contenders, number), case.jobs(config.vocab_size))
+                timings, peaks = _take_turns(in_turn(contenders, number), case.jobs(config.vocab_size))
                 add_rates(table, case, timings, [peer.name for peer in peers])
-                wait_until_idle()
-                peaks = measure_peaks(default_threads())
                 add_shares(table, case, timings[OURS], shape, engine.bytes_per_token, peaks, weights.arithmetic)
             yield
 
@@ -133,10 +131,14 @@ def machine_peaks(rounds: int, table: Table) -> Iterator[None]:
         yield
 
 
-def _take_turns(contenders: Sequence[Contender], jobs: Sequence[Job]) -> dict[str, Timing]:
+def _take_turns(contenders: Sequence[Contender], jobs: Sequence[Job]) -> tuple[dict[str, Timing], Peaks]:
+    """Time each contender. The peaks drift, so they are measured straight after our turn."""
     timings = {}
     for contender in contenders:
         wait_until_idle()
         timings[contender.name] = contender.run(jobs, len(jobs))
         logger.info("  %-24s%7.2f s", contender.name, timings[contender.name].end)
-    return timings
+        if contender.name == OURS:
+            wait_until_idle()
+            peaks = measure_peaks(default_threads())
+    return timings, peaks
