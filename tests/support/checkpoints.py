@@ -243,6 +243,16 @@ GEMMA_4_LARGE = GEMMA_4 | {
     "num_global_key_value_heads": 1,
     "use_bidirectional_attention": "vision",
 }
+MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+QWEN3_VL = llama_config(model_type="qwen3_vl_text", head_dim=16, rope_scaling=MROPE)
+QWEN3_VL_MOE = QWEN3_VL | {
+    "model_type": "qwen3_vl_moe_text",
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 44,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+QWEN_VISION |= {"out_hidden_size": 72, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 # Families that transformers 4.57 may lack and that are not read from GGUF, in the spelling of their published configs.
 NEWER_FAMILIES = {
     "ministral3": without_theta(llama_config(model_type="ministral3", head_dim=16))

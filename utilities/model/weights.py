@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -190,7 +190,7 @@ def _with_stacked_names(hidden_size: int, tensors: Tensors, one_prefix: str, blo
     stored = tensors.checkpoint.tensor_names
     if block.up == up:  # a method that packs a matrix stores it by output, and under another name
         return replace(block, transposed=block.transposed and up.format(layer) in stored)
-    block = _rename(block, block.up.partition("experts.")[0], prefix)
+    block = cast(ExpertsBlock, _rename(block, block.up.partition("experts.")[0], prefix))
     routers = (block.router, f"{prefix}gate.weight", f"{prefix}router.weight")
     router = next((name for name in routers if name.format(layer) in tensors.names), block.router)
     # Qwen3-VL was published as [experts, inputs, outputs], and is saved again either way. Only the shapes can tell.

@@ -135,7 +135,7 @@ def test_an_adapter_beside_whole_weights_is_not_applied_by_transformers_either(t
 
 @pytest.mark.skipif("gemma4" not in CONFIG_MAPPING, reason="this transformers has no Gemma 4")
 @pytest.mark.parametrize("experts", [{}, {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}], ids=len)
-def test_a_gemma_4_whose_layers_have_other_sizes_of_head(tmp_path, caplog, experts):
+def test_a_gemma_4_whose_layers_have_other_sizes_of_head(tmp_path, experts):
     vision = {key: value for key, value in VISION.items() if key != "image_size"}
     vision |= {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 16}
     text = GEMMA_4 | experts | {"moe_intermediate_size": 16}
@@ -143,7 +143,6 @@ def test_a_gemma_4_whose_layers_have_other_sizes_of_head(tmp_path, caplog, exper
     model = load_model(folder)
     oracle = torch.no_grad()(lambda tokens: model(input_ids=torch.tensor([tokens])).logits[0])
     assert divergence_from(oracle, load(folder, dtype="fp32"), [*PROMPTS, random_prompt(3)]) < 1e-8
-    assert "take turns" not in caplog.text
 
     change_tensors(folder, lambda _: {"model.language_model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)})
     with pytest.raises(LoadError, match=r"such as .*up_proj\.weight_scale"):

@@ -6,7 +6,15 @@ import torch
 from safetensors.torch import save_file
 from transformers import CONFIG_MAPPING
 
-from tests.support.checkpoints import GEMMA_4_LARGE, LLAMA_DESCENDANTS, NEWER_FAMILIES, llama_config
+from tests.support.checkpoints import (
+    GEMMA_4_LARGE,
+    LLAMA_DESCENDANTS,
+    NEWER_FAMILIES,
+    QWEN3_VL,
+    QWEN3_VL_MOE,
+    QWEN_VISION,
+    llama_config,
+)
 from tests.support.driving import divergence, divergence_from, generate, load, random_prompt, trace
 from tests.support.saving import edit_json, load_model, log_probs, save_model, wrapped
 from utilities.checkpoint.multimodal import WRAPPERS
@@ -14,8 +22,6 @@ from utilities.errors import LoadError
 from utilities.loading.model_source import merge
 
 PROMPTS = [random_prompt(20)]
-MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-QWEN3_VL = llama_config(model_type="qwen3_vl_text", head_dim=16, rope_scaling=MROPE)
 TEXT_MODELS = {
     "gemma3_text": LLAMA_DESCENDANTS["gemma3"],
     "cohere2": llama_config(model_type="cohere2", sliding_window=9, sliding_window_pattern=2, tie_word_embeddings=True),
@@ -23,11 +29,8 @@ TEXT_MODELS = {
     "gemma4_text": NEWER_FAMILIES["gemma4 e2b"],
     "gemma4_unified_text": GEMMA_4_LARGE | {"model_type": "gemma4_unified_text"},
     "qwen3_vl_text": QWEN3_VL,
-    "qwen3_vl_moe_text": QWEN3_VL
-    | {"model_type": "qwen3_vl_moe_text", "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44},
+    "qwen3_vl_moe_text": QWEN3_VL_MOE,
 }
-QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
-QWEN_VISION |= {"out_hidden_size": 72, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 VISION_MODELS = {
     "gemma4": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "position_embedding_size": 16}
     | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4},

@@ -16,7 +16,16 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from handlers.services.discovery import import_families
 from tests.support import tokenizers
-from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, LONGROPE, llama_config
+from tests.support.checkpoints import (
+    GPT_SIZES,
+    LLAMA_DESCENDANTS,
+    LONGROPE,
+    NEWER_FAMILIES,
+    QWEN3_VL,
+    QWEN3_VL_MOE,
+    QWEN_VISION,
+    llama_config,
+)
 from tests.support.saving import edit_json, keep_only_sentencepiece, load_model, log_probs, save_model, wrapped
 from tests.support.tools import ROOT, lmi_python
 from tests.support.version_worker import AWKWARD_TEXTS, TEXT, observe
@@ -68,6 +77,12 @@ TUNED = {
     "phi3 with partial rope": LLAMA_DESCENDANTS["phi3"] | {"partial_rotary_factor": 0.5},
     "llama with longrope": LLAMA | {"rope_scaling": LLAMA_LONGROPE},
     "mistral": MISTRAL,
+    "olmo3": olmo3(local=THETA, full=THETA),
+    "olmo3 with yarn": olmo3(local=THETA, full=THETA | YARN),
+    "gpt_oss": GPT_OSS,
+    "glm4_moe": NEWER_FAMILIES["glm4_moe"],
+    "qwen3_vl_moe wrapper": wrapped("qwen3_vl_moe", QWEN3_VL_MOE | THETA, QWEN_VISION),
+    "qwen3_vl wrapper": wrapped("qwen3_vl", QWEN3_VL | THETA, QWEN_VISION),
     "qwen2": LLAMA | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 16},
     "gpt2": {"model_type": "gpt2", **GPT_SIZES},
@@ -82,9 +97,6 @@ TUNED = {
 FALLBACK = {
     "starcoder2": LLAMA | {"model_type": "starcoder2", "rope_scaling": YARN},
     "stablelm": LLAMA | {"model_type": "stablelm", "partial_rotary_factor": 0.5},
-    "olmo3": olmo3(local=THETA, full=THETA),
-    "olmo3 with yarn": olmo3(local=THETA, full=THETA | YARN),
-    "gpt_oss": GPT_OSS,
     "phimoe": PHIMOE,
     "granitemoehybrid": GRANITE_HYBRID,
     "t5": T5,
@@ -186,7 +198,10 @@ def largest_difference(folder, seen):
 
 
 def test_every_tuned_family_is_covered():
-    assert import_families().keys() - {"litgpt"} <= {config["model_type"] for config in TUNED.values()}
+    not_in_the_older = {"litgpt"}
+    not_in_the_older |= {"gemma4_text", "gemma4_unified_text", "mellum", "minimax_m2", "ministral3"}
+    covered = {config.get("text_config", config)["model_type"] for config in TUNED.values()}
+    assert import_families().keys() - not_in_the_older <= covered
 
 
 @pytest.mark.parametrize("name", TUNED | FALLBACK)

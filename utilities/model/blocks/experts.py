@@ -113,8 +113,8 @@ class ExpertsBlock(Block):
         return replace(self.shared, activation=self.activation).project(ops, parameters, x, **epilogue)
 
     def _run_routed(self, ops: Operations, parameters: Loaded, x: Rows, **keywords: Any) -> Rows:
-        tensors = {key: parameters.get(key) for key in ("choice_bias", "expert_scales")}
-        routing = replace(self.routing, **tensors)
+        choice_bias, expert_scales = parameters.get("choice_bias"), parameters.get("expert_scales")
+        routing = replace(self.routing, choice_bias=choice_bias, expert_scales=expert_scales)
         return parameters["experts"](ops, x, routing, activation=self.activation, **keywords)
 
     def _experts_parameter(self, scope: Scope, hidden: Axis) -> ExpertsParameter:
