@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     write_model,
 )
 from tests.support.driving import divergence_from, generate, in_torch_backend, in_transformers, random_prompt, token_ids
+from tests.support.hybrids import HYBRIDS, write_hybrid
 from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.kernels.gpu import rowwise
@@ -72,6 +73,20 @@ def test_fp16_stays_close(models, load_quickly, family):
     service = load_quickly(folder, enforce_eager=family == "mpt")
     assert service.backend.dtype == torch.float16
     assert divergence_from(oracle, service, [random_prompt(35), random_prompt(3)], new_tokens=3) < 1e-3
+
+
+def test_a_hybrid_goes_on_from_a_snapshot_in_padded_steps_that_overlap(tmp_path, load_quickly):
+    sizes = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}
+    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    folder = write_hybrid(tmp_path, HYBRIDS["qwen3_5"] | sizes)
+    service, oracle = (
+        load_quickly(folder, dtype="fp32", async_scheduling=True, max_model_len=64),
+        in_transformers(folder),
+    )
+    assert divergence_from(oracle, service, [random_prompt(34)], new_tokens=1) < 1e-7
+    rows = driving.rows_computed(service)
+    assert divergence_from(oracle, service, [random_prompt(35), (5,), (6, 7)], new_tokens=2) < 1e-7
+    assert rows == [6, 3]
 
 
 def test_layers_that_share_kv_or_reuse_an_input_match_the_reference(tmp_path, load_quickly):

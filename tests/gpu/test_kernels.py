@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support import operations
+from tests.support.recurrence import check_recurrence
 from tests.support.weight_formats import KINDS
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
@@ -33,6 +34,15 @@ NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 def test_linear_with_its_activation(gpu, rows, outputs, dtype, options):
     backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
     operations.check_linear(backend, rows, 300 if options["quantized"] else 40, outputs, options, 3 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("sharing", "key_dim", "value_dim", "taps", "corrects", "dtype"),
+    [(2, 20, 18, 4, True, torch.float16), (1, 130, 20, 3, False, torch.float32)],
+)
+def test_recurrence(gpu, sharing, key_dim, value_dim, taps, corrects, dtype):
+    backend = TritonBackend(gpu, dtype, UNUSED)
+    check_recurrence(backend, 2, sharing, key_dim, value_dim, taps, corrects, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -18,6 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
+from utilities.engine.capacity import Footprint
 from utilities.engine.sampling.sampler import pack_rows
 from utilities.engine.sampling.types import GREEDY
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
@@ -26,6 +27,8 @@ from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.blocks.experts import ExpertsBlock
+from utilities.model.blocks.gated_delta import GatedDeltaBlock
+from utilities.model.blocks.mamba import MambaBlock
 from utilities.model.loading import assemble_decoder
 from utilities.model.modules import Quantization
 from utilities.model.parameters import quantizable_modules, tensor_shapes
@@ -69,6 +72,14 @@ def gpt_oss():
     return replace(spec, quantization=Quantization("MXFP4", formats))
 
 
+def hybrid(spec):
+    """With Qwen3.5's Gated DeltaNet, and Nemotron's Mamba-2."""
+    sizes = {"module": "{}.mixer", "key_dim": 128, "taps": 4, "norm_eps": 1e-5}
+    delta_net = GatedDeltaBlock(heads=32, key_heads=16, value_dim=128, **sizes)
+    mamba = MambaBlock(heads=96, key_heads=8, value_dim=80, convolution_bias=True, **sizes)
+    return replace(spec, layers=[*spec.layers, [delta_net], [mamba]])
+
+
 class Model(NamedTuple):
     spec: DecoderSpec
     dtype: torch.dtype
@@ -83,6 +94,7 @@ MODELS = [
     ),  # replit's heads
     Model(mixture(llama(32, 8, 128, 14336), experts=8, top_k=2), torch.bfloat16),  # Mixtral, with Llama 3's attention
     Model(llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
+    Model(hybrid(llama(32, 8, 128, 14336)), torch.bfloat16),
     Model(llama(9, 3, 64, 1536), torch.bfloat16, "int8"),  # SmolLM2-135M
     Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, "int4"),  # Granite's experts
     Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
@@ -143,11 +155,12 @@ def run_a_step(model, capability):
     """Make the back end's own launches, on tensors that have only shapes."""
     spec, dtype, quantize = model
     gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=capability >= (8, 0))
-    backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.caches, use_graphs=False)
+    backend = TritonBackend(gpu, dtype if gpu.has_bf16 else torch.float16, spec.kv_caches, use_graphs=False)
     loaded = assemble_decoder(ShapesOnly(spec, backend.dtype), apply_recipe(spec, quantize), backend)
     cache = backend.new_cache(spec.caches, 8)
     groups = cache[0].groups
-    step = backend.compile(partial(loaded.forward, cache=cache), StepLimits(128, 2, 8, groups))
+    limits = StepLimits(128, 2, 8, groups, Footprint.of(spec, backend).state_pages)
+    step = backend.compile(partial(loaded.forward, cache=cache), limits)
     prompt = BatchEntry([0] * 100, 0, [1] * 4 * groups, sampled=1, adapter=backend.load_adapter([None]))
     logits = step(Batch.of([BatchEntry([0], 40, [0] * 2 * groups, sampled=1), prompt]))
     backend.sample(logits, pack_rows([GREEDY] * 2))

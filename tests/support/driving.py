@@ -12,7 +12,7 @@ from handlers.services.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.runners import LogitRecorder, ObservedRunner
 from utilities.engine.cache.pages import pages_for
-from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
+from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry, StateAccess
 from utilities.types import RawRequest, Request, Stopping
 
 TEXT = (  # the opening of Pride and Prejudice
@@ -107,10 +107,15 @@ def in_torch_backend(folder):
 
 def every_logit(service, tokens):
     """Return an idle service's logits at each of these tokens."""
-    pages, rows = range(pages_for(len(tokens)) * len(service.engine.capacity.windows)), []
+    capacity = service.engine.capacity
+    pages, rows = range(pages_for(len(tokens)) * len(capacity.windows)), []
+    state = range(len(pages), len(pages) + capacity.state_pages)
     for start in range(0, len(tokens), MAX_SCORED_ROWS):
         chunk = tokens[start : start + MAX_SCORED_ROWS]
-        rows.append(service.engine.runner.forward(Batch.of([BatchEntry(chunk, start, pages, len(chunk))])).clone())
+        entry = BatchEntry(
+            chunk, start, pages, len(chunk), state=StateAccess(state if start else (), {len(chunk): state})
+        )
+        rows.append(service.engine.runner.forward(Batch.of([entry])).clone())
     return torch.cat(rows)
 
 

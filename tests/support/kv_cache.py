@@ -5,6 +5,7 @@ import math
 import pytest
 
 from utilities.kernels.batch import PAGE_TOKENS
+from utilities.kernels.cache import CacheSpec
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.reference import TensorStorage
 
@@ -25,13 +26,15 @@ def load_with_poisoned_pages(load, folder, **options):
             patch.setattr(backend, "new_cache", recording(backend.new_cache))
         service = load(folder, **options)
 
-    layers = [cache.tensor for cache in caches[-1]]  # any earlier cache is the self-check's
+    # Any earlier cache is the self-check's. Recurrent states are in the same memory as the keys and values.
+    parts = zip(caches[-1], service.spec.caches, strict=True)
+    layers = [cache.tensor for cache, spec in parts if isinstance(spec, CacheSpec)]
     if isinstance(service.backend, TensorStorage):
         layers = [layer.unflatten(1, (-1, PAGE_TOKENS)).transpose(0, 1) for layer in layers]  # pages first
-    pool = service.engine.scheduler.pool
     forward = service.engine.runner.forward
 
     def poison_and_forward(batch):
+        pool = service.engine.scheduler.pool
         empty = [page for page in range(pool.size) if not pool.ref_count(page) and page not in pool.prefix_cache]
         for layer in layers:
             layer[empty] = math.nan

@@ -85,6 +85,8 @@ def _load_shard(group: RankGroup, settings: Settings, checkpoint: Checkpoint, sp
     # Rank 0 samples from the whole vocabulary, so that is what the logits need room for.
     footprint = replace(Footprint.of(shard.spec, backend), vocab_size=spec.vocab_size)
     _check_same_setup(group, settings, backend, largest_capacity(settings, footprint))
+    if footprint.state_pages:  # rank 0 allocates the states of all, and the ranks' shares of the heads may differ
+        footprint = replace(footprint, state_pages=max(group.all_gather_object("state", footprint.state_pages)))
     footprint = measure_decoder(footprint, settings, decoder, backend)
     own_capacity = plan_capacity(settings, footprint, Memory.of(backend.device, group.info.local_size))
     capacity = _agree_on_capacity(group, own_capacity)

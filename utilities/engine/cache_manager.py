@@ -7,7 +7,7 @@ from array import array
 
 from utilities.engine.cache.pages import PagePool, Windows, fit_pages_ahead, pages_for
 from utilities.engine.cache.prefix_cache import hash_page
-from utilities.engine.sequence import CacheState, Sequence
+from utilities.engine.sequence import CacheState, ScheduledSequence, Sequence
 from utilities.kernels.batch import PAGE_TOKENS
 
 # Stands in a page table for a page behind the window. No kernel reads it, but it is a valid page to take an address of.
@@ -38,6 +38,7 @@ class KVCacheManager:
         self.paused: list[Sequence] = []  # beams that keep their pages for their children, while there is room
         self._prefix_cache = pool.prefix_cache
         self._has_window = any(windows)
+        self._recomputes_cached_pages = self.groups > 1  # since a miss in one group has the pages of all computed again
         self._window_pages = [pages_for(window or context) for window in windows]
         self._pages_ahead = fit_pages_ahead(windows, context, max_prefill_tokens, pool.size)
         self._long_rope_after = long_rope_after or sys.maxsize
@@ -78,6 +79,10 @@ class KVCacheManager:
         """Give a sequence the pages for this many tokens. If too few are free, give it none and return False."""
         return self.pool.grow(sequence.cache.pages, pages_for(tokens) * self.groups)
 
+    def grow_for_drafts(self, scheduled: ScheduledSequence, count: int) -> bool:
+        """Give a sequence room for this many draft tokens after those of its step, and return whether there was any."""
+        return self.grow(scheduled.sequence, scheduled.end + count)
+
     def advance(self, sequence: Sequence, end: int) -> None:
         """Count a sequence's tokens up to `end` as computed, and allocate their pages.
 
@@ -87,18 +92,10 @@ class KVCacheManager:
         """
         sequence.computed = end
         self.grow(sequence, end)
-        cache, known_pages = sequence.cache, min(end, len(sequence.tokens)) // PAGE_TOKENS
-        if not self._prefix_cache.enabled or known_pages <= cache.registered_pages:
-            return
-        for group, window in enumerate(self._window_pages):
-            for index in range(max(cache.registered_pages, cache.window_end - window), known_pages):
-                page_hash = _page_hash(sequence, index, group)
-                # With several groups, a miss in one has the pages of all computed again. An old copy would be evicted
-                # long before the new pages that follow it, and those could then never be found.
-                if self.groups > 1:
-                    self.pool.drop_kept_page(page_hash)
-                self._prefix_cache.cache_page(cache.pages[index * self.groups + group], page_hash)
-        cache.registered_pages = known_pages
+        self._cache_full_pages(sequence)
+
+    def save_snapshots(self, step: list[ScheduledSequence], running: list[Sequence]) -> None:
+        """Have a step save what later sequences need in order to share its pages. Keys and values need nothing."""
 
     def reuse_cached_pages(self, sequence: Sequence, running: list[Sequence]) -> None:
         """Skip as much of a sequence as the prefix cache allows, and free the pages that it then has no use for."""
@@ -107,20 +104,8 @@ class KVCacheManager:
         if self.groups > 1:
             self._note_shared_prefix(sequence)
         hits, end = self._find_cached_pages(sequence)
-        if not hits[0] or not self._can_afford(sequence, hits, end, running):
-            return
-        for found in hits.values():
-            self.pool.share(found)  # first, since a release may evict
-        pages, groups = sequence.cache.pages, self.groups
-        partial_pages = slice(sequence.computed // PAGE_TOKENS * groups, None)
-        self.pool.release(pages[partial_pages])
-        del pages[partial_pages]
-        sequence.cache.cached_tokens += end * PAGE_TOKENS - sequence.computed
-        sequence.computed = end * PAGE_TOKENS
-        self._free_behind_windows(sequence)
-        pages.extend([FREED_PAGE] * (end * groups - len(pages)))
-        for group, found in hits.items():
-            pages[(end - len(found)) * groups + group :: groups] = array("i", found)
+        if hits[0] and self._can_afford(sequence, hits, end, running):
+            self._skip_to(sequence, hits, end)
 
     def would_restart(self, sequences: list[Sequence]) -> bool:
         """Whether `free_unneeded` would have any of these sequences computed again."""
@@ -159,6 +144,34 @@ class KVCacheManager:
         partly_freed = range(min(freed) * groups, max(freed) * groups)
         held = [pages[entry] for entry in partly_freed if entry // groups >= freed[entry % groups]]
         return held + pages[partly_freed.stop :].tolist()
+
+    def _cache_full_pages(self, sequence: Sequence) -> None:
+        cache, known_pages = sequence.cache, min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS
+        if not self._prefix_cache.enabled or known_pages <= cache.registered_pages:
+            return
+        for group, window in enumerate(self._window_pages):
+            for index in range(max(cache.registered_pages, cache.window_end - window), known_pages):
+                page_hash = hash_of_page(sequence, index, group)
+                # An old copy would be evicted long before the new pages that follow it, which could then not be found.
+                if self._recomputes_cached_pages:
+                    self.pool.drop_kept_page(page_hash)
+                self._prefix_cache.cache_page(cache.pages[index * self.groups + group], page_hash)
+        cache.registered_pages = known_pages
+
+    def _skip_to(self, sequence: Sequence, hits: dict[int, list[int]], end: int) -> None:
+        """Move a sequence on to page `end`, with the cached pages that each group needs there."""
+        for found in hits.values():
+            self.pool.share(found)  # first, since a release may evict
+        pages, groups = sequence.cache.pages, self.groups
+        partial_pages = slice(sequence.computed // PAGE_TOKENS * groups, None)
+        self.pool.release(pages[partial_pages])
+        del pages[partial_pages]
+        sequence.cache.cached_tokens += end * PAGE_TOKENS - sequence.computed
+        sequence.computed = end * PAGE_TOKENS
+        self._free_behind_windows(sequence)
+        pages.extend([FREED_PAGE] * (end * groups - len(pages)))
+        for group, found in hits.items():
+            pages[(end - len(found)) * groups + group :: groups] = array("i", found)
 
     def _has_outgrown_rope(self, sequence: Sequence) -> bool:
         return not sequence.cache.long_context and sequence.length > self._long_rope_after
@@ -204,11 +217,15 @@ class KVCacheManager:
         windows: list[int] = []
         for group, window in enumerate(self._window_pages if end else ()):
             if window < max(self._window_pages):
-                hashes = (_page_hash(sequence, index, group) for index in range(max(end - window, 0), end))
+                hashes = (hash_of_page(sequence, index, group) for index in range(max(end - window, 0), end))
                 windows += self._prefix_cache.lookup(hashes)
         self.pool.share(windows)
         self.pool.release(pages)
         self.pool.release(windows)
+
+    def _fork_position(self, parent: Sequence) -> int:
+        """Return the position up to which a beam's children can all share what it has computed."""
+        return parent.computed // PAGE_TOKENS * PAGE_TOKENS
 
     def _inherit_pages(self, child: Sequence, parent: Sequence) -> None:
         """Start a beam from its parent's pages.
@@ -218,7 +235,7 @@ class KVCacheManager:
         """
         parent.cache.waiting_children -= 1
         is_last = parent.cache.waiting_children <= 0
-        child.computed = parent.computed if is_last else parent.computed // PAGE_TOKENS * PAGE_TOKENS
+        child.computed = parent.computed if is_last else self._fork_position(parent)
         child.cache.pages = parent.cache.pages[: pages_for(child.computed) * self.groups]
         child.cache.window_end = parent.cache.window_end
         child.cache.registered_pages = parent.cache.registered_pages
@@ -248,7 +265,7 @@ class KVCacheManager:
         first = sequence.computed // PAGE_TOKENS
         while True:
             start = max(end - self._window_pages[group], first)
-            hits = self._prefix_cache.lookup(_page_hash(sequence, index, group) for index in range(start, end))
+            hits = self._prefix_cache.lookup(hash_of_page(sequence, index, group) for index in range(start, end))
             reached = start + len(hits)
             if reached == end or start == first:
                 return hits, reached
@@ -266,7 +283,7 @@ class KVCacheManager:
         return cost <= 0 or cost <= self.count_spare_pages(running)
 
 
-def _page_hash(sequence: Sequence, index: int, group: int) -> bytes:
+def hash_of_page(sequence: Sequence, index: int, group: int) -> bytes:
     """Return a hash of a full page's caller and group, and all it depends on: the adapter, RoPE and the tokens."""
     hashes = sequence.cache.page_hashes
     while len(hashes) <= index:

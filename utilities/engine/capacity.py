@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from utilities.engine.cache.pages import PagePool, Windows, fit_pages_ahead, max_held_pages, pages_ahead_for, pages_for
 from utilities.engine.cache_manager import KVCacheManager
+from utilities.engine.hybrid_cache import MIN_STATES, HybridCacheManager
 from utilities.errors import LoadError
 from utilities.kernels.batch import PAGE_TOKENS, StepLimits
 from utilities.kernels.cache import CacheLayout
@@ -30,6 +31,7 @@ DRAFT_MODEL_TOKENS = 5  # the default with a draft model, on any device
 KV_SHARE_OF_FREE_RAM = 0.5
 PREFIX_CACHE_RAM_BYTES = 1 << 30
 CACHE_TOKENS_PER_SEQUENCE = 256  # on a GPU, the default batch has a sequence for this much of the KV cache
+USEFUL_STATES_PER_SEQUENCE = 3  # of a hybrid: its own, and the snapshots near the ends of its prompt and its reply
 # For the estimate of a step's memory, where it cannot be measured.
 GRAPHS_AND_LIBRARIES_BYTES = 512 << 20
 BYTES_PER_LOGIT = 8  # the head's result, the copy that graphs share, and the sampler's scores in fp32
@@ -48,6 +50,7 @@ class Capacity:
     windows: Windows = (None,)  # pages behind these are freed
     long_rope_after: int | None = None  # the length beyond which LongRoPE has a sequence computed again
     overlaps: bool = False  # whether a step is launched before the last one is recorded
+    state_pages: int = 0  # how many of the pages one recurrent state takes
 
     @property
     def step_limits(self) -> StepLimits:
@@ -56,11 +59,14 @@ class Capacity:
             sequences=self.sequences,
             pages=self.sequences * pages_for(self.context),
             groups=len(self.windows),
+            state_pages=self.state_pages,
         )
 
     def new_kv_cache(self) -> KVCacheManager:
         """Return a manager for the cache, in whose pool any group can take any page."""
         pool = PagePool(self.pages * len(self.windows), max_kept=self.kept_pages * len(self.windows))
+        if self.state_pages:
+            return HybridCacheManager(pool, self.context, self.prefill_tokens, self.state_pages, self.long_rope_after)
         return KVCacheManager(pool, self.context, self.prefill_tokens, self.windows, self.long_rope_after)
 
 
@@ -91,23 +97,31 @@ class Footprint:
     page_bytes: int  # over all layers
     activation_bytes: int  # per token of a step, for one layer, since only one layer's are alive at a time
     vocab_size: int
-    windows: Windows = (None,)  # these two are as in `Capacity`
+    windows: Windows = (None,)  # these three are as in `Capacity`
     long_rope_after: int | None = None
+    state_pages: int = 0
     step_bytes: int | None = None  # what the largest step was measured to take, beside the weights and the KV cache
 
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
         layout = CacheLayout(spec.caches)
+        page_bytes = layout.groups * layout.page_layers * max(map(backend.page_bytes, layout.kv_caches))
         return cls(
             device=backend.device,
             positions=spec.max_positions,
             reachable_positions=spec.reachable_positions,
-            page_bytes=layout.groups * layout.page_layers * max(map(backend.page_bytes, spec.caches)),
+            page_bytes=page_bytes,
             activation_bytes=spec.activation_width * backend.dtype.itemsize,
             vocab_size=spec.vocab_size,
             windows=layout.windows,
             long_rope_after=spec.long_rope_after,
+            state_pages=layout.state_pages(page_bytes),
         )
+
+    @property
+    def reserved_pages(self) -> int:
+        """The pages that even one sequence needs beside those of its tokens."""
+        return MIN_STATES * self.state_pages
 
 
 def largest_capacity(settings: Settings, model: Footprint) -> Capacity:
@@ -119,7 +133,7 @@ def largest_capacity(settings: Settings, model: Footprint) -> Capacity:
         )
     prefill_tokens = settings.max_rolling_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[model.device.type]
     sequences = MAX_DEFAULT_BATCH_SIZE if _batch_follows_memory(settings, model) else settings.max_rolling_batch_size
-    return Capacity(context, sequences, prefill_tokens, pages=1, windows=model.windows)
+    return Capacity(context, sequences, prefill_tokens, pages=1, windows=model.windows, state_pages=model.state_pages)
 
 
 def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
@@ -131,12 +145,13 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         draft_tokens = (
             DRAFT_MODEL_TOKENS if settings.speculative_draft_model else DEFAULT_DRAFT_TOKENS[model.device.type]
         )
-    pages = _plan_pages(settings, model, memory, largest)
+    pages = _plan_pages(settings, model, memory, replace(largest, draft_tokens=draft_tokens))
     if _batch_follows_memory(settings, model):
-        affordable = pages * PAGE_TOKENS // min(CACHE_TOKENS_PER_SEQUENCE, context)
+        tokens_each = min(CACHE_TOKENS_PER_SEQUENCE, context) + model.state_pages * PAGE_TOKENS
+        affordable = pages * PAGE_TOKENS // tokens_each
         sequences = min(max(affordable, settings.max_rolling_batch_size), sequences)
     return Capacity(
-        context=_fit_context(settings, model, context, prefill_tokens, pages),
+        context=_fit_context(settings, model, context, prefill_tokens, max(pages - model.reserved_pages, 0)),
         sequences=sequences,
         prefill_tokens=prefill_tokens,
         pages=pages,
@@ -144,6 +159,7 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         draft_tokens=draft_tokens,
         windows=model.windows,
         long_rope_after=model.long_rope_after,
+        state_pages=model.state_pages,
     )
 
 
@@ -154,8 +170,8 @@ def _batch_follows_memory(settings: Settings, model: Footprint) -> bool:
 def _plan_pages(settings: Settings, model: Footprint, memory: Memory, largest: Capacity) -> int:
     """Return the size of the KV cache.
 
-    It is option.kv_cache_tokens if that is set. Otherwise it takes its share of the memory, but no more than a full
-    batch of the longest sequences can use.
+    It is option.kv_cache_tokens if that is set, with room for one sequence's states. Otherwise it takes its share of
+    the memory, but no more than a full batch of the longest sequences can use.
     """
     if model.device.type == "cuda":
         usable_bytes = memory.free - (model.step_bytes or _estimate_step_bytes(model, largest.step_limits))
@@ -166,14 +182,15 @@ def _plan_pages(settings: Settings, model: Footprint, memory: Memory, largest: C
 
     if not settings.kv_cache_tokens:
         useful_pages = _count_useful_pages(model, largest.sequences, largest.context, largest.prefill_tokens)
-        return min(useful_pages, max(default_bytes, 0) // model.page_bytes)
+        useful_states = USEFUL_STATES_PER_SEQUENCE * largest.sequences + largest.draft_tokens
+        return min(useful_pages + useful_states * model.state_pages, max(default_bytes, 0) // model.page_bytes)
     pages = pages_for(settings.kv_cache_tokens)
-    max_pages = max(usable_bytes, 0) // model.page_bytes
+    max_pages = max(usable_bytes // model.page_bytes - model.reserved_pages, 0)
     if pages > max_pages:
         raise LoadError(
             f"option.kv_cache_tokens is {settings.kv_cache_tokens}, but only {max_pages * PAGE_TOKENS} fit in memory"
         )
-    return pages
+    return pages + model.reserved_pages
 
 
 def _count_useful_pages(model: Footprint, sequences: int, context: int, prefill_tokens: int) -> int:
@@ -228,10 +245,10 @@ def _plan_kept_pages(settings: Settings, model: Footprint, context: int, pages: 
     if not settings.enable_prefix_caching:
         return 0
     if settings.prefix_cache_tokens:
-        return pages_for(settings.prefix_cache_tokens)
+        return pages_for(settings.prefix_cache_tokens) + model.reserved_pages
     if model.device.type == "cuda":
         return pages
-    return max(PREFIX_CACHE_RAM_BYTES // model.page_bytes, pages_for(context))
+    return max(PREFIX_CACHE_RAM_BYTES // model.page_bytes, pages_for(context) + model.reserved_pages)
 
 
 def _estimate_step_bytes(model: Footprint, limits: StepLimits) -> int:

@@ -16,7 +16,7 @@ from utilities.engine.capacity import Capacity
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.state import SamplingState
 from utilities.engine.sampling.types import SampledToken, SamplingRow
-from utilities.engine.sequence import Sequence
+from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.engine.speculative import PromptLookup
 from utilities.errors import one_line
 from utilities.kernels.batch import Batch, BatchEntry
@@ -61,7 +61,8 @@ class DraftModel:
 
     def _batch(self, tokens: list[int], start: int, sequence: Sequence, sampled: int) -> Batch:
         known = [min(token, self._vocab_size - 1) for token in tokens]
-        return Batch.of([BatchEntry(known, start, sequence.cache.pages, sampled)])
+        state = sequence.state_access(start, start + len(tokens))
+        return Batch.of([BatchEntry(known, start, sequence.cache.pages, sampled, state=state)])
 
 
 class DraftModelProposer:
@@ -74,8 +75,9 @@ class DraftModelProposer:
     ) -> None:
         self._model = model
         # The same list of tokens, in the draft model's pages.
-        self._sequence = Sequence(sequence.tokens, sequence.task, caller=sequence.caller)
-        self._prompt_length = len(sequence.tokens)
+        self._sequence = Sequence(
+            sequence.tokens, sequence.task, caller=sequence.caller, prompt_length=sequence.prompt_length
+        )
         self._sampling = sampling
         self._lookup = PromptLookup(max_length)
         self._max_length = min(max_length, model.capacity.context)
@@ -125,16 +127,21 @@ class DraftModelProposer:
     def _guess(self, max_tokens: int, tokens_left: int) -> tuple[int, ...]:
         """Have the draft model catch up with the sequence, a chunk in each step, and then write on."""
         model, sequence = self._model, self._sequence
-        tokens = sequence.tokens
-        model.kv_cache.reuse_cached_pages(sequence, running=[])
-        reply_tokens = min(len(tokens) - self._prompt_length, tokens_left)
+        tokens, kv_cache = sequence.tokens, model.kv_cache
+        kv_cache.free_unneeded([sequence])
+        kv_cache.reuse_cached_pages(sequence, running=[])
+        reply_tokens = min(len(tokens) - sequence.prompt_length, tokens_left)
         is_worth_reading = sequence.uncomputed <= UNREAD_TOKENS_PER_REPLY_TOKEN * reply_tokens
-        if not (is_worth_reading and model.kv_cache.grow(sequence, len(tokens) + max_tokens)):
+        has_pages = is_worth_reading and kv_cache.grow(sequence, len(tokens) + max_tokens)
+        if not has_pages or kv_cache.count_spare_pages([sequence]) < 0:
             return ()
         start = sequence.computed
-        model.kv_cache.advance(sequence, min(len(tokens), start + model.capacity.prefill_tokens))
+        kv_cache.advance(sequence, min(len(tokens), start + model.capacity.prefill_tokens))
+        chunk = ScheduledSequence(sequence, start, sequence.computed, logit_rows=0)
+        can_guess = not sequence.uncomputed and kv_cache.grow_for_drafts(chunk, max_tokens - 1)
+        kv_cache.save_snapshots([chunk], running=[])
         unread = tokens[start : sequence.computed]
-        if sequence.uncomputed:
+        if not can_guess:
             model.read(unread, start, sequence)
             return ()
 

@@ -219,9 +219,9 @@ class Engine:
 
     def _fail_steps(self, error: Exception, scheduled: list[ScheduledSequence]) -> list[Event]:
         """Fail every task in the steps that the runner's error has cut short, and see whether the model still runs."""
-        self.reset_prefix_cache()
         failures = dict.fromkeys((each.sequence.task for each in scheduled), as_step_error(error))
         events = self._remove_finished(_failure_events(failures))
+        self.reset_prefix_cache()  # only now, since a sequence leaves its snapshots there as it goes
         try:
             self._run_trial_step(scheduled[0].sequence.task)
         except Exception as trial_error:
@@ -231,8 +231,9 @@ class Engine:
     def _run_trial_step(self, task: Task) -> None:
         """Run the model on one token. After some faults, such as an illegal access, a GPU fails every later step."""
         sequence = Sequence([0], task, source=(0,))
-        if not self.scheduler.kv_cache.grow(sequence, 1):
+        if self.scheduler.kv_cache.count_spare_pages([sequence]) < 0:
             return
+        self.scheduler.kv_cache.advance(sequence, 1)
         try:
             logits = self.runner.launch([ScheduledSequence(sequence, 0, 1, logit_rows=1)], None)
             self.runner.sample(logits, [GREEDY]).collect()

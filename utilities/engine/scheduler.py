@@ -71,11 +71,13 @@ class Scheduler:
             self._preempt(self._turns.requeue_newest())
         self._turns.fill_batch()
 
-        decodes, prefilling = self._schedule_decodes()
+        step, prefilling = self._schedule_decodes()
         if prefilling:
-            return decodes + self._schedule_prefills(prefilling)
-        self.draft_tokens.add_to(decodes)
-        return decodes
+            step += self._schedule_prefills(prefilling)
+        else:
+            self.draft_tokens.add_to(step)
+        self.kv_cache.save_snapshots(step, self.running)
+        return step
 
     def _take_pages(self, sequence: Sequence) -> None:
         if sequence in self._turns.suspended:
@@ -127,7 +129,8 @@ class Scheduler:
             if uncomputed > 1:
                 prefilling.append(sequence)
             elif uncomputed:
-                if 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1:  # it neither starts a page nor fills one
+                # Most tokens neither start a page nor fill one.
+                if 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1 and not sequence.cache.states:
                     sequence.computed = start + 1
                 else:
                     self.kv_cache.advance(sequence, start + 1)

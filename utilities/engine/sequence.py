@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from utilities.engine.sampling.types import SamplingResult, SamplingRow
+from utilities.kernels.batch import StateAccess
 from utilities.types import Generated, Request, RequestGroup
 
 if TYPE_CHECKING:
@@ -21,10 +22,12 @@ class CacheState:
     window_end: int = 0  # each group has freed what lies behind the window before this page
     cached_tokens: int = 0  # how many of the computed tokens came from the prefix cache
     registered_pages: int = 0  # how many of each group's pages have been offered to the prefix cache
-    shared_pages: int = 0  # with several groups: how many of its first pages an earlier prompt had too
+    shared_pages: int = 0  # with several groups or a state: how many of its first pages an earlier prompt had too
     page_hashes: list[bytes] = field(default_factory=list)
     waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
     long_context: bool = False  # whether it is computed with LongRoPE's long frequencies
+    states: dict[int, array[int]] = field(default_factory=dict)  # of a hybrid: each one's pages, by its position
+    passing_snapshot: int = 0  # how many pages precede the last snapshot that it gave to the prefix cache
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +48,8 @@ class Sequence:
     parent: Sequence | None = None  # in beam search, the paused sequence that this one extends by one token
     group: RequestGroup | None = None
     number: int = 0  # its place in the group
+    prompt_length: int = 0
+    forks: bool = False  # whether it may become a parent
 
     # The engine writes this while it schedules a step before the last one has ended.
     pending_row: int | None = None  # the row in which the last step samples this sequence's next token
@@ -64,6 +69,8 @@ class Sequence:
             parent=parent,
             group=request.group,
             number=request.number,
+            prompt_length=len(request.prompt),
+            forks=request.beams is not None,
         )
 
     @property
@@ -79,6 +86,17 @@ class Sequence:
     def first_logits_position(self) -> int:
         """The first position whose logits are still needed."""
         return self.length - 1 - self.prompt_logprobs_left
+
+    def state_access(self, start: int, end: int) -> StateAccess | None:
+        """Return where a step over these positions loads and saves the recurrent state, if the model has one."""
+        states = self.cache.states
+        if not states:
+            return None
+        # A state that is updated in place is already listed under its new position.
+        loaded = states.get(start) or states[self.computed] if start else ()
+        return StateAccess(
+            loaded, {position - start: states[position] for position in states if start < position <= end}
+        )
 
 
 class ScheduledSequence(NamedTuple):

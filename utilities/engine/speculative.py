@@ -45,7 +45,7 @@ class DraftTokens:
             # An early guess is likelier to be right than a late one, so several short guesses beat one long one.
             share = math.ceil(spare_rows / (len(decodes) - index)) if proposer.proposes_every_step else spare_rows
             tokens = proposer.propose(sequence.tokens, min(share, self._kv_cache.max_end(sequence) - scheduled.end))
-            if tokens and self._kv_cache.grow(sequence, scheduled.end + len(tokens)):
+            if tokens and self._kv_cache.grow_for_drafts(scheduled, len(tokens)):
                 decodes[index] = scheduled._replace(logit_rows=1 + len(tokens), draft_tokens=tokens)
                 spare_rows -= len(tokens)
                 self.proposed += len(tokens)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from operator import attrgetter
@@ -17,9 +17,17 @@ if TYPE_CHECKING:
 
 PAGE_TOKENS = 32  # the tokens in one page of the KV cache
 MAX_SCORED_ROWS = 64  # the prompt tokens whose log-probabilities one step can compute
+NO_STATE = -1
 
 Adapter: TypeAlias = Any  # a LoRA adapter's weights, in the form that `Backend.load_adapter` returns
 Index = TypeVar("Index", int, NDArray[np.int32], "Tensor")
+
+
+class StateAccess(NamedTuple):
+    """Where a step finds one sequence's recurrent state, and where it leaves it. Each state is a list of pages."""
+
+    loaded: Sequence[int]  # with no pages, the state is zeros
+    saved: Mapping[int, Sequence[int]]  # by how many of the entry's tokens it has seen. The last may be `loaded`
 
 
 class BatchEntry(NamedTuple):
@@ -33,6 +41,7 @@ class BatchEntry(NamedTuple):
     sampled: int  # how many of the last tokens need logits
     adapter: Adapter | None = None
     long_context: bool = False  # whether the whole sequence is longer than `Rope.long_after`
+    state: StateAccess | None = None
 
 
 class AdapterRun(NamedTuple):
@@ -53,6 +62,9 @@ class Batch:
     page_table: NDArray[np.int32]  # [sequences, pages of the longest * groups]
     sampled_rows: NDArray[np.int32]  # the rows whose logits are wanted
     long_context: NDArray[np.int32]  # [tokens]: 1 in the rows that take LongRoPE's long frequencies, and otherwise 0
+    state_pages: NDArray[np.int32]  # of one recurrent state after another. The next two say where each begins in it
+    loaded_states: NDArray[np.int32]  # [sequences]: the state before its first row, or NO_STATE for zeros
+    saved_states: NDArray[np.int32]  # [tokens]: where the state after this row goes, or NO_STATE
     adapter_runs: Sequence[AdapterRun] = ()
     previous_tokens: Tensor | None = None  # on the device: those of the step before, if any token is pending
 
@@ -60,11 +72,12 @@ class Batch:
     def of(cls, entries: Sequence[BatchEntry]) -> Batch:
         """Flatten the entries into one batch, in their order."""
         columns = (list(map(attrgetter(name), entries)) for name in BatchEntry._fields)
-        token_lists, starts, page_lists, sampled, adapters, long_context = columns
+        token_lists, starts, page_lists, sampled, adapters, long_context, states = columns
         lengths = np.fromiter(map(len, token_lists), np.int32)
         first_rows = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         rows = np.arange(first_rows[-1], dtype=np.int32)
         first_sampled_rows = first_rows[1:] - np.array(sampled, np.int32)
+        state_pages, loaded_states, saved_states = _list_states(states, first_rows)
         return cls(
             token_ids=np.fromiter(chain.from_iterable(token_lists), np.int32),
             positions=rows + (np.array(starts, np.int32) - first_rows[:-1]).repeat(lengths),
@@ -72,6 +85,9 @@ class Batch:
             page_table=_stack_page_tables(page_lists),
             sampled_rows=rows[rows >= first_sampled_rows.repeat(lengths)],
             long_context=np.array(long_context, np.int32).repeat(lengths),
+            state_pages=state_pages,
+            loaded_states=loaded_states,
+            saved_states=saved_states,
             adapter_runs=_find_adapter_runs(entries) if adapters.count(None) < len(adapters) else (),
         )
 
@@ -101,6 +117,24 @@ def _stack_page_tables(page_lists: Sequence[Sequence[int]]) -> NDArray[np.int32]
     return table
 
 
+def _list_states(
+    accesses: Sequence[StateAccess | None], first_rows: NDArray[np.int32]
+) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+    """Return a batch's `state_pages`, `loaded_states` and `saved_states`."""
+    pages = array("i")
+    loaded, saved = np.full(len(accesses), NO_STATE, np.int32), np.full(first_rows[-1], NO_STATE, np.int32)
+    for sequence, access in enumerate(accesses):
+        if access is None:
+            continue
+        if access.loaded:
+            loaded[sequence] = len(pages)
+            pages.extend(access.loaded)
+        for tokens, state in access.saved.items():
+            saved[first_rows[sequence] + tokens - 1] = len(pages)
+            pages.extend(state)
+    return np.array(pages, np.int32), loaded, saved
+
+
 @dataclass(frozen=True)
 class StepLimits:
     """Upper bounds on any batch, from which a back end sizes its buffers."""
@@ -109,6 +143,7 @@ class StepLimits:
     sequences: int
     pages: int  # of one cache group. A shared page counts once for each sequence that uses it
     groups: int = 1
+    state_pages: int = 0  # of one recurrent state
 
     @property
     def sampled(self) -> int:

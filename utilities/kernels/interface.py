@@ -10,11 +10,14 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 
 from utilities.kernels.batch import Adapter, Batch, StepLimits
-from utilities.kernels.cache import CacheSpec, HeadShape
+from utilities.kernels.cache import AnyCacheSpec, CacheSpec, HeadShape, StateSpec
 from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 
 MAX_SLOT_RANK = 768  # the sum of the LoRA ranks of the modules that one matrix fuses
+MAX_TAPS = 8  # of a convolution
+MAX_KEY_DIM = 256  # of a scan
+UNIT_LENGTH_EPS = 1e-6  # is added to the squared length of a query or a key in the delta rule
 UNLIMITED_WINDOW = 1 << 30  # what the kernels get for attention with no sliding window
 
 Activation: TypeAlias = Literal[
@@ -46,11 +49,29 @@ Step: TypeAlias = Callable[[Batch], torch.Tensor]
 
 
 class LayerCache(NamedTuple):
-    """One layer's part of the KV cache. The decoder only passes it along."""
+    """One layer's part of the KV cache. The decoder only passes it along.
+
+    A recurrent layer has the whole of every page, as fp32 [pages, ...], and its part of a state begins at `offset`.
+    """
 
     tensor: torch.Tensor  # its place in every page, in the back end's own layout. Layers of other groups have it too
     group: int  # which of a sequence's page tables is this layer's
     groups: int
+    offset: int = 0
+
+
+def with_states(
+    caches: Sequence[AnyCacheSpec], kv_layers: Iterable[LayerCache], pages: torch.Tensor
+) -> list[LayerCache]:
+    """Return every layer's part of the cache, given those of the layers with keys and values, and all the pages."""
+    remaining, layers, offset = iter(kv_layers), [], 0
+    for cache in caches:
+        if isinstance(cache, StateSpec):
+            layers.append(LayerCache(pages.view(torch.float32), group=0, groups=1, offset=offset))
+            offset += cache.size
+        else:
+            layers.append(next(remaining))
+    return layers
 
 
 @dataclass(frozen=True)
@@ -66,13 +87,19 @@ class LoraWeights:
 class Norm:
     """LayerNorm, or RMSNorm without `subtract_mean`.
 
-    A row that is wider than the weight is normalised in runs of the weight's length, such as head by head.
+    A row that is wider than the weight is normalised in runs of the weight's length, such as head by head. With
+    `groups`, the weight itself spans that many runs.
     """
 
     weight: torch.Tensor  # fp32
     bias: torch.Tensor | None
     eps: float
     subtract_mean: bool
+    groups: int = 1
+
+    @property
+    def run_size(self) -> int:
+        return len(self.weight) // self.groups
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +146,37 @@ class Attention(HeadShape):
     @property
     def cache(self) -> CacheSpec:
         return CacheSpec(self.heads, self.kv_heads, self.head_dim, self.window)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution of each channel by itself. Its state has `taps * channels` elements."""
+
+    weight: torch.Tensor  # fp32 [channels, 1, taps], with the newest input's tap last
+    bias: torch.Tensor | None
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Linear attention, in which each head's state is a matrix of [key_dim, value_dim] that decays. At each token:
+
+        step = softplus(steps + step_bias)
+        state *= exp(-exp(log_rates) * step)
+        state += outer(key, update)
+        output = query @ state + skip * value
+
+    In Mamba-2, `update` is `step * value`. In the gated delta rule it is `sigmoid(strengths) * (value - key @ state)`,
+    and first the key is scaled to a length of 1, and the query to one of `key_dim ** -0.5`.
+    """
+
+    heads: int
+    key_heads: int  # neighbouring heads share a query and a key
+    key_dim: int
+    value_dim: int
+    log_rates: torch.Tensor  # these three are fp32 [heads]
+    step_bias: torch.Tensor
+    skip: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -224,6 +282,21 @@ class Operations(Protocol):
         A layer that shares an earlier layer's cache passes no keys and no values.
         """
 
+    def convolve(self, x: Rows, convolution: Convolution, cache: LayerCache) -> Rows:
+        """Convolve each sequence's rows. It loads the state, and saves it after the rows that the batch says."""
+
+    def scan(
+        self,
+        queries: Rows,
+        keys: Rows,
+        values: Rows,
+        steps: Rows,
+        strengths: Rows | None,
+        scan: Scan,
+        cache: LayerCache,
+    ) -> Rows:
+        """Scan each sequence's rows, and treat the state as `convolve` does. With `strengths` it is the delta rule."""
+
     def keep_sampled(self, x: Rows) -> Rows:
         """Drop the rows that need no logits. Every later operation must be on rows that were kept."""
 
@@ -254,7 +327,7 @@ class Backend(Protocol):
     def page_bytes(self, head_shape: HeadShape) -> int:
         """Return the size of one layer's part of a page."""
 
-    def new_cache(self, caches: Sequence[CacheSpec], pages: int) -> Sequence[LayerCache]:
+    def new_cache(self, caches: Sequence[AnyCacheSpec], pages: int) -> Sequence[LayerCache]:
         """Allocate this many pages for each group of the caches' `CacheLayout`, and return each cache's part."""
 
     def compile(self, forward: Callable[[Operations], Rows], limits: StepLimits) -> Step:

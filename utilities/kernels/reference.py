@@ -17,13 +17,14 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
-from utilities.kernels import reference_sampler
+from utilities.kernels import reference_recurrence, reference_sampler
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.cache import CacheLayout, CacheSpec, HeadShape
+from utilities.kernels.cache import AnyCacheSpec, CacheLayout, HeadShape
 from utilities.kernels.interface import (
     SWIGLU_LIMIT,
     Activation,
     Attention,
+    Convolution,
     ExpertWeights,
     LayerCache,
     LoraWeights,
@@ -31,7 +32,9 @@ from utilities.kernels.interface import (
     Operations,
     Rope,
     Routing,
+    Scan,
     Step,
+    with_states,
 )
 from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection, QuantizedTensor, to_dense
@@ -70,15 +73,19 @@ class TensorStorage:
     def page_bytes(self, head_shape: HeadShape) -> int:
         return 2 * PAGE_TOKENS * head_shape.kv_width * self.cache_dtype.itemsize
 
-    def new_cache(self, caches: Sequence[CacheSpec], pages: int) -> Sequence[LayerCache]:
+    def new_cache(self, caches: Sequence[AnyCacheSpec], pages: int) -> Sequence[LayerCache]:
         """Give each layer a view of [keys then values, slots, kv_heads, head_dim]."""
         layout = CacheLayout(caches)
-        shape = (layout.page_layers, 2, pages * layout.groups * PAGE_TOKENS, max(cache.kv_width for cache in caches))
+        width = max(cache.kv_width for cache in layout.kv_caches)
+        shape = (layout.page_layers, 2, pages * layout.groups * PAGE_TOKENS, width)
         memory = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
-        return [
+        kv_layers = [
             LayerCache(memory[place, ..., : cache.kv_width].unflatten(2, (cache.kv_heads, -1)), group, layout.groups)
-            for cache, (group, place) in zip(caches, layout.places, strict=True)
+            for cache, (group, place) in zip(layout.kv_caches, layout.places, strict=True)
         ]
+        return with_states(
+            caches, kv_layers, memory.view(2 * layout.page_layers, -1, PAGE_TOKENS * width).movedim(1, 0)
+        )
 
     def copy(self, projection: Projection) -> Projection:
         """Copy a layer to the device, so that it no longer depends on the checkpoint's mapped file."""
@@ -228,10 +235,11 @@ class TorchOperations(TensorOperations):
         self._slots: dict[int, tuple[Tensor, Tensor]] = {}  # by cache group
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        runs: Tensor = x.float().unflatten(-1, (-1, len(norm.weight)))
+        runs: Tensor = x.float().unflatten(-1, (-1, norm.run_size))
         if norm.subtract_mean:
             runs = runs - runs.mean(-1, keepdim=True)
-        runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+        runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + norm.eps)
+        runs = runs.flatten(-2).unflatten(-1, (-1, len(norm.weight))) * norm.weight
         if norm.bias is not None:
             runs = runs + norm.bias
         y = runs.flatten(-2).to(x.dtype)
@@ -305,6 +313,23 @@ class TorchOperations(TensorOperations):
             for sequence, rows in self._spans()
         ]
         return torch.cat(outputs)
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: LayerCache) -> Tensor:
+        y = reference_recurrence.convolve(x, convolution, cache, self._batch)
+        return ACTIVATIONS[convolution.activation](y).to(x.dtype)
+
+    def scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        strengths: Tensor | None,
+        scan: Scan,
+        cache: LayerCache,
+    ) -> Tensor:
+        y = reference_recurrence.scan(queries, keys, values, steps, strengths, scan, cache, self._batch)
+        return y.to(values.dtype)
 
     def _find_slots(self, cache: LayerCache) -> tuple[Tensor, Tensor]:
         """Return the slots of this cache that hold each sequence's positions, and those that hold the batch's rows."""

@@ -135,8 +135,9 @@ def _create_backend(
 
     if name == "flash_attn" and any(isinstance(mixer, AttentionBlock) and mixer.sinks for mixer in spec.mixers):
         raise UnavailableError("it has no attention sinks, which this model needs. Set option.attention_backend=triton")
-    flash = load_flash_attention(gpu, dtype, spec.caches, wheel_folders(settings)) if name == "flash_attn" else None
-    backend = TritonBackend(gpu, dtype, spec.caches, flash, use_graphs=not settings.enforce_eager)
+    shapes = spec.kv_caches
+    flash = load_flash_attention(gpu, dtype, shapes, wheel_folders(settings)) if name == "flash_attn" else None
+    backend = TritonBackend(gpu, dtype, shapes, flash, use_graphs=not settings.enforce_eager)
     check_backend(backend, spec)
     return backend
 

@@ -60,6 +60,7 @@ PAGED_OPTIONS = (
 ACTIVATIONS_PER_HIDDEN_UNIT = 24  # an estimate for any transformers model: that of a gated MLP four times as wide
 MAX_DRAFT_CONTEXT = 16384  # a longer sequence gets no guesses, so that the draft model's KV cache stays small
 MAX_DRAFT_SHARE_OF_MEMORY = 0.05  # for that cache
+DRAFT_MODEL_STATES = 16  # of a hybrid: a few sequences' own, one for each guess, and some snapshots
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ def load_draft_model(settings: Settings, checkpoint: Checkpoint, spec: DecoderSp
     context = min(filter(None, [spec.max_positions, spec.long_rope_after, settings.max_model_len, MAX_DRAFT_CONTEXT]))
     affordable_pages = max(int(memory.free * MAX_DRAFT_SHARE_OF_MEMORY) // footprint.page_bytes, 1)
     cache_tokens = min(2 * context, affordable_pages * PAGE_TOKENS)
-    limits = {"max_model_len": min(context, cache_tokens), "kv_cache_tokens": cache_tokens, "max_rolling_batch_size": 1}
+    with_states = cache_tokens + DRAFT_MODEL_STATES * footprint.state_pages * PAGE_TOKENS
+    limits = {"max_model_len": min(context, cache_tokens), "kv_cache_tokens": with_states, "max_rolling_batch_size": 1}
     capacity = plan_capacity(settings.model_copy(update=limits), footprint, memory)
     return DraftModel(compile_decoder(decoder, backend, capacity), backend.sample, capacity, spec.vocab_size)
 

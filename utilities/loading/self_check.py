@@ -8,10 +8,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from utilities.engine.capacity import Footprint
 from utilities.errors import UnavailableError
 from utilities.kernels import reference_sampler
-from utilities.kernels.batch import Batch, BatchEntry, StepLimits
-from utilities.kernels.cache import CacheLayout, for_each_group
+from utilities.kernels.batch import Batch, BatchEntry, StateAccess, StepLimits
+from utilities.kernels.cache import for_each_group
 from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
 from utilities.kernels.sampling import EDIT_STAGES, NO_MASK, Filters, Result, SampleKernel, SamplingBatch
@@ -98,16 +99,21 @@ def _shrink(spec: DecoderSpec) -> DecoderSpec:
 
 def _compute_logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
     decoder = assemble_decoder(RandomWeights(spec, backend.dtype, backend.device), spec, backend)
-    cache = backend.new_cache(spec.caches, LIMITS.pages)
-    groups = CacheLayout(spec.caches).groups
-    step = backend.compile(partial(decoder.forward, cache=cache), replace(LIMITS, groups=groups))
+    footprint = Footprint.of(spec, backend)
+    groups, state_pages = len(footprint.windows), footprint.state_pages
+    pool_pages = LIMITS.pages + len(PAGE_TABLES) * state_pages
+    states = [range(LIMITS.pages + sequence, pool_pages, len(PAGE_TABLES)) for sequence in range(len(PAGE_TABLES))]
+    cache = backend.new_cache(spec.caches, pool_pages)
+    limits = replace(LIMITS, groups=groups, state_pages=state_pages)
+    step = backend.compile(partial(decoder.forward, cache=cache), limits)
     adapters = [None, None, backend.load_adapter(_random_adapter(spec))]
     logits = []
     for ranges in STEPS:
         entries = []
-        for (start, end), pages, adapter in zip(ranges, PAGE_TABLES, adapters, strict=False):
+        for (start, end), pages, state, adapter in zip(ranges, PAGE_TABLES, states, adapters, strict=False):
             token_ids = [position * 37 % VOCAB_SIZE for position in range(start, end)]
-            entries.append(BatchEntry(token_ids, start, for_each_group(pages, groups), sampled=1, adapter=adapter))
+            access = StateAccess(state if start else (), {end - start: state})
+            entries.append(BatchEntry(token_ids, start, for_each_group(pages, groups), 1, adapter, state=access))
         logits.append(step(Batch.of(entries)).to("cpu", torch.float32, copy=True))
     return torch.cat(logits)
 

@@ -155,6 +155,8 @@ def find_stored_name(name: str, stored: Collection[str]) -> str | None:
     for prefix in BASE_PREFIXES:
         if name.startswith(prefix) and not any(other.startswith(prefix) for other in stored):
             spellings.append(name.removeprefix(prefix))
+    if name.startswith("model."):  # transformers loads some checkpoints' `backbone` under that name
+        spellings.append(f"backbone.{name.removeprefix('model.')}")
     for spelling in spellings:
         if spelling in stored:
             return spelling

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count
 
 from utilities.errors import LoadError, UnsupportedError
-from utilities.kernels.cache import CacheSpec
+from utilities.kernels.cache import AnyCacheSpec, CacheSpec
 from utilities.kernels.interface import Activation, Attention, Rope
 from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.blocks.base import Block, Mixer
@@ -131,6 +131,10 @@ class DecoderSpec:
                         raise LoadError(f"config.json: layer {index} can reuse only an earlier layer, got {source}")
         if not self.caches:
             raise LoadError("config.json: there should be at least 1 layer")
+        # States are held in the KV cache's pages, and a sequence that goes back to one needs all the keys before it.
+        has_states = len(self.kv_caches) < len(self.caches)
+        if has_states and {cache.window for cache in self.kv_caches} != {None}:
+            raise UnsupportedError("it has recurrent layers and no attention, or attention with a sliding window")
 
     @cached_property
     def blocks(self) -> Sequence[Sequence[Block]]:
@@ -162,12 +166,16 @@ class DecoderSpec:
         return list(chain(*by_layer))
 
     @cached_property
-    def caches(self) -> Sequence[CacheSpec]:
+    def caches(self) -> Sequence[AnyCacheSpec]:
         """The cache of each mixer that has its own, in order."""
-        caches: dict[int, CacheSpec] = {}
+        caches: dict[int, AnyCacheSpec] = {}
         for mixer, number in zip(self.mixers, self.cache_numbers, strict=True):
             caches[number] = _shared_cache(caches[number], mixer.cache) if number in caches else mixer.cache
         return list(caches.values())
+
+    @property
+    def kv_caches(self) -> Sequence[CacheSpec]:
+        return [cache for cache in self.caches if isinstance(cache, CacheSpec)]
 
     @property
     def norm(self) -> NormSpec:
@@ -199,6 +207,19 @@ class DecoderSpec:
     def with_experts(self, experts: ExpertsBlock, indices: Container[int] | None = None) -> DecoderSpec:
         """Return this spec with the experts in place of the MLP: in the layers with these indices, or in all."""
         return self.map_layers(lambda layer: replace(layer, experts=experts), indices)
+
+    def with_mixers(self, layer_types: Sequence[str], mixers: Mapping[str, Mixer | None]) -> DecoderSpec:
+        """Return this spec with each layer's attention replaced by the mixer for its type, which takes over its norm.
+
+        A type whose mixer is None keeps the attention.
+        """
+        layers = []
+        for layer_type, (attention, *others) in zip(layer_types, self.blocks, strict=True):
+            if layer_type not in mixers:
+                raise unsupported("layer_types", layer_type)
+            mixer = mixers[layer_type]
+            layers.append([replace(mixer, norm=attention.norm) if mixer else attention, *others])
+        return replace(self, layers=layers)
 
     def map_layers(
         self, change: Callable[[LayerSpec], LayerSpec], indices: Container[int] | None = None
@@ -247,8 +268,10 @@ class DecoderSpec:
         return [attention, mlp]
 
 
-def _shared_cache(first: CacheSpec, second: CacheSpec) -> CacheSpec:
+def _shared_cache(first: AnyCacheSpec, second: AnyCacheSpec) -> CacheSpec:
     """Return the cache that serves two readers, which is the one with the wider window."""
+    if not (isinstance(first, CacheSpec) and isinstance(second, CacheSpec)):
+        raise LoadError("config.json: only layers with attention can share a cache")
     if replace(first, window=second.window) != second:
         raise LoadError("config.json: layers that share a KV cache should have heads of the same shape")
     return max(first, second, key=lambda cache: cache.window or math.inf)

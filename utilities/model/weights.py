@@ -142,11 +142,11 @@ def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
     """Return the spec with the checkpoint's own prefix on its names.
 
     A model that was saved without its head has none: `GPT2Model` stores `wte.weight` where `GPT2LMHeadModel` stores
-    `transformer.wte.weight`. A multimodal model has a longer one.
+    `transformer.wte.weight`. A multimodal model has a longer one, which its text model may keep when saved alone.
     """
     embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
     prefix, _, bare_embedding = embedding.partition(".")
-    if tensors.checkpoint.is_multimodal:
+    if tensors.checkpoint.is_multimodal or f"{prefix}.language_model.{bare_embedding}" in tensors.names:
         stored = {unwrapped_name(name): name for name in tensors.names}
         spec = _replace_prefix(spec, f"{prefix}.", stored.get(embedding, embedding).removesuffix(bare_embedding))
         return replace(spec, names=replace(spec.names, head=stored.get(head, head).removesuffix(".weight")))

@@ -16,6 +16,7 @@ from tests.support.checkpoints import (
     llama_config,
 )
 from tests.support.driving import divergence, divergence_from, generate, load, random_prompt, trace
+from tests.support.hybrids import HYBRIDS
 from tests.support.saving import edit_json, load_model, log_probs, save_model, wrapped
 from utilities.checkpoint.multimodal import WRAPPERS
 from utilities.errors import LoadError
@@ -28,6 +29,8 @@ TEXT_MODELS = {
     "lfm2": llama_config(model_type="lfm2", layer_types=["conv", "full_attention"], tie_word_embeddings=True),
     "gemma4_text": NEWER_FAMILIES["gemma4 e2b"],
     "gemma4_unified_text": GEMMA_4_LARGE | {"model_type": "gemma4_unified_text"},
+    "qwen3_5_text": HYBRIDS["qwen3_5"],
+    "qwen3_5_moe_text": HYBRIDS["qwen3_5_moe"],
     "qwen3_vl_text": QWEN3_VL,
     "qwen3_vl_moe_text": QWEN3_VL_MOE,
 }
@@ -35,6 +38,8 @@ VISION_MODELS = {
     "gemma4": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "position_embedding_size": 16}
     | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4},
     "gemma4_unified": {"patch_size": 4, "mm_embed_dim": 72, "mm_posemb_size": 16, "output_proj_dims": 72},
+    "qwen3_5": QWEN_VISION,
+    "qwen3_5_moe": QWEN_VISION,
     "qwen3_vl": QWEN_VISION,
     "qwen3_vl_moe": QWEN_VISION,
 }
@@ -65,7 +70,7 @@ def write_adapter(folder, base, target_modules):
 @pytest.mark.parametrize("model_type", WRAPPERS)
 def test_the_text_model_is_served(tmp_path, caplog, model_type):
     service = load(save_wrapper(tmp_path, model_type), dtype="fp32")
-    assert (service.spec is None) == (model_type in ("aya_vision", "lfm2_vl"))
+    assert (service.spec is None) == (model_type == "aya_vision")
     details = generate(service, "My garden is green. " * 3, max_new_tokens=3, decoder_input_details=True)["details"]
     tokens = details["prefill"] + details["tokens"]
     expected = log_probs(load_model(tmp_path), [token["id"] for token in tokens])

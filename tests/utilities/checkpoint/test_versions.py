@@ -26,6 +26,7 @@ from tests.support.checkpoints import (
     QWEN_VISION,
     llama_config,
 )
+from tests.support.hybrids import HYBRIDS
 from tests.support.saving import edit_json, keep_only_sentencepiece, load_model, log_probs, save_model, wrapped
 from tests.support.tools import ROOT, lmi_python
 from tests.support.version_worker import AWKWARD_TEXTS, TEXT, observe
@@ -91,6 +92,8 @@ TUNED = {
     "falcon": {"model_type": "falcon", **THETA, **SIZES},
     "bloom": {"model_type": "bloom", "n_embed": 96, "n_head": 6, "n_layer": 2},
     "mpt": {"model_type": "mpt", "d_model": 96, "n_heads": 6, "n_layers": 2},
+    "granitemoehybrid": GRANITE_HYBRID,
+    **{name: HYBRIDS[name] for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2")},
     "gemma3 wrapper": wrapped("gemma3", GEMMA3, mm_tokens_per_image=4),
     "mistral3 wrapper": wrapped("mistral3", MISTRAL),
 }
@@ -98,7 +101,6 @@ FALLBACK = {
     "starcoder2": LLAMA | {"model_type": "starcoder2", "rope_scaling": YARN},
     "stablelm": LLAMA | {"model_type": "stablelm", "partial_rotary_factor": 0.5},
     "phimoe": PHIMOE,
-    "granitemoehybrid": GRANITE_HYBRID,
     "t5": T5,
     "flan-t5": T5 | {"tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"},
     "mt5": T5 | {"model_type": "mt5"},
@@ -198,7 +200,7 @@ def largest_difference(folder, seen):
 
 
 def test_every_tuned_family_is_covered():
-    not_in_the_older = {"litgpt"}
+    not_in_the_older = {"litgpt", "lfm2_moe", "nemotron_h"}
     not_in_the_older |= {"gemma4_text", "gemma4_unified_text", "mellum", "minimax_m2", "ministral3"}
     covered = {config.get("text_config", config)["model_type"] for config in TUNED.values()}
     assert import_families().keys() - not_in_the_older <= covered

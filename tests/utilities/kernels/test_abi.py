@@ -4,10 +4,10 @@ import ctypes
 import re
 import subprocess
 
-from utilities.kernels.batch import PAGE_TOKENS
+from utilities.kernels.batch import NO_STATE, PAGE_TOKENS
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.build import SOURCES
-from utilities.kernels.interface import SWIGLU_LIMIT
+from utilities.kernels.interface import MAX_KEY_DIM, MAX_TAPS, SWIGLU_LIMIT
 from utilities.kernels.sampling import EDIT_STAGES, Filters, Result, Status
 from utilities.quantization.formats import MAX_BLOCK_SIZE
 
@@ -16,6 +16,7 @@ def claims():
     """Yield, as C++ conditions, all that the Python side assumes."""
     yield f"kPanelWidth == {abi.PANEL_WIDTH} && kPageTokens == {PAGE_TOKENS}"
     yield f"kMaxBlockDepth == {MAX_BLOCK_SIZE}"
+    yield f"kMaxTaps == {MAX_TAPS} && kMaxKeyDim == {MAX_KEY_DIM} && kNoState == {NO_STATE}"
     kinds = [re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in abi.KINDS]
     for enum, members in {
         "Element": abi.ELEMENTS,

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import arm, operations
+from tests.support.recurrence import check_recurrence
 from tests.support.weight_formats import BF16_BUILDS, KINDS, random_weight
 from utilities.errors import LoadError
 from utilities.kernels.cpu.backend import CpuBackend
@@ -52,6 +53,12 @@ def test_a_matrix_that_is_packed_in_several_calls(library, kind, gate):
     options = operations.WITH_EVERYTHING | {"quantized": kind, "gate": gate}
     outputs = (PANELS_PER_CALL + 1) * 32 + 5
     operations.check_linear(CpuBackend(library, torch.float16, threads=2), 2, 70, outputs, options, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("corrects", [True, False], ids=["delta rule", "Mamba-2"])
+@pytest.mark.parametrize(("key_dim", "value_dim", "taps"), [(20, 70, 4), (3, 5, 1), (256, 16, 8)])
+def test_recurrence(library, key_dim, value_dim, taps, corrects):
+    check_recurrence(CpuBackend(library, torch.float16, threads=2), 2, 2, key_dim, value_dim, taps, corrects, 1e-4)
 
 
 def test_a_format_that_no_kernel_takes_is_refused(library):

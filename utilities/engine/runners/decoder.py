@@ -46,4 +46,5 @@ def _batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
     else:
         token_ids = [pending_token(sequence.pending_row)]
     adapter = sequence.adapter.weights if sequence.adapter else None
-    return BatchEntry(token_ids, start, sequence.cache.pages, logit_rows, adapter, sequence.cache.long_context)
+    state = sequence.state_access(start, start + len(token_ids))
+    return BatchEntry(token_ids, start, sequence.cache.pages, logit_rows, adapter, sequence.cache.long_context, state)

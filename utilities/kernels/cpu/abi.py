@@ -40,6 +40,7 @@ class Batch(ctypes.Structure):
     _fields_ = (
         *_fields(Index, "tokens sequences sampled page_table_width adapter_runs"),
         *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows long_context runs"),
+        *_fields(Pointer, "state_pages loaded_states saved_states"),
     )
 
 
@@ -111,7 +112,7 @@ class Norm(ctypes.Structure):
     _fields_ = (
         *_fields(Rows, "input out residual"),
         *_fields(Pointer, "weight bias"),
-        *_fields(Index, "size subtract_mean"),
+        *_fields(Index, "size groups subtract_mean"),
         ("eps", Float),
     )
 
@@ -153,6 +154,24 @@ class Attention(ctypes.Structure):
     )
 
 
+class State(ctypes.Structure):
+    _fields_ = (("memory", Pointer), *_fields(Index, "page_size offset"))
+
+
+class Convolve(ctypes.Structure):
+    _fields_ = (*_fields(Rows, "input out weights"), ("state", State), *_fields(Index, "taps activation"))
+
+
+class Scan(ctypes.Structure):
+    _fields_ = (
+        *_fields(Rows, "queries keys values steps strengths out"),
+        *_fields(Pointer, "log_rates step_bias skip"),
+        ("state", State),
+        *_fields(Index, "heads key_heads key_dim value_dim"),
+        ("eps", Float),
+    )
+
+
 class KeepSampled(ctypes.Structure):
     _fields_ = (*_fields(Rows, "input out"),)
 
@@ -162,7 +181,7 @@ class Instruction(ctypes.Structure):
 
 
 # The operations, in the order of the enum `Kind`.
-KINDS = (Embed, Norm, Linear, Experts, Multiply, Rotation, Attention, KeepSampled)
+KINDS = (Embed, Norm, Linear, Experts, Multiply, Rotation, Attention, Convolve, Scan, KeepSampled)
 
 
 class SamplingBatch(ctypes.Structure):

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
-from utilities.kernels.cache import CacheLayout, CacheSpec, HeadShape
+from utilities.kernels.cache import AnyCacheSpec, CacheLayout, HeadShape
 from utilities.kernels.cpu import abi, sampler
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.memory import Arena, round_up
 from utilities.kernels.cpu.packing import PackedAdapter, PackedExperts, PackedMatrix, float_weight_bytes, pack
 from utilities.kernels.cpu.recorder import Buffer, Recorder, TorchCall
-from utilities.kernels.interface import ExpertWeights, LayerCache, LoraWeights, Operations, Step
+from utilities.kernels.interface import ExpertWeights, LayerCache, LoraWeights, Operations, Step, with_states
 from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 
@@ -52,12 +52,13 @@ class CpuBackend:
     def page_bytes(self, head_shape: HeadShape) -> int:
         return _page_elements(head_shape) * self.cache_dtype.itemsize
 
-    def new_cache(self, caches: Sequence[CacheSpec], pages: int) -> Sequence[LayerCache]:
+    def new_cache(self, caches: Sequence[AnyCacheSpec], pages: int) -> Sequence[LayerCache]:
         layout = CacheLayout(caches)
         # Pages outermost, so that only the pages in use become resident.
-        shape = (pages * layout.groups, layout.page_layers, max(map(_page_elements, caches)))
+        shape = (pages * layout.groups, layout.page_layers, max(map(_page_elements, layout.kv_caches)))
         memory = self._arena.zeros(shape, self.cache_dtype)
-        return [LayerCache(memory[:, place], group, layout.groups) for group, place in layout.places]
+        kv_layers = [LayerCache(memory[:, place], group, layout.groups) for group, place in layout.places]
+        return with_states(caches, kv_layers, memory)
 
     def compile(self, forward: Callable[[Operations], Buffer], limits: StepLimits) -> Step:
         recorder = Recorder(limits.tokens, limits.sampled)
@@ -95,6 +96,9 @@ class Replay:
             sampled_rows=batch.sampled_rows.ctypes.data,
             long_context=batch.long_context.ctypes.data,
             runs=ctypes.addressof(adapter_runs),
+            state_pages=batch.state_pages.ctypes.data,
+            loaded_states=batch.loaded_states.ctypes.data,
+            saved_states=batch.saved_states.ctypes.data,
         )
         for segment in self._segments:
             if isinstance(segment, TorchCall):

@@ -19,13 +19,16 @@ from utilities.kernels.cpu.memory import Arena, round_up
 from utilities.kernels.cpu.packing import PackedExperts, PackedMatrix
 from utilities.kernels.interface import (
     MAX_SLOT_RANK,
+    UNIT_LENGTH_EPS,
     UNLIMITED_WINDOW,
     Activation,
     Attention,
+    Convolution,
     LayerCache,
     Norm,
     Rope,
     Routing,
+    Scan,
 )
 
 ROW_SKEW = 16  # keeps a row stride off powers of two, where every row would fall in the same cache sets
@@ -80,7 +83,8 @@ class Recorder:
                 residual=self._rows(residual),
                 weight=self._address(norm.weight),
                 bias=self._address(norm.bias),
-                size=len(norm.weight),
+                size=norm.run_size,
+                groups=norm.groups,
                 subtract_mean=norm.subtract_mean,
                 eps=norm.eps,
             )
@@ -224,6 +228,43 @@ class Recorder:
         )
         return out
 
+    def convolve(self, x: Buffer, convolution: Convolution, cache: LayerCache) -> Buffer:
+        channels, _, taps = convolution.weight.shape
+        out = self._new_buffer(channels, only_sampled=False)
+        weights = self._arena.zeros((taps + 1, round_up(channels, abi.PANEL_WIDTH)), torch.float32)[:, :channels]
+        weights[:taps] = convolution.weight[:, 0].T
+        if convolution.bias is not None:
+            weights[taps] = convolution.bias
+        rows = map(self._rows, (x, out, Buffer(weights, only_sampled=False)))
+        activation = abi.ACTIVATIONS.index(convolution.activation)
+        self.instructions.append(abi.Convolve(*rows, self._state(cache), taps, activation))
+        return out
+
+    def scan(
+        self,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        steps: Buffer,
+        strengths: Buffer | None,
+        scan: Scan,
+        cache: LayerCache,
+    ) -> Buffer:
+        out = self._new_buffer(values.tensor.shape[1], only_sampled=False)
+        self.instructions.append(
+            abi.Scan(
+                *map(self._rows, (queries, keys, values, steps, strengths, out)),
+                *map(self._address, (scan.log_rates, scan.step_bias, scan.skip)),
+                state=self._state(cache),
+                heads=scan.heads,
+                key_heads=scan.key_heads,
+                key_dim=scan.key_dim,
+                value_dim=scan.value_dim,
+                eps=UNIT_LENGTH_EPS,
+            )
+        )
+        return out
+
     def keep_sampled(self, x: Buffer) -> Buffer:
         out = self._new_buffer(x.tensor.shape[1], only_sampled=True)
         self.instructions.append(abi.KeepSampled(self._rows(x), self._rows(out)))
@@ -251,6 +292,9 @@ class Recorder:
             return abi.Rows()
         tensor = buffer.tensor
         return abi.Rows(self._address(tensor), tensor.shape[1], tensor.stride(0), buffer.only_sampled)
+
+    def _state(self, cache: LayerCache) -> abi.State:
+        return abi.State(self._address(cache.tensor), cache.tensor.stride(0), cache.offset)
 
     def _matrix(self, matrix: PackedMatrix) -> abi.Matrix:
         self._pointed_at.append(matrix)

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from utilities.kernels.gpu import attention as paged
-from utilities.kernels.gpu import rowwise
+from utilities.kernels.gpu import recurrent, rowwise
 from utilities.kernels.gpu.experts import group_by_expert, grouped_linear
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.lora import add_lora, spans_of_choices
 from utilities.kernels.gpu.quantized_linear import quantized_linear
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
-from utilities.kernels.interface import Activation, Attention, LayerCache, Norm, Routing
+from utilities.kernels.interface import Activation, Attention, Convolution, LayerCache, Norm, Routing, Scan
 from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
 from utilities.quantization.formats import Projection, QuantizedTensor
 
@@ -174,6 +174,24 @@ class TritonOperations(TensorOperations):
                 self._flash_varlen, (queries, keys, values), batch.fresh, attention
             )
         return out
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: LayerCache) -> Tensor:
+        assert self._batch.states is not None
+        y = recurrent.convolve(x, convolution, cache, self._batch.states)
+        return y if convolution.activation == "none" else rowwise.activate(y, convolution.activation, gated=False)
+
+    def scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        strengths: Tensor | None,
+        scan: Scan,
+        cache: LayerCache,
+    ) -> Tensor:
+        assert self._batch.states is not None
+        return recurrent.scan(queries, keys, values, steps, strengths, scan, cache, self._batch.states)
 
     def _lora_spans(self) -> Tensor | None:
         spans = self._batch.lora_spans

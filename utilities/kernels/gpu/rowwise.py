@@ -12,7 +12,7 @@ LIMIT = tl.constexpr(SWIGLU_LIMIT)
 
 def normalise(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     """Return `x + residual` and its norm, computed in one pass."""
-    size = len(norm.weight)
+    size = norm.run_size
     block = triton.next_power_of_2(size)
     out = x.new_empty(x.shape)
     total = x if residual is None else x.new_empty(x.shape)
@@ -20,7 +20,8 @@ def normalise(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, T
         residual = residual.contiguous()  # a quantized embedding's rows may be a view into padded ones
     norm_kernel[len(x), x.shape[1] // size](
         x, residual, total, out, norm.weight, norm.bias, x.stride(0), norm.eps,
-        SIZE=size, BLOCK=block, SUBTRACT_MEAN=norm.subtract_mean, num_warps=min(max(block // 512, 1), 16),
+        SIZE=size, GROUPS=norm.groups, BLOCK=block, SUBTRACT_MEAN=norm.subtract_mean,
+        num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
     return total, out
 
@@ -28,13 +29,14 @@ def normalise(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, T
 @triton.jit
 def norm_kernel(
     x, residual, total, out, weight, bias, x_stride, eps,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, SUBTRACT_MEAN: tl.constexpr,
+    SIZE: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, SUBTRACT_MEAN: tl.constexpr,
 ):  # fmt: skip
     """Normalise one run of SIZE columns. Only `x` may be a view into wider rows."""
     row, run = tl.program_id(0).to(tl.int64), tl.program_id(1)
     column = tl.arange(0, BLOCK)
     inside = column < SIZE
     dense = (row * tl.num_programs(1) + run) * SIZE + column
+    in_weight = run % GROUPS * SIZE + column
 
     values = tl.load(x + row * x_stride + run * SIZE + column, inside, 0.0).to(tl.float32)
     if residual is not None:
@@ -42,9 +44,9 @@ def norm_kernel(
         tl.store(total + dense, values, inside)
     if SUBTRACT_MEAN:
         values = tl.where(inside, values - tl.sum(values) / SIZE, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / SIZE + eps) * tl.load(weight + column, inside, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / SIZE + eps) * tl.load(weight + in_weight, inside, 0.0)
     if bias is not None:
-        values += tl.load(bias + column, inside, 0.0)
+        values += tl.load(bias + in_weight, inside, 0.0)
     tl.store(out + dense, values, inside)
 
 

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits, pending_token
+from utilities.kernels.batch import NO_STATE, PAGE_TOKENS, Batch, StepLimits, pending_token
 from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
 
 SPAN_FIELDS = 4
@@ -40,6 +40,14 @@ class LoraSpans(NamedTuple):
     sampled_rows: Tensor  # the same, counted among the sampled rows alone
 
 
+class DeviceStates(NamedTuple):
+    """Where a batch loads and saves its recurrent states. Each is given as the index of its first page in `pages`."""
+
+    spans: Tensor  # [sequences, SPAN_FIELDS]: the first row, the number of tokens, the first position, the loaded state
+    saved: Tensor  # [tokens]
+    pages: Tensor
+
+
 class GraphShape(NamedTuple):
     """What a CUDA graph fixes about its batches. Each is padded to it."""
 
@@ -63,6 +71,7 @@ class DeviceBatch:
     fresh: FreshPrompts | None
     lora_spans: LoraSpans | None
     has_unattended_rows: bool  # padding that no span covers
+    states: DeviceStates | None  # if the model has any
 
 
 class Stager:
@@ -74,10 +83,11 @@ class Stager:
         self._separate_fresh = separate_fresh
         self._slot_fields = [f"slots_{group}" for group in range(limits.groups)]
         largest = self._count_items(GraphShape(limits.tokens, only_decodes=False, has_adapters=True))
-        words_per_item = {"decode_spans": SPAN_FIELDS, "prefill_spans": SPAN_FIELDS}
+        words_per_item = dict.fromkeys(("decode_spans", "prefill_spans", "state_spans"), SPAN_FIELDS)
         words_per_item |= {"lora_rows": LORA_SPAN_WORDS, "lora_sampled_rows": LORA_SPAN_WORDS}
         sizes = {field: count * words_per_item.get(field, 1) for field, count in largest.items()}
-        sizes |= {"fresh_starts": limits.sequences + 1, "pages": limits.pages * limits.groups}
+        state_pages = limits.state_pages * (limits.sequences + limits.tokens)  # they follow the page tables
+        sizes |= {"fresh_starts": limits.sequences + 1, "pages": limits.pages * limits.groups + state_pages}
         self._offsets: dict[str, int] = {}
         words = 0
         for field, size in sizes.items():
@@ -126,6 +136,10 @@ class Stager:
         if has_adapters:
             tables = (put(f"lora_{field}", _lora_spans(batch, field)) for field in LoraSpans._fields)
             lora_spans = LoraSpans(*(table.view(torch.int64) for table in tables))
+        states = None
+        if self.limits.state_pages:
+            states = self._put_states(counts, batch, first_page=len(pages))
+            pages = np.concatenate([pages, batch.state_pages])
         put("pages", pages)
         staged = DeviceBatch(
             token_ids=put("token_ids", batch.token_ids),
@@ -142,6 +156,7 @@ class Stager:
             fresh=fresh,
             lora_spans=lora_spans,
             has_unattended_rows=shape is not None and not shape.only_decodes,
+            states=states,
         )
         self._send(self._offsets["pages"] + len(pages))
         if batch.previous_tokens is not None:
@@ -155,6 +170,7 @@ class Stager:
         sampled = sequences if shape.only_decodes else min(tokens, self.limits.sampled)
         return {
             **dict.fromkeys(("token_ids", "positions", "long_context", *self._slot_fields), tokens),
+            **({"saved_states": tokens, "state_spans": sequences} if self.limits.state_pages else {}),
             "sampled_rows": sampled,
             "decode_spans": sequences,
             "prefill_spans": 0 if shape.only_decodes else min(tokens // self._span_tokens + sequences, tokens),
@@ -180,6 +196,17 @@ class Stager:
         spans = np.stack([rows, tokens, batch.positions[rows], first_pages[owners]], axis=1)
         is_decode = (ends - starts == 1)[owners]
         return spans[is_decode], spans[~is_decode]
+
+    def _put_states(self, counts: Mapping[str, int], batch: Batch, first_page: int) -> DeviceStates:
+        """Write where the states are, given the place at which the batch's `state_pages` will be."""
+        loaded, saved = (
+            np.where(states == NO_STATE, NO_STATE, states + first_page)
+            for states in (batch.loaded_states, batch.saved_states)
+        )
+        starts = batch.first_rows[:-1]
+        spans = np.stack([starts, np.diff(batch.first_rows), batch.positions[starts], loaded], axis=1)
+        pages = self._device[self._offsets["pages"] :]
+        return DeviceStates(self._put(counts, "state_spans", spans), self._put(counts, "saved_states", saved), pages)
 
     def _put(self, counts: Mapping[str, int], field: str, values: NDArray[Any], padding: int = 0) -> Tensor:
         """Write a field to the host's buffer, padded to its count of items, and return its view on the device."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from utilities.kernels.cache import CacheSpec
+from utilities.kernels.cache import AnyCacheSpec
 from utilities.kernels.interface import LayerCache, Norm, Operations, Rope, Rows
 from utilities.model.modules import Loaded, ParameterTable, Scope, Split
 
@@ -80,7 +80,7 @@ class Mixer(Block):
 
     @property
     @abstractmethod
-    def cache(self) -> CacheSpec:
+    def cache(self) -> AnyCacheSpec:
         """What it needs kept of a sequence."""
 
     @abstractmethod

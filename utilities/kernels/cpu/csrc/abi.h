@@ -13,6 +13,9 @@ constexpr Index kPageTokens = kPanelWidth;
 // The depth of a quantized matrix's blocks divides this.
 constexpr Index kMaxBlockDepth = 256;
 
+constexpr Index kMaxTaps = 8, kMaxKeyDim = 256;  // of a convolution, and of a scan
+constexpr Index kNoState = -1;
+
 struct Fp16 {
   uint16_t bits;
 };
@@ -45,6 +48,10 @@ struct Batch {
   const int32_t* sampled_rows;  // [sampled]
   const int32_t* long_context;  // [tokens]
   const AdapterRun* runs;       // [adapter_runs]
+  // The pages of one recurrent state after another. The other two say where each begins there, or are kNoState.
+  const int32_t* state_pages;
+  const int32_t* loaded_states;  // [sequences]
+  const int32_t* saved_states;   // [tokens]
 };
 
 // Activations. Rows are padded, so that a whole panel can be stored at the end of one.
@@ -152,10 +159,10 @@ struct Embed {
 
 struct Norm {
   Rows input, out, residual;
-  const float* weight;  // [size]
-  const float* bias;    // [size], or null
+  const float* weight;  // [groups, size]
+  const float* bias;    // [groups, size], or null
   Index size;           // each run of `size` columns is normalised by itself
-  Index subtract_mean;
+  Index groups, subtract_mean;
   float eps;
 };
 
@@ -216,11 +223,34 @@ struct Attention {
   float tuning_period, tuning_strength, tuning_offset;  // of temperature tuning, or 0
 };
 
+// Where one operation's part of a recurrent state is. A state is one array, cut into pages.
+struct State {
+  float* memory;  // [pages, page_size]
+  Index page_size, offset;
+};
+
+struct Convolve {
+  Rows input, out;
+  Rows weights;  // a row for each tap, oldest first, and then the bias
+  State state;
+  Index taps;
+  Activation activation;
+};
+
+// kernels/interface.py has its equations.
+struct Scan {
+  Rows queries, keys, values, steps, strengths, out;  // strengths is null unless it is the delta rule
+  const float *log_rates, *step_bias, *skip;          // [heads]. skip may be null
+  State state;
+  Index heads, key_heads, key_dim, value_dim;
+  float eps;
+};
+
 struct KeepSampled {
   Rows input, out;
 };
 
-enum class Kind : Index { embed, norm, linear, experts, multiply, rotation, attention, keep_sampled };
+enum class Kind : Index { embed, norm, linear, experts, multiply, rotation, attention, convolve, scan, keep_sampled };
 
 struct Instruction {
   Kind kind;

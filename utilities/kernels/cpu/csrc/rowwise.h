@@ -39,19 +39,21 @@ float mean_of(const float* values, Index size, Term term) {
   return sum / size;
 }
 
-inline void normalise(const Norm& op, const float* __restrict in, float* __restrict out) {
+inline void normalise(const Norm& op, Index first_weight, const float* __restrict in, float* __restrict out) {
   const float mean = op.subtract_mean ? mean_of(in, op.size, [](auto x) { return x; }) : 0;
   const float variance = mean_of(in, op.size, [mean](auto x) { return (x - mean) * (x - mean); });
   const float scale = 1 / std::sqrt(variance + op.eps);
-  for (Index i = 0; i < op.size; ++i) out[i] = (in[i] - mean) * scale * op.weight[i];
+  for (Index i = 0; i < op.size; ++i) out[i] = (in[i] - mean) * scale * op.weight[first_weight + i];
   if (op.bias) {
-    for (Index i = 0; i < op.size; ++i) out[i] += op.bias[i];
+    for (Index i = 0; i < op.size; ++i) out[i] += op.bias[first_weight + i];
   }
 }
 
 inline void run(const Norm& op, const Batch& batch, Team& team) {
   for_each_row(op.input, batch, team, [&](Index row) {
-    for (Index column = 0; column < op.input.width; column += op.size) normalise(op, op.input[row] + column, op.out[row] + column);
+    for (Index column = 0; column < op.input.width; column += op.size) {
+      normalise(op, column % (op.groups * op.size), op.input[row] + column, op.out[row] + column);
+    }
     if (op.residual) {
       for (Index column = 0; column < op.input.width; ++column) op.out[row][column] += op.residual[row][column];
     }

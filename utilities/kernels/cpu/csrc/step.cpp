@@ -8,6 +8,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "matmul/table.h"
+#include "recurrent.h"
 #include "rowwise.h"
 #include "sampler.h"
 
@@ -30,6 +31,8 @@ void execute(const Instruction& instruction, const Batch& batch, float* partials
     case Kind::multiply: return rowwise::run(as<Multiply>(instruction), batch, team);
     case Kind::rotation: return rowwise::run(as<Rotation>(instruction), batch, team);
     case Kind::attention: return attention::run(as<Attention>(instruction), batch, partials, team);
+    case Kind::convolve: return recurrent::run(as<Convolve>(instruction), batch, team);
+    case Kind::scan: return recurrent::run(as<Scan>(instruction), batch, team);
     case Kind::keep_sampled: return rowwise::run(as<KeepSampled>(instruction), batch, team);
   }
 }
