@@ -34,9 +34,9 @@ TAGGED_THOUGHT = re.compile(rf"<([^<>\s]+)>\s*{NEW_THOUGHT}\s*</\1>(\s*)")
 CALL_ID = re.compile(r"""call0000\d|(?<=["':])\d\b""")  # ours, or a number that the template gives the call
 
 FUNCTION = "zfunction"
-MARKED_ARGUMENTS = {"zkey1": "zvalue1", "zkey2": "zvalue2"}
+MARKED_ARGUMENTS: dict[str, Any] = {"zkey1": "zvalue1", "zkey2": "zvalue2"}
 MARKED_CALL = re.compile(f"(.*?){FUNCTION}(.*?)zkey1(.*?)zvalue1(.*?)zkey2.*?zvalue2(.*)", re.DOTALL)
-HARD_ARGUMENTS = {"text": 'a "b"\n<c> & \\ é', "count": 2, "flag": True, "items": [{"a": "b", "c": False}]}
+HARD_ARGUMENTS: dict[str, Any] = {"text": 'a "b"\n<c> & \\ é', "count": 2, "flag": True, "items": [{"a": "b", "c": False}]}
 TYPES = {
     "zkey1": "string",
     "zkey2": "string",
