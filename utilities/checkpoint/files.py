@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,7 @@ INDEX_FILES = [f"{name}.index.json" for name in (*WEIGHT_FILES, GGUF_WEIGHTS)]
 SHARD_SUFFIXES = (".safetensors", ".bin", ".gguf")
 NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^\.")  # a GGUF file for images, one of statistics, or a hidden one
 GGUF_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")  # in the name of a model that is split over several files
+GGUF_BY_TYPE = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w-]+)")  # llama.cpp's way to name a file: org/repo:Q4_K_M
 
 
 def locate(settings: Settings, *, with_weights: bool = True) -> Path:
@@ -70,11 +71,14 @@ def locate(settings: Settings, *, with_weights: bool = True) -> Path:
 def locate_gguf(settings: Settings) -> list[Path]:
     """Return the model's GGUF files, downloading them if need be, or none if it is another kind of checkpoint.
 
-    The options may name a file, a folder with one model in it, or a Hub repository and a file: `org/repo/name.gguf`.
+    The options may name a file, a folder with one model in it, or a Hub repository with a file or a type:
+    `org/repo/name.gguf` or `org/repo:Q4_K_M`.
     """
     path = Path(settings.model).expanduser()
     if path.is_dir():
         return _gguf_files_in(path)
+    if by_type := GGUF_BY_TYPE.fullmatch(settings.model):
+        return _download_gguf_of_type(settings.model_copy(update={"model_id": by_type[1]}), by_type[2])
     if path.suffix != ".gguf":
         return []
     if path.is_file():
@@ -93,12 +97,28 @@ def _gguf_files_in(folder: Path) -> list[Path]:
     """Return a folder's GGUF model, unless it has weights that come first."""
     if any(any(folder.glob(f"{name}*")) for name in (*WEIGHT_FILES, *ADAPTER_FILES, LITGPT_WEIGHTS, GGUF_INDEX)):
         return []
-    files = [file for file in sorted(folder.glob("*.gguf")) if not NOT_A_MODEL.search(file.name)]
-    models = {GGUF_PART.sub("", file.name): file for file in reversed(files)}
+    return _only_model(folder.glob("*.gguf"), folder, f"{folder} has several GGUF models")
+
+
+def _download_gguf_of_type(settings: Settings, type_name: str) -> list[Path]:
+    """Download the model whose name ends in this type, in capitals or not, from any of a repository's folders."""
+    name = "*[-._]" + "".join(f"[{each.upper()}{each.lower()}]" if each.isalpha() else each for each in type_name)
+    patterns = [f"{name}.gguf", f"{name}-?????-of-?????.gguf"]
+    folder = _download(settings, patterns, from_subfolders=True)
+    found = (file for pattern in patterns for file in folder.rglob(pattern))
+    if files := _only_model(found, folder, f"The Hub's {settings.model} has several models in {type_name}"):
+        return files
+    raise LoadError(f"The Hub's {settings.model} has no GGUF file whose name ends in {type_name}")
+
+
+def _only_model(files: Iterable[Path], folder: Path, if_several: str) -> list[Path]:
+    """Return the parts of the one model that is among these GGUF files, or nothing if there is none."""
+    candidates = sorted((file for file in files if not NOT_A_MODEL.search(file.name)), reverse=True)
+    models = {file.with_name(GGUF_PART.sub("", file.name)): file for file in candidates}
     if len(models) > 1:
-        names = ", ".join(sorted(file.name for file in models.values()))
-        raise LoadError(f"{folder} has several GGUF models. Name one of them: {names}")
-    return _with_other_parts(files[0]) if files else []
+        names = ", ".join(sorted(str(file.relative_to(folder)) for file in models.values()))
+        raise LoadError(f"{if_several}. Name one of them: {names}")
+    return _with_other_parts(candidates[-1]) if candidates else []
 
 
 def _with_other_parts(file: Path) -> list[Path]:
@@ -232,7 +252,7 @@ def _download(settings: Settings, patterns: list[str], from_subfolders: bool = F
     from huggingface_hub import snapshot_download  # here, so that a model on disk does not wait for the Hub's client
 
     model, revision = settings.model, settings.revision
-    ignored = None if from_subfolders else ["*/*"]  # in the Hub's patterns, * also matches a slash
+    ignored = ["*mmproj*.gguf"] if from_subfolders else ["*/*"]  # in the Hub's patterns, * also matches a slash
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
     except Exception as error:  # the Hub client's errors share no base class across its versions

@@ -1,6 +1,8 @@
 """GGUF files from llama.cpp's converter and quantizer, against transformers and the gguf library."""
 
+import json
 import os
+import re
 import shutil
 
 import gguf
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
@@ -27,9 +30,11 @@ from tests.support.driving import (
 )
 from tests.support.ranks import on_threads
 from tests.support.tools import djl_llm
+from utilities.checkpoint.files import locate_gguf
 from utilities.checkpoint.gguf.tokenizer import TokenType, build_tokenizer
 from utilities.errors import LoadError
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
+from utilities.settings import Settings
 
 LOGITS = load_file(HERE / "logits.safetensors")
 PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
@@ -53,7 +58,10 @@ def dequantized(tmp_path_factory):
 
 
 def rewritten(source, file, metadata=None, change_tensor=lambda tensor: (tensor.data, tensor.tensor_type), added=None):
-    """Copy a GGUF file with some keys changed, or removed by None. A tensor that is changed to None is left out."""
+    """Copy a GGUF file with some keys changed, or removed by None.
+
+    A tensor is changed to its data, its type and perhaps a new name, or to None to leave it out.
+    """
     reader = gguf.GGUFReader(source)
     values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     values |= metadata or {}
@@ -63,7 +71,8 @@ def rewritten(source, file, metadata=None, change_tensor=lambda tensor: (tensor.
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for tensor in reader.tensors:
         if changed := change_tensor(tensor):
-            writer.add_tensor(tensor.name, changed[0], raw_dtype=changed[1])
+            data, stored_type, name, *_ = (*changed, tensor.name)
+            writer.add_tensor(name, data, raw_dtype=stored_type)
     for name, data in (added or {}).items():
         writer.add_tensor(name, data)
     writer.write_header_to_file()
@@ -253,6 +262,101 @@ def test_a_model_in_parts_by_its_folder_by_any_part_and_from_the_hubs_cache(tmp_
     (repository / "dangling.gguf").symlink_to("nowhere")
     with pytest.raises(LoadError, match="is a link to a file that is missing"):
         load(repository)
+
+
+def test_a_model_on_the_hub_by_its_type(tmp_path, monkeypatch):
+    """The Hub's own client says which files our patterns ask for."""
+    parts = [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    plain = ["tiny.q4_k_m.gguf", "tiny-F16.gguf", "tiny-BF16.gguf", "mmproj-F16.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"]
+
+    def download(repository, revision, **patterns):
+        assert repository == "org/tiny-GGUF"
+        for name in filter_repo_objects([*parts, *plain, "tiny-Q2_K_L.gguf"], **patterns):
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).touch()
+        return tmp_path
+
+    def files_of(type_name):
+        files = locate_gguf(Settings(model_id=f"org/tiny-GGUF:{type_name}"))
+        return [str(file.relative_to(tmp_path)) for file in files]
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert files_of("F16") == ["tiny-F16.gguf"] == [file.name for file in tmp_path.iterdir()]
+    assert (files_of("Q4_K_M"), files_of("q8_0")) == (plain[:1], parts)
+    with pytest.raises(LoadError, match=r"several models in Q2_K. Name one of them: a-Q2_K\.gguf, b-Q2_K\.gguf$"):
+        files_of("Q2_K")
+    with pytest.raises(LoadError, match="org/tiny-GGUF has no GGUF file whose name ends in Q6_K"):
+        files_of("Q6_K")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "q4_k_m"])
+def test_queries_keys_and_values_may_be_one_tensor(tmp_path, name):
+    def alike(tensor):  # one tensor has one type
+        if not re.search(r"attn_[qkv]\.weight", tensor.name) or name != "q4_k_m":
+            return tensor.data, tensor.tensor_type
+        return gguf.quantize(gguf.dequantize(tensor.data, tensor.tensor_type), q8_0), q8_0
+
+    def fuse(tensor):
+        if not re.search(r"attn_[qkv]\.", tensor.name):
+            return tensor.data, tensor.tensor_type
+        if "attn_q." in tensor.name:
+            data = np.concatenate([tensors[tensor.name.replace("_q.", f"_{letter}.")].data for letter in "qkv"])
+            return data, tensor.tensor_type, tensor.name.replace("_q.", "_qkv.")
+        return None
+
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
+    apart = rewritten(HERE / f"{name}.gguf", tmp_path / "apart.gguf", change_tensor=alike)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(apart).tensors}
+    assert torch.equal(last_logits(rewritten(apart, tmp_path / "fused.gguf", change_tensor=fuse)), last_logits(apart))
+
+
+def test_googles_own_file_of_gemma_3(tmp_path):
+    """It describes an image encoder, does not say that no space comes first, and gives its tags the normal type."""
+    fields = gguf.GGUFReader(HERE / "gemma3.gguf").fields
+    tokens, scores, types = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "scores", "token_type"))
+    tokens[-2:], scores[-2:], types[-2:] = ["<start_of_turn>", "<end_of_turn>"], [0.0, 0.0], [1, 1]
+    metadata = {
+        "gemma3.vision.block_count": 27,
+        "gemma3.mm.tokens_per_image": 256,
+        "tokenizer.ggml.add_space_prefix": None,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": scores,
+        "tokenizer.ggml.token_type": [1 if kind == TokenType.USER_DEFINED else kind for kind in types],
+    }
+    vocabulary = load(rewritten(HERE / "gemma3.gguf", tmp_path / "qat.gguf", metadata)).vocabulary
+    start, end = len(tokens) - 2, len(tokens) - 1
+    text = load(HERE / "gemma3.gguf").vocabulary.encode("My garden", False)
+    assert vocabulary.encode("<start_of_turn>My garden<end_of_turn>", False) == (start, *text, end)
+    assert end in vocabulary.end_ids
+
+
+def test_gemma_4s_tokenizer_has_merges_and_no_scores():
+    fields = gguf.GGUFReader(HERE / "gemma3.gguf").fields
+    metadata = {key: field.contents() for key, field in fields.items()}
+    original = build_tokenizer(metadata)
+    merges = [" ".join(pair) for pair in json.loads(original.to_str())["model"]["merges"]]
+    changes = {"model": "gemma4", "merges": merges, "scores": None}
+    rebuilt = build_tokenizer(metadata | {f"tokenizer.ggml.{key}": value for key, value in changes.items()})
+    assert [rebuilt.encode(text).ids for text in TEXTS] == [original.encode(text).ids for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("qwen35", ["कित", " ", "1", "2", "3", "4", " it", "'S", "?!\n"]),
+        ("command-r", ["it", "'s", " ", "1", "2", "?!"]),
+        ("falcon", ["it", "'", "s", " ", "123", "4", "=?"]),
+        ("deepseek-coder", ["it", "'", "s", " ", "1", "2", " ", "東京", "\n", "\n"]),
+        ("deepseek-llm", ["Éé", " ", "12", " ", "東京", "。", "\n", "\n"]),
+    ],
+)
+def test_how_text_is_split_into_words(name, words):
+    keys = {"model": "gpt2", "pre": name, "tokens": [], "token_type": [], "merges": []}
+    tokenizer = build_tokenizer(
+        {"general.architecture": "llama"} | {f"tokenizer.ggml.{key}": keys[key] for key in keys}
+    )
+    text = "".join(words)
+    assert [text[slice(*span)] for _, span in tokenizer.pre_tokenizer.pre_tokenize_str(text)] == words
 
 
 def test_a_package_holds_the_file_and_needs_no_cache(tmp_path):

@@ -64,6 +64,7 @@ ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_
 # Keys that repeat what other keys, or the tensors, say. The last stands for either of two keys of config.json, of which
 # transformers reads only one. llama.cpp ignores it in these architectures, and derives the factor from YaRN's.
 HARMLESS_KEYS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "rope.scaling.yarn_attn_factor"}
+IMAGE_KEYS = ("vision.", "mm.")  # Google's own files of Gemma 3 describe the encoder that is in another file
 # The keys outside an architecture's own by which llama.cpp changes what its weights mean.
 TRANSFORM_KEYS = ("prism.",)
 
@@ -103,9 +104,25 @@ class Architecture:
         }
         if self._take("attention.causal", True) is False:
             config["is_causal"] = False
-        if unknown := sorted(key for key, value in self._unread.items() if value and key not in HARMLESS_KEYS):
+        unread = {key for key, value in self._unread.items() if value and not key.startswith(IMAGE_KEYS)}
+        if unknown := sorted(unread - HARMLESS_KEYS):
             raise LoadError(f"sets {self._name}.{unknown[0]}, which we do not read. Use its safetensors checkpoint")
         return config
+
+    def parts_of(self, tensor: Any) -> list[Any]:
+        """Return the tensors that transformers has for one of the file's. The converter's --fuse-qkv joins three."""
+        rows = {"q": self._heads * self._head_dim} | dict.fromkeys("kv", self._kv_heads * self._head_dim)
+        is_fused = re.search(r"\.attn_qkv\.(weight|bias)", tensor.name) and tensor.shape[-1] == sum(rows.values())
+        if not is_fused or "attn_qkv" in MODULES.get(self._name, LLAMA_MODULES):
+            return [tensor]
+        parts, offset = [], tensor.data_offset
+        for letter, count in rows.items():
+            shape, size = tensor.shape.copy(), tensor.n_bytes * count // sum(rows.values())
+            shape[-1] = count
+            name = tensor.name.replace("qkv", letter)
+            parts.append(tensor._replace(name=name, shape=shape, n_bytes=size, data_offset=offset))
+            offset += size
+        return parts
 
     def name_of(self, tensor_name: str) -> str | None:
         """Return a tensor's name in transformers, or None if it is in the config. The experts keep GGUF's names."""
@@ -179,7 +196,7 @@ class Architecture:
             "head_dim": self._head_dim,
             "max_position_embeddings": self._context,
             "rms_norm_eps": self._take("attention.layer_norm_rms_epsilon"),
-            "attention_bias": self._has("attn_q.bias"),
+            "attention_bias": self._has("attn_q.bias") or self._has("attn_qkv.bias"),
             "mlp_bias": self._has("ffn_up.bias"),
             "pad_token_id": None,
             **self._rope(),

@@ -43,7 +43,7 @@ def write_folder(files: Sequence[Path], folder: Path) -> None:
     index: dict[str, Any] = {"format_version": INDEX_VERSION, "weight_map": {}, "tensors": {}}
     for file, reader in readers.items():
         (folder / file.name).symlink_to(file.resolve())
-        for tensor in reader.tensors:
+        for tensor in (part for stored in reader.tensors for part in architecture.parts_of(stored)):
             if name := architecture.name_of(tensor.name):
                 index["weight_map"][name] = file.name
                 index["tensors"][name] = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -15,7 +16,9 @@ Metadata = Mapping[str, Any]
 SPACE = "▁"  # SentencePiece's
 SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # GGUF has room for one EOS token where a model may have several, so llama.cpp knows these by their text.
-END_TOKENS = "<|endoftext|> <|end_of_text|> <|im_end|> <|eom_id|> <|eot_id|> <|end|> <eos> <end_of_turn>".split()
+END_TOKENS = """<|endoftext|> <|end_of_text|> <|im_end|> <|eom_id|> <|eot_id|> <|end|> <eos> <end_of_turn> <turn|>
+    <|tool_response>""".split()
+TAG = re.compile(r"<[^<>]+>|\[\w+]")
 # Settings that change which tokens a model reads or writes, and that we lack.
 UNREAD_KEYS = ("normalizer.lowercase", "normalizer.strip_accents", "suppress_tokens")
 
@@ -43,6 +46,13 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_QWEN_35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_EAST_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"  # as DeepSeek has it, with the scripts of India too
+# DeepSeek LLM's words are of letters that have a case, but for some rare ones.
+_RARE = r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab6d"
+_RARE += r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1dfff}"
+_CASED_WORD = rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}\u0295&&[^{_RARE}]]+"
+_PUNCTUATION = r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 
 
 def _like_gpt_4(digits: str) -> tuple[str]:
@@ -58,9 +68,14 @@ _SPLITTINGS = {
     "gpt-2 phi-2": Splitting((_GPT_2,)),
     "mpt olmo": Splitting((_GPT_2,), composes=True),
     "refact smollm starcoder": Splitting((r"\p{N}", _GPT_2)),
+    "command-r": Splitting((r"\p{N}", _GPT_2), composes=True),
+    "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
+    "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}")),
+    "deepseek-llm": Splitting((r"[\r\n]", _CASED_WORD, _PUNCTUATION, r"\s+\z", _EAST_ASIAN, r"\p{N}+")),
     "dbrx smaug-bpe": Splitting(_like_gpt_4(r"\p{N}{1,3}")),
     "falcon3 llama-bpe llama-v3 llama3": Splitting(_like_gpt_4(r"\p{N}{1,3}"), keeps_whole_words=True, adds_bos=True),
     "deepseek-r1-qwen qwen2": Splitting(_like_gpt_4(r"\p{N}"), composes=True),
+    "qwen35": Splitting((_QWEN_35,), composes=True),
     "gpt-4o": Splitting(_like_gpt_4o(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     "pixtral tekken": Splitting(_like_gpt_4o(r"\p{N}", ""), keeps_whole_words=True, adds_bos=True),
 }
@@ -69,10 +84,10 @@ SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for na
 
 def build_tokenizer(metadata: Metadata) -> Tokenizer:
     """Return the tokenizer, short of its BOS and EOS tokens, which `tokenizer_config` asks for."""
-    tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    tokens, types = metadata["tokenizer.ggml.tokens"], _token_types(metadata)
     vocabulary = {token: token_id for token_id, token in reversed(list(enumerate(tokens)))}  # the first of any twins
     kind = metadata["tokenizer.ggml.model"]
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise LoadError(f"has a tokenizer of the kind {kind!r}, which we lack. Use its safetensors checkpoint")
     if key := next((key for key in UNREAD_KEYS if metadata.get(f"tokenizer.ggml.{key}")), None):
         raise LoadError(f"sets tokenizer.ggml.{key}, which we do not read. Use its safetensors checkpoint")
@@ -119,12 +134,28 @@ def tokenizer_config(metadata: Metadata) -> dict[str, Any]:
 def end_token_ids(metadata: Metadata) -> list[int]:
     """Return every token that ends a reply."""
     stated = {metadata.get(f"tokenizer.ggml.{key}_token_id") for key in ("eos", "eot", "eom")}
-    typed = zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"], strict=True)
+    typed = zip(metadata["tokenizer.ggml.tokens"], _token_types(metadata), strict=True)
     return [
         token_id
         for token_id, (token, token_type) in enumerate(typed)
         if token_id in stated or (token in END_TOKENS and token_type in (TokenType.CONTROL, TokenType.USER_DEFINED))
     ]
+
+
+def _token_types(metadata: Metadata) -> list[int]:
+    """Return each token's type. In Google's own files of Gemma, only a score of 0 sets the added tags apart."""
+    types: list[int] = metadata["tokenizer.ggml.token_type"]
+    if not _is_gemma(metadata) or metadata["tokenizer.ggml.model"] != "llama" or TokenType.USER_DEFINED in types:
+        return types
+    pieces = zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.scores"], types, strict=True)
+    return [
+        TokenType.USER_DEFINED if kind == TokenType.NORMAL and score == 0 and TAG.fullmatch(piece) else kind
+        for piece, score, kind in pieces
+    ]
+
+
+def _is_gemma(metadata: Metadata) -> bool:
+    return str(metadata["general.architecture"]).startswith("gemma")
 
 
 def _splitting(metadata: Metadata) -> Splitting:
@@ -140,7 +171,7 @@ def _splitting(metadata: Metadata) -> Splitting:
 
 def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
     splitting = _splitting(metadata)
-    merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
+    merges = _stated_merges(metadata)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.keeps_whole_words))
     if metadata.get("tokenizer.ggml.normalizer.nfc", splitting.composes):
         tokenizer.normalizer = normalizers.NFC()
@@ -152,20 +183,31 @@ def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
 
 
 def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
-    """SentencePiece joins whichever two neighbours make the piece with the best score, so that orders the merges."""
-    scores, types = metadata["tokenizer.ggml.scores"], metadata["tokenizer.ggml.token_type"]
-    pieces = [piece for piece, token_id in vocabulary.items() if types[token_id] == TokenType.NORMAL]
-    pieces.sort(key=lambda piece: (-scores[vocabulary[piece]], vocabulary[piece]))
-    halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(len(piece) - 1, 0, -1))
-    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    types = _token_types(metadata)
+    if metadata["tokenizer.ggml.model"] == "gemma4":
+        merges = _stated_merges(metadata)
+    else:
+        merges = _merges_by_score(vocabulary, metadata["tokenizer.ggml.scores"], types)
     unknown = next((piece for piece, token_id in vocabulary.items() if types[token_id] == TokenType.UNKNOWN), None)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
 
     normalizing = [normalizers.Replace(" ", SPACE)]
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+    if metadata.get("tokenizer.ggml.add_space_prefix", not _is_gemma(metadata)):
         normalizing.insert(0, normalizers.Prepend(SPACE))
         decoding.append(decoders.Strip(" ", 1, 0))
     tokenizer.normalizer = normalizers.Sequence(normalizing)
     tokenizer.decoder = decoders.Sequence(decoding)
     return tokenizer
+
+
+def _stated_merges(metadata: Metadata) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
+
+
+def _merges_by_score(vocabulary: dict[str, int], scores: list[float], types: list[int]) -> list[tuple[str, ...]]:
+    """SentencePiece joins whichever two neighbours make the piece with the best score, so that orders the merges."""
+    pieces = [piece for piece, token_id in vocabulary.items() if types[token_id] == TokenType.NORMAL]
+    pieces.sort(key=lambda piece: (-scores[vocabulary[piece]], vocabulary[piece]))
+    halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(len(piece) - 1, 0, -1))
+    return [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]

@@ -36,7 +36,12 @@ CALL_ID = re.compile(r"""call0000\d|(?<=["':])\d\b""")  # ours, or a number that
 FUNCTION = "zfunction"
 MARKED_ARGUMENTS: dict[str, Any] = {"zkey1": "zvalue1", "zkey2": "zvalue2"}
 MARKED_CALL = re.compile(f"(.*?){FUNCTION}(.*?)zkey1(.*?)zvalue1(.*?)zkey2.*?zvalue2(.*)", re.DOTALL)
-HARD_ARGUMENTS: dict[str, Any] = {"text": 'a "b"\n<c> & \\ é', "count": 2, "flag": True, "items": [{"a": "b", "c": False}]}
+HARD_ARGUMENTS: dict[str, Any] = {
+    "text": 'a "b"\n<c> & \\ é',
+    "count": 2,
+    "flag": True,
+    "items": [{"a": "b", "c": False}],
+}
 TYPES = {
     "zkey1": "string",
     "zkey2": "string",
