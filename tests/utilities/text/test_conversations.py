@@ -96,6 +96,9 @@ TEMPLATES = {
     ),
     "needs tools": template(HERMES_CALL, TURN, "{% for tool in tools %}TOOLS{{ tool | tojson }}{% endfor %}"),
     "needs variables": template(None, TURN, "{{ 'Use ' + functions + datetime[:0] }}"),
+    "a thought or text": template(
+        HERMES_CALL, "{{ m.role }}:{{ m.reasoning_content if m.tool_calls else m.content }}", LISTS_TOOLS
+    ),
     "keeps a list": template(
         "{% set _ = names.append(f.name) %}" + HERMES_CALL,
         "{{ names.pop(0) if m.role == 'tool' }}{{ m.role }}:{{ m.reasoning_content if m.tool_calls }}{{ m.content }}",
@@ -266,6 +269,7 @@ def taught_call(number):
             "user answer+call result",
             "user:USER0;assistant:ANSWER1<|tool_call>weather{'city': 'CALL1I'}<tool_call|>weather=RESULT2;",
         ),
+        ("a thought or text", "user thought+answer+call", f"user:USER0;assistant:THOUGHT1ANSWER1<tool_call>{call(1)};"),
         ("prints parts", "user thought+answer user", 'user:"USER0";assistant:"ANSWER1";user:"USER2";'),
         (
             "calls of another format",

@@ -84,7 +84,7 @@ def learn_adapter(
         *([] if knows_calls else [_habit_without_calls(bare, thought_format)]),
         *([] if knows_tools else [Habit([], [], partial(tool_history.describe_tools, tool_format=tool_format))]),
         *_habits_of_turns(),
-        *(_habits_of_calls(tool_format) if knows_calls else []),
+        *(_habits_of_calls(bare) if knows_calls else []),
         *_habits_of_content(),
     ]
     chosen = [habit.default for habit in habits]
@@ -147,7 +147,15 @@ def _habits_of_turns() -> list[Habit]:
     ]
 
 
-def _habits_of_calls(tool_format: ToolFormat) -> list[Habit]:
+def _habits_of_calls(bare: TemplateAdapter) -> list[Habit]:
+    tool_format = bare.tool_format
+    for_text_beside_calls = [
+        _on_messages(tool_history.calls_beside_text_as_text, tool_format),
+        _on_messages(tool_history.text_beside_calls_sealed),
+    ]
+    # A template that keeps the thought beside a call may drop it once the call is text.
+    if _comes_out_whole(replace(_probe(USER, THOUGHT_AND_CALL, RESULT), tools=[TOOL]), bare):
+        for_text_beside_calls.reverse()
     return [
         Habit(
             [_probe(USER, TWO_CALLS, RESULT, RESULT | {"tool_call_id": "call00002"})],
@@ -156,8 +164,7 @@ def _habits_of_calls(tool_format: ToolFormat) -> list[Habit]:
         Habit(
             [_probe(USER, TEXT_AND_CALL, RESULT), _probe(USER, TEXT_AND_CALL, RESULT, ANSWER, USER)],
             [
-                _on_messages(tool_history.calls_beside_text_as_text, tool_format),
-                _on_messages(tool_history.text_beside_calls_sealed),
+                *for_text_beside_calls,
                 _on_messages(tool_history.text_beside_calls_apart, only_if_answered=True),
                 _on_messages(tool_history.text_beside_calls_apart, only_if_answered=False),
             ],
