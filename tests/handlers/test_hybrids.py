@@ -22,7 +22,9 @@ from tests.support.ranks import on_threads
 from tests.support.saving import edit_json, load_model, save_model
 from tests.support.tools import variation
 from utilities.checkpoint.reader import Checkpoint
-from utilities.errors import LoadError
+from utilities.errors import LoadError, UnavailableError
+from utilities.kernels.cpu.recorder import Recorder
+from utilities.loading.self_check import check_backend
 from utilities.model.parameters import quantizable_modules
 from utilities.model.recipes import round_module
 from utilities.model.weights import StoredWeights
@@ -83,6 +85,15 @@ def test_each_option_is_honoured(tmp_path, folders, family, changes):
     assert divergence_from(oracle, service, PROMPTS[1:], new_tokens=3) < 1e-8
     if (family, changes) in BEHAVIOURS:
         assert divergence(oracle(PROMPTS[1]), in_transformers(folders[family])(PROMPTS[1])) > 1e-4
+
+
+def test_the_self_check_notices_a_back_end_that_loses_its_states(cpp, monkeypatch, folders):
+    service = load(folders["nemotron_h"], **OPTIONS)
+    check_backend(service.backend, service.spec)
+    state = Recorder._state
+    monkeypatch.setattr(Recorder, "_state", lambda recorder, cache: state(recorder, cache._replace(offset=0)))
+    with pytest.raises(UnavailableError, match="failed the self-check"):
+        check_backend(service.backend, service.spec)
 
 
 def write_as_published(folder, family):

@@ -82,7 +82,7 @@ class HybridCacheManager(KVCacheManager):
             self._cache_snapshot(sequence, position)
         lasting = []
         if states and self._prefix_cache.enabled:
-            for end in (sequence.cache.shared_pages, _stable_pages(sequence), sequence.cache.passing_snapshot):
+            for end in (sequence.cache.shared_pages, _stable_pages(sequence), sequence.cache.last_snapshot):
                 lasting += self._find_snapshot(sequence, end)
         self.pool.share(lasting)
         for state in states.values():
@@ -146,10 +146,10 @@ class HybridCacheManager(KVCacheManager):
         for page, page_hash in zip(cache.states[position], self._snapshot_hashes(sequence, end), strict=True):
             self.pool.drop_kept_page(page_hash)  # of a copy that was partly evicted
             self._prefix_cache.cache_page(page, page_hash)
-        if cache.passing_snapshot and not self._is_lasting(sequence, cache.passing_snapshot):
-            for page_hash in self._snapshot_hashes(sequence, cache.passing_snapshot):
+        if cache.last_snapshot and not self._is_lasting(sequence, cache.last_snapshot):
+            for page_hash in self._snapshot_hashes(sequence, cache.last_snapshot):
                 self.pool.drop_kept_page(page_hash)
-        cache.passing_snapshot = end
+        cache.last_snapshot = end
 
     def _find_snapshot(self, sequence: Sequence, end: int) -> list[int]:
         """Return the cached state that follows this many of a sequence's pages, or no pages if it is not whole."""

@@ -27,7 +27,7 @@ class CacheState:
     waiting_children: int = 0  # how many sequences with this parent have yet to inherit its pages
     long_context: bool = False  # whether it is computed with LongRoPE's long frequencies
     states: dict[int, array[int]] = field(default_factory=dict)  # of a hybrid: each one's pages, by its position
-    passing_snapshot: int = 0  # how many pages precede the last snapshot that it gave to the prefix cache
+    last_snapshot: int = 0  # how many pages precede the last snapshot that it gave to the prefix cache
 
 
 @dataclass(eq=False, slots=True)

@@ -24,10 +24,12 @@ from tests.support.hybrids import HYBRIDS, write_hybrid
 from tests.support.kv_cache import load_with_poisoned_pages
 from tests.support.runners import LogitRecorder
 from tests.support.tools import variation
-from utilities.engine.cache.pages import pages_for
+from utilities.engine.cache.pages import PagePool, pages_for
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.engine.engine import Engine
-from utilities.engine.hybrid_cache import MIN_STATES
+from utilities.engine.hybrid_cache import MIN_STATES, HybridCacheManager
+from utilities.engine.scheduler import Scheduler
+from utilities.engine.sequence import Sequence
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.settings import Settings
 from utilities.types import Beams, Failed, Request, Stopping
@@ -174,6 +176,26 @@ def test_beams_match_transformers_and_compute_no_full_page_again(qwen):
     rows = rows_computed(service)
     assert token_ids(generate(service, prompt, **search)) == expected
     assert max(rows[1:]) <= 2 * PAGE_TOKENS + 1
+
+
+def test_beams_that_have_no_room_for_a_snapshot_go_back_to_an_earlier_one(cpp, qwen):
+    prompt, search = "xyzzy" * 12, {"num_beams": 3, "max_new_tokens": 12, "min_new_tokens": 12}
+    roomy, cramped = (load(qwen, dtype="fp32", max_model_len=96, **more) for more in ({}, {"kv_cache_tokens": 96}))
+    assert generate(cramped, prompt, **search) == generate(roomy, prompt, **search)
+
+
+def test_a_prompt_does_not_take_a_snapshot_whose_pages_others_count_on():
+    kv_cache = HybridCacheManager(PagePool(16, 16), 128, 128, state_pages=4, long_rope_after=None)
+    scheduler = Scheduler(kv_cache, max_sequences=1, max_prefill_tokens=128)
+    first, second, other = (Sequence(list(tokens), task=None) for tokens in (TEXT[:100], TEXT[:100], [0] * 100))
+    scheduler.add(first)
+    scheduler.schedule()
+    scheduler.remove(first)
+    kv_cache.advance(second, 10)
+    kv_cache.reuse_cached_pages(second, running=[second, other])
+    assert (second.computed, kv_cache.count_spare_pages([second, other])) == (10, 0)
+    kv_cache.reuse_cached_pages(second, running=[second])
+    assert second.computed == 96
 
 
 def test_a_hybrid_drafts_for_a_hybrid(cpp, qwen):
