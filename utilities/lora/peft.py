@@ -97,6 +97,19 @@ class PeftAdapter:
                 self.expert_deltas[name] = self._build_expert_deltas(name, tensors)
             else:
                 self.deltas[module] = self._build_delta(module, tensors)
+        self._refuse_ambiguous_experts()
+
+    def _refuse_ambiguous_experts(self) -> None:
+        """Raise if an older peft may have swapped the experts' inputs and outputs, and no shape can show it.
+
+        It swapped those of all a model's tensors or of none, so one that is not square settles it for the rest.
+        """
+        are_square = [len(delta.up) == delta.down.shape[1] for delta, *_ in self.expert_deltas.values()]
+        if are_square and all(are_square) and Version(str(self.config.get("peft_version") or 0)).release < (0, 19):
+            raise LoadError(
+                f"{min(self.expert_deltas)} is square, and before 0.19 peft swapped the inputs and outputs of some "
+                "models' experts. Merge the adapter with that peft"
+            )
 
     def _is_target_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{target}") for target in self.config.get("target_parameters") or ())
@@ -114,11 +127,6 @@ class PeftAdapter:
         rank = int(self._module_setting(name, "r", "rank_pattern"))
         if down is None or up is None or down.ndim != 2 or up.shape[1:] != (len(down),) or rank < 1 or len(down) % rank:
             raise LoadError(f"{name} should have a lora_A and a lora_B of rank {rank} for each expert")
-        if len(up) == down.shape[1] and Version(str(self.config.get("peft_version") or 0)).release < (0, 19):
-            raise LoadError(
-                f"{name} is square, and before 0.19 peft swapped the inputs and outputs of some models' experts. "
-                "Merge the adapter with that peft"
-            )
         downs, ups = down.split(rank), up.unflatten(1, (rank, -1)).unbind(2)
         return [self._build_delta(name, {"A": a, "B": b}) for a, b in zip(downs, ups, strict=True)]
 

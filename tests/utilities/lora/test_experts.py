@@ -56,8 +56,10 @@ def test_a_row_keeps_its_bits_beside_other_adapters_on_rounded_experts(cpp, base
 
 
 def test_experts_that_are_stored_together_transposed_and_interleaved(tmp_path):
-    base = write_model(tmp_path / "base", NEWER_FAMILIES["gpt_oss"])
+    """As in the published gpt-oss, `down_proj` is square. Many of its adapters state no version of peft."""
+    base = write_model(tmp_path / "base", NEWER_FAMILIES["gpt_oss"] | {"intermediate_size": 72})
     adapter = write_adapter(tmp_path / "adapter", base, target_parameters=BOTH)
+    edit_json(adapter / "adapter_config.json", peft_version=None)
     assert_matches_peft(base, {"a": adapter}, ["a"] * 3)
 
 
