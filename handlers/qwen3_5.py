@@ -17,7 +17,7 @@ from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.blocks.gated_delta import GatedDeltaBlock
 from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.positions import rope_from_config
-from utilities.model.spec import DecoderSpec, Layout, require_defaults, unsupported
+from utilities.model.spec import DecoderSpec, Layout, unsupported
 from utilities.text.chat.templates import CHATML
 
 # What Qwen3.5 has no keys for, in the terms of Qwen3-Next's config.
@@ -31,6 +31,8 @@ IMPLIED_KEYS: dict[str, dict[str, Any]] = {
         "intermediate_size": 0,
     },
 }
+# transformers reads neither key, and always computes what these values mean.
+USUAL_GATES = {"attn_output_gate": (None, True), "output_gate_type": (None, "silu", "swish")}
 
 
 class Qwen3_5Service(TextGenerationService):  # noqa: N801
@@ -42,9 +44,8 @@ class Qwen3_5Service(TextGenerationService):  # noqa: N801
         model_type = checkpoint.config["model_type"]
         known_type = model_type if model_type in CONFIG_MAPPING else "qwen3_next"  # as in transformers 4.57
         config = config_class(known_type)(**checkpoint.config | IMPLIED_KEYS[model_type])
-        require_defaults(config, attn_output_gate=True)
-        if getattr(config, "output_gate_type", None) not in (None, "silu", "swish"):
-            raise unsupported("output_gate_type", config.output_gate_type)
+        if key := _unusual_gate(checkpoint):
+            raise unsupported(key, checkpoint.config[key])
 
         # Text has the same position in each of the sections of Qwen3.5's RoPE, which makes it the usual one.
         spec = llama_spec(config, rope=rope_from_config(config, config.head_dim, allow_partial=True))
@@ -69,6 +70,14 @@ class Qwen3_5Service(TextGenerationService):  # noqa: N801
             lambda each: replace(each, output_gate=True) if isinstance(each, AttentionBlock) else each
         )
         return spec.with_mixers(config.layer_types, {"linear_attention": delta_net, "full_attention": None})
+
+    def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
+        return _unusual_gate(checkpoint) is None
+
+
+def _unusual_gate(checkpoint: Checkpoint) -> str | None:
+    """Return the key with which a config asks for a gate that neither our decoder nor transformers has."""
+    return next((key for key, usual in USUAL_GATES.items() if checkpoint.config.get(key) not in usual), None)
 
 
 def _experts(config: Any) -> ExpertsBlock:

@@ -23,7 +23,7 @@ from benchmarks.peers.processor import processor_name
 from handlers.services.families import service_for
 from utilities.checkpoint.files import locate
 from utilities.engine.runners.decoder import DecoderRunner
-from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry
+from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry, StateAccess
 from utilities.settings import Settings
 
 # Chapters of Python's language reference that are mostly prose. They come with the interpreter.
@@ -62,12 +62,15 @@ def engine_logits(checkpoint: Path, passages: Passages, **options: str) -> torch
     service.initialize(properties)
     runner = service.engine.runner
     assert isinstance(runner, DecoderRunner)
+    # The engine is idle, so every page is free. A hybrid's recurrent state takes the first ones.
+    state = range(service.engine.capacity.state_pages)
+    pages = range(len(state), service.engine.scheduler.pool.size)
     rows = []
     for passage in passages:
-        pages = range(service.engine.scheduler.pool.size)  # The engine is idle, so every page is free.
         for start in range(0, len(passage), MAX_SCORED_ROWS):
             tokens = passage[start : start + MAX_SCORED_ROWS]
-            logits = runner.forward(Batch.of([BatchEntry(tokens, start, pages, sampled=len(tokens))]))
+            access = StateAccess(state if start else (), {len(tokens): state}) if state else None
+            logits = runner.forward(Batch.of([BatchEntry(tokens, start, pages, sampled=len(tokens), state=access)]))
             rows.append(logits.to(torch.float32, copy=True))
     return torch.cat(rows)
 

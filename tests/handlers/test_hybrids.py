@@ -96,9 +96,9 @@ def test_the_self_check_notices_a_back_end_that_loses_its_states(cpp, monkeypatc
         check_backend(service.backend, service.spec)
 
 
-def write_as_published(folder, family):
+def write_as_published(folder, family, **changes):
     """Qwen3.5 comes with a vision tower and a head for multi-token prediction, and with its experts stacked."""
-    text = HYBRIDS[family]
+    text = HYBRIDS[family] | changes
     config = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text, "vision_config": VISION}
     model = load_model(with_long_memory(save_model(folder, config)))
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -120,6 +120,15 @@ def test_qwen3_5_as_it_is_published(tmp_path, family):
     service = load(tmp_path, **OPTIONS)
     assert service.spec is not None
     assert divergence_from(oracle, service, PROMPTS[1:], new_tokens=3) < 1e-8
+
+
+def test_the_text_model_of_lfm2_vl(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {"model_type": "lfm2_vl", "text_config": HYBRIDS["lfm2"], "projector_hidden_size": 8}
+    save_model(tmp_path, config | {"vision_config": vision | {"model_type": "siglip2_vision_model"}})
+    service = load(tmp_path, **OPTIONS)
+    assert service.spec is not None
+    assert divergence_from(logits_of(load_model(tmp_path)), service, PROMPTS[1:], new_tokens=3) < 1e-8
 
 
 def test_qwen3_5_as_transformers_saves_its_text_model(tmp_path):
@@ -164,9 +173,16 @@ def test_a_model_with_no_attention_is_not_for_our_decoder(tmp_path):
         load(folder, attention_backend="cpu")
 
 
+@pytest.mark.parametrize("changes", [{"output_gate_type": "sigmoid"}, {"attn_output_gate": False}], ids=named)
+def test_a_gate_that_transformers_would_ignore_is_refused(tmp_path, folders, changes):
+    folder = shutil.copytree(folders["qwen3_5"], tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(LoadError, match=f"{named(changes)}.*transformers cannot be trusted"):
+        load(folder)
+
+
 def test_a_published_qwen3_5_falls_back_too(tmp_path):
-    oracle = logits_of(write_as_published(tmp_path, "qwen3_5"))
-    edit_json(tmp_path / "config.json", text_config=HYBRIDS["qwen3_5"] | {"output_gate_type": "sigmoid"})
+    oracle = logits_of(write_as_published(tmp_path, "qwen3_5", linear_conv_kernel_dim=9))
     service = load(tmp_path, dtype="fp32")
     assert service.spec is None
     assert divergence_from(oracle, service, [PROMPTS[1][:20]], new_tokens=3) < 1e-8

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator
 
-from utilities.engine.cache.pages import PagePool
+from utilities.engine.cache.pages import PagePool, pages_for
 from utilities.engine.cache_manager import KVCacheManager, hash_of_page
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.kernels.batch import PAGE_TOKENS
@@ -59,7 +59,7 @@ class HybridCacheManager(KVCacheManager):
         wanted = [
             (scheduled, position)
             for scheduled in step
-            for position in range(scheduled.start + -scheduled.start % PAGE_TOKENS, scheduled.end, PAGE_TOKENS)
+            for position in range(pages_for(scheduled.start) * PAGE_TOKENS, scheduled.end, PAGE_TOKENS)
             if self._wants_snapshot(scheduled.sequence, position)
         ]
         if wanted:

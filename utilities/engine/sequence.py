@@ -93,7 +93,7 @@ class Sequence:
         if not states:
             return None
         # A state that is updated in place is already listed under its new position.
-        loaded = states.get(start) or states[self.computed] if start else ()
+        loaded = (states.get(start) or states[self.computed]) if start else ()
         return StateAccess(
             loaded, {position - start: states[position] for position in states if start < position <= end}
         )
