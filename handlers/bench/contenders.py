@@ -18,7 +18,7 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.pretrained import folder_for_transformers, transformers_config
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
-from utilities.fallback.model import DEFAULT_POSITIONS, stated_positions
+from utilities.fallback.model import DEFAULT_POSITIONS, TransformersModel, stated_positions
 from utilities.kernels.interface import dtype_name
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
@@ -38,7 +38,7 @@ class EngineContender:
     def __init__(self, service: TextGenerationService) -> None:
         self._service = service
         backend = service.backend
-        if service.spec is None:
+        if service.spec is None or isinstance(backend, TransformersModel):
             raise LoadError("This model runs on transformers itself, so there is nothing to compare")
         self.description = f"{backend.description}, {weight_type(service.spec, backend.dtype)} weights"
         self.weight_bytes = weight_bytes(service.spec, backend.float_weight_bytes)

@@ -141,7 +141,7 @@ struct Grouping {
 inline void multiply_blocks(const Experts& op, Team& team, const Grouping& grouping, Stage stage, const Rows& input, const Rows& out) {
   const Matrix* matrices = stage == kUp ? op.up : op.down;
   const std::vector<Block>& blocks = grouping.blocks;
-  const Index panels = matrices[0].panels, tasks_per_block = ceil_div(panels, kLonePanels);
+  const Index panels = matrices[0].panels, tasks_per_block = ceil_div(panels, kTaskPanels);
   team.share(blocks.size() * tasks_per_block, [&](Index task) {
     const Block& block = blocks[task / tasks_per_block];
     Linear layer{};
@@ -153,7 +153,7 @@ inline void multiply_blocks(const Experts& op, Team& team, const Grouping& group
     if (!grouping.adapted.empty()) {
       batch.runs = grouping.adapted[block.expert].data(), batch.adapter_runs = grouping.adapted[block.expert].size();
     }
-    linear::run_task(layer, batch, block.first_row, block.rows, task % tasks_per_block * kLonePanels, kLonePanels);
+    linear::run_task(layer, batch, block.first_row, block.rows, task % tasks_per_block * kTaskPanels, kTaskPanels);
   });
 }
 

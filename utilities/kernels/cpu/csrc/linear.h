@@ -91,7 +91,7 @@ inline void finish_panel(const Linear& op, const Batch& batch, Index first_row, 
 
 // Computes some rows of some neighbouring panels, or of those of them that the matrix has.
 inline void run_task(const Linear& op, const Batch& batch, Index first_row, Index rows, Index first_panel, Index panels) {
-  alignas(kCacheLine) float sums[kLonePanels * kBlockRows * kPanelWidth];
+  alignas(kCacheLine) float sums[kTaskPanels * kBlockRows * kPanelWidth];
   const Rows& left = multiplied_rows(op);
   const Task task{left[first_row], left.stride, rows, first_panel, std::min(panels, op.matrix.panels - first_panel), sums};
   op.matrix.kernel->run(op.matrix, task);
@@ -100,9 +100,9 @@ inline void run_task(const Linear& op, const Batch& batch, Index first_row, Inde
 
 // Returns as many panels as a task can have without keeping threads idle for long.
 inline Index panels_per_task(Index rows, Index blocks, Index panels, Index threads) {
-  if (rows == 1) return panels >= kLonePanels * threads ? kLonePanels : 1;  // it waits for memory, not for threads
+  if (rows == 1) return panels >= kTaskPanels * threads ? kTaskPanels : 1;  // it waits for memory, not for threads
   const auto time_with = [&](Index width) { return width * ceil_div(blocks * ceil_div(panels, width), threads); };
-  Index width = kLonePanels;
+  Index width = kTaskPanels;
   while (time_with(width) > 1.05 * time_with(1)) --width;
   return width;
 }

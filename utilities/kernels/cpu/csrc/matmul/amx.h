@@ -31,7 +31,7 @@ inline void configure(const std::array<Index, kTiles>& heights) {
 
 // Multiplies rows that fit one tile. Memory is the limit then, so all the panels' sums stay in tiles 0 to 5 to the end.
 inline void multiply_few_rows(const Matrix& matrix, const Task& task) {
-  static_assert(kLonePanels == 3);
+  static_assert(kTaskPanels == 3);
   const Index rows = task.rows, depth = bf16::padded_depth(matrix);
   configure({rows, rows, rows, rows, rows, rows, rows, kHeight});
   bf16::Unpacker unpacker(matrix, task.first_panel, task.panels);

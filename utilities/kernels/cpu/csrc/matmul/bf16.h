@@ -45,7 +45,7 @@ class Unpacker {
  private:
   const Matrix& matrix_;
   const Index first_panel_, panels_;
-  twelve_bits::Reader readers_[kLonePanels];
+  twelve_bits::Reader readers_[kTaskPanels];
 };
 
 // Calls `multiply_pass(product)` for each pass over each of the panels. A pass prefetches that panel's next.

@@ -30,7 +30,7 @@ struct FloatKernel : AdapterKernel {
   }
 
   void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* out) const override {
-    constexpr Index kVecs = kLonePanels * kPanelVecs;
+    constexpr Index kVecs = kTaskPanels * kPanelVecs;
     const Index depth = matrix.depth, size = depth * kPanelWidth;
     const Weight* panels = panel_of<Weight>(matrix, first_panel);
     Vec sums[kVecs] = {};

@@ -232,16 +232,16 @@ struct Int8Kernel : ::Int8Kernel {
   void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* sums) const override {
     const Index count = matrix.depth / kGroupDepth;
     const OctetGroup* panels = panel_of<OctetGroup>(matrix, first_panel);
-    Vec squares[kLonePanels][kSquares] = {};
+    Vec squares[kTaskPanels][kSquares] = {};
     for (Index i = 0; i < count; ++i) {
       const char* ahead = ahead_of(panels + i + 1, panels, matrix.panel_bytes);
-      for (Index panel = 0; panel < kLonePanels; ++panel, ahead += matrix.panel_bytes) {
+      for (Index panel = 0; panel < kTaskPanels; ++panel, ahead += matrix.panel_bytes) {
         for (Index line = 0; line < Index{sizeof(OctetGroup)}; line += kCacheLine) __builtin_prefetch(ahead + line);
         add_split_group<1>({row + i * kSplitFloats, 0, 1}, panels[panel * count + i], squares[panel]);
       }
     }
-    for (Index panel = 0; panel < kLonePanels; ++panel) store_rows(squares[panel], 1, sums + panel * kPanelWidth);
-    scale_back(matrix, row, kLonePanels * kPanelWidth, sums);
+    for (Index panel = 0; panel < kTaskPanels; ++panel) store_rows(squares[panel], 1, sums + panel * kPanelWidth);
+    scale_back(matrix, row, kTaskPanels * kPanelWidth, sums);
   }
 
   void add_weights(const Matrix& matrix, Index output, Index width, float* out) const override {

@@ -108,11 +108,11 @@ struct Int8Kernel : PanelKernel {
   }
 
   void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* __restrict sums) const override {
-    constexpr Index kVecs = kLonePanels * kPanelVecs;
+    constexpr Index kVecs = kTaskPanels * kPanelVecs;
     const Index count = matrix.depth / kGroupDepth;
     const float* left = row;
     const Int8Group* panels = panel_of<Int8Group>(matrix, first_panel);
-    std::fill_n(sums, kLonePanels * kPanelWidth, 0.f);
+    std::fill_n(sums, kTaskPanels * kPanelWidth, 0.f);
     for (const Int8Group* group = panels; group < panels + count; ++group) {
       IntVec dots[kVecs] = {};
 #pragma GCC unroll 1
@@ -131,7 +131,7 @@ struct Int8Kernel : PanelKernel {
         store(sums + v * kLanes, fma(__builtin_convertvector(dots[v], Vec), scales, load(sums + v * kLanes)));
       }
     }
-    scale_back(matrix, row, kLonePanels * kPanelWidth, sums);
+    scale_back(matrix, row, kTaskPanels * kPanelWidth, sums);
   }
 
   void add_weights(const Matrix& matrix, Index output, Index width, float* out) const override {

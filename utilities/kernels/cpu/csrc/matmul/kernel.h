@@ -8,14 +8,14 @@
 
 #include "../simd.h"
 
-// A lone row only waits for memory, and a core reads several runs of memory together faster than it reads one.
-constexpr Index kLonePanels = 3;
+// The most panels in a task. Few rows only wait for memory, and a core reads several runs of it together faster than one.
+constexpr Index kTaskPanels = 3;
 
 // What one thread multiplies at a time: sums[panels, rows, kPanelWidth] = left[rows] @ each of some neighbouring panels.
 struct Task {
   const float* left;
   Index stride, rows;  // the stride is in floats
-  Index first_panel, panels;  // at most kLonePanels
+  Index first_panel, panels;  // at most kTaskPanels
   float* sums;
 
   float* sums_of(Index i) const { return sums + i * rows * kPanelWidth; }
@@ -41,11 +41,11 @@ struct Kernel {
 struct PanelKernel : Kernel {
   // sums[rows, kPanelWidth] = left[rows] @ one panel
   virtual void multiply(const Matrix& matrix, Index panel, const float* left, Index stride, Index rows, float* sums) const = 0;
-  // sums[kLonePanels, kPanelWidth] = one row @ that many neighbouring panels
+  // sums[kTaskPanels, kPanelWidth] = one row @ that many neighbouring panels
   virtual void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* sums) const = 0;
 
   void run(const Matrix& matrix, const Task& task) const final {
-    if (task.rows == 1 && task.panels == kLonePanels) return multiply_lone_row(matrix, task.first_panel, task.left, task.sums);
+    if (task.rows == 1 && task.panels == kTaskPanels) return multiply_lone_row(matrix, task.first_panel, task.left, task.sums);
     for (Index i = 0; i < task.panels; ++i) multiply(matrix, task.first_panel + i, task.left, task.stride, task.rows, task.sums_of(i));
   }
 };
@@ -105,15 +105,15 @@ void transpose(const WeightRows& tensor, Index panel, Index first, Index count, 
 }
 
 // Returns what a lone row should prefetch when it reads `read`, which is in its first panel. Near that panel's end, it
-// is in the next kLonePanels.
+// is in the next kTaskPanels.
 inline const char* ahead_of(const void* read, const void* first_panel, Index panel_bytes) {
   constexpr Index kBytesAhead = 768;
   const char* ahead = static_cast<const char*>(read) + kBytesAhead;
-  return ahead < static_cast<const char*>(first_panel) + panel_bytes ? ahead : ahead + (kLonePanels - 1) * panel_bytes;
+  return ahead < static_cast<const char*>(first_panel) + panel_bytes ? ahead : ahead + (kTaskPanels - 1) * panel_bytes;
 }
 
 inline void prefetch_lone_panels(const void* read, const void* first_panel, Index panel_bytes) {
   const char* ahead = ahead_of(read, first_panel, panel_bytes);
 #pragma GCC unroll 4
-  for (Index panel = 0; panel < kLonePanels; ++panel) __builtin_prefetch(ahead + panel * panel_bytes);
+  for (Index panel = 0; panel < kTaskPanels; ++panel) __builtin_prefetch(ahead + panel * panel_bytes);
 }

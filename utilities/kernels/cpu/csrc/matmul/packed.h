@@ -306,12 +306,12 @@ struct PackedKernel : PanelKernel {
     const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
     const Index size = matrix.panel_bytes, prefetch_step = ceil_div(layout.bytes, layout.groups);
     const char* const start = panel_of(matrix, first_panel);
-    std::fill_n(sums, kLonePanels * kPanelWidth, 0.f);
+    std::fill_n(sums, kTaskPanels * kPanelWidth, 0.f);
     for (const char* first_block = start; first_block < start + size; first_block += layout.bytes) {
       for (Index group = 0; group < layout.groups; ++group, rounded += kInputFloats<L>) {
         const char* ahead = ahead_of(first_block + group * prefetch_step + layout.levels, start, size);
 #pragma GCC unroll 1
-        for (Index panel = 0; panel < kLonePanels; ++panel) {
+        for (Index panel = 0; panel < kTaskPanels; ++panel) {
           for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(ahead + panel * size + line);
           const char* block = first_block + panel * size;
           add_group<L, 1>(rounded, 0, field_at<L>(block, layout.levels)[group], decode_scales(layout, block, group),

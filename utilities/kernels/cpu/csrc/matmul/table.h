@@ -1,8 +1,7 @@
 // The table of matrix kernels. A matrix gets the first that takes its format and runs on this processor.
 //
 // To add a kernel, implement kernel.h in a file beside this one, and give it a row above those that it should replace.
-// One that needs further instructions marks its functions `[[gnu::target]]`, and its row asks the processor for them.
-// Put its #include and its row under the #ifdef of the builds that it extends, such as __AVX512F__ or __aarch64__.
+// If it needs further instructions, add a build to build.py, and put its #include and its row under that build's #ifdef.
 #pragma once
 
 #include "floating.h"
