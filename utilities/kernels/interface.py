@@ -15,6 +15,8 @@ from utilities.kernels.sampling import SampleKernel
 from utilities.quantization.formats import Projection
 
 MAX_SLOT_RANK = 768  # the sum of the LoRA ranks of the modules that one matrix fuses
+SLOTS_PER_EXPERT = 2
+UP_SLOT, DOWN_SLOT = 1, 2  # the LoRA slots of the first expert's matrices, counted from the router's
 MAX_TAPS = 8  # of a convolution
 MAX_KEY_DIM = 256  # of a scan
 UNIT_LENGTH_EPS = 1e-6  # is added to the squared length of a query or a key in the delta rule

@@ -21,7 +21,10 @@ from utilities.kernels import reference_recurrence, reference_sampler
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
 from utilities.kernels.cache import AnyCacheSpec, CacheLayout, HeadShape
 from utilities.kernels.interface import (
+    DOWN_SLOT,
+    SLOTS_PER_EXPERT,
     SWIGLU_LIMIT,
+    UP_SLOT,
     Activation,
     Attention,
     Convolution,
@@ -285,7 +288,7 @@ class TorchOperations(TensorOperations):
             rows, choices = torch.where(chosen == number)
             adapted_up, adapted_down = (
                 [((rows >= run.start) & (rows < run.stop), lora) for run, lora in self._adapted_rows(lora_slot, offset)]
-                for offset in (2 * number + 1, 2 * number + 2)
+                for offset in (SLOTS_PER_EXPERT * number + UP_SLOT, SLOTS_PER_EXPERT * number + DOWN_SLOT)
             )
             results[rows, choices] = _project(_project(x[rows], up, adapted_up, activation), down, adapted_down)
         y = ((results * weights[..., None]).sum(dim=1) * (scale * routing.scale)).to(x.dtype)

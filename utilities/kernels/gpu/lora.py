@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
-from utilities.kernels.interface import MAX_SLOT_RANK
+from utilities.kernels.interface import MAX_SLOT_RANK, SLOTS_PER_EXPERT
 
 REDUCING_BLOCK = (32, 64)  # columns and depth
 EXPANDING_BLOCK = (128, 16)
@@ -35,7 +35,7 @@ def spans_of_choices(spans: Tensor, chosen: Tensor) -> Tensor:
     of_row = torch.where((row >= first) & (row < first + length), address, 0).sum(1, keepdim=True)
     choice = torch.arange(chosen.numel(), device=chosen.device).view_as(chosen)
     has_adapter = (of_row != 0).long().expand_as(chosen)
-    return torch.stack([choice, has_adapter, of_row + 2 * SLOT_BYTES * chosen], dim=-1).flatten(0, 1)
+    return torch.stack([choice, has_adapter, of_row + SLOTS_PER_EXPERT * SLOT_BYTES * chosen], dim=-1).flatten(0, 1)
 
 
 @triton.jit(do_not_specialize=["lora_slot"])

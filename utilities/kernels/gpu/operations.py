@@ -19,7 +19,17 @@ from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.lora import add_lora, spans_of_choices
 from utilities.kernels.gpu.quantized_linear import quantized_linear
 from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
-from utilities.kernels.interface import Activation, Attention, Convolution, LayerCache, Norm, Routing, Scan
+from utilities.kernels.interface import (
+    DOWN_SLOT,
+    UP_SLOT,
+    Activation,
+    Attention,
+    Convolution,
+    LayerCache,
+    Norm,
+    Routing,
+    Scan,
+)
 from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
 from utilities.quantization.formats import Projection, QuantizedTensor
 
@@ -124,11 +134,11 @@ class TritonOperations(TensorOperations):
         hidden = grouped_linear(x, matrices.up.projection, grouping, self._gpu)
         if spans is not None:
             spans = spans_of_choices(spans, chosen)
-            add_lora(x[:, None].expand(-1, routing.top_k, -1).flatten(0, 1), hidden, spans, slot + 1)
+            add_lora(x[:, None].expand(-1, routing.top_k, -1).flatten(0, 1), hidden, spans, slot + UP_SLOT)
         hidden = rowwise.activate(hidden, activation, matrices.up.gated)
         results = grouped_linear(hidden, matrices.down, grouping, self._gpu)
         if spans is not None:
-            add_lora(hidden, results, spans, slot + 2)
+            add_lora(hidden, results, spans, slot + DOWN_SLOT)
         results = results.view(*chosen.shape, -1)
         y = torch.bmm((weights * (scale * routing.scale)).to(x.dtype)[:, None], results)[:, 0]  # the weighted sums
         return _add_later(y, residual)
