@@ -24,6 +24,8 @@ from utilities.model.positions import plain_rope, rope_of_layer_type
 from utilities.model.spec import DecoderSpec, require_defaults, unsupported
 
 PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
+# It keeps `llama_spec` from reading one RoPE for all the layers, which each get their own afterwards.
+PLACEHOLDER_ROPE = plain_rope(theta=1, columns=2)
 
 
 class Gemma4Service(TextGenerationService):
@@ -35,7 +37,7 @@ class Gemma4Service(TextGenerationService):
         config = config_class(checkpoint.config["model_type"])(**checkpoint.config | {"per_layer_config": None})
         if config.use_bidirectional_attention == "all":
             raise unsupported("use_bidirectional_attention", "all")
-        usual = llama_spec(config, has_window=True, rope=plain_rope(1, 2), activation_key="hidden_activation")
+        usual = llama_spec(config, has_window=True, rope=PLACEHOLDER_ROPE, activation_key="hidden_activation")
         usual = replace(usual, names=replace(GEMMA_NAMES, qk_norms=QK_NORMS), qk_norm_per_head=True, mlp_bias=False)
         layer_inputs = _layer_inputs(config)
         ropes: dict[tuple[str, int], Rope] = {}

@@ -1,5 +1,7 @@
 """The families that have sinks, shared experts or per-layer inputs, and their like, against transformers and peft."""
 
+import json
+import re
 import shutil
 
 import pytest
@@ -16,8 +18,10 @@ from tests.support.tools import variation
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.loading.backend_selection import select_converter
+from utilities.lora.merging import write_merged
+from utilities.lora.peft import PeftAdapter
 from utilities.model.saving import write_quantized
-from utilities.quantization.formats import MXFP4
+from utilities.quantization.formats import INT8, MXFP4
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 53)]
 MINISTRAL_ROPE = NEWER_FAMILIES["ministral3"]["rope_parameters"]
@@ -112,6 +116,66 @@ def test_gemma_4_as_published_with_keys_and_values_that_it_never_reads(tmp_path)
     rewrite_tensors(tmp_path, lambda tensors: tensors | {"model.layers.1.self_attn.v_norm.weight": torch.ones(2)})
     with pytest.raises(LoadError, match=r"such as model\.layers\.1\.self_attn\.v_norm"):
         load(tmp_path)
+
+
+def test_gemma_4_with_an_adapter_of_keys_and_values_that_it_never_reads(tmp_path):
+    """A transformers that still had those modules let peft adapt them."""
+    base = write_model(tmp_path / "base", config_of("gemma4 e2b"))
+    adapter = write_adapter(tmp_path / "adapter", base, target_modules=["q_proj", "k_proj", "v_proj"])
+    oracle, file = in_peft(adapter, base), adapter / "adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    first = {name: tensor for name, tensor in tensors.items() if "layers.0." in name and "q_proj" not in name}
+
+    def copy_to(layer):
+        save_file(tensors | {name.replace(".0.", f".{layer}."): each.clone() for name, each in first.items()}, file)
+
+    copy_to(2)
+    ((tokens, logits),) = trace(load(base, adapters={"a": adapter}, **LIMITS), PROMPTS[1:], 2, ["a"])
+    assert divergence(oracle(tokens[:-1])[-2:], logits) < 1e-8
+    write_merged(PeftAdapter(adapter), Checkpoint(base), tmp_path)
+    assert_matches(oracle, tmp_path)
+    copy_to(4)
+    with pytest.raises(LoadError, match=r"layers\.4.* matches no layer"):
+        load(base, adapters={"a": adapter})
+
+
+def write_fp8(plain, folder, block):
+    """Copy a model with its layers' matrices in FP8, and leave in `plain` the values that those stand for."""
+    generator, quantized = torch.Generator().manual_seed(0), {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if re.search(r"(_proj|\.w\d)\.weight", name)]:
+            outputs, inputs = tensors[name].shape
+            rows, columns = block or (outputs, inputs)
+            scales = 2.0 ** -torch.randint(5, 9, (-(-outputs // rows), -(-inputs // columns)), generator=generator)
+            by_weight = scales[torch.arange(outputs) // rows][:, torch.arange(inputs) // columns]
+            quantized[name] = (tensors[name] / by_weight).to(torch.float8_e4m3fn)
+            quantized[f"{name}_scale_inv"] = scales if block else scales.squeeze().bfloat16()
+            if not block:
+                quantized[name.replace(".weight", ".activation_scale")] = torch.tensor(1.0).bfloat16()
+            tensors[name] = quantized[name].float() * by_weight
+        return tensors
+
+    rewrite_tensors(plain, quantize)
+    rewrite_tensors(shutil.copytree(plain, folder), lambda tensors: tensors | quantized)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": block})
+    return folder
+
+
+@pytest.mark.parametrize(("family", "block"), [("ministral3", None), ("minimax_m2", [32, 32])], ids=str)
+def test_fp8_as_it_is_published(tmp_path, family, block):
+    """Ministral 3 has one scale for each matrix, inside a wrapper. Every expert is chosen, so that no choice flips."""
+    experts = config_of(family).get("num_local_experts")
+    plain = write_model(tmp_path / "plain", config_of(family) | ({"num_experts_per_tok": experts} if experts else {}))
+    folder = write_fp8(plain, tmp_path / "fp8", block)
+    if family == "ministral3":
+        text = json.loads((folder / "config.json").read_text())
+        wrapper = {"model_type": "mistral3", "quantization_config": text.pop("quantization_config")}
+        (folder / "config.json").write_text(json.dumps(wrapper | {"text_config": text}))
+        rewrite_tensors(folder, lambda tensors: {f"language_model.{name}": each for name, each in tensors.items()})
+    service = load(folder, **LIMITS)
+    assert set(service.spec.quantization.formats.values()) == {INT8}
+    assert divergence_from(in_transformers(plain), service, PROMPTS, new_tokens=3) < 0.01  # as int8 leaves it
 
 
 @pytest.mark.parametrize("family", ["minimax_m2", "glm4_moe"])

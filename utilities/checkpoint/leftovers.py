@@ -24,6 +24,7 @@ OF_ACTIVATIONS = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv
 OTHER_PARTS = re.compile(
     r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|image_newline|multi_modal|mm_|mtp|medusa_head)"
 )
+OF_KEYS_OR_VALUES = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 LAYER = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -35,7 +36,7 @@ def needed_tensors(checkpoint: Checkpoint, unused: Iterable[str]) -> list[str]:
 def _is_harmless(checkpoint: Checkpoint, name: str) -> bool:
     if f".{name}".endswith(BUFFERS) or OF_ACTIVATIONS.fullmatch(name) or OTHER_PARTS.match(name):
         return True
-    checks = (_is_in_prediction_layer, _is_for_a_shared_cache, _is_mask_or_zeros)
+    checks = (_is_in_prediction_layer, is_for_a_shared_cache, _is_mask_or_zeros)
     return any(check(checkpoint, name) for check in checks)
 
 
@@ -54,10 +55,10 @@ def _is_mask_or_zeros(checkpoint: Checkpoint, name: str) -> bool:
     return not tensor.any() or (name.endswith(".bias") and is_mask)
 
 
-def _is_for_a_shared_cache(checkpoint: Checkpoint, name: str) -> bool:
+def is_for_a_shared_cache(checkpoint: Checkpoint, name: str) -> bool:
     """Whether a tensor is for the keys or values of a layer that reads another's, which Gemma 4 stores regardless."""
     config, layer = checkpoint.config, LAYER.search(name)
-    if not (layer and config.get("num_kv_shared_layers") and re.search(r"\.self_attn\.[kv]_(proj|norm)\.", name)):
+    if not (layer and config.get("num_kv_shared_layers") and OF_KEYS_OR_VALUES.search(name)):
         return False
     return bool(int(layer[1]) >= config["num_hidden_layers"] - config["num_kv_shared_layers"])
 

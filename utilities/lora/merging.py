@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from utilities.checkpoint.files import CHAT_TEMPLATE_FILES, TOKENIZER_FILES, read_json, small_files
+from utilities.checkpoint.leftovers import is_for_a_shared_cache
 from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.writer import write_json, write_shards
@@ -29,7 +30,8 @@ def write_merged(adapter: PeftAdapter, base: Checkpoint, folder: Path) -> None:
             "option.base_model"
         )
     if adapter.expert_deltas:
-        raise LoadError(f"The adapter changes {min(adapter.expert_deltas)}. Serve it unmerged, or merge it with peft")
+        remedy = "Merge it with peft" if adapter.replacements else "Serve it unmerged, or merge it with peft"
+        raise LoadError(f"The adapter changes {min(adapter.expert_deltas)}. {remedy}")
     merge = _Merge(adapter, base)
     write_shards(merge.tensors(), folder)
     for path, source in _small_files(adapter.folder, base.folder).items():
@@ -67,7 +69,11 @@ class _Merge:
         self._sources = {name: name for name in base.tensor_names}
         self._transposed = _stores_layers_transposed(self._text_config)
         self._untie_if_needed(adapter)
-        self._deltas = {self._stored_name(f"{module}.weight"): delta for module, delta in adapter.deltas.items()}
+        self._deltas = {
+            self._stored_name(f"{module}.weight"): delta
+            for module, delta in adapter.deltas.items()
+            if not is_for_a_shared_cache(base, f"{module}.weight")
+        }
         self._replacements = {self._stored_name(name): tensor for name, tensor in adapter.replacements.items()}
         self._biases = {
             self._stored_name(f"{module}.bias"): delta.bias

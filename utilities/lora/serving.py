@@ -8,11 +8,13 @@ from dataclasses import replace
 
 import torch
 
+from utilities.checkpoint.leftovers import LAYER, OF_KEYS_OR_VALUES
 from utilities.checkpoint.multimodal import VISION_PREFIX
 from utilities.errors import LoadError
 from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
 from utilities.lora.experts import Mixtures
 from utilities.lora.peft import LoraDelta, PeftAdapter, find_stored_name
+from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.modules import MatrixParameter, Module
 from utilities.model.parameters import adaptable_matrices, tensor_shapes
 from utilities.model.sharding import Shard
@@ -21,6 +23,7 @@ from utilities.quantization.formats import Projection
 
 MAX_RANK = MAX_SLOT_RANK // 3  # one matrix fuses three modules at most: the queries, the keys and the values
 NEEDS_A_MERGE = "so it cannot be served unmerged. Serve its folder as the model, or run djl-llm merge"
+NEEDS_PEFT = "so it cannot be served unmerged. Merge it with peft, since djl-llm merge takes no adapter of experts"
 
 
 def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str, LoraDelta]:
@@ -28,8 +31,9 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
 
     `spec` is None for a model that runs on transformers.
     """
+    remedy = NEEDS_PEFT if adapter.expert_deltas else NEEDS_A_MERGE
     if spec is None:
-        raise LoadError(f"This model runs on transformers, {NEEDS_A_MERGE}")
+        raise LoadError(f"This model runs on transformers, {remedy}")
     modules, mixtures = _adaptable_modules(spec), Mixtures(spec)
     stored_names = {*tensor_shapes(spec), f"{spec.names.head}.weight"}
     deltas = {}
@@ -37,25 +41,36 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
         if VISION_PREFIX.match(target):  # it changes only what the model makes of images
             continue
         name = find_stored_name(f"{target}.weight", stored_names) or mixtures.find_router(target)
+        if name is None and _is_never_read(f"{target}.weight", spec):
+            continue
         if name is None:
             raise LoadError(f"{target} matches no layer of this model, whose layers are named like {min(modules)}")
         if name not in modules:
-            raise LoadError(f"It adapts {target}, {NEEDS_A_MERGE}")
-        deltas[name] = _checked(target, delta, modules[name])
+            raise LoadError(f"It adapts {target}, {remedy}")
+        deltas[name] = _checked(target, delta, modules[name], remedy)
     for target, by_expert in adapter.expert_deltas.items():
-        deltas |= {module.name: _checked(target, delta, module) for module, delta in mixtures.split(target, by_expert)}
+        for module, delta in mixtures.split(target, by_expert):
+            deltas[module.name] = _checked(target, delta, module, remedy)
     if not deltas:
         raise LoadError("It adapts only the layers that read images, and only text is served")
     if adapter.replacements:
-        raise LoadError(f"It replaces {min(adapter.replacements)} whole, {NEEDS_A_MERGE}")
+        raise LoadError(f"It replaces {min(adapter.replacements)} whole, {remedy}")
     return deltas
 
 
-def _checked(target: str, delta: LoraDelta, module: Module) -> LoraDelta:
+def _is_never_read(name: str, spec: DecoderSpec) -> bool:
+    """Whether a tensor is for the keys or values of a layer that reads another's, as Gemma 4's last layers do."""
+    layer = LAYER.search(name)
+    if not (layer and OF_KEYS_OR_VALUES.search(name) and int(layer[1]) < len(spec.blocks)):
+        return False
+    return any(isinstance(each, AttentionBlock) and each.cache_from is not None for each in spec.blocks[int(layer[1])])
+
+
+def _checked(target: str, delta: LoraDelta, module: Module, remedy: str) -> LoraDelta:
     if delta.magnitude is not None or delta.bias is not None:
-        raise LoadError(f"It uses {'lora_bias' if delta.magnitude is None else 'DoRA'}, {NEEDS_A_MERGE}")
+        raise LoadError(f"It uses {'lora_bias' if delta.magnitude is None else 'DoRA'}, {remedy}")
     if delta.rank > MAX_RANK:
-        raise LoadError(f"{target} has rank {delta.rank}, above the limit of {MAX_RANK}, {NEEDS_A_MERGE}")
+        raise LoadError(f"{target} has rank {delta.rank}, above the limit of {MAX_RANK}, {remedy}")
     assert module.inputs is not None
     shape, expected = [len(delta.up), delta.down.shape[1]], [module.outputs.size, module.inputs.size]
     if shape != expected:

@@ -92,3 +92,11 @@ def test_what_could_be_served_wrongly_is_refused(tmp_path, base, adapters):
     edit_json(config, target_parameters=["self_attn.sinks"])
     with pytest.raises(LoadError, match=r"target_parameters has self_attn\.sinks"):
         PeftAdapter(tmp_path)
+
+
+def test_an_adapter_that_can_be_neither_served_nor_merged_is_sent_to_peft(tmp_path, base):
+    adapter = write_adapter(tmp_path / "adapter", base, modules_to_save=["lm_head"])
+    with pytest.raises(LoadError, match=r"whole, so it cannot be served unmerged\. Merge it with peft"):
+        load(base, adapters={"a": adapter})
+    with pytest.raises(LoadError, match=r"_proj\. Merge it with peft"):
+        write_merged(PeftAdapter(adapter), Checkpoint(base), tmp_path)
