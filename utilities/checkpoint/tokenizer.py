@@ -114,7 +114,9 @@ def _special_tokens_for_transformers_4(config: Config) -> Config:
 def _family_class(checkpoint: Checkpoint, config: Config) -> Any:
     """Return the tokenizer class that the checkpoint names, or else its family's, or None if there is only generic."""
     stated = config.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
-    if name := stated or _class_name_for(checkpoint.config.get("model_type")):
+    # transformers lists some multimodal models, such as Qwen3-VL, only under the type of the whole.
+    text_type, whole_type = checkpoint.config.get("model_type"), checkpoint.stored_config.get("model_type")
+    if name := stated or _class_name_for(text_type) or _class_name_for(whole_type):
         stem = name.removesuffix("Fast")
         found = getattr(transformers, f"{stem}Fast" if IS_TRANSFORMERS_4 else stem, None)
         if found and issubclass(found, PreTrainedTokenizerFast) and found is not PreTrainedTokenizerFast:

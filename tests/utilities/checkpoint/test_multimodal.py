@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, AutoTokenizer
 
 from tests.support.checkpoints import (
     GEMMA_4_LARGE,
@@ -19,6 +19,8 @@ from tests.support.driving import divergence, divergence_from, generate, load, r
 from tests.support.hybrids import HYBRIDS
 from tests.support.saving import edit_json, load_model, log_probs, save_model, wrapped
 from utilities.checkpoint.multimodal import WRAPPERS
+from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.errors import LoadError
 from utilities.loading.model_source import merge
 
@@ -98,6 +100,13 @@ def test_qwen3_vls_experts_load_either_way_round(tmp_path, transposed):
     service = load(tmp_path, dtype="fp32")
     assert service.spec.blocks[0][1].transposed == transposed
     assert divergence_from(logits_of(model), service, PROMPTS) < 1e-8
+
+
+def test_a_tokenizer_that_names_no_class_has_the_defaults_of_the_wrappers(tmp_path):
+    """transformers has no tokenizer for `qwen3_vl_text`."""
+    (save_wrapper(tmp_path, "qwen3_vl") / "tokenizer_config.json").write_text("{}")
+    for tokenizer in (AutoTokenizer.from_pretrained(tmp_path), load_tokenizer(Checkpoint(tmp_path))):
+        assert tokenizer.eos_token == "<|endoftext|>"
 
 
 def test_the_wrappers_end_tokens_hold(tmp_path):
