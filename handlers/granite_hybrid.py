@@ -22,7 +22,7 @@ class GraniteHybridService(TextGenerationService):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
-        if (limits := getattr(config, "time_step_limit", None)) and tuple(limits) != (0, math.inf):
+        if limits := time_step_limit(checkpoint):
             raise unsupported("time_step_limit", limits)
         spec = granite_spec(config)
         spec = replace(
@@ -52,3 +52,15 @@ class GraniteHybridService(TextGenerationService):
         # transformers 5 renames the kinds that the checkpoints have.
         mixers = {"mamba": mamba, "linear_attention": mamba, "attention": None, "full_attention": None}
         return spec.with_mixers(config.layers_block_type, mixers)
+
+    def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
+        return time_step_limit(checkpoint) is None
+
+
+def time_step_limit(checkpoint: Checkpoint) -> list[float] | None:
+    """Return the config's bounds on Mamba-2's time steps, under either name, or None if they bound nothing.
+
+    transformers 4.57 ignores them, and 5 applies them to a prompt but not to the tokens that it generates.
+    """
+    limits = list(checkpoint.config.get("mamba_dt_limit") or checkpoint.config.get("time_step_limit") or ())
+    return None if limits in ([], [0, math.inf]) else limits

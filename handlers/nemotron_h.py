@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
+from handlers.granite_hybrid import time_step_limit
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
@@ -23,7 +23,7 @@ class NemotronHService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
         require_defaults(config, attention_bias=False, sliding_window=None)
-        if (limits := getattr(config, "time_step_limit", None)) and tuple(limits) != (0, math.inf):
+        if limits := time_step_limit(checkpoint):
             raise unsupported("time_step_limit", limits)
         # The published prefix is not the one that transformers has in memory, and so a trainer's `state_dict`.
         prefix = "model" if "model.norm_f.weight" in checkpoint.tensor_names else "backbone"
@@ -62,6 +62,11 @@ class NemotronHService(TextGenerationService):
         if "moe" in config.layers_block_type:
             blocks["moe"] = replace(_experts(config, mixer), norm=norm, activation=spec.activation)
         return replace(spec, layers=[[blocks[kind]] for kind in config.layers_block_type])
+
+    def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
+        """transformers' config has `attention_bias` and `sliding_window`, but its attention reads neither."""
+        config = checkpoint.config
+        return not (config.get("attention_bias") or config.get("sliding_window") or time_step_limit(checkpoint))
 
 
 def _mamba(config: Any, mixer: str) -> MambaBlock:

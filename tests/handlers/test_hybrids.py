@@ -154,7 +154,7 @@ def test_nemotron_under_the_names_that_transformers_has_in_memory(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("granite", {"time_step_limit": [0.1, 1.0]}, "time_step_limit"),
+        ("granite", {"mamba_d_conv": 9}, "span 9 tokens"),
         ("lfm2", {"conv_L_cache": 9}, "span 9 tokens"),
         ("qwen3_5", {"linear_key_head_dim": 260}, "260 wide"),
     ],
@@ -173,9 +173,20 @@ def test_a_model_with_no_attention_is_not_for_our_decoder(tmp_path):
         load(folder, attention_backend="cpu")
 
 
-@pytest.mark.parametrize("changes", [{"output_gate_type": "sigmoid"}, {"attn_output_gate": False}], ids=named)
-def test_a_gate_that_transformers_would_ignore_is_refused(tmp_path, folders, changes):
-    folder = shutil.copytree(folders["qwen3_5"], tmp_path / "model")
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5", {"output_gate_type": "sigmoid"}),
+        ("qwen3_5", {"attn_output_gate": False}),
+        ("granite", {"time_step_limit": [0.1, 1.0]}),
+        ("nemotron_h", {"time_step_limit": [0.1, 1.0]}),
+        ("nemotron_h", {"sliding_window": 9}),
+        ("nemotron_h", {"attention_bias": True}),
+    ],
+    ids=named,
+)
+def test_what_transformers_would_ignore_is_refused(tmp_path, folders, family, changes):
+    folder = shutil.copytree(folders[family], tmp_path / "model")
     edit_json(folder / "config.json", **changes)
     with pytest.raises(LoadError, match=f"{named(changes)}.*transformers cannot be trusted"):
         load(folder)

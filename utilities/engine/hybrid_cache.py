@@ -97,7 +97,8 @@ class HybridCacheManager(KVCacheManager):
 
     def _new_state(self) -> array[int]:
         state = array("i")
-        self.pool.grow(state, self._state_pages)
+        if not self.pool.grow(state, self._state_pages):  # the kernels would save the state over another's pages
+            raise RuntimeError(f"A recurrent state needs {self._state_pages} pages, and {self.pool.free} are free")
         return state
 
     def _keep_state(self, scheduled: ScheduledSequence, position: int) -> None:

@@ -246,3 +246,9 @@ def test_states_count_in_the_memory_budget(qwen):
     assert (capacity.pages, capacity.context) == (pages, 10 * PAGE_TOKENS)
     capacity = plan_capacity(Settings(kv_cache_tokens=320), footprint, Memory(free=1 << 30, total=0))
     assert (capacity.pages, capacity.context) == (pages, 10 * PAGE_TOKENS)
+
+
+def test_a_state_is_never_left_without_its_pages():
+    kv_cache = HybridCacheManager(PagePool(3, 3), 128, 128, state_pages=4, long_rope_after=None)
+    with pytest.raises(RuntimeError, match="needs 4 pages, and 3 are free"):
+        kv_cache.advance(Sequence([0], task=None), 1)
