@@ -19,12 +19,14 @@ def importing() -> Iterator[None]:
     Importing torch and transformers makes a million objects, and hardly any garbage.
     """
     START.begin("imports")
+    was_enabled = gc.isenabled()  # a user's model.py may have turned it off
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
-        gc.enable()
+        if was_enabled:
+            gc.enable()
 
 
 def settle_garbage_collector() -> None:

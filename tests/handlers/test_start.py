@@ -1,13 +1,16 @@
 """A tuned family starts without waiting for what it does not use."""
 
+import gc
 import json
 import re
 import subprocess
 import sys
 from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 
+from handlers.hosts import djl, garbage
 from tests.support.checkpoints import write_llama
 from tests.support.tools import ROOT, lmi_python
 from utilities.checkpoint.validators import ACTIVATIONS, VALIDATORS, import_validators
@@ -42,3 +45,28 @@ def test_the_validators_still_know_the_activations(monkeypatch):
     assert (list(table), len(table)) == (list(activations.ACT2FN), len(activations.ACT2FN))
     assert ("silu" in table, "unknown" in table) == (True, False)
     assert type(table["silu"]) is type(activations.ACT2FN["silu"])
+
+
+@pytest.fixture
+def freeze(monkeypatch):
+    """Leave this process's own collector and timeline as they are."""
+    monkeypatch.setattr(garbage, "START", Mock())
+    monkeypatch.setattr(gc, "freeze", Mock())
+    yield gc.freeze
+    gc.enable()
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_importing_leaves_the_collector_on_or_off_as_it_was(freeze, is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    with garbage.importing():
+        assert not gc.isenabled()
+    assert (gc.isenabled(), freeze.call_count) == (is_enabled, 1)
+
+
+def test_a_djl_worker_freezes_nothing_when_it_looks_up_the_adapters_api_later(freeze, monkeypatch):
+    monkeypatch.setattr(djl, "lora_api", import_module("handlers.hosts.djl.lora_api"))  # which the lookup replaces
+    monkeypatch.delitem(sys.modules, "handlers.hosts.djl.lora_api")
+    monkeypatch.setattr(sys, "argv", ["djl_python_engine.py"])
+    assert callable(djl.register_adapter)
+    freeze.assert_not_called()

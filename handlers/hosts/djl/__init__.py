@@ -22,5 +22,6 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = f"{__name__}.lora_api" if name.endswith("_adapter") else f"{__name__}.dispatch"
-    with importing() if is_worker(sys.argv) and module not in sys.modules else nullcontext():
+    is_starting = is_worker(sys.argv) and f"{__name__}.dispatch" not in sys.modules  # `lora_api` imports that too
+    with importing() if is_starting else nullcontext():
         return getattr(import_module(module), name)
