@@ -38,6 +38,10 @@ class Tensors:
         """
         return None
 
+    def needs_rounding(self, name: str, shape: Shape) -> bool:
+        """Whether a quantized matrix is stored in a way that its format is not likely to hold exactly."""
+        return False
+
     def read(self, name: str, shape: Shape) -> Weight:
         """Read a tensor that should have this shape. It is in floating point if no format can hold it exactly."""
         return self.checkpoint.read(name)

@@ -63,6 +63,7 @@ class Quantization:
     name: str  # for logs and reports, such as `int4` or `AWQ`
     formats: Mapping[str, WeightFormat]  # by the tensor's name. The others stay in floating point
     stored: frozenset[str] = frozenset()  # the tensors that the checkpoint has quantized
+    inexact: frozenset[str] = frozenset()  # those of them that a load has to round again
 
 
 @dataclass(frozen=True)

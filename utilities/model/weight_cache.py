@@ -18,13 +18,14 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from utilities.errors import LoadError
 from utilities.kernels.interface import Backend
 from utilities.model.matrix_file import DamagedFileError, MatrixReader, MatrixWriter
 from utilities.model.modules import Module
 from utilities.model.parameters import quantizable_modules, tensor_shapes
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
-from utilities.quantization.formats import INT8, QuantizedTensor
+from utilities.quantization.formats import QuantizedTensor
 from utilities.system.files import sha256_of
 from utilities.system.machine import CACHE_VARIABLE, WEIGHT_CACHE_VARIABLE, cache_directory, weight_cache_limit
 
@@ -75,8 +76,10 @@ def open_weight_cache(weights: Weights, spec: DecoderSpec, backend: Backend) -> 
             return
         new = _NewEntry(file, size, cleanup)
         yield new
-        if new.is_writing and compute_key() == key:  # otherwise the checkpoint was written to while we read it
-            new.commit()
+        # Nothing is kept of a checkpoint that was written to while we read it, or that is no longer there to check.
+        with suppress(LoadError):
+            if new.is_writing and compute_key() == key:
+                new.commit()
 
 
 class _Entry(WeightCache):
@@ -209,9 +212,8 @@ def _modules_to_round(spec: DecoderSpec) -> list[Module]:
     """Return the matrices that a load may round: those of a recipe, and those stored in a format that we lack."""
     if spec.quantization is None:
         return []
-    formats, stored = spec.quantization.formats, spec.quantization.stored
-    quantized = [module for module in quantizable_modules(spec) if module.weight in formats]
-    return [module for module in quantized if module.weight not in stored or formats[module.weight] == INT8]
+    names = (spec.quantization.formats.keys() - spec.quantization.stored) | spec.quantization.inexact
+    return [module for module in quantizable_modules(spec) if module.weight in names]
 
 
 def _rounded_bytes(module: Module, spec: DecoderSpec) -> int:

@@ -187,18 +187,27 @@ def _with_stacked_names(hidden_size: int, tensors: Tensors, one_prefix: str, blo
     """Return the block with the names that transformers 5 has in memory. `one_prefix` is that of some layer."""
     layer, prefix = re.findall(r"\d+", one_prefix)[0], re.sub(r"\d+", "{}", one_prefix)
     up, down = f"{prefix}experts.{'gate_up_proj' if block.gated else 'up_proj'}", f"{prefix}experts.down_proj"
-    stored = tensors.checkpoint.tensor_names
     if block.up == up:  # a method that packs a matrix stores it by output, and under another name
-        return replace(block, transposed=block.transposed and up.format(layer) in stored)
+        return replace(block, transposed=block.transposed and up.format(layer) in tensors.checkpoint.tensor_names)
     block = cast(ExpertsBlock, _rename(block, block.up.partition("experts.")[0], prefix))
+    block = replace(block, router=_stacked_router(block, prefix, layer, tensors), gate=None, up=up, down=down)
+    return replace(block, transposed=_is_stored_by_input(block, layer, hidden_size, tensors.checkpoint))
+
+
+def _stacked_router(block: ExpertsBlock, prefix: str, layer: str, tensors: Tensors) -> str:
+    """Return the name that the router has beside stacked experts: the family's own, or one of transformers' two."""
     routers = (block.router, f"{prefix}gate.weight", f"{prefix}router.weight")
-    router = next((name for name in routers if name.format(layer) in tensors.names), block.router)
-    # Qwen3-VL was published as [experts, inputs, outputs], and is saved again either way. Only the shapes can tell.
-    shapes = [
-        tensors.checkpoint.read(name.format(layer)).shape[1:] for name in (up, down) if name.format(layer) in stored
-    ]
-    transposed = shapes == [(hidden_size, 2 * block.mlp_size), (block.mlp_size, hidden_size)]
-    return replace(block, router=router, gate=None, up=up, down=down, transposed=transposed)
+    return next((name for name in routers if name.format(layer) in tensors.names), block.router)
+
+
+def _is_stored_by_input(block: ExpertsBlock, layer: str, hidden_size: int, checkpoint: Checkpoint) -> bool:
+    """Whether stacked experts are [experts, inputs, outputs], which only their shapes can tell.
+
+    Qwen3-VL was published so, and is saved again either way.
+    """
+    names = [name.format(layer) for name in (block.up, block.down)]
+    shapes = [checkpoint.read(name).shape[1:] for name in names if name in checkpoint.tensor_names]
+    return shapes == [(hidden_size, 2 * block.mlp_size), (block.mlp_size, hidden_size)]
 
 
 def _match_tied_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
@@ -219,7 +228,7 @@ def _match_tied_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
 
 def _match_formats(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
     """Return the spec with the format of each matrix that the checkpoint has quantized."""
-    shapes, formats = tensor_shapes(spec), {}
+    shapes, formats, inexact = tensor_shapes(spec), {}, set()
     for module in quantizable_modules(spec):
         *stack, rows, columns = shapes[module.weight]
         shape = (*stack, columns, rows) if module.transposed else (*stack, rows, columns)
@@ -227,6 +236,8 @@ def _match_formats(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
             if module.expert and module.transposed and module.weight in tensors.checkpoint.tensor_names:
                 raise UnsupportedError(f"{module.weight} is both quantized and transposed, which our decoder lacks")
             formats[module.weight] = weight_format
+            if tensors.needs_rounding(module.weight, shape):
+                inexact.add(module.weight)
     if not formats:
         return spec
-    return replace(spec, quantization=Quantization(tensors.method, formats, stored=frozenset(formats)))
+    return replace(spec, quantization=Quantization(tensors.method, formats, frozenset(formats), frozenset(inexact)))

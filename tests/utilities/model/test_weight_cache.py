@@ -13,15 +13,18 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import GPT_SIZES, LLAMA_DESCENDANTS, write_llama, write_model
 from tests.support.driving import load, random_prompt, trace
-from tests.support.quantizers import with_compressed_tensors
+from tests.support.quantizers import with_compressed_tensors, with_gptq
 from tests.support.ranks import on_threads
 from tests.support.saving import edit_json
 from tests.support.tools import ROOT
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.model import loading, weight_cache
 from utilities.model.matrix_file import MatrixWriter
+from utilities.model.weights import StoredWeights
 
 LIMIT = "DJL_LLM_WEIGHT_CACHE_GB"
+ALIGNED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 32}
 
 
 class Cache:
@@ -130,6 +133,21 @@ def test_a_format_that_we_lack_is_rounded_once_and_reported_each_time(cache, lla
     assert caplog.text.count("are rounded to int8") == 2
 
 
+@pytest.mark.parametrize("is_symmetric", [True, False])
+@pytest.mark.parametrize("method", ["GPTQ", "W8A16"])
+def test_8_bits_count_toward_the_limit_only_if_they_are_rounded_again(
+    cache, tmp_path, monkeypatch, caplog, method, is_symmetric
+):
+    source = write_llama(tmp_path / "source", **ALIGNED)
+    if method == "GPTQ":
+        model, _ = with_gptq(source, tmp_path / "model", bits=8, sym=is_symmetric)
+    else:
+        model, _ = with_compressed_tensors(source, tmp_path / "model", method, "pack-quantized", symmetric=is_symmetric)
+    monkeypatch.setenv(LIMIT, "1e-6")
+    cache.logits(model, quantize=None)
+    assert (f"raise {LIMIT}" in caplog.text) == bool(cache.rounded) == (not is_symmetric)
+
+
 @pytest.mark.parametrize("change", ["weights", "config", "quantize", "dtype", "source"])
 def test_a_change_gets_a_new_entry(cache, llama, tmp_path, monkeypatch, change):
     model = shutil.copytree(llama, tmp_path / "model")
@@ -155,6 +173,19 @@ def test_nothing_is_kept_of_a_checkpoint_that_changes_while_it_is_read(cache, ll
 
     monkeypatch.setattr(MatrixWriter, "add", change_and_add)
     cache.logits(model)
+    assert cache.files() == []
+
+
+def test_a_checkpoint_may_be_deleted_once_it_has_been_read(cache, llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    cache.logits(model)
+    spec, backend = cache.service.spec, cache.service.backend
+    shutil.rmtree(cache.folder)
+    weights = StoredWeights(Checkpoint(model), spec)
+    with weight_cache.open_weight_cache(weights, spec, backend) as rounded:
+        loading.assemble_decoder(weights, spec, backend, rounded=rounded)
+        assert cache.files()
+        shutil.rmtree(model)
     assert cache.files() == []
 
 

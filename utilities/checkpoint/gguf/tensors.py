@@ -42,7 +42,10 @@ class GgufTensors(Tensors):
         stored_type = self._entry(name)["type"]
         if stored_type in TORCH_TYPES:
             return None
-        return BLOCK_TYPES[stored_type].format if stored_type in BLOCK_TYPES and not self._scale_name(name) else INT8
+        return INT8 if self.needs_rounding(name, shape) else BLOCK_TYPES[stored_type].format
+
+    def needs_rounding(self, name: str, shape: Shape) -> bool:
+        return self._entry(name)["type"] not in BLOCK_TYPES or self._scale_name(name) is not None
 
     def read(self, name: str, shape: Shape) -> Weight:
         entry = self._entry(name)

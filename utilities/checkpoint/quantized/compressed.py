@@ -85,6 +85,10 @@ class _ScaledTensors(Tensors):
             return None
         return self._scheme(name, shape).format(*shape[-2:])
 
+    def needs_rounding(self, name: str, shape: Shape) -> bool:
+        scheme = self._scheme(name, shape)
+        return scheme.type == "float" or (scheme.num_bits == 8 and not scheme.symmetric)
+
     def read(self, name: str, shape: Shape) -> Weight:
         if self._scale_name(name) not in self.checkpoint.tensor_names:
             return super().read(name, shape)

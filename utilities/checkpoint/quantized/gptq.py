@@ -104,6 +104,9 @@ class GptqTensors(_PackedTensors):
                 raise unsupported_setting(key, self._config[key])
         self._zero_offset = 1 if layout == "gptq" else 0  # the first version stores each zero less one
 
+    def needs_rounding(self, name: str, shape: Shape) -> bool:
+        return self._grouping(name.removesuffix(".weight")).bits == 8 and not self._config.get("sym", True)
+
     def _read_integers(
         self, module: str, outputs: int, inputs: int, groups: int, bits: int
     ) -> tuple[PackedLevels, Tensor]:
