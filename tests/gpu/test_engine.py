@@ -54,6 +54,7 @@ def crowded(request, models, load_quickly):
     return oracle, load_quickly(folder, dtype="fp32", async_scheduling=True, **CROWDED)
 
 
+@pytest.mark.variation  # of the next, and of the attention kernel's own test
 @settings(max_examples=3)
 @given(lengths=st.lists(st.sampled_from([1, 2, 30, 31, 32, 33, 63, 64]), min_size=2, max_size=3, unique=True))
 def test_ragged_batches_around_page_boundaries_match_the_reference(crowded, lengths):
@@ -95,6 +96,7 @@ def test_layers_that_share_kv_or_reuse_an_input_match_the_reference(tmp_path, lo
     assert divergence_from(in_torch_backend(folder), service, [random_prompt(43), random_prompt(2)], 2) < 1e-7
 
 
+@pytest.mark.variation  # of test_long_sequences.py, and of the kernel's test beside another window
 def test_layers_with_a_window_free_their_pages_beside_one_without(tmp_path, load_quickly):
     folder = write_model(tmp_path, LLAMA_DESCENDANTS["gemma3"])
     options = CROWDED | {"kv_cache_tokens": 96, "async_scheduling": True}  # which is less than the longer prompt

@@ -14,6 +14,7 @@ from handlers.mpt import ACTIVATIONS, MptService
 from tests.support.checkpoints import LAYERED_MPT, VOCAB_SIZE, mpt_config, mpt_weights, randomised, write
 from tests.support.driving import divergence_from, in_transformers, load, random_prompt, trace
 from tests.support.foundry import FoundryError
+from tests.support.tools import variation
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
 from utilities.quantization.formats import INT8
@@ -341,7 +342,7 @@ def random_config(seed):
     return merged(config, layers(*map(random_override, range(generator.randint(2, 5)))))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(10), *map(variation, range(10, 40))])
 def test_random_combinations(assert_agrees, seed):
     assert_agrees(random_config(seed))
 

@@ -86,7 +86,13 @@ class Model(NamedTuple):
     quantize: str | None = None
 
 
-MODELS = [
+# Between them, these launch every kernel.
+FEW_MODELS = [
+    Model(hybrid(llama(32, 8, 128, 14336)), torch.bfloat16),
+    Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, "int4"),  # Granite's experts
+    Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
+]
+MORE_MODELS = [
     Model(mpt(32, 128), torch.bfloat16),  # MPT-7B
     Model(mpt(64, 112, activation="relu"), torch.float16),  # MPT-30B
     Model(
@@ -94,10 +100,7 @@ MODELS = [
     ),  # replit's heads
     Model(mixture(llama(32, 8, 128, 14336), experts=8, top_k=2), torch.bfloat16),  # Mixtral, with Llama 3's attention
     Model(llama(32, 8, 128, 14336, window=4096), torch.float16),  # Mistral-7B
-    Model(hybrid(llama(32, 8, 128, 14336)), torch.bfloat16),
     Model(llama(9, 3, 64, 1536), torch.bfloat16, "int8"),  # SmolLM2-135M
-    Model(mixture(llama(9, 3, 64, 512), experts=32, top_k=8), torch.bfloat16, "int4"),  # Granite's experts
-    Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
     Model(llama(16, 8, 256, 14336, activation="gelu_tanh", soft_cap=50.0), torch.bfloat16),  # Gemma 2
     Model(llama(8, 1, 512, 14336, activation="gelu_tanh"), torch.bfloat16),  # Gemma 4's global layers
     Model(gpt_oss(), torch.bfloat16),
@@ -168,5 +171,5 @@ def run_a_step(model, capability):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(NoCard(int(sys.argv[1])))
-    for each in MODELS:
+    for each in FEW_MODELS if sys.argv[2:] == ["few"] else FEW_MODELS + MORE_MODELS:
         run_a_step(each, capability=divmod(int(sys.argv[1]), 10))

@@ -16,6 +16,7 @@ from handlers.cli import app
 from handlers.cli.common import configure_logging
 from tests.support import hosts
 from tests.support.checkpoints import write_mpt
+from tests.support.driving import load
 from tests.support.tools import ROOT
 from utilities.errors import LoadError
 
@@ -32,7 +33,8 @@ def test_json_has_rates_ratios_and_memory(tiny_mpt):
         rates = result["tokens_per_second"]
         assert result["ratio"] == pytest.approx(rates["djl-llm"] / rates["transformers"])
     engine, peer = report["contenders"]["djl-llm"], report["contenders"]["transformers"]
-    assert peer["weight_bytes"] == 2 * engine["weight_bytes"]
+    weights = peer["weight_bytes"] / 4  # it has fp32, and we have bf16 in 12 bits or in 16
+    assert engine["weight_bytes"] == weights * load(tiny_mpt).backend.float_weight_bytes
     assert engine["imports_bytes"] < engine["loading_peak_bytes"] <= engine["peak_bytes"]
 
 

@@ -59,9 +59,14 @@ def assert_same(whole, split):
 
 
 @pytest.mark.parametrize(
-    ("backend", "ranks"), [("cpu", 3), ("torch", 2), variation("cpu", 2), variation("torch", 3)], indirect=["backend"]
+    ("name", "backend", "ranks"),
+    [
+        *((name, "cpu", 3) for name in MODELS),
+        *((name, "torch", 2) if name in ("llama", "mixtral") else variation(name, "torch", 2) for name in MODELS),
+        *(variation(name, *each) for name in MODELS for each in [("cpu", 2), ("torch", 3)]),
+    ],
+    indirect=["backend"],
 )
-@pytest.mark.parametrize("name", MODELS)
 def test_the_ranks_give_the_whole_models_logits(tmp_path, monkeypatch, backend, name, ranks):
     folder = MODELS[name](tmp_path)
     with on_threads(monkeypatch, folder, ranks, attention_backend=backend) as service:

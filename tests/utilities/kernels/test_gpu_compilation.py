@@ -11,9 +11,9 @@ OLDEST_TRITON = ROOT / ".venv/oldest-triton"  # from `make test-environments`
 SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 
-@pytest.mark.parametrize("version", ["oldest", "newest"])
+@pytest.mark.parametrize(("version", "models"), [("oldest", "few"), variation("oldest", "all"), ("newest", "all")])
 @pytest.mark.parametrize("architecture", [86, *map(variation, (75, 80, 89, 90))])
-def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, version):
+def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, version, models):
     triton = pytest.importorskip("triton")
     from utilities.kernels.gpu import attention, experts, lora, quantized_linear, recurrent, rowwise, sampler
 
@@ -21,7 +21,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, vers
     if version == "oldest":
         require(OLDEST_TRITON / "triton/backends/nvidia/bin/ptxas")
         environment["PYTHONPATH"] = python_path(OLDEST_TRITON)
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(architecture)]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(architecture), models]
     lines = subprocess.check_output(command, cwd=ROOT, env=environment, text=True).splitlines()
     compiled = [json.loads(line) for line in lines]
 

@@ -233,8 +233,8 @@ def test_requests_share_batches_but_never_run_the_scripts_own_code_together(tiny
 @pytest.mark.parametrize(
     ("example", "mode"),
     [
-        *(("jumpstart_engine", mode) for mode in ("async", "rolling")),
-        *(variation("jumpstart_engine", mode) for mode in ("plain", "dynamic")),
+        ("jumpstart_engine", "rolling"),
+        *(variation("jumpstart_engine", mode) for mode in ("async", "plain", "dynamic")),
         ("jumpstart_transformers", "async"),
         *(variation("jumpstart_transformers", mode) for mode in ("rolling", "plain", "dynamic")),
     ],

@@ -29,7 +29,7 @@ HI = [{"role": "user", "content": "Hi"}]
 THOUGHT = "It is <dry>,\n\nnot é."
 NUMBER = {"response_format": {"type": "json", "value": {"type": "integer"}}}
 CASES = [
-    (variation if name in ("gemma", "glm") and (name, kind) != ("gemma", "special") else pytest.param)((name, kind))
+    (name, kind) if name == "written by the model" or (kind == "special" and name != "glm") else variation((name, kind))
     for name in THOUGHT_SAMPLES
     for kind in ("special", "added", "spelled")
 ]

@@ -32,11 +32,11 @@ from utilities.text.tools.formats import find_tool_format
 
 HI = [{"role": "user", "content": "Hi"}]
 SIMILAR = ("seed", "minimax", "kimi k2", "kimi k3", "apriel")  # to another sample, but for their fixed text
-SIMILAR_IF_SPELLED = (*SIMILAR, "deepseek v4", "lfm2", "glm", "gemma")
+ALSO_SPELLED = ("hermes", "qwen3_coder", "llama3", "mistral", "gpt-oss")  # one of each way to mark a call
 CASES = [
     *(variation((name, "special")) if name in SIMILAR else (name, "special") for name in TOOL_SAMPLES),
     *(
-        variation((name, "spelled")) if name in SIMILAR_IF_SPELLED else (name, "spelled")
+        (name, "spelled") if name in ALSO_SPELLED else variation((name, "spelled"))
         for name in TOOL_SAMPLES
         if name != "deepseek v3.1"  # which is taken for a distilled model if it lacks the tokens
     ),
