@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from handlers.granite import granite_experts, granite_spec
@@ -10,7 +9,7 @@ from handlers.llama import LAYER
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
-from utilities.model.blocks.mamba import MambaBlock
+from utilities.model.blocks.mamba import MambaBlock, time_step_limit
 from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.spec import DecoderSpec, Layout, unsupported
 
@@ -22,7 +21,7 @@ class GraniteHybridService(TextGenerationService):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
-        if limits := time_step_limit(checkpoint):
+        if limits := time_step_limit(checkpoint.config):
             raise unsupported("time_step_limit", limits)
         spec = granite_spec(config)
         spec = replace(
@@ -54,13 +53,4 @@ class GraniteHybridService(TextGenerationService):
         return spec.with_mixers(config.layers_block_type, mixers)
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
-        return time_step_limit(checkpoint) is None
-
-
-def time_step_limit(checkpoint: Checkpoint) -> list[float] | None:
-    """Return the config's bounds on Mamba-2's time steps, under either name, or None if they bound nothing.
-
-    transformers 4.57 ignores them, and 5 applies them to a prompt but not to the tokens that it generates.
-    """
-    limits = list(checkpoint.config.get("mamba_dt_limit") or checkpoint.config.get("time_step_limit") or ())
-    return None if limits in ([], [0, math.inf]) else limits
+        return time_step_limit(checkpoint.config) is None

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from handlers.granite_hybrid import time_step_limit
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention, Routing
 from utilities.model.blocks.base import Block
 from utilities.model.blocks.experts import ExpertsBlock, Latent
-from utilities.model.blocks.mamba import MambaBlock
+from utilities.model.blocks.mamba import MambaBlock, time_step_limit
 from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, require_defaults, unsupported
 
@@ -23,7 +22,7 @@ class NemotronHService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class(checkpoint.config["model_type"])(**checkpoint.config)
         require_defaults(config, attention_bias=False, sliding_window=None)
-        if limits := time_step_limit(checkpoint):
+        if limits := time_step_limit(checkpoint.config):
             raise unsupported("time_step_limit", limits)
         # The published prefix is not the one that transformers has in memory, and so a trainer's `state_dict`.
         prefix = "model" if "model.norm_f.weight" in checkpoint.tensor_names else "backbone"
@@ -66,7 +65,7 @@ class NemotronHService(TextGenerationService):
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
         """transformers' config has `attention_bias` and `sliding_window`, but its attention reads neither."""
         config = checkpoint.config
-        return not (config.get("attention_bias") or config.get("sliding_window") or time_step_limit(checkpoint))
+        return not (config.get("attention_bias") or config.get("sliding_window") or time_step_limit(config))
 
 
 def _mamba(config: Any, mixer: str) -> MambaBlock:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,3 +65,12 @@ def _norm_across_ranks(all_reduce: Callable[[Tensor], Tensor], norm: Norm, share
     squares[shared.group.part] = values.square().sum(-1, keepdim=True)
     mean_square = all_reduce(squares)[shared.group.part] / shared.width
     return (values * torch.rsqrt(mean_square + norm.eps) * norm.weight).to(x.dtype)
+
+
+def time_step_limit(config: Mapping[str, Any]) -> list[float] | None:
+    """Return a config's bounds on Mamba-2's time steps, under either name, or None if they bound nothing.
+
+    transformers 4.57 ignores them, and 5 applies them to a prompt but not to the tokens that it generates.
+    """
+    limits = list(config.get("mamba_dt_limit") or config.get("time_step_limit") or ())
+    return None if limits in ([], [0, math.inf]) else limits
