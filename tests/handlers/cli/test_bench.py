@@ -14,9 +14,8 @@ from handlers.bench.worker import ContenderProcess
 from handlers.bench.workloads import NO_SHORTCUTS, Timing, workloads
 from handlers.cli import app
 from handlers.cli.common import configure_logging
-from tests.support import hosts
+from tests.support import driving, hosts
 from tests.support.checkpoints import write_mpt
-from tests.support.driving import load
 from tests.support.tools import ROOT
 from utilities.errors import LoadError
 
@@ -34,7 +33,7 @@ def test_json_has_rates_ratios_and_memory(tiny_mpt):
         assert result["ratio"] == pytest.approx(rates["djl-llm"] / rates["transformers"])
     engine, peer = report["contenders"]["djl-llm"], report["contenders"]["transformers"]
     weights = peer["weight_bytes"] / 4  # it has fp32, and we have bf16 in 12 bits or in 16
-    assert engine["weight_bytes"] == weights * load(tiny_mpt).backend.float_weight_bytes
+    assert engine["weight_bytes"] == weights * driving.load(tiny_mpt).backend.float_weight_bytes
     assert engine["imports_bytes"] < engine["loading_peak_bytes"] <= engine["peak_bytes"]
 
 
