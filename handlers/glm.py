@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from handlers.llama import LAYER, NAMES, QK_NORMS, llama_experts, llama_spec
+from handlers.llama import LAYER, NAMES, QK_NORMS, deepseek_routing, head_dim_of, llama_experts, llama_spec
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
-from utilities.kernels.interface import Routing
 from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.positions import rope_from_config
 from utilities.model.spec import DecoderSpec, unsupported
@@ -22,23 +21,14 @@ class GlmService(TextGenerationService):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class("glm4_moe")(**checkpoint.config)
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         spec = replace(
-            llama_spec(config, rope=rope_from_config(config, head_dim, allow_partial=True)),
+            llama_spec(config, rope=rope_from_config(config, head_dim_of(config), allow_partial=True)),
             names=replace(NAMES, qk_norms=QK_NORMS if config.use_qk_norm else None),
             qk_norm_per_head=True,
             attention_output_bias=False,
             mlp_bias=False,
         )
-        routing = Routing(
-            config.n_routed_experts,
-            config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
-            sigmoid=True,
-            scale=config.routed_scaling_factor,
-            groups=config.n_group,
-            top_groups=config.topk_group,
-        )
+        routing = deepseek_routing(config)
         if not config.n_shared_experts:
             raise unsupported("n_shared_experts", config.n_shared_experts)
         shared_size = config.n_shared_experts * config.moe_intermediate_size

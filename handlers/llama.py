@@ -48,9 +48,8 @@ def llama_spec(
 
     `has_window` is for a family that honours `sliding_window`. `rope` is for one whose RoPE is not read as Llama's is.
     """
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    attention = Attention(heads, config.num_key_value_heads, head_dim, scale=head_dim**-0.5)
+    head_dim = head_dim_of(config)
+    attention = Attention(config.num_attention_heads, config.num_key_value_heads, head_dim, scale=head_dim**-0.5)
     rope = rope or rope_from_config(config, head_dim)
     windows = _sliding_windows(config) if has_window else [None] * config.num_hidden_layers
     return DecoderSpec(
@@ -72,11 +71,36 @@ def llama_spec(
 
 def llama_spec_with_two_ropes(config: Any, activation_key: str = "hidden_act") -> DecoderSpec:
     """Do as `llama_spec` does, for a family whose layers with a window have another RoPE than the rest."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = head_dim_of(config)
     ropes = {kind: rope_of_layer_type(config, kind, head_dim) for kind in set(config.layer_types)}
     spec = llama_spec(config, has_window=True, rope=ropes[config.layer_types[0]], activation_key=activation_key)
     by_layer = iter(config.layer_types)
     return spec.map_layers(lambda layer: replace(layer, rope=ropes[next(by_layer)]))
+
+
+def head_dim_of(config: Any) -> int:
+    """Return the size of a head. Where a config does not state it, the heads share the hidden size."""
+    head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return head_dim
+
+
+def deepseek_routing(config: Any) -> Routing:
+    """Read DeepSeek-V3's keys for routing by sigmoid within the best groups, which GLM and Nemotron have too."""
+    return Routing(
+        config.n_routed_experts,
+        config.num_experts_per_tok,
+        renormalize=config.norm_topk_prob,
+        sigmoid=True,
+        scale=config.routed_scaling_factor,
+        groups=config.n_group,
+        top_groups=config.topk_group,
+    )
+
+
+def qwen_sparse_layers(config: Any, layers: int) -> set[int]:
+    """Return the layers that have experts, by Qwen's keys."""
+    step = config.decoder_sparse_step
+    return set(range(step - 1, layers, step)) - set(config.mlp_only_layers or ())
 
 
 def llama_experts(routing: Routing, mlp_size: int) -> ExpertsBlock:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from handlers.llama import deepseek_routing
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
-from utilities.kernels.interface import Attention, Routing
+from utilities.kernels.interface import Attention
 from utilities.model.blocks.base import Block
 from utilities.model.blocks.experts import ExpertsBlock, Latent
 from utilities.model.blocks.mamba import MambaBlock, time_step_limit
@@ -85,18 +86,9 @@ def _mamba(config: Any, mixer: str) -> MambaBlock:
 
 def _experts(config: Any, mixer: str) -> ExpertsBlock:
     require_defaults(config, mlp_bias=False)
-    routing = Routing(
-        config.n_routed_experts,
-        config.num_experts_per_tok,
-        renormalize=config.norm_topk_prob,
-        sigmoid=True,
-        scale=config.routed_scaling_factor,
-        groups=config.n_group,
-        top_groups=config.topk_group,
-    )
     shared, latent_size = f"{mixer}.shared_experts", config.moe_latent_size
     return ExpertsBlock(
-        routing,
+        deepseek_routing(config),
         config.moe_intermediate_size,
         router=f"{mixer}.gate.weight",
         gate=None,

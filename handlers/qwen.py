@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from handlers.llama import QK_NORMS, llama_experts, llama_spec, require_one_window
+from handlers.llama import QK_NORMS, llama_experts, llama_spec, qwen_sparse_layers, require_one_window
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
@@ -35,6 +35,5 @@ class QwenService(TextGenerationService):
         if not config.num_experts:
             return spec
         routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=is_vl or config.norm_topk_prob)
-        step = config.decoder_sparse_step
-        sparse_layers = set(range(step - 1, len(spec.layers), step)) - set(config.mlp_only_layers)
+        sparse_layers = qwen_sparse_layers(config, len(spec.layers))
         return spec.with_experts(llama_experts(routing, config.moe_intermediate_size), sparse_layers)

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from handlers.llama import LAYER, QK_NORMS, llama_experts, llama_spec
+from handlers.llama import LAYER, QK_NORMS, llama_experts, llama_spec, qwen_sparse_layers
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
@@ -52,9 +52,7 @@ class Qwen3_5Service(TextGenerationService):  # noqa: N801
         names, layout = replace(spec.names, qk_norms=QK_NORMS), Layout(norm_offset=1)
         spec = replace(spec, names=names, layout=layout, qk_norm_per_head=True, mlp_bias=False)
         if config.num_experts:
-            step = config.decoder_sparse_step
-            sparse_layers = set(range(step - 1, len(spec.layers), step)) - set(config.mlp_only_layers or ())
-            spec = spec.with_experts(_experts(config), sparse_layers)
+            spec = spec.with_experts(_experts(config), qwen_sparse_layers(config, len(spec.layers)))
         delta_net = GatedDeltaBlock(
             module=LAYER + "linear_attn",
             heads=config.linear_num_value_heads,
