@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from utilities.kernels.interface import dtype_name
 from utilities.quantization.formats import QuantizedTensor, WeightFormat
 
 FOOTER = struct.Struct("<QI")
@@ -49,7 +50,7 @@ class MatrixWriter:
             data = torch.cat([data, data.new_zeros(padding)])
         start = self._file.tell()
         self._file.write(data.numpy().data)
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = dtype_name(tensor.dtype)
         return {"start": start, "size": len(data), "checksum": _checksum(data), "dtype": dtype, "shape": tensor.shape}
 
 

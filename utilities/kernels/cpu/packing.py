@@ -20,7 +20,8 @@ from utilities.kernels.interface import ExpertWeights, LoraWeights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 
 PANELS_PER_CALL = 32  # their weights may be copied on the way, and a copy of a whole matrix would raise a load's peak
-WEIGHTS_PER_EXCEPTION = 64  # sets the room that a matrix is first given for them. Most need under a fiftieth of it
+# A matrix first gets room for one exception (csrc/matmul/twelve_bits.h) in this many weights. Most have far fewer.
+WEIGHTS_PER_EXCEPTION = 64
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from utilities.kernels.interface import Norm, Operations, Rows
-from utilities.model.blocks.base import MixerContext
+from utilities.model.blocks.base import AllReduce, MixerContext
 from utilities.model.blocks.recurrent import Part, ScanBlock
 from utilities.model.modules import Loaded, MatrixParameter, ParameterTable, Scope, Split
 
@@ -59,7 +59,7 @@ class MambaBlock(ScanBlock):
         return replace(shard, shared_group=_SharedGroup(group, self._value_width // self.key_heads))
 
 
-def _norm_across_ranks(all_reduce: Callable[[Tensor], Tensor], norm: Norm, shared: _SharedGroup, x: Tensor) -> Tensor:
+def _norm_across_ranks(all_reduce: AllReduce, norm: Norm, shared: _SharedGroup, x: Tensor) -> Tensor:
     values = x.float()
     squares = values.new_zeros(shared.group.parts, len(x), 1)
     squares[shared.group.part] = values.square().sum(-1, keepdim=True)

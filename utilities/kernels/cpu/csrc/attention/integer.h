@@ -1,6 +1,6 @@
 // The codec for a cache of int16, with exact sums in int32. One x86 instruction adds two such products to each lane.
 //
-// Each query, key and value has its own scale, and so have a row's weights in each block. On real models that is more
+// Each query, key and value has its own scale, and so have a row's weights in each block. On SmolLM2 that is more
 // exact than fp16, and far more so than bf16, whose vector instructions are no faster and which fewer processors have.
 // A scale follows its vector's largest elements, so any that are 100 times smaller keep only as many bits as in bf16.
 // A page has keys [dim / 2, tokens, 2] and values [padded_dim / 32, 16, 32, 2], where tokens n and n + 16 are a pair.
@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "../matmul/multiply.h"
 #include "block.h"
 
 namespace attention {
@@ -75,7 +76,7 @@ class Int16Codec {
  private:
   static constexpr Index kPairs = kPageTokens / 2, kStep = 2 * kPanelWidth;  // a step is one pair for each column
   static constexpr float kLargestLevel = 32767;
-  static constexpr float kLargestNorm = 46000;  // the product of two vectors that are no longer fits int32
+  static constexpr float kLargestNorm = 46000;  // below sqrt(2^31), so that a dot product of two vectors fits int32
   // fp16's limit. Beside an element that is larger still, the others would be rounded away in silence.
   static constexpr float kLargestStored = 65504;
   static constexpr float kSmallestScale = 0x1p-60f;
@@ -144,15 +145,12 @@ class Int16Codec {
     else if constexpr (kRows > 1) with_height<kRows - 1>(rows, body);
   }
 
-  // A tile spans the whole panel if that leaves registers for a step. Otherwise it is two vectors wide.
-  static constexpr Index vecs_of(Index rows) { return (rows + 1) * kPanelVecs < kRegisters ? kPanelVecs : 2; }
-
   // sums[row, vector] += left[row, steps] @ panel[steps, vector], where each element is a pair. It prefetches as much
   // from `upcoming` as it reads of the panel.
   template <Index kRows, Index kRowStride, Index kStepStride>
   [[gnu::always_inline]] static void accumulate(const void* left, const Stored* panel, Index steps, const Stored* upcoming,
                                                 IntVec* sums) {
-    constexpr Index kVecs = vecs_of(kRows);
+    constexpr Index kVecs = tile_vecs(kRows);
     const char* pairs = static_cast<const char*>(left);
 #pragma GCC unroll 2
     for (Index step = 0; step < steps; ++step, pairs += 4 * kStepStride, panel += kStep, upcoming += 2 * kVecs * kLanes) {
@@ -173,7 +171,7 @@ class Int16Codec {
 
   template <Index kRows>
   [[gnu::noinline]] void score_tile(const Block<Stored>& block, const QueryTile& tile) const {
-    constexpr Index kVecs = vecs_of(kRows);
+    constexpr Index kVecs = tile_vecs(kRows);
     const int16_t* queries = &queries_[tile.first_row * layout_.padded_dim];
     const float* query_scales = &query_scales_[tile.first_row];
     const Keys keys = tile.keys.whole_pages();
@@ -195,7 +193,7 @@ class Int16Codec {
   template <Index kRows>
   [[gnu::noinline]] void weigh_tile(const Block<Stored>& block, const QueryTile& tile, const float* scales, float* out,
                                     Index stride) const {
-    constexpr Index kVecs = vecs_of(kRows);
+    constexpr Index kVecs = tile_vecs(kRows);
     for (Index d = 0; d < layout_.padded_dim; d += kVecs * kLanes) {
       // Half a panel from each page is too little to keep memory busy, so the first tile also fetches the next panel.
       const bool looks_ahead = kVecs < kPanelVecs && tile.first_row == 0 && d + kPanelWidth < layout_.padded_dim;
