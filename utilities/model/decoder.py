@@ -63,8 +63,8 @@ class Decoder:
         """
         return self.spec.effective_head.forward(ops, self.parameters, self.trunk(ops, cache))
 
-    def trunk(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
-        """Compute the final hidden states of a batch's sampled rows."""
+    def trunk(self, ops: Operations, cache: Sequence[LayerCache], every_row: bool = False) -> Rows:
+        """Compute the final hidden states of a batch's sampled rows, or of every row."""
         spec, all_reduce = self.spec, self.group.all_reduce if self.group else None
         x = self._embed(ops)  # [tokens, hidden]
         layer_inputs = self._layer_inputs(ops, x)
@@ -84,7 +84,7 @@ class Decoder:
                     rotation = rotations[block.rope] if block.rope else None
                     context = MixerContext(caches.pop(), rotation, reused_inputs[block.input_from], all_reduce)
                     mixed = block.mix(ops, parameters, normed, context)
-                    if not caches:  # every cache is written, so only the sampled rows still matter
+                    if not (caches or every_row):  # every cache is written, so only the sampled rows still matter
                         x, normed, mixed = map(ops.keep_sampled, (x, normed, mixed))
                         source = ops.keep_sampled(source) if block.parallel else x
                         layer_inputs = {n: ops.keep_sampled(rows) for n, rows in layer_inputs.items() if n >= index}
