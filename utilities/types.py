@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 from utilities.errors import RequestError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from utilities.lora.registry import LoadedAdapter
     from utilities.text.grammar.compiler import Grammar
     from utilities.text.reasoning import Reasoning
@@ -83,6 +85,19 @@ class Beams:
     early_stopping: bool | Literal["never"] = False
 
 
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    """An image in a prompt: the tokens that stand for it, and what the vision tower computes their embeddings from."""
+
+    digest: bytes  # of all that `inputs` depend on
+    positions: tuple[int, ...]  # of those tokens, in order. Others may lie between them, such as the ends of its rows
+    inputs: Mapping[str, Tensor]  # what transformers' image processor returns for this image alone
+
+    @property
+    def span(self) -> range:
+        return range(self.positions[0], self.positions[-1] + 1)
+
+
 class RequestGroup:
     """Joins the sequences of one client's request. They share one turn in the engine's queue, and their set-up."""
 
@@ -120,6 +135,7 @@ class Request:
     source: tuple[int, ...] = ()  # the encoder's input, if there is one; `prompt` is then only the decoder's start
     group: RequestGroup = field(default_factory=RequestGroup)
     number: int = 0  # its place in the group
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
     @property
     def input_length(self) -> int:

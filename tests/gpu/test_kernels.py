@@ -76,6 +76,11 @@ def test_multiply(gpu):
     operations.check_multiply(TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False), 37, 1, 1e-6)
 
 
+@pytest.mark.parametrize("check", [operations.check_given_rows, operations.check_rope_axes])
+def test_what_a_batch_gives_beside_its_tokens(gpu, check):
+    check(TritonBackend(gpu, torch.float32, UNUSED))
+
+
 @settings(max_examples=15)
 @given(size=st.integers(8, 100), runs=st.integers(1, 3), subtract_mean=st.booleans(), bias=st.booleans(), dtype=DTYPES)
 def test_norm(gpu, size, runs, subtract_mean, bias, dtype):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.weight_formats import KINDS, exactly_roundable, random_weight
 from utilities.engine.cache.pages import pages_for
-from utilities.kernels.batch import Batch, BatchEntry, StepLimits
+from utilities.kernels.batch import Batch, BatchEntry, GivenRows, StepLimits
 from utilities.kernels.cache import for_each_group
 from utilities.kernels.interface import Attention, ExpertWeights, Norm, Rope, TemperatureTuning
 from utilities.kernels.reference import ACTIVATIONS, TorchBackend
@@ -91,6 +91,36 @@ def check_multiply(backend, width, gate_width, tolerance):
         return ops.multiply(x, gate if gate_width else None, "sigmoid", scale=0.5, residual=residual)
 
     compare(lambda each: apply(each, rows, multiply), backend, tolerance)
+
+
+def check_given_rows(backend):
+    """Some tokens' rows, given as views into wider ones. The next step gives none, and must not see those."""
+    torch.manual_seed(0)
+    table, given = torch.randn(6, 20), torch.randn(4, 50)
+    matrix = backend.load_matrix(Projection(table))
+
+    def forward(ops):
+        replaced = ops.given(range(20), otherwise=ops.embed(matrix, None))
+        return ops.keep_sampled(ops.multiply(ops.given(range(20, 40)), scale=2, residual=replaced))
+
+    step = backend.compile(forward, StepLimits(6, 2, 2, given_width=40))
+    entries = [BatchEntry([0, 1], 0, [0], sampled=2), BatchEntry([2, 3, 4, 5], 0, [1], sampled=4)]
+    runs = [[GivenRows(1, given[:1, :40])], [GivenRows(0, given[1:3, :40]), GivenRows(3, given[3:, :40])]]
+    expected = table.clone()
+    expected[[1, 2, 3, 5]] = given[:, :20] + 2 * given[:, 20:40]
+    batch = Batch.of([entry._replace(given=each) for entry, each in zip(entries, runs, strict=True)])
+    torch.testing.assert_close(step(batch).cpu(), expected)
+    torch.testing.assert_close(step(Batch.of(entries)).cpu(), table)
+
+
+def check_rope_axes(backend):
+    frequencies, axes = torch.linspace(1, 0.1, 5), torch.tensor([0, 1, 2, 0, 1], dtype=torch.int32)
+    rope = Rope(frequencies.to(backend.device), axes=axes.to(backend.device))
+    step = backend.compile(lambda ops: ops.keep_sampled(ops.rotation(rope)), StepLimits(3, 2, 2))
+    offsets = np.array([[0, 1, 2], [-1, -3, 4]], np.int32)
+    batch = Batch.of([BatchEntry([0], 3, [0], sampled=1), BatchEntry([0, 0], 7, [1], sampled=2, rope_offsets=offsets)])
+    angles = torch.tensor([[3, 3, 3, 3, 3], [7, 8, 9, 7, 8], [7, 5, 12, 7, 5]]) * frequencies
+    torch.testing.assert_close(step(batch).cpu(), torch.cat([angles.cos(), angles.sin()], dim=1))
 
 
 def check_experts(backend, rows, hidden, mlp_size, routing, quantized, tolerance, plain=True):

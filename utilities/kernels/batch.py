@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 PAGE_TOKENS = 32  # the tokens in one page of the KV cache
 MAX_SCORED_ROWS = 64  # the prompt tokens whose log-probabilities one step can compute
 NO_STATE = -1
+ROPE_AXES = 3  # of M-RoPE: time, height and width
 
 Adapter: TypeAlias = Any  # a LoRA adapter's weights, in the form that `Backend.load_adapter` returns
 Index = TypeVar("Index", int, NDArray[np.int32], "Tensor")
@@ -28,6 +29,13 @@ class StateAccess(NamedTuple):
 
     loaded: Sequence[int]  # with no pages, the state is zeros
     saved: Mapping[int, Sequence[int]]  # by how many of the entry's tokens it has seen. The last may be `loaded`
+
+
+class GivenRows(NamedTuple):
+    """Activations that a step is given for some consecutive tokens, such as the embeddings of an image."""
+
+    first: int  # the first of those tokens, counted within the entry or the batch that has them
+    values: Tensor  # fp32 [tokens, width], on any device
 
 
 class BatchEntry(NamedTuple):
@@ -42,6 +50,8 @@ class BatchEntry(NamedTuple):
     adapter: Adapter | None = None
     long_context: bool = False  # whether the whole sequence is longer than `Rope.long_after`
     state: StateAccess | None = None
+    given: Sequence[GivenRows] = ()
+    rope_offsets: NDArray[np.int32] | None = None  # as in `Batch`, or None for zeros
 
 
 class AdapterRun(NamedTuple):
@@ -65,6 +75,8 @@ class Batch:
     state_pages: NDArray[np.int32]  # of one recurrent state after another. The next two say where each begins in it
     loaded_states: NDArray[np.int32]  # [sequences]: the state before its first row, or NO_STATE for zeros
     saved_states: NDArray[np.int32]  # [tokens]: where the state after this row goes, or NO_STATE
+    rope_offsets: NDArray[np.int32]  # [tokens, ROPE_AXES]: what M-RoPE adds to the position, on each axis
+    given: Sequence[GivenRows] = ()
     adapter_runs: Sequence[AdapterRun] = ()
     previous_tokens: Tensor | None = None  # on the device: those of the step before, if any token is pending
 
@@ -72,7 +84,7 @@ class Batch:
     def of(cls, entries: Sequence[BatchEntry]) -> Batch:
         """Flatten the entries into one batch, in their order."""
         columns = (list(map(attrgetter(name), entries)) for name in BatchEntry._fields)
-        token_lists, starts, page_lists, sampled, adapters, long_context, states = columns
+        token_lists, starts, page_lists, sampled, adapters, long_context, states, given, rope_offsets = columns
         lengths = np.fromiter(map(len, token_lists), np.int32)
         first_rows = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         rows = np.arange(first_rows[-1], dtype=np.int32)
@@ -88,6 +100,12 @@ class Batch:
             state_pages=state_pages,
             loaded_states=loaded_states,
             saved_states=saved_states,
+            rope_offsets=_stack_rope_offsets(rope_offsets, first_rows),
+            given=[
+                GivenRows(int(first_rows[sequence]) + first, values)
+                for sequence, runs in enumerate(given)
+                for first, values in runs
+            ],
             adapter_runs=_find_adapter_runs(entries) if adapters.count(None) < len(adapters) else (),
         )
 
@@ -117,6 +135,16 @@ def _stack_page_tables(page_lists: Sequence[Sequence[int]]) -> NDArray[np.int32]
     return table
 
 
+def _stack_rope_offsets(
+    by_sequence: Sequence[NDArray[np.int32] | None], first_rows: NDArray[np.int32]
+) -> NDArray[np.int32]:
+    stacked = np.zeros((first_rows[-1], ROPE_AXES), np.int32)
+    for sequence, offsets in enumerate(by_sequence):
+        if offsets is not None:
+            stacked[first_rows[sequence] : first_rows[sequence + 1]] = offsets
+    return stacked
+
+
 def _list_states(
     accesses: Sequence[StateAccess | None], first_rows: NDArray[np.int32]
 ) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
@@ -144,6 +172,7 @@ class StepLimits:
     pages: int  # of one cache group. A shared page counts once for each sequence that uses it
     groups: int = 1
     state_pages: int = 0  # of one recurrent state
+    given_width: int = 0  # of any `GivenRows`
 
     @property
     def sampled(self) -> int:

@@ -117,6 +117,7 @@ class Rope:
     # LongRoPE: a sequence of more than `long_after` tokens uses these frequencies instead, at all of its positions.
     long_frequencies: torch.Tensor | None = None
     long_after: int | None = None
+    axes: torch.Tensor | None = None  # M-RoPE: int32, the axis of the batch's `rope_offsets` that each frequency takes
 
 
 class TemperatureTuning(NamedTuple):
@@ -212,6 +213,9 @@ class Operations(Protocol):
 
     def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
         """Look up each token's embedding and scale it, then add that of its position if the model has learned ones."""
+
+    def given(self, columns: range, otherwise: Rows | None = None) -> Rows:
+        """Return these columns of each token's `GivenRows`. A token with none has its row of `otherwise`, or zeros."""
 
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         """Normalise each row, and then add the residual."""

@@ -12,8 +12,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from einops import rearrange
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -103,10 +105,17 @@ class TensorOperations:
     """The operations that are too light to need a kernel of their own."""
 
     def __init__(
-        self, token_ids: Tensor, positions: Tensor, long_context: Tensor, sampled_rows: Tensor, dtype: torch.dtype
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        rope_offsets: Tensor,
+        long_context: Tensor,
+        sampled_rows: Tensor,
+        dtype: torch.dtype,
     ) -> None:
         self._token_ids = token_ids
         self._positions = positions
+        self._rope_offsets = rope_offsets
         self._long_context = long_context
         self._sampled_rows = sampled_rows
         self._dtype = dtype
@@ -142,7 +151,10 @@ class TensorOperations:
         frequencies = rope.frequencies
         if rope.long_frequencies is not None:
             frequencies = torch.where(self._long_context[:, None] != 0, rope.long_frequencies, frequencies)
-        angles = self._positions[:, None] * frequencies
+        positions = self._positions[:, None]
+        if rope.axes is not None:
+            positions = positions + self._rope_offsets.index_select(1, rope.axes)
+        angles = positions * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
 
     def call_torch(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -228,14 +240,22 @@ class TorchOperations(TensorOperations):
     """The operations of one step, in plain torch."""
 
     def __init__(self, batch: Batch, device: torch.device, dtype: torch.dtype) -> None:
-        token_ids, positions, long_context, page_table, sampled_rows = (
-            torch.from_numpy(array).to(device, torch.long)
-            for array in (batch.token_ids, batch.positions, batch.long_context, batch.page_table, batch.sampled_rows)
-        )
-        super().__init__(token_ids, positions, long_context, sampled_rows, dtype)
+        def load(array: NDArray[np.int32]) -> Tensor:
+            return torch.from_numpy(array).to(device, torch.long)
+
+        arrays = batch.token_ids, batch.positions, batch.rope_offsets, batch.long_context, batch.sampled_rows
+        token_ids, positions, rope_offsets, long_context, sampled_rows = map(load, arrays)
+        super().__init__(token_ids, positions, rope_offsets, long_context, sampled_rows, dtype)
         self._batch = batch
-        self._page_table = page_table
+        self._page_table = load(batch.page_table)
         self._slots: dict[int, tuple[Tensor, Tensor]] = {}  # by cache group
+
+    def given(self, columns: range, otherwise: Tensor | None = None) -> Tensor:
+        shape = len(self._token_ids), len(columns)
+        rows = self._token_ids.new_zeros(shape, dtype=self._dtype) if otherwise is None else otherwise.clone()
+        for first, values in self._batch.given:
+            rows[first : first + len(values)] = values[:, columns.start : columns.stop]
+        return rows
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         runs: Tensor = x.float().unflatten(-1, (-1, norm.run_size))

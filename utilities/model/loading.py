@@ -63,7 +63,9 @@ def _move_to_device(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
     def move(value: Any) -> Any:
         if is_dataclass(type(value)):
             return replace(value, **{field: move(each) for field, each in vars(value).items()})
-        return value.to(device, torch.float32) if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(device, torch.float32 if value.is_floating_point() else value.dtype)
 
     return spec.map_blocks(move)
 

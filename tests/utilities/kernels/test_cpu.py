@@ -15,7 +15,7 @@ from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
 from utilities.kernels.cpu.packing import PANELS_PER_CALL
 from utilities.kernels.interface import ExpertWeights, Routing
-from utilities.kernels.reference import ACTIVATIONS
+from utilities.kernels.reference import ACTIVATIONS, TorchBackend
 from utilities.quantization.formats import Projection
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
@@ -130,6 +130,12 @@ def test_experts_in_groups_with_biases_and_no_gates(library, sigmoid):
 @pytest.mark.parametrize("gate_width", [0, 1, 37])
 def test_multiply(library, gate_width):
     operations.check_multiply(CpuBackend(library, torch.float32, threads=2), 37, gate_width, 1e-6)
+
+
+@pytest.mark.parametrize("check", [operations.check_given_rows, operations.check_rope_axes])
+def test_what_a_batch_gives_beside_its_tokens(library, check):
+    check(CpuBackend(library, torch.float32, threads=2))
+    check(TorchBackend(torch.device("cpu"), torch.float32))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

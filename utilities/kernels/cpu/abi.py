@@ -40,7 +40,7 @@ class Batch(ctypes.Structure):
     _fields_ = (
         *_fields(Index, "tokens sequences sampled page_table_width adapter_runs"),
         *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows long_context runs"),
-        *_fields(Pointer, "state_pages loaded_states saved_states"),
+        *_fields(Pointer, "state_pages loaded_states saved_states rope_offsets given_rows"),
     )
 
 
@@ -108,6 +108,10 @@ class Embed(ctypes.Structure):
     _fields_ = (*_fields(Matrix, "tokens positions"), ("out", Rows), ("scale", Float))
 
 
+class Given(ctypes.Structure):
+    _fields_ = (*_fields(Rows, "otherwise out"), ("first_column", Index))
+
+
 class Norm(ctypes.Structure):
     _fields_ = (
         *_fields(Rows, "input out residual"),
@@ -142,7 +146,7 @@ class Multiply(ctypes.Structure):
 
 
 class Rotation(ctypes.Structure):
-    _fields_ = (("out", Rows), *_fields(Pointer, "frequencies long_frequencies"), ("scale", Float))
+    _fields_ = (("out", Rows), *_fields(Pointer, "frequencies long_frequencies axes"), ("scale", Float))
 
 
 class Attention(ctypes.Structure):
@@ -181,7 +185,7 @@ class Instruction(ctypes.Structure):
 
 
 # The operations, in the order of the enum `Kind`.
-KINDS = (Embed, Norm, Linear, Experts, Multiply, Rotation, Attention, Convolve, Scan, KeepSampled)
+KINDS = (Embed, Given, Norm, Linear, Experts, Multiply, Rotation, Attention, Convolve, Scan, KeepSampled)
 
 
 class SamplingBatch(ctypes.Structure):

@@ -8,7 +8,9 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from utilities.kernels.batch import PAGE_TOKENS, Batch, StepLimits
 from utilities.kernels.cache import AnyCacheSpec, CacheLayout, HeadShape
@@ -83,6 +85,7 @@ class Replay:
         adapter_runs = (abi.AdapterRun * len(batch.adapter_runs))()
         for index, (adapter, rows, sampled) in enumerate(batch.adapter_runs):
             adapter_runs[index] = abi.AdapterRun(adapter.address, rows.start, rows.stop, sampled.start, sampled.stop)
+        given_rows = _given_addresses(batch) if batch.given else None
         native_batch = abi.Batch(
             tokens=len(batch.token_ids),
             sequences=len(batch.page_table),
@@ -99,6 +102,8 @@ class Replay:
             state_pages=batch.state_pages.ctypes.data,
             loaded_states=batch.loaded_states.ctypes.data,
             saved_states=batch.saved_states.ctypes.data,
+            rope_offsets=batch.rope_offsets.ctypes.data,
+            given_rows=None if given_rows is None else given_rows.ctypes.data,
         )
         for segment in self._segments:
             if isinstance(segment, TorchCall):
@@ -106,6 +111,17 @@ class Replay:
             else:
                 self._run_step(segment, len(segment), native_batch, self._threads)
         return self._logits[: len(batch.sampled_rows)]
+
+
+def _given_addresses(batch: Batch) -> NDArray[np.int64]:
+    """Return the address of each token's given row, or 0, so that the kernels read the rows where they are."""
+    addresses = np.zeros(len(batch.token_ids), np.int64)
+    for first, values in batch.given:
+        if values.dtype != torch.float32 or values.stride(1) != 1 or not values.is_cpu:
+            raise ValueError("Given rows should be fp32 on the CPU, with each row in one piece")
+        row_bytes = values.stride(0) * values.itemsize
+        addresses[first : first + len(values)] = values.data_ptr() + row_bytes * np.arange(len(values))
+    return addresses
 
 
 def _native_program(operations: Sequence[ctypes.Structure]) -> ctypes.Array[abi.Instruction]:

@@ -75,6 +75,11 @@ class Recorder:
         self.instructions.append(abi.Embed(self._matrix(tokens), position_table, self._rows(out), scale))
         return out
 
+    def given(self, columns: range, otherwise: Buffer | None = None) -> Buffer:
+        out = self._new_buffer(len(columns), only_sampled=False)
+        self.instructions.append(abi.Given(self._rows(otherwise), self._rows(out), columns.start))
+        return out
+
     def norm(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
         out = self._new_buffer(x.tensor.shape[1], x.only_sampled)
         self.instructions.append(
@@ -191,8 +196,8 @@ class Recorder:
 
     def rotation(self, rope: Rope) -> Buffer:
         out = self._new_buffer(2 * len(rope.frequencies), only_sampled=False)
-        frequencies = self._address(rope.frequencies), self._address(rope.long_frequencies)
-        self.instructions.append(abi.Rotation(self._rows(out), *frequencies, rope.scale))
+        tables = map(self._address, (rope.frequencies, rope.long_frequencies, rope.axes))
+        self.instructions.append(abi.Rotation(self._rows(out), *tables, rope.scale))
         return out
 
     def attend(

@@ -64,10 +64,18 @@ class TritonOperations(TensorOperations):
     def __init__(
         self, batch: DeviceBatch, gpu: GpuInfo, dtype: torch.dtype, flash_varlen: Callable[..., Tensor] | None
     ) -> None:
-        super().__init__(batch.token_ids, batch.positions, batch.long_context, batch.sampled_rows, dtype)
+        super().__init__(
+            batch.token_ids, batch.positions, batch.rope_offsets, batch.long_context, batch.sampled_rows, dtype
+        )
         self._batch = batch
         self._gpu = gpu
         self._flash_varlen = flash_varlen
+
+    def given(self, columns: range, otherwise: Tensor | PendingAdd | None = None) -> Tensor:
+        assert self._batch.given is not None
+        is_given, rows = self._batch.given
+        rows = rows[:, columns.start : columns.stop].to(self._dtype)
+        return rows.where(is_given[:, None] != 0, 0 if otherwise is None else _finish_add(otherwise))
 
     def norm(
         self, x: Tensor | PendingAdd, norm: Norm, residual: Tensor | PendingAdd | None = None

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from utilities.kernels.batch import NO_STATE, PAGE_TOKENS, Batch, StepLimits, pending_token
+from utilities.kernels.batch import NO_STATE, PAGE_TOKENS, ROPE_AXES, Batch, StepLimits, pending_token
 from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
 
 SPAN_FIELDS = 4
@@ -48,6 +48,13 @@ class DeviceStates(NamedTuple):
     pages: Tensor
 
 
+class DeviceGivenRows(NamedTuple):
+    """A batch's `GivenRows`, each in its token's place."""
+
+    is_given: Tensor  # [tokens]
+    rows: Tensor  # [tokens, width]. The other tokens' are left from earlier steps
+
+
 class GraphShape(NamedTuple):
     """What a CUDA graph fixes about its batches. Each is padded to it."""
 
@@ -62,6 +69,7 @@ class DeviceBatch:
 
     token_ids: Tensor
     positions: Tensor
+    rope_offsets: Tensor
     long_context: Tensor
     slots: list[Tensor]  # of each cache group
     sampled_rows: Tensor
@@ -72,6 +80,7 @@ class DeviceBatch:
     lora_spans: LoraSpans | None
     has_unattended_rows: bool  # padding that no span covers
     states: DeviceStates | None  # if the model has any
+    given: DeviceGivenRows | None  # if the model takes any
 
 
 class Stager:
@@ -84,7 +93,11 @@ class Stager:
         self._slot_fields = [f"slots_{group}" for group in range(limits.groups)]
         largest = self._count_items(GraphShape(limits.tokens, only_decodes=False, has_adapters=True))
         words_per_item = dict.fromkeys(("decode_spans", "prefill_spans", "state_spans"), SPAN_FIELDS)
-        words_per_item |= {"lora_rows": LORA_SPAN_WORDS, "lora_sampled_rows": LORA_SPAN_WORDS}
+        words_per_item |= {
+            "lora_rows": LORA_SPAN_WORDS,
+            "lora_sampled_rows": LORA_SPAN_WORDS,
+            "rope_offsets": ROPE_AXES,
+        }
         sizes = {field: count * words_per_item.get(field, 1) for field, count in largest.items()}
         state_pages = limits.state_pages * (limits.sequences + limits.tokens)  # they follow the page tables
         sizes |= {"fresh_starts": limits.sequences + 1, "pages": limits.pages * limits.groups + state_pages}
@@ -96,6 +109,7 @@ class Stager:
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._words: NDArray[np.int32] = self._host.numpy()
         self._device = torch.zeros(words, dtype=torch.int32, device=device)
+        self._given_rows = torch.zeros(limits.tokens, limits.given_width, device=device)
         self._copied = torch.cuda.Event() if device.type == "cuda" else None
 
     def suits_flash_attn(self, batch: Batch) -> bool:
@@ -144,6 +158,7 @@ class Stager:
         staged = DeviceBatch(
             token_ids=put("token_ids", batch.token_ids),
             positions=put("positions", batch.positions),
+            rope_offsets=put("rope_offsets", batch.rope_offsets),
             long_context=put("long_context", batch.long_context),
             slots=[
                 put(field, pages[group:][first_entries] * PAGE_TOKENS + offsets, padding=NO_SLOT)
@@ -157,6 +172,7 @@ class Stager:
             lora_spans=lora_spans,
             has_unattended_rows=shape is not None and not shape.only_decodes,
             states=states,
+            given=self._put_given(counts, batch) if self.limits.given_width else None,
         )
         self._send(self._offsets["pages"] + len(pages))
         if batch.previous_tokens is not None:
@@ -169,7 +185,8 @@ class Stager:
         sequences = min(tokens, self.limits.sequences)
         sampled = sequences if shape.only_decodes else min(tokens, self.limits.sampled)
         return {
-            **dict.fromkeys(("token_ids", "positions", "long_context", *self._slot_fields), tokens),
+            **dict.fromkeys(("token_ids", "positions", "rope_offsets", "long_context", *self._slot_fields), tokens),
+            **({"is_given": tokens} if self.limits.given_width else {}),
             **({"saved_states": tokens, "state_spans": sequences} if self.limits.state_pages else {}),
             "sampled_rows": sampled,
             "decode_spans": sequences,
@@ -207,6 +224,15 @@ class Stager:
         spans = np.stack([starts, np.diff(batch.first_rows), batch.positions[starts], loaded], axis=1)
         pages = self._device[self._offsets["pages"] :]
         return DeviceStates(self._put(counts, "state_spans", spans), self._put(counts, "saved_states", saved), pages)
+
+    def _put_given(self, counts: Mapping[str, int], batch: Batch) -> DeviceGivenRows:
+        """Copy the given rows, which may be on the device already, and write which tokens have one."""
+        is_given = np.zeros_like(batch.token_ids)
+        for first, values in batch.given:
+            is_given[first : first + len(values)] = 1
+            self._given_rows[first : first + len(values)].copy_(values, non_blocking=True)
+        staged = self._put(counts, "is_given", is_given)
+        return DeviceGivenRows(staged, self._given_rows[: len(staged)])
 
     def _put(self, counts: Mapping[str, int], field: str, values: NDArray[Any], padding: int = 0) -> Tensor:
         """Write a field to the host's buffer, padded to its count of items, and return its view on the device."""

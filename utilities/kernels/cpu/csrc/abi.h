@@ -15,6 +15,7 @@ constexpr Index kMaxBlockDepth = 256;
 
 constexpr Index kMaxTaps = 8, kMaxKeyDim = 256;  // of a convolution, and of a scan
 constexpr Index kNoState = -1;
+constexpr Index kRopeAxes = 3;
 
 struct Fp16 {
   uint16_t bits;
@@ -52,6 +53,9 @@ struct Batch {
   const int32_t* state_pages;
   const int32_t* loaded_states;  // [sequences]
   const int32_t* saved_states;   // [tokens]
+
+  const int32_t* rope_offsets;     // [tokens, kRopeAxes]
+  const float* const* given_rows;  // [tokens]: each one's row, or null. It is null itself if no token has one
 };
 
 // Activations. Rows are padded, so that a whole panel can be stored at the end of one.
@@ -157,6 +161,11 @@ struct Embed {
   float scale;
 };
 
+struct Given {
+  Rows otherwise, out;  // `otherwise` is null for zeros
+  Index first_column;
+};
+
 struct Norm {
   Rows input, out, residual;
   const float* weight;  // [groups, size]
@@ -205,6 +214,7 @@ struct Rotation {
   Rows out;                       // [tokens, cosines then sines]
   const float* frequencies;       // [out.width / 2]
   const float* long_frequencies;  // for the batch's long_context rows, or null
+  const int32_t* axes;            // [out.width / 2]: which of a row's rope_offsets each frequency takes, or null
   float scale;
 };
 
@@ -250,7 +260,7 @@ struct KeepSampled {
   Rows input, out;
 };
 
-enum class Kind : Index { embed, norm, linear, experts, multiply, rotation, attention, convolve, scan, keep_sampled };
+enum class Kind : Index { embed, given, norm, linear, experts, multiply, rotation, attention, convolve, scan, keep_sampled };
 
 struct Instruction {
   Kind kind;

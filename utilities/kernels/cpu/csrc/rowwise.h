@@ -28,6 +28,14 @@ inline void run(const Embed& op, const Batch& batch, Team& team) {
   });
 }
 
+inline void run(const Given& op, const Batch& batch, Team& team) {
+  for_each_row(op.out, batch, team, [&](Index row) {
+    if (batch.given_rows && batch.given_rows[row]) std::copy_n(batch.given_rows[row] + op.first_column, op.out.width, op.out[row]);
+    else if (op.otherwise) std::copy_n(op.otherwise[row], op.out.width, op.out[row]);
+    else std::fill_n(op.out[row], op.out.width, 0.f);
+  });
+}
+
 // The mean of `term(x)`, which takes a vector or a float.
 template <class Term>
 float mean_of(const float* values, Index size, Term term) {
@@ -77,7 +85,8 @@ inline void run(const Rotation& op, const Batch& batch, Team& team) {
   for_each_row(op.out, batch, team, [&](Index row) {
     const float* frequencies = op.long_frequencies && batch.long_context[row] ? op.long_frequencies : op.frequencies;
     for (Index pair = 0; pair < pairs; ++pair) {
-      const float angle = batch.positions[row] * frequencies[pair];
+      const int32_t offset = op.axes ? batch.rope_offsets[row * kRopeAxes + op.axes[pair]] : 0;
+      const float angle = (batch.positions[row] + offset) * frequencies[pair];
       op.out[row][pair] = std::cos(angle) * op.scale;
       op.out[row][pairs + pair] = std::sin(angle) * op.scale;
     }

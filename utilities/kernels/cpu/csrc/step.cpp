@@ -25,6 +25,7 @@ const Op& as(const Instruction& instruction) {
 void execute(const Instruction& instruction, const Batch& batch, float* partials, experts::Grouping& grouping, Team& team) {
   switch (instruction.kind) {
     case Kind::embed: return rowwise::run(as<Embed>(instruction), batch, team);
+    case Kind::given: return rowwise::run(as<Given>(instruction), batch, team);
     case Kind::norm: return rowwise::run(as<Norm>(instruction), batch, team);
     case Kind::linear: return linear::run(as<Linear>(instruction), batch, team);
     case Kind::experts: return experts::run(as<Experts>(instruction), batch, grouping, team);
