@@ -11,7 +11,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, Json, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    Json,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from utilities.errors import LoadError, describe_validation_error
 from utilities.system.machine import default_threads
@@ -41,6 +51,8 @@ QUANTIZE_VALUES = ("int8", "int4")  # the names of RECIPES, which cannot be impo
 # vLLM's values of `load_format` that read the usual files, by whether those must be safetensors.
 SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "runai_streamer")
 OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")
+DEFAULT_MAX_IMAGES = 100
+HOST_PATTERN = re.compile(r"[a-z0-9][a-z0-9._-]*(:\d+)?")
 GENERATION_CONFIG_VALUES = ("auto", "vllm")
 Task: TypeAlias = Literal["text-generation", "text-embedding", "text-ranking"]
 # The names that LMI, the Hub and vLLM have for each task.
@@ -132,6 +144,12 @@ class Settings(BaseModel):
     formatters: str | None = None
     family: str | None = None
 
+    # For images. All but `max_image_pixels` are vLLM's.
+    limit_mm_per_prompt: dict[str, NonNegativeInt] = {}
+    max_image_pixels: PositiveInt = 1 << 26
+    mm_processor_kwargs: Json[dict[str, Any]] = {}
+    allowed_media_domains: tuple[str, ...] = ()
+
     # LMI's options for a model that embeds or reranks.
     pooling: Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len", "weightedmean"] | None = None
     normalize: bool | None = None
@@ -182,6 +200,22 @@ class Settings(BaseModel):
     def _ignore_other_generation_configs(cls, value: str) -> str:
         return value.lower() if value.lower() in GENERATION_CONFIG_VALUES else "auto"
 
+    @field_validator("limit_mm_per_prompt", mode="before")
+    @classmethod
+    def _parse_media_limits(cls, value: str) -> Any:
+        """Accept vLLM's {"image": 4} and LMI's image=4."""
+        if value.startswith("{"):
+            return json.loads(value)
+        return {kind.strip(): count for kind, _, count in (pair.partition("=") for pair in value.split(","))}
+
+    @field_validator("allowed_media_domains", mode="before")
+    @classmethod
+    def _list_hosts(cls, value: str) -> list[str]:
+        hosts = value.lower().replace(",", " ").split()
+        if not all(map(HOST_PATTERN.fullmatch, hosts)):
+            raise ValueError("should be hosts between commas, each with no scheme, path or wildcard")
+        return [host.removesuffix(":443") for host in hosts]
+
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Settings:
         """Validate properties whose keys lack the `option.` prefix. An empty value counts as unset."""
@@ -224,6 +258,11 @@ class Settings(BaseModel):
         """An upper bound on the sequences that are admitted at once, which is known before the model is loaded."""
         is_chosen = "max_rolling_batch_size" in self.model_fields_set
         return (self.max_rolling_batch_size if is_chosen else MAX_DEFAULT_BATCH_SIZE) + self.max_queued_requests
+
+    @property
+    def max_images(self) -> int:
+        """The most images in one request. 0 turns images off."""
+        return self.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
 
     @property
     def places_layers(self) -> bool:

@@ -35,16 +35,17 @@ PROPERTIES_FILES = ("serving.properties", "code/serving.properties")  # where th
 # model_dir is among them because its model.py is imported, and lmi_compat because each adapter's is.
 OPTIONS_THAT_RUN_CODE = ("family", "formatters", "lmi_compat", "model_dir", "trust_remote_code")
 MODEL_OPTIONS = ("model_id", "base_model", "speculative_draft_model")  # each a path or a Hub id
-# All that a folder may set unless it is trusted. None runs code, writes a file, or reveals what a caller sent.
+# All that a folder may set unless it is trusted. None runs code, writes a file, fetches a URL or reveals a prompt.
 CHECKPOINT_OPTIONS = frozenset(
     """
     adapters async_scheduling attention_backend base_model chat_template checkpoint device_id device_map dtype
     enable_prefix_caching enforce_eager generation_config gpu_memory_utilization jumpstart_reply kv_cache_tokens
-    load_format max_memory max_model_len max_queued_requests max_request_tokens max_rolling_batch_prefill_tokens
-    max_rolling_batch_size metrics_interval model_id normalize num_threads output_formatter pooling prefix_cache_tokens
-    quantize reasoning_parser reply_shape request_timeout reranking return_full_text revision served_model_name
-    shutdown_timeout sigmoid speculative_draft_model speculative_length speculative_tokens task tensor_parallel_degree
-    tgi_compat tool_call_parser tp_dimensions verify_checksums
+    limit_mm_per_prompt load_format max_image_pixels max_memory max_model_len max_queued_requests max_request_tokens
+    max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval mm_processor_kwargs model_id normalize
+    num_threads output_formatter pooling prefix_cache_tokens quantize reasoning_parser reply_shape request_timeout
+    reranking return_full_text revision served_model_name shutdown_timeout sigmoid speculative_draft_model
+    speculative_length speculative_tokens task tensor_parallel_degree tgi_compat tool_call_parser tp_dimensions
+    verify_checksums
     """.split()
 )
 

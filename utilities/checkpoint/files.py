@@ -30,6 +30,8 @@ TOKENIZER_FILES = [
 MODULES_FILE = "modules.json"  # sentence-transformers' list of the steps after the model, each with a folder
 MODULE_WEIGHTS = ["[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin"]
 MODULE_FILES = ["[0-9]_*/config.json", *MODULE_WEIGHTS]
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"  # transformers 5 saves the image processor's config inside it
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -38,6 +40,9 @@ SMALL_FILES = [
     "model_config.yaml",
     "config_sentence_transformers.json",
     "sentence_*_config.json",
+    IMAGE_PROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
+    "video_preprocessor_config.json",  # transformers needs it to load the processor of a merged checkpoint
     MODULES_FILE,
     *MODULE_FILES,
     *TOKENIZER_FILES,
