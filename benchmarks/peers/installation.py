@@ -35,6 +35,16 @@ LLAMA_CPP_BUILD_OPTIONS = [
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
 ]
+# llama.cpp's converter. It is told to expect no draft head in Qwen3.5, and not to fuse matrices that ik_llama.cpp
+# can only load apart.
+GGUF_CONVERTER = """
+import runpy, sys
+sys.path.insert(0, sys.argv.pop(1))
+from conversion.qwen import Qwen3_5TextModel
+Qwen3_5TextModel.no_mtp = True
+Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
 OPENVINO_FORMATS = {
     "f16": ["--weight-format=fp16"],
     "int8": ["--weight-format=int8"],
@@ -113,9 +123,9 @@ def gguf_weights(checkpoint: Path, precision: str) -> Path:
     if precision not in ("bf16", "f16", "q8_0"):
         source = gguf_weights(checkpoint, "f16")
         return _convert_once(checkpoint, f"{precision}.gguf", llama_program("llama-quantize"), source, OUT, precision)
-    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+    converter = (python(), "-c", GGUF_CONVERTER, llama_cpp_source())
     return _convert_once(
-        checkpoint, f"{precision}.gguf", python(), converter, checkpoint, "--outtype", precision, "--outfile", OUT
+        checkpoint, f"{precision}.gguf", *converter, checkpoint, "--outtype", precision, "--outfile", OUT
     )
 
 

@@ -26,6 +26,7 @@ from benchmarks.peers.batched.engines import INT4, INT8, SIXTEEN_BITS
 from benchmarks.peers.batched.table import Table
 from benchmarks.peers.divergence import PASSAGE_TOKENS
 from benchmarks.peers.processor import processor_name
+from benchmarks.peers.random_models import RANDOM_MODELS, random_checkpoint
 from utilities.loading.model_source import checkpoint_folder
 from utilities.settings import Settings
 from utilities.system.machine import default_threads
@@ -58,9 +59,10 @@ def main(
 ) -> None:
     """Measure MODELs on our engine and its peers in turn, and print Markdown tables.
 
-    The parts `long` and `start` use only the first MODEL.
+    The parts `long` and `start` use only the first MODEL. Qwen3.5-0.8B-random and gemma-4-E2B-random have the
+    shapes of those models, with random weights.
     """
-    checkpoints = {Path(model).name: checkpoint_folder(Settings(model_id=model)) for model in models or MODELS}
+    checkpoints = {Path(model).name: _checkpoint(model) for model in models or MODELS}
     first_name, first = next(iter(checkpoints.items()))
     divisor = TINY_DIVISOR if tiny else 1
 
@@ -86,6 +88,10 @@ def main(
     logger.info("The tables and every round's figures are saved in %s.", folder)
     if failed := run([each for part in parts or Part for each in measurements(part)], folder):
         sys.exit(f"These failed: {'; '.join(failed)}")
+
+
+def _checkpoint(model: str) -> Path:
+    return random_checkpoint(model) if model in RANDOM_MODELS else checkpoint_folder(Settings(model_id=model))
 
 
 def run(measurements: Sequence[Measurement], folder: Path) -> list[str]:

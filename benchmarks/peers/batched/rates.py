@@ -72,12 +72,13 @@ def compare(
 ) -> Iterator[None]:
     """Add each round's figures to the table, and yield after it. With `same_file`, we also run on the GGUF file."""
     config = AutoConfig.from_pretrained(checkpoint)
-    shape = Shape.of(config)
+    has_one_kind_of_layer = len(set(getattr(config, "layer_types", None) or ())) <= 1
+    shape = Shape.of(config) if has_one_kind_of_layer else None
     context = max(MIN_CONTEXT, *(case.prompt_tokens + case.decode_steps + 1 for case in cases))
     gguf = installation.gguf_weights(checkpoint, weights.gguf)
     with ExitStack() as stack:
         peers = engines.gguf_peers(gguf)
-        if shape.chosen_share == 1:  # OpenVINO is compared on dense models only
+        if shape and shape.chosen_share == 1:  # OpenVINO is compared only on dense models like Llama
             peers.append(stack.enter_context(engines.openvino(checkpoint, weights.openvino)))
         engine = engines.our_engine(checkpoint, weights.quantize, context)
         logger.info("  %s: %s", OURS, engine.description)
@@ -91,7 +92,8 @@ def compare(
             for case in cases:
                 timings, peaks = _take_turns(in_turn(contenders, number), case.jobs(config.vocab_size))
                 add_rates(table, case, timings, [peer.name for peer in peers])
-                add_shares(table, case, timings[OURS], shape, engine.bytes_per_token, peaks, weights.arithmetic)
+                if shape:
+                    add_shares(table, case, timings[OURS], shape, engine.bytes_per_token, peaks, weights.arithmetic)
             yield
 
 
