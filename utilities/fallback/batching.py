@@ -106,7 +106,9 @@ class BatchedModel:
         cache = KVCache(pages=len(prompts))
         try:
             self._module.set_attn_implementation(IMPLEMENTATION)
-            _check_errors(torch.cat(list(self._probe(cache, prompts, expected))), self._model.dtype)
+            errors = torch.cat(list(self._probe(cache, prompts, expected)))
+            # Quantized products round their inputs, to about as few bits as bf16 has.
+            _check_errors(errors, torch.bfloat16 if self._model.quantize else self._model.dtype)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model that does more with its mask or its positions can raise anything

@@ -10,6 +10,8 @@ from utilities.checkpoint.files import weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.cpu.library import CPUINFO
 from utilities.kernels.interface import dtype_name
+from utilities.model.recipes import RECIPES
+from utilities.quantization.formats import MAX_BLOCK_SIZE
 from utilities.system.machine import available_memory
 
 logger = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ def should_widen_to_fp32(checkpoint: Checkpoint) -> bool:
 
     torch emulates 16-bit arithmetic on a CPU that lacks it, which makes prompts several times slower.
     """
-    stored = _stored_dtype(checkpoint)
+    stored = stored_dtype(checkpoint)
     cpu_flags = CPUINFO.read_text().split() if CPUINFO.is_file() else []
     if stored not in NATIVE_ARITHMETIC_FLAGS or NATIVE_ARITHMETIC_FLAGS[stored].intersection(cpu_flags):
         return False
@@ -48,19 +50,22 @@ def should_widen_to_fp32(checkpoint: Checkpoint) -> bool:
     return True
 
 
-def loaded_bytes(checkpoint: Checkpoint, dtype: str) -> int:
-    """Estimate the memory that the weights take with this option.dtype."""
+def loaded_bytes(checkpoint: Checkpoint, dtype: str, quantize: str | None = None) -> int:
+    """Estimate the memory that the weights take with this option.dtype, or the least under this option.quantize."""
+    if quantize:
+        weights = _stored_bytes(checkpoint) // stored_dtype(checkpoint).itemsize
+        return int(weights * RECIPES[quantize](None, MAX_BLOCK_SIZE, False).bytes_per_weight)
     if dtype == "auto" or checkpoint.quantization_config:
         return _stored_bytes(checkpoint)
     itemsize: int = getattr(torch, dtype).itemsize
-    return _stored_bytes(checkpoint) * itemsize // _stored_dtype(checkpoint).itemsize
+    return _stored_bytes(checkpoint) * itemsize // stored_dtype(checkpoint).itemsize
 
 
 def _stored_bytes(checkpoint: Checkpoint) -> int:
     return sum(file.stat().st_size for file in weight_files(checkpoint.folder))
 
 
-def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """Return the type that transformers would choose: the config's, or else that of the first weight."""
     if checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype"):
         return checkpoint.stated_dtype

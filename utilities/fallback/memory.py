@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from utilities.fallback.kernel_weight import KernelWeight
 from utilities.system.machine import cache_directory
 
 MAX_DEPTH = 5  # from a module to the scales of bitsandbytes' scales, or to a weight that accelerate keeps on the CPU
@@ -52,8 +53,8 @@ def _held_by(holder: Any) -> Iterable[Any]:
         return holder.values()
     if isinstance(holder, list | tuple):
         return holder
-    is_code = isinstance(holder, type | ModuleType)
-    return () if is_code else getattr(holder, "__dict__", {}).values()
+    has_no_mapped_weights = isinstance(holder, type | ModuleType | KernelWeight)
+    return () if has_no_mapped_weights else getattr(holder, "__dict__", {}).values()
 
 
 def _offloaded_stores(model: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,9 @@ from utilities.checkpoint.pretrained import (
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
 from utilities.fallback.dtype import should_widen_to_fp32
+from utilities.fallback.matrices import Kernels, MatrixMover, move_to_kernels
 from utilities.fallback.memory import copy_out_of_files
+from utilities.fallback.placeholders import matrices_left_in_files
 from utilities.model.positions import rope_stretch
 from utilities.settings import Settings
 
@@ -46,8 +48,10 @@ class Past(NamedTuple):
 class TransformersModel:
     """One interface over decoder-only, recurrent and encoder-decoder models, for one sequence at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, device: torch.device) -> None:
-        model = _load_model(checkpoint, settings, device)
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, device: torch.device, kernels: Kernels | None = None
+    ) -> None:
+        model = _load_model(checkpoint, settings, device, kernels)
         self.module = model
         self._forward_parameters = inspect.signature(model.forward).parameters
         self._cache_argument = next(
@@ -55,8 +59,12 @@ class TransformersModel:
         )
         first_layer_is_offloaded = model.device.type == "meta"
         self.device: torch.device = device if first_layer_is_offloaded else model.device
-        self.dtype: torch.dtype = model.dtype
+        self.compute_dtype: torch.dtype = model.dtype
+        self.dtype: torch.dtype = kernels.backend.dtype if kernels else model.dtype  # of the unquantized matrices
+        self.quantize = kernels.quantize if kernels else None
         self.description = f"transformers' {type(model).__name__} on {self.device}"
+        if kernels:
+            self.description += f", with {kernels.backend.description}"
 
         config = model.config.get_text_config(decoder=True)
         self.text_config = config
@@ -68,7 +76,7 @@ class TransformersModel:
         self.positions: int = stated or DEFAULT_POSITIONS
         self.reachable_positions: float = int(stated * rope_stretch(config)) if stated else math.inf
         self.hidden_size: int = getattr(config, "hidden_size", 1)
-        self.cache_bytes_per_token = _estimate_cache_bytes_per_token(config, self.dtype)
+        self.cache_bytes_per_token = _estimate_cache_bytes_per_token(config, self.compute_dtype)
         self.decoder_start = _decoder_start_tokens(model.generation_config) if model.config.is_encoder_decoder else ()
 
         probe_tokens = list(self.decoder_start) or [0]
@@ -128,30 +136,44 @@ def stated_positions(config: Any) -> int | None:
 
 
 def load_pretrained(
-    model_class: Any, checkpoint: Checkpoint, settings: Settings, device: torch.device | None = None, **options: Any
+    model_class: Any,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    device: torch.device | None = None,
+    kernels: Kernels | None = None,
+    **options: Any,
 ) -> Any:
     """Call `from_pretrained`, and refuse a checkpoint that transformers would not load faithfully.
 
-    The model is moved to `device`, if there is one. It no longer depends on the checkpoint's files.
+    The model is moved to `kernels` or to `device`, if there is one. It no longer depends on the checkpoint's files.
     """
+    dtype = "auto" if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    mover = MatrixMover(kernels) if kernels else None
     with _as_load_error(checkpoint):
         config = transformers_config(checkpoint, settings.trust_remote_code)
-        with folder_for_transformers(checkpoint, settings.trust_remote_code) as folder:
+        with (
+            folder_for_transformers(checkpoint, settings.trust_remote_code) as folder,
+            matrices_left_in_files(checkpoint, mover) if mover else nullcontext(),
+        ):
             model, loading_info = model_class.from_pretrained(
                 folder,
                 config=config,
-                dtype="auto" if settings.dtype == "auto" else getattr(torch, settings.dtype),
+                dtype=kernels.backend.compute_dtype if kernels else dtype,
                 trust_remote_code=settings.trust_remote_code,
                 output_loading_info=True,
                 **options,
             )
             check_loaded_model(checkpoint, model, loading_info)
-            copy_out_of_files(model.to(device) if device else model, options.get("offload_folder"))
+            if mover:
+                mover.move_all(model)
+            elif device:
+                model.to(device)
+            copy_out_of_files(model, options.get("offload_folder"))
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     return model.eval()
 
 
-def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Any:
+def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device, kernels: Kernels | None) -> Any:
     """Load the class that generates text for this checkpoint, onto `device` or wherever option.device_map says."""
     with _as_load_error(checkpoint):
         config = transformers_config(checkpoint, settings.trust_remote_code)
@@ -159,7 +181,11 @@ def _load_model(checkpoint: Checkpoint, settings: Settings, device: torch.device
         if settings.load_format == "dummy":
             dtype = checkpoint.stated_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
             model = model_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
-            return model.to(device).eval()
+            if kernels:
+                move_to_kernels(model, kernels)
+            return model.eval() if kernels else model.to(device).eval()
+    if kernels:
+        return load_pretrained(model_class, checkpoint, settings, kernels=kernels)
     if settings.places_layers:
         return _load_across_devices(model_class, checkpoint, settings)
     if "quantization_config" in checkpoint.config:  # a quantized model cannot be moved once it is loaded

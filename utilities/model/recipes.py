@@ -17,32 +17,36 @@ from utilities.quantization.formats import INT8, QuantizedTensor, Weight, Weight
 from utilities.quantization.grouping import format_for
 
 
-def _int8(spec: DecoderSpec, module: Module) -> WeightFormat:
+def _int8(role: Role | None, inputs: int, has_experts: bool) -> WeightFormat:
     return INT8
 
 
-def _int4(spec: DecoderSpec, module: Module) -> WeightFormat:
+def _int4(role: Role | None, inputs: int, has_experts: bool) -> WeightFormat:
     """Return 4 bits for most weights, and more where an error costs most or the matrix is a small share of them."""
-    assert module.inputs is not None
-    has_experts = any(isinstance(block, ExpertsBlock) for blocks in spec.blocks for block in blocks)
-    if module.role in (Role.TABLE, Role.VALUES):
+    if role in (Role.TABLE, Role.VALUES):
         bits = 6
-    elif module.role is Role.MLP_DOWN or (has_experts and module.role is not Role.EXPERT_UP):
+    elif role is Role.MLP_DOWN or (has_experts and role is not Role.EXPERT_UP):
         bits = 5
     else:
         bits = 4
     block_size = 64 if bits == 4 else 128
-    return format_for(bits, math.gcd(block_size, module.inputs.size))
+    return format_for(bits, math.gcd(block_size, inputs))
 
 
-RECIPES: dict[str, Callable[[DecoderSpec, Module], WeightFormat]] = {"int8": _int8, "int4": _int4}
+# Each takes a matrix's role and its number of inputs, and whether the model has experts.
+RECIPES: dict[str, Callable[[Role | None, int, bool], WeightFormat]] = {"int8": _int8, "int4": _int4}
 
 
 def apply_recipe(spec: DecoderSpec, name: str | None) -> DecoderSpec:
     """Return the spec with this recipe's format for each matrix that is not quantized already."""
     if name is None:
         return spec
-    formats = {module.weight: RECIPES[name](spec, module) for module in quantizable_modules(spec)}
+    has_experts = any(isinstance(block, ExpertsBlock) for blocks in spec.blocks for block in blocks)
+    formats = {
+        module.weight: RECIPES[name](module.role, module.inputs.size, has_experts)
+        for module in quantizable_modules(spec)
+        if module.inputs
+    }
     if stored := spec.quantization:
         return replace(spec, quantization=replace(stored, formats={**formats, **stored.formats}))
     return replace(spec, quantization=Quantization(name, formats))
