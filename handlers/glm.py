@@ -9,6 +9,7 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.model.blocks.mlp import MlpBlock
+from utilities.model.mtp import MtpHead
 from utilities.model.positions import rope_from_config
 from utilities.model.spec import DecoderSpec, unsupported
 
@@ -37,4 +38,14 @@ class GlmService(TextGenerationService):
             choice_bias=LAYER + "mlp.gate.e_score_correction_bias",
             shared=MlpBlock(shared_size, SHARED + "up_proj", SHARED + "down_proj", SHARED + "gate_proj"),
         )
+        if checkpoint.config.get("num_nextn_predict_layers") or checkpoint.config.get("num_mtp_layers"):
+            spec = replace(spec, mtp=_mtp_head(spec.with_experts(experts)))
         return spec.with_experts(experts, range(config.first_k_dense_replace, config.num_hidden_layers))
+
+
+def _mtp_head(sparse: DecoderSpec) -> MtpHead:
+    """Describe the head for multi-token prediction, which is stored as one more layer."""
+    index = len(sparse.layers)
+    layer = LAYER.format(index)
+    names = layer + "enorm", layer + "hnorm", layer + "eh_proj", layer + "shared_head.norm"
+    return MtpHead(*names, layers=sparse.blocks[:1], first_layer=index)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
-from handlers.llama import NAMES, QK_NORMS, llama_experts, llama_spec_with_two_ropes
+from handlers.llama import NAMES, QK_NORMS, llama_experts, llama_spec_with_two_ropes, qwen_mtp_head
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
@@ -16,9 +17,22 @@ class MellumService(TextGenerationService):
     model_types = ("mellum",)
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
-        config = config_class("mellum")(**checkpoint.config)
-        names = replace(NAMES, qk_norms=QK_NORMS)
-        spec = replace(llama_spec_with_two_ropes(config), names=names, qk_norm_per_head=True, mlp_bias=False)
-        routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
-        sparse_layers = {index for index, kind in enumerate(config.mlp_layer_types) if kind == "sparse"}
-        return spec.with_experts(llama_experts(routing, config.moe_intermediate_size), sparse_layers)
+        stored = checkpoint.config
+        spec = _spec(stored)
+        if not (stored.get("num_nextn_predict_layers") or stored.get("num_mtp_layers")):
+            return spec
+        mtp_layer = {
+            "num_hidden_layers": 1,
+            "layer_types": stored.get("mtp_layer_types") or ["sliding_attention"],
+            "mlp_layer_types": stored.get("mtp_mlp_layer_types") or ["sparse"],
+        }
+        return replace(spec, mtp=qwen_mtp_head(_spec(stored | mtp_layer).blocks[0]))
+
+
+def _spec(stored: dict[str, Any]) -> DecoderSpec:
+    config = config_class("mellum")(**stored)
+    names = replace(NAMES, qk_norms=QK_NORMS)
+    spec = replace(llama_spec_with_two_ropes(config), names=names, qk_norm_per_head=True, mlp_bias=False)
+    routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+    sparse_layers = {index for index, kind in enumerate(config.mlp_layer_types) if kind == "sparse"}
+    return spec.with_experts(llama_experts(routing, config.moe_intermediate_size), sparse_layers)

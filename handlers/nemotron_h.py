@@ -14,7 +14,9 @@ from utilities.model.blocks.base import Block
 from utilities.model.blocks.experts import ExpertsBlock, Latent
 from utilities.model.blocks.mamba import MambaBlock, time_step_limit
 from utilities.model.blocks.mlp import MlpBlock
+from utilities.model.mtp import MtpHead
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, require_defaults, unsupported
+from utilities.model.weights import rename_tensors
 
 
 class NemotronHService(TextGenerationService):
@@ -61,6 +63,11 @@ class NemotronHService(TextGenerationService):
         blocks |= dict.fromkeys(["attention", "full_attention"], attention_block)
         if "moe" in config.layers_block_type:
             blocks["moe"] = replace(_experts(config, mixer), norm=norm, activation=spec.activation)
+        if config.num_nextn_predict_layers and {*config.mtp_layers_block_type} <= blocks.keys():
+            layers = [(rename_tensors(blocks[kind], f"{prefix}.", "mtp."),) for kind in config.mtp_layers_block_type]
+            first, last = "mtp.layers.0.", f"mtp.layers.{len(layers) - 1}."
+            names = first + "enorm", first + "hnorm", first + "eh_proj", last + "final_layernorm"
+            spec = replace(spec, mtp=MtpHead(*names, layers))
         return replace(spec, layers=[[blocks[kind]] for kind in config.layers_block_type])
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from handlers.llama import LAYER, QK_NORMS, llama_experts, llama_spec, qwen_sparse_layers
+from handlers.llama import LAYER, QK_NORMS, llama_experts, llama_spec, qwen_mtp_head, qwen_sparse_layers
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
@@ -67,6 +67,7 @@ class Qwen3_5Service(TextGenerationService):  # noqa: N801
         spec = spec.map_blocks(
             lambda each: replace(each, output_gate=True) if isinstance(each, AttentionBlock) else each
         )
+        spec = replace(spec, mtp=qwen_mtp_head(spec.blocks[-1]))  # Qwen3-Next's config does not mention it
         return spec.with_mixers(config.layer_types, {"linear_attention": delta_net, "full_attention": None})
 
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:

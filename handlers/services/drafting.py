@@ -38,7 +38,10 @@ def open_draft(settings: Settings, tokenizer: Any, *, with_weights: bool = True)
     with _naming_the_option():
         checkpoint = Checkpoint(checkpoint_folder(own, with_weights=with_weights), with_weights=with_weights)
         _require_same_tokens(tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab())
-        alone = Settings(model_id=str(checkpoint.folder))  # so that no option is blamed if our decoder cannot run it
+        if str(checkpoint.stored_config.get("model_type")).endswith("_assistant"):
+            raise LoadError("an assistant, such as Gemma 4's, reads the model's own KV cache, which is not supported")
+        # So that no option is blamed if our decoder cannot run it, and it gets no draft model of its own.
+        alone = Settings(model_id=str(checkpoint.folder), speculative_tokens=0)
         if not generates_text(alone):
             raise LoadError("it embeds or reranks texts, and does not generate them")
         spec = choose_decoder(find_family(alone)(), checkpoint, alone)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import logging
+from dataclasses import replace
+
 from handlers.services.contract import Family
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.launcher import rank_to_join
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.errors import CannotSplitError, LoadError, UnsupportedError, one_line
+from utilities.loading.backend_selection import runs_on_gpu
 from utilities.model.heads.language_model import LanguageModelHead
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import match_checkpoint
 from utilities.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def choose_decoder(family: Family, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | UnsupportedError:
@@ -20,10 +26,26 @@ def choose_decoder(family: Family, checkpoint: Checkpoint, settings: Settings) -
         spec = _checked_spec(family, checkpoint)
         if settings.places_layers:
             raise UnsupportedError("option.device_map, max_memory and offload_folder work only with transformers")
+        if spec.mtp and not _uses_mtp_head(spec, settings):
+            spec = replace(spec, mtp=None)
         return apply_recipe(spec, settings.quantize)
     except UnsupportedError as reason:
         _check_fallback(family, checkpoint, settings, reason)
         return reason
+
+
+def _uses_mtp_head(spec: DecoderSpec, settings: Settings) -> bool:
+    """Whether the checkpoint's head for multi-token prediction is to be the draft model."""
+    speculates = not runs_on_gpu(settings) if settings.draft_tokens is None else settings.draft_tokens > 0
+    if not speculates or settings.speculative_draft_model or settings.load_format == "dummy":
+        return False
+    if resolve_degree(settings) > 1:
+        logger.warning("The head for multi-token prediction is left out, since it does not run on several ranks.")
+        return False
+    if all(cache.window for cache in spec.kv_caches):  # its input is kept in the pages of a layer with none
+        logger.warning("The head for multi-token prediction is left out, since every layer has a sliding window.")
+        return False
+    return True
 
 
 def _check_fallback(family: Family, checkpoint: Checkpoint, settings: Settings, reason: UnsupportedError) -> None:

@@ -74,7 +74,7 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     chat_prompts = ChatPrompts(chat_template, vocabulary, settings)
     info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context)
 
-    draft_model = draft_model if capacity.draft_tokens else None
+    draft_model = (draft_model or loaded.mtp_head) if capacity.draft_tokens else None
     engine = Engine(loaded.runner, vocabulary, capacity, settings.request_timeout, draft_model)
     logger.info(
         "%s loaded %s in %.1f s: %s, %s weights, %d tokens per request, %d in the KV cache",

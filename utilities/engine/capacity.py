@@ -94,7 +94,7 @@ class Footprint:
     device: torch.device
     positions: int  # the context length that the config states
     reachable_positions: float  # the longest context that the model can compute, which may be infinite
-    page_bytes: int  # over all layers
+    page_bytes: int  # over all layers, with any hidden states that are kept for multi-token prediction
     activation_bytes: int  # per token of a step, for one layer, since only one layer's are alive at a time
     vocab_size: int
     windows: Windows = (None,)  # these three are as in `Capacity`
@@ -106,11 +106,12 @@ class Footprint:
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
         layout = CacheLayout(spec.caches)
         page_bytes = layout.groups * layout.page_layers * max(map(backend.page_bytes, layout.kv_caches))
+        hidden_state_bytes = layout.groups * PAGE_TOKENS * spec.hidden_size * backend.dtype.itemsize if spec.mtp else 0
         return cls(
             device=backend.device,
             positions=spec.max_positions,
             reachable_positions=spec.reachable_positions,
-            page_bytes=page_bytes,
+            page_bytes=page_bytes + hidden_state_bytes,
             activation_bytes=spec.activation_width * backend.dtype.itemsize,
             vocab_size=spec.vocab_size,
             windows=layout.windows,

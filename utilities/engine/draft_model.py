@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch.nn import functional
 
@@ -19,7 +19,7 @@ from utilities.engine.sampling.types import SampledToken, SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.engine.speculative import PromptLookup
 from utilities.errors import one_line
-from utilities.kernels.batch import Batch, BatchEntry
+from utilities.kernels.batch import Batch, BatchEntry, GivenRows
 from utilities.kernels.interface import Step
 from utilities.kernels.sampling import SampleKernel
 
@@ -34,8 +34,19 @@ MAX_PAUSE_STEPS = 64
 UNREAD_TOKENS_PER_REPLY_TOKEN = 64
 
 
+@dataclass(eq=False, kw_only=True)
+class DraftSequence(Sequence):
+    """A sequence's tokens, in the draft model's pages."""
+
+    real: Sequence
+
+
 class DraftModel:
     """The small model, with a KV cache and a prefix cache of its own."""
+
+    skipped_tokens = 0  # at the start of a sequence
+    keeps_guesses = True  # whether a guess that comes true has left the right keys and values
+    cost = 0.0  # of a guess, as a share of the real model's step, if it is more than MIN_CONFIDENCE allows for
 
     def __init__(self, forward: Step, sample: SampleKernel, capacity: Capacity, vocab_size: int) -> None:
         self.capacity = capacity
@@ -46,12 +57,17 @@ class DraftModel:
         self._sample = sample
         self._vocab_size = vocab_size
 
-    def read(self, tokens: list[int], start: int, sequence: Sequence) -> None:
+    def follow(self, real: Sequence) -> DraftSequence:
+        """Return a sequence for the real one's tokens. It has none yet."""
+        prompt_length = real.prompt_length - self.skipped_tokens
+        return DraftSequence([], real.task, caller=real.caller, prompt_length=prompt_length, real=real)
+
+    def read(self, tokens: list[int], start: int, sequence: DraftSequence) -> None:
         """Store these tokens' keys and values."""
         self._forward(self._batch(tokens, start, sequence, sampled=0))
 
     def guess(
-        self, tokens: list[int], start: int, sequence: Sequence, row: SamplingRow, vocab_size: int
+        self, tokens: list[int], start: int, sequence: DraftSequence, row: SamplingRow, vocab_size: int
     ) -> SampledToken | None:
         """Do as `read` does, and sample the next token. `vocab_size` is the real model's, which may be padded more."""
         logits = self._forward(self._batch(tokens, start, sequence, sampled=1))
@@ -59,10 +75,15 @@ class DraftModel:
         (result,) = Sampler(self._sample, logits, [row.with_logprobs(0)]).collect()
         return result if isinstance(result, SampledToken) else None
 
-    def _batch(self, tokens: list[int], start: int, sequence: Sequence, sampled: int) -> Batch:
+    def _batch(self, tokens: list[int], start: int, sequence: DraftSequence, sampled: int) -> Batch:
         known = [min(token, self._vocab_size - 1) for token in tokens]
-        state = sequence.state_access(start, start + len(tokens))
-        return Batch.of([BatchEntry(known, start, sequence.cache.pages, sampled, state=state)])
+        end = start + len(tokens)
+        state, given = sequence.state_access(start, end), self._given(sequence, start, end)
+        return Batch.of([BatchEntry(known, start, sequence.cache.pages, sampled, state=state, given=given)])
+
+    def _given(self, sequence: DraftSequence, start: int, end: int) -> list[GivenRows]:
+        """Return what it reads at these positions, beside the tokens."""
+        return []
 
 
 class DraftModelProposer:
@@ -74,10 +95,7 @@ class DraftModelProposer:
         self, model: DraftModel, sequence: Sequence, sampling: SamplingState, max_length: int, vocab_size: int
     ) -> None:
         self._model = model
-        # The same list of tokens, in the draft model's pages.
-        self._sequence = Sequence(
-            sequence.tokens, sequence.task, caller=sequence.caller, prompt_length=sequence.prompt_length
-        )
+        self._sequence = model.follow(sequence)
         self._sampling = sampling
         self._lookup = PromptLookup(max_length)
         self._max_length = min(max_length, model.capacity.context)
@@ -86,17 +104,21 @@ class DraftModelProposer:
         self._misses = 0
         self._pause_steps = 0
 
-    def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
+    def propose(self, tokens: list[int], max_tokens: int, batch_size: int) -> tuple[int, ...]:
+        self._sequence.tokens += tokens[self._model.skipped_tokens + len(self._sequence.tokens) :]
         self._review_draft_tokens()
-        copied = self._lookup.propose(tokens, max_tokens)
+        copied = self._lookup.propose(tokens, max_tokens, batch_size)
         tokens_left = self._max_length - 1 - len(tokens)  # the final token is never an input
         if tokens_left <= 0:
             self.release()
         self._pause_steps -= 1
         if len(copied) == max_tokens or tokens_left <= 0 or self._pause_steps >= 0 or self._model.has_failed:
             return copied
+        min_confidence = MIN_CONFIDENCE + batch_size * self._model.cost  # the whole batch waits for each guess
+        if min_confidence >= 1 or not self._sequence.tokens:
+            return copied
         try:
-            return self._guess(min(max_tokens, tokens_left), tokens_left) or copied
+            return self._guess(min(max_tokens, tokens_left), tokens_left, min_confidence) or copied
         except Exception as error:  # no request needs the draft model
             logger.error("The draft model failed, so replies will be slower until a restart: %s", one_line(error))
             self._model.has_failed = True
@@ -114,8 +136,8 @@ class DraftModelProposer:
         actual = sequence.tokens[sequence.computed :]
         pairs = list(zip(guesses, actual, strict=False))
         right = next((index for index, (guess, token) in enumerate(pairs) if guess != token), len(pairs))
-        # The last guess was never an input, and the last token has to be one.
-        sequence.computed += min(right, len(guesses) - 1, len(actual) - 1)
+        if self._model.keeps_guesses:  # the last guess was never an input, and the last token has to be one
+            sequence.computed += min(right, len(guesses) - 1, len(actual) - 1)
         self._draft_tokens = []
         self._count_step(missed=right == 0)
 
@@ -124,7 +146,7 @@ class DraftModelProposer:
         if self._misses > FORGIVEN_MISSES:
             self._pause_steps = min(2 ** (self._misses - FORGIVEN_MISSES), MAX_PAUSE_STEPS)
 
-    def _guess(self, max_tokens: int, tokens_left: int) -> tuple[int, ...]:
+    def _guess(self, max_tokens: int, tokens_left: int, min_confidence: float) -> tuple[int, ...]:
         """Have the draft model catch up with the sequence, a chunk in each step, and then write on."""
         model, sequence = self._model, self._sequence
         tokens, kv_cache = sequence.tokens, model.kv_cache
@@ -146,8 +168,8 @@ class DraftModelProposer:
             return ()
 
         log_confidence = 0.0
-        while len(self._draft_tokens) < max_tokens and log_confidence > math.log(MIN_CONFIDENCE):
-            row = self._sampling.next_row(tokens, self._draft_tokens)
+        while len(self._draft_tokens) < max_tokens and log_confidence > math.log(min_confidence):
+            row = self._sampling.next_row(sequence.real.tokens, self._draft_tokens)
             guess = model.guess(unread, start, sequence, row, self._vocab_size)
             if guess is None:  # its logits are not finite
                 self._count_step(missed=True)

@@ -114,7 +114,7 @@ class Proposer(Protocol):
 
     proposes_every_step: bool  # then it gets an even share of a step's draft tokens, and otherwise all that are left
 
-    def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
+    def propose(self, tokens: list[int], max_tokens: int, batch_size: int) -> tuple[int, ...]:
         """Return up to `max_tokens` draft tokens. `tokens` must extend those of the previous call."""
 
     def release(self) -> None:

@@ -44,7 +44,8 @@ class DraftTokens:
                 continue
             # An early guess is likelier to be right than a late one, so several short guesses beat one long one.
             share = math.ceil(spare_rows / (len(decodes) - index)) if proposer.proposes_every_step else spare_rows
-            tokens = proposer.propose(sequence.tokens, min(share, self._kv_cache.max_end(sequence) - scheduled.end))
+            max_tokens = min(share, self._kv_cache.max_end(sequence) - scheduled.end)
+            tokens = proposer.propose(sequence.tokens, max_tokens, len(decodes))
             if tokens and self._kv_cache.grow_for_drafts(scheduled, len(tokens)):
                 decodes[index] = scheduled._replace(logit_rows=1 + len(tokens), draft_tokens=tokens)
                 spare_rows -= len(tokens)
@@ -73,7 +74,7 @@ class PromptLookup:
         self._max_length = max_length  # of the sequence, prompt included
         self._text = ""  # one character per token, so that `str.rfind` does the searching
 
-    def propose(self, tokens: list[int], max_tokens: int) -> tuple[int, ...]:
+    def propose(self, tokens: list[int], max_tokens: int, batch_size: int) -> tuple[int, ...]:
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
         max_tokens = min(max_tokens, self._max_length - 1 - len(tokens))  # the final token is never an input
         for ngram_size, draft_length in DRAFT_LENGTH_BY_NGRAM.items():

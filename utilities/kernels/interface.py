@@ -271,6 +271,9 @@ class Operations(Protocol):
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Cut the columns into views of these widths."""
 
+    def concatenate(self, parts: Sequence[Rows]) -> Rows:
+        """Put the parts' columns side by side."""
+
     def rotation(self, rope: Rope) -> Rows:
         """Return the cosines, and then the sines, of each token's RoPE angles."""
 

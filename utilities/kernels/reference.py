@@ -147,6 +147,9 @@ class TensorOperations:
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return x.split_with_sizes(widths, dim=-1)
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=-1)
+
     def rotation(self, rope: Rope) -> Tensor:
         frequencies = rope.frequencies
         if rope.long_frequencies is not None:

@@ -83,6 +83,10 @@ def select_device(settings: Settings) -> torch.device:
     return gpu.device if gpu else torch.device("cpu")
 
 
+def runs_on_gpu(settings: Settings) -> bool:
+    return settings.attention_backend != "cpu" and _wanted_gpu(settings) is not None
+
+
 def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
     """Return the fastest sampling kernel that works, for a model or a back end that brings none of its own."""
     try:

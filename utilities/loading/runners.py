@@ -17,6 +17,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.draft_model import DraftModel
 from utilities.engine.measurement import warm_up_sampler, with_measured_step
+from utilities.engine.mtp_draft import HiddenStates, MtpDraftModel, Tap
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
 from utilities.errors import LoadError, RequestError, UnsupportedError
@@ -31,7 +32,7 @@ from utilities.lora.registry import LoadedAdapter
 from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
 from utilities.model.decoder import Decoder, TensorParallelGroup
 from utilities.model.loading import assemble_decoder, weight_type
-from utilities.model.parameters import weight_bytes
+from utilities.model.parameters import count_active_weights, weight_bytes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
 from utilities.model.weight_cache import open_weight_cache
@@ -75,18 +76,27 @@ class LoadedModel:
     decoder_start: tuple[int, ...] = ()  # the decoder's first tokens, for an encoder-decoder model
     failure: Future[RequestError] = field(default_factory=Future)  # done once the model can never run another step
     close: Callable[[], None] = lambda: None
+    mtp_head: DraftModel | None = None
 
 
 def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> LoadedModel:
     """Load our decoder on one device. A tensor-parallel `Rank` goes through the same stages with its shard."""
     backend, decoder = load_onto_backend(settings, spec, weights)
     footprint = measure_decoder(Footprint.of(spec, backend), settings, decoder, backend)
-    capacity = plan_capacity(settings, footprint, Memory.of(backend.device))
+    memory = Memory.of(backend.device)
+    if decoder.mtp:
+        mtp_footprint = Footprint.of(decoder.mtp.spec, backend)
+        mtp_capacity = _plan_draft_capacity(settings, mtp_footprint, memory)
+        memory = replace(memory, free=memory.free - mtp_capacity.pages * mtp_footprint.page_bytes)
+    capacity = plan_capacity(settings, footprint, memory)
     is_asynchronous = backend.takes_pending_tokens and backend.device.type == "cuda"
     capacity = replace(
         capacity, overlaps=is_asynchronous if settings.async_scheduling is None else settings.async_scheduling
     )
-    forward = compile_decoder(decoder, backend, capacity)
+    if decoder.mtp:
+        forward, mtp_head = _compile_with_mtp_head(decoder, backend, capacity, mtp_capacity)
+    else:
+        forward, mtp_head = compile_decoder(decoder, backend, capacity), None
 
     def upload_adapter(deltas: dict[str, LoraDelta]) -> Adapter:
         return backend.load_adapter(fuse_deltas(deltas, spec))
@@ -97,21 +107,43 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
         backend=backend,
         vocab_size=spec.vocab_size,
         load_adapter=partial(load_adapter, spec, upload_adapter),
+        mtp_head=mtp_head,
     )
 
 
+def _compile_with_mtp_head(
+    decoder: Decoder, backend: Backend, capacity: Capacity, mtp_capacity: Capacity
+) -> tuple[Step, DraftModel]:
+    """Return a forward pass that also stores its hidden states, and the head that guesses from those."""
+    spec, head = decoder.spec, decoder.mtp
+    assert head is not None
+    hidden_states = HiddenStates(capacity, spec.hidden_size, backend)
+    tap = Tap(mtp_capacity.step_limits.sampled, spec.hidden_size, backend)
+    guess = compile_decoder(replace(head, tap=tap), backend, mtp_capacity, given_width=spec.hidden_size)
+    forward = compile_decoder(replace(decoder, tap=hidden_states.tap), backend, capacity)
+    cost = count_active_weights(head.spec) / count_active_weights(spec)
+    logger.info("The checkpoint's head for multi-token prediction is the draft model.")
+    draft_model = MtpDraftModel(guess, backend.sample, mtp_capacity, spec.vocab_size, cost, hidden_states, tap)
+    return partial(hidden_states.run_and_store, forward), draft_model
+
+
 def load_draft_model(settings: Settings, checkpoint: Checkpoint, spec: DecoderSpec) -> DraftModel:
-    """Load a draft model, from `Settings.for_draft_model`. Its KV cache holds up to two of its longest sequences."""
+    """Load a draft model, from `Settings.for_draft_model`."""
     spec = as_draft_model(spec, select_device(settings))
     backend, decoder = load_onto_backend(settings, spec, open_weights(settings, checkpoint, spec))
-    footprint, memory = Footprint.of(spec, backend), Memory.of(backend.device)
-    context = min(filter(None, [spec.max_positions, spec.long_rope_after, settings.max_model_len, MAX_DRAFT_CONTEXT]))
+    capacity = _plan_draft_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
+    return DraftModel(compile_decoder(decoder, backend, capacity), backend.sample, capacity, spec.vocab_size)
+
+
+def _plan_draft_capacity(settings: Settings, footprint: Footprint, memory: Memory) -> Capacity:
+    """Return a draft model's limits. Its KV cache holds up to two of its longest sequences."""
+    lengths = [footprint.positions, footprint.long_rope_after, settings.max_model_len, MAX_DRAFT_CONTEXT]
+    context = min(filter(None, lengths))
     affordable_pages = max(int(memory.free * MAX_DRAFT_SHARE_OF_MEMORY) // footprint.page_bytes, 1)
     cache_tokens = min(2 * context, affordable_pages * PAGE_TOKENS)
     with_states = cache_tokens + DRAFT_MODEL_STATES * footprint.state_pages * PAGE_TOKENS
     limits = {"max_model_len": min(context, cache_tokens), "kv_cache_tokens": with_states, "max_rolling_batch_size": 1}
-    capacity = plan_capacity(settings.model_copy(update=limits), footprint, memory)
-    return DraftModel(compile_decoder(decoder, backend, capacity), backend.sample, capacity, spec.vocab_size)
+    return plan_capacity(settings.model_copy(update=limits), footprint, memory)
 
 
 def as_draft_model(spec: DecoderSpec, device: torch.device) -> DecoderSpec:
@@ -150,14 +182,16 @@ def measure_decoder(footprint: Footprint, settings: Settings, decoder: Decoder, 
         return with_measured_step(footprint, settings, partial(compile_decoder, decoder, backend), backend.sample)
 
 
-def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity) -> Step:
+def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity, given_width: int = 0) -> Step:
     """Allocate the KV cache, and return the decoder's forward pass as a function from a batch to its logits."""
     with _explain_out_of_memory(
         "setting up the KV cache and the graphs. Lower option.gpu_memory_utilization, option.kv_cache_tokens or "
         "option.max_rolling_batch_size"
     ):
         cache = backend.new_cache(decoder.spec.caches, capacity.pages)
-        return backend.compile(partial(decoder.forward, cache=cache), capacity.step_limits)
+        return backend.compile(
+            partial(decoder.forward, cache=cache), replace(capacity.step_limits, given_width=given_width)
+        )
 
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> LoadedModel:

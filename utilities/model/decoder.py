@@ -12,6 +12,7 @@ from torch import Tensor
 from utilities.kernels.interface import ExpertMatrices, LayerCache, Matrix, Norm, Operations, Routing, Rows
 from utilities.model.blocks.base import BlockContext, Mixer, MixerContext, norm_if_any
 from utilities.model.modules import Loaded
+from utilities.model.mtp import MtpHead
 from utilities.model.spec import DecoderSpec
 
 
@@ -54,6 +55,8 @@ class Decoder:
     parameters: Loaded  # those outside the layers
     layers: Sequence[Sequence[Loaded]]  # each block's, as `spec.blocks` has them
     group: TensorParallelGroup | None = None
+    mtp: MtpDecoder | None = None
+    tap: Callable[[Tensor], Tensor] | None = None  # is shown every row's final hidden states, and returns them
 
     def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
         """Compute the head's outputs, such as logits, for a batch's sampled rows. `cache` follows `spec.caches`.
@@ -61,7 +64,10 @@ class Decoder:
         The C++ back end records this function and the Triton back end captures it, each only once. So it may branch
         on the model, but never on the batch.
         """
-        return self.spec.effective_head.forward(ops, self.parameters, self.trunk(ops, cache))
+        hidden = self.trunk(ops, cache, every_row=self.tap is not None)
+        if self.tap:
+            hidden = ops.keep_sampled(ops.call_torch(self.tap, hidden))
+        return self.spec.effective_head.forward(ops, self.parameters, hidden)
 
     def trunk(self, ops: Operations, cache: Sequence[LayerCache], every_row: bool = False) -> Rows:
         """Compute the final hidden states of a batch's sampled rows, or of every row."""
@@ -123,3 +129,17 @@ class Decoder:
 
     def _all_reduce(self, ops: Operations, x: Rows) -> Rows:
         return ops.call_torch(self.group.all_reduce, x) if self.group else x
+
+
+class MtpDecoder(Decoder):
+    """A loaded head for multi-token prediction. Its batches have a hidden state given for each token."""
+
+    def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:
+        """Compute the logits. Its `tap` is shown only the sampled rows."""
+        hidden = self.trunk(ops, cache)
+        if self.tap:
+            hidden = ops.call_torch(self.tap, hidden)
+        return self.spec.effective_head.forward(ops, self.parameters, hidden)
+
+    def _embed(self, ops: Operations) -> Rows:
+        return MtpHead.combine(ops, self.parameters, super()._embed(ops), ops.given(range(self.spec.hidden_size)))

@@ -11,7 +11,7 @@ import torch
 
 from utilities.errors import LoadError
 from utilities.kernels.interface import Backend, ExpertWeights, Norm, dtype_name
-from utilities.model.decoder import Decoder, Experts, Linear, TensorParallelGroup
+from utilities.model.decoder import Decoder, Experts, Linear, MtpDecoder, TensorParallelGroup
 from utilities.model.modules import (
     ExpertsParameter,
     Loaded,
@@ -25,7 +25,7 @@ from utilities.model.modules import (
     TensorParameter,
     UnweightedNorm,
 )
-from utilities.model.parameters import all_modules, layer_parameters, model_parameters
+from utilities.model.parameters import all_modules, layer_parameters, model_parameters, mtp_parameters
 from utilities.model.recipes import round_module
 from utilities.model.spec import DecoderSpec
 from utilities.model.weight_cache import NO_CACHE, WeightCache
@@ -48,7 +48,11 @@ def assemble_decoder(
     # The embedding and the head are the largest tensors, so they load first, while little else is in memory.
     (outside_layers,) = loader.load([model_parameters(spec)])
     layers = [loader.load(tables) for tables in layer_parameters(spec)]
-    return Decoder(_move_to_device(spec, backend.device), outside_layers, layers, group)
+    mtp = None
+    if spec.mtp:
+        (own,), *mtp_layers = map(loader.load, mtp_parameters(spec))
+        mtp = MtpDecoder(_move_to_device(spec.mtp_spec, backend.device), {**outside_layers, **own}, mtp_layers)
+    return Decoder(_move_to_device(spec, backend.device), outside_layers, layers, group, mtp)
 
 
 def weight_type(spec: DecoderSpec | None, dtype: torch.dtype) -> str:

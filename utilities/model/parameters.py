@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.modules import (
     Axis,
     ExpertsParameter,
@@ -46,7 +47,6 @@ def model_parameters(spec: DecoderSpec) -> ParameterTable:
 
 def layer_parameters(spec: DecoderSpec) -> list[list[ParameterTable]]:
     """Return the parameters of each layer's blocks. Their matrices are numbered as LoRA slots."""
-    scope = replace(_scope(spec), transposed=spec.layout.transposed)
     next_slot = 1 if spec.layer_inputs else 0  # the projection of those has the first
 
     def with_slot(parameter: Parameter) -> Parameter:
@@ -56,14 +56,29 @@ def layer_parameters(spec: DecoderSpec) -> list[list[ParameterTable]]:
             next_slot += len(_matrices_in_slots(parameter))
         return parameter
 
+    return [
+        [{key: with_slot(parameter) for key, parameter in table.items()} for table in tables]
+        for tables in _block_tables(spec)
+    ]
+
+
+def mtp_parameters(spec: DecoderSpec) -> list[list[ParameterTable]]:
+    """Return the parameters of any head for multi-token prediction: those outside its layers, and then each layer's."""
+    if spec.mtp is None:
+        return []
+    return [[spec.mtp.parameters(_scope(spec))], *_block_tables(spec.mtp_spec, spec.mtp.first_layer)]
+
+
+def _block_tables(spec: DecoderSpec, first_layer: int = 0) -> list[list[ParameterTable]]:
+    scope = replace(_scope(spec), transposed=spec.layout.transposed)
     layers: list[list[ParameterTable]] = []
-    for index, blocks in enumerate(spec.blocks):
+    for index, blocks in enumerate(spec.blocks, first_layer):
         layers.append([])
         for block in blocks:
             if block.norm or not block.parallel:
                 input_norm = block.norm and f"{block.norm.format(index)}.weight"
             scope = replace(scope, layer=index, input_norm=input_norm)
-            table = {key: with_slot(parameter) for key, parameter in block.parameters(scope).items()}
+            table = block.parameters(scope)
             if block.stream_scale:
                 table["stream_scale"] = ScalarParameter(scope.tensor(block.stream_scale, Axis(1)).module)
             norms = {"norm": block.norm, "output_norm": block.output_norm}
@@ -76,7 +91,7 @@ def _scope(spec: DecoderSpec) -> Scope:
 
 
 def _all_parameters(spec: DecoderSpec) -> Iterator[Parameter]:
-    for table in chain([model_parameters(spec)], *layer_parameters(spec)):
+    for table in chain([model_parameters(spec)], *layer_parameters(spec), *mtp_parameters(spec)):
         yield from table.values()
 
 
@@ -95,9 +110,9 @@ def adaptable_matrices(spec: DecoderSpec) -> list[MatrixParameter]:
 
 
 def _matrices_in_slots(parameter: Parameter) -> Sequence[MatrixParameter]:
-    if isinstance(parameter, ExpertsParameter):
-        return parameter.matrices
-    return [parameter] if isinstance(parameter, MatrixParameter) and parameter.lora_slot is not None else []
+    if not isinstance(parameter, MatrixParameter | ExpertsParameter) or parameter.lora_slot is None:
+        return []
+    return parameter.matrices if isinstance(parameter, ExpertsParameter) else [parameter]
 
 
 def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
@@ -107,6 +122,17 @@ def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
         for module in all_modules(spec)
         for name, axes in module.tensor_axes.items()
     }
+
+
+def count_active_weights(spec: DecoderSpec) -> float:
+    """Count the weights that a token is multiplied by, in the layers and the output matrix."""
+    count: float = spec.vocab_size * spec.hidden_size
+    for block, table in zip(chain(*spec.blocks), chain(*_block_tables(spec)), strict=True):
+        chosen = block.routing.top_k / block.routing.experts if isinstance(block, ExpertsBlock) else 1
+        for parameter in table.values():
+            size = sum(module.outputs.size * module.inputs.size for module in parameter.modules if module.inputs)
+            count += size * chosen if isinstance(parameter, ExpertsParameter) else size
+    return count
 
 
 def weight_bytes(spec: DecoderSpec, float_weight_bytes: float) -> int:

@@ -32,6 +32,7 @@ class Shard:
             # The ranks' embeddings are summed, so only one of them may add the positions.
             names=whole.names if rank == 0 else replace(whole.names, positions=None),
             vocab_size=len(self.vocabulary) + 1,  # one more row, of zeros, stands for the other ranks' tokens
+            mtp=None,
         )
 
     def select(self, tensor: Tensor, axes: tuple[Axis | None, ...]) -> Tensor:

@@ -19,6 +19,7 @@ from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.heads.base import Head
 from utilities.model.heads.language_model import LanguageModelHead
 from utilities.model.modules import NormSpec, Quantization
+from utilities.model.mtp import MtpHead
 from utilities.quantization.formats import WeightFormat
 
 # By the names that transformers' configs use.
@@ -120,6 +121,7 @@ class DecoderSpec:
     layout: Layout = Layout()
     quantization: Quantization | None = None  # loading sets it, and not the family
     layer_inputs: LayerInputs | None = None
+    mtp: MtpHead | None = None  # the head for multi-token prediction that the checkpoint may have
 
     def __post_init__(self) -> None:
         for index, blocks in enumerate(self.blocks):
@@ -146,6 +148,12 @@ class DecoderSpec:
         tied_to = self.names.embedding if self.tied_head else None
         usual = LanguageModelHead(self.names.head, tied_to, self.head_bias, self.logit_scale, self.logit_soft_cap)
         return self.head or usual
+
+    @cached_property
+    def mtp_spec(self) -> DecoderSpec:
+        """The decoder that has the layers of `mtp` for its own."""
+        assert self.mtp is not None
+        return replace(self, layers=self.mtp.layers, mtp=None)
 
     @cached_property
     def mixers(self) -> Sequence[Mixer]:

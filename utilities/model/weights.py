@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, cast
@@ -24,8 +24,8 @@ from utilities.model.blocks.base import Block
 from utilities.model.blocks.experts import ExpertsBlock, Latent
 from utilities.model.blocks.layer_input import LayerInputs
 from utilities.model.heads.base import Head
-from utilities.model.modules import Quantization
-from utilities.model.parameters import quantizable_modules, tensor_shapes
+from utilities.model.modules import Quantization, Role
+from utilities.model.parameters import all_modules, quantizable_modules, tensor_shapes
 from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.quantization.formats import QuantizedTensor, Weight
@@ -134,8 +134,9 @@ class RandomWeights:
 def match_checkpoint(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
     """Return the spec with the tensor names that this checkpoint really uses, and the formats that it has them in."""
     tensors = open_tensors(checkpoint)
-    spec = _match_tied_head(_match_stacked_experts(_match_prefix(spec, tensors), tensors), tensors)
-    return _match_formats(spec, tensors)
+    own_names = (name for name in tensors.names if not OTHER_PARTS.match(name))
+    spec = _match_stacked_experts(_match_prefix(spec, tensors), tensors, own_names)
+    return _match_formats(_match_mtp_head(_match_tied_head(spec, tensors), tensors), tensors)
 
 
 def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
@@ -155,23 +156,23 @@ def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
 
 def _replace_prefix(spec: DecoderSpec, old: str, new: str) -> DecoderSpec:
     """Return the spec with `new` in place of `old` at the start of its tensors' names."""
-    rename = partial(_rename, old=old, new=new)
+    rename = partial(rename_tensors, old=old, new=new)
     outside_layers = {field: rename(getattr(spec, field)) for field in ("names", "head", "layer_inputs")}
     return replace(spec.map_blocks(rename), **outside_layers)
 
 
-def _rename(value: Any, old: str, new: str) -> Any:
+def rename_tensors(value: Any, old: str, new: str) -> Any:
     """Return a name, or whatever holds names, with `new` in place of `old` at the start of each."""
     if isinstance(value, str):
         return new + value.removeprefix(old) if value.startswith(old) else value
     if isinstance(value, Block | Head | Latent | LayerInputs | WeightNames):
-        return replace(value, **{field: _rename(each, old, new) for field, each in vars(value).items()})
-    return tuple(_rename(each, old, new) for each in value) if type(value) is tuple else value
+        return replace(value, **{field: rename_tensors(each, old, new) for field, each in vars(value).items()})
+    return tuple(rename_tensors(each, old, new) for each in value) if type(value) is tuple else value
 
 
-def _match_stacked_experts(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
+def _match_stacked_experts(spec: DecoderSpec, tensors: Tensors, stored: Iterable[str]) -> DecoderSpec:
     """Use GGUF's or transformers 5's own names for the experts, if they are stored so instead of as the family says."""
-    stacked = (name for name in tensors.names if name.endswith(".experts.down_proj") and not OTHER_PARTS.match(name))
+    stacked = (name for name in stored if name.endswith(".experts.down_proj"))
     match: Callable[[ExpertsBlock], ExpertsBlock]
     if tensors.checkpoint.is_gguf:
         names: dict[str, Any] = {field: f"blk.{{}}.{name}.weight" for field, name in GGUF_EXPERTS.items()}
@@ -189,7 +190,7 @@ def _with_stacked_names(hidden_size: int, tensors: Tensors, one_prefix: str, blo
     up, down = f"{prefix}experts.{'gate_up_proj' if block.gated else 'up_proj'}", f"{prefix}experts.down_proj"
     if block.up == up:  # a method that packs a matrix stores it by output, and under another name
         return replace(block, transposed=block.transposed and up.format(layer) in tensors.checkpoint.tensor_names)
-    block = cast(ExpertsBlock, _rename(block, block.up.partition("experts.")[0], prefix))
+    block = cast(ExpertsBlock, rename_tensors(block, block.up.partition("experts.")[0], prefix))
     block = replace(block, router=_stacked_router(block, prefix, layer, tensors), gate=None, up=up, down=down)
     return replace(block, transposed=_is_stored_by_input(block, layer, hidden_size, tensors.checkpoint))
 
@@ -224,6 +225,28 @@ def _match_tied_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
         return spec
     logger.warning("config.json ties %s to %s, but they differ, so both are used.", head, embedding)
     return replace(spec, tied_head=False)
+
+
+def _match_mtp_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
+    """Return the spec without its head for multi-token prediction, unless the checkpoint has all of it.
+
+    Fine-tuning often drops the head, and pruning may leave it with more experts than the config has.
+    """
+    head, without = spec.mtp, replace(spec, mtp=None)
+    if head is None or not tensors.names:  # before the weights are downloaded, it is likely to be there
+        return spec
+    if f"{head.projection}.weight" not in tensors.names:
+        return without
+    others = tensors.names - tensor_shapes(without).keys()
+    layers = _match_stacked_experts(spec.mtp_spec, tensors, others).blocks
+    spec = replace(spec, mtp=replace(head, layers=layers))
+    for module in all_modules(spec)[len(all_modules(without)) :]:
+        for name, axes in module.tensor_axes.items():
+            is_router = module.role is Role.ROUTER and name in tensors.checkpoint.tensor_names
+            if name not in tensors.names or (is_router and len(tensors.checkpoint.read(name)) != axes[0].size):
+                logger.warning("The head for multi-token prediction is left out: it has no %s that fits.", name)
+                return without
+    return spec
 
 
 def _match_formats(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:

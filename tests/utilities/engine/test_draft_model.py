@@ -11,6 +11,7 @@ from tests.support.adapters import write_adapter
 from tests.support.checkpoints import GPT_SIZES, write_llama, write_model, write_mpt
 from tests.support.driving import generate, load, random_prompt, rows_computed, token_ids, trace
 from tests.support.ranks import on_threads
+from tests.support.saving import edit_json
 from tests.support.tools import djl_llm
 from utilities.errors import LoadError
 
@@ -208,5 +209,8 @@ def test_one_that_cannot_guess_for_the_model_is_refused(model, tmp_path):
         load(model, speculative_draft_model=write_mpt(tmp_path / "mpt"))
     with pytest.raises(LoadError, match="speculative_draft_model: it must run on our decoder, but"):
         load(model, speculative_draft_model=write_llama(tmp_path / "other", hidden_act="tanh"))
+    edit_json(tmp_path / "other" / "config.json", model_type="gemma4_assistant")
+    with pytest.raises(LoadError, match="speculative_draft_model: an assistant, such as Gemma 4's, reads the model's"):
+        load(model, speculative_draft_model=tmp_path / "other")
     with pytest.raises(LoadError, match="speculative_draft_model: /no/such/model is not a folder"):
         load(model, speculative_draft_model="/no/such/model")

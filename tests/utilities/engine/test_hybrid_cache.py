@@ -22,6 +22,7 @@ from tests.support.driving import (
 )
 from tests.support.hybrids import HYBRIDS, write_hybrid
 from tests.support.kv_cache import load_with_poisoned_pages
+from tests.support.mtp import write_with_good_head
 from tests.support.runners import LogitRecorder
 from tests.support.tools import variation
 from utilities.engine.cache.pages import PagePool, pages_for
@@ -57,7 +58,7 @@ class Guesser:
     def __init__(self, truth, chance):
         self._truth, self._chance = truth, chance
 
-    def propose(self, tokens, max_tokens):
+    def propose(self, tokens, max_tokens, batch_size):
         guesses = self._truth[len(tokens) : -1][: self._chance.randint(0, max_tokens)]
         wrong = self._chance.randint(0, len(guesses))
         return tuple(int(not token) if index == wrong else token for index, token in enumerate(guesses))
@@ -80,7 +81,8 @@ def serve_at_random(service, capacity, reply_alone, chance):
     }
     recorder = LogitRecorder(service.engine.runner)
     original = service.engine
-    engine = service.engine = Engine(recorder, service.vocabulary, replace(capacity, **limits), timeout=600)
+    head = original.draft_model
+    engine = service.engine = Engine(recorder, service.vocabulary, replace(capacity, **limits), 600, head)
     arrivals, requests, happened = Counter(chance.choices(range(60), k=8)), [], Counter()
     for now in range(5000):
         for _ in range(arrivals[now]):
@@ -89,7 +91,7 @@ def serve_at_random(service, capacity, reply_alone, chance):
             requests.append(Request(prompt, Stopping(min(new_tokens, 8) if beams else new_tokens), beams=beams))
             engine.add(requests[-1])
             sequence = next(each for each in engine.scheduler.waiting if each.task.requests == requests[-1:])
-            if not beams:
+            if not (beams or head):
                 sequence.proposer = Guesser(reply_alone(prompt)[: len(prompt) + new_tokens], chance)
         if requests and chance.random() < 0.02:
             engine.remove(chance.choice(requests))
@@ -110,13 +112,19 @@ def serve_at_random(service, capacity, reply_alone, chance):
     return recorder.logits, happened
 
 
-@pytest.mark.parametrize(("family", "quantize"), [("qwen3_5", None), ("nemotron_h", "int4"), variation("lfm2", None)])
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [("qwen3_5", None), ("nemotron_h", "int4"), variation("lfm2", None), ("its own head", "int8")],
+)
 def test_the_same_bits_alone_and_under_arrivals_preemption_cached_prefixes_drafts_and_beams(
     cpp, tmp_path, family, quantize
 ):
     options = {"max_model_len": CONTEXT, "max_rolling_batch_size": 6, "quantize": quantize, "num_threads": 1}
-    alone = load(write_hybrid(tmp_path, HYBRIDS[family]), **options, enable_prefix_caching=False, speculative_tokens=0)
-    service = load_with_poisoned_pages(load, tmp_path, **options)
+    model = write_hybrid(tmp_path, HYBRIDS[family]) if family in HYBRIDS else write_with_good_head(tmp_path)
+    alone = load(model, **options, enable_prefix_caching=False, speculative_tokens=0)
+    service = load_with_poisoned_pages(load, model, **options)
+    if head := service.engine.draft_model:
+        head.cost = 0  # so that it guesses in a batch too
     reply_alone = cache(lambda prompt: trace(alone, [prompt], NEW_TOKENS)[0][0])
     logits_alone = cache(lambda tokens: every_logit(alone, tokens).view(torch.int32))
     happened = Counter()

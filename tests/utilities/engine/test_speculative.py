@@ -26,7 +26,7 @@ def plain(smollm):
     ],
 )
 def test_a_longer_match_earns_more_draft_tokens(text, proposed):
-    assert PromptLookup(max_length=100).propose(list(text.encode()), max_tokens=5) == tuple(proposed.encode())
+    assert PromptLookup(max_length=100).propose(list(text.encode()), 5, batch_size=1) == tuple(proposed.encode())
 
 
 def test_the_logits_are_the_same_bits_with_and_without(cpp, smollm, plain):

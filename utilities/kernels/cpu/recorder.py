@@ -194,6 +194,15 @@ class Recorder:
     def split(self, x: Buffer, widths: Sequence[int]) -> Sequence[Buffer]:
         return [Buffer(part, x.only_sampled, view_of=x) for part in x.tensor.split_with_sizes(widths, dim=1)]
 
+    def concatenate(self, parts: Sequence[Buffer]) -> Buffer:
+        """Copy by multiplying by 1. That writes whole vectors, so the parts go from left to right."""
+        widths = [part.tensor.shape[1] for part in parts]
+        out = self._new_buffer(sum(widths), parts[0].only_sampled)
+        for part, place in zip(parts, self.split(out, widths), strict=True):
+            rows = map(self._rows, (part, None, place, None))
+            self.instructions.append(abi.Multiply(*rows, abi.ACTIVATIONS.index("none"), 1.0))
+        return out
+
     def rotation(self, rope: Rope) -> Buffer:
         out = self._new_buffer(2 * len(rope.frequencies), only_sampled=False)
         tables = map(self._address, (rope.frequencies, rope.long_frequencies, rope.axes))

@@ -1,0 +1,199 @@
+"""A checkpoint's head for multi-token prediction computes what transformers' does, and only ever saves steps."""
+
+import shutil
+from collections import defaultdict
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import CONFIG_MAPPING
+
+from tests.support.adapters import write_adapter
+from tests.support.driving import divergence, generate, load, random_prompt, rows_computed, trace
+from tests.support.mtp import WITH_HEADS, head_in_transformers, rewrite, write_with_good_head, write_with_head
+from tests.support.ranks import on_threads
+from utilities.checkpoint.reader import Checkpoint
+from utilities.engine import capacity, draft_model
+from utilities.engine.capacity import Footprint
+from utilities.kernels.batch import PAGE_TOKENS
+from utilities.loading.backend_selection import select_converter
+from utilities.model.parameters import weight_bytes
+from utilities.model.saving import write_quantized
+
+LIMITS = {"max_model_len": 160, "max_rolling_batch_size": 4, "num_threads": 1}
+
+
+def record_guesses(service, monkeypatch):
+    """Have the head guess at every step. Return the guesses and their logits, by the tokens that were known."""
+    head, guesses = service.engine.draft_model, defaultdict(list)
+    forward, guess, last = head._forward, head.guess, []
+
+    def keep_logits(batch):
+        last[:] = [forward(batch).float().clone()]
+        return last[0]
+
+    def keep_guess(tokens, start, sequence, *others):
+        result = guess(tokens, start, sequence, *others)
+        guesses[tuple(sequence.real.tokens)].append((result.token, last[0]))
+        return result
+
+    head._forward, head.guess, head.cost = keep_logits, keep_guess, 0
+    monkeypatch.setattr(draft_model, "MIN_CONFIDENCE", 1e-30)
+    return guesses
+
+
+def worst_divergence(oracle, guesses):
+    assert max(map(len, guesses.values())) > 1  # so some followed from the head's own hidden state
+    return max(
+        divergence(oracle(known, [token for token, _ in made[:-1]]), torch.cat([logits for _, logits in made]))
+        for known, made in guesses.items()
+    )
+
+
+@pytest.mark.parametrize("family", WITH_HEADS)
+def test_each_head_matches_transformers_in_chunks_and_from_cached_prefixes(cpp, tmp_path, monkeypatch, family):
+    if WITH_HEADS[family][0]["model_type"] not in CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {family}")
+    oracle = head_in_transformers(write_with_head(tmp_path, family), family)
+    service = load(tmp_path, dtype="fp32", max_rolling_batch_prefill_tokens=40, speculative_tokens=2, **LIMITS)
+    guesses = record_guesses(service, monkeypatch)
+    for prompt in (random_prompt(53), random_prompt(40) + random_prompt(9, seed=1)):
+        trace(service, [prompt], 6)
+    assert len({known[:49] for known in guesses}) == 2
+    assert worst_divergence(oracle, guesses) < 1e-7
+
+
+@pytest.fixture(scope="module")
+def model(cpp, tmp_path_factory):
+    return write_with_good_head(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    return load(model, speculative_tokens=0, **LIMITS)
+
+
+@pytest.fixture(scope="module")
+def drafting(model):
+    return load(model, **LIMITS)
+
+
+def assert_same_bits(plain, service, prompts, new_tokens, adapters=None):
+    traces = (trace(each, prompts, new_tokens, adapters) for each in (plain, service))
+    for (tokens, logits), (same_tokens, same_logits) in zip(*traces, strict=True):
+        assert tokens == same_tokens
+        assert torch.equal(logits, same_logits)
+
+
+@pytest.mark.parametrize("parameters", [{}, {"temperature": 0.7, "repetition_penalty": 1.2, "seed": 1}], ids=str)
+def test_by_default_the_reply_is_the_same_in_fewer_steps(plain, drafting, parameters):
+    steps, parameters = rows_computed(drafting), parameters | {"max_new_tokens": 40, "min_new_tokens": 40}
+    parameters["frequency_penalty"] = 2.0  # so that prompt lookup has nothing to copy
+    assert generate(drafting, "a", **parameters) == generate(plain, "a", **parameters)
+    assert len(steps) < 22
+    pool = drafting.engine.draft_model.kv_cache.pool
+    assert pool.free == pool.size
+
+
+def test_the_guesses_are_the_same_bits_after_preemption_beside_an_adapter_and_a_prompt_that_starts_otherwise(
+    cpp, tmp_path, monkeypatch
+):
+    model = write_with_head(tmp_path / "model", "glm4_moe")
+    options = LIMITS | {"adapters": {"a": write_adapter(tmp_path / "adapter", model)}, "speculative_tokens": 12}
+    text = random_prompt(60)
+    prompts, adapters = [text, text, (0, *text[1:])], [None, "a", None]
+    alone, crowded = load(model, enable_prefix_caching=False, **options), load(model, kv_cache_tokens=224, **options)
+    expected, actual = record_guesses(alone, monkeypatch), record_guesses(crowded, monkeypatch)
+    monkeypatch.setattr(draft_model, "FORGIVEN_MISSES", 100)
+    for prompt, adapter in zip(prompts, adapters, strict=True):
+        trace(alone, [prompt], 12, [adapter])
+    assert_same_bits(load(model, **options | {"speculative_tokens": 0}), crowded, prompts, 12, adapters)
+    assert crowded.engine.scheduler.preemptions > 0
+    assert len(actual) > 20
+    for known, ((_, logits), *_) in actual.items():
+        assert any(torch.equal(logits, each) for _, each in expected[known])
+
+
+def test_a_batch_that_would_wait_too_long_never_runs_it(drafting, monkeypatch):
+    batches = []
+    monkeypatch.setattr(drafting.engine.draft_model, "_forward", batches.append)
+    trace(drafting, [random_prompt(5, seed) for seed in range(3)], 6)
+    assert not batches
+
+
+def test_it_backs_off_when_its_guesses_fail(cpp, tmp_path, monkeypatch):
+    service = load(write_with_head(tmp_path, "qwen3_5"), **LIMITS)
+    guesses = record_guesses(service, monkeypatch)
+    trace(service, [random_prompt(5)], 100)
+    assert 4 <= len(guesses) < 15
+
+
+def test_on_every_back_end(model, plain, any_backend):
+    service = load(model, **LIMITS | {"max_model_len": 32, "speculative_tokens": 2} | any_backend)
+    assert trace(service, [(5, 6, 7)], 5)[0][0] == trace(plain, [(5, 6, 7)], 5)[0][0]
+    assert service.engine.scheduler.draft_tokens.accepted > 0
+
+
+def test_an_int4_package_keeps_it(model, tmp_path):
+    rounded = load(model, quantize="int4", **LIMITS)
+    saved = shutil.copytree(model, tmp_path / "saved", ignore=shutil.ignore_patterns("*.safetensors"))
+    write_quantized(Checkpoint(model), rounded.spec, saved, select_converter(rounded.settings))
+    service = load(saved, quantize="int4", **LIMITS)
+    assert "mtp.fc.weight" in service.spec.quantization.stored
+    assert_same_bits(load(saved, quantize="int4", speculative_tokens=0, **LIMITS), service, [(5, 6, 7)], 12)
+    assert service.engine.scheduler.draft_tokens.accepted > 3
+
+
+def test_its_experts_may_be_stacked_where_the_models_are_not(cpp, tmp_path, monkeypatch):
+    def stack(tensors):
+        def take(part):
+            return torch.stack([tensors.pop(f"{experts}.{number}.{part}_proj.weight") for number in range(5)])
+
+        experts = "mtp.layers.0.mlp.experts"
+        gate_up, down = torch.cat([take("gate"), take("up")], dim=1), take("down")
+        return tensors | {f"{experts}.gate_up_proj": gate_up, f"{experts}.down_proj": down}
+
+    oracle = head_in_transformers(write_with_head(tmp_path, "qwen3_next"), "qwen3_next")
+    service = load(rewrite(tmp_path, stack), dtype="fp32", **LIMITS)
+    guesses = record_guesses(service, monkeypatch)
+    trace(service, [random_prompt(5)], 5)
+    assert worst_divergence(oracle, guesses) < 1e-7
+
+
+def test_its_weights_its_cache_and_the_hidden_states_count_in_the_memory_budget(model, plain, drafting, monkeypatch):
+    own = sum(tensor.numel() for name, tensor in load_file(model / "model.safetensors").items() if "mtp." in name)
+    assert weight_bytes(drafting.spec, 1) - weight_bytes(plain.spec, 1) == own
+    without, with_head = (Footprint.of(each.spec, each.backend).page_bytes for each in (plain, drafting))
+    assert with_head - without == PAGE_TOKENS * 72 * 2
+    monkeypatch.setattr(capacity, "available_memory", lambda: 200 * with_head)
+    engine = load(model, max_model_len=1024).engine
+    head_bytes = engine.draft_model.capacity.pages * without  # it has one layer with attention, as the model has
+    assert engine.capacity.pages == (200 * with_head - head_bytes) // 2 // with_head
+
+
+def test_options_that_leave_it_out(model, plain, monkeypatch, caplog):
+    assert (plain.spec.mtp, plain.engine.draft_model) == (None, None)
+    replaced = load(model, speculative_draft_model=model, **LIMITS)
+    assert (replaced.spec.mtp, type(replaced.engine.draft_model)) == (None, draft_model.DraftModel)
+    assert "left out" not in caplog.text
+    with on_threads(monkeypatch, model, 2) as split:
+        assert trace(split, [(5, 6, 7)], 5)[0][0] == trace(plain, [(5, 6, 7)], 5)[0][0]
+    assert caplog.text.count("is left out, since it does not run on several ranks") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda name, tensor: None if "layers.2." in name else tensor, None),
+        (lambda name, tensor: None if "hnorm" in name else tensor, "model.layers.2.hnorm.weight"),
+        (lambda name, tensor: tensor.repeat(2, 1) if "2.mlp.gate.w" in name else tensor, "model.layers.2.mlp.gate"),
+    ],
+    ids=["absent", "incomplete", "with more experts"],
+)
+def test_a_checkpoint_loads_without_a_head_that_is(tmp_path, caplog, change, named):
+    def apply(tensors):
+        return {name: new for name, tensor in tensors.items() if (new := change(name, tensor)) is not None}
+
+    service = load(rewrite(write_with_head(tmp_path, "glm4_moe"), apply), **LIMITS)
+    assert (service.spec.mtp, service.engine.draft_model) == (None, None)
+    assert f"it has no {named}" in caplog.text if named else "left out" not in caplog.text
