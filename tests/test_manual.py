@@ -8,9 +8,11 @@ import pytest
 from tests.support.tools import ROOT
 from utilities.formats.anthropic import MessagesParameters
 from utilities.formats.chat import ChatParameters
-from utilities.formats.embeddings import OpenAiEmbeddings
 from utilities.formats.lmi import LmiParameters
 from utilities.formats.parameters import Parameters
+from utilities.formats.pooling.classification import PipelineClassification, VllmMessages
+from utilities.formats.pooling.embeddings import OpenAiEmbeddings
+from utilities.formats.pooling.rerank import Rerank
 from utilities.formats.responses import ResponsesParameters
 from utilities.settings import Settings
 from utilities.text.reasoning import REASONING_FORMATS
@@ -26,7 +28,9 @@ from utilities.text.tools.formats import TOOL_FORMATS
         ("agents.md", [*ResponsesParameters.model_fields.keys() - Parameters.model_fields.keys()]),
         ("agents.md", [*MessagesParameters.model_fields.keys() - Parameters.model_fields.keys()]),
         ("agents.md", [name for each in (*TOOL_FORMATS, *REASONING_FORMATS) for name in each.parser_names]),
-        ("embeddings.md", [*OpenAiEmbeddings.model_fields.keys() - {"model"}]),
+        ("embeddings.md", [*(OpenAiEmbeddings.model_fields | Rerank.model_fields).keys() - {"model"}]),
+        ("embeddings.md", [*VllmMessages.model_fields.keys() - {"model"}]),
+        ("embeddings.md", [*PipelineClassification.model_fields.keys() - {"model", "is_batch", "is_object"}]),
     ],
 )
 def test_every_name_is_documented(page, names):

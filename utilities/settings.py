@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from pydantic import (
     BaseModel,
@@ -54,7 +54,7 @@ OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")
 DEFAULT_MAX_IMAGES = 100
 HOST_PATTERN = re.compile(r"[a-z0-9][a-z0-9._-]*(:\d+)?")
 GENERATION_CONFIG_VALUES = ("auto", "vllm")
-Task: TypeAlias = Literal["text-generation", "text-embedding", "text-ranking"]
+Task: TypeAlias = Literal["text-generation", "text-embedding", "text-ranking", "text-classification"]
 # The names that LMI, the Hub and vLLM have for each task.
 TASK_SPELLINGS: dict[str, Task] = {
     "text-generation": "text-generation",
@@ -62,9 +62,15 @@ TASK_SPELLINGS: dict[str, Task] = {
     "text-embedding": "text-embedding",
     "feature-extraction": "text-embedding",
     "sentence-similarity": "text-embedding",
+    "sentence-embeddings": "text-embedding",
     "embed": "text-embedding",
     "text-ranking": "text-ranking",
+    "sentence-ranking": "text-ranking",
     "score": "text-ranking",
+    "text-classification": "text-classification",
+    "sentiment-analysis": "text-classification",
+    "classify": "text-classification",
+    "reward": "text-classification",
 }
 # Options whose value is a file or a folder.
 PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
@@ -350,7 +356,7 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
         if key == "quantize" and str(value).strip().lower() not in ("", "none", *QUANTIZE_VALUES):
             logger.warning("option.quantize has no effect as %s. %s", value, _advice_for_quantize(str(value)))
         if key == "task" and value and _find_task(value) is None:
-            logger.warning("option.task has no effect unless it is text-generation, text-embedding or text-ranking.")
+            logger.warning("option.task has no effect unless it is one of %s.", ", ".join(get_args(Task)))
         if key == "generation_config" and str(value).strip().lower() not in ("", *GENERATION_CONFIG_VALUES):
             logger.warning("option.generation_config has no effect unless it is auto or vllm.")
         if key == "load_format" and str(value).strip().lower() in OTHER_LOAD_FORMATS:

@@ -33,9 +33,14 @@ Route: TypeAlias = Literal[
     "generate_stream",
     "tokenize",
     "embeddings",
+    "embed",
+    "similarity",
     "rerank",
+    "predict",
+    "classify",
     "models",
 ]
+POOLING_ROUTES: tuple[Route, ...] = ("embeddings", "embed", "similarity", "rerank", "predict", "classify")
 
 Shared = TypeVar("Shared")
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from utilities.formats.chat_turn import MAX_TOOLS
-from utilities.formats.embeddings import MAX_TEXTS
 from utilities.formats.messages import MAX_MESSAGES
 from utilities.formats.parameters import (
     MAX_BAD_WORDS,
@@ -18,6 +17,7 @@ from utilities.formats.parameters import (
     MAX_STOP_TOKENS,
     MAX_STOPS,
 )
+from utilities.formats.pooling.base import MAX_TEXTS
 from utilities.formats.request import MAX_PROMPTS
 from utilities.formats.tokenize import MAX_LISTED_TOKENS
 from utilities.serving.request_limits import MAX_BODY_VALUES, Limits

@@ -21,7 +21,7 @@ from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
 from handlers.hosts.garbage import importing
-from utilities.checkpoint.sentence_transformers import detect_task
+from utilities.checkpoint.tasks import choose_task
 from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
 from utilities.settings import Settings, is_djl_option
@@ -34,6 +34,7 @@ EXAMPLE_BODIES = {
     "text-generation": '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}}',
     "text-embedding": '{"input": "The capital of France is Paris.", "dimensions": 4}',
     "text-ranking": '{"query": "Where is Paris?", "documents": ["It is raining.", "Paris is in France."]}',
+    "text-classification": '{"inputs": "I loved this film."}',
 }
 
 
@@ -83,7 +84,7 @@ def serve(
         warn_if_exposed(address, has_key)
         management = management_address(address, management_port) if server is Server.djl else None
         properties = gather_properties(model, options, adapters, tensor_parallel)
-        task = Settings.from_properties(properties).task or detect_task(Path(properties["model_id"]))
+        task = choose_task(Path(properties["model_id"]), Settings.from_properties(properties).task)
         announce = partial(_announce, address, has_key, management, EXAMPLE_BODIES[task])
         if management:
             listener.close()  # DJL binds the port itself

@@ -33,9 +33,9 @@ from handlers.hosts.uploads import Uploads
 from handlers.services.base import BaseService
 from handlers.services.generation import TextGenerationService
 from utilities.errors import LoadError, RequestError
-from utilities.formats.embeddings import MAX_TEXTS
 from utilities.formats.models import SERVER_NAME
 from utilities.formats.parameters import MAX_SEQUENCES, MAX_STOPS
+from utilities.formats.pooling.base import MAX_TEXTS
 from utilities.formats.registry import ROUTE_RENDERERS
 from utilities.formats.request import MAX_PROMPTS
 from utilities.formats.responses import NOTHING_IS_STORED
@@ -63,6 +63,10 @@ POST_ROUTES: dict[str, Route] = {
     "/v1/rerank": "rerank",
     "/v2/rerank": "rerank",
     "/rerank": "rerank",
+    "/embed": "embed",
+    "/similarity": "similarity",
+    "/predict": "predict",
+    "/classify": "classify",
     "/tokenize": "tokenize",
     "/": "tgi",
     "/generate": "generate",

@@ -18,7 +18,7 @@ from typing import Any
 from handlers.services.contract import Family
 from utilities.checkpoint.files import read_config
 from utilities.checkpoint.multimodal import text_config
-from utilities.checkpoint.sentence_transformers import detect_task
+from utilities.checkpoint.tasks import choose_task
 from utilities.errors import LoadError
 from utilities.loading.model_source import checkpoint_folder
 from utilities.settings import Settings
@@ -26,9 +26,11 @@ from utilities.system.timeline import START
 
 
 def generates_text(settings: Settings) -> bool:
-    """Return whether the checkpoint is to generate text, and not to embed or rerank it."""
-    task = settings.task or detect_task(checkpoint_folder(settings, with_weights=False))
-    return bool(settings.family) or task == "text-generation"
+    """Return whether the checkpoint is to generate text, and not to embed, rerank or classify it."""
+    if settings.family:
+        return True
+    task = choose_task(checkpoint_folder(settings, with_weights=False), settings.task)
+    return task == "text-generation"
 
 
 def find_family(settings: Settings) -> type[Family]:

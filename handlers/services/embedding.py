@@ -1,7 +1,8 @@
-"""The service for models that embed texts or rerank them."""
+"""The service for models that embed texts, rerank them or classify them."""
 
 from __future__ import annotations
 
+import copy
 import json
 import logging
 import time
@@ -14,22 +15,20 @@ import numpy as np
 
 from handlers.services.base import BaseService
 from utilities.checkpoint.reader import Checkpoint
-from utilities.checkpoint.sentence_transformers import detect_task
+from utilities.checkpoint.tasks import choose_task
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.embedding.batcher import Batcher, Job, Vectors
 from utilities.embedding.model import EmbeddingModel
-from utilities.embedding.tokenizing import Tokenized
+from utilities.embedding.scores import SCORE_FUNCTIONS, ScoreFunction, Scoring, to_scores
+from utilities.embedding.tokenizing import TextOptions, Tokenized
 from utilities.errors import CannotSplitError, RequestError, validated
 from utilities.fallback.dtype import loaded_bytes
 from utilities.formats.base import Body
-from utilities.formats.embeddings import (
-    EmbeddingRequest,
-    OpenAiEmbeddings,
-    Results,
-    asks_for_generation,
-    detect_embedding_format,
-)
+from utilities.formats.pooling.base import Action, PoolingBody, Results, ScoringBody, Sides
+from utilities.formats.pooling.classification import VllmMessages
+from utilities.formats.pooling.embeddings import EmbeddingBody, unit
+from utilities.formats.pooling.registry import asks_for_generation, detect_pooling_format
 from utilities.formatters.hooks import Formatters
 from utilities.input_processing import Records, read_body
 from utilities.loading.backend_selection import select_device
@@ -40,9 +39,13 @@ from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import check_limit, check_value_count
-from utilities.settings import Settings, report_unused_options
+from utilities.settings import Settings, Task, report_unused_options
 from utilities.system.preparation import check_interrupted
 from utilities.system.timeline import START
+from utilities.text.chat.prompts import ChatPrompts
+from utilities.text.chat.templates import PLAIN, ChatTemplate, configured_template
+from utilities.text.control_tokens import ESCAPE
+from utilities.text.tokenizer import Vocabulary
 from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest
 
 logger = logging.getLogger(__name__)
@@ -59,15 +62,23 @@ OPTIONS = frozenset(
     """.split()
 )
 VECTOR_OPTIONS = frozenset({"normalize", "pooling"})
-SCORE_OPTIONS = frozenset({"sigmoid"})
+SCORE_OPTIONS = frozenset({"chat_template", "sigmoid"})
+# For each task: what its model is called, what it does, and what to send it.
+DESCRIPTIONS = {
+    "text-embedding": ("an embedding model", "embeds", '"input" to /v1/embeddings'),
+    "text-ranking": ("a cross-encoder", "reranks", '"query" and "documents" to /v1/rerank'),
+    "text-classification": ("a classifier", "classifies", '"inputs" to /predict'),
+}
 
 
 class EmbeddingService(BaseService):
-    """Loads a sentence-transformers model or a cross-encoder, and answers requests for its vectors or scores."""
+    """Loads an embedding model, a reranker or a classifier, and answers requests for its vectors or scores."""
 
     # `initialize` sets these.
     tokenizer: Any  # transformers' own. Nothing done to it changes how we tokenize.
+    task: Task
     model: EmbeddingModel
+    _chat_prompts: ChatPrompts | None  # of a classifier that has a chat template
     _batcher: Batcher
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
@@ -82,13 +93,14 @@ class EmbeddingService(BaseService):
         self.tokenizer = load_tokenizer(checkpoint)
         size = loaded_bytes(checkpoint, settings.dtype)
         check_weights_fit(size, select_device(settings), f"They take at least {size / 1e9:.1f} GB")
-        is_cross_encoder = "text-ranking" in (settings.task, detect_task(checkpoint.folder))  # LMI calls both embedding
+        task = self.task = choose_task(checkpoint.folder, settings.task)
         changed = settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set
-        if unused := sorted(changed - OPTIONS - (SCORE_OPTIONS if is_cross_encoder else VECTOR_OPTIONS)):
-            action = "reranks" if is_cross_encoder else "embeds"
+        if unused := sorted(changed - OPTIONS - (VECTOR_OPTIONS if task == "text-embedding" else SCORE_OPTIONS)):
+            _, action, _ = DESCRIPTIONS[task]
             logger.warning("These options have no effect on a model that %s: %s", action, ", ".join(unused))
         START.begin("transformers' model")
-        self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, is_cross_encoder)
+        self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, task)
+        self._chat_prompts = self._load_chat_prompts(checkpoint) if self._can("classify") else None
 
         batcher = self._batcher = Batcher(
             self.model,
@@ -107,9 +119,17 @@ class EmbeddingService(BaseService):
             settings.model,
             time.monotonic() - started,
             self.model.description,
-            "a cross-encoder" if is_cross_encoder else f"{self.model.dimensions} dimensions",
+            f"{self.model.dimensions} {'labels' if self.model.scoring else 'dimensions'}",
             self.model.max_length,
         )
+
+    def _load_chat_prompts(self, checkpoint: Checkpoint) -> ChatPrompts | None:
+        configured = configured_template(self.settings, self.tokenizer)
+        if not (configured or self.tokenizer.chat_template):
+            return None
+        tokenizer = copy.deepcopy(self.tokenizer)
+        vocabulary = Vocabulary(checkpoint, tokenizer, len(tokenizer))
+        return ChatPrompts(ChatTemplate(tokenizer, PLAIN, configured), vocabulary, self.settings)
 
     @property
     def context_length(self) -> int:
@@ -124,93 +144,106 @@ class EmbeddingService(BaseService):
 
     def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
         if ADAPTER_HEADER in raw_request.headers:
-            raise RequestError("adapters: an embedding model has none")
+            raise RequestError("adapters: a model that embeds, reranks or classifies has none")
         return read_body(raw_request, allows_list=True)
 
-    def _parse_stage(self, body: Body, exchange: Exchange) -> EmbeddingRequest:
+    def _parse_stage(self, body: Body, exchange: Exchange) -> PoolingBody:
         body = self.formatters.format_input(body, self.tokenizer)
         headers = {} if exchange.is_in_batch else exchange.headers  # a record has only its own shape to go by
-        if asks_for_generation(body, exchange.route, headers):
+        if asks_for_generation(body, exchange.route, headers, self.task):
             raise self._wrong_kind_of_model("generate text")
-        request_class, values = detect_embedding_format(body, exchange.route)
+        request_class, values = detect_pooling_format(body, exchange.route, headers, self.task)
         exchange.renderer = request_class.RENDERER
+        if not self._can(request_class.ACTION):
+            raise self._wrong_kind_of_model(f"{request_class.ACTION} texts")
         self._batcher.check_room()
-        check_value_count(values)
+        size = check_value_count(values)
+        if request_class is VllmMessages:  # a template reads all of a conversation
+            check_limit(size.characters, self.limits.body_characters, "characters")
         return validated(request_class, values)
 
-    def _prepare_stage(self, parsed: EmbeddingRequest, exchange: Exchange) -> list[Tokenized]:
-        texts = self._tokenize(parsed)
-        exchange.record.share_of_limits = self._share_of_limits(parsed, texts)
+    def _prepare_stage(self, parsed: PoolingBody, exchange: Exchange) -> list[Tokenized]:
+        if isinstance(parsed, EmbeddingBody) and (parsed.dimensions or 0) > self.model.dimensions:
+            raise RequestError(
+                f"dimensions: should be at most the model's {self.model.dimensions}, got {parsed.dimensions}"
+            )
+        numbers = parsed.count_numbers(self.model.dimensions)
+        check_limit(numbers, self.limits.vector_numbers, "numbers in a reply that is not base64")
+        check_limit(parsed.repeated_characters, self.limits.repeated_characters, "characters for its reply to repeat")
+        sequences = [(self._write_conversation(parsed),)] if isinstance(parsed, VllmMessages) else parsed.sequences
+        texts = self._tokenize(parsed, sequences)
+        tokens = sum(len(text.token_ids) for text in texts)
+        exchange.record.share_of_limits = max(tokens / self.limits.tokens, numbers / self.limits.vector_numbers)
         if self.settings.log_prompts:
-            logger.info("prompts id=%s %s", exchange.record.id, json.dumps(parsed.texts))
+            prompts = [sides[-1].replace(ESCAPE, "") for sides in sequences]
+            logger.info("prompts id=%s %s", exchange.record.id, json.dumps(prompts))
         return texts
 
-    def _run_stage(self, parsed: EmbeddingRequest, prepared: list[Tokenized], exchange: Exchange) -> Cancel:
+    def _run_stage(self, parsed: PoolingBody, prepared: list[Tokenized], exchange: Exchange) -> Cancel:
         send, record = exchange.send, exchange.record
         job = Job(prepared, lambda result: send(self._render(parsed, prepared, record, result)), record.arrival_time)
         self._batcher.submit(job)
         return partial(self._cancel, job, record)
 
-    def _tokenize(self, request: EmbeddingRequest) -> list[Tokenized]:
-        """Check a request against the model, and tokenize its texts."""
-        model = self.model
-        if (request.queries is not None) != model.is_cross_encoder:
-            raise self._wrong_kind_of_model("embed texts" if model.is_cross_encoder else "rerank")
-        if request.dimensions and request.dimensions > model.dimensions and not model.is_cross_encoder:
-            raise RequestError(
-                f"dimensions: should be at most the model's {model.dimensions}, got {request.dimensions}"
-            )
-        prompt = self._choose_prompt(request)
-        check_limit(self._count_numbers(request), self.limits.vector_numbers, "numbers in a reply that is not base64")
-        check_limit(request.repeated_characters, self.limits.repeated_characters, "characters for its reply to repeat")
+    def _can(self, action: Action) -> bool:
+        scoring = self.model.scoring
+        if scoring is None:
+            return action == "embed"
+        return {"embed": False, "rerank": len(scoring.labels) == 1, "classify": not scoring.answer_ids}[action]
+
+    def _wrong_kind_of_model(self, action: str) -> RequestError:
+        kind, _, remedy = DESCRIPTIONS[self.task]
+        return RequestError(
+            f"{self.settings.model_name} is {kind}, so it cannot {action}. Send {remedy} or /invocations"
+        )
+
+    def _write_conversation(self, request: VllmMessages) -> str:
+        if self._chat_prompts is None:
+            raise RequestError('messages: the model has no chat template. Send "input", or set option.chat_template')
+        return self._chat_prompts.write(request.conversation)
+
+    def _tokenize(self, request: PoolingBody, sequences: Sequence[Sides]) -> list[Tokenized]:
+        options = self._text_options(request, max(map(len, sequences)))
+        may_truncate = request.truncate or request.token_limit is not None
         texts = []
         token_count = 0
-        direction = request.truncation_direction
-        cuts_left = direction.lower() == "left" if direction else model.inputs.cuts_left
-        for index, text in enumerate(model.inputs.tokenize(request.texts, request.queries, prompt, cuts_left)):
+        for index, text in enumerate(self.model.inputs.tokenize(sequences, options)):
             check_interrupted()
             texts.append(text)
             token_count += len(text.token_ids)
             check_limit(token_count, self.limits.tokens, "tokens")
             if not text.token_ids:
-                raise RequestError(f"{request.FIELD}[{index}]: should have at least 1 token")
-            if text.is_truncated and not request.truncate:
-                raise RequestError(f"{request.FIELD}[{index}]: has more tokens than the limit of {model.max_length}")
+                raise RequestError(f"{request.name_sequence(index)}: should have at least 1 token")
+            if text.is_truncated and not may_truncate:
+                raise RequestError(
+                    f"{request.name_sequence(index)}: has more tokens than the limit of {options.max_length}. "
+                    f"To have it cut, {request.HOW_TO_TRUNCATE}"
+                )
         return texts
 
-    def _choose_prompt(self, request: EmbeddingRequest) -> str:
+    def _text_options(self, request: PoolingBody, most_sides: int) -> TextOptions:
+        model, limit, direction = self.model, request.token_limit, request.truncation_direction
+        max_length = model.max_length if limit is None or limit < 0 else min(limit, model.max_length)
+        if max_length < (fewest := model.inputs.fewest_tokens(most_sides)):
+            raise RequestError(f"{request.LIMIT_FIELD}: should be at least {fewest}, got {limit}")
+        cuts_left = direction.lower() == "left" if direction else model.inputs.cuts_left
+        return TextOptions(max_length, self._choose_prompt(request), cuts_left, request.adds_special_tokens)
+
+    def _choose_prompt(self, request: PoolingBody) -> str:
         prompts = self.model.config.prompts
+        if request.prompt is not None:
+            return request.prompt
         if request.prompt_name is None:
-            return "" if request.HAS_LMI_DEFAULTS else prompts.get(self.model.config.default_prompt_name or "", "")
+            is_wanted = not request.HAS_LMI_DEFAULTS and request.ACTION != "classify"
+            return prompts.get(self.model.config.default_prompt_name or "", "") if is_wanted else ""
         if request.prompt_name not in prompts:
             known = ", ".join(prompts) or "it has none"
             raise RequestError(f"prompt_name: should be one of the model's ({known}), got {request.prompt_name!r}")
         return prompts[request.prompt_name]
 
-    def _count_numbers(self, request: EmbeddingRequest) -> int:
-        """Return how many numbers the reply would write out."""
-        if self.model.is_cross_encoder or (
-            isinstance(request, OpenAiEmbeddings) and request.encoding_format == "base64"
-        ):
-            return 0
-        return len(request.texts) * (request.dimensions or self.model.dimensions)
-
-    def _share_of_limits(self, request: EmbeddingRequest, texts: Sequence[Tokenized]) -> float:
-        tokens = sum(len(text.token_ids) for text in texts)
-        return max(tokens / self.limits.tokens, self._count_numbers(request) / self.limits.vector_numbers)
-
-    def _wrong_kind_of_model(self, action: str) -> RequestError:
-        if self.model.is_cross_encoder:
-            kind, remedy = "a cross-encoder", '"query" and "documents" to /v1/rerank'
-        else:
-            kind, remedy = "an embedding model", '"input" to /v1/embeddings'
-        return RequestError(
-            f"{self.settings.model_name} is {kind}, so it cannot {action}. Send {remedy} or /invocations"
-        )
-
     def _render(
         self,
-        request: EmbeddingRequest,
+        request: PoolingBody,
         texts: Sequence[Tokenized],
         record: RequestRecord,
         result: Vectors | RequestError,
@@ -222,32 +255,45 @@ class EmbeddingService(BaseService):
                 raise RequestError("The model's result is not finite. If it overflowed, set option.dtype=fp32", 500)
             tokens = sum(len(text.token_ids) for text in texts)
             record.count_prompt(tokens)
-            finish = self._to_scores if self.model.is_cross_encoder else self._shape_vectors
-            body = request.render(Results(finish(result, request), tokens, self.settings.model_name, record.id))
+            labels = self.model.scoring.labels if self.model.scoring else []
+            results = Results(self._finish(result, request), labels, tokens, self.settings.model_name, record.id)
+            body = request.render(results)
             chunk = whole_reply(self.formatters.format_output(body), record, request.ignored_keys)
         except Exception as error:
             return refuse(error, request.RENDERER, record)
         truncated = sum(text.is_truncated for text in texts)
         return Chunk(chunk.data, headers={**chunk.headers, TRUNCATED_HEADER: str(truncated)}) if truncated else chunk
 
-    def _to_scores(self, logits: Vectors, request: EmbeddingRequest) -> Vectors:
-        asked = None if request.raw_scores is None else not request.raw_scores
-        return self.model.scores(logits, sigmoid=_decide(asked, self.settings.sigmoid, request))
+    def _finish(self, outputs: Vectors, request: PoolingBody) -> Vectors:
+        """Turn the model's outputs into the numbers that the request asks for."""
+        if isinstance(request, EmbeddingBody):
+            return self._shape_vectors(outputs, request)
+        assert isinstance(request, ScoringBody)
+        assert self.model.scoring
+        return to_scores(outputs, self._choose_score_function(request, self.model.scoring))
 
-    def _shape_vectors(self, vectors: Vectors, request: EmbeddingRequest) -> Vectors:
+    def _choose_score_function(self, request: ScoringBody, scoring: Scoring) -> ScoreFunction:
+        if request.score_function:
+            return SCORE_FUNCTIONS[request.score_function]
+        if request.ACTION == "classify" and (self.settings.sigmoid is None or request.raw_scores is False):
+            return scoring.to_classify
+        sigmoid = _decide(True if request.raw_scores is False else None, self.settings.sigmoid, request)
+        return scoring.to_rerank if sigmoid is None else SCORE_FUNCTIONS["sigmoid" if sigmoid else "none"]
+
+    def _shape_vectors(self, vectors: Vectors, request: EmbeddingBody) -> Vectors:
         """Keep the first dimensions, and normalize. As at OpenAI, a unit vector that a request shortens stays one."""
         dimensions = request.dimensions or (None if request.HAS_LMI_DEFAULTS else self.model.config.dimensions)
         normalize = _decide(request.normalize, self.settings.normalize, request)
         if normalize is None and self.model.normalizes:
-            return _unit(vectors[:, :dimensions]) if request.dimensions else _unit(vectors)[:, :dimensions]
-        return _unit(vectors[:, :dimensions]) if normalize else vectors[:, :dimensions]
+            return unit(vectors[:, :dimensions]) if request.dimensions else unit(vectors)[:, :dimensions]
+        return unit(vectors[:, :dimensions]) if normalize else vectors[:, :dimensions]
 
     def _cancel(self, job: Job, record: RequestRecord) -> None:
         self._batcher.cancel(job)
         record.finish_as_cancelled()
 
 
-def _decide(asked: bool | None, configured: bool | None, request: EmbeddingRequest) -> bool | None:
+def _decide(asked: bool | None, configured: bool | None, request: PoolingBody) -> bool | None:
     """Return whether to normalize, or to apply a sigmoid: as the request, the option or the format says, in that order.
 
     None leaves it to the checkpoint.
@@ -257,8 +303,3 @@ def _decide(asked: bool | None, configured: bool | None, request: EmbeddingReque
     if configured is not None:
         return configured
     return True if request.HAS_LMI_DEFAULTS else None
-
-
-def _unit(vectors: Vectors) -> Vectors:
-    unit_vectors: Vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-    return unit_vectors

@@ -23,7 +23,7 @@ def generation_service_for(properties: Mapping[str, Any]) -> TextGenerationServi
     service = service_for(properties)
     if isinstance(service, EmbeddingService):
         raise LoadError(
-            f"{Settings.from_properties(properties).model_name} embeds or reranks texts, and does not generate them. "
-            "Run djl-llm serve with it, or set option.task=text-generation if it can do both"
+            f"{Settings.from_properties(properties).model_name} embeds, reranks or classifies texts, and does not "
+            "generate them. Run djl-llm serve with it, or set option.task=text-generation if it can do both"
         )
     return service

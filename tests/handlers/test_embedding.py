@@ -23,7 +23,7 @@ from tests.support.checkpoints import write_encoder, write_reranker
 from tests.support.driving import TEXT, ask, chunks_for, load
 from tests.support.tools import djl_llm
 from utilities.checkpoint.files import locate
-from utilities.embedding.tokenizing import InputTokenizer
+from utilities.embedding.tokenizing import InputTokenizer, TextOptions
 from utilities.errors import LoadError
 from utilities.settings import Settings
 from utilities.types import RawRequest
@@ -173,7 +173,7 @@ def test_texts_are_cut_and_joined_as_their_tokenizer_does_it(short_tokenizers, s
     ours, theirs = short_tokenizers[length]
     theirs.enable_truncation(length, direction=direction)
     expected = theirs.encode(*sides)
-    (text,) = ours.tokenize(sides[-1:], sides[:-1] or None, "", cuts_left=direction == "left")
+    (text,) = ours.tokenize([sides], TextOptions(length, cuts_left=direction == "left"))
     assert (text.token_ids, text.type_ids) == (expected.ids, expected.type_ids)
     theirs.no_truncation()
     assert text.is_truncated == (len(theirs.encode(*sides)) > length)
@@ -246,14 +246,14 @@ def test_text_for_the_wrong_kind_of_model_is_told_so(embedder, reranker, mpt_ser
         assert "is an embedding model, so it cannot generate text" in refusal(embedder, body)
     assert "cannot generate text" in refusal(embedder, {"input": "a"}, "responses")
     assert "cannot rerank" in refusal(embedder, {"query": "a", "documents": ["b"]})
-    assert "is a cross-encoder, so it cannot embed" in refusal(reranker, {"input": "a"})
+    assert "is a cross-encoder, so it cannot embed" in refusal(reranker, {"input": "a"}, "embeddings")
     for body, route in (
         ({"input": "a"}, "embeddings"),
         ({"input": ["a"]}, "invocations"),
         ({"query": "a", "documents": ["b"]}, "invocations"),
     ):
-        assert "generates text, so it cannot embed or rerank" in refusal(mpt_service, body, route)
-    with pytest.raises(LoadError, match="embeds or reranks"):
+        assert "generates text, so it cannot embed, rerank or classify" in refusal(mpt_service, body, route)
+    with pytest.raises(LoadError, match="embeds, reranks or classifies"):
         LLM(download(MINILM))
 
 

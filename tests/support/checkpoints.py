@@ -308,5 +308,9 @@ def write_encoder(folder, model_type="bert", model_class=AutoModel, **changes):
     return folder
 
 
+def write_classifier(folder, model_type="bert", **changes):
+    return write_encoder(folder, model_type, AutoModelForSequenceClassification, **changes)
+
+
 def write_reranker(folder):
-    return write_encoder(folder, model_class=AutoModelForSequenceClassification, num_labels=1)
+    return write_classifier(folder, num_labels=1)

@@ -1,7 +1,6 @@
 """Read what sentence-transformers stores beside a model: its modules, its length and its prompts.
 
-Each setting is used, known to be harmless, or a reason to refuse the checkpoint. This file imports no torch,
-since a host asks it what kind of service a checkpoint needs.
+Each setting is used, known to be harmless, or a reason to refuse the checkpoint.
 """
 
 from __future__ import annotations
@@ -17,7 +16,6 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from utilities.checkpoint.files import MODULES_FILE, read_config, read_optional_json
 from utilities.errors import LoadError
-from utilities.settings import Task
 
 # The older spelling of a pooling config, in the order in which the results are joined.
 POOLING_FLAGS = {
@@ -41,11 +39,12 @@ MODULE_KEYS = {
     "Pooling": [*POOLING_FLAGS, "pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"],
     "Dense": [*FEATURE_KEYS, "in_features", "out_features", "bias", "activation_function", "use_residual"],
     "Normalize": FEATURE_KEYS,
+    "LogitScore": ["true_token_id", "false_token_id", "module_input_name"],
 }
 # The values of the Transformer module's settings that say to do as we do.
 SUPPORTED_VALUES = {
-    "transformer_task": ("feature-extraction", "sequence-classification"),
-    "module_output_name": ("token_embeddings", "scores"),
+    "transformer_task": ("feature-extraction", "sequence-classification", "text-generation", "any-to-any"),
+    "module_output_name": ("token_embeddings", "scores", "causal_logits"),
     "method": ("forward",),
     "method_output_name": ("last_hidden_state", "logits"),
     "format": ("auto", "flat", "structured"),
@@ -81,6 +80,7 @@ class SentenceTransformersConfig:
     default_prompt_name: str | None
     dimensions: int | None
     score_activation: str | None  # of a cross-encoder, as the path of a class of torch's
+    is_language_model: bool
     default_pooling: str  # for a checkpoint that has no modules
     uses_template: bool | None  # whether texts go through the chat template. None if the checkpoint does not say.
     takes_parts: bool | None  # whether that template reads a message's content as a list of parts
@@ -104,7 +104,7 @@ class SentenceTransformersConfig:
             (model.get("sentence_transformers") or {}).get("activation_fn"),
             model.get("sbert_ce_default_activation_function"),
         ]
-        modules = _read_modules(folder)
+        modules = read_modules(folder)
         first, *others = modules or [Module("Transformer", folder)]
         if (first.kind, first.folder) != ("Transformer", folder):
             raise LoadError(
@@ -112,7 +112,7 @@ class SentenceTransformersConfig:
                 f"own folder, got {first.kind} in {first.folder}"
             )
         message = (transformer.get("modality_config") or {}).get("message") or {}
-        is_causal_lm = _has_architecture(model, "ForCausalLM") and model.get("is_causal", True)
+        is_causal_lm = has_architecture(model, "ForCausalLM")
         return cls(
             modules=tuple(others),
             max_length=transformer.get("max_seq_length"),
@@ -121,22 +121,12 @@ class SentenceTransformersConfig:
             default_prompt_name=general.get("default_prompt_name"),
             dimensions=general.get("truncate_dim"),
             score_activation=next(filter(None, activations), None),
-            default_pooling="lasttoken" if is_causal_lm else "mean",
+            is_language_model=is_causal_lm,
+            default_pooling="lasttoken" if is_causal_lm and model.get("is_causal", True) else "mean",
             uses_template=bool(message) if modules else None,
             takes_parts={"flat": False, "structured": True}.get(message.get("format", "auto")),
             template_variables=_template_variables(transformer),
         )
-
-
-def detect_task(folder: Path) -> Task:
-    """Return what a checkpoint is for. A classifier with one output is a cross-encoder."""
-    config = read_config(folder)
-    is_classifier = _has_architecture(config, "ForSequenceClassification")
-    if any(module.kind.endswith("Pooling") for module in _read_modules(folder)):
-        return "text-embedding"
-    if is_classifier and config.get("num_labels", len(config.get("id2label") or ())) == 1:
-        return "text-ranking"
-    return "text-generation"
 
 
 def pooling_modes(config: Mapping[str, Any]) -> list[str]:
@@ -145,11 +135,11 @@ def pooling_modes(config: Mapping[str, Any]) -> list[str]:
     return [modes] if isinstance(modes, str) else list(modes)
 
 
-def _has_architecture(config: Mapping[str, Any], suffix: str) -> bool:
+def has_architecture(config: Mapping[str, Any], suffix: str) -> bool:
     return any(str(name).endswith(suffix) for name in config.get("architectures") or ())
 
 
-def _read_modules(folder: Path) -> list[Module]:
+def read_modules(folder: Path) -> list[Module]:
     file = folder / MODULES_FILE
     if not file.is_file():
         return []

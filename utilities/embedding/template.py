@@ -14,6 +14,7 @@ from utilities.checkpoint.files import read_optional_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
 from utilities.errors import LoadError, RequestError
+from utilities.text.control_tokens import Escaper, find_control_tokens
 
 ROLES = {1: ("user",), 2: ("query", "document")}  # by the number of texts
 PROBE_TEXTS = ("firstprobe", "secondprobe")
@@ -24,13 +25,15 @@ class InputTemplate:
     """A checkpoint's chat template, with the form of message that it reads."""
 
     tokenizer: Any
+    count: int  # of the texts that it writes at once
     variables: Mapping[str, Any]
     takes_parts: bool  # whether a message's content is a list of parts, and not a string
     has_processor: bool
+    escaper: Escaper  # so that a control token that a text spells stays text
 
     def render(self, texts: Sequence[str], prompt: str) -> str:
-        turns = [("system", prompt)] if prompt else []
-        turns += zip(ROLES[len(texts)], texts, strict=True)
+        turns = [("system", self.escaper.escape(prompt))] if prompt else []
+        turns += zip(ROLES[self.count], map(self.escaper.escape, texts), strict=True)
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if self.takes_parts else text}
             for role, text in turns
@@ -56,14 +59,14 @@ class InputTemplate:
 
 
 def find_template(
-    checkpoint: Checkpoint, config: SentenceTransformersConfig, tokenizer: Any, is_cross_encoder: bool
+    checkpoint: Checkpoint, config: SentenceTransformersConfig, tokenizer: Any, configured: str | None, count: int
 ) -> InputTemplate | None:
-    """Return the template that the model's texts go through, or None if they are tokenized as they are.
+    """Return the template that each `count` texts go through, or None if they are tokenized as they are.
 
     A checkpoint that does not say may just have kept the template of the chat model that it was trained from. That
-    has no place for a query and a document, and is then not used.
+    has no place for a query and a document, and is then not used. `configured` is the source in the option.
     """
-    if config.uses_template is False:
+    if not configured and config.uses_template is False:
         return None
     # Imported here, because it brings in transformers' models, which a server that generates text never needs.
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
@@ -71,12 +74,13 @@ def find_template(
     has_processor = checkpoint.stored_config.get("model_type") in PROCESSOR_MAPPING_NAMES or (
         "processor_class" in read_optional_json(checkpoint.folder / "tokenizer_config.json")
     )
-    probes = PROBE_TEXTS if is_cross_encoder else PROBE_TEXTS[:1]
-    for takes_parts in (False, True) if config.takes_parts is None else (config.takes_parts,):
-        template = InputTemplate(tokenizer, config.template_variables, takes_parts, has_processor)
-        if template.writes(probes):
+    variables = {**config.template_variables, **({"chat_template": configured} if configured else {})}
+    escaper = Escaper(find_control_tokens(tokenizer.backend_tokenizer, str(configured or tokenizer.chat_template)))
+    for takes_parts in (False, True) if configured or config.takes_parts is None else (config.takes_parts,):
+        template = InputTemplate(tokenizer, count, variables, takes_parts, has_processor, escaper)
+        if template.writes(PROBE_TEXTS[:count]):
             return template
     if config.uses_template:
-        roles = " and ".join(ROLES[len(probes)])
+        roles = " and ".join(ROLES[count])
         raise LoadError(f"{checkpoint.folder} is set to use a chat template, but has none that writes {roles} messages")
     return None

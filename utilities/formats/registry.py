@@ -20,7 +20,7 @@ from utilities.formats.responses import RESPONSES
 from utilities.formats.tgi import TGI, is_from_tgi_client
 from utilities.formats.tokenize import TOKENIZE
 from utilities.settings import Settings
-from utilities.types import RawRequest, Route
+from utilities.types import POOLING_ROUTES, RawRequest, Route
 
 EXPECTED_BODIES = (
     'Send a JSON object with "messages", "prompt" or "input" (OpenAI), "inputs" (LMI, TGI) or "text_inputs" '
@@ -29,8 +29,8 @@ EXPECTED_BODIES = (
 TGI_ROUTES: tuple[Route, ...] = ("tgi", "generate", "generate_stream")
 # What writes a route's errors that come before the body has shown its own format.
 ROUTE_RENDERERS: dict[Route, type[Renderer]] = {
-    "invocations": LMI.renderer,
-    **dict.fromkeys(("openai", "responses", "tokenize", "embeddings", "rerank", "models"), CHAT.renderer),
+    **dict.fromkeys(("invocations", "embed", "similarity", "predict"), LMI.renderer),
+    **dict.fromkeys(("openai", "responses", "tokenize", "embeddings", "rerank", "classify", "models"), CHAT.renderer),
     **dict.fromkeys(("anthropic", "messages", "count_tokens"), MESSAGES.renderer),
     **dict.fromkeys(TGI_ROUTES, TGI.renderer),
 }
@@ -56,10 +56,10 @@ def detect_format(body: Body, route: Route, settings: Settings) -> Format | Quer
     """
     if route == "tokenize":
         return TOKENIZE
-    if route in ("embeddings", "rerank") or (isinstance(body, dict) and _is_for_embedding_model(body, route)):
+    if route in POOLING_ROUTES or (isinstance(body, dict) and _is_for_embedding_model(body, route)):
         raise RequestError(
-            f"{settings.model_name} generates text, so it cannot embed or rerank. Serve an embedding model or a "
-            "cross-encoder for that"
+            f"{settings.model_name} generates text, so it cannot embed, rerank or classify. Serve an "
+            "embedding model, a reranker or a classifier for that"
         )
     if isinstance(body, str):
         if route in FIXED_FORMATS:

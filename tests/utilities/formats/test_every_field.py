@@ -6,16 +6,18 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.checkpoints import write_encoder, write_reranker
+from tests.support.checkpoints import write_classifier, write_encoder, write_reranker
 from tests.support.driving import chunks_for, load
-from utilities.formats import embeddings
 from utilities.formats.anthropic import MessagesParameters
 from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
 from utilities.formats.lmi import LmiParameters
 from utilities.formats.parameters import Parameters
+from utilities.formats.pooling import classification, embeddings, rerank
+from utilities.formats.pooling.base import PoolingBody
 from utilities.formats.responses import ResponsesParameters
 from utilities.formats.tokenize import TokenizeBody
+from utilities.text.chat.templates import CHATML
 
 MAX_TOKENS = 1024
 MAX_CHARACTERS_PER_TOKEN = 3000  # a chunk with the longest model name and 20 alternatives
@@ -51,6 +53,10 @@ def nested(inputs):
     return lambda fields: {"inputs": inputs, "parameters": fields}
 
 
+def named(**usual):
+    return lambda fields: {"inputs": usual | fields}
+
+
 # For each format: its service, its model, its route, and how fields become a body.
 FORMATS = {
     "LMI": ("text", LmiParameters, "invocations", nested(["z", "zz"])),
@@ -66,9 +72,16 @@ FORMATS = {
     "tokenize": ("text", TokenizeBody, "tokenize", flat(prompt="z")),
     "embeddings": ("embedding", embeddings.OpenAiEmbeddings, "embeddings", flat(input="z")),
     "LMI's embeddings": ("embedding", embeddings.LmiEmbeddings, "invocations", flat(inputs="z")),
-    "rerank": ("reranking", embeddings.Rerank, "rerank", flat(query="z", documents=["z"])),
-    "TEI's rerank": ("reranking", embeddings.TeiRerank, "rerank", flat(query="z", texts=["z"])),
-    "LMI's pairs": ("reranking", embeddings.LmiPairs, "invocations", flat(inputs={"key": "z", "value": "z"})),
+    "rerank": ("reranking", rerank.Rerank, "rerank", flat(query="z", documents=["z"])),
+    "TEI's rerank": ("reranking", rerank.TeiRerank, "rerank", flat(query="z", texts=["z"])),
+    "LMI's pairs": ("reranking", rerank.LmiPairs, "invocations", flat(inputs={"key": "z", "value": "z"})),
+    "the toolkit's embeddings": ("embedding", embeddings.ToolkitEmbeddings, "invocations", named(sentences="z")),
+    "similarity": ("embedding", embeddings.ToolkitSimilarity, "tgi", named(source_sentence="z", sentences=["z"])),
+    "the toolkit's pairs": ("reranking", rerank.ToolkitPairs, "invocations", flat(inputs=[["z", "z"]])),
+    "the toolkit's rerank": ("reranking", rerank.ToolkitRerank, "invocations", named(query="z", texts=["z"])),
+    "pipeline": ("classifying", classification.PipelineClassification, "invocations", flat(inputs="z")),
+    "classify": ("classifying", classification.VllmTexts, "classify", flat(input="z")),
+    "classify messages": ("classifying", classification.VllmMessages, "classify", flat(messages=USER)),
 }
 
 
@@ -104,6 +117,9 @@ def services(tiny_mpt, tmp_path_factory):
         "lmi_compat": load(tiny_mpt, max_model_len=64, lmi_compat=True, **small),
         "embedding": load(write_encoder(tmp_path_factory.mktemp("encoder")), task="text-embedding", **small),
         "reranking": load(write_reranker(tmp_path_factory.mktemp("reranker")), **small),
+        "classifying": load(
+            write_classifier(tmp_path_factory.mktemp("labels")), chat_template=CHATML.template, **small
+        ),
     }
 
 
@@ -150,4 +166,4 @@ def test_every_model_of_parameters_is_among_the_formats():
         return {model}.union(*map(with_subclasses, model.__subclasses__()))
 
     covered = {base for _, model, _, _ in FORMATS.values() for base in model.__mro__}
-    assert with_subclasses(Parameters) | with_subclasses(embeddings.EmbeddingRequest) <= covered
+    assert with_subclasses(Parameters) | with_subclasses(PoolingBody) <= covered
