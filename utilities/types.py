@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from utilities.errors import RequestError
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
     from utilities.lora.registry import LoadedAdapter
@@ -42,6 +44,7 @@ Route: TypeAlias = Literal[
 ]
 POOLING_ROUTES: tuple[Route, ...] = ("embeddings", "embed", "similarity", "rerank", "predict", "classify")
 
+Vectors: TypeAlias = "NDArray[np.float32]"  # [texts, dimensions]
 Shared = TypeVar("Shared")
 
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
@@ -148,6 +151,29 @@ class Request:
         return len(self.source or self.prompt)
 
 
+class Text(Protocol):
+    """A text, or a pair of texts, as a model that pools takes it."""
+
+    @property
+    def token_ids(self) -> list[int]: ...
+
+    @property
+    def type_ids(self) -> list[int]: ...
+
+    @property
+    def unpooled(self) -> int:
+        """How many of the first tokens the pooling leaves out."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PoolingRequest(Request):
+    """All the texts of a client's request for vectors or scores. It has no prompt, and generates nothing."""
+
+    texts: Sequence[Text]
+    prompt: tuple[int, ...] = ()
+    stopping: Stopping = Stopping(max_new_tokens=0)
+
+
 class Token(NamedTuple):
     """A token as it is reported to a client."""
 
@@ -182,7 +208,15 @@ class Failed:
     error: RequestError
 
 
+class Pooled(NamedTuple):
+    """The one event of a `PoolingRequest` that succeeds."""
+
+    request: Request
+    vectors: Vectors
+
+
 Event: TypeAlias = Generated | Failed
+EngineEvent: TypeAlias = Event | Pooled
 
 
 @dataclass(frozen=True)

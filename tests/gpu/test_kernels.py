@@ -111,6 +111,12 @@ def test_attention_with_a_soft_cap_and_temperature_tuning(gpu):
     operations.check_attention(TritonBackend(gpu, torch.float32, [attention]), attention, rope, [(33, 5), (1, 1)], 1e-4)
 
 
+@pytest.mark.parametrize(("window", "lookahead"), [(None, 1000), (6, 5)])
+def test_attention_that_looks_ahead(gpu, window, lookahead):
+    attention = operations.looking_ahead(Attention(2, 1, 16, 0.25, window), lookahead, gpu.device)
+    operations.check_attention(TritonBackend(gpu, torch.float32, [attention]), attention, None, [(70, 9), (1, 1)], 1e-4)
+
+
 def test_attention_with_sinks(gpu):
     attention = Attention(2, 1, 16, 0.25, window=9, sinks=torch.tensor([3.0, -1.0], device=gpu.device))
     operations.check_attention(TritonBackend(gpu, torch.float32, [attention]), attention, None, [(12, 2)], 1e-4)

@@ -25,7 +25,7 @@ from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope, Routing
-from utilities.model.blocks.attention import AttentionBlock
+from utilities.model.blocks.attention import AttentionBlock, RelativeBias
 from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.blocks.gated_delta import GatedDeltaBlock
 from utilities.model.blocks.mamba import MambaBlock
@@ -80,6 +80,13 @@ def hybrid(spec):
     return replace(spec, layers=[*spec.layers, [delta_net], [mamba]])
 
 
+def mpnet():
+    names = replace(NAMES, positions="positions", token_types="types")
+    spec = decoder(Attention(12, 12, 64, 0.125), names=names, token_types=2, post_norm=True).in_both_directions()
+    changes = {AttentionBlock: {"relative_bias": RelativeBias("bias", 32, 128, spec.max_positions)}}
+    return spec.map_blocks(lambda block: replace(block, **changes.get(type(block), {})))
+
+
 class Model(NamedTuple):
     spec: DecoderSpec
     dtype: torch.dtype
@@ -93,6 +100,7 @@ FEW_MODELS = [
     Model(mpt(16, 256, rope=Rope(torch.ones(32))), torch.float32),  # GPT-J, whose tiles are the largest
 ]
 MORE_MODELS = [
+    Model(mpnet(), torch.float16),
     Model(mpt(32, 128), torch.bfloat16),  # MPT-7B
     Model(mpt(64, 112, activation="relu"), torch.float16),  # MPT-30B
     Model(

@@ -187,6 +187,19 @@ def attention_of(kv_heads, group, head_dim, window, positions, device, sharpened
     return attention, rope
 
 
+def looking_ahead(attention, lookahead, device):
+    """The same layer with a lookahead, and with a bias for each distance that a test reaches."""
+    bias = torch.randn(attention.heads, 700, generator=torch.Generator().manual_seed(0)).to(device)
+    return replace(attention, lookahead=lookahead, relative_bias=bias)
+
+
+def with_spans(entry):
+    """One span began in an earlier step, and the other ends with the entry. The tokens between them are in neither."""
+    length = len(entry.token_ids)
+    first = range(max(entry.start - 3, 0), entry.start + length // 4)
+    return entry._replace(spans=[first, range(entry.start + length // 3, entry.start + length)])
+
+
 def check_attention(backend, attention, rope, chunks, tolerance, neighbour=None):
     """Two ragged steps and a decode step, on scattered pages that earlier owners left full of NaN.
 
@@ -228,7 +241,7 @@ def check_attention(backend, attention, rope, chunks, tolerance, neighbour=None)
                 )
                 for (tokens, pages), each in zip(sequences, bounds, strict=True)
             ]
-            batch = Batch.of(pieces)
+            batch = Batch.of([with_spans(piece) for piece in pieces] if attention.lookahead else pieces)
             # Each piece's first and middle rows are checked too.
             first, last = batch.first_rows[:-1], batch.sampled_rows
             rows = np.unique([first, (first + last) // 2, last])

@@ -24,6 +24,10 @@ OF_ACTIVATIONS = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv
 OTHER_PARTS = re.compile(
     r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|image_newline|multi_modal|mm_|mtp|medusa_head)"
 )
+# The heads that a model may have been saved with, to classify, to fill in masks or to generate.
+TASK_HEADS = re.compile(
+    r"((\w+\.)?(pooler|lm_head)|classifier|pre_classifier|score|qa_outputs|cls|head|decoder|vocab_\w+)\."
+)
 OF_KEYS_OR_VALUES = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 LAYER = re.compile(r"\blayers\.(\d+)\.")
 

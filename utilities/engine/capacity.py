@@ -51,11 +51,12 @@ class Capacity:
     long_rope_after: int | None = None  # the length beyond which LongRoPE has a sequence computed again
     overlaps: bool = False  # whether a step is launched before the last one is recorded
     state_pages: int = 0  # how many of the pages one recurrent state takes
+    longest_span: int = 0  # of tokens that see each other. A step goes past `prefill_tokens` to finish one
 
     @property
     def step_limits(self) -> StepLimits:
         return StepLimits(
-            tokens=self.prefill_tokens + self.sequences,
+            tokens=self.prefill_tokens + self.longest_span + self.sequences,
             sequences=self.sequences,
             pages=self.sequences * pages_for(self.context),
             groups=len(self.windows),
@@ -67,7 +68,8 @@ class Capacity:
         pool = PagePool(self.pages * len(self.windows), max_kept=self.kept_pages * len(self.windows))
         if self.state_pages:
             return HybridCacheManager(pool, self.context, self.prefill_tokens, self.state_pages, self.long_rope_after)
-        return KVCacheManager(pool, self.context, self.prefill_tokens, self.windows, self.long_rope_after)
+        chunk_tokens = self.prefill_tokens + self.longest_span
+        return KVCacheManager(pool, self.context, chunk_tokens, self.windows, self.long_rope_after)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from utilities.engine.beam_search import BeamSearch
 from utilities.engine.capacity import Capacity
 from utilities.engine.draft_model import DraftModel
 from utilities.engine.generation import GenerationTask
-from utilities.engine.runners.interface import Runner
-from utilities.engine.sampling.sampler import Sampler
+from utilities.engine.pooling import PoolingTask, TableSizes
+from utilities.engine.runners.interface import Results, Runner
 from utilities.engine.sampling.types import GREEDY, SamplingRow
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import ScheduledSequence, Sequence, Task
 from utilities.errors import RequestError, as_fatal_error, as_request_error, as_step_error, timeout_error
 from utilities.text.tokenizer import Vocabulary
-from utilities.types import Beams, Event, Failed, Request
+from utilities.types import Beams, EngineEvent, Failed, Generated, PoolingRequest, Request
 
 Failures: TypeAlias = dict[Task, RequestError]
 
@@ -34,7 +34,7 @@ class RunningStep(NamedTuple):
     """A step that has been launched, with its sampling, and is not recorded yet."""
 
     scheduled: list[ScheduledSequence]
-    sampler: Sampler
+    sampler: Results
 
 
 class Engine:
@@ -46,7 +46,7 @@ class Engine:
     def __init__(
         self,
         runner: Runner,
-        vocabulary: Vocabulary,
+        vocabulary: Vocabulary | TableSizes,  # a model that pools writes no text, so it needs only the sizes
         capacity: Capacity,
         timeout: float,
         draft_model: DraftModel | None = None,
@@ -78,11 +78,11 @@ class Engine:
 
         The kernels index memory with its tokens and positions, so they are checked here whatever the caller has done.
         """
-        prompt = request.prompt
-        fits = len(prompt) + request.stopping.max_new_tokens <= self.capacity.context
-        if not prompt or not fits or min(prompt) < 0 or max(prompt) >= self._vocabulary.size:
-            raise RequestError("The prompt is empty, too long, or has tokens that the model lacks")
-        self._tasks[request] = self._start_task(request)
+        if isinstance(self._vocabulary, TableSizes):
+            assert isinstance(request, PoolingRequest)
+            self._tasks[request] = PoolingTask(request, self._vocabulary, self.scheduler, self.capacity)
+        else:
+            self._tasks[request] = self._start_generating(request, self._vocabulary)
         self._earliest_arrival = min(self._earliest_arrival, request.group.arrival_time)
 
     def remove(self, request: Request) -> None:
@@ -101,7 +101,7 @@ class Engine:
         if self.idle:
             self._running_step = None
 
-    def step(self) -> list[Event]:
+    def step(self) -> list[EngineEvent]:
         """Fail the requests that have timed out or, if there are none, run the model once. Return the events.
 
         With overlap, they are those of the step before.
@@ -143,18 +143,21 @@ class Engine:
         """
         self.scheduler.pool.reset_prefix_cache()
 
-    def _start_task(self, request: Request) -> Task:
+    def _start_generating(self, request: Request, vocabulary: Vocabulary) -> Task:
         """Return a new task for the request, or the beam search that it shares with earlier requests."""
-        beams = request.beams
+        prompt, beams = request.prompt, request.beams
+        fits = len(prompt) + request.stopping.max_new_tokens <= self.capacity.context
+        if not prompt or not fits or min(prompt) < 0 or max(prompt) >= vocabulary.size:
+            raise RequestError("The prompt is empty, too long, or has tokens that the model lacks")
         if beams is None:
-            return GenerationTask(request, self._vocabulary, self.scheduler, self.draft_model)
+            return GenerationTask(request, vocabulary, self.scheduler, self.draft_model)
         if beams in self._beam_searches:
             self._beam_searches[beams].requests.append(request)
         else:
-            self._beam_searches[beams] = BeamSearch(request, beams, self._vocabulary, self.scheduler)
+            self._beam_searches[beams] = BeamSearch(request, beams, vocabulary, self.scheduler)
         return self._beam_searches[beams]
 
-    def _timeout_events(self) -> list[Event]:
+    def _timeout_events(self) -> list[EngineEvent]:
         """Return a failure for each request that is past its deadline.
 
         DJL never says that a client has left, so the deadline is what frees the slot of an abandoned request.
@@ -166,9 +169,9 @@ class Engine:
         error = timeout_error(self._timeout)
         return [Failed(request, error) for request in self._tasks if request.group.arrival_time < cutoff]
 
-    def _take_beam_events(self) -> list[Event]:
+    def _take_beam_events(self) -> list[EngineEvent]:
         """Return more events of the beam searches that finished in earlier steps."""
-        events: list[Event] = []
+        events: list[EngineEvent] = []
         for search in self._beam_searches.values():
             try:
                 events += search.take_events()
@@ -191,13 +194,13 @@ class Engine:
                 pending.append(sequence)
         return pending
 
-    def _record(self, step: RunningStep) -> list[Event]:
+    def _record(self, step: RunningStep) -> list[EngineEvent]:
         """Wait for a step's tokens, give them to the tasks, and return their events.
 
         An error in a task's own code fails that task alone. A task that has ended since the launch is skipped.
         """
         results = step.sampler.collect()
-        events: list[Event] = []
+        events: list[EngineEvent] = []
         failures: Failures = {}
         end = 0
         for scheduled in step.scheduled:
@@ -211,13 +214,13 @@ class Engine:
                 failures[task] = as_request_error(error)
         return self._remove_finished(events + _failure_events(failures))
 
-    def _remove_finished(self, events: list[Event]) -> list[Event]:
+    def _remove_finished(self, events: list[EngineEvent]) -> list[EngineEvent]:
         for event in events:
-            if isinstance(event, Failed) or event.finish_reason:
+            if not isinstance(event, Generated) or event.finish_reason:
                 self.remove(event.request)
         return events
 
-    def _fail_steps(self, error: Exception, scheduled: list[ScheduledSequence]) -> list[Event]:
+    def _fail_steps(self, error: Exception, scheduled: list[ScheduledSequence]) -> list[EngineEvent]:
         """Fail every task in the steps that the runner's error has cut short, and see whether the model still runs."""
         failures = dict.fromkeys((each.sequence.task for each in scheduled), as_step_error(error))
         events = self._remove_finished(_failure_events(failures))
@@ -267,5 +270,5 @@ def _sampling_rows(step: list[ScheduledSequence]) -> tuple[list[SamplingRow], Fa
     return rows, failures
 
 
-def _failure_events(failures: Failures) -> list[Event]:
+def _failure_events(failures: Failures) -> list[EngineEvent]:
     return [Failed(request, error) for task, error in failures.items() for request in task.requests]

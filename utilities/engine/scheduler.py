@@ -148,6 +148,8 @@ class Scheduler:
         max_short_prompt = oldest.uncomputed // 2 if oldest.uncomputed > budget else 0
 
         def may_overtake(sequence: Sequence) -> bool:
+            if any(span.stop > sequence.computed for span in sequence.spans):  # it could take all of the budget
+                return False
             is_short = sequence.uncomputed <= max_short_prompt and not sequence.prompt_logprobs_left
             return is_short or sequence.parent is not None
 
@@ -172,10 +174,17 @@ class Scheduler:
         return chunks
 
     def _schedule_tokens(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
-        """Schedule up to `max_tokens` of a sequence's uncomputed tokens, and allocate their pages."""
+        """Schedule up to `max_tokens` of a sequence's uncomputed tokens, and allocate their pages.
+
+        The tokens of a span see each other, so a chunk that would end inside one runs on to its end, or if
+        there is no room for that, stops before it.
+        """
         start = sequence.computed
         first_logits_position = sequence.first_logits_position
-        end = min(len(sequence.tokens), start + max_tokens, first_logits_position + MAX_SCORED_ROWS)
-        end = min(end, self.kv_cache.max_end(sequence))
+        limit = min(len(sequence.tokens), first_logits_position + MAX_SCORED_ROWS, self.kv_cache.max_end(sequence))
+        end = min(start + max_tokens, limit)
+        for span in sequence.spans:
+            if span.start < end < span.stop:
+                end = span.start if start < span.start and limit < span.stop else span.stop
         self.kv_cache.advance(sequence, end)
         return ScheduledSequence(sequence, start, end, logit_rows=max(end - first_logits_position, 0))

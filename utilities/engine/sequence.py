@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from array import array
+from collections import abc
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from utilities.engine.sampling.types import SamplingResult, SamplingRow
+from utilities.engine.sampling.types import SamplingRow
 from utilities.kernels.batch import StateAccess
-from utilities.types import Generated, Request, RequestGroup
+from utilities.types import EngineEvent, Request, RequestGroup
 
 if TYPE_CHECKING:
     from utilities.lora.registry import LoadedAdapter
@@ -50,6 +51,9 @@ class Sequence:
     number: int = 0  # its place in the group
     prompt_length: int = 0
     forks: bool = False  # whether it may become a parent
+    spans: abc.Sequence[range] = ()  # as in `BatchEntry`. No step ends inside one
+    token_types: abc.Sequence[int] = ()  # these two are of a text that is pooled
+    unpooled: int = 0
 
     # The engine writes this while it schedules a step before the last one has ended.
     pending_row: int | None = None  # the row in which the last step samples this sequence's next token
@@ -124,7 +128,8 @@ class Proposer(Protocol):
 class Task(Protocol):
     """Produces the output of its requests by keeping sequences in the scheduler.
 
-    `GenerationTask` has one request and one sequence. `BeamSearch` may have several of each.
+    `GenerationTask` has one request and one sequence. `BeamSearch` may have several of each. `PoolingTask` has one
+    request, and a sequence for each of its texts.
     """
 
     requests: list[Request]
@@ -137,5 +142,5 @@ class Task(Protocol):
     def sampling_rows(self, scheduled: ScheduledSequence) -> list[SamplingRow]:
         """Say how to sample each of the `scheduled.logit_rows` rows of logits. Earlier steps are recorded by now."""
 
-    def record(self, scheduled: ScheduledSequence, results: list[SamplingResult]) -> list[Generated]:
+    def record(self, scheduled: ScheduledSequence, results: list[Any]) -> abc.Sequence[EngineEvent]:
         """Take the result of each of those rows, and return the events that follow. Raise one that is an error."""

@@ -12,19 +12,20 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from utilities.engine.engine import Engine
 from utilities.errors import RequestError, as_request_error, as_step_error, log_failure
 from utilities.system.wakeups import deferred_wakeups
-from utilities.types import Event, Failed, Request, RequestGroup
+from utilities.types import EngineEvent, Failed, Generated, Request, RequestGroup
 
 logger = logging.getLogger(__name__)
 
 JOIN_SECONDS = 2
 LIMIT_OPTIONS = "option.max_rolling_batch_size plus option.max_queued_requests"
 
-Listener: TypeAlias = Callable[[Event, float], None]  # takes an event, and the `time.monotonic()` at which it happened
+# It takes an event of its own kind of request, and the `time.monotonic()` at which that happened.
+Listener: TypeAlias = Callable[[Any, float], None]
 
 
 class EngineThread:
@@ -46,7 +47,7 @@ class EngineThread:
         self._is_abandoned = False
         # On either queue, None tells the thread that reads it to end.
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._events: SimpleQueue[tuple[Sequence[Event], float] | None] = SimpleQueue()
+        self._events: SimpleQueue[tuple[Sequence[EngineEvent], float] | None] = SimpleQueue()
         self._engine_thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
         self._delivery_thread = threading.Thread(target=self._run_delivery, name="delivery", daemon=True)
         self._engine_thread.start()
@@ -107,7 +108,7 @@ class EngineThread:
             self._is_abandoned = True
             self._hand_over([Failed(request, error) for request in list(self._listeners)])
 
-    def _hand_over(self, events: Sequence[Event]) -> None:
+    def _hand_over(self, events: Sequence[EngineEvent]) -> None:
         if events:
             self._events.put((events, time.monotonic()))
 
@@ -154,8 +155,8 @@ class EngineThread:
                 for event in events:
                     self._deliver(event, step_time)
 
-    def _deliver(self, event: Event, step_time: float) -> None:
-        if isinstance(event, Failed) or event.finish_reason:
+    def _deliver(self, event: EngineEvent, step_time: float) -> None:
+        if not isinstance(event, Generated) or event.finish_reason:
             listener = self._listeners.pop(event.request, None)
         else:
             listener = self._listeners.get(event.request)

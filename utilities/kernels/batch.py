@@ -52,6 +52,10 @@ class BatchEntry(NamedTuple):
     state: StateAccess | None = None
     given: Sequence[GivenRows] = ()
     rope_offsets: NDArray[np.int32] | None = None  # as in `Batch`, or None for zeros
+    # Runs of positions whose tokens see each other, in the layers that look ahead. None may go on past this entry.
+    spans: Sequence[range] = ()
+    token_types: Sequence[int] | None = None  # these two are as in `Batch`, or None for zeros and for the positions
+    position_ids: Sequence[int] | NDArray[np.int32] | None = None
 
 
 class AdapterRun(NamedTuple):
@@ -76,6 +80,9 @@ class Batch:
     loaded_states: NDArray[np.int32]  # [sequences]: the state before its first row, or NO_STATE for zeros
     saved_states: NDArray[np.int32]  # [tokens]: where the state after this row goes, or NO_STATE
     rope_offsets: NDArray[np.int32]  # [tokens, ROPE_AXES]: what M-RoPE adds to the position, on each axis
+    last_seen: NDArray[np.int32]  # [tokens]: the last position that a row may see. Outside a span it is its own
+    token_types: NDArray[np.int32]  # [tokens]: its row in a table of token types
+    position_ids: NDArray[np.int32]  # [tokens]: its row in a table of learned positions
     given: Sequence[GivenRows] = ()
     adapter_runs: Sequence[AdapterRun] = ()
     previous_tokens: Tensor | None = None  # on the device: those of the step before, if any token is pending
@@ -83,16 +90,18 @@ class Batch:
     @classmethod
     def of(cls, entries: Sequence[BatchEntry]) -> Batch:
         """Flatten the entries into one batch, in their order."""
-        columns = (list(map(attrgetter(name), entries)) for name in BatchEntry._fields)
-        token_lists, starts, page_lists, sampled, adapters, long_context, states, given, rope_offsets = columns
+        columns = [list(map(attrgetter(name), entries)) for name in BatchEntry._fields]
+        token_lists, starts, page_lists, sampled, adapters, long_context, states, *optional_columns = columns
+        given, rope_offsets, spans, token_types, position_ids = optional_columns
         lengths = np.fromiter(map(len, token_lists), np.int32)
         first_rows = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         rows = np.arange(first_rows[-1], dtype=np.int32)
+        positions = rows + (np.array(starts, np.int32) - first_rows[:-1]).repeat(lengths)
         first_sampled_rows = first_rows[1:] - np.array(sampled, np.int32)
         state_pages, loaded_states, saved_states = _list_states(states, first_rows)
         return cls(
             token_ids=np.fromiter(chain.from_iterable(token_lists), np.int32),
-            positions=rows + (np.array(starts, np.int32) - first_rows[:-1]).repeat(lengths),
+            positions=positions,
             first_rows=first_rows,
             page_table=_stack_page_tables(page_lists),
             sampled_rows=rows[rows >= first_sampled_rows.repeat(lengths)],
@@ -100,7 +109,10 @@ class Batch:
             state_pages=state_pages,
             loaded_states=loaded_states,
             saved_states=saved_states,
-            rope_offsets=_stack_rope_offsets(rope_offsets, first_rows),
+            rope_offsets=_fill_rows(np.zeros((len(rows), ROPE_AXES), np.int32), rope_offsets, first_rows),
+            last_seen=_find_last_seen(entries, positions, first_rows) if any(spans) else positions,
+            token_types=_fill_rows(np.zeros_like(rows), token_types, first_rows),
+            position_ids=_fill_rows(positions.copy(), position_ids, first_rows),
             given=[
                 GivenRows(int(first_rows[sequence]) + first, values)
                 for sequence, runs in enumerate(given)
@@ -135,14 +147,26 @@ def _stack_page_tables(page_lists: Sequence[Sequence[int]]) -> NDArray[np.int32]
     return table
 
 
-def _stack_rope_offsets(
-    by_sequence: Sequence[NDArray[np.int32] | None], first_rows: NDArray[np.int32]
+def _fill_rows(
+    defaults: NDArray[np.int32], by_sequence: Sequence[Any], first_rows: NDArray[np.int32]
 ) -> NDArray[np.int32]:
-    stacked = np.zeros((first_rows[-1], ROPE_AXES), np.int32)
-    for sequence, offsets in enumerate(by_sequence):
-        if offsets is not None:
-            stacked[first_rows[sequence] : first_rows[sequence + 1]] = offsets
-    return stacked
+    """Overwrite the rows of each sequence that has values of its own."""
+    for sequence, values in enumerate(by_sequence):
+        if values is not None:
+            defaults[first_rows[sequence] : first_rows[sequence + 1]] = values
+    return defaults
+
+
+def _find_last_seen(
+    entries: Sequence[BatchEntry], positions: NDArray[np.int32], first_rows: NDArray[np.int32]
+) -> NDArray[np.int32]:
+    last_seen = positions.copy()
+    for entry, rows in zip(entries, np.split(last_seen, first_rows[1:-1]), strict=True):
+        for span in entry.spans:
+            rows[max(span.start - entry.start, 0) : max(span.stop - entry.start, 0)] = span.stop - 1
+        if rows[-1] >= entry.start + len(rows):  # the kernels would read pages that it does not have
+            raise ValueError("A span goes on past the end of its entry")
+    return last_seen
 
 
 def _list_states(
@@ -173,10 +197,11 @@ class StepLimits:
     groups: int = 1
     state_pages: int = 0  # of one recurrent state
     given_width: int = 0  # of any `GivenRows`
+    samples_every_row: bool = False
 
     @property
     def sampled(self) -> int:
-        return self.sequences + MAX_SCORED_ROWS
+        return self.tokens if self.samples_every_row else self.sequences + MAX_SCORED_ROWS
 
 
 def _find_adapter_runs(entries: Sequence[BatchEntry]) -> list[AdapterRun]:

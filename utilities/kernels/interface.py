@@ -136,11 +136,15 @@ class Attention(HeadShape):
     """How one layer attends."""
 
     scale: float  # multiplies each product of a query and a key
-    window: int | None = None  # how many keys a query sees, its own included
+    window: int | None = None  # how many keys a query sees up to its own, which counts
     slopes: torch.Tensor | None = None  # ALiBi: fp32 [heads]
     soft_cap: float | None = None  # each score becomes `cap * tanh(score / cap)`, before ALiBi's bias is added
     temperature_tuning: TemperatureTuning | None = None
     sinks: torch.Tensor | None = None  # fp32 [heads]: one more score in each softmax, whose key has no value
+    lookahead: int = 0  # how many later keys a query sees at most, within the batch's `last_seen`
+    # fp32 [heads, width]: the score of the key n positions after the query gains column `width // 2 + n`. Every key
+    # that a query sees must have a column.
+    relative_bias: torch.Tensor | None = None
 
     def __eq__(self, other: object) -> bool:
         """Take one tensor of slopes as equal to itself, which a dataclass's own method does only before Python 3.13."""
@@ -211,8 +215,8 @@ class ExpertWeights(NamedTuple):
 class Operations(Protocol):
     """The operations of one step, over that step's batch. None changes its inputs, unless it says so."""
 
-    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
-        """Look up each token's embedding and scale it, then add that of its position if the model has learned ones."""
+    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0, types: Matrix | None = None) -> Rows:
+        """Look up each token's embedding and scale it, then add those of its position and type, if there are any."""
 
     def given(self, columns: range, otherwise: Rows | None = None) -> Rows:
         """Return these columns of each token's `GivenRows`. A token with none has its row of `otherwise`, or zeros."""
@@ -286,7 +290,7 @@ class Operations(Protocol):
         cache: LayerCache,
         attention: Attention,
     ) -> Rows:
-        """Apply RoPE, store the new keys and values in their pages, and attend causally over what is stored.
+        """Apply RoPE, store the new keys and values in their pages, and attend over what is stored.
 
         A layer that shares an earlier layer's cache passes no keys and no values.
         """

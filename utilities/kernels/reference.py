@@ -63,6 +63,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 CHUNK_ELEMENTS = 1 << 20  # weights are converted in chunks that stay in the processor's cache
 MAX_SPAN_QUERIES = 128  # bounds the [heads, queries, keys] mask of a long context
+# The fields of a batch that `TensorOperations` takes.
+ROW_FIELDS = ("token_ids", "positions", "rope_offsets", "long_context", "token_types", "position_ids", "sampled_rows")
 
 
 class TensorStorage:
@@ -110,6 +112,8 @@ class TensorOperations:
         positions: Tensor,
         rope_offsets: Tensor,
         long_context: Tensor,
+        token_types: Tensor,
+        position_ids: Tensor,
         sampled_rows: Tensor,
         dtype: torch.dtype,
     ) -> None:
@@ -117,16 +121,19 @@ class TensorOperations:
         self._positions = positions
         self._rope_offsets = rope_offsets
         self._long_context = long_context
+        self._token_types = token_types
+        self._position_ids = position_ids
         self._sampled_rows = sampled_rows
         self._dtype = dtype
         self._only_sampled = False  # whether `keep_sampled` has been called
 
-    def embed(self, tokens: Any, positions: Any | None, scale: float = 1.0) -> Tensor:
+    def embed(self, tokens: Any, positions: Any | None, scale: float = 1.0, types: Any | None = None) -> Tensor:
         x = to_dense(tokens.projection.weight[self._token_ids], self._dtype)
         if scale != 1:
             x = x * scale
-        if positions is not None:
-            x = x + to_dense(positions.projection.weight[self._positions], self._dtype)
+        for table, rows in ((positions, self._position_ids), (types, self._token_types)):
+            if table is not None:
+                x = x + to_dense(table.projection.weight[rows], self._dtype)
         return x
 
     def multiply(
@@ -246,9 +253,7 @@ class TorchOperations(TensorOperations):
         def load(array: NDArray[np.int32]) -> Tensor:
             return torch.from_numpy(array).to(device, torch.long)
 
-        arrays = batch.token_ids, batch.positions, batch.rope_offsets, batch.long_context, batch.sampled_rows
-        token_ids, positions, rope_offsets, long_context, sampled_rows = map(load, arrays)
-        super().__init__(token_ids, positions, rope_offsets, long_context, sampled_rows, dtype)
+        super().__init__(dtype=dtype, **{field: load(getattr(batch, field)) for field in ROW_FIELDS})
         self._batch = batch
         self._page_table = load(batch.page_table)
         self._slots: dict[int, tuple[Tensor, Tensor]] = {}  # by cache group
@@ -381,16 +386,18 @@ class TorchOperations(TensorOperations):
                 yield sequence, slice(row, min(row + MAX_SPAN_QUERIES, end))
 
     def _attend_span(self, queries: Tensor, slots: Tensor, rows: slice, cache: Tensor, attention: Attention) -> Tensor:
-        end = int(self._batch.positions[rows.stop - 1]) + 1
+        newest_keys = np.minimum(self._batch.last_seen[rows], self._batch.positions[rows] + attention.lookahead)
+        end = int(newest_keys[-1]) + 1
         window = attention.window or end
         begin = max(0, int(self._batch.positions[rows.start]) + 1 - window)
         stored = cache[:, slots[begin:end]]
         keys, values = rearrange(stored, "kind token head dim -> kind 1 head token dim")
 
-        distance = self._positions[rows, None] - torch.arange(begin, end, device=queries.device)  # [queries, keys]
-        mask = (distance >= 0) & (distance < window)
-        if attention.slopes is not None:
-            mask = torch.where(mask, -attention.slopes[:, None, None] * distance, -math.inf).to(queries.dtype)
+        key_positions = torch.arange(begin, end, device=queries.device)
+        distance = self._positions[rows, None] - key_positions  # [queries, keys]
+        mask = (key_positions <= torch.from_numpy(newest_keys).to(queries.device)[:, None]) & (distance < window)
+        if biases := _biases(distance * mask, attention):
+            mask = torch.where(mask, sum(biases), -math.inf).to(queries.dtype)
         queries = rearrange(queries, "token head dim -> 1 head token dim")
         if attention.soft_cap or attention.sinks is not None:
             outputs = _attend_by_scores(queries, keys, values, mask, attention)
@@ -399,6 +406,16 @@ class TorchOperations(TensorOperations):
                 queries, keys, values, mask, scale=attention.scale, enable_gqa=True
             )
         return rearrange(outputs, "1 head token dim -> token (head dim)")
+
+
+def _biases(distance: Tensor, attention: Attention) -> list[Tensor]:
+    """Return all that is added to the scores, each as [heads, queries, keys], given how far back each key is."""
+    biases = []
+    if attention.slopes is not None:
+        biases.append(-attention.slopes[:, None, None] * distance)
+    if attention.relative_bias is not None:
+        biases.append(attention.relative_bias[:, attention.relative_bias.shape[1] // 2 - distance])
+    return biases
 
 
 def _attend_by_scores(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention) -> Tensor:

@@ -15,6 +15,7 @@ from utilities.kernels import reference_sampler
 from utilities.kernels.cpu import sampler as cpu_sampler
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.converter import NativeConverter
+from utilities.kernels.cpu.packing import FINE_DTYPE
 from utilities.kernels.cpu.selection import select_library
 from utilities.kernels.gpu.flash_attention import load_flash_attention
 from utilities.kernels.gpu.gpu_info import INTERPRETER, GpuInfo, find_gpu, interpreter_is_on
@@ -24,6 +25,7 @@ from utilities.kernels.reference import TorchBackend
 from utilities.kernels.sampling import SampleKernel
 from utilities.loading.self_check import check_backend, check_sampler
 from utilities.model.blocks.attention import AttentionBlock
+from utilities.model.heads.hidden_states import HiddenStates
 from utilities.model.spec import DecoderSpec
 from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.settings import Settings
@@ -55,14 +57,16 @@ def select_backend(settings: Settings, spec: DecoderSpec, stored_dtype: torch.dt
         candidates: tuple[str, ...] = (settings.attention_backend,)
         why = "option.attention_backend asks for it"
     elif gpu:
-        candidates, why = GPU_BACKENDS, f"the fastest that works on {gpu.name}"
+        candidates = GPU_BACKENDS[1:] if spec.is_bidirectional else GPU_BACKENDS  # flash-attn gets only causal prompts
+        why = f"the fastest that works on {gpu.name}"
     else:
         candidates, why = CPU_BACKENDS, "the fastest that works without a GPU"
 
     passed_over: dict[str, str] = {}
     for name in candidates:
         try:
-            backend = _create_backend(name, settings, spec, gpu, _select_dtype(name, settings, stored_dtype, gpu))
+            dtype = _select_dtype(name, settings, spec, stored_dtype, gpu)
+            backend = _create_backend(name, settings, spec, gpu, dtype)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a compiler, a driver or an extension can raise anything
@@ -171,11 +175,18 @@ def _wanted_gpu(settings: Settings) -> GpuInfo | None:
     return None if settings.device_id == -1 else find_gpu(settings.device_id or 0)
 
 
-def _select_dtype(backend_name: str, settings: Settings, stored: torch.dtype, gpu: GpuInfo | None) -> torch.dtype:
-    """Return the type to hold the weights in: the option's, or else the checkpoint's, with fp32 packed to fp16."""
+def _select_dtype(
+    backend_name: str, settings: Settings, spec: DecoderSpec, stored: torch.dtype, gpu: GpuInfo | None
+) -> torch.dtype:
+    """Return the type to hold the weights in: the option's, or else the checkpoint's, with fp32 packed to fp16.
+
+    Vectors are compared with others that were stored long ago, so a model that pools must be more exact than bf16.
+    """
     gains_from_16_bits = gpu is not None or backend_name != "torch"
     if settings.dtype != "auto":
         dtype: torch.dtype = getattr(torch, settings.dtype)
+    elif backend_name == "cpu" and isinstance(spec.head, HiddenStates):
+        dtype = FINE_DTYPE
     elif stored == torch.float32 and gains_from_16_bits:
         dtype = torch.float16
     else:
@@ -190,7 +201,8 @@ def _report_dtype_change(settings: Settings, stored: torch.dtype, chosen: torch.
     if wanted == dtype_name(chosen):
         return
     if wanted == "float32":
-        logger.info("Packing the fp32 checkpoint to fp16 for speed. Set option.dtype=fp32 to keep every bit.")
+        name = "int16" if chosen == torch.int16 else "fp16"
+        logger.info("Packing the fp32 checkpoint to %s for speed. Set option.dtype=fp32 to keep every bit.", name)
     elif gpu:
         logger.warning("Using fp16, because %s has no bf16. If the model overflows, set option.dtype=fp32.", gpu.name)
 

@@ -113,7 +113,8 @@ def _compute_logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:
         for (start, end), pages, state, adapter in zip(ranges, PAGE_TABLES, states, adapters, strict=False):
             token_ids = [position * 37 % VOCAB_SIZE for position in range(start, end)]
             access = StateAccess(state if start else (), {end - start: state})
-            entries.append(BatchEntry(token_ids, start, for_each_group(pages, groups), 1, adapter, state=access))
+            entry = BatchEntry(token_ids, start, for_each_group(pages, groups), 1, adapter, state=access)
+            entries.append(entry._replace(spans=[range(end)]) if spec.is_bidirectional else entry)
         logits.append(step(Batch.of(entries)).to("cpu", torch.float32, copy=True))
     return torch.cat(logits)
 

@@ -98,13 +98,15 @@ class Decoder:
                     mixed = block.prepare(ops, parameters, normed, BlockContext(layer_inputs.get(index), all_reduce))
                 project = partial(block.project, ops, parameters, mixed)
                 x = self._add_block(ops, x, project, parameters.get("output_norm"))
+                x = norm_if_any(ops, x, parameters.get("stream_norm"))
                 if block.stream_scale:
                     x = ops.multiply(x, scale=parameters["stream_scale"])
-        return ops.norm(x, self.parameters["final_norm"])
+        return norm_if_any(ops, x, self.parameters.get("final_norm"))
 
     def _embed(self, ops: Operations) -> Rows:
-        tokens, positions = self.parameters["embedding"], self.parameters.get("positions")
-        x = ops.embed(tokens.matrix, positions.matrix if positions else None, self.spec.embedding_scale)
+        tables = map(self.parameters.get, ("embedding", "positions", "token_types"))
+        tokens, positions, types = (table.matrix if table else None for table in tables)
+        x = ops.embed(tokens, positions, self.spec.embedding_scale, types)
         return norm_if_any(ops, self._all_reduce(ops, x), self.parameters.get("embedding_norm"))
 
     def _layer_inputs(self, ops: Operations, embedded: Rows) -> dict[int, Rows]:

@@ -13,6 +13,7 @@ from utilities.errors import LoadError
 from utilities.kernels.interface import Backend, ExpertWeights, Norm, dtype_name
 from utilities.model.decoder import Decoder, Experts, Linear, MtpDecoder, TensorParallelGroup
 from utilities.model.modules import (
+    ArrangedParameter,
     ExpertsParameter,
     Loaded,
     MatrixParameter,
@@ -102,6 +103,8 @@ class _Loader:
                 return Norm(torch.ones(size, device=self._backend.device), None, kind.eps, subtract_mean=not kind.rms)
             case ScalarParameter():
                 return float(self._load_tensor(parameter.module.weight))
+            case ArrangedParameter(module, arrange):
+                return arrange(self._load_tensor(module.weight))
             case TensorParameter():
                 return self._load_tensor(parameter.module.weight)
             case MatrixParameter():

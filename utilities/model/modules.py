@@ -123,6 +123,13 @@ class ScalarParameter(TensorParameter):
 
 
 @dataclass(frozen=True)
+class ArrangedParameter(TensorParameter):
+    """A tensor that an operation takes in another form than it is stored in."""
+
+    arrange: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
 class UnweightedNorm:
     """A norm that has no tensors."""
 

@@ -29,7 +29,7 @@ from utilities.model.spec import DecoderSpec
 def model_parameters(spec: DecoderSpec) -> ParameterTable:
     """Return the parameters outside the layers."""
     names, scope = spec.names, _scope(spec)
-    head_scope = replace(scope, input_norm=f"{names.final_norm}.weight")
+    head_scope = replace(scope, input_norm=names.final_norm and f"{names.final_norm}.weight")
 
     def table(name: str, rows: Axis, scope: Scope) -> MatrixParameter:
         return MatrixParameter([scope.linear(name, rows, scope.hidden, has_bias=False, role=Role.TABLE)])
@@ -37,12 +37,17 @@ def model_parameters(spec: DecoderSpec) -> ParameterTable:
     embedding = table(names.embedding, scope.vocabulary, head_scope if spec.tied_head else scope)
     parameters: ParameterTable = {"embedding": embedding, **spec.effective_head.parameters(head_scope)}
     if names.positions:
-        parameters["positions"] = table(names.positions, Axis(spec.max_positions), scope)
+        unused = 0 if spec.padding_id is None else spec.padding_id + 1
+        parameters["positions"] = table(names.positions, Axis(unused + spec.max_positions), scope)
+    if names.token_types:
+        parameters["token_types"] = table(names.token_types, Axis(spec.token_types), scope)
     if names.embedding_norm:
         parameters["embedding_norm"] = scope.norm(names.embedding_norm)
     if spec.layer_inputs:
         parameters |= spec.layer_inputs.parameters(scope, len(spec.layers))
-    return parameters | {"final_norm": scope.norm(names.final_norm)}
+    if names.final_norm:
+        parameters["final_norm"] = scope.norm(names.final_norm)
+    return parameters
 
 
 def layer_parameters(spec: DecoderSpec) -> list[list[ParameterTable]]:
@@ -81,7 +86,7 @@ def _block_tables(spec: DecoderSpec, first_layer: int = 0) -> list[list[Paramete
             table = block.parameters(scope)
             if block.stream_scale:
                 table["stream_scale"] = ScalarParameter(scope.tensor(block.stream_scale, Axis(1)).module)
-            norms = {"norm": block.norm, "output_norm": block.output_norm}
+            norms = {"norm": block.norm, "output_norm": block.output_norm, "stream_norm": block.stream_norm}
             layers[-1].append(table | {key: scope.norm(name) for key, name in norms.items() if name})
     return layers
 

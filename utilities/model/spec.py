@@ -10,7 +10,7 @@ from itertools import chain, count
 
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.cache import AnyCacheSpec, CacheSpec
-from utilities.kernels.interface import Activation, Attention, Rope
+from utilities.kernels.interface import UNLIMITED_WINDOW, Activation, Attention, Rope
 from utilities.model.blocks.attention import AttentionBlock
 from utilities.model.blocks.base import Block, Mixer
 from utilities.model.blocks.experts import ExpertsBlock
@@ -50,8 +50,8 @@ class WeightNames:
     mlp_norm: str | None  # without one, a parallel MLP reads the output of the attention's norm
     mlp_up: str
     mlp_down: str
-    final_norm: str
-    head: str
+    final_norm: str | None
+    head: str = ""
     mlp_gate: str | None = None
     positions: str | None = None  # learned position embeddings
     embedding_norm: str | None = None
@@ -59,6 +59,7 @@ class WeightNames:
     attention_output_norm: str | None = None  # these two act on a block's result, before the residual is added
     mlp_output_norm: str | None = None
     lone_query: str | None = None  # for a layer that computes no keys or values, where `qkv` is one fused module
+    token_types: str | None = None  # embeddings that tell the two texts of a pair apart
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,15 @@ class DecoderSpec:
     mlp_bias: bool = False
     head_bias: bool = False
     parallel_residual: bool = False  # the MLP reads the layer's input, not the attention's result
+    post_norm: bool = False  # the attention's and the MLP's norms follow the residual's addition, as BERT's do
     qk_norm: NormSpec | None = None  # the kind of the QK norms, if it is not that of the others
     qk_norm_per_head: bool = False  # otherwise a QK norm spans all heads
     clip_qkv: float = math.inf
     embedding_scale: float = 1.0
+    token_types: int = 0  # the rows of that table
+    # RoBERTa's learned positions follow this token's id. The token itself has that position, and is not counted.
+    padding_id: int | None = None
+    is_bidirectional: bool = False  # a text is computed whole, and its tokens see each other. See `in_both_directions`
     residual_scale: float = 1.0  # multiplies each block's result before the residual is added
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
@@ -166,6 +172,8 @@ class DecoderSpec:
     @cached_property
     def cache_numbers(self) -> Sequence[int]:
         """Which of `caches` each of `mixers` uses."""
+        if self.is_bidirectional:  # no keys outlast their layer, so all layers take turns with one cache
+            return [0] * len(self.mixers)
         unused = count()
         by_layer: list[list[int]] = []
         for blocks in self.blocks:
@@ -179,6 +187,8 @@ class DecoderSpec:
         caches: dict[int, AnyCacheSpec] = {}
         for mixer, number in zip(self.mixers, self.cache_numbers, strict=True):
             caches[number] = _shared_cache(caches[number], mixer.cache) if number in caches else mixer.cache
+        if self.is_bidirectional:
+            return [replace(cache, window=None) for cache in caches.values() if isinstance(cache, CacheSpec)]
         return list(caches.values())
 
     @property
@@ -229,6 +239,23 @@ class DecoderSpec:
             layers.append([replace(mixer, norm=attention.norm) if mixer else attention, *others])
         return replace(self, layers=layers)
 
+    def in_both_directions(self) -> DecoderSpec:
+        """Return this spec with attention that reaches as far ahead as it does back. It writes every layer out."""
+
+        def look_ahead(block: Block) -> Block:
+            if not isinstance(block, Mixer):
+                return block
+            if (
+                not isinstance(block, AttentionBlock)
+                or block.cache_from is not None
+                or block.attention.slopes is not None
+            ):
+                raise UnsupportedError("it looks in both directions, and not all its layers are plain attention")
+            lookahead = (block.attention.window or UNLIMITED_WINDOW) - 1
+            return replace(block, attention=replace(block.attention, lookahead=lookahead))
+
+        return replace(self.map_blocks(look_ahead), is_bidirectional=True)
+
     def map_layers(
         self, change: Callable[[LayerSpec], LayerSpec], indices: Container[int] | None = None
     ) -> DecoderSpec:
@@ -273,7 +300,8 @@ class DecoderSpec:
             output_norm=names.mlp_output_norm,
             parallel=self.parallel_residual,
         )
-        return [attention, mlp]
+        blocks: list[Block] = [attention, mlp]
+        return [replace(each, norm=None, stream_norm=each.norm) for each in blocks] if self.post_norm else blocks
 
 
 def _shared_cache(first: AnyCacheSpec, second: AnyCacheSpec) -> CacheSpec:

@@ -14,16 +14,18 @@ import torch
 
 from utilities.checkpoint.checksums import digests_of
 from utilities.checkpoint.files import INDEX_FILES, small_files, weight_files
-from utilities.checkpoint.leftovers import OTHER_PARTS, needed_tensors
+from utilities.checkpoint.leftovers import OTHER_PARTS, TASK_HEADS, needed_tensors
 from utilities.checkpoint.multimodal import unwrapped_name
 from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Tensors
 from utilities.errors import LoadError, UnsupportedError
+from utilities.model.blocks.attention import RelativeBias
 from utilities.model.blocks.base import Block
 from utilities.model.blocks.experts import ExpertsBlock, Latent
 from utilities.model.blocks.layer_input import LayerInputs
 from utilities.model.heads.base import Head
+from utilities.model.heads.hidden_states import HiddenStates
 from utilities.model.modules import Quantization, Role
 from utilities.model.parameters import all_modules, quantizable_modules, tensor_shapes
 from utilities.model.spec import DecoderSpec, WeightNames
@@ -57,7 +59,7 @@ class StoredWeights:
         self._shapes = tensor_shapes(spec)
         self._position_table = f"{spec.names.positions}.weight"
         self._has_reported_rounding = False
-        self._check_unused_tensors(tied_head=f"{spec.names.head}.weight")
+        self._check_unused_tensors(spec)
         self._quantized_names = spec.quantization.stored if spec.quantization else frozenset()
         embedding = f"{spec.names.embedding}.weight"
         is_stated = checkpoint.is_gguf or embedding in self._quantized_names
@@ -100,10 +102,13 @@ class StoredWeights:
             logger.warning(message, self._tensors.method, name)
             self._has_reported_rounding = True
 
-    def _check_unused_tensors(self, tied_head: str) -> None:
+    def _check_unused_tensors(self, spec: DecoderSpec) -> None:
         """Raise for a tensor that the spec does not use, unless it is harmless, as a copy of a tied head is."""
         stored = set(filter(self._checkpoint.is_served, self._tensors.names))
-        if needed := needed_tensors(self._checkpoint, stored - self._shapes.keys() - {tied_head}):
+        unused = stored - self._shapes.keys() - {f"{spec.names.head}.weight"}
+        if isinstance(spec.head, HiddenStates):
+            unused = {name for name in unused if not TASK_HEADS.match(name)}
+        if needed := needed_tensors(self._checkpoint, unused):
             raise LoadError(f"config.json does not account for {len(needed)} tensors, such as {needed[0]}")
 
 
@@ -165,7 +170,7 @@ def rename_tensors(value: Any, old: str, new: str) -> Any:
     """Return a name, or whatever holds names, with `new` in place of `old` at the start of each."""
     if isinstance(value, str):
         return new + value.removeprefix(old) if value.startswith(old) else value
-    if isinstance(value, Block | Head | Latent | LayerInputs | WeightNames):
+    if isinstance(value, Block | Head | Latent | LayerInputs | RelativeBias | WeightNames):
         return replace(value, **{field: rename_tensors(each, old, new) for field, each in vars(value).items()})
     return tuple(rename_tensors(each, old, new) for each in value) if type(value) is tuple else value
 

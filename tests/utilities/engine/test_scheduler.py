@@ -303,3 +303,9 @@ def test_a_request_resumes_its_suspended_sequences_before_it_starts_more():
         assert visitor in sizes_of_steps(scheduler, STEPS_BETWEEN_ROTATIONS)[-1]
         scheduler.remove(visitor)
     assert [sequence for sequence in many if sequence.computed] == many[:2]
+
+
+def test_a_step_never_ends_inside_a_span():
+    scheduler = new_scheduler(pages=20, max_sequences=2, max_prefill_tokens=16)
+    scheduler.add(new_sequence([1] * 100, spans=[range(10, 50), range(66, 70)]))
+    assert [scheduler.schedule()[0].end for _ in range(5)] == [50, 66, 82, 98, 100]

@@ -77,6 +77,22 @@ def test_a_row_has_the_same_bits_alone_and_beside_others(library, kind):
         assert torch.equal(operations.apply(backend, x[rows], lambda ops, x: ops.linear(x, matrix)), together[rows])
 
 
+@pytest.mark.parametrize("inputs", [1, 37, 2100])
+def test_int16_keeps_its_precision_beside_outliers_and_never_overflows(library, inputs):
+    """The first row is parallel to the first output's weights, which gives the largest sum that there can be."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(60, inputs), torch.randn(70, inputs)
+    x[0], weight[0] = 3, 2
+    x[1:, 0] *= 30
+    backend = CpuBackend(library, torch.int16, threads=2)
+    matrix = backend.load_matrix(Projection(weight))
+    together = operations.apply(backend, x, lambda ops, x: ops.linear(x, matrix)).clone()
+    errors = (together - x @ weight.T) / x.norm(dim=1, keepdim=True) / weight.norm(dim=1)
+    assert errors[1:, 1:].abs().max() < 1e-4
+    assert errors.abs().max() < 2e-3  # equal elements are all rounded the same way
+    assert torch.equal(operations.apply(backend, x[3:4], lambda ops, x: ops.linear(x, matrix)), together[3:4])
+
+
 def test_int8_has_the_same_bits_on_every_processor(library):
     """Its integer sums are exact, however a build arranges them."""
     x, weight = torch.randn(7, 300), Projection(random_weight("int8", 100, 300, "cpu"))
@@ -168,6 +184,15 @@ def test_attention_in_a_few_cases(library, group, head_dim, window, positions, d
     attention, rope = operations.attention_of(2, group, head_dim, window, positions, "cpu", sharpened=group == 3)
     backend = CpuBackend(library, dtype, threads=2)
     operations.check_attention(backend, attention, rope, [(70, 5), (1, 33)], ATTENTION_TOLERANCES[backend.cache_dtype])
+
+
+@pytest.mark.parametrize(
+    ("group", "window", "lookahead", "dtype"), [(1, None, 1000, torch.float16), (2, 20, 19, torch.float32)]
+)
+def test_attention_that_looks_ahead(library, group, window, lookahead, dtype):
+    attention, rope = operations.attention_of(1, group, 16, window, "rope", "cpu")
+    attention, backend = operations.looking_ahead(attention, lookahead, "cpu"), CpuBackend(library, dtype, threads=2)
+    operations.check_attention(backend, attention, rope, [(290, 9), (1, 33)], ATTENTION_TOLERANCES[backend.cache_dtype])
 
 
 @pytest.mark.parametrize("instruction_set", usable_instruction_sets())

@@ -26,7 +26,7 @@ class DecoderRunner:
         self._takes_pending_tokens = takes_pending_tokens
 
     def launch(self, step: list[ScheduledSequence], previous: Sampler | None) -> Tensor:
-        batch = Batch.of([_batch_entry(scheduled) for scheduled in step])
+        batch = Batch.of([batch_entry(scheduled) for scheduled in step])
         if previous and batch.token_ids.min() < 0:
             batch = replace(batch, previous_tokens=previous.tokens)
         return self.forward(batch if self._takes_pending_tokens else batch.with_tokens_on_host())
@@ -38,7 +38,7 @@ class DecoderRunner:
         """Do nothing: all of a sequence's state is in its pages, which the scheduler frees."""
 
 
-def _batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
+def batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
     sequence, start, end, logit_rows, draft_tokens = scheduled
     if sequence.pending_row is None:
         token_ids = sequence.tokens[start:end]
@@ -47,4 +47,7 @@ def _batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
         token_ids = [pending_token(sequence.pending_row)]
     adapter = sequence.adapter.weights if sequence.adapter else None
     state = sequence.state_access(start, start + len(token_ids))
-    return BatchEntry(token_ids, start, sequence.cache.pages, logit_rows, adapter, sequence.cache.long_context, state)
+    cache = sequence.cache
+    return BatchEntry(
+        token_ids, start, cache.pages, logit_rows, adapter, cache.long_context, state, spans=sequence.spans
+    )

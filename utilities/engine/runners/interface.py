@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from torch import Tensor
-
-from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.types import SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
+
+
+class Results(Protocol):
+    """What a step leaves for the tasks: a `Sampler`, or the vectors of a model that pools."""
+
+    def collect(self) -> list[Any]:
+        """Wait for the device, and return a result for each row of logits."""
 
 
 class Runner(Protocol):
@@ -17,10 +21,13 @@ class Runner(Protocol):
     On a GPU, its methods only queue their work. On a CPU they do it.
     """
 
-    def launch(self, step: list[ScheduledSequence], previous: Sampler | None) -> Tensor:
-        """Start a step's forward pass, and return its logits. A sequence's `pending_row` is a row of `previous`."""
+    def launch(self, step: list[ScheduledSequence], previous: Any) -> Any:
+        """Start a step's forward pass, and return its logits, or what `sample` takes in their place.
 
-    def sample(self, logits: Tensor, rows: list[SamplingRow]) -> Sampler:
+        `previous` is what `sample` returned for a step that is still running. A `pending_row` is one of its rows.
+        """
+
+    def sample(self, logits: Any, rows: list[SamplingRow]) -> Results:
         """Start sampling from the logits of the last step that was launched."""
 
     def release(self, sequence: Sequence) -> None:

@@ -18,7 +18,13 @@ Float = ctypes.c_float
 
 PANEL_WIDTH = 32
 # The values of the enums, in order. Each element also has the torch type that it is stored in.
-ELEMENTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "quantized": torch.int32}
+ELEMENTS = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "quantized": torch.int32,
+    "int16": torch.int16,
+}
 ACTIVATIONS = get_args(Activation)
 GGML_TYPES = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k")
 
@@ -41,6 +47,7 @@ class Batch(ctypes.Structure):
         *_fields(Index, "tokens sequences sampled page_table_width adapter_runs"),
         *_fields(Pointer, "token_ids positions first_rows page_table sampled_rows long_context runs"),
         *_fields(Pointer, "state_pages loaded_states saved_states rope_offsets given_rows"),
+        *_fields(Pointer, "last_seen token_types position_ids"),
     )
 
 
@@ -105,7 +112,7 @@ class LoraWeights(ctypes.Structure):
 
 
 class Embed(ctypes.Structure):
-    _fields_ = (*_fields(Matrix, "tokens positions"), ("out", Rows), ("scale", Float))
+    _fields_ = (*_fields(Matrix, "tokens positions types"), ("out", Rows), ("scale", Float))
 
 
 class Given(ctypes.Structure):
@@ -151,9 +158,9 @@ class Rotation(ctypes.Structure):
 
 class Attention(ctypes.Structure):
     _fields_ = (
-        *_fields(Rows, "queries keys values rotation out"),
+        *_fields(Rows, "queries keys values rotation out relative_bias"),
         *_fields(Pointer, "cache slopes sinks"),
-        *_fields(Index, "page_stride group groups element heads kv_heads head_dim window"),
+        *_fields(Index, "page_stride group groups element heads kv_heads head_dim window lookahead"),
         *_fields(Float, "scale soft_cap tuning_period tuning_strength tuning_offset"),
     )
 

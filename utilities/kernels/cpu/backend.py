@@ -104,6 +104,9 @@ class Replay:
             saved_states=batch.saved_states.ctypes.data,
             rope_offsets=batch.rope_offsets.ctypes.data,
             given_rows=None if given_rows is None else given_rows.ctypes.data,
+            last_seen=batch.last_seen.ctypes.data,
+            token_types=batch.token_types.ctypes.data,
+            position_ids=batch.position_ids.ctypes.data,
         )
         for segment in self._segments:
             if isinstance(segment, TorchCall):

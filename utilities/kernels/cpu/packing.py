@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import platform
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,9 @@ from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 PANELS_PER_CALL = 32  # their weights may be copied on the way, and a copy of a whole matrix would raise a load's peak
 # A matrix first gets room for one exception (csrc/matmul/twelve_bits.h) in this many weights. Most have far fewer.
 WEIGHTS_PER_EXCEPTION = 64
+# The fastest type in which products are about as exact as fp16, whatever type a checkpoint has. In int16
+# (csrc/matmul/int16.h), x86 multiplies up to twice as fast as in fp32, and Arm more slowly.
+FINE_DTYPE = torch.int16 if platform.machine() == "x86_64" else torch.float16
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ def pack(
 
     A gate shares each panel with the outputs that it gates, so that one pass over the panel yields their product.
     """
+    if dtype == torch.int16 and (is_adapter or exact_inputs):  # its kernel rounds the inputs
+        dtype = torch.float32
     parts = [projection] if gate is None else [gate, projection]
     weight = projection.weight
     outputs, inputs = weight.shape
@@ -151,7 +157,7 @@ def _describe_format(weight: Weight, dtype: torch.dtype, is_adapter: bool, exact
 def _tensors_of(weight: Weight, dtype: torch.dtype) -> dict[str, Tensor]:
     """Return the tensors that have a row for each output, by their names in `abi.Weights`."""
     if not isinstance(weight, QuantizedTensor):
-        return {"values": weight.to(dtype)}
+        return {"values": weight.to(torch.float32 if dtype == torch.int16 else dtype)}
     return {"values" if name == "levels" else name: tensor for name, tensor in weight.tensors.items()}
 
 

@@ -69,10 +69,16 @@ class Recorder:
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
         self._pointed_at: list[Tensor | PackedMatrix | PackedExperts] = []
 
-    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None, scale: float = 1.0) -> Buffer:
+    def embed(
+        self,
+        tokens: PackedMatrix,
+        positions: PackedMatrix | None,
+        scale: float = 1.0,
+        types: PackedMatrix | None = None,
+    ) -> Buffer:
         out = self._new_buffer(tokens.inputs, only_sampled=False)
-        position_table = self._matrix(positions) if positions else abi.Matrix()
-        self.instructions.append(abi.Embed(self._matrix(tokens), position_table, self._rows(out), scale))
+        tables = (self._matrix(table) if table else abi.Matrix() for table in (tokens, positions, types))
+        self.instructions.append(abi.Embed(*tables, self._rows(out), scale))
         return out
 
     def given(self, columns: range, otherwise: Buffer | None = None) -> Buffer:
@@ -220,9 +226,10 @@ class Recorder:
     ) -> Buffer:
         out = self._new_buffer(queries.tensor.shape[1], only_sampled=False)
         tuning_period, tuning_strength, tuning_offset = attention.temperature_tuning or (0, 0, 0)
+        bias = None if attention.relative_bias is None else Buffer(attention.relative_bias, only_sampled=False)
         self.instructions.append(
             abi.Attention(
-                *map(self._rows, (queries, keys, values, rotation, out)),
+                *map(self._rows, (queries, keys, values, rotation, out, bias)),
                 cache=self._address(cache.tensor),
                 slopes=self._address(attention.slopes),
                 sinks=self._address(attention.sinks),
@@ -234,6 +241,7 @@ class Recorder:
                 kv_heads=attention.kv_heads,
                 head_dim=attention.head_dim,
                 window=attention.window or UNLIMITED_WINDOW,
+                lookahead=attention.lookahead,
                 scale=attention.scale,
                 soft_cap=attention.soft_cap or 0,
                 tuning_period=tuning_period,

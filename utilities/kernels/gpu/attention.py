@@ -1,4 +1,6 @@
-"""Triton kernels for causal attention over the paged KV cache. The scores never exist beyond one tile."""
+"""Triton kernels for attention over the paged KV cache. The scores never exist beyond one tile."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,47 +15,54 @@ from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
 
 
-def prefill(
-    queries: Tensor, cache: LayerCache, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
-) -> None:
-    """Attend for spans of several tokens, and write their rows of `out`.
+class Spans(NamedTuple):
+    """Some of a batch's spans, each of which is a few consecutive tokens of one sequence.
 
-    A span is a few consecutive tokens of one sequence. `spans` is [spans, 4]: the first row, the number of tokens, the
-    first position, and the row of `pages` at which its page tables begin. One with no tokens does nothing.
+    A row of `table` has the first row, the number of tokens, the first position, and the row of `pages` at which its
+    page tables begin. A span with no tokens does nothing.
     """
+
+    table: Tensor  # [spans, 4]
+    pages: Tensor
+    last_seen: Tensor  # as in `Batch`
+
+
+def prefill(queries: Tensor, cache: LayerCache, spans: Spans, attention: Attention, out: Tensor, gpu: GpuInfo) -> None:
+    """Attend for spans of several tokens, and write their rows of `out`."""
     tiling = Tiling.of(attention, gpu, cache.tensor.itemsize, decoding=False)
-    _launch(queries, cache, spans, pages, attention, tiling, out, None)
+    _launch(queries, cache, spans, attention, tiling, out, None)
 
 
-def decode(
-    queries: Tensor, cache: LayerCache, spans: Tensor, pages: Tensor, attention: Attention, out: Tensor, gpu: GpuInfo
-) -> None:
+def decode(queries: Tensor, cache: LayerCache, spans: Spans, attention: Attention, out: Tensor, gpu: GpuInfo) -> None:
     """Attend for spans of one token. As in flash-decoding, each context is split between programs, and then merged."""
     tiling = Tiling.of(attention, gpu, cache.tensor.itemsize, decoding=True)
-    splits = decode_splits(len(spans) * tiling.head_blocks, gpu.multiprocessors)
-    parts = queries.new_empty(len(spans), attention.heads, splits, attention.head_dim, dtype=torch.float32)
+    table = spans.table
+    splits = decode_splits(len(table) * tiling.head_blocks, gpu.multiprocessors)
+    parts = queries.new_empty(len(table), attention.heads, splits, attention.head_dim, dtype=torch.float32)
     log_totals = parts.new_empty(parts.shape[:-1])
-    _launch(queries, cache, spans, pages, attention, tiling, parts, log_totals)
-    merge_kernel[len(spans), attention.heads](
-        parts, log_totals, spans, out, splits, HEAD_DIM=attention.head_dim, BLOCK_DIM=tiling.dim, BLOCK=MAX_SPLITS
+    _launch(queries, cache, spans, attention, tiling, parts, log_totals)
+    merge_kernel[len(table), attention.heads](
+        parts, log_totals, table, out, splits, HEAD_DIM=attention.head_dim, BLOCK_DIM=tiling.dim, BLOCK=MAX_SPLITS
     )
 
 
 def _launch(
     queries: Tensor,
     cache: LayerCache,
-    spans: Tensor,
-    pages: Tensor,
+    spans: Spans,
     attention: Attention,
     tiling: Tiling,
     out: Tensor,
     log_totals: Tensor | None,
 ) -> None:
     splits = 1 if log_totals is None else log_totals.shape[-1]
-    attention_kernel[len(spans), tiling.head_blocks, splits](
-        queries, cache.tensor[0], cache.tensor[1], spans, pages, cache.group, cache.groups, attention.slopes,
+    bias = attention.relative_bias
+    attention_kernel[len(spans.table), tiling.head_blocks, splits](
+        queries, cache.tensor[0], cache.tensor[1], spans.table, spans.pages,
+        spans.last_seen if attention.lookahead else None, cache.group, cache.groups, attention.slopes, bias,
         attention.sinks, out, log_totals, queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW,
-        attention.soft_cap,
+        attention.lookahead, attention.soft_cap,
+        BIAS_WIDTH=0 if bias is None else bias.shape[1],
         HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim, PAGE=PAGE_TOKENS,
         SLOT_STRIDE=cache.tensor.stride(1),
         BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
@@ -63,8 +72,9 @@ def _launch(
 
 @triton.jit(do_not_specialize=["cache_group", "cache_groups"])
 def attention_kernel(
-    queries, key_cache, value_cache, spans, pages, cache_group, cache_groups, slopes, sinks, out, log_totals,
-    query_stride, scale, window, soft_cap,
+    queries, key_cache, value_cache, spans, pages, last_seen, cache_group, cache_groups, slopes, relative_bias, sinks,
+    out, log_totals, query_stride, scale, window, lookahead, soft_cap,
+    BIAS_WIDTH: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -92,6 +102,10 @@ def attention_kernel(
 
     # This split's share of the keys that any of the span's tokens can see.
     begin, end = tl.maximum(first_position + 1 - window, 0), first_position + tokens
+    newest_key = position
+    if last_seen is not None:
+        newest_key = tl.minimum(tl.load(last_seen + row, live, -1), position + lookahead)
+        end = tl.max(newest_key) + 1
     share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), BLOCK_KEYS) * BLOCK_KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -116,7 +130,11 @@ def attention_kernel(
         distance = position[:, None] - key_position[None, :]
         if slopes is not None:
             scores -= slope[:, None] * distance
-        scores = tl.where(written[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
+        seen = written[None, :] & (key_position[None, :] <= newest_key[:, None]) & (distance < window)
+        if relative_bias is not None:
+            of_own_key = relative_bias + head * BIAS_WIDTH + BIAS_WIDTH // 2
+            scores += tl.load(of_own_key[:, None] - distance, seen & live[:, None], 0.0)
+        scores = tl.where(seen, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         rescale, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])

@@ -30,7 +30,7 @@ from utilities.kernels.interface import (
     Routing,
     Scan,
 )
-from utilities.kernels.reference import TensorOperations, apply_rope, apply_soft_cap, route
+from utilities.kernels.reference import ROW_FIELDS, TensorOperations, apply_rope, apply_soft_cap, route
 from utilities.quantization.formats import Projection, QuantizedTensor
 
 
@@ -64,9 +64,7 @@ class TritonOperations(TensorOperations):
     def __init__(
         self, batch: DeviceBatch, gpu: GpuInfo, dtype: torch.dtype, flash_varlen: Callable[..., Tensor] | None
     ) -> None:
-        super().__init__(
-            batch.token_ids, batch.positions, batch.rope_offsets, batch.long_context, batch.sampled_rows, dtype
-        )
+        super().__init__(dtype=dtype, **{field: getattr(batch, field) for field in ROW_FIELDS})
         self._batch = batch
         self._gpu = gpu
         self._flash_varlen = flash_varlen
@@ -183,10 +181,9 @@ class TritonOperations(TensorOperations):
         else:
             queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache.tensor, slots, attention)
         out = queries.new_zeros(queries.shape) if batch.has_unattended_rows else queries.new_empty(queries.shape)
-        if len(batch.decode_spans):
-            paged.decode(queries, cache, batch.decode_spans, batch.pages, attention, out, self._gpu)
-        if len(batch.prefill_spans):
-            paged.prefill(queries, cache, batch.prefill_spans, batch.pages, attention, out, self._gpu)
+        for attend, spans in ((paged.decode, batch.decode_spans), (paged.prefill, batch.prefill_spans)):
+            if len(spans):
+                attend(queries, cache, paged.Spans(spans, batch.pages, batch.last_seen), attention, out, self._gpu)
         if batch.fresh and self._flash_varlen:
             out[batch.fresh.first_row :] = _flash_attend(
                 self._flash_varlen, (queries, keys, values), batch.fresh, attention

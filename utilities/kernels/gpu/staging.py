@@ -20,6 +20,8 @@ SPAN_FIELDS = 4
 LORA_SPAN_WORDS = 6  # three int64, in a buffer of int32 words
 ALIGNMENT = 4  # in words, because Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 NO_SLOT = -1
+# The fields of a `Batch` that have a row for each token, and are uploaded as they are.
+TOKEN_FIELDS = ("token_ids", "positions", "rope_offsets", "long_context", "last_seen", "token_types", "position_ids")
 
 Spans: TypeAlias = NDArray[np.int64]  # [spans, SPAN_FIELDS]
 
@@ -71,6 +73,9 @@ class DeviceBatch:
     positions: Tensor
     rope_offsets: Tensor
     long_context: Tensor
+    last_seen: Tensor
+    token_types: Tensor
+    position_ids: Tensor
     slots: list[Tensor]  # of each cache group
     sampled_rows: Tensor
     decode_spans: Tensor  # [spans, SPAN_FIELDS], as gpu/attention.py describes them
@@ -156,10 +161,7 @@ class Stager:
             pages = np.concatenate([pages, batch.state_pages])
         put("pages", pages)
         staged = DeviceBatch(
-            token_ids=put("token_ids", batch.token_ids),
-            positions=put("positions", batch.positions),
-            rope_offsets=put("rope_offsets", batch.rope_offsets),
-            long_context=put("long_context", batch.long_context),
+            **{field: put(field, getattr(batch, field)) for field in TOKEN_FIELDS},
             slots=[
                 put(field, pages[group:][first_entries] * PAGE_TOKENS + offsets, padding=NO_SLOT)
                 for group, field in enumerate(self._slot_fields)
@@ -185,7 +187,7 @@ class Stager:
         sequences = min(tokens, self.limits.sequences)
         sampled = sequences if shape.only_decodes else min(tokens, self.limits.sampled)
         return {
-            **dict.fromkeys(("token_ids", "positions", "rope_offsets", "long_context", *self._slot_fields), tokens),
+            **dict.fromkeys((*TOKEN_FIELDS, *self._slot_fields), tokens),
             **({"is_given": tokens} if self.limits.given_width else {}),
             **({"saved_states": tokens, "state_spans": sequences} if self.limits.state_pages else {}),
             "sampled_rows": sampled,
@@ -197,9 +199,10 @@ class Stager:
 
     def _count_paged_sequences(self, batch: Batch) -> int:
         """Count the sequences that our own attention kernel computes. Any after them are fresh prompts."""
-        sequences = len(batch.first_rows) - 1
-        with_cached_keys = np.flatnonzero(batch.positions[batch.first_rows[:-1]])
-        paged = int(with_cached_keys[-1]) + 1 if len(with_cached_keys) else 0
+        sequences, starts = len(batch.first_rows) - 1, batch.first_rows[:-1]
+        looks_ahead = np.logical_or.reduceat(batch.last_seen > batch.positions, starts)
+        need_pages = np.flatnonzero((batch.positions[starts] > 0) | looks_ahead)
+        paged = int(need_pages[-1]) + 1 if len(need_pages) else 0
         has_a_longer_prompt = len(batch.token_ids) - batch.first_rows[paged] > sequences - paged  # than one token
         return paged if self._separate_fresh and has_a_longer_prompt else sequences
 

@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache."""
+"""Attention over a paged KV cache."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from utilities.kernels.cache import CacheSpec, HeadShape
 from utilities.kernels.interface import Attention, Norm, Operations, Rows
 from utilities.model.blocks.base import Mixer, MixerContext, norm_if_any
 from utilities.model.modules import (
+    ArrangedParameter,
     Axis,
     Loaded,
     MatrixParameter,
@@ -28,6 +29,24 @@ from utilities.model.modules import (
     Split,
     UnweightedNorm,
 )
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """T5's bias on a score: each head has one for each bucket of distances, and far buckets are wider."""
+
+    table: str  # the whole name of their tensor, [buckets, heads]
+    buckets: int  # half are for the keys after the query
+    max_distance: int  # all keys beyond it share a bucket
+    positions: int  # of the longest sequence
+
+    def by_distance(self, table: Tensor) -> Tensor:
+        """Spread the checkpoint's table out, as `Attention.relative_bias` has it."""
+        ahead = torch.arange(-self.positions, self.positions, device=table.device)
+        distance, each_way, exact = ahead.abs(), self.buckets // 2, self.buckets // 4
+        widened = torch.log(distance.clamp(min=1) / exact) / math.log(self.max_distance / exact) * (each_way - exact)
+        buckets = torch.where(distance < exact, distance, (exact + widened.long()).clamp(max=each_way - 1))
+        return table[buckets + each_way * (ahead > 0)].T.contiguous()
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,7 @@ class AttentionBlock(Mixer):
     interleaved_rope: bool = False
     output_gate: bool = False  # each head's queries are stored before as many gates, whose sigmoid scales its result
     sinks: str | None = None  # the whole name of their tensor
+    relative_bias: RelativeBias | None = None
     shard_of: tuple[HeadShape, Split] | None = None  # the heads of all the ranks, and which rank this is
 
     def __post_init__(self) -> None:
@@ -86,9 +106,12 @@ class AttentionBlock(Mixer):
         table["output"] = MatrixParameter([scope.linear(self.output, scope.hidden, queries, self.output_bias)])
         if self.value_norm:
             table["value_norm"] = UnweightedNorm(shape.head_dim, scope.norm_spec)
+        heads = Axis(shape.heads, lambda split: assign_heads(shape, split).queries)
         if self.sinks:
-            heads = Axis(shape.heads, lambda split: assign_heads(shape, split).queries)
             table["sinks"] = scope.tensor(self.sinks, heads)
+        if bias := self.relative_bias:
+            stored = scope.tensor(bias.table, Axis(bias.buckets), heads)
+            table["relative_bias"] = ArrangedParameter(stored.module, bias.by_distance)
         if self.qk_norms:
             one_head = Axis(shape.head_dim) if self.qk_norm_per_head else None
             table["query_norm"] = scope.norm(self.qk_norms[0], one_head or queries, self.qk_norm)
@@ -114,7 +137,8 @@ class AttentionBlock(Mixer):
             queries = self._apply_qk_norm(ops, queries, parameters["query_norm"], context, of_keys=False)
         if "key_norm" in parameters:
             keys = self._apply_qk_norm(ops, keys, parameters["key_norm"], context, of_keys=True)
-        attention = replace(self.attention, sinks=parameters["sinks"]) if self.sinks else self.attention
+        learned = {key: parameters[key] for key in ("sinks", "relative_bias") if key in parameters}
+        attention = replace(self.attention, **learned) if learned else self.attention
         mixed = ops.attend(queries, keys, values, context.rotation, context.cache, attention)
         return ops.multiply(mixed, gates, "sigmoid") if self.output_gate else mixed
 

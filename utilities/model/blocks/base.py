@@ -28,17 +28,18 @@ class Block(ABC):
     """A part of a layer that reads the residual stream and adds its result to it.
 
     A block is a frozen, hashable description, with no weights. Its names are those of modules, without `.weight`
-    or `.bias`, and with `{}` for the layer's index. The trunk applies the two norms and adds the residual.
+    or `.bias`, and with `{}` for the layer's index. The trunk applies the norms and adds the residual.
     """
 
     norm: str | None = None  # on its input
     output_norm: str | None = None  # on its result
+    stream_norm: str | None = None  # on the stream, once the result is added
     parallel: bool = False  # it reads what the block before it read, and without a `norm`, through that block's
     stream_scale: str | None = None  # the whole name of a number that multiplies the stream, once the result is added
 
     @abstractmethod
     def parameters(self, scope: Scope) -> ParameterTable:
-        """Return its rows of the table of parameters, apart from the two norms."""
+        """Return its rows of the table of parameters, apart from the norms."""
 
     def prepare(self, ops: Operations, parameters: Loaded, x: Rows, context: BlockContext) -> Rows:
         """Return what `project` runs on, in a block that needs more than its input. A mixer has `mix` instead."""

@@ -24,7 +24,7 @@ struct __attribute__((may_alias)) Bf16 {
   uint16_t bits;
 };
 
-enum class Element : Index { fp32, fp16, bf16, quantized };
+enum class Element : Index { fp32, fp16, bf16, quantized, int16 };  // int16 weights are given in fp32, and packing rounds them
 enum class Activation : Index {
   none, relu, silu, gelu, gelu_tanh, quick_gelu, mish, elu, leaky_relu, relu6, hardswish, sigmoid, tanh, relu2, swiglu_oai
 };
@@ -56,6 +56,8 @@ struct Batch {
 
   const int32_t* rope_offsets;     // [tokens, kRopeAxes]
   const float* const* given_rows;  // [tokens]: each one's row, or null. It is null itself if no token has one
+
+  const int32_t *last_seen, *token_types, *position_ids;  // [tokens]
 };
 
 // Activations. Rows are padded, so that a whole panel can be stored at the end of one.
@@ -156,7 +158,7 @@ struct LoraWeights {
 };
 
 struct Embed {
-  Matrix tokens, positions;  // positions.data may be null
+  Matrix tokens, positions, types;  // the data of the last two may be null
   Rows out;
   float scale;
 };
@@ -220,6 +222,7 @@ struct Rotation {
 
 struct Attention {
   Rows queries, keys, values, rotation, out;  // keys and values are null if an earlier layer stored them
+  Rows relative_bias;                         // a row for each head, or null
   void* cache;          // [pages, kv_heads, keys then values]
   const float* slopes;  // [heads], or null
   const float* sinks;   // [heads], or null
@@ -227,7 +230,7 @@ struct Attention {
   Index group, groups;  // of the cache: a row of the page table has this layer's nth page at n * groups + group
   Element element;
   Index heads, kv_heads, head_dim;
-  Index window;  // how many keys a query sees, its own included
+  Index window, lookahead;  // how many keys a query sees up to its own, which counts, and how many after it
   float scale;
   float soft_cap;                                       // 0 for none
   float tuning_period, tuning_strength, tuning_offset;  // of temperature tuning, or 0

@@ -1,4 +1,5 @@
-// Causal attention over the paged KV cache, with RoPE, ALiBi, grouped queries, a sliding window, a soft cap and sinks.
+// Attention over the paged KV cache, causal or looking ahead, with RoPE, biases by distance, grouped queries, a sliding
+// window, a soft cap and sinks.
 //
 // New keys and values are stored first and always read back from the cache. Keys come in blocks that start at fixed
 // positions. Each block has a softmax of its own, in which a masked key weighs exactly zero, and a row's blocks are
@@ -109,7 +110,7 @@ class Worker {
     const Row row = row_of(kv_head, span.first_row + index);
     const Partial merged{merged_};
     start(row, merged);
-    for (Index block = oldest_key(op_, row.position) / kBlockKeys; block <= row.position / kBlockKeys; ++block) {
+    for (Index block = oldest_key(op_, row.position) / kBlockKeys; block <= row.newest_key / kBlockKeys; ++block) {
       merged.merge(shared_partial(kv_head, span, block - span.first_block, index), op_.head_dim);
     }
     finish(row, merged);
@@ -117,11 +118,12 @@ class Worker {
 
  private:
   struct Row {
-    Index token, head, position;
+    Index token, head, position, newest_key;
   };
 
   Row row_of(Index kv_head, Index row) const {
-    return {row / group_, kv_head * group_ + row % group_, batch_.positions[row / group_]};
+    const Index token = row / group_;
+    return {token, kv_head * group_ + row % group_, batch_.positions[token], newest_key(op_, batch_, token)};
   }
   Stored* page_of(const int32_t* pages, Index kv_head, Index number) const {
     return static_cast<Stored*>(op_.cache) + pages[number * op_.groups + op_.group] * op_.page_stride + kv_head * layout_.size;
@@ -133,7 +135,7 @@ class Worker {
 
   // Returns the keys of a block that any of these rows sees.
   Keys seen_by(Index first_row, Index rows, Index block) const {
-    const Index begin = oldest_key(op_, rows_[first_row].position), end = rows_[first_row + rows - 1].position + 1;
+    const Index begin = oldest_key(op_, rows_[first_row].position), end = rows_[first_row + rows - 1].newest_key + 1;
     return {std::max<Index>(begin - block * kBlockKeys, 0), std::min(end - block * kBlockKeys, kBlockKeys)};
   }
 
@@ -184,8 +186,10 @@ class Worker {
     codec_.score(block, tile);
     for (Index i = 0; i < tile.rows; ++i) {
       float* scores = tile.scores + i * kScoreStride;
+      const Keys seen = seen_by(tile.first_row + i, 1, number);
       if (op_.soft_cap || op_.slopes) cap_and_bias(rows_[tile.first_row + i], scores, keys, number);
-      mask(scores, keys, seen_by(tile.first_row + i, 1, number));
+      if (op_.relative_bias) add_relative_bias(rows_[tile.first_row + i], scores, seen, number);
+      mask(scores, keys, seen);
       partial(partials, i).peak() = peak_of(scores, keys);
     }
     for (Index i = 0; i < tile.rows; ++i) {
@@ -202,6 +206,11 @@ class Worker {
       const Vec score = op_.soft_cap ? soft_cap(load(scores + key), op_.soft_cap * kLog2E) : load(scores + key);
       store(scores + key, fma(slope, __builtin_convertvector(distance, Vec), score));
     }
+  }
+
+  void add_relative_bias(const Row& row, float* __restrict scores, Keys seen, Index block) const {
+    const float* bias = op_.relative_bias[row.head] + op_.relative_bias.width / 2 + block * kBlockKeys - row.position;
+    for (Index key = seen.begin; key < seen.end; ++key) scores[key] = std::fma(bias[key], kLog2E, scores[key]);
   }
 
   // A sink is a key that has no value.

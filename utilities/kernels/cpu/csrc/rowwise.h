@@ -24,7 +24,8 @@ inline void run(const Embed& op, const Batch& batch, Team& team) {
     std::fill_n(op.out[row], op.out.width, 0.f);
     op.tokens.kernel->add_weights(op.tokens, batch.token_ids[row], op.out.width, op.out[row]);
     for (Index k = 0; k < op.out.width; ++k) op.out[row][k] *= op.scale;
-    if (op.positions.data) op.positions.kernel->add_weights(op.positions, batch.positions[row], op.out.width, op.out[row]);
+    if (op.positions.data) op.positions.kernel->add_weights(op.positions, batch.position_ids[row], op.out.width, op.out[row]);
+    if (op.types.data) op.types.kernel->add_weights(op.types, batch.token_types[row], op.out.width, op.out[row]);
   });
 }
 

@@ -12,6 +12,10 @@ constexpr Index kTasksPerThread = 4;
 constexpr Index kRoomForPartials = 16 << 20;  // in floats
 
 inline Index oldest_key(const Attention& op, Index position) { return std::max<Index>(0, position + 1 - op.window); }
+inline Index newest_key(const Attention& op, const Batch& batch, Index token) {
+  const Index position = batch.positions[token];
+  return op.lookahead ? std::min<Index>(batch.last_seen[token], position + op.lookahead) : position;
+}
 
 // Consecutive rows of one sequence. A row is one of the query heads that share a KV head, at one token, so row `r` of
 // the batch belongs to token `r / group`.
@@ -62,7 +66,7 @@ struct Plan {
     for (Index row = begin * group; row < end * group; row += height) {
       const Index rows = std::min(height, end * group - row);
       const Index first_block = oldest_key(op, batch.positions[row / group]) / kBlockKeys;
-      const Index last_block = batch.positions[(row + rows - 1) / group] / kBlockKeys;
+      const Index last_block = newest_key(op, batch, (row + rows - 1) / group) / kBlockKeys;
       spans.push_back({pages, row, rows, first_block, last_block + 1 - first_block, nullptr});
     }
   }

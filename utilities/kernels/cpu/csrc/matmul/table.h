@@ -6,6 +6,7 @@
 
 #include "floating.h"
 #include "fp4.h"
+#include "int16.h"
 #include "integer.h"
 #include "packed.h"
 #if defined(__x86_64__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
@@ -53,6 +54,7 @@ constexpr Row kRows[] = {
     {Element::bf16, 0, 0, 32, any_processor, &kThe<bf16::VectorKernel>},
 #endif
     {Element::bf16, 0, 0, 32, any_processor, &kThe<FloatKernel<Bf16>>},
+    {Element::int16, 0, 0, 16, any_processor, &kThe<int16::Kernel>},
     {Element::quantized, 8, 32, 8, has_dot_product, &kThe<PackedKernel<8, 32>>},
     {Element::quantized, 8, 32, 16, any_processor, &kThe<Int8Kernel>},
     {Element::quantized, 6, 16, 8, any_processor, &kThe<PackedKernel<6, 16>>},
