@@ -24,9 +24,10 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.neighbours.heavy_requests import CONTEXT, HEAVY_REQUESTS, WIDE_EMBEDDING, Heavy, ModelKind
+from benchmarks.neighbours.heavy_requests import CONTEXT, HEAVY_REQUESTS, LABELS, WIDE_EMBEDDING, Heavy, ModelKind
 from benchmarks.support.shapes import llama_config, write_checkpoint
 from tests.support import checkpoints, hosts
+from utilities.text.chat.templates import CHATML
 
 MAX_GAP_SECONDS = 0.5
 MEMORY_PER_BODY_BYTE = 10
@@ -36,7 +37,7 @@ MAX_GROWTH = 15  # of the time, for ten times the job, with room for noise
 NOISE_SECONDS = 0.1
 TIMEOUT_SECONDS = 700
 SMALL_STREAM = {"prompt": "z", "max_tokens": 100, "ignore_eos": True, "stream": True}
-SMALL_EMBEDDING = {"input": "z"}
+SMALL_INPUT = {"input": "z"}
 
 
 class Measurement(NamedTuple):
@@ -57,6 +58,9 @@ class Measurement(NamedTuple):
 
 def write_model(kind: ModelKind, folder: Path) -> dict[str, object]:
     """Write a tiny model, and return the options that serve it."""
+    if kind == "classifier":
+        checkpoints.write_classifier(folder, num_labels=LABELS, max_position_embeddings=512)
+        return {"chat_template": CHATML.template}
     if "embedding" in kind:
         width = WIDE_EMBEDDING if kind == "wide embedding" else 32
         checkpoints.write_encoder(folder, hidden_size=width, max_position_embeddings=512)
@@ -107,7 +111,7 @@ def measure(server: hosts.Server, heavy: Heavy, share: float, idle_bytes: int) -
     """Run one heavy request beside the small ones. Memory includes the processes that try grammars."""
     process = psutil.Process(server.process.pid)
     body = heavy.encode(share)
-    small_body = SMALL_EMBEDDING if "embedding" in heavy.model else SMALL_STREAM
+    small_body = SMALL_STREAM if heavy.model in ("text", "large vocabulary") else SMALL_INPUT
     done = threading.Event()
     children_bytes = 0
     with ThreadPoolExecutor(2) as pool:

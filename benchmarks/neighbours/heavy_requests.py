@@ -18,6 +18,7 @@ from utilities.formats.parameters import (
     MAX_STOPS,
 )
 from utilities.formats.pooling.base import MAX_TEXTS
+from utilities.formats.pooling.classification import NUMBERS_PER_LABEL
 from utilities.formats.request import MAX_PROMPTS
 from utilities.formats.tokenize import MAX_LISTED_TOKENS
 from utilities.serving.request_limits import MAX_BODY_VALUES, Limits
@@ -29,12 +30,13 @@ LIMITS = Limits.of(Settings().max_request_tokens, CONTEXT)
 BODY_BYTES = (64 << 20) - 200
 BATCH = 32
 WIDE_EMBEDDING = LIMITS.vector_numbers // MAX_TEXTS
+LABELS = LIMITS.vector_numbers // NUMBERS_PER_LABEL // MAX_TEXTS
 LETTER = 91  # the id of "z", of which the tiny tokenizer makes no longer token
 ENDLESS = {"ignore_eos": True}
 USER = [{"role": "user", "content": "z"}]
 
 Scale = Callable[[int], int]
-ModelKind = Literal["text", "large vocabulary", "embedding", "wide embedding"]
+ModelKind = Literal["text", "large vocabulary", "embedding", "wide embedding", "classifier"]
 
 
 @dataclass(frozen=True)
@@ -194,4 +196,10 @@ HEAVY_REQUESTS = [
     # Embeddings.
     Heavy("2,048 long texts to embed", lambda scale: {"input": ["z" * 30_000] * scale(MAX_TEXTS)}, model="embedding"),
     Heavy("The most numbers in vectors", lambda scale: {"input": ["z"] * scale(MAX_TEXTS)}, model="wide embedding"),
+    Heavy("The most labels", lambda scale: {"inputs": [["z"]] * scale(MAX_TEXTS)}, model="classifier"),
+    Heavy(
+        "16,384 messages to classify",
+        lambda scale: {"messages": USER * scale(MAX_MESSAGES), "truncate_prompt_tokens": -1},
+        model="classifier",
+    ),
 ]

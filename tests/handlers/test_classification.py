@@ -284,7 +284,7 @@ def test_a_package_classifies_under_the_toolkit_and_in_a_batch_transform(guard_f
 
     assert invoke(json.dumps({"inputs": TEXTS}), "application/json") == close_to(oracle(TEXTS))
     lines = invoke("text,text_pair\nMy garden,is green\nMonday,\n", "text/csv").splitlines()
-    assert list(map(json.loads, lines)) == close_to([oracle(PAIR), oracle("Monday")])
+    assert list(map(json.loads, lines)) == close_to([oracle("My garden", text_pair="is green"), oracle("Monday")])
 
 
 @pytest.mark.parametrize(

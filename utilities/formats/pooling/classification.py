@@ -171,7 +171,7 @@ class HubClassification(TeiPredict):
 class PipelineClassification(HubClassification):
     """The pipeline answers as TEI does if it is given `top_k`, even as null. Otherwise an input has its best label."""
 
-    is_object: bool  # whether the first input is one. Set by `detect_pooling_format`.
+    is_object: bool  # whether `inputs` was one. Set by `detect_pooling_format`.
     return_all_scores: bool = False  # of transformers 4: every label in the model's order, in a list for each input
 
     @property
@@ -187,4 +187,4 @@ class PipelineClassification(HubClassification):
                 for scores in results.vectors.tolist()
             ]
         best = [labels[0] for labels in self._rank_labels(results)]
-        return best[0] if self.is_object and not self.is_batch else best
+        return best[0] if self.is_object else best

@@ -71,8 +71,6 @@ def detect_pooling_format(body: Body, route: Route, headers: Mapping[str, str], 
         raise RequestError("candidate_labels: zero-shot classification is not served. Send pairs of text and text_pair")
     if "inputs" not in values and not {"text_pair", "value"}.isdisjoint(values):
         values["inputs"] = {key: values.pop(key) for key in ("text", "text_pair", "key", "value") if key in values}
-    elif "text_pair" in values and isinstance(values["inputs"], str):  # as in a row of a table
-        values["inputs"] = {"text": values["inputs"], "text_pair": values.pop("text_pair")}
     if "inputs" not in values:
         raise RequestError(f"The body has no text. {EXPECTED_BODIES}")
 
@@ -96,6 +94,9 @@ def _match_named_inputs(values: Values, task: Task, wants_bare_list: bool) -> Ma
 
 def _match_inputs(inputs: Any, values: Values, route: Route, task: Task, from_hub_client: bool) -> Match:
     """Match a body whose `inputs` is a text, a pair, or a list of either."""
+    is_object = isinstance(inputs, dict)
+    if isinstance(inputs, str) and "text_pair" in values:  # as in a row of a table
+        inputs = {"text": inputs, "text_pair": values.pop("text_pair")}
     is_batch = isinstance(inputs, list)
     items = inputs if is_batch else [inputs]
     first = items[0] if items else None
@@ -112,7 +113,7 @@ def _match_inputs(inputs: Any, values: Values, route: Route, task: Task, from_hu
         return ToolkitPairs, listed
     if from_hub_client:
         return HubClassification, listed
-    return PipelineClassification, listed | {"is_object": isinstance(first, dict)}
+    return PipelineClassification, listed | {"is_object": is_object}
 
 
 def _with_rows(inputs: Any, values: Values) -> Values:
