@@ -122,7 +122,9 @@ def gguf_weights(checkpoint: Path, precision: str) -> Path:
     """Return the checkpoint as a GGUF file. `llama-quantize` makes the precisions that the converter does not."""
     if precision not in ("bf16", "f16", "q8_0"):
         source = gguf_weights(checkpoint, "f16")
-        return _convert_once(checkpoint, f"{precision}.gguf", llama_program("llama-quantize"), source, OUT, precision)
+        # Rounding Gemma 4's table of per-layer inputs takes 18 GB of memory, and a token reads only one row of it.
+        quantize = (llama_program("llama-quantize"), "--tensor-type", "per_layer_token_embd=f16")
+        return _convert_once(checkpoint, f"{precision}.gguf", *quantize, source, OUT, precision)
     converter = (python(), "-c", GGUF_CONVERTER, llama_cpp_source())
     return _convert_once(
         checkpoint, f"{precision}.gguf", *converter, checkpoint, "--outtype", precision, "--outfile", OUT
