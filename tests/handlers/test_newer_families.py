@@ -17,6 +17,7 @@ from tests.support.saving import edit_json, save_model
 from tests.support.tools import variation
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
+from utilities.kernels.reference import TorchOperations
 from utilities.loading.backend_selection import select_converter
 from utilities.lora.merging import write_merged
 from utilities.lora.peft import PeftAdapter
@@ -102,6 +103,14 @@ def test_each_option_matches_transformers_and_matters(tmp_path, family, changes)
     if (family, changes) in BEHAVIOURS:
         without = in_transformers(write_model(tmp_path / "without", config_of(family)))
         assert divergence(oracle(PROMPTS[1]), without(PROMPTS[1])) > 1e-4
+
+
+def test_gemma_4s_layers_that_write_no_cache_compute_only_the_sampled_rows(tmp_path, monkeypatch):
+    service = load(write_model(tmp_path, config_of("gemma4 e2b")), attention_backend="torch")
+    rows, attend = [], TorchOperations.attend
+    monkeypatch.setattr(TorchOperations, "attend", lambda ops, x, *rest: rows.append(len(x)) or attend(ops, x, *rest))
+    trace(service, PROMPTS[1:], 1)
+    assert rows == [53, 53, 1, 1]
 
 
 def test_gemma_4_as_transformers_saves_it_with_a_config_for_each_layer(tmp_path):

@@ -292,7 +292,8 @@ class Operations(Protocol):
     ) -> Rows:
         """Apply RoPE, store the new keys and values in their pages, and attend over what is stored.
 
-        A layer that shares an earlier layer's cache passes no keys and no values.
+        A layer that shares an earlier layer's cache passes no keys and no values. Its queries may then be only those
+        that `keep_sampled` kept, while the rotation is still of every row.
         """
 
     def convolve(self, x: Rows, convolution: Convolution, cache: LayerCache) -> Rows:

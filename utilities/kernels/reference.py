@@ -6,6 +6,7 @@ It is the reference that the other back ends are checked against. The Triton bac
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -103,7 +104,7 @@ class TensorStorage:
         return Projection(weight, bias)
 
 
-class TensorOperations:
+class TensorOperations(ABC):
     """The operations that are too light to need a kernel of their own."""
 
     def __init__(
@@ -166,6 +167,36 @@ class TensorOperations:
             positions = positions + self._rope_offsets.index_select(1, rope.axes)
         angles = positions * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        rotation: Tensor | None,
+        cache: LayerCache,
+        attention: Attention,
+    ) -> Tensor:
+        if not self._only_sampled:
+            return self._attend_every_row(queries, keys, values, rotation, cache, attention)
+        if not len(queries):
+            return queries
+        # Put each query back in its row, and any one in the others. A graph's padding repeats row 0, so the first wins.
+        numbers = torch.arange(len(queries), device=queries.device)
+        sources = numbers.new_full(self._positions.shape, len(queries) - 1)
+        sources.scatter_reduce_(0, self._sampled_rows.long(), numbers, "amin")
+        return self.keep_sampled(self._attend_every_row(queries[sources], keys, values, rotation, cache, attention))
+
+    @abstractmethod
+    def _attend_every_row(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        rotation: Tensor | None,
+        cache: LayerCache,
+        attention: Attention,
+    ) -> Tensor: ...
 
     def call_torch(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return function(x) if len(x) else x
@@ -322,7 +353,7 @@ class TorchOperations(TensorOperations):
         y = ((results * weights[..., None]).sum(dim=1) * (scale * routing.scale)).to(x.dtype)
         return y if residual is None else y + residual
 
-    def attend(
+    def _attend_every_row(
         self,
         queries: Tensor,
         keys: Tensor | None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -77,6 +78,7 @@ class Decoder:
         rotations = {rope: ops.rotation(rope) for rope in spec.ropes}
         reused_inputs: dict[int | None, Rows] = dict.fromkeys(mixer.input_from for mixer in spec.mixers)
         caches = [cache[number] for number in reversed(spec.cache_numbers)]  # each mixer pops its own
+        last_readers = list(takewhile(lambda mixer: mixer.cache_from is not None, reversed(spec.mixers)))
 
         for index, (blocks, loaded) in enumerate(zip(spec.blocks, self.layers, strict=True)):
             if index in reused_inputs:
@@ -90,7 +92,8 @@ class Decoder:
                     rotation = rotations[block.rope] if block.rope else None
                     context = MixerContext(caches.pop(), rotation, reused_inputs[block.input_from], all_reduce)
                     mixed = block.mix(ops, parameters, normed, context)
-                    if not (caches or every_row):  # every cache is written, so only the sampled rows still matter
+                    # Once every cache is written, only the sampled rows still matter.
+                    if len(caches) == len(last_readers) and not every_row:
                         x, normed, mixed = map(ops.keep_sampled, (x, normed, mixed))
                         source = ops.keep_sampled(source) if block.parallel else x
                         layer_inputs = {n: ops.keep_sampled(rows) for n, rows in layer_inputs.items() if n >= index}

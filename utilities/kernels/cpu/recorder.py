@@ -224,7 +224,7 @@ class Recorder:
         cache: LayerCache,
         attention: Attention,
     ) -> Buffer:
-        out = self._new_buffer(queries.tensor.shape[1], only_sampled=False)
+        out = self._new_buffer(queries.tensor.shape[1], queries.only_sampled)
         tuning_period, tuning_strength, tuning_offset = attention.temperature_tuning or (0, 0, 0)
         bias = None if attention.relative_bias is None else Buffer(attention.relative_bias, only_sampled=False)
         self.instructions.append(

@@ -164,7 +164,7 @@ class TritonOperations(TensorOperations):
     def split(self, x: Tensor | PendingAdd, widths: Sequence[int]) -> Sequence[Tensor]:
         return super().split(_finish_add(x), widths)
 
-    def attend(
+    def _attend_every_row(
         self,
         queries: Tensor,
         keys: Tensor | None,

@@ -118,12 +118,12 @@ class Worker {
 
  private:
   struct Row {
-    Index token, head, position, newest_key;
+    Index query, token, head, position, newest_key;
   };
 
   Row row_of(Index kv_head, Index row) const {
-    const Index token = row / group_;
-    return {token, kv_head * group_ + row % group_, batch_.positions[token], newest_key(op_, batch_, token)};
+    const Index query = row / group_, token = token_of(op_, batch_, query);
+    return {query, token, kv_head * group_ + row % group_, batch_.positions[token], newest_key(op_, batch_, token)};
   }
   Stored* page_of(const int32_t* pages, Index kv_head, Index number) const {
     return static_cast<Stored*>(op_.cache) + pages[number * op_.groups + op_.group] * op_.page_stride + kv_head * layout_.size;
@@ -148,9 +148,9 @@ class Worker {
     codec_.start(layout_, span.rows);
     for (Index i = 0; i < span.rows; ++i) {
       const Row& row = rows_[i] = row_of(kv_head, span.first_row + i);
-      prefetch(op_.queries[row.token] + (row.head + group_) * op_.head_dim, op_.head_dim);
-      prefetch(op_.out[row.token] + row.head * op_.head_dim, op_.head_dim);
-      rotate(op_, row.token, op_.queries[row.token] + row.head * op_.head_dim, vectors_);
+      prefetch(op_.queries[row.query] + (row.head + group_) * op_.head_dim, op_.head_dim);
+      prefetch(op_.out[row.query] + row.head * op_.head_dim, op_.head_dim);
+      rotate(op_, row.token, op_.queries[row.query] + row.head * op_.head_dim, vectors_);
       codec_.set_query(i, vectors_, score_scale(row.position) * kLog2E);
     }
   }
@@ -222,7 +222,7 @@ class Worker {
 
   void finish(const Row& row, Partial merged) const {
     const float scale = 1 / merged.total();
-    float* out = op_.out[row.token] + row.head * op_.head_dim;
+    float* out = op_.out[row.query] + row.head * op_.head_dim;
     for (Index d = 0; d < op_.head_dim; ++d) out[d] = merged.sums()[d] * scale;
   }
 

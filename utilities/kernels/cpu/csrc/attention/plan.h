@@ -1,6 +1,7 @@
 // Cuts one layer's attention into tasks, enough for every thread. No cut changes a row's result.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "softmax.h"
@@ -17,8 +18,17 @@ inline Index newest_key(const Attention& op, const Batch& batch, Index token) {
   return op.lookahead ? std::min<Index>(batch.last_seen[token], position + op.lookahead) : position;
 }
 
+// The queries are those of every token, or of only the sampled ones. These two convert between their numbers.
+inline Index token_of(const Attention& op, const Batch& batch, Index query) {
+  return op.queries.only_sampled ? batch.sampled_rows[query] : query;
+}
+inline Index queries_before(const Attention& op, const Batch& batch, Index token) {
+  const int32_t* sampled = batch.sampled_rows;
+  return op.queries.only_sampled ? std::lower_bound(sampled, sampled + batch.sampled, token) - sampled : token;
+}
+
 // Consecutive rows of one sequence. A row is one of the query heads that share a KV head, at one token, so row `r` of
-// the batch belongs to token `r / group`.
+// the batch belongs to query `r / group`.
 struct Span {
   const int32_t* pages;
   Index first_row, rows;
@@ -43,7 +53,7 @@ struct Plan {
 
   void make(const Attention& op, const Batch& batch, Index threads, float* room) {
     writes.clear(), spans.clear(), reads.clear(), merges.clear();
-    const Index rows_per_task = batch.tokens * op.heads / (kTasksPerThread * threads);
+    const Index rows_per_task = op.queries.count(batch) * op.heads / (kTasksPerThread * threads);
     const Index rows_per_token = op.heads / op.kv_heads;  // they stay together, so that decoding reads each key once
     const Index tiles = std::max(rows_per_task / kRowsPerTile, ceil_div(rows_per_token, kRowsPerTile));
     const Index height = std::min(tiles * kRowsPerTile, kMaxSpanRows);
@@ -63,10 +73,11 @@ struct Plan {
     for (Index token = begin; token < end; token = writes.back().end_token) {
       writes.push_back({pages, token, std::min(end, token + kPageTokens - batch.positions[token] % kPageTokens)});
     }
-    for (Index row = begin * group; row < end * group; row += height) {
-      const Index rows = std::min(height, end * group - row);
-      const Index first_block = oldest_key(op, batch.positions[row / group]) / kBlockKeys;
-      const Index last_block = newest_key(op, batch, (row + rows - 1) / group) / kBlockKeys;
+    const Index end_row = queries_before(op, batch, end) * group;
+    for (Index row = queries_before(op, batch, begin) * group; row < end_row; row += height) {
+      const Index rows = std::min(height, end_row - row);
+      const Index first_block = oldest_key(op, batch.positions[token_of(op, batch, row / group)]) / kBlockKeys;
+      const Index last_block = newest_key(op, batch, token_of(op, batch, (row + rows - 1) / group)) / kBlockKeys;
       spans.push_back({pages, row, rows, first_block, last_block + 1 - first_block, nullptr});
     }
   }
