@@ -1,4 +1,4 @@
-"""Measure what batching gains on a model that runs through transformers: the total rate of 16 streams against one.
+"""Measure what share of our decoder's rates the same model reaches on the fallback, in interleaved rounds.
 
 Run from the repository's root: python -m benchmarks.engine.fallback MODEL
 """
@@ -6,57 +6,47 @@ Run from the repository's root: python -m benchmarks.engine.fallback MODEL
 from __future__ import annotations
 
 import argparse
-import random
-import time
-from statistics import median
 
-from handlers.bench.workloads import NO_SHORTCUTS
+from benchmarks.peers.batched.rates import MIN_CONTEXT, short_cases
+from benchmarks.peers.batched.table import Table, in_turn
+from handlers.bench.contenders import time_jobs
+from handlers.bench.workloads import NO_SHORTCUTS, WARM_UP
 from handlers.generic import GenericService
-from utilities.engine.engine import Engine
-from utilities.types import Failed, Request, Stopping
+from handlers.services.families import generation_service_for
+from utilities.settings import QUANTIZE_VALUES
 
-STREAMS = 16
-VOCAB_SIZE = 30_000
-
-
-def decode_rate(engine: Engine, streams: int, prompt_tokens: int, new_tokens: int) -> float:
-    """Return the tokens per second of all the streams together, once every prompt has been computed."""
-    rng = random.Random(0)
-    for _ in range(streams):
-        engine.add(Request(tuple(rng.choices(range(VOCAB_SIZE), k=prompt_tokens)), Stopping(new_tokens)))
-    decoding: set[Request] = set()
-    while len(decoding) < streams:
-        decoding.update(event.request for event in engine.step())
-    events = []
-    started = time.perf_counter()
-    while not engine.idle:
-        events += engine.step()
-    seconds = time.perf_counter() - started
-    for event in events:
-        if isinstance(event, Failed):
-            raise event.error
-    return len(events) / seconds
+DECODER, FALLBACK = "Our decoder", "The fallback"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--prompt-tokens", type=int, default=32)
-    parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("model", help="one that our decoder runs")
+    parser.add_argument("--quantize", choices=QUANTIZE_VALUES)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    service = GenericService()
-    service.initialize({"model_id": arguments.model, **NO_SHORTCUTS})
+    properties = {"model_id": arguments.model, "max_model_len": str(MIN_CONTEXT), **NO_SHORTCUTS}
+    if arguments.quantize:
+        properties["quantize"] = arguments.quantize
 
-    def measure(streams: int) -> float:
-        return decode_rate(service.engine, streams, arguments.prompt_tokens, arguments.new_tokens)
+    services = {DECODER: generation_service_for(properties), FALLBACK: GenericService()}
+    for name, service in services.items():
+        service.initialize(properties)
+        time_jobs(service.engine, WARM_UP, in_flight=1)
+        print(f"{name}: {service.backend.description}")
 
-    measure(1)  # to warm up
-    rounds = [(measure(1), measure(STREAMS)) for _ in range(arguments.rounds)]
-    alone, together = zip(*rounds, strict=True)
-    print(f"{service.backend.description}, {service.backend.dtype}")
-    print(f"1 stream: {median(alone):.1f} tokens/s. {STREAMS} streams: {median(together):.1f} tokens/s.")
-    print(f"Median ratio: {median(many / one for one, many in rounds):.2f}x")
+    table = Table("Tokens per second")
+    for number in range(arguments.rounds):
+        for case in short_cases(divisor=1):
+            jobs = case.jobs(services[DECODER].vocabulary.size)
+            rates = {
+                name: case.rates(time_jobs(services[name].engine, jobs, len(jobs)))
+                for name in in_turn(services, number)
+            }
+            for column, rate in rates[DECODER].items():
+                table.add(DECODER, column, rate, "{:.1f}")
+                table.add(FALLBACK, column, rates[FALLBACK][column], "{:.1f}")
+                table.add("The fallback's share", column, rates[FALLBACK][column] / rate, "{:.0%}")
+    print(table.markdown())
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from handlers.services.families import generation_service_for
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.pretrained import folder_for_transformers, transformers_config
 from utilities.checkpoint.reader import Checkpoint
+from utilities.engine.engine import Engine
 from utilities.errors import LoadError, one_line
 from utilities.fallback.model import DEFAULT_POSITIONS, TransformersModel, stated_positions
 from utilities.kernels.interface import dtype_name
@@ -49,24 +50,27 @@ class EngineContender:
         self.device = str(backend.device)
 
     def run(self, jobs: Sequence[Job], in_flight: int) -> Timing:
-        """Time the jobs in a closed loop: as one ends, the next starts."""
-        engine = self._service.engine
-        waiting = deque(jobs)
-        running = 0
-        first_token = 0.0
-        started = time.perf_counter()
-        while waiting or running:
-            while waiting and running < in_flight:
-                job = waiting.popleft()
-                engine.add(Request(job.prompt, Stopping(job.new_tokens)))
-                running += 1
-            for event in engine.step():
-                if isinstance(event, Failed):
-                    raise LoadError(f"A benchmark request failed: {event.error}")
-                first_token = first_token or time.perf_counter() - started
-                if event.finish_reason is not None:
-                    running -= 1
-        return Timing(first_token, time.perf_counter() - started)
+        return time_jobs(self._service.engine, jobs, in_flight)
+
+
+def time_jobs(engine: Engine, jobs: Sequence[Job], in_flight: int) -> Timing:
+    """Time the jobs in a closed loop: as one ends, the next starts."""
+    waiting = deque(jobs)
+    running = 0
+    first_token = 0.0
+    started = time.perf_counter()
+    while waiting or running:
+        while waiting and running < in_flight:
+            job = waiting.popleft()
+            engine.add(Request(job.prompt, Stopping(job.new_tokens)))
+            running += 1
+        for event in engine.step():
+            if isinstance(event, Failed):
+                raise LoadError(f"A benchmark request failed: {event.error}")
+            first_token = first_token or time.perf_counter() - started
+            if event.finish_reason is not None:
+                running -= 1
+    return Timing(first_token, time.perf_counter() - started)
 
 
 class TransformersContender:
