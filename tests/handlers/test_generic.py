@@ -140,7 +140,8 @@ def test_a_quantized_checkpoint_is_served(tmp_path, caplog):
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantization, device_map="cpu")
     model.save_pretrained(tmp_path / "quantized")
     load(folder).tokenizer.save_pretrained(tmp_path / "quantized")
-    service = load(tmp_path / "quantized")
+    service = load(tmp_path / "quantized", quantize="int4")
+    assert "option.quantize has no effect on this model, because it is quantized already" in caplog.text
     assert "quant_method to 'bitsandbytes'" in caplog.text
     prompt = service.vocabulary.encode("my garden")
     expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=4)[0, len(prompt) :]
@@ -179,14 +180,16 @@ def test_missing_tensors_are_not_filled_with_noise(tmp_path):
         (torch.bfloat16, "avx2", 1e9, "bf16", torch.bfloat16, None),
     ],
 )
-def test_a_cpu_computes_in_fp32_if_it_lacks_the_stored_type_and_has_room(
+def test_torch_computes_in_fp32_if_the_cpu_lacks_the_stored_type_and_has_room(
     tmp_path, monkeypatch, caplog, stored, cpu_flags, free_bytes, option, expected, message
 ):
     caplog.set_level(logging.INFO)
     (tmp_path / "cpuinfo").write_text(f"flags : {cpu_flags}")
     monkeypatch.setattr(transformers_dtype, "CPUINFO", tmp_path / "cpuinfo")
     monkeypatch.setattr(transformers_dtype, "available_memory", lambda: free_bytes)
-    service = load(write_model(tmp_path / "model", KINDS["mixed windows"], stored), dtype=option)
+    service = load(
+        write_model(tmp_path / "model", KINDS["mixed windows"], stored), dtype=option, attention_backend="torch"
+    )
     assert service.backend.dtype == expected
     assert caplog.text.count("Computing in") == (1 if message else 0)
     assert message is None or message in caplog.text

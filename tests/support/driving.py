@@ -8,6 +8,7 @@ from queue import SimpleQueue
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from handlers.generic import GenericService
 from handlers.services.families import service_for
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.runners import LogitRecorder, ObservedRunner
@@ -30,6 +31,13 @@ def load(folder, **options):
     properties = {"model_id": str(folder), "device_id": -1, **options}
     service = service_for(properties)
     service.initialize(properties)
+    return service
+
+
+def load_generic(folder, **options):
+    """Do as `load` does, but on the fallback, whatever the model."""
+    service = GenericService()
+    service.initialize({"model_id": str(folder), "device_id": -1, **options})
     return service
 
 

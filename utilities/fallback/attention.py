@@ -1,7 +1,7 @@
 """Attention over our pages, as an implementation that transformers' layers can call.
 
-It is plain torch, because these layers ask for more than our kernels do: any mask, attention sinks, keys and values of
-different sizes, and other shapes in every layer.
+The C++ kernel attends for a causal layer, with or without a window. Plain torch attends under any other mask, and on
+a GPU.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -22,11 +23,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from utilities.errors import UnsupportedError
 from utilities.kernels.batch import PAGE_TOKENS, Batch
+from utilities.kernels.cache import CacheSpec
+from utilities.kernels.cpu.eager import EagerCpuBackend
+from utilities.kernels.interface import Attention, LayerCache
 from utilities.kernels.reference import MAX_SPAN_QUERIES, apply_soft_cap
 
 IMPLEMENTATION = "djl_llm_pages"
 MAX_GROUP_KEYS = 16384  # bounds the copy of the keys and values that one padded call reads
 FREE_PADDING_KEYS = 128  # this much padding costs less than another call
+SAMPLED_QUERIES = 48  # at which a mask is compared with the causal one
 # What layers pass along that does not change attention. The mask has the window, and says what is causal.
 IGNORED_ARGUMENTS = frozenset({"cache_position", "dropout", "is_causal", "position_ids", "sliding_window"})
 
@@ -42,28 +47,50 @@ class MaskRule:
 CAUSAL = MaskRule(lambda batch, head, query, key: key <= query)
 
 
-class KVCache:
-    """The keys and values of every attention call in a forward pass, each as [slots, kv_heads, head_dim].
+class TensorLayer(NamedTuple):
+    """The keys and values of a layer that torch attends for, each as [slots, kv_heads, head_dim]."""
 
-    Calls are told apart by their order, since a model may run a layer twice. A call's tensors are allocated when it
-    first runs, because only then are their shapes known.
+    keys: Tensor
+    values: Tensor
+
+
+class KVCache:
+    """The keys and values of every attention call in a forward pass.
+
+    Calls are told apart by their order, since a model may run a layer twice. A call's memory is allocated when it first
+    runs, because only then are its shapes and its mask known.
     """
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, context: int, native: EagerCpuBackend | None) -> None:
+        self.native = native
+        self.layers: list[TensorLayer | LayerCache] = []
+        self.page_bytes = 0
         self._pages = pages
-        self._layers: list[tuple[Tensor, Tensor]] = []
+        self._context = context
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(keys.nbytes + values.nbytes for keys, values in self._layers) // self._pages
+    def add_layer(self, heads: int, keys: Tensor, values: Tensor, rule: MaskRule) -> None:
+        """Allocate the next layer: for the C++ kernel, if that can attend for it."""
+        _, kv_heads, head_dim = keys.shape
+        if self.native and values.shape[2] <= head_dim and _is_causal(rule, self._context):
+            spec = CacheSpec(heads, kv_heads, head_dim)
+            self.layers += self.native.new_cache([spec], self._pages)
+            self.page_bytes += self.native.page_bytes(spec)
+        else:
+            layer = TensorLayer(*(x.new_empty(self._pages * PAGE_TOKENS, *x.shape[1:]) for x in (keys, values)))
+            self.layers.append(layer)
+            self.page_bytes += (layer.keys.nbytes + layer.values.nbytes) // self._pages
 
-    def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Write one step's keys and values to their slots, and return all that the layer holds."""
-        if layer == len(self._layers):
-            size = self._pages * PAGE_TOKENS
-            self._layers.append((keys.new_empty(size, *keys.shape[1:]), values.new_empty(size, *values.shape[1:])))
-        stored_keys, stored_values = self._layers[layer]
-        return stored_keys.index_copy_(0, slots, keys), stored_values.index_copy_(0, slots, values)
+
+@lru_cache(maxsize=2)  # a model's layers share a rule or two
+def _is_causal(rule: MaskRule, context: int) -> bool:
+    """Whether queries from all over the context see just the keys in the rule's window. With chunks they do not."""
+    zero = torch.zeros(1, 1, 1, dtype=torch.long)
+    for number in range(1, SAMPLED_QUERIES + 1):
+        keys = torch.arange(round(context ** (number / SAMPLED_QUERIES)))[None, None]
+        query = keys[..., -1:]
+        if (rule.is_visible(zero, zero, query, keys) != (query - keys < (rule.window or context))).any():
+            return False
+    return True
 
 
 class Span(NamedTuple):
@@ -94,9 +121,6 @@ class PagedAttention:
         self._batch = batch
         self._cache = cache
         self._device = device
-        self._page_table = torch.from_numpy(batch.page_table).to(device, torch.long)
-        sequences = torch.repeat_interleave(torch.from_numpy(batch.first_rows).diff())
-        self._new_slots = self._find_slots(sequences.to(device), self.positions)
         self._groups: dict[MaskRule, list[SpanGroup]] = {}
 
     @contextmanager
@@ -122,16 +146,42 @@ class PagedAttention:
         if not isinstance(mask, MaskRule):
             self.got_only_rules = False
             mask = CAUSAL
-        if mask not in self._groups:
-            self._groups[mask] = [self._pad(spans, mask) for spans in _group_spans(self._batch, mask.window)]
-        queries = queries.to(values.dtype)  # some models leave RoPE's result in fp32
-        keys, values = self._cache.store(self.layers_run, self._new_slots, keys.to(values.dtype), values)
+        queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # some models leave RoPE's result in fp32
+        (tokens, heads, head_dim), (_, kv_heads, value_dim) = queries.shape, values.shape
+        if self.layers_run == len(self._cache.layers):
+            self._cache.add_layer(heads, keys, values, mask)
+        layer = self._cache.layers[self.layers_run]
         self.layers_run += 1
 
-        outputs = queries.new_empty(*queries.shape[:2], values.shape[2])
+        if isinstance(layer, LayerCache):
+            assert self._cache.native is not None
+            sinks = None if sinks is None else sinks.float().contiguous()
+            attention = Attention(heads, kv_heads, head_dim, scale, mask.window, soft_cap=soft_cap, sinks=sinks)
+            if value_dim < head_dim:  # as in latent attention. The kernel takes one size
+                values = functional.pad(values, (0, head_dim - value_dim))
+            rows = queries.flatten(1), keys.flatten(1), values.flatten(1)
+            outputs = self._cache.native.attend(*rows, layer, attention, self._batch)
+            return outputs.view(tokens, heads, head_dim)[..., :value_dim].to(values.dtype).contiguous()
+
+        if mask not in self._groups:
+            self._groups[mask] = [self._pad(spans, mask) for spans in _group_spans(self._batch, mask.window)]
+        keys, values = (
+            layer.keys.index_copy_(0, self._new_slots, keys),
+            layer.values.index_copy_(0, self._new_slots, values),
+        )
+        outputs = queries.new_empty(tokens, heads, value_dim)
         for group in self._groups[mask]:
             outputs.index_copy_(0, group.rows, _attend_group(queries, keys, values, group, scale, soft_cap, sinks))
         return outputs
+
+    @cached_property
+    def _page_table(self) -> Tensor:
+        return torch.from_numpy(self._batch.page_table).to(self._device, torch.long)
+
+    @cached_property
+    def _new_slots(self) -> Tensor:
+        sequences = torch.repeat_interleave(torch.from_numpy(self._batch.first_rows).diff())
+        return self._find_slots(sequences.to(self._device), self.positions)
 
     def _find_slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
         return self._page_table[sequences, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS

@@ -15,6 +15,7 @@ from utilities.errors import UnsupportedError, one_line
 from utilities.fallback.attention import IMPLEMENTATION, KVCache, PagedAttention
 from utilities.fallback.model import MAX_REASON_LENGTH, TransformersModel
 from utilities.kernels.batch import Batch, BatchEntry
+from utilities.kernels.cpu.eager import EagerCpuBackend
 from utilities.kernels.interface import Step
 from utilities.model.positions import rope_parameters
 
@@ -39,13 +40,15 @@ class BatchedModel:
         self._model = model
         self._module = model.module
         self._forward_parameters = inspect.signature(model.module.forward).parameters
+        native = model.backend if isinstance(model.backend, EagerCpuBackend) else None
+        self._new_cache = partial(KVCache, context=context, native=native)
         self._check_architecture()
         _check_positions(model.text_config, context)
         self.page_bytes = self._switch_attention()
 
     def compile(self, pages: int) -> Step:
         """Allocate the KV cache, and return the function from a batch to its logits."""
-        step = partial(self._forward, KVCache(pages))
+        step = partial(self._forward, self._new_cache(pages))
         step(Batch.of([BatchEntry([0], start=0, pages=[0], sampled=1)]))  # the first step does the allocating
         return step
 
@@ -103,7 +106,7 @@ class BatchedModel:
         prompts = [rng.choices(range(self._model.vocab_size), k=length) for length in PROBE_LENGTHS]
         expected = [self._model.extend(None, prompt, source=(), rows=len(prompt))[1] for prompt in prompts]
         original = self._module.config._attn_implementation
-        cache = KVCache(pages=len(prompts))
+        cache = self._new_cache(pages=len(prompts))
         try:
             self._module.set_attn_implementation(IMPLEMENTATION)
             errors = torch.cat(list(self._probe(cache, prompts, expected)))

@@ -62,9 +62,9 @@ class TransformersModel:
         self.compute_dtype: torch.dtype = model.dtype
         self.dtype: torch.dtype = kernels.backend.dtype if kernels else model.dtype  # of the unquantized matrices
         self.quantize = kernels.quantize if kernels else None
-        self.description = f"transformers' {type(model).__name__} on {self.device}"
-        if kernels:
-            self.description += f", with {kernels.backend.description}"
+        self.backend = kernels.backend if kernels else None
+        place = f"the {self.backend.description}" if self.backend else self.device
+        self.description = f"transformers' {type(model).__name__} on {place}"
 
         config = model.config.get_text_config(decoder=True)
         self.text_config = config

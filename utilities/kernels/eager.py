@@ -36,7 +36,7 @@ class TensorMatrices(TensorStorage):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype, compute_dtype=torch.float32 if device.type == "cpu" else dtype)
-        self.description = "torch's matrix kernels"
+        self.description = f"torch back end on {device}"
 
     def load(self, weight: Weight) -> Weight:
         return self.copy(Projection(weight)).weight

@@ -8,7 +8,7 @@ import torch
 
 from utilities.errors import UnavailableError, one_line
 from utilities.fallback.matrices import Kernels
-from utilities.kernels.cpu.eager import NativeMatrices
+from utilities.kernels.cpu.eager import EagerCpuBackend
 from utilities.kernels.cpu.selection import ALLOWED_ERROR, INPUTS, OUTPUTS, ROW_COUNTS, select_library
 from utilities.kernels.eager import MatrixBackend, TensorMatrices
 from utilities.kernels.gpu.gpu_info import GpuInfo, find_gpu
@@ -29,7 +29,7 @@ def select_kernels(settings: Settings, stored_dtype: torch.dtype) -> Kernels | N
     if settings.attention_backend != "torch" and (settings.quantize or not gpu):
         try:
             backend = (
-                triton_matrices(gpu, dtype) if gpu else NativeMatrices(select_library(), dtype, settings.num_threads)
+                triton_matrices(gpu, dtype) if gpu else EagerCpuBackend(select_library(), dtype, settings.num_threads)
             )
             return Kernels(backend, settings.quantize, select_converter(settings))
         except torch.OutOfMemoryError:

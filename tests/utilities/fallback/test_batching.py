@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 
-from handlers.generic import GenericService
 from tests.support.checkpoints import llama_config, write_model
 from tests.support.driving import (
     ask,
@@ -13,6 +12,7 @@ from tests.support.driving import (
     generate,
     generated_by_transformers,
     in_transformers,
+    load_generic,
     random_prompt,
     rows_computed,
     token_ids,
@@ -83,16 +83,13 @@ if not IS_TRANSFORMERS_4:
     )
 
 
-def load_generic(folder, **options):
-    service = GenericService()
-    service.initialize({"model_id": str(folder), "device_id": -1, **options})
-    return service
-
-
-@pytest.mark.parametrize("kind", BATCHED)
-def test_a_ragged_chunked_batch_gives_transformers_logits(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "backend_name"),
+    [(kind, "auto") for kind in BATCHED] + [(kind, "torch") for kind in ("soft caps", "sinks", "latent attention")],
+)
+def test_a_ragged_chunked_batch_gives_transformers_logits(tmp_path, kind, backend_name):
     folder = write_model(tmp_path, BATCHED[kind])
-    service = load_generic(folder, max_rolling_batch_prefill_tokens=150)
+    service = load_generic(folder, max_rolling_batch_prefill_tokens=150, attention_backend=backend_name)
     rows = rows_computed(service)
     long = random_prompt(170)
     prompts = [long, random_prompt(3, seed=1), long[:70] + random_prompt(9, seed=2), random_prompt(41, seed=3)]
@@ -109,6 +106,7 @@ def test_a_model_that_a_batch_would_change_takes_turns_and_says_why(tmp_path, ca
     assert caplog.text.count("take turns") == 1
     assert reason in caplog.text
     assert "no effect on transformers: option.speculative_tokens" in caplog.text
+    assert (service.engine.capacity.kept_pages, service.engine.capacity.draft_tokens) == (0, 0)
     prompt = "My garden is green. " * 2
     reply = generate(service, prompt, max_new_tokens=4)
     assert [token_ids(reply)] == generated_by_transformers(folder, service.vocabulary.encode(prompt), max_new_tokens=4)
@@ -120,12 +118,18 @@ def test_long_rope_is_batched_within_its_short_context(tmp_path):
     assert divergence_from(in_transformers(folder), service, [random_prompt(56), random_prompt(5)]) < 1e-7
 
 
+def test_the_cpp_kernel_attends_for_every_layer_but_one_with_chunks(tmp_path, cpp):
+    for kind, in_torch in {"mixed windows": [False, False], "chunks": [True, False]}.items():
+        (cache,) = load_generic(write_model(tmp_path / kind, BATCHED[kind])).engine.runner.forward.args
+        assert [isinstance(layer, transformers_attention.TensorLayer) for layer in cache.layers] == in_torch
+
+
 def test_padding_never_reads_a_slot_that_was_not_written(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers_attention, "MAX_GROUP_KEYS", 90)  # so that the three rows make two groups
     folder = write_model(tmp_path, BATCHED["partial RoPE"])
-    forward = load_generic(folder).engine.runner.forward
+    forward = load_generic(folder, attention_backend="torch").engine.runner.forward
     (cache,) = forward.args
-    for keys, values in cache._layers:
+    for keys, values in cache.layers:
         keys[: 5 * 32] = values[: 5 * 32] = torch.nan
     prompts = [random_prompt(length, seed=length) for length in (40, 7, 2)]
     sequences = list(zip(prompts, ([3, 1], [2], [4]), strict=True))

@@ -69,11 +69,3 @@ def test_other_layouts_are_rounded_and_stay_close(tmp_path, backend, family):
 def test_smollm_on_real_text(smollm):
     """The limit is what llama.cpp's q8_0 reaches. docs/performance.md has both on a longer text."""
     assert 1e-4 < mean_divergence_on_text(in_transformers(smollm), load(smollm, quantize="int8")) < 0.0038
-
-
-def test_a_model_on_transformers_says_that_it_is_not_quantized(tmp_path, caplog):
-    service = load(
-        write_model(tmp_path, {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 1}), quantize="int8"
-    )
-    assert "no effect on transformers: option.quantize" in caplog.text
-    assert (service.engine.capacity.kept_pages, service.engine.capacity.draft_tokens) == (0, 0)

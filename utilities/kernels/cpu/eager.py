@@ -1,4 +1,4 @@
-"""The C++ matrix kernels, called one product at a time: each is a step of one instruction."""
+"""The C++ kernels, called from torch code one operation at a time: each is a step of one instruction."""
 
 from __future__ import annotations
 
@@ -9,29 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from utilities.kernels.batch import Batch
 from utilities.kernels.cpu import abi
-from utilities.kernels.cpu.library import Library
-from utilities.kernels.cpu.memory import Arena, round_up
-from utilities.kernels.cpu.packing import PackedMatrix, pack
+from utilities.kernels.cpu.backend import CpuBackend
+from utilities.kernels.cpu.memory import round_up
+from utilities.kernels.cpu.packing import PackedMatrix
 from utilities.kernels.cpu.recorder import ROW_SKEW
+from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache
 from utilities.quantization.formats import Projection, Weight
 
 
-class NativeMatrices:
-    """Implements `MatrixBackend`. The kernels read and write torch's own tensors, and calls share no buffer."""
+class EagerCpuBackend(CpuBackend):
+    """Implements `MatrixBackend`, and attention. The kernels work on torch's own tensors, so calls share no buffer."""
 
-    device = torch.device("cpu")
     compute_dtype = torch.float32
 
-    def __init__(self, library: Library, dtype: torch.dtype, threads: int) -> None:
-        self.description = f"C++ matrix kernels ({library.instruction_set})"
-        self.dtype = dtype
-        self._library = library
-        self._threads = threads
-        self._arena = Arena()
-
     def load(self, weight: Weight) -> PackedMatrix:
-        return pack(Projection(weight), None, self.dtype, self._arena, self._library)
+        return self.load_matrix(Projection(weight))
 
     def multiply(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None) -> Tensor:
         x = x.contiguous()
@@ -55,6 +49,33 @@ class NativeMatrices:
         out = torch.empty(*outputs.shape, matrix.inputs, dtype=self.compute_dtype)
         op = abi.Embed(tokens=matrix.native, out=_rows(out), scale=1)
         self._run(op, abi.Batch(tokens=indices.numel(), token_ids=indices.data_ptr()))
+        return out
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, attention: Attention, batch: Batch
+    ) -> Tensor:
+        """Store the keys and values, and attend causally, with any window, soft cap and sinks."""
+        queries, keys, values = (x.float().contiguous() for x in (queries, keys, values))
+        out = torch.empty_like(queries)
+        op = abi.Attention(
+            *map(_rows, (queries, keys, values)),
+            out=_rows(out),
+            cache=cache.tensor.data_ptr(),
+            sinks=None if attention.sinks is None else attention.sinks.data_ptr(),
+            page_stride=cache.tensor.stride(0),
+            groups=1,
+            element=abi.element_number(cache.tensor.dtype),
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            window=attention.window or UNLIMITED_WINDOW,
+            scale=attention.scale,
+            soft_cap=attention.soft_cap or 0,
+        )
+        sequences = abi.Batch(len(queries), len(batch.page_table), page_table_width=batch.page_table.shape[1])
+        sequences.positions, sequences.first_rows = batch.positions.ctypes.data, batch.first_rows.ctypes.data
+        sequences.page_table = batch.page_table.ctypes.data
+        self._run(op, sequences)
         return out
 
     def _run(self, op: ctypes.Structure, batch: abi.Batch) -> None:

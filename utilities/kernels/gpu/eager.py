@@ -16,7 +16,7 @@ class TritonMatrices(TensorMatrices):
 
     def __init__(self, gpu: GpuInfo, dtype: torch.dtype) -> None:
         super().__init__(gpu.device, dtype)
-        self.description = "Triton's matrix kernels"
+        self.description = f"Triton back end on {gpu.name}"
         self.compute_dtype = dtype
         self._gpu = gpu
 
