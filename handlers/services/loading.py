@@ -82,7 +82,7 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
         settings.model,
         time.monotonic() - started,
         loaded.backend.description,
-        weight_type(spec, loaded.backend.dtype),
+        getattr(loaded.backend, "quantize", None) or weight_type(spec, loaded.backend.dtype),
         capacity.context,
         capacity.pages * PAGE_TOKENS,
     )

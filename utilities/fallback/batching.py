@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import random
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -44,7 +45,8 @@ class BatchedModel:
         self._new_cache = partial(KVCache, context=context, native=native)
         self._check_architecture()
         _check_positions(model.text_config, context)
-        self.page_bytes = self._switch_attention()
+        with native.with_fine_inputs() if native else nullcontext():
+            self.page_bytes = self._switch_attention()
 
     def compile(self, pages: int) -> Step:
         """Allocate the KV cache, and return the function from a batch to its logits."""
@@ -110,8 +112,8 @@ class BatchedModel:
         try:
             self._module.set_attn_implementation(IMPLEMENTATION)
             errors = torch.cat(list(self._probe(cache, prompts, expected)))
-            # Quantized products round their inputs, to about as few bits as bf16 has.
-            _check_errors(errors, torch.bfloat16 if self._model.quantize else self._model.dtype)
+            is_rounded = self._model.quantize and self._model.dtype == torch.float32  # its inputs then have 16 bits
+            _check_errors(errors, torch.float16 if is_rounded else self._model.dtype)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model that does more with its mask or its positions can raise anything

@@ -6,10 +6,9 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from utilities.kernels.interface import Matrix
-from utilities.kernels.reference import TensorStorage
+from utilities.kernels.reference import TensorStorage, apply_projection
 from utilities.quantization.formats import Projection, Weight, to_dense
 
 
@@ -42,7 +41,7 @@ class TensorMatrices(TensorStorage):
         return self.copy(Projection(weight)).weight
 
     def multiply(self, x: Tensor, matrix: Weight, bias: Tensor | None = None) -> Tensor:
-        return functional.linear(x, to_dense(matrix, x.dtype), bias)
+        return apply_projection(x, Projection(matrix, bias))
 
     def look_up(self, outputs: Tensor, matrix: Weight) -> Tensor:
         return to_dense(matrix[outputs], self.compute_dtype)

@@ -471,9 +471,11 @@ def _project(
     """Apply a matrix, the adapters of the rows that have one, `limit`, and then the activation with any gate."""
 
     def outputs(projection: Projection, is_gate: bool = False) -> Tensor:
-        y = _multiply(x, projection)
+        y = apply_projection(x, projection)
         for rows, lora in adapted:
-            y[rows] += _multiply(_multiply(x[rows], lora.down), lora.gate if is_gate and lora.gate else lora.up)
+            y[rows] += apply_projection(
+                apply_projection(x[rows], lora.down), lora.gate if is_gate and lora.gate else lora.up
+            )
         return limit(y)
 
     y = outputs(matrix.projection)
@@ -483,7 +485,7 @@ def _project(
     return ACTIVATIONS[activation](outputs(matrix.gate, is_gate=True)) * values
 
 
-def _multiply(x: Tensor, projection: Projection) -> Tensor:
+def apply_projection(x: Tensor, projection: Projection) -> Tensor:
     """Apply a linear layer. Weights of another type than `x` are converted a chunk at a time."""
     weight = projection.weight
     if isinstance(weight, Tensor) and weight.dtype == x.dtype:

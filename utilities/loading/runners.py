@@ -21,12 +21,14 @@ from utilities.engine.mtp_draft import HiddenStates, MtpDraftModel, Tap
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
 from utilities.errors import LoadError, RequestError, UnsupportedError
-from utilities.fallback.dtype import loaded_bytes
+from utilities.fallback.dtype import loaded_bytes, stored_dtype
+from utilities.fallback.matrices import Kernels
 from utilities.fallback.model import TransformersModel
 from utilities.fallback.runner import TransformersRunner
 from utilities.kernels.batch import PAGE_TOKENS, Adapter
 from utilities.kernels.interface import Backend, Step
 from utilities.loading.backend_selection import select_backend, select_converter, select_device, select_sampler
+from utilities.loading.matrix_kernels import select_kernels
 from utilities.lora.peft import LoraDelta, PeftAdapter
 from utilities.lora.registry import LoadedAdapter
 from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
@@ -49,7 +51,7 @@ LARGEST_STEP = (
     "trying the largest step. Lower option.max_model_len, option.max_rolling_batch_size or "
     "option.max_rolling_batch_prefill_tokens"
 )
-DECODER_ONLY_OPTIONS = ("async_scheduling", "quantize")
+DECODER_ONLY_OPTIONS = ("async_scheduling",)
 # These need keys and values in pages.
 PAGED_OPTIONS = (
     "enable_prefix_caching",
@@ -198,12 +200,13 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
     """Load transformers' own model, to run in batches on our pages or, if it cannot, one sequence at a time."""
     START.begin("transformers' model")
     device = select_device(settings)
-    remedy = "Lower option.dtype, or set option.device_map=auto"
+    kernels = _fallback_kernels(settings, checkpoint)
+    remedy = "Lower option.dtype, or set option.quantize or option.device_map=auto"
     if not (settings.places_layers or settings.load_format == "dummy"):
-        size = loaded_bytes(checkpoint, settings.dtype)
+        size = loaded_bytes(checkpoint, settings.dtype, kernels.quantize if kernels else None)
         check_weights_fit(size, device, f"They take {size / 1e9:.1f} GB. {remedy}")
     with _explain_out_of_memory(f"loading the weights. {remedy}"):
-        model = TransformersModel(checkpoint, settings, device)
+        model = TransformersModel(checkpoint, settings, device, kernels)
         batched = _try_batching(settings, model)
     _warn_about_ignored_options(settings, DECODER_ONLY_OPTIONS if batched else DECODER_ONLY_OPTIONS + PAGED_OPTIONS)
     footprint = Footprint(
@@ -211,7 +214,7 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
         positions=model.positions,
         reachable_positions=model.reachable_positions,
         page_bytes=batched.page_bytes if batched else model.cache_bytes_per_token * PAGE_TOKENS,
-        activation_bytes=ACTIVATIONS_PER_HIDDEN_UNIT * model.hidden_size * model.dtype.itemsize,
+        activation_bytes=ACTIVATIONS_PER_HIDDEN_UNIT * model.hidden_size * model.compute_dtype.itemsize,
         vocab_size=model.vocab_size,
     )
     sample = select_sampler(model.device, settings)
@@ -265,6 +268,16 @@ def weights_remedy(spec: DecoderSpec, backend: Backend) -> str:
 
 def _refuse_adapter(folder: Path) -> LoadedAdapter:
     raise LoadError(f"This model runs on transformers, {NEEDS_A_MERGE}")
+
+
+def _fallback_kernels(settings: Settings, checkpoint: Checkpoint) -> Kernels | None:
+    """Return the kernels for the model's matrices, unless accelerate or a quantizer's own library holds those."""
+    if not (settings.places_layers or "quantization_config" in checkpoint.config):
+        return select_kernels(settings, stored_dtype(checkpoint))
+    if settings.quantize:
+        reason = "its layers are placed by accelerate" if settings.places_layers else "it is quantized already"
+        logger.warning("option.quantize has no effect on this model, because %s.", reason)
+    return None
 
 
 def _try_batching(settings: Settings, model: TransformersModel) -> BatchedModel | None:

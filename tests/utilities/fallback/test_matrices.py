@@ -146,6 +146,15 @@ def test_what_rounding_would_harm_stays_in_torch_and_a_tie_stays(kernels):
     assert {each.dtype for each in model.parameters()} == {torch.float32}
 
 
+def test_fine_inputs_leave_a_hundredth_of_the_error_of_rounding_them(kernels):
+    layer, _ = with_and_without(replace(kernels, quantize="int4"), nn.Linear(WIDTH, 300))
+    x = inputs(5) * torch.arange(5)[:, None]
+    with kernels.backend.with_fine_inputs():
+        fine = layer(x)
+    coarse, exact = layer(x), functional.linear(x, layer.weight.clone(), layer.bias)
+    assert error(fine, exact) < 0.01 * error(coarse, exact)
+
+
 def test_threads_share_a_layer_and_a_row_does_not_depend_on_its_neighbours(kernels):
     moved, _ = with_and_without(replace(kernels, quantize="int4"), nn.Linear(WIDTH, 300))
     x = inputs(200)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,17 +19,37 @@ from utilities.kernels.cpu.packing import PackedMatrix
 from utilities.kernels.cpu.recorder import ROW_SKEW
 from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache
 from utilities.quantization.formats import Projection, Weight
+from utilities.quantization.rounding import MAX_INT8_LEVEL
 
 
 class EagerCpuBackend(CpuBackend):
     """Implements `MatrixBackend`, and attention. The kernels work on torch's own tensors, so calls share no buffer."""
 
     compute_dtype = torch.float32
+    _rounds_twice = False
 
     def load(self, weight: Weight) -> PackedMatrix:
         return self.load_matrix(Projection(weight))
 
+    @contextmanager
+    def with_fine_inputs(self) -> Iterator[None]:
+        """Multiply by what rounding to int8 takes from the inputs too, for a check at load. It doubles the work.
+
+        Layer after layer, that rounding grows the least difference between two runs to some percent of the logits.
+        """
+        self._rounds_twice = True
+        try:
+            yield
+        finally:
+            self._rounds_twice = False
+
     def multiply(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None) -> Tensor:
+        if self._rounds_twice and (group := matrix.native.format.group_depth):
+            coarse = _round_to_int8(x, group)
+            return self._multiply(coarse, matrix, bias) + self._multiply(x - coarse, matrix, None)
+        return self._multiply(x, matrix, bias)
+
+    def _multiply(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
         x = x.contiguous()
         rows, width = x.numel() // matrix.inputs, round_up(matrix.outputs, abi.PANEL_WIDTH)
         padding = width - matrix.outputs  # the kernels work in whole panels
@@ -81,6 +103,13 @@ class EagerCpuBackend(CpuBackend):
     def _run(self, op: ctypes.Structure, batch: abi.Batch) -> None:
         instruction = abi.Instruction(abi.KINDS.index(type(op)), ctypes.addressof(op))
         self._library.run_step(instruction, 1, batch, self._threads)
+
+
+def _round_to_int8(x: Tensor, group: int) -> Tensor:
+    """Return the nearest inputs that the kernels' own rounding leaves as they are."""
+    groups = functional.pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
+    steps = groups.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny) / MAX_INT8_LEVEL
+    return ((groups / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]
 
 
 def _rows(tensor: Tensor) -> abi.Rows:
