@@ -71,7 +71,8 @@ class KVCache:
     def add_layer(self, heads: int, keys: Tensor, values: Tensor, rule: MaskRule) -> None:
         """Allocate the next layer: for the C++ kernel, if that can attend for it."""
         _, kv_heads, head_dim = keys.shape
-        if self.native and values.shape[2] <= head_dim and _is_causal(rule, self._context):
+        fits_kernel = values.dtype == torch.float32 and values.shape[2] <= head_dim
+        if self.native and fits_kernel and _is_causal(rule, self._context):
             spec = CacheSpec(heads, kv_heads, head_dim)
             self.layers += self.native.new_cache([spec], self._pages)
             self.page_bytes += self.native.page_bytes(spec)
@@ -146,7 +147,8 @@ class PagedAttention:
         if not isinstance(mask, MaskRule):
             self.got_only_rules = False
             mask = CAUSAL
-        queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # some models leave RoPE's result in fp32
+        if not queries.dtype == keys.dtype == values.dtype:  # some models leave RoPE's result in fp32
+            queries, keys = queries.to(values.dtype), keys.to(values.dtype)
         (tokens, heads, head_dim), (_, kv_heads, value_dim) = queries.shape, values.shape
         if self.layers_run == len(self._cache.layers):
             self._cache.add_layer(heads, keys, values, mask)
@@ -157,11 +159,10 @@ class PagedAttention:
             assert self._cache.native is not None
             sinks = None if sinks is None else sinks.float().contiguous()
             attention = Attention(heads, kv_heads, head_dim, scale, mask.window, soft_cap=soft_cap, sinks=sinks)
-            if value_dim < head_dim:  # as in latent attention. The kernel takes one size
-                values = functional.pad(values, (0, head_dim - value_dim))
-            rows = queries.flatten(1), keys.flatten(1), values.flatten(1)
-            outputs = self._cache.native.attend(*rows, layer, attention, self._batch)
-            return outputs.view(tokens, heads, head_dim)[..., :value_dim].to(values.dtype).contiguous()
+            if padding := head_dim - value_dim:  # as in latent attention. The kernel takes one size
+                values = functional.pad(values, (0, padding))
+            outputs = self._cache.native.attend(queries, keys, values, layer, attention, self._batch)
+            return outputs[..., :value_dim].contiguous() if padding else outputs
 
         if mask not in self._groups:
             self._groups[mask] = [self._pad(spans, mask) for spans in _group_spans(self._batch, mask.window)]

@@ -54,7 +54,6 @@ class BatchedModel:
         step(Batch.of([BatchEntry([0], start=0, pages=[0], sampled=1)]))  # the first step does the allocating
         return step
 
-    @torch.no_grad()
     def _forward(self, cache: KVCache, batch: Batch) -> torch.Tensor:
         device = self._model.device
         attention = PagedAttention(batch, cache, device)
@@ -72,7 +71,7 @@ class BatchedModel:
         selects_rows = "logits_to_keep" in self._forward_parameters
         if selects_rows:
             inputs["logits_to_keep"] = sampled_rows
-        with attention.activated():
+        with self._model.without_gradients(), attention.activated():
             logits: torch.Tensor = self._module(**inputs).logits[0]
 
         if attention.layers_run == 0:

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_map_only
 from utilities.kernels.eager import MatrixBackend
 from utilities.kernels.interface import Matrix
 
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
 
 @dataclass(eq=False)
 class HeldMatrices:
@@ -97,7 +99,7 @@ def _is_packed(weight: Any, by_input: bool, is_stack: bool = False) -> bool:
 
 def _fits(x: Any, size: int, held: HeldMatrices) -> bool:
     """Whether the kernels can read this tensor as rows of `size`."""
-    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.dtype == held.backend.compute_dtype
+    is_plain = type(x) in PLAIN_TENSORS and x.dtype is held.backend.compute_dtype
     return is_plain and x.shape[-1:] == (size,) and x.device == held.backend.device
 
 

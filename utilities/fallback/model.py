@@ -6,7 +6,7 @@ import inspect
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -62,6 +62,8 @@ class TransformersModel:
         self.compute_dtype: torch.dtype = model.dtype
         self.dtype: torch.dtype = kernels.backend.dtype if kernels else model.dtype  # of the unquantized matrices
         self.quantize = kernels.quantize if kernels else None
+        # Inference mode makes each of torch's operations cheaper, but some quantizers' tensors fail in it.
+        self.without_gradients: Callable[[], Any] = torch.inference_mode if kernels else torch.no_grad
         self.backend = kernels.backend if kernels else None
         place = f"the {self.backend.description}" if self.backend else self.device
         self.description = f"transformers' {type(model).__name__} on {place}"
@@ -83,7 +85,6 @@ class TransformersModel:
         _, probe_logits = self.extend(None, probe_tokens, source=probe_tokens, rows=1)
         self.vocab_size: int = probe_logits.shape[1]
 
-    @torch.no_grad()
     def extend(
         self, past: Past | None, tokens: list[int], source: Sequence[int], rows: int
     ) -> tuple[Past, torch.Tensor]:
@@ -105,12 +106,13 @@ class TransformersModel:
             inputs["position_ids"] = torch.arange(start, len(tokens), device=self.device)[None]
 
         new_ids = torch.tensor([tokens[start:]], device=self.device)
-        if self.decoder_start:
-            encoder_outputs = self._encode(source) if past is None else past.encoder_outputs
-            output = self.module(decoder_input_ids=new_ids, encoder_outputs=encoder_outputs, **inputs)
-        else:
-            encoder_outputs = None
-            output = self.module(input_ids=new_ids, **inputs)
+        with self.without_gradients():
+            if self.decoder_start:
+                encoder_outputs = self._encode(source) if past is None else past.encoder_outputs
+                output = self.module(decoder_input_ids=new_ids, encoder_outputs=encoder_outputs, **inputs)
+            else:
+                encoder_outputs = None
+                output = self.module(input_ids=new_ids, **inputs)
         # A copy, so that the logits of the other rows can be freed.
         logits = output.logits[0, -rows:].to(self.device, copy=True)
         return Past(len(tokens), output.get(self._cache_argument), encoder_outputs), logits

@@ -211,5 +211,6 @@ FUNCTIONS: dict[str, list[Any]] = {
     "choose_kernel": [ctypes.POINTER(Matrix)],
     "pack_panels": [ctypes.POINTER(Matrix), ctypes.POINTER(Weights), Index, Index, Index],
     "run_step": [ctypes.POINTER(Instruction), Index, ctypes.POINTER(Batch), Index],
+    "multiply_rows": [ctypes.POINTER(Matrix), Pointer, Pointer, Pointer, Index, Index, Index],
     "sample_rows": [ctypes.POINTER(SamplingBatch), Index],
 }

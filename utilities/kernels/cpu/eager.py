@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,9 +13,7 @@ from torch.nn import functional
 from utilities.kernels.batch import Batch
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.backend import CpuBackend
-from utilities.kernels.cpu.memory import round_up
 from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.cpu.recorder import ROW_SKEW
 from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache
 from utilities.quantization.formats import Projection, Weight
 from utilities.quantization.rounding import MAX_INT8_LEVEL
@@ -50,18 +47,12 @@ class EagerCpuBackend(CpuBackend):
         return self._multiply(x, matrix, bias)
 
     def _multiply(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
-        x = x.contiguous()
-        rows, width = x.numel() // matrix.inputs, round_up(matrix.outputs, abi.PANEL_WIDTH)
-        padding = width - matrix.outputs  # the kernels work in whole panels
-        out = x.new_empty(*x.shape[:-1], width)
-        op = abi.Linear(_rows(x), _rows(out), matrix=matrix.native, scale=1, clip=math.inf)
+        x, padding = x.contiguous(), -matrix.outputs % abi.PANEL_WIDTH
+        out = x.new_empty(*x.shape[:-1], matrix.outputs + padding)
         if bias is not None:
             bias = functional.pad(bias, (0, padding)) if padding else bias.contiguous()
-            op.matrix.bias = bias.data_ptr()
-        if matrix.rounded_width:
-            rounded = x.new_empty(rows, round_up(matrix.rounded_width, abi.PANEL_WIDTH) + ROW_SKEW)
-            op.rounded = _rows(rounded)
-        self._run(op, abi.Batch(tokens=rows))
+        addresses = x.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr()
+        self._library.multiply_rows(matrix.native, *addresses, x.numel() // matrix.inputs, matrix.inputs, self._threads)
         return out[..., :-padding].contiguous() if padding else out
 
     def look_up(self, outputs: Tensor, matrix: PackedMatrix) -> Tensor:
@@ -69,19 +60,24 @@ class EagerCpuBackend(CpuBackend):
             raise IndexError(f"An index is out of range for a table of {matrix.outputs} rows")
         indices = outputs.to(torch.int32).contiguous()
         out = torch.empty(*outputs.shape, matrix.inputs, dtype=self.compute_dtype)
-        op = abi.Embed(tokens=matrix.native, out=_rows(out), scale=1)
+        op = abi.Embed(tokens=matrix.native, out=_rows(out, matrix.inputs), scale=1)
         self._run(op, abi.Batch(tokens=indices.numel(), token_ids=indices.data_ptr()))
         return out
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, attention: Attention, batch: Batch
     ) -> Tensor:
-        """Store the keys and values, and attend causally, with any window, soft cap and sinks."""
-        queries, keys, values = (x.float().contiguous() for x in (queries, keys, values))
+        """Store the keys and values, and attend causally, with any window, soft cap and sinks.
+
+        The tensors are [tokens, heads, head_dim].
+        """
+        queries, keys, values = queries.contiguous(), keys.contiguous(), values.contiguous()
         out = torch.empty_like(queries)
         op = abi.Attention(
-            *map(_rows, (queries, keys, values)),
-            out=_rows(out),
+            queries=_rows(queries, attention.query_width),
+            keys=_rows(keys, attention.kv_width),
+            values=_rows(values, attention.kv_width),
+            out=_rows(out, attention.query_width),
             cache=cache.tensor.data_ptr(),
             sinks=None if attention.sinks is None else attention.sinks.data_ptr(),
             page_stride=cache.tensor.stride(0),
@@ -112,6 +108,5 @@ def _round_to_int8(x: Tensor, group: int) -> Tensor:
     return ((groups / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]
 
 
-def _rows(tensor: Tensor) -> abi.Rows:
-    width = tensor.shape[-1]
+def _rows(tensor: Tensor, width: int) -> abi.Rows:
     return abi.Rows(tensor.data_ptr(), width, width)

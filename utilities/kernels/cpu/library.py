@@ -39,6 +39,7 @@ class Library:
     choose_kernel: Callable[..., None]
     pack_panels: Callable[..., None]
     run_step: Callable[..., None]
+    multiply_rows: Callable[..., None]
     sample_rows: Callable[..., None]
 
 

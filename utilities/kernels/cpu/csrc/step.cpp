@@ -96,6 +96,24 @@ void run_step(const Instruction* program, Index length, const Batch* batch, Inde
   }
 }
 
+// Runs one linear layer, on rows that lie end to end. The bias, if there is one, and each row of `out` fill whole panels.
+// Python would take longer to describe that instruction than a small matrix takes to multiply.
+extern "C" __attribute__((visibility("default")))
+void multiply_rows(const Matrix* matrix, float* input, float* bias, float* out, Index rows, Index inputs, Index threads) {
+  const Index outputs = matrix->panels * kPanelWidth, width = matrix->rounded_width;
+  const Index stride = ceil_div(width, kPanelWidth) * kPanelWidth + kPanelWidth / 2;  // never a power of two
+  attention::Floats rounded;
+  Linear op{};
+  op.input = {input, inputs, inputs}, op.out = {out, outputs, outputs};
+  if (width) op.rounded = {rounded.with_room_for(rows * stride), width, stride};
+  op.matrix = *matrix, op.matrix.bias = bias;
+  op.scale = 1, op.clip = std::numeric_limits<float>::infinity();
+  Batch batch{};
+  batch.tokens = rows;
+  const Instruction instruction{Kind::linear, &op};
+  run_step(&instruction, 1, &batch, threads);
+}
+
 extern "C" __attribute__((visibility("default")))
 void sample_rows(const SamplingBatch* batch, Index threads) {
   constexpr Index kMinLogitsPerThread = 1 << 15;  // waking a thread for fewer costs more than it saves
