@@ -10,6 +10,7 @@ import io
 import sys
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -22,7 +23,8 @@ from utilities.formats.outputs import Delta
 
 PROMPT = "> "
 CLEAR = "/clear"
-KEYS_HELP = f"Ctrl-C stops a reply, {CLEAR} starts a new conversation, and Ctrl-D leaves."
+IMAGE = "/image"
+KEYS_HELP = f"Ctrl-C stops a reply, {IMAGE} FILE adds an image, {CLEAR} starts a new conversation, and Ctrl-D leaves."
 
 
 class ChatSession:
@@ -33,7 +35,8 @@ class ChatSession:
         llm.warn_if_formatters_are_skipped(self._service)
         self._parameters = parameters
         self._system_messages = [] if system is None else [{"role": "system", "content": system}]
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
+        self._images: list[dict[str, Any]] = []  # the parts that the next message begins with
         self._stdout = Console(highlight=False)
 
     def run(self) -> None:
@@ -70,12 +73,25 @@ class ChatSession:
                     console.print(f"If the conversation has grown too long, {CLEAR} starts a new one.", style="dim")
 
     def _handle(self, line: str) -> None:
+        command, _, argument = line.strip().partition(" ")
         if line.strip() == CLEAR:
             self._history.clear()
+            self._images.clear()
+        elif command == IMAGE:
+            self._add_image(argument.strip().strip("'\""))  # a terminal quotes a file that is dropped on it
         elif line.strip():
-            self._answer({"role": "user", "content": line})
+            content, self._images = [*self._images, {"type": "text", "text": line}], []
+            self._answer({"role": "user", "content": content})
 
-    def _answer(self, question: dict[str, str]) -> None:
+    def _add_image(self, file: str) -> None:
+        """Read the file now, so that the conversation keeps the image whatever becomes of the file."""
+        self._service.model_info.image_reader(IMAGE)
+        try:
+            self._images.append({"type": "image", "image": Path(file).expanduser().read_bytes()})
+        except OSError as error:
+            raise RequestError(f"{IMAGE}: should name a file, got {file!r}: {error.strerror}") from None
+
+    def _answer(self, question: dict[str, Any]) -> None:
         """Print the reply as it comes. The history gains as much of it as was shown, even if it is interrupted."""
         messages = [*self._system_messages, *self._history, question]
         parsed = llm.parse_in_process(self._service, {**self._parameters, "messages": messages, "stream": True})

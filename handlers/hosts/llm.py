@@ -62,7 +62,10 @@ class LLM:
         return results[0] if isinstance(prompts, str) else results
 
     def chat(self, messages: Messages, **parameters: Any) -> Any:
-        """Return the assistant's next turn as a `Generation`, or a list of them with `n` above 1."""
+        """Return the assistant's next turn as a `Generation`, or a list of them with `n` above 1.
+
+        An image is a part of a message's content, such as `{"type": "image", "image": Path("photo.jpg")}`.
+        """
         return self._generate({**parameters, "messages": list(messages)})[0]
 
     def stream(self, prompt: str | Messages, **parameters: Any) -> Iterator[str]:

@@ -33,7 +33,7 @@ class Target:
     runs_djl: bool = True
     python_version: str = IMAGE_PYTHON
     # These are bundled as wheels. LMI's images need none, because vLLM requires all else that we import under DJL:
-    # einops, llguidance, prometheus-client, psutil and pydantic.
+    # einops, llguidance, Pillow, prometheus-client, psutil and pydantic.
     missing_requirements: tuple[str, ...] = ()
     # DJL looks in a folder of this name. Without one, its offline mode installs no requirement's dependencies.
     wheels_folder: str = "requirements"
@@ -57,7 +57,14 @@ TARGETS = {
         # DJL then installs the wheels under /tmp, which any user can write to, even in a read-only container.
         options=DJL.options | {"enable_venv": "true"},
         python_version="3.11",
-        missing_requirements=("einops", "llguidance>=1.3", "prometheus-client", "psutil", "transformers>=4.57"),
+        missing_requirements=(
+            "einops",
+            "llguidance>=1.3",
+            "pillow>=10.1",
+            "prometheus-client",
+            "psutil",
+            "transformers>=4.57",
+        ),
     ),
     "jumpstart": Target(
         checkpoint_prefix="",

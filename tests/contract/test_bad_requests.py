@@ -29,7 +29,7 @@ BAD = [
     ({"inputs": [DIALOG, DAYS]}, ["inputs.1", "list"]),
     ({"inputs": [{"role": "robot", "content": "Hi"}]}, ["inputs.0.role", "'user'"]),
     ({"messages": []}, ["messages", "required"]),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["messages.0.content", "text"]),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["messages.0.content", "base64"]),
     ({"messages": DIALOG, "tool_choice": "required"}, ["tool_choice", "tools"]),
     ({"messages": DIALOG, "tools": [{"function": {"name": "a b"}}]}, ["tools.0.function.name"]),
     ({"messages": DIALOG, "best_of": 2, "stream": True}, ["best_of"]),

@@ -7,19 +7,19 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import from_json, to_json
 
 from utilities.errors import RequestError
 from utilities.formats.base import Format, Query
 from utilities.formats.blocks import Block, BlockRenderer, Record, refuse_several_sequences
 from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking, ToolChoice
+from utilities.formats.content import Content, TextContent, join_contents, parse_image
 from utilities.formats.messages import (
     MAX_MESSAGES,
     FunctionCall,
     Message,
     PastToolCall,
-    TextContent,
     assistant_turn,
     join_leading_system_messages,
 )
@@ -59,6 +59,20 @@ class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
 
+    @property
+    def content(self) -> Content:
+        return self.text
+
+
+class ImageBlock(BaseModel):
+    type: Literal["image"]
+    content: Content
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse_source(cls, block: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "image", "content": [parse_image(block)]}
+
 
 class ThinkingBlock(BaseModel):
     type: Literal["thinking", "redacted_thinking"]
@@ -75,11 +89,13 @@ class ToolUseBlock(BaseModel):
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: TextContent = ""
+    content: Content = ""
     is_error: bool | None = None
 
 
-ContentBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+ContentBlock = Annotated[
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+]
 
 
 class Turn(BaseModel):
@@ -188,7 +204,7 @@ def _assistant_message(blocks: list[ContentBlock]) -> Message:
         raise RequestError("messages: a tool_result block should be in a message from the user")
     return assistant_turn(
         thoughts=[block.thinking for block in blocks if isinstance(block, ThinkingBlock)],
-        texts=[block.text for block in blocks if isinstance(block, TextBlock)],
+        texts=[block.content for block in blocks if isinstance(block, TextBlock | ImageBlock)],
         calls=[
             PastToolCall(id=block.id, function=FunctionCall(name=block.name, arguments=block.input))
             for block in blocks
@@ -198,17 +214,17 @@ def _assistant_message(blocks: list[ContentBlock]) -> Message:
 
 
 def _other_messages(role: Literal["system", "user"], blocks: list[ContentBlock]) -> list[Message]:
-    """Return a message for each tool's result, and then one for the text."""
+    """Return a message for each tool's result, and then one for the text and the images."""
     if any(isinstance(block, ThinkingBlock | ToolUseBlock) for block in blocks):
         raise RequestError("messages: a thinking or tool_use block should be in a message from the assistant")
     messages = []
     for block in blocks:
         if isinstance(block, ToolResultBlock):
-            content = f"Error: {block.content}" if block.is_error else block.content
+            content = join_contents(["Error:", block.content], " ") if block.is_error else block.content
             messages.append(Message(role="tool", content=content, tool_call_id=block.tool_use_id))
-    texts = [block.text for block in blocks if isinstance(block, TextBlock)]
-    if texts or not messages:
-        messages.append(Message(role=role, content="\n".join(texts)))
+    contents = [block.content for block in blocks if isinstance(block, TextBlock | ImageBlock)]
+    if contents or not messages:
+        messages.append(Message(role=role, content=join_contents(contents)))
     return messages
 
 

@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, Field
 
 from utilities.errors import RequestError, validated
+from utilities.formats.content import write_content
 from utilities.formats.messages import MAX_MESSAGES, Message, with_turn_stops
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt
+from utilities.media.sources import ImageSource
 from utilities.text.chat.conversation import Conversation, PromptEnd
 from utilities.text.grammar.compiler import Constraint
 from utilities.text.reasoning import Reasoning, ReasoningFormat
@@ -73,13 +75,16 @@ class ChatTurn:
     end: PromptEnd = "new_turn"
 
     def write_prompt(self, model_info: ModelInfo) -> Prompt:
-        messages = [message.for_template() for message in self.messages]
+        images: list[ImageSource] = []
+        messages = [message.for_template(images) for message in self.messages]
+        if images:
+            model_info.image_reader(self.messages_field)  # a model that takes none says so first
         functions = () if self.tool_choice.mode == "none" else self.functions
         tools = [function.for_template() for function in functions]
         variables = {**self._thinking_variables(), **self.variables}
         documents = validated(Documents, {"documents": variables.pop("documents", None)}).documents
         conversation = Conversation(messages, tools, documents, variables, self.end, self.messages_field)
-        return Prompt.from_template(model_info.chat_prompts.write(conversation), model_info.chat_template)
+        return Prompt.from_template(model_info.chat_prompts.write(conversation), model_info, images)
 
     def to_request(
         self, parameters: Parameters, model_info: ModelInfo, framing: Framing, ignored: Sequence[str]
@@ -87,6 +92,8 @@ class ChatTurn:
         """Write the prompt, and compile the grammar of the reply."""
         tool_parser = self._tool_parser(model_info)
         prompt = self.write_prompt(model_info)
+        if any(image.detail == "low" for image in prompt.images):
+            ignored = [*ignored, "detail"]
         reasoning = self._reasoning(prompt.text, model_info)
         grammars = model_info.vocabulary.grammars
         grammar, tool_parser = compile_reply_grammar(grammars, tool_parser, self.constraint, reasoning)
@@ -156,5 +163,5 @@ class ChatTurn:
     def _ends_in_thought(self, prompt: str, thought_format: ReasoningFormat) -> bool:
         if self.end != "inside_message":
             return prompt.rstrip().endswith(thought_format.opening.rstrip())
-        _, opening, thought = self.messages[-1].content.rpartition(thought_format.opening)
+        _, opening, thought = write_content(self.messages[-1].content, []).rpartition(thought_format.opening)
         return bool(opening) and thought_format.closing not in thought

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import from_json
 
+from utilities.formats.content import Content, join_contents, write_content
 from utilities.formats.parameters import Parameters
+from utilities.media.sources import ImageSource
 from utilities.text.chat.templates import ChatTemplate
 
 MAX_MESSAGES = 16384
@@ -44,43 +46,28 @@ class PastToolCall(BaseModel):
     function: FunctionCall
 
 
-def join_text_parts(value: Any) -> Any:
-    """Accept null and a list of text parts as well as a string."""
-    if value is None:
-        return ""
-    if not isinstance(value, list):
-        return value
-    texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in value]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("should have only text parts")
-    return "\n".join(texts)
-
-
-TextContent: TypeAlias = Annotated[str, BeforeValidator(join_text_parts)]
-
-
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # such as name, tool_call_id and reasoning_content, for the template
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: TextContent = ""
+    content: Content = ""
     tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True)] | None = None
 
-    def for_template(self) -> dict[str, Any]:
-        """Return the message without its empty keys, and with a role that templates know."""
-        message = {key: value for key, value in self.model_dump().items() if value not in (None, [])}
-        if self.role == "developer":
-            message["role"] = "system"
-        return message
+    def for_template(self, images: list[ImageSource]) -> dict[str, Any]:
+        """Return the message without its empty keys, and with a role that templates know. Its images join `images`."""
+        role = "system" if self.role == "developer" else self.role
+        others = self.model_dump(exclude={"role", "content"})
+        kept = {key: value for key, value in others.items() if value not in (None, [])}
+        return {"role": role, "content": write_content(self.content, images), **kept}
 
 
 Conversation: TypeAlias = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-def assistant_turn(thoughts: Sequence[str], texts: Sequence[str], calls: list[PastToolCall]) -> Message:
+def assistant_turn(thoughts: Sequence[str], texts: Sequence[Content], calls: list[PastToolCall]) -> Message:
     """Return one message for a turn that a client sent in parts."""
     thought = "\n".join(filter(None, thoughts)) or None
-    return Message(role="assistant", content="\n".join(texts), tool_calls=calls, reasoning_content=thought)
+    return Message(role="assistant", content=join_contents(texts), tool_calls=calls, reasoning_content=thought)
 
 
 def join_leading_system_messages(messages: Sequence[Message]) -> list[Message]:
@@ -88,7 +75,7 @@ def join_leading_system_messages(messages: Sequence[Message]) -> list[Message]:
     leading = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
     if len(leading) < 2:
         return list(messages)
-    joined = Message(role="system", content="\n\n".join(message.content for message in leading))
+    joined = Message(role="system", content=join_contents([message.content for message in leading], "\n\n"))
     return [joined, *messages[len(leading) :]]
 
 

@@ -12,7 +12,10 @@ from utilities.errors import RequestError
 from utilities.formats.callers import combine_callers
 from utilities.formats.parameters import Parameters
 from utilities.lora.registry import Adapters, LoadedAdapter
+from utilities.media.reader import ImageReader, NoImages, ProcessedImage
+from utilities.media.sources import ImageSource
 from utilities.settings import Settings
+from utilities.text.chat.conversation import IMAGE, IMAGE_PATTERN
 from utilities.text.chat.prompts import ChatPrompts
 from utilities.text.chat.templates import ChatTemplate
 from utilities.text.control_tokens import ESCAPE
@@ -38,10 +41,17 @@ class ModelInfo:
     adapters: Adapters
     sampling_defaults: Mapping[str, Any]  # the checkpoint's, for a request that samples
     context_length: int
+    images: ImageReader | NoImages
 
     @property
     def chat_template(self) -> ChatTemplate:
         return self.chat_prompts.template
+
+    def image_reader(self, field: str) -> ImageReader:
+        """Return what reads the images in this field of a request, or raise the reason why the model takes none."""
+        if isinstance(self.images, NoImages):
+            raise RequestError(f"{field}: should have no image. {self.images.reason}")
+        return self.images
 
     def find_adapter(self, name: str) -> LoadedAdapter:
         """Return the LoRA adapter that a request names. It waits for one that is still loading."""
@@ -54,12 +64,24 @@ class Prompt:
     has_special_tokens: bool = False  # they are written out in the text, so the tokenizer must not add them
     token_ids: tuple[int, ...] | None = None  # set if the client sent token ids instead of text
     escaped_text: str | None = None  # what to tokenize instead of `text`, if a message spells a control token
+    images: tuple[ImageSource, ...] = ()  # in order. Each is a placeholder in `text`, and a mark in `escaped_text`
 
     @classmethod
-    def from_template(cls, escaped_text: str, template: ChatTemplate) -> Prompt:
-        """Return the prompt for a text that `ChatPrompts` wrote."""
+    def from_template(cls, escaped_text: str, model_info: ModelInfo, images: Sequence[ImageSource]) -> Prompt:
+        """Return the prompt for a text that `ChatPrompts` wrote, of a conversation that has these images."""
         text = escaped_text.replace(ESCAPE, "")
-        return cls(text, template.has_special_tokens, escaped_text=escaped_text if text != escaped_text else None)
+        if not images:
+            has_special_tokens = model_info.chat_template.has_special_tokens
+            return cls(text, has_special_tokens, escaped_text=escaped_text if text != escaped_text else None)
+        assert isinstance(model_info.images, ImageReader)
+        in_order = tuple(images[int(mark.removeprefix(IMAGE))] for mark in IMAGE_PATTERN.findall(text))
+        # Unlike a tokenizer's apply_chat_template, a processor's adds the BOS token where the template has none.
+        return cls(IMAGE_PATTERN.sub(model_info.images.placeholder, text), escaped_text=escaped_text, images=in_order)
+
+    def text_to_tokenize(self, images: Sequence[ProcessedImage]) -> str:
+        """Return the text with its escapes, and with all the tokens of its images, which have been read."""
+        expansions = (image.layout.text for image in images)
+        return IMAGE_PATTERN.sub(lambda _: next(expansions), self.escaped_text) if self.escaped_text else self.text
 
 
 @dataclass(frozen=True, kw_only=True)

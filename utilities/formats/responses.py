@@ -14,12 +14,12 @@ from utilities.errors import RequestError, validated
 from utilities.formats.base import Format
 from utilities.formats.blocks import Block, BlockRenderer, Record, refuse_several_sequences
 from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking, ToolChoice
+from utilities.formats.content import Content, TextContent
 from utilities.formats.messages import (
     MAX_MESSAGES,
     FunctionCall,
     Message,
     PastToolCall,
-    TextContent,
     assistant_turn,
     join_leading_system_messages,
 )
@@ -40,7 +40,7 @@ TEXT_EVENTS = {"thought": "reasoning_text", "text": "output_text", "call": "func
 class MessageItem(BaseModel):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: TextContent
+    content: Content
 
 
 class ReasoningItem(BaseModel):
@@ -57,7 +57,7 @@ class CallItem(FunctionCall):
 class ResultItem(BaseModel):
     type: Literal["function_call_output"]
     call_id: str
-    output: TextContent
+    output: Content
 
 
 Item = Annotated[MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type")]

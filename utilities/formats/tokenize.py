@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +41,9 @@ def tokenize(body: Any, model_info: ModelInfo) -> Any:
 
 def tokenize_prompt(prompt: Prompt, model_info: ModelInfo, field: str) -> tuple[int, ...]:
     """Return all of a prompt's tokens, even if they are too many for the model."""
-    text = prompt.escaped_text or prompt.text
+    nobody = secrets.token_bytes()  # a count is not told who asks, so it shares no cached image with anyone
+    images = list(model_info.image_reader(field).read(prompt.images, nobody, field)) if prompt.images else []
+    text = prompt.text_to_tokenize(images)
     _check_length(text, model_info, field)
     return model_info.vocabulary.encode(text, add_special_tokens=not prompt.has_special_tokens)
 

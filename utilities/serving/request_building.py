@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from utilities.errors import RequestError
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
 from utilities.lora.registry import LoadedAdapter
+from utilities.media.reader import ProcessedImage
 from utilities.serving.request_limits import Cost
 from utilities.system.preparation import check_interrupted
 from utilities.text.tokenizer import Vocabulary
-from utilities.types import Request, RequestGroup, Stopping
+from utilities.types import PromptImage, Request, RequestGroup, Stopping
 
 
 def build_requests(
@@ -39,10 +41,14 @@ def build_requests(
 
     tokenized: dict[str, tuple[int, ...]] = {}  # by each prompt's place in the body
     distinct: dict[tuple[int, ...], tuple[int, ...]] = {}  # equal prompts become one object, and share their set-up
+    placed: dict[str, tuple[PromptImage, ...]] = {}
+    unread_images = _read_images(parsed, model_info, cost)
     for index, prompt in enumerate(parsed.prompts):
         check_interrupted()
         field = parsed.prompt_field if len(parsed.prompts) == 1 else f"{parsed.prompt_field}[{index}]"
-        tokens = _tokenize(prompt, parameters.truncate, vocabulary, context_length, field)
+        images = _take_images(unread_images, len(prompt.images), context_length, field)
+        tokens = _tokenize(prompt, images, parameters.truncate, vocabulary, context_length, field)
+        placed[field] = model_info.image_reader(field).place(images, tokens, field) if images else ()
         tokenized[field] = distinct.setdefault(tokens, tokens)
         if decoder_start and len(tokens) > context_length:
             raise RequestError(f"{field}: the prompt has {len(tokens)} tokens, and the limit is {context_length}")
@@ -87,6 +93,7 @@ def build_requests(
                 caller=parsed.caller,
                 group=group,
                 number=index * parameters.sequences_per_prompt + sequence_number,
+                images=placed[field],
             )
             for sequence_number in range(parameters.sequences_per_prompt)
         ]
@@ -122,13 +129,41 @@ def _check_parameters(parsed: ParsedRequest, vocabulary: Vocabulary, is_encoder_
         )
 
 
+def _read_images(parsed: ParsedRequest, model_info: ModelInfo, cost: Cost | None) -> Iterator[ProcessedImage]:
+    """Yield the images of all the prompts, which share the limits."""
+    sources = [source for prompt in parsed.prompts for source in prompt.images]
+    for image in model_info.image_reader(parsed.prompt_field).read(sources, parsed.caller, parsed.prompt_field):
+        if cost:
+            cost.add_image(image.share_of_limit)
+        yield image
+
+
+def _take_images(unread: Iterator[ProcessedImage], count: int, context_length: int, field: str) -> list[ProcessedImage]:
+    """Return one prompt's images. Decoding stops as soon as they alone are too long."""
+    images, tokens = [], 0
+    for image in islice(unread, count):
+        images.append(image)
+        tokens += image.layout.token_count
+        if tokens > context_length:
+            raise RequestError(
+                f"{field}: the prompt has {tokens} tokens in {len(images)} of its {count} images, and the limit is "
+                f"{context_length}"
+            )
+    return images
+
+
 def _tokenize(
-    prompt: Prompt, truncate: int | None, vocabulary: Vocabulary, context_length: int, field: str
+    prompt: Prompt,
+    images: Sequence[ProcessedImage],
+    truncate: int | None,
+    vocabulary: Vocabulary,
+    context_length: int,
+    field: str,
 ) -> tuple[int, ...]:
     """Return a prompt's token ids. `truncate` keeps that many from the end, and the BOS token as one of them."""
     tokens = prompt.token_ids
     if tokens is None:
-        whole_text = prompt.escaped_text or prompt.text
+        whole_text = prompt.text_to_tokenize(images)
         text = vocabulary.trim_huge_text(whole_text, min(truncate or context_length, context_length), field)
         is_truncated_to_fit = truncate is not None and truncate <= context_length
         if len(text) < len(whole_text) and not is_truncated_to_fit:

@@ -11,6 +11,7 @@ from typing import Any
 
 from utilities.errors import RequestError
 from utilities.formats.base import Body
+from utilities.formats.content import count_image_characters
 from utilities.formats.jumpstart import holds_dialogs
 from utilities.formats.request import ParsedRequest
 from utilities.system.json_values import Size, measure
@@ -28,7 +29,7 @@ class Limits:
 
     tokens: int  # of its prompts and its replies
     logprobs: int  # of the chosen tokens and their alternatives
-    body_characters: int  # outside raw prompts, of which only as much as fits is ever read
+    body_characters: int  # outside images and raw prompts, of which only as much as fits is ever read
     repeated_characters: int  # of the prompts that the reply quotes, and of the grammar, which each sequence copies
     vector_numbers: int  # in a reply that writes embeddings as numbers
 
@@ -57,7 +58,8 @@ def check_body(body: Body, limits: Limits) -> None:
         return
     raw_prompts: dict[str, Any] = {key: "" for key in RAW_PROMPT_KEYS if key in body and not holds_dialogs(body[key])}
     size = check_value_count(body | raw_prompts)
-    check_limit(size.characters, limits.body_characters, "characters outside raw prompts")
+    characters = size.characters - count_image_characters(body | raw_prompts)
+    check_limit(characters, limits.body_characters, "characters outside raw prompts")
 
 
 def check_value_count(body: Any) -> Size:
@@ -80,6 +82,7 @@ class Cost:
         self._tokens = 0
         self._logprobs = 0
         self._prompt_tokens = 0
+        self._share_of_pixels = 0.0
 
         parameters = parsed.parameters
         scores_new_tokens = parsed.logprobs is not None or parameters.needs_ranking or parameters.num_beams > 1
@@ -101,6 +104,7 @@ class Cost:
             self._prompt_tokens / limits.tokens,
             self._logprobs / limits.logprobs,
             self._characters / limits.repeated_characters,
+            self._share_of_pixels,
         )
 
     @property
@@ -114,6 +118,10 @@ class Cost:
     def add_prompt(self, tokens: int) -> None:
         self._prompt_tokens += self._copies * tokens
         self._add(tokens, self._logprobs_per_prompt_token)
+
+    def add_image(self, share_of_pixels: float) -> None:
+        """Count an image's pixels, which its reader limits. Its tokens count as its prompt's."""
+        self._share_of_pixels += share_of_pixels
 
     def add_new_tokens(self, tokens: int) -> None:
         """Count the most tokens that each sequence of one prompt may generate."""

@@ -26,6 +26,7 @@ class Deadline(NamedTuple):
 
 
 _deadline: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
+_held: ContextVar[tuple[threading.Semaphore, ...]] = ContextVar("held", default=())  # the slots that this thread has
 
 
 @contextmanager
@@ -68,4 +69,20 @@ class Slots:
             while not self._slots.acquire(timeout=POLL_SECONDS):
                 check_interrupted()
             releases.callback(self._slots.release)
+            releases.callback(_held.reset, _held.set((*_held.get(), self._slots)))
             yield
+
+
+@contextmanager
+def without_slots() -> Iterator[None]:
+    """Let others have this thread's slots during the block, for slow work that has a limit of its own."""
+    held = _held.get()
+    token = _held.set(())
+    for slots in held:
+        slots.release()
+    try:
+        yield
+    finally:
+        for slots in held:
+            slots.acquire()
+        _held.reset(token)

@@ -127,7 +127,7 @@ def test_a_tool_choice_is_enforced(service, choice):
         ({"background": True}, "background: this server stores nothing"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt: this server stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "should have only text parts"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "should have only text parts"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type: should be 'function'"),
         ({"max_output_tokens": 0}, "max_output_tokens: should be"),
         ({"n": 2}, "holds 1 sequence"),

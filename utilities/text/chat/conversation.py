@@ -19,8 +19,9 @@ MessageDict: TypeAlias = dict[str, Any]
 PromptEnd: TypeAlias = Literal["new_turn", "after_message", "inside_message"]
 
 # No client can know these, and digits come through whatever a template does to a string.
-MARK, IN_PLACE, BEFORE_CALL = (f"{secrets.randbelow(10**16):016}" for _ in range(3))
-MARK_PATTERN = re.compile(rf"{MARK}\d{{8}}")
+MARK, IMAGE, IN_PLACE, BEFORE_CALL = (f"{secrets.randbelow(10**16):016}" for _ in range(4))
+IMAGE_PATTERN = re.compile(rf"({IMAGE}\d{{8}})")
+MARK_PATTERN = re.compile(rf"(?:{MARK}|{IMAGE})\d{{8}}")
 SEALED_PATTERN = re.compile(rf"({IN_PLACE}|{BEFORE_CALL})(\w*?)\1")
 MAX_OPENING_DISTANCE = 64  # from the marker that opens a call to its function's name
 
@@ -76,6 +77,8 @@ class MarkedConversation:
             new_mark = partial(self._new_mark, self._field, f"the text of {name}")
             start = "" if role == "assistant" else new_mark()  # the assistant's text may begin with a thought
             marked["content"] = start + message["content"] + new_mark()
+        for mark in IMAGE_PATTERN.findall(message["content"]):
+            self._pieces[mark] = self._field, f"an image in {name}"
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._mark_call(call, name) for call in calls]
         return marked
@@ -96,6 +99,11 @@ class MarkedConversation:
             for key, value in document.items()
             if key != "doc_id"  # templates may number the documents themselves
         }
+
+
+def image_mark(index: int) -> str:
+    """Return the word that stands for one of a conversation's images, in its message's text and then in the prompt."""
+    return f"{IMAGE}{index:08}"
 
 
 def with_function(call_or_tool: MessageDict, **changes: Any) -> MessageDict:

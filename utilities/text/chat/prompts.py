@@ -10,9 +10,9 @@ from functools import cache, partial
 
 from utilities.errors import RequestError
 from utilities.settings import Settings
-from utilities.text.chat.conversation import Conversation, MarkedConversation, MessageDict
+from utilities.text.chat.conversation import IMAGE_PATTERN, Conversation, MarkedConversation, MessageDict
 from utilities.text.chat.derived_formats import derive_reasoning_format, derive_tool_format
-from utilities.text.chat.template_habits import TemplateAdapter, learn_adapter, reads_effort
+from utilities.text.chat.template_habits import TemplateAdapter, learn_adapter, learn_image_parts, reads_effort
 from utilities.text.chat.templates import ChatTemplate
 from utilities.text.control_tokens import ESCAPE, Escaper, find_control_tokens, find_tokens_that_text_can_become
 from utilities.text.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
@@ -28,11 +28,13 @@ logger = logging.getLogger(__name__)
 class ChatPrompts:
     """A model's chat template, with the formats of thoughts and calls that go with it."""
 
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, settings: Settings) -> None:
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, settings: Settings, image_placeholder: str = ""
+    ) -> None:
         self.template = template
         tokenizer = vocabulary.backend
         source = template.source(with_tools=False) + template.source(with_tools=True)
-        self._escaper = Escaper(find_control_tokens(tokenizer, source))
+        self._escaper = Escaper(find_control_tokens(tokenizer, source + image_placeholder))
         # A normalizer can make such a token of text that does not spell it, so every prompt is then an escaped one.
         self._prompt_suffix = ESCAPE if find_tokens_that_text_can_become(tokenizer) else ""
         added = {token_id: token.content for token_id, token in tokenizer.get_added_tokens_decoder().items()}
@@ -52,13 +54,16 @@ class ChatPrompts:
             knows_tools = TOOLS_VARIABLE.search(template.source(with_tools)) is not None
             knows_calls = own_format and (knows_tools or own_format.openings[0] in template.source(with_tools))
             own = [learn(knows_calls=True, knows_tools=knows_tools, with_tools=with_tools)] if knows_calls else []
-            self._adapters[with_tools] = [*own, learn(knows_calls=False, knows_tools=False, with_tools=False)]
+            adapters = [*own, learn(knows_calls=False, knows_tools=False, with_tools=False)]
+            if image_placeholder:
+                adapters = [learn_image_parts(adapter, image_placeholder) for adapter in adapters]
+            self._adapters[with_tools] = adapters
         self.template_reads_effort = reads_effort(self._adapters[False][0])
 
     def write(self, conversation: Conversation) -> str:
         """Return a prompt that has all of the conversation, or raise an error that names what it would lack.
 
-        Control tokens that the client spelled are escaped in it.
+        Control tokens that the client spelled are escaped in it, and each image is still its mark.
         """
         escaped = replace(
             conversation,
@@ -80,7 +85,7 @@ class ChatPrompts:
             if loss is None:
                 return prompt + self._prompt_suffix
             refusals.append(loss)
-        raise RequestError(refusals[0].replace(ESCAPE, ""))  # a template's error may quote a message
+        raise RequestError(IMAGE_PATTERN.sub("", refusals[0].replace(ESCAPE, "")))  # a template may quote a message
 
     def _escape_mentions(self, message: MessageDict) -> MessageDict:
         """Escape each closing tag of a thought that an answer only mentions. Templates drop all that comes before one.

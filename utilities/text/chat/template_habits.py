@@ -8,14 +8,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from utilities.errors import RequestError
 from utilities.text.chat import tool_history, turn_rewrites
-from utilities.text.chat.conversation import Conversation, MarkedConversation, MessageDict, unseal, with_function
+from utilities.text.chat.conversation import (
+    Conversation,
+    MarkedConversation,
+    MessageDict,
+    image_mark,
+    unseal,
+    with_function,
+)
+from utilities.text.chat.images import ImageParts
 from utilities.text.chat.templates import ChatTemplate
 from utilities.text.chat.turn_rewrites import THOUGHT, with_all_thought_keys, with_one_thought_key
 from utilities.text.reasoning import ReasoningFormat
@@ -52,13 +60,14 @@ class TemplateAdapter:
     template: ChatTemplate
     tool_format: ToolFormat
     rewrites: Sequence[Rewrite] = ()
+    image_parts: ImageParts = field(default_factory=ImageParts)
 
     def render(self, conversation: Conversation) -> str:
         conversation = replace(conversation, messages=list(map(with_one_thought_key, conversation.messages)))
         for rewrite in self.rewrites:
             conversation = rewrite(conversation)
         conversation = replace(conversation, messages=list(map(with_all_thought_keys, conversation.messages)))
-        return unseal(self.template.render(conversation), self.tool_format.openings[0])
+        return unseal(self.image_parts.render(conversation, self.template), self.tool_format.openings[0])
 
 
 class Habit(NamedTuple):
@@ -102,6 +111,22 @@ def learn_adapter(
         else:
             chosen[index] = habit.default
     return replace(bare, rewrites=list(filter(None, chosen)))
+
+
+def learn_image_parts(adapter: TemplateAdapter, placeholder: str) -> TemplateAdapter:
+    """Return the adapter, with the roles for whose images its template writes this placeholder."""
+    text = f"See {image_mark(0)} and {image_mark(1)}"
+    probes = {
+        "user": _probe(USER | {"content": text}),
+        "system": _probe(SYSTEM | {"content": text}, USER),
+        "assistant": _probe(USER, ANSWER | {"content": text}, USER),
+        "tool": _probe(USER, CALL, RESULT | {"content": text}),
+    }
+    for role, probe in probes.items():
+        candidate = replace(adapter, image_parts=ImageParts(placeholder, [*adapter.image_parts.roles, role]))
+        if _comes_out_whole(probe, candidate):
+            adapter = candidate
+    return adapter
 
 
 def reads_effort(adapter: TemplateAdapter) -> bool:

@@ -1,0 +1,1 @@
+"""A request's images, from where the client put them to the tensors that a vision tower reads."""
