@@ -74,8 +74,8 @@ TEMPLATE = (
 def add_processor(folder, model_type, template=TEMPLATE):
     """Write a tokenizer that has the family's tokens, a chat template and the processor's configs."""
     family = PROCESSORS[model_type]
-    if not hasattr(transformers, family["processor"]):
-        pytest.skip(f"This transformers has no {family['processor']}")
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {model_type}")
     named = family["tokens"] if isinstance(family["tokens"], dict) else {}
     tokens = list(named.values() or family["tokens"])
     backend, special_tokens = tokenizers.sentencepiece()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import transformers
 
+from utilities.checkpoint.config import IS_TRANSFORMERS_4
 from utilities.checkpoint.files import IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG, read_optional_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, RequestError
@@ -42,8 +43,11 @@ class Processor(ABC):
     def process(self, image: Image) -> tuple[str, dict[str, Tensor]]:
         """Return what the placeholder expands to for this image, and the tower's inputs."""
         image_processor = self._image_processor
+        options = self._call_options()
+        if IS_TRANSFORMERS_4:  # it would take the rows of an image that has only 1 or 3 for its channels
+            options["input_data_format"] = "channels_last"
         try:
-            outputs = dict(image_processor([[image]], return_tensors="pt", **self._call_options()))
+            outputs = dict(image_processor([[image]], return_tensors="pt", **options))
         except ValueError as error:
             raise ImageError(f"is refused by the model's image processor: {error}") from None
         return self._expand(outputs), outputs

@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from tests.support.images import PROCESSORS, TEMPLATE, add_processor, base64_of, data_url, file_of, noise, user
+from utilities.checkpoint.config import IS_TRANSFORMERS_4
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.errors import LoadError, RequestError
@@ -27,7 +29,7 @@ from utilities.text.chat.prompts import ChatPrompts
 from utilities.text.chat.templates import PLAIN, ChatTemplate
 from utilities.text.tokenizer import Vocabulary
 
-WIDE, TALL, THIN = noise(40, 28), noise(20, 36, seed=1), noise(30, 3, seed=2)
+WIDE, TALL, THIN = noise(40, 28), noise(20, 36, seed=1), noise(30, 5, seed=2)
 CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
 # Templates that know calls, and have no place for an image in a result.
 WITH_CALLS = TEMPLATE.replace(
@@ -79,10 +81,11 @@ def digests(*images):
 def transformers_processor(folder, model_type, monkeypatch):
     """Return the family's real processor, without its parts for video and audio."""
     family = PROCESSORS[model_type]
-    if model_type == "mistral3" and not transformers.__version__.startswith("4."):
+    if model_type == ("smolvlm" if IS_TRANSFORMERS_4 else "mistral3"):
         pytest.importorskip("torchvision")
     monkeypatch.setattr(transformers.ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
-    monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", str)
+    if model_type == "smolvlm":
+        monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", str)
     name = family["image_processor_type"].removesuffix("Fast")
     image_class = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
     edges = family["image"].get("size", {})
@@ -111,6 +114,16 @@ def test_the_tokens_and_tensors_are_those_of_transformers_processor(tmp_path, mo
         assert alone.pop("pixel_attention_mask", torch.ones(1)).all()
         expected = {key: value for key, value in alone.items() if key.startswith(("pixel", "image"))}
         torch.testing.assert_close(dict(ours.inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm", "llava", "gemma3", "mistral3", "qwen3_vl"])
+def test_the_rows_of_a_very_low_image_are_not_taken_for_its_colours(tmp_path, model_type):
+    model = open_model(tmp_path, model_type)
+    for height in (1, 3):
+        (image,) = request_for(model, user(Image.new("RGB", (9, height), "red"))).images
+        assert len(image.inputs["pixel_values"].unique()) <= 3
+        if model_type != "qwen3_vl":  # whose patches are flat
+            assert image.inputs["pixel_values"].select(-3, 0).min() > 0
 
 
 def test_pixtrals_rows_end_in_breaks(tmp_path):  # its processor, above, is there only with torchvision
@@ -233,7 +246,7 @@ def test_pixels_that_were_evicted_are_decoded_again_only_if_they_are_read(tmp_pa
     [
         ({"limit_mm_per_prompt": "image=2"}, "the request has 3 images, and option.limit_mm_per_prompt allows 2"),
         ({"max_image_pixels": 1000}, "image 3 has 40 x 28 pixels, and option.max_image_pixels is 1000"),
-        ({"max_image_pixels": 1200, "max_request_tokens": 10}, "1930 pixels in all, and the limit is 1280"),
+        ({"max_image_pixels": 1200, "max_request_tokens": 10}, "1990 pixels in all, and the limit is 1280"),
         ({"limit_mm_per_prompt": {"image": 0}}, "option.limit_mm_per_prompt turns images off"),
         ({"has_tower": False}, "Only the text model of this idefics3 checkpoint is served"),
     ],
