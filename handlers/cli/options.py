@@ -148,8 +148,8 @@ def _find_properties_file(folder: Path) -> Path | None:
 
 
 def _is_plain_option(key: str) -> bool:
-    """Whether an option neither runs code nor changes how DJL starts."""
-    return key not in OPTIONS_THAT_RUN_CODE and not is_djl_option(key)
+    """Whether an option runs no code, has no URL fetched and does not change how DJL starts."""
+    return key not in (*OPTIONS_THAT_RUN_CODE, "allowed_media_domains") and not is_djl_option(key)
 
 
 def _read_allowed_options(file: Path, is_allowed: Callable[[str], bool]) -> dict[str, str]:

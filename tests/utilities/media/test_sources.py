@@ -133,5 +133,6 @@ def test_a_reply_that_never_ends_is_cut(server, monkeypatch, start):
 def test_only_the_operator_names_hosts(tmp_path):
     (tmp_path / "serving.properties").write_text("option.allowed_media_domains=a.invalid\noption.max_image_pixels=9")
     assert options_for_model(str(tmp_path), []).keys() == {"model_id", "max_image_pixels"}
+    assert "allowed_media_domains" not in options_for_model(str(tmp_path), ["trust_remote_code=true"])
     with pytest.raises(LoadError, match="no scheme, path or wildcard"):
         Settings.from_properties({"allowed_media_domains": "*.invalid"})

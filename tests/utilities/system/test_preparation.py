@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -11,7 +12,7 @@ import pytest
 from tests.support.driving import ask, chunks_for, load
 from tests.support.hosts import is_alive, wait_until
 from utilities.errors import RequestError
-from utilities.system.preparation import Deadline, Slots, preparing
+from utilities.system.preparation import Deadline, Slots, preparing, without_slots
 from utilities.text.chat.conversation import Conversation
 from utilities.text.chat.templates import PLAIN, ChatTemplate
 from utilities.types import RawRequest
@@ -78,3 +79,17 @@ def test_only_so_many_requests_wait_for_a_slot(monkeypatch):
     for _ in range(2):  # the place is given back
         with slots.holding(), pytest.raises(RequestError, match="waiting to be served"), slots.holding():
             pass
+
+
+def test_a_slot_is_lent_to_others_during_slow_work_and_then_taken_back():
+    slots = Slots(1, "work")
+
+    def take_a_slot():
+        with preparing(Deadline(time.monotonic(), 0.5, Event())), slots.holding():
+            return True
+
+    with ThreadPoolExecutor(1) as another, slots.holding():
+        with without_slots():
+            assert another.submit(take_a_slot).result()
+        with pytest.raises(RequestError, match="request_timeout"):
+            another.submit(take_a_slot).result()
