@@ -29,6 +29,7 @@ from utilities.loading.model_source import checkpoint_folder
 from utilities.loading.runners import LoadedModel, load_decoder, load_with_transformers, open_weights
 from utilities.lora.own_template import has_other_template
 from utilities.lora.registry import Adapters, LoadedAdapter
+from utilities.media.reader import open_image_reader
 from utilities.model.loading import weight_type
 from utilities.model.spec import DecoderSpec
 from utilities.serving.dialects import dialect_for
@@ -71,8 +72,9 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     _register_adapters(adapters, checkpoint, settings)
     START.begin("chat template")
     sampling_defaults = read_sampling_defaults(checkpoint.folder, settings)
-    chat_prompts = ChatPrompts(chat_template, vocabulary, settings)
-    info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context)
+    image_reader = open_image_reader(checkpoint, vocabulary, settings, has_tower=False)
+    chat_prompts = ChatPrompts(chat_template, vocabulary, settings, image_reader.placeholder)
+    info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context, image_reader)
 
     draft_model = (draft_model or loaded.mtp_head) if capacity.draft_tokens else None
     engine = Engine(loaded.runner, vocabulary, capacity, settings.request_timeout, draft_model)
