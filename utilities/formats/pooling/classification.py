@@ -102,7 +102,9 @@ class VllmMessages(VllmBody):
         if self.add_generation_prompt and self.continue_final_message:
             raise RequestError("continue_final_message: should be false if add_generation_prompt is true")
         end: PromptEnd = "inside_message" if self.continue_final_message else "after_message"
-        messages = [message.for_template() for message in self.messages]
+        if not all(isinstance(message.content, str) for message in self.messages):
+            raise RequestError("messages: should have no image. A classifier takes only text")
+        messages = [message.for_template(images=[]) for message in self.messages]
         return Conversation(
             messages, variables=self.chat_template_kwargs, end="new_turn" if self.add_generation_prompt else end
         )
