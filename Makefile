@@ -38,7 +38,7 @@ test-all: test-environments
 		--ignore tests/utilities/checkpoint/test_versions.py
 
 test-environments: .venv-lmi/installed .venv-foundry/installed .venv-clients/installed .venv/quantizers-installed \
-	.venv/oldest-triton-installed
+	.venv/mistral-installed .venv/oldest-triton-installed
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -79,6 +79,11 @@ lint: .venv/dev-installed
 .venv/quantizers-installed: .venv/dev-installed
 	$(INSTALL) --no-deps --only-binary :all: --python-version 3.11 --target .venv/quantizers \
 		auto_gptq==0.7.1 autoawq==0.2.7.post3
+	touch $@
+
+# mistral-common, for tekken.json. It would hold back numpy, and change which tokenizers transformers chooses.
+.venv/mistral-installed: .venv/dev-installed
+	$(INSTALL) --no-deps --target .venv/mistral mistral-common==1.13.1 pycountry pydantic-extra-types tiktoken
 	touch $@
 
 # The Triton of torch 2.6, the oldest that we support. The tests only compile with it.

@@ -14,9 +14,10 @@ from handlers.services.embedding import EmbeddingService
 from handlers.services.fallback import choose_decoder
 from handlers.services.families import service_for
 from utilities.checkpoint.containment import is_trusted, require_inside
-from utilities.checkpoint.files import ADAPTER_CONFIG, LICENCE_FILES, is_litgpt, small_files, weight_files
+from utilities.checkpoint.files import ADAPTER_CONFIG, LICENCE_FILES, TEKKEN_FILE, is_litgpt, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
+from utilities.checkpoint.tekken import convert_tekken, has_only_tekken
 from utilities.checkpoint.tokenizer import load_tokenizer, needs_sentencepiece
 from utilities.errors import LoadError
 from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
@@ -104,7 +105,10 @@ def _checkpoint_files(folder: Path, with_code: bool) -> dict[str, Path | bytes]:
     licences = small_files(folder, patterns=LICENCE_FILES)
     found = [*_weights_and_index(folder), *licences, *small_files(folder, with_code)]
     files: dict[str, Path | bytes] = {file.relative_to(folder).as_posix(): file for file in found}
-    if needs_sentencepiece(folder):  # converted here, so that the image needs no converter
+    files.pop(TEKKEN_FILE, None)
+    if has_only_tekken(folder):  # both are converted here, so that the image needs no converter
+        files |= convert_tekken(folder)
+    elif needs_sentencepiece(folder):
         files["tokenizer.json"] = load_tokenizer(Checkpoint(folder)).backend_tokenizer.to_str().encode()
     return files
 

@@ -18,6 +18,7 @@ from utilities.settings import Settings
 # These are glob patterns. The small files are all that a model needs beside its weights.
 ADDITIONAL_TEMPLATES = "additional_chat_templates/*.jinja"
 CHAT_TEMPLATE_FILES = ["chat_template.*", ADDITIONAL_TEMPLATES]
+TEKKEN_FILE = "tekken.json"
 TOKENIZER_FILES = [
     "tokenizer*",
     "special_tokens_map.json",
@@ -25,6 +26,7 @@ TOKENIZER_FILES = [
     "vocab.*",
     "merges.txt",
     "*.model",
+    TEKKEN_FILE,
     *CHAT_TEMPLATE_FILES,
 ]
 MODULES_FILE = "modules.json"  # sentence-transformers' list of the steps after the model, each with a folder

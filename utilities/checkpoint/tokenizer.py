@@ -8,6 +8,7 @@ only defaults, or converts an older format.
 from __future__ import annotations
 
 import inspect
+import json
 import logging
 import re
 from collections.abc import Iterator
@@ -22,8 +23,9 @@ from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from utilities.checkpoint.config import IS_TRANSFORMERS_4, Config
 from utilities.checkpoint.containment import view_of
-from utilities.checkpoint.files import read_json, read_optional_json, small_files
+from utilities.checkpoint.files import TEKKEN_FILE, read_json, read_optional_json, small_files
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tekken import convert_tekken, has_only_tekken
 from utilities.checkpoint.writer import write_json
 from utilities.errors import LoadError, one_line
 
@@ -39,16 +41,19 @@ REMEDY = "Add a tokenizer.json: tokenizer code that a checkpoint ships is not ru
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """Return the checkpoint's transformers tokenizer, which is backed by the tokenizers library and can pad."""
     folder = checkpoint.folder
-    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model")):
+    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model", TEKKEN_FILE)):
         raise LoadError(f"{folder} has no tokenizer. {REMEDY}")
     if needs_sentencepiece(folder) and not (is_sentencepiece_available() and is_protobuf_available()):
         raise LoadError(
             f"{folder} has a SentencePiece model and no tokenizer.json. To convert it, run: "
             "pip install sentencepiece protobuf"
         )
-    config = read_optional_json(folder / CONFIG_FILE)
+    converted = convert_tekken(folder) if has_only_tekken(folder) else {}
+    config = json.loads(converted.pop(CONFIG_FILE)) if converted else read_optional_json(folder / CONFIG_FILE)
     try:
-        with _hide_class_mismatch_warning(), _only_its_own_files(folder) as view:
+        with _hide_class_mismatch_warning(), _only_its_own_files(folder, config) as view:
+            for name, content in converted.items():
+                (view / name).write_bytes(content)
             tokenizer = _open_tokenizer(checkpoint, view, config)
     except LoadError:
         raise
@@ -71,13 +76,12 @@ def needs_sentencepiece(folder: Path) -> bool:
 
 
 @contextmanager
-def _only_its_own_files(folder: Path) -> Iterator[Path]:
+def _only_its_own_files(folder: Path, config: Config) -> Iterator[Path]:
     """Yield a view of the checkpoint's small files, in which the tokenizer's configs name no file."""
-    configs = {folder / CONFIG_FILE, folder / SPECIAL_TOKENS_FILE}
-    with view_of(folder, set(small_files(folder)) - configs) as view:
-        for file in configs:
-            kept = {key: value for key, value in read_optional_json(file).items() if not FILE_KEYS.fullmatch(key)}
-            write_json(kept, view / file.name)
+    configs = {CONFIG_FILE: config, SPECIAL_TOKENS_FILE: read_optional_json(folder / SPECIAL_TOKENS_FILE)}
+    with view_of(folder, set(small_files(folder)) - {folder / name for name in (*configs, TEKKEN_FILE)}) as view:
+        for name, stated in configs.items():
+            write_json({key: value for key, value in stated.items() if not FILE_KEYS.fullmatch(key)}, view / name)
         yield view
 
 
