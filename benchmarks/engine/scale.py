@@ -20,6 +20,8 @@ from handlers.bench.worker import peak_bytes
 from handlers.bench.workloads import NO_SHORTCUTS, WARM_UP, Job
 
 NEW_TOKENS = 32
+HEADER = "| Model | Requests x prompt | Seconds | Prompt tokens/s | ms per new token | Weights, GB | Peak, GB |\n"
+HEADER += "|---" * 7 + "|"
 
 
 def measure(name: str, load: Callable[[], EngineContender], requests: int, prompt_tokens: int) -> None:
@@ -53,8 +55,7 @@ def main() -> None:
         ("the same in int8", partial(load_large, quantize="int8"), 1, 128),
         ("the same in int4", partial(load_large, quantize="int4"), 1, 128),
     ]
-    print("| Model | Requests x prompt | Seconds | Prompt tokens/s | ms per new token | Weights, GB | Peak, GB |")
-    print("|---" * 7 + "|", flush=True)
+    print(HEADER, flush=True)
     for case in cases:
         # Each case runs in a new process, so that its peak memory does not include an earlier case's.
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
