@@ -91,7 +91,7 @@ def with_awq(source, folder, group_size=32):
 def with_compressed_tensors(source, folder, preset, layout, **changes):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = arguments = scheme.weights.model_copy(update=changes)
@@ -101,8 +101,11 @@ def with_compressed_tensors(source, folder, preset, layout, **changes):
         rows, columns = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
         tiles = weight.unflatten(0, (-1, len(weight) if arguments.strategy == "tensor" else rows))
         tiles = tiles.unflatten(2, (-1, columns))
-        scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments)
+        whole = generate_gparam(weight.min(), weight.max()) if arguments.strategy == "tensor_group" else None
+        scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments, whole)
         unpacked = {"weight": weight, "weight_scale": scales.half().float(), "weight_zero_point": zeros}
+        if whole is not None:
+            unpacked |= {"weight_global_scale": whole, "input_global_scale": torch.ones(1)}
         parts = compressor.compress(unpacked, scheme)
         if scheme.input_activations and not scheme.input_activations.dynamic:
             parts["input_scale"] = torch.ones(1)

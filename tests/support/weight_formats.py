@@ -6,13 +6,13 @@ import torch
 
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.build import INSTRUCTION_SETS
-from utilities.quantization.formats import INT8, MXFP4, W8A8
+from utilities.quantization.formats import INT8, W8A8
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 from utilities.quantization.grouping import format_for, from_groups, select_inputs
 from utilities.quantization.rounding import quantize
 
 ROUNDED = {"int8": INT8, "int4": format_for(4, 64), "int5": format_for(5, 32), "int6": format_for(6, 128)}
-KINDS = [*ROUNDED, *BLOCK_TYPES, "desc_act", "scaled inputs", "fp4"]
+KINDS = [*ROUNDED, *BLOCK_TYPES, "desc_act", "scaled inputs"]
 BF16_BUILDS = ("AVX512-BF16", "AMX", "NEON-BF16")  # they round a bf16 matrix's inputs to bf16
 
 
@@ -23,8 +23,6 @@ def random_weight(kind, outputs, inputs, device):
         weight = quantize(torch.randn(outputs, inputs), ROUNDED[kind], torch.device("cpu"))
     elif kind in BLOCK_TYPES:
         weight = random_blocks(BLOCK_TYPES[kind], outputs, inputs)
-    elif kind == "fp4":  # any codes will do
-        weight = replace(random_blocks(BLOCK_TYPES["Q4_0"], outputs, inputs), format=MXFP4)
     elif kind == "desc_act":
         group_of_input, groups = torch.randperm(inputs, generator=shared) // 32, (inputs + 31) // 32
         levels, zeros = torch.randint(16, [outputs, inputs]), torch.randint(6, 10, [outputs, groups])
@@ -39,10 +37,10 @@ def random_weight(kind, outputs, inputs, device):
 
 def random_blocks(block_type, outputs, inputs):
     """Any bytes make a valid block, but for its fp16 numbers, which could be NaN."""
-    blocks = -(-inputs // block_type.format.block_size)
+    blocks = -(-inputs // (block_type.format.block_size * block_type.our_blocks))
     data = torch.randint(256, [outputs, blocks * sum(block_type.field_bytes)], dtype=torch.uint8)
     weight = read_blocks(data, block_type)
-    scales = (torch.rand(outputs, blocks) + 0.5).half()
+    scales = (torch.rand(weight.scales.shape) + 0.5).half()
     weight = replace(weight, scales=scales, mins=None if weight.mins is None else scales * 6)
     return select_inputs(weight, slice(0, inputs))
 

@@ -18,8 +18,10 @@ BUFFERS = tuple(
     original_inv_freq word_embeddings._weight
     """.split()
 )
-# The scales by which other engines round a layer's inputs or the KV cache. We keep both in more bits.
-OF_ACTIVATIONS = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)")
+# The scales and offsets by which other engines round a layer's inputs or the KV cache. We keep both in more bits.
+OF_ACTIVATIONS = re.compile(
+    r".*\.((input|input_global|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)|[kv]_proj\.[kv]_bias)"
+)
 # The parts that read images or sound, and the heads that guess several tokens ahead.
 OTHER_PARTS = re.compile(
     r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|image_newline|multi_modal|mm_|mtp|medusa_head)"

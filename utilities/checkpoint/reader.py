@@ -68,10 +68,15 @@ class Checkpoint:
         for method, name in QUANTIZATION_FILES.items():
             if stated is None and (self.folder / name).is_file() and self._has_packed_weights():
                 return {"quant_method": method, **read_json(self.folder / name)}
-        model_opt = read_optional_json(self.folder / "hf_quant_config.json").get("quantization")
-        if stated is None and isinstance(model_opt, dict) and model_opt.get("quant_algo"):
-            return {"quant_method": "modelopt", **model_opt}
-        return stated
+        return self._modelopt_config(stated or {}) or stated
+
+    def _modelopt_config(self, stated: dict[str, Any]) -> dict[str, Any] | None:
+        """Return ModelOpt's settings, from its own file and config.json. It has named itself there in several ways."""
+        if not str(stated.get("quant_method") or "modelopt").startswith("modelopt"):
+            return None
+        in_file = read_optional_json(self.folder / "hf_quant_config.json").get("quantization")
+        settings = (in_file if isinstance(in_file, dict) else {}) | stated
+        return settings | {"quant_method": "modelopt"} if settings.get("quant_algo") else None
 
     def _has_packed_weights(self) -> bool:
         """Whether it has GPTQ's or AWQ's tensors, or may have. A dequantized checkpoint often keeps their file."""

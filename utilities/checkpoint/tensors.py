@@ -53,7 +53,7 @@ class Tensors:
     def _read_part(self, name: str, shape: Shape, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         """Read one part of a quantized matrix, and check it against what the config calls for."""
         tensor = self.checkpoint.read(name)
-        if tensor.shape != shape and not (tensor.numel() == 1 and set(shape) == {1}):
+        if list(tensor.squeeze().shape) != [size for size in shape if size != 1]:
             raise LoadError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}")
         if tensor.dtype not in dtypes:
             raise LoadError(f"{name} is {tensor.dtype}, but config.json calls for {dtypes[0]}")

@@ -2,7 +2,7 @@
 
 formats.py   `WeightFormat` and `QuantizedTensor`, which every back end multiplies by
 rounding.py  from floating point, at some loss
-grouping.py  from the levels and scales that GPTQ, AWQ and compressed-tensors store, at none
+grouping.py  from the levels and scales that GPTQ, AWQ, compressed-tensors and ModelOpt store, at none
 ggml.py      from GGUF's blocks, at none
 converter.py those three behind one object, which has a native twin
 """

@@ -6,8 +6,8 @@ Each weight is a small integer, its level. One output's inputs are cut into bloc
     weight = (level - zeros[block]) * scale         or, with mins,
     weight = level * scale - mins[block] * group_mins[group]
 
-Every tensor but `scales` is optional. Only GGUF's K quants have the two that go by group. A matrix of 4-bit floats
-holds codes, each of which stands for one of `FP4_LEVELS`.
+Every tensor but `scales` is optional. Only GGUF's K quants have the two that go by group. A format with a codebook
+holds 4-bit codes, each of which stands for one of that table's 16 levels.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ from torch import Tensor
 MAX_BLOCK_SIZE = 256  # every block size divides it
 NIBBLES = 0x0F0F0F0F
 BYTE_ONES = 0x01010101
-FP4_LEVELS = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)  # twice the value of each E2M1 code, plus 12
+CODEBOOKS = {
+    "fp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # twice the value of each E2M1 float
+    "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class WeightFormat:
     has_mins: bool = False
     has_group_scales: bool = False  # and group mins, if it has mins
     has_wide_inputs: bool = False  # the C++ kernels round what it multiplies to int16, which is slower than to int8
-    is_fp4: bool = False
+    codebook: str | None = None  # one of `CODEBOOKS`
 
     @property
     def bytes_per_weight(self) -> float:
@@ -51,7 +54,8 @@ class WeightFormat:
 # Levels of 8 bits are signed. W8A8 is for checkpoints whose own kernels take int8 inputs, as those of GGUF's Q8_0 do.
 INT8 = WeightFormat(bits=8, block_size=32, has_wide_inputs=True)
 W8A8 = WeightFormat(bits=8, block_size=32)
-MXFP4 = WeightFormat(bits=4, block_size=32, zero=FP4_LEVELS[0], is_fp4=True)
+MXFP4 = WeightFormat(bits=4, block_size=32, codebook="fp4")
+NVFP4 = WeightFormat(bits=4, block_size=16, group_size=16, codebook="fp4")  # a scale is the product of its two
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +108,11 @@ class QuantizedTensor:
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items()}
         return replace(self, **changed)
 
+    def scaled(self, factors: Tensor) -> QuantizedTensor:
+        """Return the matrix times these factors, which broadcast against its shape and are alike for all its inputs."""
+        mins = None if self.mins is None else (self.mins.float() * factors).half()
+        return replace(self, scales=(self.scales.float() * factors).half(), mins=mins)
+
     def is_finite(self) -> bool:
         numbers = (self.scales, self.mins, self.input_scales)
         return all(tensor is None or math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in numbers)
@@ -124,8 +133,8 @@ class QuantizedTensor:
         """Return the weights in fp32."""
         scales, offsets = self.scales_and_offsets()
         levels = unpack_levels(self.levels, self.format).unflatten(-1, (-1, self.format.group_size))
-        if self.format.is_fp4:
-            levels = levels.new_tensor(FP4_LEVELS)[levels.int()]
+        if self.format.codebook:
+            levels = levels.new_tensor(CODEBOOKS[self.format.codebook])[levels.int()]
         weights: Tensor = levels.float().mul_(scales[..., None]).sub_(offsets[..., None]).flatten(-2)
         weights = weights[..., self.input_positions()]
         return weights if self.input_scales is None else weights * self.input_scales
@@ -186,6 +195,11 @@ def _high_mask(format: WeightFormat) -> int:
 
 def _high_shifts(format: WeightFormat, device: torch.device) -> Tensor:
     return torch.arange(0, 8, format.bits - 4, dtype=torch.int32, device=device)
+
+
+def from_e8m0(exponents: Tensor) -> Tensor:
+    """Return, in fp32, the powers of two that the MX formats' scales stand for. Each is a byte: an fp32's exponent."""
+    return exponents.int().bitwise_left_shift_(23).view(torch.float32)
 
 
 def are_alike(weights: Sequence[Weight]) -> bool:

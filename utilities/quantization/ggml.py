@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from utilities.quantization.formats import W8A8, QuantizedTensor, WeightFormat, pack_levels
+from utilities.quantization.formats import MXFP4, NVFP4, W8A8, QuantizedTensor, WeightFormat, from_e8m0, pack_levels
 
 Fields: TypeAlias = dict[str, Tensor]
 CHUNK_BYTES = 1 << 20
@@ -22,6 +22,7 @@ class BlockType(NamedTuple):
     format: WeightFormat
     field_bytes: tuple[int, ...]  # the sizes of a block's parts, which are the arguments of `decode`
     decode: Callable[..., Fields]
+    our_blocks: int = 1  # how many of the format's blocks it holds
 
 
 def read_blocks(data: Tensor, block_type: BlockType) -> QuantizedTensor:
@@ -99,6 +100,21 @@ def _q6_k(nibbles: Tensor, high_bits: Tensor, factors: Tensor, scale: Tensor) ->
     return {"scales": _fp16(scale), "group_scales": factors.view(torch.int8), "levels": levels}
 
 
+def _iq4_xs(scale: Tensor, high_factors: Tensor, low_factors: Tensor, nibbles: Tensor) -> Fields:
+    factors = _planes(low_factors, 4, run=1) | _planes(high_factors, 2, run=1) << 4
+    return _q4_0(scale, nibbles) | {"group_scales": factors.view(torch.int8) - 32}
+
+
+def _mxfp4(exponent: Tensor, nibbles: Tensor) -> Fields:
+    return {"scales": (from_e8m0(exponent) / 2).half(), "levels": _planes(nibbles, 4, run=16)}
+
+
+def _nvfp4(scales: Tensor, nibbles: Tensor) -> Fields:
+    # ggml's 8-bit floats have no sign and no NaN, whose usual bits stand for 0.
+    widened = ((scales & 0x7F).short() << 7).view(torch.float16) * 256
+    return {"scales": (widened / 2).masked_fill(scales == 0x7F, 0), "levels": _planes(nibbles, 4, run=8)}
+
+
 BLOCK_TYPES = {
     "Q8_0": BlockType(W8A8, (2, 32), _q8_0),
     "Q4_0": BlockType(WeightFormat(4, 32, zero=8), (2, 16), _q4_0),
@@ -110,4 +126,8 @@ BLOCK_TYPES = {
     "Q4_K": BlockType(WeightFormat(4, 256, has_mins=True, has_group_scales=True), (2, 2, 12, 128), _q4_k),
     "Q5_K": BlockType(WeightFormat(5, 256, has_mins=True, has_group_scales=True), (2, 2, 12, 32, 128), _q5_k),
     "Q6_K": BlockType(WeightFormat(6, 256, 16, zero=32, has_group_scales=True), (128, 64, 16, 2), _q6_k),
+    "IQ4_NL": BlockType(WeightFormat(4, 32, codebook="iq4"), (2, 16), _q4_0),
+    "IQ4_XS": BlockType(WeightFormat(4, 256, has_group_scales=True, codebook="iq4"), (2, 2, 4, 128), _iq4_xs),
+    "MXFP4": BlockType(MXFP4, (1, 16), _mxfp4),
+    "NVFP4": BlockType(NVFP4, (4, 32), _nvfp4, our_blocks=4),
 }

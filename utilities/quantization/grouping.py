@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -100,6 +101,20 @@ def from_groups(
     block_zeros = by_block(zeros, torch.int8) if format.has_zeros else None
     inputs = len(group_of_input)
     return QuantizedTensor(format, inputs, words, by_block(scales, torch.float16), block_zeros, input_order=input_order)
+
+
+def from_codes(
+    pairs: Tensor,
+    scales: Tensor,
+    format: WeightFormat,
+    repack: Callable[[PackedLevels, WeightFormat, Tensor | None], Tensor] = repack,
+) -> QuantizedTensor:
+    """Return the matrix, or the stack, whose 4-bit codes are in `pairs`: two neighbours to a byte, in whole blocks."""
+    words, inputs = pairs.contiguous().view(torch.int32), 2 * pairs.shape[-1]
+    levels = torch.empty_like(words)
+    for matrix in np.ndindex(words.shape[:-2]):  # one at a time, to keep the copies small
+        levels[matrix] = repack(PackedLevels(words[matrix], 4, inputs), format, None)
+    return QuantizedTensor(format, inputs, levels, scales)
 
 
 def _input_order(group_of_input: Tensor, sizes: Tensor, padded_sizes: Tensor) -> Tensor | None:

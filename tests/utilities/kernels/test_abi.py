@@ -4,7 +4,7 @@ import ctypes
 import re
 import subprocess
 
-from utilities.kernels.batch import NO_STATE, PAGE_TOKENS
+from utilities.kernels.batch import NO_STATE, PAGE_TOKENS, ROPE_AXES
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.build import SOURCES
 from utilities.kernels.interface import MAX_KEY_DIM, MAX_TAPS, SWIGLU_LIMIT
@@ -15,7 +15,7 @@ from utilities.quantization.formats import MAX_BLOCK_SIZE
 def claims():
     """Yield, as C++ conditions, all that the Python side assumes."""
     yield f"kPanelWidth == {abi.PANEL_WIDTH} && kPageTokens == {PAGE_TOKENS}"
-    yield f"kMaxBlockDepth == {MAX_BLOCK_SIZE}"
+    yield f"kMaxBlockDepth == {MAX_BLOCK_SIZE} && kRopeAxes == {ROPE_AXES}"
     yield f"kMaxTaps == {MAX_TAPS} && kMaxKeyDim == {MAX_KEY_DIM} && kNoState == {NO_STATE}"
     kinds = [re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in abi.KINDS]
     for enum, members in {
@@ -23,6 +23,7 @@ def claims():
         "Activation": abi.ACTIVATIONS,
         "Kind": kinds,
         "GgmlType": abi.GGML_TYPES,
+        "Codebook": abi.CODEBOOK_NAMES,
     }.items():
         for number, member in enumerate(members):
             yield f"Index({enum}::{member}) == {number}"

@@ -19,7 +19,7 @@ from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
 from utilities.model.weights import StoredWeights
-from utilities.quantization.formats import QuantizedTensor, to_dense
+from utilities.quantization.formats import NVFP4, QuantizedTensor, to_dense
 from utilities.settings import Settings
 
 PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
@@ -44,12 +44,15 @@ EXACT = {
     "W4A16 with zeros": compressed("W4A16_ASYM", group_size=16),
     "W8A16": compressed("W8A16", strategy="channel", group_size=None),
     "W8A8": compressed("W8A8", "int-quantized"),
+    "MXFP4": compressed("MXFP4", "mxfp4-pack-quantized"),
 }
+in_nvfp4 = compressed("NVFP4", "nvfp4-pack-quantized")
 ROUNDED_AGAIN = {
     "GPTQ in 8 bits with zeros": partial(with_gptq, bits=8),
     "FP8": compressed("FP8", "float-quantized"),
     "FP8 by channel": compressed("FP8_DYNAMIC", "float-quantized"),
     "FP8 by block": compressed("FP8_BLOCK", "float-quantized", block_structure=[32, 64]),
+    "MXFP8": compressed("MXFP8", "mxfp8-quantized"),
 }
 
 
@@ -110,6 +113,20 @@ def test_three_ranks_cut_through_the_groups(llama, tmp_path, monkeypatch, backen
     with on_threads(monkeypatch, folder, 3, attention_backend=backend) as service:
         limit = ROUNDED_INPUTS if backend == "cpu" else 1e-8
         assert divergence_from(in_transformers(plain), service, PROMPTS, 3) < limit
+
+
+def test_nvfp4_stays_in_four_bits_and_needs_its_global_scale(llama, tmp_path):
+    folder, plain = in_nvfp4(llama, tmp_path)
+    spec = choose_decoder(folder)
+    assert set(spec.quantization.formats.values()) == {NVFP4}
+    assert choose_decoder(folder, with_weights=False).quantization == spec.quantization
+    weights, expected = StoredWeights(Checkpoint(folder), spec), load_file(plain / "model.safetensors")
+    for name in spec.quantization.stored:  # the library returns bf16
+        torch.testing.assert_close(weights.read(name).dequantize(), expected[name], atol=0, rtol=2**-7)
+
+    edit_tensors(folder, lambda stored: {name: stored[name] for name in stored if name != f"{UP}.weight_global_scale"})
+    with pytest.raises(LoadError, match=f"neither {UP}.weight_global_scale"):
+        load(folder)
 
 
 def test_experts_that_each_have_their_own_order(cpp, tmp_path):
@@ -186,7 +203,7 @@ def test_the_option_rounds_only_what_is_still_in_floating_point(llama, tmp_path)
         ("AWQ", {"version": "GEMV"}, "version to 'gemv'"),
         ("AWQ", {"quant_method": "hqq"}, "quant_method to 'hqq'"),
         ("GPTQ", {"checkpoint_format": "marlin"}, "checkpoint_format to 'marlin'"),
-        ("W4A16", {"format": "nvfp4-pack-quantized"}, "format to 'nvfp4-pack-quantized'"),
+        ("W4A16", {"format": "mxfp6-pack-quantized"}, "format to 'mxfp6-pack-quantized'"),
         ("W4A16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("W4A16", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
     ],

@@ -33,6 +33,7 @@ from tests.support.tools import djl_llm
 from utilities.checkpoint.files import locate_gguf
 from utilities.checkpoint.gguf.tokenizer import TokenType, build_tokenizer
 from utilities.errors import LoadError
+from utilities.quantization.formats import NVFP4
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 from utilities.settings import Settings
 
@@ -89,6 +90,8 @@ def last_logits(model, **options):
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_any_bytes_give_the_weights_that_the_gguf_library_reads(name):
     data = np.random.default_rng(0).integers(256, size=(50, 3 * sum(BLOCK_TYPES[name].field_bytes)), dtype=np.uint8)
+    if name == "MXFP4":  # every exponent that fp16 holds
+        data[:, ::17] = data[:, ::17] % 40 + 104
     with np.errstate(invalid="ignore"):
         expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[name]))
     finite = expected.isfinite()
@@ -117,7 +120,7 @@ def test_k_quants_over_three_ranks(dequantized, monkeypatch, backend):
         assert divergence_from(in_transformers(dequantized), service, PROMPTS, 3) < (1e-2 if backend == "cpu" else 1e-8)
 
 
-@pytest.mark.parametrize(("name", "is_rounded_again"), [("BF16", False), ("Q4_0", False), ("MXFP4", True)])
+@pytest.mark.parametrize(("name", "is_rounded_again"), [("BF16", False), ("MXFP4", False), ("TQ2_0", True)])
 def test_other_types_in_a_whole_file(tmp_path, caplog, name, is_rounded_again):
     stored_type = gguf.GGMLQuantizationType[name]
 
@@ -135,7 +138,7 @@ def test_other_types_in_a_whole_file(tmp_path, caplog, name, is_rounded_again):
     assert ("are rounded to int8" in caplog.text) == is_rounded_again
 
 
-def test_nvfp4_is_multiplied_by_its_scales(tmp_path):
+def test_nvfp4_is_multiplied_by_its_scales_and_stays_in_four_bits(tmp_path):
     """llama.cpp's converter stores one scale for each matrix beside it, and one for its inputs."""
     rng, nvfp4, scales = np.random.default_rng(0), gguf.GGMLQuantizationType.NVFP4, {}
 
@@ -156,7 +159,9 @@ def test_nvfp4_is_multiplied_by_its_scales(tmp_path):
 
     file = rewritten(HERE / "q4_k_m.gguf", tmp_path / "nvfp4.gguf", change_tensor=convert, added=scales)
     expected = last_logits(rewritten(file, tmp_path / "wide.gguf", change_tensor=widen))
-    assert divergence(expected, last_logits(file, attention_backend="torch")) < 2e-3
+    service = load(file, dtype="fp32", attention_backend="torch")
+    assert service.spec.format_of("model.layers.0.mlp.up_proj.weight") == NVFP4
+    assert divergence(expected, trace(service, [PROMPT], 1)[0][1]) < 1e-5
 
 
 def test_each_expert_is_multiplied_by_its_own_scale(tmp_path):

@@ -45,7 +45,7 @@ class GgufTensors(Tensors):
         return INT8 if self.needs_rounding(name, shape) else BLOCK_TYPES[stored_type].format
 
     def needs_rounding(self, name: str, shape: Shape) -> bool:
-        return self._entry(name)["type"] not in BLOCK_TYPES or self._scale_name(name) is not None
+        return self._entry(name)["type"] not in BLOCK_TYPES
 
     def read(self, name: str, shape: Shape) -> Weight:
         entry = self._entry(name)
@@ -56,7 +56,7 @@ class GgufTensors(Tensors):
         else:
             weight = weight.view(*rows, -1)
         if scale_name := self._scale_name(name):
-            weight = self._apply_scale(to_dense(weight, torch.float32), scale_name)
+            weight = self._apply_scale(weight, scale_name)
         if head_dim := entry.get("interleaved_head_dim"):
             order = torch.arange(len(weight))
             weight = weight[rearrange(order, "(head pair half) -> (head half pair)", half=2, pair=head_dim // 2)]
@@ -67,12 +67,13 @@ class GgufTensors(Tensors):
         scale_name = f"{name.removesuffix('.weight')}.scale"
         return scale_name if name.endswith(".weight") and scale_name in self._entries else None
 
-    def _apply_scale(self, weight: Tensor, scale_name: str) -> Tensor:
+    def _apply_scale(self, weight: Weight, scale_name: str) -> Weight:
         """Multiply by one number, or by one for each output or each expert."""
         scale = to_dense(self.read(scale_name, ()), torch.float32)
         if scale.numel() not in (1, len(weight)):
             raise LoadError(f"{scale_name} has {scale.numel()} numbers, and should have 1 or {len(weight)}")
-        return weight * scale.view(-1, *[1] * (weight.ndim - 1))
+        factors = scale.view(-1, *[1] * (len(weight.shape) - 1))
+        return weight.scaled(factors) if isinstance(weight, QuantizedTensor) else weight.float() * factors
 
     def _entry(self, name: str) -> dict[str, Any]:
         if name not in self._entries:
@@ -89,7 +90,7 @@ class GgufTensors(Tensors):
 
 
 def _decode(rows: Tensor, stored_type: str, name: str, converter: Converter) -> Weight:
-    """Convert [rows, bytes]. The gguf library widens the types that our kernels lack, such as the IQ ones, to fp16."""
+    """Convert [rows, bytes]. The gguf library widens the types that our kernels lack, such as IQ3_S, to fp16."""
     if stored_type in TORCH_TYPES:
         return rows.view(TORCH_TYPES[stored_type])
     if stored_type in BLOCK_TYPES:

@@ -2,6 +2,7 @@
 
     gptq.py        GPTQ and AWQ, which store a matrix in much the same way
     compressed.py  compressed-tensors, and the FP8 checkpoints that resemble it
+    modelopt.py    NVIDIA's ModelOpt, which resembles it too
     mxfp4.py       gpt-oss's 4-bit floats
 
 Each reader extends `Tensors`. GGUF is a kind of file as well as a method, so it has its own package beside this one.
@@ -12,8 +13,9 @@ from __future__ import annotations
 from pydantic import ValidationError
 
 from utilities.checkpoint.gguf.tensors import GgufTensors
-from utilities.checkpoint.quantized.compressed import CompressedTensors, Fp8Tensors, ModelOptTensors
+from utilities.checkpoint.quantized.compressed import CompressedTensors, Fp8Tensors
 from utilities.checkpoint.quantized.gptq import AwqTensors, GptqTensors
+from utilities.checkpoint.quantized.modelopt import ModelOptTensors
 from utilities.checkpoint.quantized.mxfp4 import Mxfp4Tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import Tensors, unsupported_setting

@@ -1,7 +1,8 @@
 """compressed-tensors' checkpoints, and the FP8 ones that resemble them.
 
 A matrix called `weight` has a `weight_scale` and perhaps a `weight_zero_point`. Its levels keep its own name, or are
-packed into `weight_packed`. Any scales for its inputs, or for the KV cache, are not needed: both are finer here.
+packed into `weight_packed`. NVFP4 has a further scale for the whole matrix. Any scales for its inputs, or for the KV
+cache, are not needed: both are finer here.
 """
 
 from __future__ import annotations
@@ -20,16 +21,18 @@ from torch import Tensor
 from utilities.checkpoint.leftovers import OF_ACTIVATIONS
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
-from utilities.errors import UnsupportedError
+from utilities.errors import LoadError, UnsupportedError
 from utilities.quantization.converter import Converter
-from utilities.quantization.formats import INT8, W8A8, QuantizedTensor, Weight, WeightFormat
-from utilities.quantization.grouping import PackedLevels, format_for, from_groups, unpack_bits
+from utilities.quantization.formats import INT8, MXFP4, NVFP4, W8A8, QuantizedTensor, Weight, WeightFormat, from_e8m0
+from utilities.quantization.grouping import PackedLevels, format_for, from_codes, from_groups, unpack_bits
 
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-STRATEGIES = ("tensor", "channel", "group", "block")
+LAYOUTS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
+STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+FP4_FORMATS = {format.group_size: format for format in (NVFP4, MXFP4)}
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
-# `per_expert_scale` is a tensor of Gemma 4's own.
-PART = re.compile(r"(?P<matrix>.*)(?<!\.per_expert)_(packed|scale|scale_inv|zero_point|shape|g_idx)")
+SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e4m3fn, torch.uint8)
+PART = re.compile(r"(?P<matrix>.*?)_(packed|scale|scale_inv|scale_2|global_scale|zero_point|shape|g_idx)")
 
 
 class Scheme(BaseModel):
@@ -43,9 +46,13 @@ class Scheme(BaseModel):
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
     has_quantized_inputs: bool = False  # this one comes from the group
 
+    @property
+    def is_fp4(self) -> bool:
+        return self.type == "float" and self.num_bits == 4
+
     def format(self, outputs: int, inputs: int) -> WeightFormat:
         if self.type == "float":
-            return INT8
+            return FP4_FORMATS[self.tile(outputs, inputs)[1]] if self.is_fp4 else INT8
         held = format_for(self.num_bits, shared_by=self.tile(outputs, inputs)[1])
         return W8A8 if held == INT8 and self.has_quantized_inputs else held
 
@@ -71,14 +78,20 @@ class Config(BaseModel):
     config_groups: dict[str, ConfigGroup] = {}
 
 
-class _ScaledTensors(Tensors):
+class ScaledTensors(Tensors):
+    """Reads matrices that have a `_scale`. A subclass says how each is quantized."""
+
     def _scheme(self, name: str, shape: Shape) -> Scheme:
         raise NotImplementedError
 
     @cached_property
     def names(self) -> Set[str]:
-        stored = (name for name in self.checkpoint.tensor_names if not OF_ACTIVATIONS.fullmatch(name))
-        return {part["matrix"] if (part := PART.fullmatch(name)) else name for name in stored}
+        return {self._matrix_of(name) for name in self.checkpoint.tensor_names if not OF_ACTIVATIONS.fullmatch(name)}
+
+    def _matrix_of(self, name: str) -> str:
+        """Return the name of the matrix that a tensor is a part of, or its own if no such matrix is stored."""
+        part, stored = PART.fullmatch(name), self.checkpoint.tensor_names
+        return part["matrix"] if part and (part["matrix"] in stored or f"{part['matrix']}_packed" in stored) else name
 
     def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
         if not self._is_stored(self._scale_name(name), is_table):
@@ -87,7 +100,7 @@ class _ScaledTensors(Tensors):
 
     def needs_rounding(self, name: str, shape: Shape) -> bool:
         scheme = self._scheme(name, shape)
-        return scheme.type == "float" or (scheme.num_bits == 8 and not scheme.symmetric)
+        return scheme.num_bits == 8 and (scheme.type == "float" or not scheme.symmetric)
 
     def read(self, name: str, shape: Shape) -> Weight:
         if self._scale_name(name) not in self.checkpoint.tensor_names:
@@ -98,7 +111,9 @@ class _ScaledTensors(Tensors):
         tiles = (*stack, math.ceil(outputs / tile_outputs), math.ceil(inputs / group_size))
         tile_of_output = slice(None) if tile_outputs == 1 else torch.arange(outputs) // tile_outputs
         group_of_input = self._group_of_input(f"{name}_g_idx", inputs, group_size)
-        scales = self._read_part(self._scale_name(name), tiles, FLOAT_TYPES)[..., tile_of_output, :]
+        scales = self._read_scales(name, tiles, scheme)[..., tile_of_output, :]
+        if scheme.is_fp4:
+            return self._read_fp4(name, shape, scheme.format(outputs, inputs), scales)
         if scheme.type == "float":
             return self._read_part(name, shape, FP8_TYPES).float().mul_(scales.float()[..., group_of_input])
         zeros = self._read_zeros(f"{name}_zero_point", tiles, scheme)[..., tile_of_output, :]
@@ -111,6 +126,27 @@ class _ScaledTensors(Tensors):
     def _scale_name(self, name: str) -> str:
         """Return the name of a matrix's scales. Whatever `_inv` suggests, the levels are multiplied by them."""
         return f"{name}_scale_inv" if f"{name}_scale_inv" in self.checkpoint.tensor_names else f"{name}_scale"
+
+    def _read_scales(self, name: str, tiles: Shape, scheme: Scheme) -> Tensor:
+        """Return each tile's scale, with any scale for the whole matrix applied to it."""
+        stored = self._read_part(self._scale_name(name), tiles, SCALE_TYPES)
+        scales = from_e8m0(stored) if stored.dtype == torch.uint8 else stored.float()
+        one_each = (*tiles[:-2], 1, 1)
+        if f"{name}_scale_2" in self.checkpoint.tensor_names:  # ModelOpt's
+            return scales * self._read_part(f"{name}_scale_2", one_each, FLOAT_TYPES)
+        if f"{name}_global_scale" in self.checkpoint.tensor_names:
+            return scales / self._read_part(f"{name}_global_scale", one_each, FLOAT_TYPES)
+        if scheme.strategy == "tensor_group":
+            raise LoadError(f"{name} is in NVFP4, and has neither {name}_global_scale nor {name}_scale_2")
+        return scales
+
+    def _read_fp4(self, name: str, shape: Shape, format: WeightFormat, scales: Tensor) -> QuantizedTensor:
+        *outputs, inputs = shape
+        if inputs % format.group_size:
+            raise LoadError(f"{name} has {inputs} inputs by config.json, and needs whole groups of {format.group_size}")
+        stored_name = name if name in self.checkpoint.tensor_names else f"{name}_packed"
+        pairs = self._read_part(stored_name, (*outputs, inputs // 2), (torch.uint8,))
+        return from_codes(pairs, (scales / 2).half(), format, self.converter.repack)  # a level is twice its value
 
     def _read_levels(self, name: str, shape: Shape, bits: int) -> Tensor | PackedLevels:
         """Return the levels, counted from 0. Those that are not packed are stored signed."""
@@ -134,7 +170,7 @@ class _ScaledTensors(Tensors):
         return unpack_bits(words.mT, bits, outputs).mT
 
 
-class CompressedTensors(_ScaledTensors):
+class CompressedTensors(ScaledTensors):
     method = "compressed-tensors"
 
     def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
@@ -166,7 +202,7 @@ class CompressedTensors(_ScaledTensors):
         raise UnsupportedError(f"our kernels cannot tell which of its config_groups {module} is in")
 
 
-class Fp8Tensors(_ScaledTensors):
+class Fp8Tensors(ScaledTensors):
     method = "FP8"
 
     def _scheme(self, name: str, shape: Shape) -> Scheme:
@@ -176,20 +212,13 @@ class Fp8Tensors(_ScaledTensors):
         return Scheme(type="float", strategy="tensor" if has_one_scale else "channel", block_structure=block)
 
 
-class ModelOptTensors(Fp8Tensors):
-    """NVIDIA's ModelOpt, whose plain FP8 has one scale for each matrix."""
-
-    def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
-        super().__init__(checkpoint, converter)
-        if (algorithm := (checkpoint.quantization_config or {}).get("quant_algo")) != "FP8":
-            raise unsupported_setting("quant_algo", algorithm)
-
-
 def _require_supported(scheme: Scheme, layout: str) -> None:
     if layout not in LAYOUTS:
         raise unsupported_setting("format", layout)
     if scheme.strategy not in (None, *STRATEGIES):
         raise unsupported_setting("strategy", scheme.strategy)
-    is_fp8 = scheme.type == "float" and scheme.num_bits == 8 and scheme.symmetric
-    if not (is_fp8 or (scheme.type == "int" and scheme.num_bits <= 8)):
+    is_float = scheme.type == "float" and scheme.num_bits in (4, 8) and scheme.symmetric
+    if not (is_float or (scheme.type == "int" and scheme.num_bits <= 8)):
         raise unsupported_setting("weights", f"{scheme.type}{scheme.num_bits}")
+    if scheme.is_fp4 and (scheme.group_size not in FP4_FORMATS or scheme.block_structure):
+        raise unsupported_setting("group_size", scheme.group_size)

@@ -10,14 +10,13 @@ from collections.abc import Set
 from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from utilities.checkpoint.tensors import Shape, Tensors
 from utilities.errors import LoadError
-from utilities.quantization.formats import MXFP4, QuantizedTensor, Weight, WeightFormat
+from utilities.quantization.formats import MXFP4, Weight, WeightFormat, from_e8m0
+from utilities.quantization.grouping import from_codes
 
 PART = re.compile(r"_(blocks|scales)$")
-EXPONENT_BIAS = 127
 
 
 class Mxfp4Tensors(Tensors):
@@ -39,14 +38,5 @@ class Mxfp4Tensors(Tensors):
             raise LoadError(f"{name} has {inputs} inputs by config.json, and MXFP4 needs whole blocks of 32")
         codes = self._read_part(f"{name}_blocks", (*outputs, blocks, MXFP4.block_size // 2), (torch.uint8,))
         exponents = self._read_part(f"{name}_scales", (*outputs, blocks), (torch.uint8,))
-        scale_of_exponent = torch.exp2(torch.arange(256.0) - EXPONENT_BIAS - 1).half()  # a level is twice its value
-        levels, scales = torch.empty_like(codes), torch.empty_like(exponents, dtype=torch.float16)
-        for expert in range(len(codes)):  # one at a time, to keep the copies small
-            levels[expert], scales[expert] = _repack(codes[expert]), scale_of_exponent[exponents[expert].int()]
-        return QuantizedTensor(MXFP4, inputs, levels.flatten(-2).view(torch.int32), scales)
-
-
-def _repack(blocks: Tensor) -> Tensor:
-    """Turn bytes that hold neighbouring codes into those of `pack_levels`, which hold one from each half of a block."""
-    first, second = blocks.chunk(2, dim=-1)
-    return torch.stack([first & 0x0F | second << 4, first >> 4 | second & 0xF0], dim=-1).flatten(-2)
+        scales = from_e8m0(exponents).div_(2).half()  # a level is twice its value
+        return from_codes(codes.flatten(-2), scales, MXFP4, self.converter.repack)

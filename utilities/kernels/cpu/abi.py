@@ -27,6 +27,8 @@ ELEMENTS = {
 }
 ACTIVATIONS = get_args(Activation)
 GGML_TYPES = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k")
+GGML_TYPES += ("iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
+CODEBOOK_NAMES = ("none", "fp4", "iq4")
 
 
 def element_number(dtype: torch.dtype) -> int:
@@ -58,7 +60,7 @@ class Rows(ctypes.Structure):
 class Format(ctypes.Structure):
     _fields_ = (
         *_fields(Index, "element is_adapter min_input_bits bits group_depth block_depth zero"),
-        *_fields(Index, "has_zeros has_mins has_group_scales has_group_mins is_fp4"),
+        *_fields(Index, "has_zeros has_mins has_group_scales has_group_mins codebook"),
     )
 
 

@@ -47,9 +47,9 @@ class NativeConverter(Converter):
         return result
 
     def read_blocks(self, rows: Tensor, type_name: str) -> QuantizedTensor:
-        format, field_bytes, _ = BLOCK_TYPES[type_name]
+        format, field_bytes, _, our_blocks = BLOCK_TYPES[type_name]
         blocks = rows.contiguous().unflatten(1, (-1, sum(field_bytes)))
-        result = _allocate(format, [len(blocks)], inputs=blocks.shape[1] * format.block_size)
+        result = _allocate(format, [len(blocks)], inputs=blocks.shape[1] * our_blocks * format.block_size)
         source = abi.GgmlBlocks(_describe_rows(blocks), abi.GGML_TYPES.index(type_name.lower()))
         self._library.read_ggml_blocks(source, _describe(result), self._threads)
         return result

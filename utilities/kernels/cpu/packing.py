@@ -149,7 +149,7 @@ def _describe_format(weight: Weight, dtype: torch.dtype, is_adapter: bool, exact
         group_depth=format.group_size,
         block_depth=format.block_size,
         zero=format.zero,
-        is_fp4=format.is_fp4,
+        codebook=abi.CODEBOOK_NAMES.index(format.codebook or "none"),
         **{f"has_{name}": name in weight.tensors for name in ("zeros", "mins", "group_scales", "group_mins")},
     )
 

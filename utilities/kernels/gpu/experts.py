@@ -52,7 +52,7 @@ def grouped_linear_kernel(
     x, weights, scales, zeros, mins, group_scales, group_mins, bias, choices, bounds, out, outputs, x_stride,
     EXPERTS: tl.constexpr, CHOICES_PER_ROW: tl.constexpr, INPUTS: tl.constexpr,
     DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SCALED: tl.constexpr, ZERO: tl.constexpr,
-    FP4: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
+    CODEBOOK: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Compute one block of columns for one block of an expert's choices. The blocks are numbered expert by expert."""
@@ -77,7 +77,7 @@ def grouped_linear_kernel(
         left = tl.load(x + choice // CHOICES_PER_ROW * x_stride + k, live_rows & (k < INPUTS), 0.0)
         right = load_weights(
             weights, scales, zeros, mins, group_scales, group_mins, weight_row, column < outputs, first,
-            DEPTH, BITS, GROUP, SCALED, ZERO, FP4, BLOCK_COLUMNS, BLOCK_DEPTH,
+            DEPTH, BITS, GROUP, SCALED, ZERO, CODEBOOK, BLOCK_COLUMNS, BLOCK_DEPTH,
         )  # fmt: skip
         sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
     if bias is not None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
 from utilities.kernels.gpu.tiling import TENSOR_CORE_ROWS
-from utilities.quantization.formats import QuantizedTensor, Weight
+from utilities.quantization.formats import CODEBOOKS, QuantizedTensor, Weight
 
 # Rows, columns and depth. With few rows memory is the limit, and narrow blocks make enough programs to saturate it.
 DECODING_BLOCK = (TENSOR_CORE_ROWS, 32, 256)
@@ -53,20 +53,22 @@ def arrange_inputs(x: Tensor, weight: Weight) -> Tensor:
 def weight_arguments(weight: Weight) -> tuple[list[Tensor | None], dict[str, Any]]:
     """Return the tensors and the constants that describe a matrix to `load_weights`."""
     if isinstance(weight, Tensor):
-        unused = dict.fromkeys(("BITS", "GROUP", "SCALED", "ZERO", "FP4"), 0)
+        unused = dict.fromkeys(("BITS", "GROUP", "SCALED", "ZERO", "CODEBOOK"), 0)
         return [weight, *[None] * 5], {"DEPTH": weight.shape[1], **unused}
     format = weight.format
     levels = weight.levels.view(torch.int8 if format.bits == 8 else torch.uint8)
     tensors = [levels, weight.scales, weight.zeros, weight.mins, weight.group_scales, weight.group_mins]
     sizes = {"DEPTH": weight.depth, "BITS": format.bits, "GROUP": format.group_size, "SCALED": format.block_size}
-    return tensors, sizes | {"ZERO": format.zero, "FP4": format.is_fp4, "num_stages": 3 if CAN_PIPELINE_GROUPS else 1}
+    table = CODEBOOKS[format.codebook] if format.codebook else ()
+    codebook = int.from_bytes(bytes(level % 256 for level in table), "little")
+    return tensors, sizes | {"ZERO": format.zero, "CODEBOOK": codebook, "num_stages": 3 if CAN_PIPELINE_GROUPS else 1}
 
 
 @triton.jit(do_not_specialize=["rows"])
 def quantized_linear_kernel(
     x, weights, scales, zeros, mins, group_scales, group_mins, bias, out, rows, outputs, x_stride, INPUTS: tl.constexpr,
     DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SCALED: tl.constexpr, ZERO: tl.constexpr,
-    FP4: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    CODEBOOK: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Compute one block of the output. Neighbouring programs read the same weights, so most reads hit the cache."""
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -77,7 +79,7 @@ def quantized_linear_kernel(
         left = tl.load(x + row * x_stride + k, (row < rows) & (k < INPUTS), 0.0)
         right = load_weights(
             weights, scales, zeros, mins, group_scales, group_mins, column, column < outputs, first,
-            DEPTH, BITS, GROUP, SCALED, ZERO, FP4, BLOCK_COLUMNS, BLOCK_DEPTH,
+            DEPTH, BITS, GROUP, SCALED, ZERO, CODEBOOK, BLOCK_COLUMNS, BLOCK_DEPTH,
         )  # fmt: skip
         sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
     if bias is not None:
@@ -89,7 +91,7 @@ def quantized_linear_kernel(
 def load_weights(
     weights, scales, zeros, mins, group_scales, group_mins, weight_row, live, first,
     DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SCALED: tl.constexpr, ZERO: tl.constexpr,
-    FP4: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    CODEBOOK: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Load [BLOCK_COLUMNS, BLOCK_DEPTH] weights from step `first` on. `SCALED` is how many share one of `scales`.
 
@@ -107,10 +109,8 @@ def load_weights(
         if group_scales is not None:
             scale *= tl.load(group_scales + group, exists, 0).to(tl.float32)
         levels = load_levels(weights, group, exists, BITS, GROUP, BLOCK_COLUMNS, BLOCK_DEPTH // GROUP)
-        if FP4:  # a code's top bit is its sign, and the others stand for 0, 1, 2, 3, 4, 6, 8 or 12
-            low = levels & 7
-            magnitudes = tl.maximum(low, tl.maximum(2 * low - 4, 4 * low - 16))
-            levels = ZERO + tl.where(levels < 8, magnitudes, -magnitudes)
+        if CODEBOOK != 0:
+            levels = look_up(levels, CODEBOOK)
         levels = levels.to(tl.float32)
         if mins is not None:
             offset = tl.load(mins + block, exists, 0.0).to(tl.float32)
@@ -123,6 +123,15 @@ def load_weights(
             by_group = (levels - ZERO) * scale
         values = tl.reshape(by_group, [BLOCK_COLUMNS, BLOCK_DEPTH])
     return values
+
+
+@triton.jit
+def look_up(codes, CODEBOOK: tl.constexpr):
+    """Return each code's level. `CODEBOOK` is one number with a byte for each, so no lookup goes to memory."""
+    word = tl.full(codes.shape, CODEBOOK & 0xFFFFFFFF, tl.uint32)
+    for index in tl.static_range(1, 4):
+        word = tl.where(codes >= 4 * index, tl.full(codes.shape, CODEBOOK >> 32 * index & 0xFFFFFFFF, tl.uint32), word)
+    return word.to(tl.int32, bitcast=True) << 24 - (codes & 3) * 8 >> 24
 
 
 @triton.jit

@@ -71,13 +71,16 @@ struct Rows {
   explicit operator bool() const { return data != nullptr; }
 };
 
+enum class Codebook : Index { none, fp4, iq4 };
+
 // All that the choice of a matrix's kernel depends on. quantization/formats.py describes the quantized formats.
 struct Format {
   Element element;
   Index is_adapter;
   Index min_input_bits;  // the kernel may round its inputs to this many bits, and no fewer
   Index bits, group_depth, block_depth, zero;
-  Index has_zeros, has_mins, has_group_scales, has_group_mins, is_fp4;
+  Index has_zeros, has_mins, has_group_scales, has_group_mins;
+  Codebook codebook;
 };
 
 // One tensor of the weights that are to be packed, with a row for each output. `data` is null if the format has none.
@@ -114,7 +117,7 @@ struct FloatWeights {
   const float* importance;  // [depth]: how much each input's squared error counts
 };
 
-enum class GgmlType : Index { q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k };
+enum class GgmlType : Index { q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4, nvfp4 };
 
 struct GgmlBlocks {
   WeightRows rows;

@@ -53,9 +53,13 @@ inline Vec min(Vec a, Vec b);
 inline IntVec load_pairs(const int8_t* from);
 inline void add_pair_products(IntVec inputs, IntVec weights, IntVec& sums);
 // Adds four products of bytes to each lane: signed `inputs` times `levels` of the type `Level`. Without a dot-product
-// instruction those must be 0 to 63, and a lane of `sums` is two int16 until `finish_quad_sums` adds them up.
+// instruction those must be so small and so few that no sum passes 16 bits, as a lane of `sums` is two int16 until
+// `finish_quad_sums` adds them up.
 inline void add_quad_products(IntVec inputs, IntVec levels, IntVec& sums);
 inline IntVec finish_quad_sums(IntVec sums);
+// Only where `Level` is unsigned. Both take signed bytes above -128, and a byte whose sign is 0 may come out as anything.
+inline IntVec magnitudes(IntVec bytes);
+inline IntVec times_signs(IntVec bytes, IntVec signs);
 // Replaces each byte, which must be below 16, by that entry of the table.
 inline ByteVec look_up(const uint8_t* table, ByteVec indices);
 // Splits two vectors of weights into their low and their high bytes, in an order that `zip` undoes.

@@ -65,6 +65,15 @@ inline void add_quad_products(IntVec inputs, IntVec levels, IntVec& sums) {
 inline IntVec finish_quad_sums(IntVec sums) { return IntVec(INTRINSIC(madd_epi16)(RawVec(sums), INTRINSIC(set1_epi16)(1))); }
 #endif
 
+inline IntVec magnitudes(IntVec bytes) { return IntVec(INTRINSIC(abs_epi8)(RawVec(bytes))); }
+inline IntVec times_signs(IntVec bytes, IntVec signs) {
+#ifdef __AVX512F__
+  return IntVec(_mm512_mask_sub_epi8(RawVec(bytes), _mm512_movepi8_mask(RawVec(signs)), RawVec{}, RawVec(bytes)));
+#else
+  return IntVec(_mm256_sign_epi8(RawVec(bytes), RawVec(signs)));
+#endif
+}
+
 inline ByteVec look_up(const uint8_t* table, ByteVec indices) {
 #ifdef __AVX512F__
   const RawVec repeated = _mm512_broadcast_i32x4(read_as<__m128i>(table));

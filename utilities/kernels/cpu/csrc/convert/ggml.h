@@ -7,6 +7,8 @@
 
 namespace convert {
 
+constexpr Index kNvfp4Depth = 64;  // one of its blocks is four of ours
+
 // Reads one block's fields, in the order in which they are stored, into their places in the matrix.
 class BlockReader {
  public:
@@ -26,6 +28,10 @@ class BlockReader {
       case GgmlType::q4_k: scale(), minimum(), q4_factors(), low_bits<4, 32>(); break;
       case GgmlType::q5_k: scale(), minimum(), q4_factors(), planes<1, 32>(levels_, 4), low_bits<4, 32>(); break;
       case GgmlType::q6_k: low_bits<4, 64>(), planes<2, 32>(levels_, 4), q6_factors(), scale(); break;
+      case GgmlType::iq4_nl: scale(), low_bits<4, 16, 32>(); break;
+      case GgmlType::iq4_xs: scale(), iq4_factors(), low_bits<4, 16>(); break;
+      case GgmlType::mxfp4: exponent(), low_bits<4, 16, 32>(); break;
+      case GgmlType::nvfp4: fp8_scales(), low_bits<4, 8, kNvfp4Depth>(); break;
     }
     return data_;
   }
@@ -94,6 +100,21 @@ class BlockReader {
 
   void q6_factors() { std::memcpy(matrix_.group_scales + block_ * 16, take(16), 16); }
 
+  void iq4_factors() {
+    const uint32_t high = read_as<uint16_t>(take(2)), low = read_as<uint32_t>(take(4));
+    for (Index i = 0; i < 8; ++i) matrix_.group_scales[block_ * 8 + i] = int((low >> 4 * i & 0xf) | (high >> 2 * i & 3) << 4) - 32;
+  }
+
+  // Both of these halve the scale, since a level is twice its 4-bit float.
+  void exponent() { matrix_.scales[block_] = to_fp16(std::ldexp(0.5f, *take(1) - 127)); }
+  void fp8_scales() {
+    for (Index i = 0; i < 4; ++i) {
+      const uint8_t byte = *take(1);
+      const Fp16 shifted{uint16_t((byte & 0x7f) << 7)};  // as an fp16, it is 256 times too small
+      matrix_.scales[block_ * 4 + i] = to_fp16(byte == 0x7f ? 0 : widen(shifted) * 128);
+    }
+  }
+
   const uint8_t* data_;
   const Quantized& matrix_;
   Index block_;
@@ -101,7 +122,7 @@ class BlockReader {
 };
 
 inline void read_ggml_blocks(const GgmlBlocks& source, const Quantized& matrix, Index threads) {
-  const Index size = matrix.block_depth, blocks = matrix.depth / size;
+  const Index size = source.type == GgmlType::nvfp4 ? kNvfp4Depth : matrix.block_depth, blocks = matrix.depth / size;
   for_each_run(matrix.outputs, kOutputsPerRun, threads, [&](Index first, Index count) {
     std::vector<uint8_t> levels;
     for (Index output = first; output < first + count; ++output) {

@@ -113,10 +113,8 @@ void add_group(const RowPairs& rows, const Unpacked<kDepth>& group, Vec* __restr
 }
 
 // Its panels and its lone row are packed.h's. A lone row waits for memory, and would waste half of each instruction.
-template <Index kBits, Index kGroup>
-struct PackedKernel : packed::PackedKernel<kBits, kGroup> {
-  using L = packed::Levels<kBits, kGroup>;
-
+template <Index kBits, Index kGroup, class L = packed::Levels<kBits, kGroup>>
+struct PackedKernel : packed::PackedKernel<kBits, kGroup, L> {
   void multiply(const Matrix& matrix, Index panel, const float* rounded, Index stride, Index rows, float* sums) const override {
     constexpr Index kTilePairs = 3;
     static constexpr decltype(&add_group<kGroup, 1, false>) kTiles[kTilePairs][2] = {
@@ -124,7 +122,7 @@ struct PackedKernel : packed::PackedKernel<kBits, kGroup> {
         {add_group<kGroup, 2, false>, add_group<kGroup, 2, true>},
         {add_group<kGroup, 3, false>, add_group<kGroup, 3, true>},
     };
-    const packed::BlockLayout layout = packed::layout_of<kBits, kGroup>(matrix.format);
+    const packed::BlockLayout layout = packed::layout_of<L>(matrix.format);
     const RowPairs pairs{rounded, stride, rows};
     const Index prefetch_step = ceil_div(layout.bytes, layout.groups * ceil_div(pairs.count(), kTilePairs));
     const char* block = panel_of(matrix, panel);

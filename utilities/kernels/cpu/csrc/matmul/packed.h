@@ -18,6 +18,8 @@ namespace packed {
 // One group of a panel's levels. `pack_levels`, in quantization/formats.py, describes the words.
 template <Index kBits, Index kGroup>
 struct Levels {
+  using Level = ::Level;               // the type of `quad`'s bytes
+  static constexpr int32_t kBias = 0;  // what `quad` adds to each level
   static constexpr Index kDepth = kGroup, kQuads = kDepth / 4, kHighBits = kBits - 4;
   // Without a dot-product instruction, products add up in 16 bits, which more quads than this could overflow.
   static constexpr Index kQuadsPerSum = kHasDotProduct ? kQuads : std::min<Index>(kQuads, 8 >> kHighBits);
@@ -38,16 +40,16 @@ struct Levels {
   IntVec word(Index index, Index column) const { return read_as<IntVec>(&words[index][column]); }
 };
 
-// Levels of 8 bits are stored signed. This is added to them, if the processor's dot product reads them as unsigned.
-constexpr int32_t kByteBias = std::is_signed_v<Level> ? 0 : 128;
-
+// Levels of 8 bits are stored signed, and the processor's dot product may read them as unsigned.
 template <>
 struct Levels<8, 32> {
+  using Level = ::Level;
+  static constexpr int32_t kBias = std::is_signed_v<Level> ? 0 : 128;
   static constexpr Index kDepth = 32, kQuads = kDepth / 4, kQuadsPerSum = kQuads;
 
   int32_t words[kQuads][kPanelWidth];
 
-  IntVec quad(Index index, Index column) const { return read_as<IntVec>(&words[index][column]) ^ int32_t(0x01010101u * kByteBias); }
+  IntVec quad(Index index, Index column) const { return read_as<IntVec>(&words[index][column]) ^ int32_t(0x01010101u * kBias); }
 };
 
 // A panel is a run of blocks. A block starts with its Fp16 scales, and its other fields are at these offsets in bytes,
@@ -63,19 +65,19 @@ struct BlockLayout {
   bool ends_span(Index group) const { return ((group + 1) & (span - 1)) == 0; }  // a span is a power of two
 };
 
-template <Index kBits, Index kGroup>
+template <class L>
 BlockLayout layout_of(const Format& format) {
   BlockLayout layout;
-  layout.groups = format.block_depth / kGroup;
+  layout.groups = format.block_depth / L::kDepth;
   layout.span = format.has_group_scales ? 1 : layout.groups;
-  layout.zero = kBits == 8 ? kByteBias : format.zero;
+  layout.zero = format.zero + L::kBias;
   layout.bytes = kPanelWidth * sizeof(Fp16);
   const auto append = [&](bool is_present, Index bytes) { return is_present ? std::exchange(layout.bytes, layout.bytes + bytes) : 0; };
   layout.zeros = append(format.has_zeros, kPanelWidth);
   layout.mins = append(format.has_mins, kPanelWidth * sizeof(Fp16));
   layout.group_scales = append(format.has_group_scales, layout.groups * kPanelWidth);
   layout.group_mins = append(format.has_group_mins, layout.groups * kPanelWidth);
-  layout.levels = append(true, layout.groups * sizeof(Levels<kBits, kGroup>));
+  layout.levels = append(true, layout.groups * sizeof(L));
   return layout;
 }
 
@@ -145,6 +147,13 @@ void round_group(const float* inputs, float negated_sum_before, Inputs<kDepth>& 
   rounded.negated_sum = kHasDotProduct ? negated_sum_before + sum_of(sums) * rounded.scale : sum_of(sums);
 }
 
+// Where the processor reads levels as unsigned and these are not, it moves their signs to the inputs.
+template <class L>
+[[gnu::always_inline]] inline void add_products(IntVec inputs, IntVec levels, IntVec& sums) {
+  if constexpr (std::is_same_v<typename L::Level, Level>) add_quad_products(inputs, levels, sums);
+  else add_quad_products(times_signs(inputs, levels), magnitudes(levels), sums);
+}
+
 constexpr Index kTileRows = 6;
 constexpr Index kTileVecs = std::min(kPanelVecs, kRegisters / 8);
 
@@ -170,7 +179,7 @@ template <class L, Index kRows, class Group>
         for (Index row = 0; row < kRows; ++row) {
           const IntVec values = IntVec{} + read_as<int32_t>(inputs(row)->values + 4 * quad);
 #pragma GCC unroll 4
-          for (Index v = 0; v < kTileVecs; ++v) add_quad_products(values, levels[v], partial[row * kTileVecs + v]);
+          for (Index v = 0; v < kTileVecs; ++v) add_products<L>(values, levels[v], partial[row * kTileVecs + v]);
         }
       }
 #pragma GCC unroll 32
@@ -253,11 +262,11 @@ constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
 template <Index kBits, Index kGroup, class L = Levels<kBits, kGroup>>
 struct PackedKernel : PanelKernel {
   Index panel_bytes(const Matrix& matrix) const override {
-    return matrix.depth / matrix.format.block_depth * layout_of<kBits, kGroup>(matrix.format).bytes;
+    return matrix.depth / matrix.format.block_depth * layout_of<L>(matrix.format).bytes;
   }
 
   void pack(const Matrix& matrix, const Weights& weights, Index panel, char* out) const override {
-    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const BlockLayout layout = layout_of<L>(matrix.format);
     const Index groups = layout.groups, words = groups * std::extent_v<decltype(L::words)>;
     for (Index block = 0; block < matrix.depth / matrix.format.block_depth; ++block, out += layout.bytes) {
       transpose<Fp16>(weights.scales, panel, block, 1, out);
@@ -273,7 +282,7 @@ struct PackedKernel : PanelKernel {
 
   void round_row(const Matrix& matrix, const float* row, float* rounded) const override {
     auto* groups = reinterpret_cast<Inputs<kGroup>*>(rounded);
-    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const BlockLayout layout = layout_of<L>(matrix.format);
     float negated_sum = 0;
     for (Index i = 0, count = matrix.depth / kGroup; i < count; ++i) {
       round_group(row + i * kGroup, negated_sum, groups[i]);
@@ -284,7 +293,7 @@ struct PackedKernel : PanelKernel {
   // It unpacks a few blocks into the L1 cache, and runs every tile on them.
   void multiply(const Matrix& matrix, Index panel, const float* rounded, Index stride, Index rows, float* sums) const override {
     static constexpr auto kTiles = tiles_by_height<L>(std::make_integer_sequence<Index, kTileRows>{});
-    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const BlockLayout layout = layout_of<L>(matrix.format);
     const Index tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
     const Index prefetch_step = ceil_div(layout.bytes, layout.groups * tiles);
     const char* block = panel_of(matrix, panel);
@@ -303,7 +312,7 @@ struct PackedKernel : PanelKernel {
   }
 
   void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* rounded, float* __restrict sums) const override {
-    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const BlockLayout layout = layout_of<L>(matrix.format);
     const Index size = matrix.panel_bytes, prefetch_step = ceil_div(layout.bytes, layout.groups);
     const char* const start = panel_of(matrix, first_panel);
     std::fill_n(sums, kTaskPanels * kPanelWidth, 0.f);
@@ -322,7 +331,7 @@ struct PackedKernel : PanelKernel {
   }
 
   void add_weights(const Matrix& matrix, Index output, Index width, float* out) const override {
-    const BlockLayout layout = layout_of<kBits, kGroup>(matrix.format);
+    const BlockLayout layout = layout_of<L>(matrix.format);
     const Index v = output % kPanelWidth / kLanes, lane = output % kLanes;
     for (Index first = 0; first < width; first += kGroup) {
       const char* block = panel_of(matrix, output / kPanelWidth) + first / kGroup / layout.groups * layout.bytes;
@@ -330,7 +339,7 @@ struct PackedKernel : PanelKernel {
       const Scales scales = decode_scales(layout, block, group);
       for (Index k = 0; k < std::min(kGroup, width - first); ++k) {
         const int32_t quad = field_at<L>(block, layout.levels)[group].quad(k / 4, v * kLanes)[lane];
-        out[first + k] += Level(quad >> k % 4 * 8) * scales.scale[v][lane] - scales.offset[v][lane];
+        out[first + k] += typename L::Level(quad >> k % 4 * 8) * scales.scale[v][lane] - scales.offset[v][lane];
       }
     }
   }

@@ -4,8 +4,8 @@
 // If it needs further instructions, add a build to build.py, and put its #include and its row under that build's #ifdef.
 #pragma once
 
+#include "codebook.h"
 #include "floating.h"
-#include "fp4.h"
 #include "int16.h"
 #include "integer.h"
 #include "packed.h"
@@ -33,7 +33,7 @@ struct Row {
   Index input_bits;         // what the kernel rounds its inputs to
   bool (*runs_here)();
   const Kernel* kernel;
-  bool is_fp4 = false;
+  Codebook codebook = Codebook::none;
 };
 
 inline bool any_processor() { return true; }
@@ -41,6 +41,10 @@ inline bool has_dot_product() { return kHasDotProduct; }
 
 template <class SomeKernel>
 constexpr SomeKernel kThe{};
+
+template <Codebook kCodebook, Index kGroup>
+constexpr Row kCodesRow{
+    Element::quantized, 4, kGroup, 8, any_processor, &kThe<PackedKernel<4, kGroup, codebook::Levels<kCodebook, kGroup>>>, kCodebook};
 
 constexpr Row kRows[] = {
     // element, bits, group, input bits, processor, kernel
@@ -61,14 +65,16 @@ constexpr Row kRows[] = {
     {Element::quantized, 5, 32, 8, any_processor, &kThe<PackedKernel<5, 32>>},
     {Element::quantized, 4, 32, 8, any_processor, &kThe<PackedKernel<4, 32>>},
     {Element::quantized, 4, 16, 8, any_processor, &kThe<PackedKernel<4, 16>>},
-    {Element::quantized, 4, 32, 8, any_processor, &kThe<fp4::Kernel>, /*is_fp4=*/true},
+    kCodesRow<Codebook::fp4, 32>,
+    kCodesRow<Codebook::fp4, 16>,
+    kCodesRow<Codebook::iq4, 32>,
 };
 
 // Returns the kernel for this format, or null if there is none.
 inline const Kernel* choose(const Format& format) {
   for (const Row& row : kRows) {
     const bool takes_weights = row.element == format.element && row.bits == format.bits && row.group_depth == format.group_depth;
-    if (row.is_fp4 != bool(format.is_fp4)) continue;
+    if (row.codebook != format.codebook) continue;
     if (format.is_adapter && !dynamic_cast<const AdapterKernel*>(row.kernel)) continue;
     if (takes_weights && row.input_bits >= format.min_input_bits && row.runs_here()) return row.kernel;
   }
