@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from utilities.errors import RequestError
 
@@ -151,18 +151,12 @@ class Request:
         return len(self.source or self.prompt)
 
 
-class Text(Protocol):
+class Text(NamedTuple):
     """A text, or a pair of texts, as a model that pools takes it."""
 
-    @property
-    def token_ids(self) -> list[int]: ...
-
-    @property
-    def type_ids(self) -> list[int]: ...
-
-    @property
-    def unpooled(self) -> int:
-        """How many of the first tokens the pooling leaves out."""
+    token_ids: list[int]
+    type_ids: Sequence[int] = ()  # with none, they are all 0
+    unpooled: int = 0  # how many of the first tokens the pooling leaves out
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

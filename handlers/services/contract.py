@@ -24,3 +24,7 @@ class Family(ABC):
     def transformers_is_faithful(self, checkpoint: Checkpoint) -> bool:
         """Return whether transformers' class for the family implements this whole config."""
         return True
+
+
+class Encoder(Family):
+    """A family that generates no text. Its trunk embeds texts, or has a classifier after it."""

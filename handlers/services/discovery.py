@@ -1,8 +1,8 @@
 """Find a checkpoint's family, by its `model_type`.
 
-A family is a module of `handlers` that has a `TextGenerationService` subclass with `model_types`. It is found
-without being registered. A user's own family is a file anywhere, which `option.family` names. Families build on this
-package, so it imports them only by name, when it needs one.
+A family is a module of `handlers` that has a `TextGenerationService` subclass with `model_types`, or an `Encoder`.
+It is found without being registered. A user's own family is a file anywhere, which `option.family` names. Families
+build on this package, so it imports them only by name, when it needs one.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from handlers.services.contract import Family
+from handlers.services.contract import Encoder, Family
 from utilities.checkpoint.files import read_config
 from utilities.checkpoint.multimodal import text_config
 from utilities.checkpoint.tasks import choose_task
@@ -33,15 +33,21 @@ def generates_text(settings: Settings) -> bool:
     return task == "text-generation"
 
 
-def find_family(settings: Settings) -> type[Family]:
-    """Return the service class of the checkpoint's family, whatever the checkpoint is for."""
+def find_family(settings: Settings, with_encoders: bool = False) -> type[Family]:
+    """Return the service class of the checkpoint's family, whatever the checkpoint is for.
+
+    An `Encoder` is no service, so it is returned only `with_encoders`.
+    """
     model_type = text_config(read_config(checkpoint_folder(settings, with_weights=False))).get("model_type")
     if not isinstance(model_type, str):
         raise LoadError(f"{settings.model}: config.json should name a model_type, got {model_type!r}")
     START.begin("imports")
     if settings.family:
         return _users_service_class(settings.path(settings.family), model_type)
-    return import_families().get(model_type, import_module("handlers.generic").GenericService)
+    family = import_families().get(model_type)
+    if family is None or (issubclass(family, Encoder) and not with_encoders):
+        family = import_module("handlers.generic").GenericService
+    return family
 
 
 def import_families() -> dict[str, type[Family]]:

@@ -8,22 +8,25 @@ import logging
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from handlers.services.base import BaseService
+from handlers.services.trunk import choose_trunk
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tasks import choose_task
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
-from utilities.embedding.batcher import Batcher, Job, Vectors
 from utilities.embedding.model import EmbeddingModel
 from utilities.embedding.scores import SCORE_FUNCTIONS, ScoreFunction, Scoring, to_scores
 from utilities.embedding.tokenizing import TextOptions, Tokenized
-from utilities.errors import CannotSplitError, RequestError, validated
-from utilities.fallback.dtype import loaded_bytes
+from utilities.engine.pooling import count_waiting_texts
+from utilities.engine.thread import EngineThread
+from utilities.errors import CannotSplitError, RequestError, log_failure, validated
 from utilities.formats.base import Body
 from utilities.formats.pooling.base import Action, PoolingBody, Results, ScoringBody, Sides
 from utilities.formats.pooling.classification import VllmMessages
@@ -31,9 +34,7 @@ from utilities.formats.pooling.embeddings import EmbeddingBody, unit
 from utilities.formats.pooling.registry import asks_for_generation, detect_pooling_format
 from utilities.formatters.hooks import Formatters
 from utilities.input_processing import Records, read_body
-from utilities.loading.backend_selection import select_device
 from utilities.loading.model_source import checkpoint_folder
-from utilities.loading.runners import check_weights_fit
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
@@ -46,19 +47,29 @@ from utilities.text.chat.prompts import ChatPrompts
 from utilities.text.chat.templates import PLAIN, ChatTemplate, configured_template
 from utilities.text.control_tokens import ESCAPE
 from utilities.text.tokenizer import Vocabulary
-from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest
+from utilities.types import (
+    ADAPTER_HEADER,
+    Cancel,
+    Chunk,
+    Failed,
+    Pooled,
+    PoolingRequest,
+    RawRequest,
+    RequestGroup,
+    Vectors,
+)
 
 logger = logging.getLogger(__name__)
 
 TRUNCATED_HEADER = "X-Truncated-Inputs"
-BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+RENDERING_THREADS = 32  # so that a small reply waits for no large one
 # The options that apply here. Any other that is set is reported.
 OPTIONS = frozenset(
     """
-    checkpoint device_id dtype formatters log_prompts max_model_len max_queued_requests max_request_tokens
-    max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval model_dir model_id num_threads
-    request_timeout reranking revision served_model_name shutdown_timeout task tensor_parallel_degree trust_remote_code
-    use_passive_workers verify_checksums
+    attention_backend checkpoint device_id dtype enforce_eager formatters log_prompts max_model_len max_queued_requests
+    max_request_tokens max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval model_dir model_id
+    num_threads quantize request_timeout reranking revision served_model_name shutdown_timeout task
+    tensor_parallel_degree trust_remote_code use_passive_workers verify_checksums
     """.split()
 )
 VECTOR_OPTIONS = frozenset({"normalize", "pooling"})
@@ -79,7 +90,8 @@ class EmbeddingService(BaseService):
     task: Task
     model: EmbeddingModel
     _chat_prompts: ChatPrompts | None  # of a classifier that has a chat template
-    _batcher: Batcher
+    _engine_thread: EngineThread
+    _renderers: ThreadPoolExecutor
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         started = time.monotonic()
@@ -91,27 +103,22 @@ class EmbeddingService(BaseService):
         checkpoint = Checkpoint(checkpoint_folder(settings))
         START.begin("tokenizer")
         self.tokenizer = load_tokenizer(checkpoint)
-        size = loaded_bytes(checkpoint, settings.dtype)
-        check_weights_fit(size, select_device(settings), f"They take at least {size / 1e9:.1f} GB")
         task = self.task = choose_task(checkpoint.folder, settings.task)
         changed = settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set
         if unused := sorted(changed - OPTIONS - (VECTOR_OPTIONS if task == "text-embedding" else SCORE_OPTIONS)):
             _, action, _ = DESCRIPTIONS[task]
             logger.warning("These options have no effect on a model that %s: %s", action, ", ".join(unused))
-        START.begin("transformers' model")
-        self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, task)
+        START.begin("config")
+        self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, task, choose_trunk(checkpoint, settings))
         self._chat_prompts = self._load_chat_prompts(checkpoint) if self._can("classify") else None
 
-        batcher = self._batcher = Batcher(
-            self.model,
-            batch_tokens=settings.max_rolling_batch_prefill_tokens or BATCH_TOKENS[self.model.device.type],
-            max_jobs=settings.max_rolling_batch_size + settings.max_queued_requests,
-            timeout=settings.request_timeout,
-        )
-        self.close = weakref.finalize(self, batcher.stop)
-        self.failure = batcher.failure
+        self.failure = Future()
+        self._renderers = ThreadPoolExecutor(RENDERING_THREADS, "rendering")
+        self._engine_thread = EngineThread(self.model.engine, settings.max_queued_requests, self.failure)
+        self.close = weakref.finalize(self, self._engine_thread.stop)
+        scheduler = self.model.engine.scheduler
         self.metrics = Metrics()
-        self.metrics.watch_queue(lambda: batcher.waiting_texts, lambda: batcher.running_texts)
+        self.metrics.watch_queue(partial(count_waiting_texts, scheduler), lambda: len(scheduler.running))
         self.initialized = True
         logger.info(
             "%s loaded %s in %.1f s: %s, %s, %d tokens per text",
@@ -140,7 +147,7 @@ class EmbeddingService(BaseService):
         return self.settings.max_rolling_batch_size
 
     def fail_all(self, error: RequestError) -> None:
-        self._batcher.fail_all(error)
+        self._engine_thread.fail_all(error)
 
     def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
         if ADAPTER_HEADER in raw_request.headers:
@@ -156,7 +163,7 @@ class EmbeddingService(BaseService):
         exchange.renderer = request_class.RENDERER
         if not self._can(request_class.ACTION):
             raise self._wrong_kind_of_model(f"{request_class.ACTION} texts")
-        self._batcher.check_room()
+        self._engine_thread.check_room(1)
         size = check_value_count(values)
         if request_class is VllmMessages:  # a template reads all of a conversation
             check_limit(size.characters, self.limits.body_characters, "characters")
@@ -180,10 +187,22 @@ class EmbeddingService(BaseService):
         return texts
 
     def _run_stage(self, parsed: PoolingBody, prepared: list[Tokenized], exchange: Exchange) -> Cancel:
-        send, record = exchange.send, exchange.record
-        job = Job(prepared, lambda result: send(self._render(parsed, prepared, record, result)), record.arrival_time)
-        self._batcher.submit(job)
-        return partial(self._cancel, job, record)
+        record = exchange.record
+
+        def deliver(event: Pooled | Failed) -> None:
+            result = event.error if isinstance(event, Failed) else event.vectors
+            try:
+                exchange.send(self._render(parsed, prepared, record, result))
+            except Exception as error:
+                log_failure("A reply could not be delivered", error)
+
+        def listen(event: Pooled | Failed, _step_time: float) -> None:
+            with suppress(RuntimeError):  # Python is exiting
+                self._renderers.submit(deliver, event)
+
+        request = PoolingRequest(texts=self.model.texts_of(prepared), group=RequestGroup(record.arrival_time))
+        self._engine_thread.submit([request], listen)
+        return partial(self._cancel, request, record)
 
     def _can(self, action: Action) -> bool:
         scoring = self.model.scoring
@@ -288,8 +307,8 @@ class EmbeddingService(BaseService):
             return unit(vectors[:, :dimensions]) if request.dimensions else unit(vectors)[:, :dimensions]
         return unit(vectors[:, :dimensions]) if normalize else vectors[:, :dimensions]
 
-    def _cancel(self, job: Job, record: RequestRecord) -> None:
-        self._batcher.cancel(job)
+    def _cancel(self, request: PoolingRequest, record: RequestRecord) -> None:
+        self._engine_thread.cancel([request])
         record.finish_as_cancelled()
 
 

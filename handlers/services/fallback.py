@@ -72,6 +72,8 @@ def _checked_spec(family: Family, checkpoint: Checkpoint) -> DecoderSpec:
         raise LoadError(f"{type(family).__name__} loads model_type {expected}, but config.json has {model_type!r}")
     try:
         spec = family.decoder_spec(checkpoint)
+        if spec.is_bidirectional:
+            raise UnsupportedError("its tokens see later ones, and our decoder generates only in one direction")
         if not isinstance(spec.effective_head, LanguageModelHead):
             raise LoadError(f"{type(spec.head).__name__} does not score the vocabulary, so it cannot generate text")
         return match_checkpoint(spec, checkpoint)

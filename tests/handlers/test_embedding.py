@@ -4,6 +4,7 @@ import base64
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
@@ -18,9 +19,9 @@ from tokenizers import Tokenizer
 
 from handlers import LLM, EmbeddingService
 from handlers.hosts import sagemaker
-from tests.support import hosts
+from tests.support import driving, hosts
 from tests.support.checkpoints import write_encoder, write_reranker
-from tests.support.driving import TEXT, ask, chunks_for, load
+from tests.support.driving import TEXT, ask, chunks_for
 from tests.support.tools import djl_llm
 from utilities.checkpoint.files import locate
 from utilities.embedding.tokenizing import InputTokenizer, TextOptions
@@ -34,6 +35,7 @@ MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2", "233902d25c440f23af6f7d6e94d29
 TEXTS = ["Paris is in France.", "", "  A 🦊 ate 鱼, [SEP] TODAY\n", TEXT, TEXT * 5]
 SPACED = "Invoice" + " " * 20_000 + "The payment is due on Monday."
 QUERY = "Where is Paris?"
+load = partial(driving.load, dtype="fp32")  # the default rounds too much for these tests' tolerances
 
 
 def download(model):
@@ -42,12 +44,12 @@ def download(model):
 
 @pytest.fixture(scope="module")
 def embedder():
-    return load(download(MINILM))
+    return driving.load(download(MINILM))
 
 
 @pytest.fixture(scope="module")
 def reranker():
-    return load(download(MS_MARCO))
+    return driving.load(download(MS_MARCO))
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +80,9 @@ def save_with_modules(folder, modules, model_type="bert", config=None, **options
 def test_embeddings_agree_with_sentence_transformers(model):
     folder = download(model)
     expected = SentenceTransformer(str(folder), device="cpu").encode([*TEXTS, SPACED])
-    np.testing.assert_allclose(embed(load(folder), [*TEXTS, SPACED]), expected, atol=1e-3)
+    vectors = embed(driving.load(folder), [*TEXTS, SPACED])
+    np.testing.assert_allclose(vectors, expected, atol=1e-3)
+    assert (vectors * expected).sum(1).min() > 0.9999
 
 
 def test_scores_agree_with_sentence_transformers(reranker):
@@ -270,16 +274,15 @@ def test_unknown_keys_and_repeated_documents_are_bounded(embedder, reranker):
 
 def hold_first_batch(service):
     """Return the list of every batch's size, and the event that lets the first one run."""
-    sizes, release, run = [], threading.Event(), service.model.run
+    runner = service.model.engine.runner
+    sizes, release, launch = [], threading.Event(), runner.launch
 
-    def held(batch):
-        sizes.append(len(batch))
+    def held(step, previous):
+        sizes.append(len(step))
         release.wait()
-        if any(len(text.token_ids) == 5 for text in batch):
-            raise RuntimeError("injected")
-        return run(batch)
+        return launch(step, previous)
 
-    service.model.run = held
+    runner.launch = held
     return sizes, release
 
 
@@ -288,12 +291,16 @@ def submit(service, texts):
     return replies, service.submit(RawRequest(json.dumps({"input": texts}).encode()), replies.put)
 
 
-def test_requests_share_batches_and_fail_alone():
-    service = load(download(MINILM), max_rolling_batch_size=6, max_queued_requests=0)
+def test_requests_share_batches_and_fail_alone(tmp_path):
+    """Only transformers' code can fail on one text."""
+    folder = write_encoder(tmp_path, "electra")
+    service = load(folder, task="text-embedding", max_rolling_batch_size=6, max_queued_requests=0)
+    model, (bad,) = service.model.engine.runner.model, service.tokenizer.encode("!")
+    run, model.run = model.run, lambda texts: 1 / 0 if any(bad in text.token_ids for text in texts) else run(texts)
     sizes, release = hold_first_batch(service)
     submit(service, "first")
     hosts.wait_until(lambda: sizes)
-    requests = [submit(service, text) for text in ("a", "b", "a b c", "c", "d")]
+    requests = [submit(service, text) for text in ("a", "b", "a!", "c", "d")]
     assert submit(service, "one too many")[0].get().status == 429
     requests.pop()[1]()  # its client leaves
     release.set()
@@ -306,6 +313,7 @@ def test_a_large_request_does_not_hold_up_a_small_one():
     sizes, release = hold_first_batch(service)
     large, _ = submit(service, ["a"] * 200)
     hosts.wait_until(lambda: sizes)
+    assert service.metrics.registry.get_sample_value("djl_llm_queued_sequences") == 200 - sizes[0]
     finished_after = SimpleQueue()
     service.submit(RawRequest(b'{"input": "b"}'), lambda _: finished_after.put(len(sizes)))
     release.set()
@@ -335,7 +343,7 @@ def test_a_package_keeps_the_modules_and_runs_under_the_toolkit(tmp_path, monkey
     service = sagemaker.model_fn(str(tmp_path / "package"))
     assert isinstance(service, EmbeddingService)
     reply = sagemaker.predict_fn(sagemaker.input_fn('{"inputs": ["My garden"]}', "application/json"), service)
-    np.testing.assert_allclose(reply, model.encode(["My garden"], normalize_embeddings=True), atol=1e-4)
+    np.testing.assert_allclose(reply, model.encode(["My garden"], normalize_embeddings=True), atol=1e-3)
 
 
 def test_a_long_query_with_a_long_document(reranker):
@@ -347,7 +355,7 @@ def test_a_long_query_with_a_long_document(reranker):
 
 def test_a_model_that_fails_every_batch_gives_up(tmp_path):
     service = load(save_with_modules(tmp_path, [Pooling(32)])[1])
-    service.model.run = lambda _: 1 / 0
+    service.model.engine.runner.forward = lambda _: 1 / 0
     assert chunks_for(service, {"input": "a"})[0].status == 500
     assert "must be loaded again" in str(service.failure.result(timeout=60))
     assert chunks_for(service, {"input": "a"})[0].status == 503

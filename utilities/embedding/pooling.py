@@ -1,4 +1,4 @@
-"""Turn a batch's hidden states into one vector for each text, by the modules that sentence-transformers saved."""
+"""Turn a text's hidden states into its vector, by the modules that sentence-transformers saved."""
 
 from __future__ import annotations
 
@@ -12,29 +12,25 @@ from torch import Tensor, nn
 from utilities.checkpoint.sentence_transformers import Module, pooling_modes
 from utilities.errors import LoadError, one_line
 
-# Each takes the states [texts, tokens, hidden], and a mask [texts, tokens, 1] that is 1 for the tokens that count.
+# Each takes the states [tokens, hidden], and a mask [tokens, 1] that is 1 for the tokens that count.
 Pool = Callable[[Tensor, Tensor], Tensor]
 
 
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
-    return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+    return (states * weights).sum(0) / weights.sum().clamp(min=1e-9)
 
 
 def _positions(mask: Tensor) -> Tensor:
     """Return each token's position, counted from 1, or 0 if it does not count."""
-    return mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)[:, None]
-
-
-def _at(states: Tensor, indices: Tensor) -> Tensor:
-    return states[torch.arange(len(states)), indices[:, 0]]
+    return mask * torch.arange(1, len(mask) + 1, device=mask.device)[:, None]
 
 
 POOLS: dict[str, Pool] = {
-    "cls": lambda states, mask: _at(states, mask.argmax(1)),
-    "lasttoken": lambda states, mask: _at(states, _positions(mask).argmax(1)),
-    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
+    "cls": lambda states, mask: states[mask.argmax(0)][0],
+    "lasttoken": lambda states, mask: states[_positions(mask).argmax(0)][0],
+    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(0),
     "mean": _weighted_mean,
-    "mean_sqrt_len_tokens": lambda states, mask: _weighted_mean(states, mask) * mask.sum(1).sqrt(),
+    "mean_sqrt_len_tokens": lambda states, mask: _weighted_mean(states, mask) * mask.sum().sqrt(),
     "weightedmean": lambda states, mask: _weighted_mean(states, _positions(mask)),
 }
 LMI_SPELLINGS = {"mean_sqrt_len": "mean_sqrt_len_tokens"}
@@ -52,6 +48,7 @@ class Pooling:
         if unknown := [mode for mode in modes if mode not in POOLS]:
             raise LoadError(f"The pooling mode {unknown[0]!r} is not supported. These are: {', '.join(POOLS)}")
         self._pools = [POOLS[mode] for mode in modes]
+        self.reads_only_last_token = modes == ["lasttoken"]
         self.includes_prompt = bool(config.get("include_prompt", True))
         later = [module for module in modules[1:] if module.kind != "Dropout"]
         self.normalizes = bool(later) and later[-1].kind == "Normalize"
@@ -59,13 +56,15 @@ class Pooling:
         if self.normalizes:
             self._steps.pop()
 
-    def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
-        """Return [texts, dimensions], given the states and a mask [texts, tokens] of those to pool."""
-        states, mask = states.float(), mask[..., None].float()
-        vectors = torch.cat([pool(states, mask) for pool in self._pools], dim=1)
+    def __call__(self, states: Tensor, unpooled: int) -> Tensor:
+        """Return [dimensions], given [tokens, hidden] and how many of the first tokens to leave out."""
+        states = states.float()
+        mask = states.new_ones(len(states), 1)
+        mask[:unpooled] = 0
+        vector = torch.cat([pool(states, mask) for pool in self._pools])
         for step in self._steps:
-            vectors = step(vectors)
-        return vectors
+            vector = step(vector)
+        return vector
 
 
 def load_activation(path: str) -> nn.Module:
@@ -83,7 +82,7 @@ def _load_step(module: Module, device: torch.device) -> Callable[[Tensor], Tenso
     if module.kind not in ("Dense", "Normalize") or acts_on != {"sentence_embedding"} or config.get("use_residual"):
         raise LoadError(f"The module in {module.folder} is not supported. After pooling, plain Dense and Normalize are")
     if module.kind == "Normalize":
-        return partial(nn.functional.normalize, dim=1)
+        return partial(nn.functional.normalize, dim=0)
     try:
         file = module.folder / "model.safetensors"
         weights = (

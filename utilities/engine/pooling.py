@@ -21,7 +21,7 @@ class TableSizes(NamedTuple):
     """How many rows there are in the tables that a text is looked up in."""
 
     tokens: int
-    token_types: int  # with 0, the model is given none
+    token_types: int  # 0 if the model takes none
 
 
 class PoolingTask:
@@ -39,7 +39,6 @@ class PoolingTask:
         self.requests: list[Request] = [request]
         self.unstarted = deque(enumerate(request.texts))
         self._request = request
-        self._takes_token_types = sizes.token_types > 0
         self._scheduler = scheduler
         self._capacity = capacity
         self._started: dict[Sequence, int] = {}  # each with the index of its text
@@ -81,7 +80,7 @@ class PoolingTask:
                 group=self._request.group,
                 number=len(self._started),
                 spans=[range(len(text.token_ids))] if capacity.longest_span else (),
-                token_types=text.type_ids if self._takes_token_types else (),
+                token_types=text.type_ids,
                 unpooled=text.unpooled,
             )
             self._started[sequence] = index
@@ -99,4 +98,4 @@ def _fits(text: Text, sizes: TableSizes, context: int) -> bool:
     """Whether the kernels, which index memory with a text's tokens, types and positions, can take this one."""
     if not 0 < len(text.token_ids) <= context or min(text.token_ids) < 0 or max(text.token_ids) >= sizes.tokens:
         return False
-    return not sizes.token_types or max(text.type_ids) < sizes.token_types
+    return not text.type_ids or 0 <= min(text.type_ids) <= max(text.type_ids) < sizes.token_types

@@ -14,6 +14,7 @@ import transformers
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from handlers.services.contract import Encoder
 from handlers.services.discovery import import_families
 from tests.support import tokenizers
 from tests.support.checkpoints import (
@@ -203,7 +204,8 @@ def test_every_tuned_family_is_covered():
     not_in_the_older = {"litgpt", "lfm2_moe", "nemotron_h"}
     not_in_the_older |= {"gemma4_text", "gemma4_unified_text", "mellum", "minimax_m2", "ministral3"}
     covered = {config.get("text_config", config)["model_type"] for config in TUNED.values()}
-    assert import_families().keys() - not_in_the_older <= covered
+    generating = {model_type for model_type, family in import_families().items() if not issubclass(family, Encoder)}
+    assert generating - not_in_the_older <= covered
 
 
 @pytest.mark.parametrize("name", TUNED | FALLBACK)
