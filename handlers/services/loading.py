@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from handlers.services.contract import Family
 from handlers.services.drafting import load_draft
 from handlers.services.fallback import choose_decoder
+from handlers.services.vision import VISION_FAMILIES
 from utilities.checkpoint.checksums import verify_files
 from utilities.checkpoint.files import ADAPTER_FILES, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
@@ -21,12 +22,14 @@ from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import load_across_ranks, resolve_degree
 from utilities.engine.engine import Engine
 from utilities.errors import LoadError, UnsupportedError
+from utilities.fallback.model import TransformersModel
 from utilities.formats.request import ModelInfo
 from utilities.formats.sampling_defaults import read_sampling_defaults
 from utilities.formatters.hooks import Formatters
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.loading.model_source import checkpoint_folder
 from utilities.loading.runners import LoadedModel, load_decoder, load_with_transformers, open_weights
+from utilities.loading.vision import open_images, with_images
 from utilities.lora.own_template import has_other_template
 from utilities.lora.registry import Adapters, LoadedAdapter
 from utilities.media.reader import open_image_reader
@@ -62,7 +65,11 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     draft_model = load_draft(settings, tokenizer)  # first, since the model's KV cache takes what is left
     spec, loaded = _load_weights(family, checkpoint, settings)
     cleanup.callback(loaded.close)
-    capacity = loaded.capacity
+    capacity, images = loaded.capacity, None
+    if spec and spec.images and not isinstance(loaded.backend, TransformersModel):
+        vision = VISION_FAMILIES[checkpoint.stored_config["model_type"]]
+        images = open_images(spec, vision, checkpoint, settings, loaded.backend)
+        cleanup.callback(images.close)
 
     START.begin("tokenizer")
     vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, family.end_tokens)
@@ -77,7 +84,7 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context, image_reader)
 
     draft_model = (draft_model or loaded.mtp_head) if capacity.draft_tokens else None
-    engine = Engine(loaded.runner, vocabulary, capacity, settings.request_timeout, draft_model)
+    engine = Engine(loaded.runner, vocabulary, capacity, settings.request_timeout, draft_model, images)
     logger.info(
         "%s loaded %s in %.1f s: %s, %s weights, %d tokens per request, %d in the KV cache",
         type(family).__name__,
@@ -101,7 +108,9 @@ def _load_weights(family: Family, checkpoint: Checkpoint, settings: Settings) ->
     if checkpoint.config.get("is_causal") is False:
         raise LoadError("config.json sets is_causal to false, and a bidirectional model cannot generate text")
     choice = choose_decoder(family, checkpoint, settings)
-    checkpoint.report_unserved_parts()
+    if isinstance(choice, DecoderSpec) and (vision := VISION_FAMILIES.get(checkpoint.stored_config["model_type"])):
+        choice = with_images(choice, vision, checkpoint, settings)
+    checkpoint.report_unserved_parts(serves_images=isinstance(choice, DecoderSpec) and choice.images is not None)
     if isinstance(choice, UnsupportedError):
         logger.warning("Using transformers, which is slower: %s. docs/models.md lists what is tuned.", choice)
         return None, load_with_transformers(settings, checkpoint)

@@ -1,4 +1,4 @@
-"""Find the text model inside a multimodal checkpoint: its config, and its tensors."""
+"""Find the text model inside a multimodal checkpoint, and tell its tensors from those that read images."""
 
 from __future__ import annotations
 
@@ -27,10 +27,8 @@ WRAPPERS = {
 }
 WRAPPER_WIDE_KEYS = ("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "eos_token_id")
 TEXT_PREFIX = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
-VISION_PREFIX = re.compile(
-    r"(model\.)?(?P<part>vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\."
-    r"(vision_model\.)?"
-)
+IMAGE_PARTS = ("vision_tower", "vision_model", "visual", "multi_modal_projector", "connector", "embed_vision")
+VISION_PREFIX = re.compile(rf"(model\.)?(?P<part>{'|'.join(IMAGE_PARTS)}|audio_tower|embed_audio)\.(vision_model\.)?")
 
 
 def is_wrapper(config: dict[str, Any]) -> bool:
@@ -54,6 +52,11 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def is_text_tensor(name: str) -> bool:
     """Whether this tensor of a wrapper belongs to its text model."""
     return name.startswith("lm_head.") or TEXT_PREFIX.match(name) is not None
+
+
+def is_image_tensor(name: str) -> bool:
+    """Whether this tensor of a wrapper belongs to its vision tower or its projector."""
+    return name.removeprefix("model.").partition(".")[0] in IMAGE_PARTS
 
 
 def unwrapped_name(name: str) -> str:

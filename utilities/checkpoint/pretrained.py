@@ -88,7 +88,7 @@ def transformers_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         )
     config = translate_config(checkpoint.stored_config)
     if not trust_remote_code:
-        config = _without_kernels(config)
+        config = without_kernels(config)
     text = config["text_config"] if checkpoint.is_multimodal else config
     if checkpoint.is_multimodal:  # the two must agree, since versions differ in which one they read
         text["model_type"] = checkpoint.config["model_type"]
@@ -173,9 +173,10 @@ def _part_of(tensor_name: str, model: Any) -> str:
     return next((module for module in tensor_name.split(".") if module not in wrappers), "")
 
 
-def _without_kernels(config: Config) -> Config:
+def without_kernels(config: Config) -> Config:
+    """Return the config without the keys that choose a kernel, at any depth."""
     return {
-        key: _without_kernels(value) if isinstance(value, dict) else value
+        key: without_kernels(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not KERNEL_KEYS.fullmatch(str(key))
     }

@@ -98,9 +98,9 @@ class Checkpoint:
             return False
         return is_text_tensor(name) or not self.is_multimodal
 
-    def report_unserved_parts(self) -> None:
+    def report_unserved_parts(self, serves_images: bool) -> None:
         """Warn of each part of the checkpoint that is left out."""
-        if self.is_multimodal:
+        if self.is_multimodal and not serves_images:
             model_type = self.stored_config["model_type"]
             logger.warning("Only the text model of this %s checkpoint is served. Images are not.", model_type)
         if value_head := sorted(name for name in self.tensor_names if name.startswith(VALUE_HEAD)):

@@ -88,7 +88,9 @@ class Leader:
                 new_adapters[adapter.id] = adapter.unsent_deltas
                 adapter.unsent_deltas = None
         dropped_ids = [self._dropped_adapter_ids.get() for _ in range(self._dropped_adapter_ids.qsize())]
-        return StepMessage(_map_adapters(batch, lambda adapter: adapter.id), new_adapters, dropped_ids)
+        given = [run._replace(values=run.values.clone()) for run in batch.given]  # a view is pickled with all it is of
+        batch = replace(_map_adapters(batch, lambda adapter: adapter.id), given=given)
+        return StepMessage(batch, new_adapters, dropped_ids)
 
     def _fail(self) -> None:
         """Set `failure`, once. A step and the heartbeat may both notice it, so the first keeps the lock for good."""

@@ -43,6 +43,11 @@ class KVCacheManager:
         self._pages_ahead = fit_pages_ahead(windows, context, max_prefill_tokens, pool.size)
         self._long_rope_after = long_rope_after or sys.maxsize
 
+    @property
+    def longest_chunk(self) -> int:
+        """How many tokens one step can always compute of a sequence, wherever in a page they start."""
+        return (self._pages_ahead - 1) * PAGE_TOKENS if self._has_window else sys.maxsize
+
     def add(self, sequence: Sequence) -> None:
         """Take note of a new sequence, which gets no pages until it starts."""
         sequence.cache.long_context = self._has_outgrown_rope(sequence)
@@ -284,12 +289,16 @@ class KVCacheManager:
 
 
 def hash_of_page(sequence: Sequence, index: int, group: int) -> bytes:
-    """Return a hash of a full page's caller and group, and all it depends on: the adapter, RoPE and the tokens."""
+    """Return a hash of a full page's caller and group, and all it depends on: adapter, RoPE, tokens and images."""
     hashes = sequence.cache.page_hashes
     while len(hashes) <= index:
         root_hash = sequence.caller + (sequence.adapter.digest if sequence.adapter else b"")
         if sequence.cache.long_context:
             root_hash += b"long context"
-        start = len(hashes) * PAGE_TOKENS
-        hashes.append(hash_page(hashes[-1] if hashes else root_hash, sequence.tokens[start : start + PAGE_TOKENS]))
+        start, end = len(hashes) * PAGE_TOKENS, (len(hashes) + 1) * PAGE_TOKENS
+        context = hashes[-1] if hashes else root_hash
+        for image in sequence.images:  # the first page that has any of an image passes it on to the later ones
+            if start <= image.span.start < end:
+                context += image.digest + image.span.start.to_bytes(4, "little")
+        hashes.append(hash_page(context, sequence.tokens[start:end]))
     return hashes[index] + group.to_bytes(1, "little")

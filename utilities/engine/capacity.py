@@ -99,9 +99,11 @@ class Footprint:
     page_bytes: int  # over all layers, with any hidden states that are kept for multi-token prediction
     activation_bytes: int  # per token of a step, for one layer, since only one layer's are alive at a time
     vocab_size: int
-    windows: Windows = (None,)  # these three are as in `Capacity`
+    windows: Windows = (None,)  # these four are as in `Capacity`
     long_rope_after: int | None = None
     state_pages: int = 0
+    longest_span: int = 0
+    vision_bytes: int = 0  # what a vision tower will take, once there is an image
     step_bytes: int | None = None  # what the largest step was measured to take, beside the weights and the KV cache
 
     @classmethod
@@ -119,6 +121,8 @@ class Footprint:
             windows=layout.windows,
             long_rope_after=spec.long_rope_after,
             state_pages=layout.state_pages(page_bytes),
+            longest_span=spec.images.longest_span if spec.images else 0,
+            vision_bytes=spec.images.reserved_bytes if spec.images else 0,
         )
 
     @property
@@ -136,11 +140,21 @@ def largest_capacity(settings: Settings, model: Footprint) -> Capacity:
         )
     prefill_tokens = settings.max_rolling_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[model.device.type]
     sequences = MAX_DEFAULT_BATCH_SIZE if _batch_follows_memory(settings, model) else settings.max_rolling_batch_size
-    return Capacity(context, sequences, prefill_tokens, pages=1, windows=model.windows, state_pages=model.state_pages)
+    return Capacity(
+        context,
+        sequences,
+        prefill_tokens,
+        pages=1,
+        windows=model.windows,
+        state_pages=model.state_pages,
+        longest_span=model.longest_span,
+    )
 
 
 def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
     """Return the engine's limits, given the memory that is free once the weights are loaded."""
+    # The tower gets at most half, so that text is still served where memory is short.
+    memory = replace(memory, free=memory.free - min(model.vision_bytes, max(memory.free, 0) // 2))
     largest = largest_capacity(settings, model)
     context, sequences, prefill_tokens = largest.context, largest.sequences, largest.prefill_tokens
     draft_tokens = settings.draft_tokens
@@ -163,6 +177,7 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         windows=model.windows,
         long_rope_after=model.long_rope_after,
         state_pages=model.state_pages,
+        longest_span=model.longest_span,
     )
 
 

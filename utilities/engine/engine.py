@@ -18,6 +18,7 @@ from utilities.engine.beam_search import BeamSearch
 from utilities.engine.capacity import Capacity
 from utilities.engine.draft_model import DraftModel
 from utilities.engine.generation import GenerationTask
+from utilities.engine.images import ImageCache
 from utilities.engine.pooling import PoolingTask, TableSizes
 from utilities.engine.runners.interface import Results, Runner
 from utilities.engine.sampling.types import GREEDY, SamplingRow
@@ -50,13 +51,15 @@ class Engine:
         capacity: Capacity,
         timeout: float,
         draft_model: DraftModel | None = None,
+        images: ImageCache | None = None,
     ) -> None:
         self.fatal_error: RequestError | None = None  # set once the model fails even a trivial step
         self.runner = runner
         self.draft_model = draft_model
+        self.images = images
         self.capacity = capacity
         self.scheduler = Scheduler(
-            capacity.new_kv_cache(), capacity.sequences, capacity.prefill_tokens, capacity.draft_tokens
+            capacity.new_kv_cache(), capacity.sequences, capacity.prefill_tokens, capacity.draft_tokens, images
         )
         self._vocabulary = vocabulary
         self._timeout = timeout
@@ -95,6 +98,8 @@ class Engine:
             return
         for sequence in task.sequences:
             self.scheduler.remove(sequence)
+            if sequence.image_rows:
+                sequence.image_rows.release()
         if request.beams:
             del self._beam_searches[request.beams]
         self._release_sequences()
@@ -102,11 +107,11 @@ class Engine:
             self._running_step = None
 
     def step(self) -> list[EngineEvent]:
-        """Fail the requests that have timed out or, if there are none, run the model once. Return the events.
+        """Run the model once, unless some requests have timed out or their images have failed. Return the events.
 
         With overlap, they are those of the step before.
         """
-        if events := self._timeout_events():
+        if events := self._timeout_events() or self._image_failure_events():
             return self._remove_finished(events)
         events = self._take_beam_events()
         previous, self._running_step = self._running_step, None
@@ -114,6 +119,8 @@ class Engine:
         must_wait = previous is not None and (pending is None or not self.scheduler.can_schedule_ahead())
         step = [] if must_wait else self.scheduler.schedule()
         self._release_sequences()
+        if self.images and not (step or previous):
+            self.images.wait()
         try:
             logits = self.runner.launch(step, previous.sampler if previous else None) if step else None
         except Exception as error:
@@ -149,6 +156,10 @@ class Engine:
         fits = len(prompt) + request.stopping.max_new_tokens <= self.capacity.context
         if not prompt or not fits or min(prompt) < 0 or max(prompt) >= vocabulary.size:
             raise RequestError("The prompt is empty, too long, or has tokens that the model lacks")
+        if request.images:
+            if self.images is None:
+                raise RequestError("This model takes no images")
+            self.images.check(request, self.scheduler.kv_cache.longest_chunk)
         if beams is None:
             return GenerationTask(request, vocabulary, self.scheduler, self.draft_model)
         if beams in self._beam_searches:
@@ -168,6 +179,14 @@ class Engine:
         self._earliest_arrival = min((request.group.arrival_time for request in self._tasks), default=math.inf)
         error = timeout_error(self._timeout)
         return [Failed(request, error) for request in self._tasks if request.group.arrival_time < cutoff]
+
+    def _image_failure_events(self) -> list[EngineEvent]:
+        """Return a failure for each request that has an image which could not be encoded."""
+        if not (self.images and self.images.has_failures):
+            return []
+        sequences = (sequence for task in self._tasks.values() for sequence in task.sequences)
+        errors = {sequence.task: sequence.image_rows.error for sequence in sequences if sequence.image_rows}
+        return _failure_events({task: error for task, error in errors.items() if error})
 
     def _take_beam_events(self) -> list[EngineEvent]:
         """Return more events of the beam searches that finished in earlier steps."""

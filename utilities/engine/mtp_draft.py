@@ -80,9 +80,9 @@ class MtpDraftModel(DraftModel):
         self._tap = tap
 
     def follow(self, real: Sequence) -> DraftSequence:
-        """The hidden states depend on the adapter and on the skipped token too, so those enter the pages' hashes."""
+        """The hidden states depend on the adapter, the images and the skipped token, so those enter the hashes."""
         caller = real.caller + real.tokens[0].to_bytes(4, "little")
-        return replace(super().follow(real), adapter=real.adapter, caller=caller)
+        return replace(super().follow(real), adapter=real.adapter, caller=caller, images=real.images)
 
     def _given(self, sequence: DraftSequence, start: int, end: int) -> list[GivenRows]:
         follows_guess = start >= len(sequence.tokens)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from operator import attrgetter
 
 from utilities.engine.cache_manager import KVCacheManager
+from utilities.engine.images import ImageCache, ImageRows
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.engine.speculative import DraftTokens
 from utilities.engine.waiting import Turns
@@ -19,7 +20,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, kv_cache: KVCacheManager, max_sequences: int, max_prefill_tokens: int, max_draft_tokens: int = 0
+        self,
+        kv_cache: KVCacheManager,
+        max_sequences: int,
+        max_prefill_tokens: int,
+        max_draft_tokens: int = 0,
+        images: ImageCache | None = None,
     ) -> None:
         self.kv_cache = kv_cache
         self.pool = kv_cache.pool
@@ -30,8 +36,13 @@ class Scheduler:
         self.preemptions = 0
         self._released: list[Sequence] = []
         self._max_prefill_tokens = max_prefill_tokens
+        self._images = images
 
     def add(self, sequence: Sequence) -> None:
+        if sequence.images and self._images:
+            shared = sequence.parent.image_rows if sequence.parent else None
+            sequence.image_rows = shared or ImageRows(self._images, sequence.images, sequence.caller, sequence.forks)
+            sequence.spans = sequence.image_rows.spans
         self.kv_cache.add(sequence)
         self._turns.add(sequence)
 
@@ -167,17 +178,20 @@ class Scheduler:
                 break
             self.kv_cache.reuse_cached_pages(sequence, self.running)
             chunk = self._schedule_tokens(sequence, budget)
+            if chunk is None:
+                continue
             chunks.append(chunk)
             budget -= chunk.end - chunk.start
             if sequence.prompt_logprobs_left:
                 break  # a step has room for the logits of only one prompt that is being scored
         return chunks
 
-    def _schedule_tokens(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence:
+    def _schedule_tokens(self, sequence: Sequence, max_tokens: int) -> ScheduledSequence | None:
         """Schedule up to `max_tokens` of a sequence's uncomputed tokens, and allocate their pages.
 
         The tokens of a span see each other, so a chunk that would end inside one runs on to its end, or if
-        there is no room for that, stops before it.
+        there is no room for that, stops before it. It also stops before an image that is not encoded yet, which may
+        leave it nothing to compute.
         """
         start = sequence.computed
         first_logits_position = sequence.first_logits_position
@@ -186,5 +200,7 @@ class Scheduler:
         for span in sequence.spans:
             if span.start < end < span.stop:
                 end = span.start if start < span.start and limit < span.stop else span.stop
+        if sequence.image_rows and (end := sequence.image_rows.ready_until(start, end)) == start:
+            return None
         self.kv_cache.advance(sequence, end)
         return ScheduledSequence(sequence, start, end, logit_rows=max(end - first_logits_position, 0))

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from utilities.engine.sampling.types import SamplingRow
 from utilities.kernels.batch import StateAccess
-from utilities.types import EngineEvent, Request, RequestGroup
+from utilities.types import EngineEvent, PromptImage, Request, RequestGroup
 
 if TYPE_CHECKING:
+    from utilities.engine.images import ImageRows
     from utilities.lora.registry import LoadedAdapter
 
 
@@ -51,6 +52,7 @@ class Sequence:
     number: int = 0  # its place in the group
     prompt_length: int = 0
     forks: bool = False  # whether it may become a parent
+    images: tuple[PromptImage, ...] = ()
     spans: abc.Sequence[range] = ()  # as in `BatchEntry`. No step ends inside one
     token_types: abc.Sequence[int] = ()  # these two are of a text that is pooled
     unpooled: int = 0
@@ -61,6 +63,7 @@ class Sequence:
     # Only the scheduler and its parts write these, or in a draft model's copy, its proposer.
     computed: int = 0  # how many tokens have had their keys and values stored, counting those that are scheduled
     cache: CacheState = field(default_factory=CacheState)
+    image_rows: ImageRows | None = None  # if it has images
 
     @classmethod
     def for_request(cls, request: Request, tokens: list[int], task: Task, parent: Sequence | None = None) -> Sequence:
@@ -75,6 +78,7 @@ class Sequence:
             number=request.number,
             prompt_length=len(request.prompt),
             forks=request.beams is not None,
+            images=request.images,
         )
 
     @property

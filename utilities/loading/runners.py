@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from utilities.checkpoint.multimodal import is_image_tensor
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.draft_model import DraftModel
@@ -191,9 +192,8 @@ def compile_decoder(decoder: Decoder, backend: Backend, capacity: Capacity, give
         "option.max_rolling_batch_size"
     ):
         cache = backend.new_cache(decoder.spec.caches, capacity.pages)
-        return backend.compile(
-            partial(decoder.forward, cache=cache), replace(capacity.step_limits, given_width=given_width)
-        )
+        limits = replace(capacity.step_limits, given_width=given_width or decoder.spec.image_width)
+        return backend.compile(partial(decoder.forward, cache=cache), limits)
 
 
 def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> LoadedModel:
@@ -242,9 +242,12 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
 
 def load_adapter(spec: DecoderSpec, upload: Callable[[dict[str, LoraDelta]], Adapter], folder: Path) -> LoadedAdapter:
     """Read a LoRA adapter, check it against the model, and put it on the device with `upload`."""
-    deltas = servable_deltas(PeftAdapter(folder), spec)
+    adapter = PeftAdapter(folder)
+    deltas = servable_deltas(adapter, spec)
     with _explain_out_of_memory("loading it. Lower option.gpu_memory_utilization, to leave room for adapters"):
-        return LoadedAdapter(upload(deltas), hash_deltas(deltas))
+        return LoadedAdapter(
+            upload(deltas), hash_deltas(deltas), adapts_vision=any(map(is_image_tensor, adapter.deltas))
+        )
 
 
 def check_weights_fit(size: int, device: torch.device, remedy: str) -> None:

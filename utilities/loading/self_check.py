@@ -94,7 +94,7 @@ def _shrink(spec: DecoderSpec) -> DecoderSpec:
     for index, blocks in enumerate(spec.blocks):
         kind = tuple(map(shrink, blocks))
         new_index[index] = kinds.setdefault(kind, len(kinds))
-    return replace(spec, layers=[*kinds, kind], vocab_size=VOCAB_SIZE, max_positions=128, mtp=None)
+    return replace(spec, layers=[*kinds, kind], vocab_size=VOCAB_SIZE, max_positions=128, mtp=None, images=None)
 
 
 def _compute_logits(backend: Backend, spec: DecoderSpec) -> torch.Tensor:

@@ -40,6 +40,7 @@ class LoadedAdapter:
     digest: bytes  # identifies it in the prefix cache, since a name can later be given to other weights
     formatters: Formatters = field(default_factory=Formatters)  # from its own model.py
     has_other_template: bool = False  # whether it was saved with a chat template unlike the one that is served
+    adapts_vision: bool = False  # whether it also changes the vision tower, which `weights` leave out
 
 
 @dataclass

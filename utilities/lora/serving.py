@@ -52,7 +52,7 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
         for module, delta in mixtures.split(target, by_expert):
             deltas[module.name] = _checked(target, delta, module, remedy)
     if not deltas:
-        raise LoadError("It adapts only the layers that read images, and only text is served")
+        raise LoadError(f"It adapts only the layers that read images, {remedy}")
     if adapter.replacements:
         raise LoadError(f"It replaces {min(adapter.replacements)} whole, {remedy}")
     return deltas

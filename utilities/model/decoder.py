@@ -81,6 +81,8 @@ class Decoder:
         last_readers = list(takewhile(lambda mixer: mixer.cache_from is not None, reversed(spec.mixers)))
 
         for index, (blocks, loaded) in enumerate(zip(spec.blocks, self.layers, strict=True)):
+            if spec.images and index:
+                x = spec.images.add_deepstack(ops, x, index, spec.hidden_size)
             if index in reused_inputs:
                 reused_inputs[index] = x
             for block, parameters in zip(blocks, loaded, strict=True):
@@ -110,7 +112,10 @@ class Decoder:
         tables = map(self.parameters.get, ("embedding", "positions", "token_types"))
         tokens, positions, types = (table.matrix if table else None for table in tables)
         x = ops.embed(tokens, positions, self.spec.embedding_scale, types)
-        return norm_if_any(ops, self._all_reduce(ops, x), self.parameters.get("embedding_norm"))
+        x = self._all_reduce(ops, x)
+        if self.spec.images:
+            x = ops.given(range(self.spec.hidden_size), otherwise=x)
+        return norm_if_any(ops, x, self.parameters.get("embedding_norm"))
 
     def _layer_inputs(self, ops: Operations, embedded: Rows) -> dict[int, Rows]:
         """Return each layer's own input by its index, if the model has those."""

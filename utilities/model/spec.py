@@ -18,6 +18,7 @@ from utilities.model.blocks.layer_input import LayerInputs
 from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.heads.base import Head
 from utilities.model.heads.language_model import LanguageModelHead
+from utilities.model.images import ImageInputs
 from utilities.model.modules import NormSpec, Quantization
 from utilities.model.mtp import MtpHead
 from utilities.quantization.formats import WeightFormat
@@ -128,6 +129,7 @@ class DecoderSpec:
     quantization: Quantization | None = None  # loading sets it, and not the family
     layer_inputs: LayerInputs | None = None
     mtp: MtpHead | None = None  # the head for multi-token prediction that the checkpoint may have
+    images: ImageInputs | None = None  # loading sets it, for a multimodal checkpoint whose images are served
 
     def __post_init__(self) -> None:
         for index, blocks in enumerate(self.blocks):
@@ -159,7 +161,7 @@ class DecoderSpec:
     def mtp_spec(self) -> DecoderSpec:
         """The decoder that has the layers of `mtp` for its own."""
         assert self.mtp is not None
-        return replace(self, layers=self.mtp.layers, mtp=None)
+        return replace(self, layers=self.mtp.layers, mtp=None, images=None)
 
     @cached_property
     def mixers(self) -> Sequence[Mixer]:
@@ -205,6 +207,11 @@ class DecoderSpec:
         widths = [sum(block.activation_width(self.hidden_size) for block in blocks) for blocks in self.blocks]
         layer_inputs = 3 * len(self.layers) * self.layer_inputs.size if self.layer_inputs else 0
         return 6 * self.hidden_size + max(widths) + layer_inputs
+
+    @property
+    def image_width(self) -> int:
+        """The width of the row that a step is given for each token of an image."""
+        return (1 + self.images.deepstack_layers) * self.hidden_size if self.images else 0
 
     @property
     def long_rope_after(self) -> int | None:

@@ -77,7 +77,8 @@ def test_the_text_model_is_served(tmp_path, caplog, model_type):
     tokens = details["prefill"] + details["tokens"]
     expected = log_probs(load_model(tmp_path), [token["id"] for token in tokens])
     assert [token["log_prob"] for token in tokens[1:]] == pytest.approx(expected, abs=1e-4)
-    assert f"Only the text model of this {model_type} checkpoint is served" in caplog.text
+    is_text_only = f"Only the text model of this {model_type} checkpoint is served" in caplog.text
+    assert is_text_only == (service.engine.images is None)
 
 
 def test_it_loads_under_the_names_that_transformers_has_in_memory(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from utilities.engine.images import ImageRows
 from utilities.engine.sampling.sampler import Sampler
 from utilities.engine.sampling.types import SamplingRow
 from utilities.engine.sequence import ScheduledSequence, Sequence
@@ -48,6 +49,15 @@ def batch_entry(scheduled: ScheduledSequence) -> BatchEntry:
     adapter = sequence.adapter.weights if sequence.adapter else None
     state = sequence.state_access(start, start + len(token_ids))
     cache = sequence.cache
-    return BatchEntry(
+    entry = BatchEntry(
         token_ids, start, cache.pages, logit_rows, adapter, cache.long_context, state, spans=sequence.spans
     )
+    return _with_images(entry, sequence.image_rows) if sequence.image_rows else entry
+
+
+def _with_images(entry: BatchEntry, images: ImageRows) -> BatchEntry:
+    token_ids, start, end = list(entry.token_ids), entry.start, entry.start + len(entry.token_ids)
+    given = images.take(start, end)
+    for first, values in given:
+        token_ids[first : first + len(values)] = [images.placeholder] * len(values)
+    return entry._replace(token_ids=token_ids, given=given, rope_offsets=images.rope_offsets(start, end))
