@@ -79,7 +79,7 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     _register_adapters(adapters, checkpoint, settings)
     START.begin("chat template")
     sampling_defaults = read_sampling_defaults(checkpoint.folder, settings)
-    image_reader = open_image_reader(checkpoint, vocabulary, settings, has_tower=False)
+    image_reader = open_image_reader(checkpoint, vocabulary, settings, has_tower=images is not None)
     chat_prompts = ChatPrompts(chat_template, vocabulary, settings, image_reader.placeholder)
     info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context, image_reader)
 

@@ -15,7 +15,7 @@ from utilities.errors import UnsupportedError
 from utilities.fallback.kernel_weight import KernelWeight
 from utilities.fallback.matrices import Kernels, move_to_kernels
 from utilities.kernels.cpu.backend import CpuBackend
-from utilities.kernels.cpu.eager import NativeMatrices
+from utilities.kernels.cpu.eager import EagerCpuBackend
 from utilities.kernels.cpu.full_attention import full_attention
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.packing import FINE_DTYPE
@@ -70,7 +70,7 @@ def _load_tower(checkpoint: Checkpoint, settings: Settings, backend: Backend) ->
         return LoadedTower(model.to(backend.device), backend.device, dtype, attend=None)
     library, threads = select_library(), settings.num_threads
     dtype = _select_dtype(settings, backend, library)
-    move_to_kernels(model, Kernels(NativeMatrices(library, dtype, threads)))
+    move_to_kernels(model, Kernels(EagerCpuBackend(library, dtype, threads)))
     for tensor in model.state_dict(keep_vars=True).values():
         if not isinstance(tensor, KernelWeight):
             tensor.data = tensor.data.clone()  # so that it no longer depends on the checkpoint's file
