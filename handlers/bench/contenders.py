@@ -43,8 +43,9 @@ class EngineContender:
             raise LoadError("This model runs on transformers itself, so there is nothing to compare")
         self.description = f"{backend.description}, {weight_type(service.spec, backend.dtype)} weights"
         self.weight_bytes = weight_bytes(service.spec, backend.float_weight_bytes)
-        # An embedding that is not also the head is only looked up, so a decode step does not read it.
-        self.bytes_per_token = weight_bytes(replace(service.spec, tied_head=True), backend.float_weight_bytes)
+        # A decode step does not read the tables that are only looked up: per-layer inputs, and an untied embedding.
+        multiplied = replace(service.spec, tied_head=True, layer_inputs=None)
+        self.bytes_per_token = weight_bytes(multiplied, backend.float_weight_bytes)
         self.context = service.engine.capacity.context
         self.vocab_size = service.vocabulary.size
         self.device = str(backend.device)

@@ -109,7 +109,7 @@ class Footprint:
     @classmethod
     def of(cls, spec: DecoderSpec, backend: Backend) -> Footprint:
         layout = CacheLayout(spec.caches)
-        page_bytes = layout.groups * layout.page_layers * max(map(backend.page_bytes, layout.kv_caches))
+        page_bytes = layout.groups * layout.page_sections * layout.section_size(backend.page_bytes)
         hidden_state_bytes = layout.groups * PAGE_TOKENS * spec.hidden_size * backend.dtype.itemsize if spec.mtp else 0
         return cls(
             device=backend.device,

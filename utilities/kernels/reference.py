@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -84,15 +85,16 @@ class TensorStorage:
     def new_cache(self, caches: Sequence[AnyCacheSpec], pages: int) -> Sequence[LayerCache]:
         """Give each layer a view of [keys then values, slots, kv_heads, head_dim]."""
         layout = CacheLayout(caches)
-        width = max(cache.kv_width for cache in layout.kv_caches)
-        shape = (layout.page_layers, 2, pages * layout.groups * PAGE_TOKENS, width)
+        width_of = attrgetter("kv_width")
+        width = layout.section_size(width_of)
+        shape = (layout.page_sections, 2, pages * layout.groups * PAGE_TOKENS, width)
         memory = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
-        kv_layers = [
-            LayerCache(memory[place, ..., : cache.kv_width].unflatten(2, (cache.kv_heads, -1)), group, layout.groups)
-            for cache, (group, place) in zip(layout.kv_caches, layout.places, strict=True)
-        ]
+        kv_layers = []
+        for cache, (group, section, offset) in zip(layout.kv_caches, layout.places(width_of), strict=True):
+            columns = memory[section, ..., offset : offset + cache.kv_width]
+            kv_layers.append(LayerCache(columns.unflatten(2, (cache.kv_heads, -1)), group, layout.groups))
         return with_states(
-            caches, kv_layers, memory.view(2 * layout.page_layers, -1, PAGE_TOKENS * width).movedim(1, 0)
+            caches, kv_layers, memory.view(2 * layout.page_sections, -1, PAGE_TOKENS * width).movedim(1, 0)
         )
 
     def copy(self, projection: Projection) -> Projection:

@@ -1,12 +1,14 @@
 """Layers with a sliding window give back their pages although other layers keep theirs, and no result changes."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 from tests.support import operations
-from tests.support.checkpoints import LLAMA_DESCENDANTS, write_model
+from tests.support.checkpoints import LLAMA_DESCENDANTS, NEWER_FAMILIES, write_model
 from tests.support.driving import (
     ask,
     divergence,
@@ -67,15 +69,34 @@ def gauge(service, name):
 
 
 @pytest.mark.parametrize(
-    ("windowed", "full", "groups", "page_layers"),
-    [(0, 32, 1, 32), (32, 0, 1, 32), (13, 13, 2, 13), (22, 4, 7, 4), (40, 8, 6, 8), (52, 10, 6, 11), (1, 27, 8, 4)],
+    ("windowed", "full", "groups", "page_sections"),
+    [(0, 32, 1, 32), (32, 0, 1, 32), (13, 13, 2, 13), (22, 4, 7, 4), (40, 8, 6, 8), (52, 10, 6, 11), (1, 27, 10, 3)],
 )
-def test_layers_go_in_a_few_groups_with_little_room_to_spare(windowed, full, groups, page_layers):
+def test_layers_go_in_a_few_groups_with_little_room_to_spare(windowed, full, groups, page_sections):
     caches = [CacheSpec(1, 1, 16, window) for window in [512] * windowed + [None] * full]
     layout = CacheLayout(caches)
-    assert (layout.groups, layout.page_layers) == (groups, page_layers)
-    assert len(set(layout.places)) == len(caches)
-    assert [layout.windows[group] for group, _ in layout.places] == [cache.window for cache in caches]
+    assert (layout.groups, layout.page_sections) == (groups, page_sections)
+    places = layout.places(attrgetter("kv_width"))
+    assert len(set(places)) == len(caches)
+    assert [layout.windows[place.group] for place in places] == [cache.window for cache in caches]
+
+
+def test_gemma_4_31bs_narrow_full_layers_fill_their_pages():
+    layout = CacheLayout(([CacheSpec(32, 16, 256, 1024)] * 5 + [CacheSpec(32, 4, 512)]) * 10)
+    assert (
+        layout.windows.count(None) * layout.page_sections * layout.section_size(attrgetter("kv_width")) == 10 * 4 * 512
+    )
+
+
+def test_layers_that_share_a_section_keep_their_own_keys(tmp_path, any_backend):
+    if "gemma4_text" not in CONFIG_MAPPING:
+        pytest.skip("This transformers has no Gemma 4")
+    config = NEWER_FAMILIES["gemma4 26b"] | {"enable_moe_block": False, "num_key_value_heads": 6, "head_dim": 16}
+    config |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+    service = load(write_model(tmp_path, config), **any_backend)
+    assert CacheLayout(service.spec.caches).groups == 2
+    assert CacheLayout(service.spec.caches).page_sections == 1
+    assert divergence_from(in_transformers(tmp_path), service, [random_prompt(40)], new_tokens=2) < 1e-8
 
 
 def test_8000_tokens_take_under_40_percent_of_what_all_layers_would(cpp, tmp_path):

@@ -57,9 +57,10 @@ class CpuBackend:
     def new_cache(self, caches: Sequence[AnyCacheSpec], pages: int) -> Sequence[LayerCache]:
         layout = CacheLayout(caches)
         # Pages outermost, so that only the pages in use become resident.
-        shape = (pages * layout.groups, layout.page_layers, max(map(_page_elements, layout.kv_caches)))
+        shape = (pages * layout.groups, layout.page_sections, layout.section_size(_page_elements))
         memory = self._arena.zeros(shape, self.cache_dtype)
-        kv_layers = [LayerCache(memory[:, place], group, layout.groups) for group, place in layout.places]
+        places = layout.places(_page_elements)
+        kv_layers = [LayerCache(memory[:, section, offset:], group, layout.groups) for group, section, offset in places]
         return with_states(caches, kv_layers, memory)
 
     def compile(self, forward: Callable[[Operations], Buffer], limits: StepLimits) -> Step:
