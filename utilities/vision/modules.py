@@ -9,7 +9,7 @@ import torch
 import transformers  # its AutoModel classes are named where they are used, since they import its modelling code
 from torch import nn
 
-from utilities.checkpoint.config import IS_TRANSFORMERS_4, config_class, translate_config
+from utilities.checkpoint.config import IS_TRANSFORMERS_4, Config, config_class, translate_config
 from utilities.checkpoint.leftovers import BUFFERS
 from utilities.checkpoint.multimodal import is_image_tensor, unwrapped_name
 from utilities.checkpoint.pretrained import without_kernels
@@ -23,8 +23,7 @@ def load_image_modules(checkpoint: Checkpoint) -> Any:
 
     Its weights are the checkpoint's own tensors, which are still mapped from the files.
     """
-    stored = without_kernels(translate_config(checkpoint.stored_config))
-    stored.pop("quantization_config", None)
+    stored = _without_types(without_kernels(translate_config(checkpoint.stored_config)))
     config = config_class(stored["model_type"]).from_dict(stored)
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config, attn_implementation="sdpa", trust_remote_code=False)
@@ -36,7 +35,20 @@ def load_image_modules(checkpoint: Checkpoint) -> Any:
             with initialization.no_init_weights():
                 setattr(model, name, type(part)(part.config))
     model.load_state_dict(_read_tensors(checkpoint, model), assign=True)
+    # The patches then leave their convolution token by token. Otherwise the residual stream stays transposed throughout.
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
     return model.eval().requires_grad_(False)
+
+
+def _without_types(config: Config) -> Config:
+    """Drop the weights' types. While it builds a model, transformers makes its type the default of every thread."""
+    return {
+        key: _without_types(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ("dtype", "torch_dtype", "quantization_config")
+    }
 
 
 def _read_tensors(checkpoint: Checkpoint, model: nn.Module) -> dict[str, torch.Tensor]:

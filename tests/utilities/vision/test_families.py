@@ -1,5 +1,6 @@
 """Images in each multimodal family, against transformers' class for the whole model."""
 
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from handlers.services.vision import VISION_FAMILIES
 from tests.support.driving import divergence, load
+from tests.support.saving import edit_json
 from tests.support.vision import CHECKPOINTS, in_transformers, random_image, request_with, run
+from utilities.checkpoint.reader import Checkpoint
+from utilities.vision.modules import load_image_modules
 
 VARIATIONS = ("smolvlm", "qwen3_vl_moe", "qwen3_5_moe")
 NAMES = [pytest.param(name, marks=[pytest.mark.variation] * (name in VARIATIONS)) for name in CHECKPOINTS]
@@ -67,6 +71,15 @@ def test_text_has_the_same_bits_as_with_images_turned_off(checkpoint, cpp, name)
     assert [service.engine.images is None for service in services] == [False, True]
     (on,), (off,) = (run(service.engine, [request_with(40)]) for service in services)
     assert torch.equal(on.logits, off.logits)
+
+
+def test_loading_a_tower_leaves_the_default_type_of_other_threads_alone(checkpoint, tmp_path, monkeypatch):
+    folder, defaults = shutil.copytree(checkpoint("idefics3"), tmp_path / "model"), set()
+    config = json.loads((folder / "config.json").read_text())
+    edit_json(folder / "config.json", dtype="bfloat16", vision_config=config["vision_config"] | {"dtype": "bfloat16"})
+    monkeypatch.setattr(torch, "set_default_dtype", defaults.add)
+    load_image_modules(Checkpoint(folder))
+    assert defaults <= {torch.float32}
 
 
 @pytest.mark.parametrize(
