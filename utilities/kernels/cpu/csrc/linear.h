@@ -99,8 +99,9 @@ inline void run_task(const Linear& op, const Batch& batch, Index first_row, Inde
 }
 
 // Returns as many panels as a task can have without keeping threads idle for long.
-inline Index panels_per_task(Index rows, Index blocks, Index panels, Index threads) {
-  if (rows == 1) return panels >= kTaskPanels * threads ? kTaskPanels : 1;  // it waits for memory, not for threads
+inline Index panels_per_task(const Matrix& matrix, Index rows, Index blocks, Index threads) {
+  const Index panels = matrix.panels;
+  if (rows <= matrix.kernel->few_rows()) return panels >= kTaskPanels * threads ? kTaskPanels : 1;  // it waits for memory, not for threads
   const auto time_with = [&](Index width) { return width * ceil_div(blocks * ceil_div(panels, width), threads); };
   Index width = kTaskPanels;
   while (time_with(width) > 1.05 * time_with(1)) --width;
@@ -110,7 +111,7 @@ inline Index panels_per_task(Index rows, Index blocks, Index panels, Index threa
 inline void run(const Linear& op, const Batch& batch, Team& team) {
   const Index rows = op.input.count(batch), blocks = ceil_div(rows, kBlockRows);
   if (op.rounded || (op.reduced && batch.adapter_runs)) prepare(op, batch, team);
-  const Index panels = panels_per_task(rows, blocks, op.matrix.panels, team.size());
+  const Index panels = panels_per_task(op.matrix, rows, blocks, team.size());
   const Index tasks_per_block = ceil_div(op.matrix.panels, panels);
   team.share(blocks * tasks_per_block, [&](Index task) {
     const Index block = task / tasks_per_block;

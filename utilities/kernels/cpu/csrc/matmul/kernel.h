@@ -32,6 +32,8 @@ struct Kernel {
   virtual void round_row(const Matrix&, const float* /*row*/, float* /*rounded*/) const {}
 
   virtual void run(const Matrix& matrix, const Task& task) const = 0;
+  // With up to so many rows, it is fastest on a task that has all kTaskPanels.
+  virtual Index few_rows() const { return 1; }
 
   // Adds the first `width` weights of one output to `out`, which is how an embedding is looked up.
   virtual void add_weights(const Matrix& matrix, Index output, Index width, float* out) const = 0;
@@ -44,7 +46,7 @@ struct PanelKernel : Kernel {
   // sums[kTaskPanels, kPanelWidth] = one row @ that many neighbouring panels
   virtual void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* row, float* sums) const = 0;
 
-  void run(const Matrix& matrix, const Task& task) const final {
+  void run(const Matrix& matrix, const Task& task) const override {
     if (task.rows == 1 && task.panels == kTaskPanels) return multiply_lone_row(matrix, task.first_panel, task.left, task.sums);
     for (Index i = 0; i < task.panels; ++i) multiply(matrix, task.first_panel + i, task.left, task.stride, task.rows, task.sums_of(i));
   }

@@ -259,6 +259,40 @@ constexpr auto tiles_by_height(std::integer_sequence<Index, kRowsLessOne...>) {
   return std::array{multiply_tile<L, kRowsLessOne + 1>...};
 }
 
+// A few rows, such as a token and its draft tokens, still wait for memory. So they read a task's panels together, and
+// unpack them in registers.
+#ifdef __x86_64__
+constexpr Index kFewRows = kHasDotProduct ? kTileRows : 3;
+#else
+constexpr Index kFewRows = 1;
+#endif
+
+// sums[kTaskPanels, kRows, kPanelWidth] = kRows rows @ that many neighbouring panels
+template <class L, Index kRows>
+void multiply_few_rows(const Matrix& matrix, Index first_panel, const float* rounded, Index stride, float* __restrict sums) {
+  const BlockLayout layout = layout_of<L>(matrix.format);
+  const Index size = matrix.panel_bytes, prefetch_step = ceil_div(layout.bytes, layout.groups);
+  const char* const start = panel_of(matrix, first_panel);
+  std::fill_n(sums, kTaskPanels * kRows * kPanelWidth, 0.f);
+  for (const char* first_block = start; first_block < start + size; first_block += layout.bytes) {
+    for (Index group = 0; group < layout.groups; ++group, rounded += kInputFloats<L>) {
+      const char* ahead = ahead_of(first_block + group * prefetch_step + layout.levels, start, size);
+#pragma GCC unroll 1
+      for (Index panel = 0; panel < kTaskPanels; ++panel) {
+        for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(ahead + panel * size + line);
+        const char* block = first_block + panel * size;
+        add_group<L, kRows>(rounded, stride, field_at<L>(block, layout.levels)[group], decode_scales(layout, block, group),
+                            layout.ends_span(group), sums + panel * kRows * kPanelWidth);
+      }
+    }
+  }
+}
+
+template <class L, Index... kRowsLessOne>
+constexpr auto few_rows_by_count(std::integer_sequence<Index, kRowsLessOne...>) {
+  return std::array{multiply_few_rows<L, kRowsLessOne + 1>...};
+}
+
 template <Index kBits, Index kGroup, class L = Levels<kBits, kGroup>>
 struct PackedKernel : PanelKernel {
   Index panel_bytes(const Matrix& matrix) const override {
@@ -311,23 +345,16 @@ struct PackedKernel : PanelKernel {
     }
   }
 
-  void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* rounded, float* __restrict sums) const override {
-    const BlockLayout layout = layout_of<L>(matrix.format);
-    const Index size = matrix.panel_bytes, prefetch_step = ceil_div(layout.bytes, layout.groups);
-    const char* const start = panel_of(matrix, first_panel);
-    std::fill_n(sums, kTaskPanels * kPanelWidth, 0.f);
-    for (const char* first_block = start; first_block < start + size; first_block += layout.bytes) {
-      for (Index group = 0; group < layout.groups; ++group, rounded += kInputFloats<L>) {
-        const char* ahead = ahead_of(first_block + group * prefetch_step + layout.levels, start, size);
-#pragma GCC unroll 1
-        for (Index panel = 0; panel < kTaskPanels; ++panel) {
-          for (Index line = 0; line < prefetch_step; line += kCacheLine) __builtin_prefetch(ahead + panel * size + line);
-          const char* block = first_block + panel * size;
-          add_group<L, 1>(rounded, 0, field_at<L>(block, layout.levels)[group], decode_scales(layout, block, group),
-                          layout.ends_span(group), sums + panel * kPanelWidth);
-        }
-      }
-    }
+  void multiply_lone_row(const Matrix& matrix, Index first_panel, const float* rounded, float* sums) const override {
+    multiply_few_rows<L, 1>(matrix, first_panel, rounded, 0, sums);
+  }
+
+  Index few_rows() const override { return kFewRows; }
+
+  void run(const Matrix& matrix, const Task& task) const override {
+    static constexpr auto kByRows = few_rows_by_count<L>(std::make_integer_sequence<Index, kFewRows>{});
+    if (task.rows > kFewRows || task.panels < kTaskPanels) return PanelKernel::run(matrix, task);
+    kByRows[task.rows - 1](matrix, task.first_panel, task.left, task.stride, task.sums);
   }
 
   void add_weights(const Matrix& matrix, Index output, Index width, float* out) const override {
