@@ -27,8 +27,10 @@ logger = logging.getLogger(__name__)
 
 # The product of the guesses' probabilities, below which one more is unlikely to be worth its time.
 MIN_CONFIDENCE = 0.15
-FORGIVEN_MISSES = 3  # after more steps in a row with no guess right, a sequence sits out 2, 4, 8 ... steps
-MAX_PAUSE_STEPS = 64
+# A miss is a step with no guess right, and right guesses make up for earlier ones. After more than so many, a sequence
+# sits out 2, 4, 8 ... steps.
+FORGIVEN_MISSES = 3
+MAX_MISSES = FORGIVEN_MISSES + 6
 # Reading a long prompt pays only if the reply is long too. So the draft model waits until the reply has one token for
 # this many unread ones, and has room for as many more.
 UNREAD_TOKENS_PER_REPLY_TOKEN = 64
@@ -101,8 +103,8 @@ class DraftModelProposer:
         self._max_length = min(max_length, model.capacity.context)
         self._vocab_size = vocab_size
         self._draft_tokens: list[int] = []  # the last ones, which follow the tokens that `_sequence` has computed
-        self._misses = 0
-        self._pause_steps = 0
+        self._misses = 0.0
+        self._pause_steps = 0.0
 
     def propose(self, tokens: list[int], max_tokens: int, batch_size: int) -> tuple[int, ...]:
         self._sequence.tokens += tokens[self._model.skipped_tokens + len(self._sequence.tokens) :]
@@ -139,12 +141,16 @@ class DraftModelProposer:
         if self._model.keeps_guesses:  # the last guess was never an input, and the last token has to be one
             sequence.computed += min(right, len(guesses) - 1, len(actual) - 1)
         self._draft_tokens = []
-        self._count_step(missed=right == 0)
+        self._count_step(right)
 
-    def _count_step(self, missed: bool) -> None:
-        self._misses = self._misses + 1 if missed else 0
+    def _count_step(self, right_guesses: int) -> None:
+        if right_guesses:
+            cost = MIN_CONFIDENCE + self._model.cost  # each has saved a step, less this much
+            self._misses = max(self._misses - right_guesses * (1 - cost) / cost, 0)
+            return
+        self._misses = min(self._misses + 1, MAX_MISSES)
         if self._misses > FORGIVEN_MISSES:
-            self._pause_steps = min(2 ** (self._misses - FORGIVEN_MISSES), MAX_PAUSE_STEPS)
+            self._pause_steps = 2 ** (self._misses - FORGIVEN_MISSES)
 
     def _guess(self, max_tokens: int, tokens_left: int, min_confidence: float) -> tuple[int, ...]:
         """Have the draft model catch up with the sequence, a chunk in each step, and then write on."""
@@ -172,7 +178,7 @@ class DraftModelProposer:
             row = self._sampling.next_row(sequence.real.tokens, self._draft_tokens)
             guess = model.guess(unread, start, sequence, row, self._vocab_size)
             if guess is None:  # its logits are not finite
-                self._count_step(missed=True)
+                self._count_step(right_guesses=0)
                 break
             self._draft_tokens.append(guess.token)
             log_confidence += guess.logprob or 0.0

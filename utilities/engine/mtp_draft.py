@@ -31,7 +31,7 @@ class Tap:
         return x
 
 
-class HiddenStates:
+class HiddenStateCache:
     """The real model's final hidden state at each token of its KV cache, by the pages of a group with no window."""
 
     def __init__(self, capacity: Capacity, width: int, backend: Backend) -> None:
@@ -71,7 +71,7 @@ class MtpDraftModel(DraftModel):
         capacity: Capacity,
         vocab_size: int,
         cost: float,
-        hidden_states: HiddenStates,
+        hidden_states: HiddenStateCache,
         tap: Tap,
     ) -> None:
         super().__init__(forward, sample, capacity, vocab_size)

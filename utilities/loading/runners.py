@@ -18,7 +18,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
 from utilities.engine.draft_model import DraftModel
 from utilities.engine.measurement import warm_up_sampler, with_measured_step
-from utilities.engine.mtp_draft import HiddenStates, MtpDraftModel, Tap
+from utilities.engine.mtp_draft import HiddenStateCache, MtpDraftModel, Tap
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
 from utilities.errors import LoadError, RequestError, UnsupportedError
@@ -35,7 +35,7 @@ from utilities.lora.registry import LoadedAdapter
 from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
 from utilities.model.decoder import Decoder, TensorParallelGroup
 from utilities.model.loading import assemble_decoder, weight_type
-from utilities.model.parameters import count_active_weights, weight_bytes
+from utilities.model.parameters import active_weight_bytes, weight_bytes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
 from utilities.model.weight_cache import open_weight_cache
@@ -120,11 +120,12 @@ def _compile_with_mtp_head(
     """Return a forward pass that also stores its hidden states, and the head that guesses from those."""
     spec, head = decoder.spec, decoder.mtp
     assert head is not None
-    hidden_states = HiddenStates(capacity, spec.hidden_size, backend)
+    hidden_states = HiddenStateCache(capacity, spec.hidden_size, backend)
     tap = Tap(mtp_capacity.step_limits.sampled, spec.hidden_size, backend)
     guess = compile_decoder(replace(head, tap=tap), backend, mtp_capacity, given_width=spec.hidden_size)
     forward = compile_decoder(replace(decoder, tap=hidden_states.tap), backend, capacity)
-    cost = count_active_weights(head.spec) / count_active_weights(spec)
+    read_by = partial(active_weight_bytes, float_weight_bytes=backend.float_weight_bytes)
+    cost = read_by(head.spec) / read_by(spec)  # a step of a few rows takes as long as reading its weights
     logger.info("The checkpoint's head for multi-token prediction is the draft model.")
     draft_model = MtpDraftModel(guess, backend.sample, mtp_capacity, spec.vocab_size, cost, hidden_states, tap)
     return partial(hidden_states.run_and_store, forward), draft_model

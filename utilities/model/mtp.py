@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from utilities.kernels.interface import Operations, Rows
 from utilities.model.blocks.base import Block
@@ -23,6 +24,11 @@ class MtpHead:
     final_norm: str
     layers: Sequence[Sequence[Block]]
     first_layer: int = 0  # the index that the first has in its tensors' names
+
+    @property
+    def prefix(self) -> str:
+        """What the names of all its tensors start with."""
+        return commonprefix([self.projection, self.final_norm])  # noqa: RUF071 - these are not paths
 
     def parameters(self, scope: Scope) -> ParameterTable:
         """Return its parameters outside the layers."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from utilities.model.blocks.experts import ExpertsBlock
@@ -129,22 +130,27 @@ def tensor_shapes(spec: DecoderSpec) -> dict[str, tuple[int, ...]]:
     }
 
 
-def count_active_weights(spec: DecoderSpec) -> float:
-    """Count the weights that a token is multiplied by, in the layers and the output matrix."""
-    count: float = spec.vocab_size * spec.hidden_size
+def weight_bytes(spec: DecoderSpec, float_weight_bytes: float) -> int:
+    """Estimate the memory that the weights take, given that of each one that is not quantized."""
+    size_of = partial(_bytes_per_weight, spec, float_weight_bytes)
+    return round(sum(math.prod(shape) * size_of(name) for name, shape in tensor_shapes(spec).items()))
+
+
+def active_weight_bytes(spec: DecoderSpec, float_weight_bytes: float) -> float:
+    """Estimate how much of that memory one token is multiplied by, in the layers and the output matrix."""
+    size_of = partial(_bytes_per_weight, spec, float_weight_bytes)
+    output_matrix = spec.names.embedding if spec.tied_head else spec.names.head
+    total = spec.vocab_size * spec.hidden_size * size_of(f"{output_matrix}.weight")
     for block, table in zip(chain(*spec.blocks), chain(*_block_tables(spec)), strict=True):
         chosen = block.routing.top_k / block.routing.experts if isinstance(block, ExpertsBlock) else 1
         for parameter in table.values():
-            size = sum(module.outputs.size * module.inputs.size for module in parameter.modules if module.inputs)
-            count += size * chosen if isinstance(parameter, ExpertsParameter) else size
-    return count
+            size = sum(
+                each.outputs.size * each.inputs.size * size_of(each.weight) for each in parameter.modules if each.inputs
+            )
+            total += size * chosen if isinstance(parameter, ExpertsParameter) else size
+    return total
 
 
-def weight_bytes(spec: DecoderSpec, float_weight_bytes: float) -> int:
-    """Estimate the memory that the weights take, given that of each one that is not quantized."""
-
-    def bytes_per_weight(name: str) -> float:
-        weight_format = spec.format_of(name)
-        return weight_format.bytes_per_weight if weight_format else float_weight_bytes
-
-    return round(sum(math.prod(shape) * bytes_per_weight(name) for name, shape in tensor_shapes(spec).items()))
+def _bytes_per_weight(spec: DecoderSpec, float_weight_bytes: float, name: str) -> float:
+    weight_format = spec.format_of(name)
+    return weight_format.bytes_per_weight if weight_format else float_weight_bytes

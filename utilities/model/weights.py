@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol, cast
 
 import torch
@@ -27,7 +28,7 @@ from utilities.model.blocks.layer_input import LayerInputs
 from utilities.model.heads.base import Head
 from utilities.model.heads.hidden_states import HiddenStates
 from utilities.model.modules import Quantization, Role
-from utilities.model.parameters import all_modules, quantizable_modules, tensor_shapes
+from utilities.model.parameters import mtp_parameters, quantizable_modules, tensor_shapes
 from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.quantization.formats import QuantizedTensor, Weight
@@ -242,10 +243,10 @@ def _match_mtp_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
         return spec
     if f"{head.projection}.weight" not in tensors.names:
         return without
-    others = tensors.names - tensor_shapes(without).keys()
-    layers = _match_stacked_experts(spec.mtp_spec, tensors, others).blocks
-    spec = replace(spec, mtp=replace(head, layers=layers))
-    for module in all_modules(spec)[len(all_modules(without)) :]:
+    stored = (name for name in tensors.names if name.startswith(head.prefix))
+    spec = replace(spec, mtp=replace(head, layers=_match_stacked_experts(spec.mtp_spec, tensors, stored).blocks))
+    parameters = (parameter for table in chain(*mtp_parameters(spec)) for parameter in table.values())
+    for module in (module for parameter in parameters for module in parameter.modules):
         for name, axes in module.tensor_axes.items():
             is_router = module.role is Role.ROUTER and name in tensors.checkpoint.tensor_names
             if name not in tensors.names or (is_router and len(tensors.checkpoint.read(name)) != axes[0].size):

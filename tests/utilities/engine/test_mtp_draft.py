@@ -2,6 +2,7 @@
 
 import shutil
 from collections import defaultdict
+from itertools import count
 
 import pytest
 import torch
@@ -126,6 +127,21 @@ def test_it_backs_off_when_its_guesses_fail(cpp, tmp_path, monkeypatch):
     guesses = record_guesses(service, monkeypatch)
     trace(service, [random_prompt(5)], 100)
     assert 4 <= len(guesses) < 15
+
+
+@pytest.mark.parametrize(("cost", "backs_off"), [(0.1, False), (0.7, True)])
+def test_a_head_that_is_right_every_other_time_backs_off_only_if_it_is_dear(drafting, monkeypatch, cost, backs_off):
+    head, turns = drafting.engine.draft_model, count()
+    guess = head.guess
+
+    def spoil_every_other(*arguments):
+        result = guess(*arguments)
+        return result._replace(token=result.token ^ next(turns) % 2, logprob=-9.0)
+
+    monkeypatch.setattr(head, "cost", cost)
+    monkeypatch.setattr(head, "guess", spoil_every_other)
+    generate(drafting, "a", max_new_tokens=100, min_new_tokens=100, frequency_penalty=2.0)
+    assert (next(turns) < 35) == backs_off
 
 
 def test_on_every_back_end(model, plain, any_backend):
