@@ -35,7 +35,7 @@ def load_image_modules(checkpoint: Checkpoint) -> Any:
             with initialization.no_init_weights():
                 setattr(model, name, type(part)(part.config))
     model.load_state_dict(_read_tensors(checkpoint, model), assign=True)
-    # The patches then leave their convolution token by token. Otherwise the residual stream stays transposed throughout.
+    # A convolution then writes patch by patch. Otherwise the residual stream stays transposed in every layer.
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
