@@ -9,8 +9,11 @@ from handlers.services.contract import Encoder
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention
-from utilities.model.heads.hidden_states import HiddenStates
+from utilities.model.heads.hidden_states import Classifier, HiddenStates
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, require_defaults
+
+BERT_HEAD = HiddenStates(Classifier("cls", dense="bert.pooler.dense", output="classifier"))
+ROBERTA_HEAD = HiddenStates(Classifier("cls", dense="classifier.dense", output="classifier.out_proj"))
 
 
 class Bert(Encoder):
@@ -22,7 +25,7 @@ class Bert(Encoder):
         is_roberta = config.model_type != "bert"
         names = bert_names("roberta" if is_roberta else "bert")
         spec = bert_spec(config, names, config.intermediate_size, config.hidden_act, config.layer_norm_eps)
-        spec = replace(spec, token_types=config.type_vocab_size)
+        spec = replace(spec, token_types=config.type_vocab_size, head=ROBERTA_HEAD if is_roberta else BERT_HEAD)
         return count_positions_from(spec, config.pad_token_id) if is_roberta else spec
 
 
@@ -63,7 +66,6 @@ def bert_spec(config: Any, names: WeightNames, mlp_size: int, activation: str, n
         attention_output_bias=True,
         mlp_bias=True,
         tied_head=False,
-        head=HiddenStates(),
     ).in_both_directions()
 
 

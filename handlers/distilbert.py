@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from handlers.bert import bert_spec
 from handlers.services.contract import Encoder
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
+from utilities.model.heads.hidden_states import Classifier, HiddenStates
 from utilities.model.spec import DecoderSpec, WeightNames
 
 LAYER = "distilbert.transformer.layer.{}."
@@ -21,6 +24,7 @@ NAMES = WeightNames(
     mlp_norm=LAYER + "output_layer_norm",
     final_norm=None,
 )
+HEAD = HiddenStates(Classifier("cls", dense="pre_classifier", activation="relu", output="classifier"))
 
 
 class DistilBert(Encoder):
@@ -28,4 +32,4 @@ class DistilBert(Encoder):
 
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class("distilbert")(**checkpoint.config)
-        return bert_spec(config, NAMES, config.hidden_dim, config.activation, norm_eps=1e-12)
+        return replace(bert_spec(config, NAMES, config.hidden_dim, config.activation, norm_eps=1e-12), head=HEAD)

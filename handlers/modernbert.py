@@ -9,7 +9,7 @@ from handlers.services.contract import Encoder
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention, Rope
-from utilities.model.heads.hidden_states import HiddenStates
+from utilities.model.heads.hidden_states import Classifier, HiddenStates
 from utilities.model.positions import plain_rope, rope_of_layer_type, rope_parameters
 from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, find_activation, require_defaults
 
@@ -54,11 +54,15 @@ class ModernBert(Encoder):
             attention_output_bias=config.attention_bias,
             mlp_bias=config.mlp_bias,
             tied_head=False,
-            head=HiddenStates(),
+            head=HiddenStates(_classifier(config)),
             layout=Layout(fused_gate_up=True),
         ).in_both_directions()
         (first_attention, first_mlp), *later = spec.blocks  # the embedding's norm serves the first attention
         return replace(spec, layers=[[replace(first_attention, norm=None), first_mlp], *later])
+
+
+def _classifier(config: Any) -> Classifier:
+    return Classifier(config.classifier_pooling, "head.dense", config.classifier_activation, "head.norm", "classifier")
 
 
 def _layer_types(config: Any) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from handlers.bert import bert_names, bert_spec, count_positions_from
+from handlers.bert import ROBERTA_HEAD, bert_names, bert_spec, count_positions_from
 from handlers.services.contract import Encoder
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
@@ -31,6 +31,6 @@ class MpNet(Encoder):
         require_defaults(config, relative_attention_num_buckets=BUCKETS)
         spec = bert_spec(config, NAMES, config.intermediate_size, config.hidden_act, config.layer_norm_eps)
         bias = RelativeBias("mpnet.encoder.relative_attention_bias.weight", BUCKETS, MAX_DISTANCE, spec.max_positions)
-        return count_positions_from(spec, PADDING_ID).map_blocks(
+        return count_positions_from(replace(spec, head=ROBERTA_HEAD), PADDING_ID).map_blocks(
             lambda block: replace(block, relative_bias=bias) if isinstance(block, AttentionBlock) else block
         )

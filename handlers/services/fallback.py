@@ -10,7 +10,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.launcher import rank_to_join
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.errors import CannotSplitError, LoadError, UnsupportedError, one_line
-from utilities.loading.backend_selection import runs_on_gpu
+from utilities.loading.backend_selection import check_backend_allows_fallback, runs_on_gpu
 from utilities.model.heads.language_model import LanguageModelHead
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
@@ -55,8 +55,7 @@ def _check_fallback(family: Family, checkpoint: Checkpoint, settings: Settings, 
     runs_its_own_code = settings.trust_remote_code and "auto_map" in checkpoint.config
     if not (runs_its_own_code or family.transformers_is_faithful(checkpoint)):
         raise LoadError(f"{reason}, and transformers cannot be trusted with this checkpoint") from None
-    if settings.attention_backend not in ("auto", "torch"):
-        raise LoadError(f"option.attention_backend={settings.attention_backend} is not available: {reason}") from None
+    check_backend_allows_fallback(settings, reason)
     # Under DJL, the degree is also how a worker gets the GPUs that device_map spreads the layers over.
     if resolve_degree(settings) > 1 and (not settings.places_layers or rank_to_join(settings)):
         raise CannotSplitError(

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from handlers.services.discovery import find_family
 from utilities.checkpoint.reader import Checkpoint
-from utilities.errors import LoadError, UnsupportedError, one_line
+from utilities.errors import UnsupportedError, one_line
+from utilities.loading.backend_selection import check_backend_allows_fallback
 from utilities.model.heads.hidden_states import HiddenStates
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec, unsupported
@@ -24,12 +25,9 @@ def choose_trunk(checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | Un
         spec = _trunk_spec(checkpoint, settings)
         StoredWeights(checkpoint, spec).check()
     except Exception as error:  # also a missing key, a wrong type, or transformers' own validation
-        reason = one_line(error)
-        if settings.attention_backend not in ("auto", "torch"):
-            raise LoadError(
-                f"option.attention_backend={settings.attention_backend} is not available: {reason}"
-            ) from None
-        return UnsupportedError(reason)
+        reason = UnsupportedError(one_line(error))
+        check_backend_allows_fallback(settings, reason)
+        return reason
     return apply_recipe(spec, settings.quantize)
 
 
@@ -41,4 +39,5 @@ def _trunk_spec(checkpoint: Checkpoint, settings: Settings) -> DecoderSpec:
         if any(cache.window for cache in spec.kv_caches):  # families differ on how far ahead it then reaches
             raise unsupported("is_causal", False, "beside a sliding window")
         spec = spec.in_both_directions()
-    return match_checkpoint(replace(spec, head=HiddenStates(), tied_head=False, mtp=None), checkpoint)
+    head = spec.head if isinstance(spec.head, HiddenStates) else HiddenStates()
+    return match_checkpoint(replace(spec, head=head, tied_head=False, mtp=None), checkpoint)

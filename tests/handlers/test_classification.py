@@ -1,6 +1,7 @@
 """Classifiers, reward models and language models that rerank, compared with transformers and sentence-transformers."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from handlers.hosts import sagemaker
-from tests.support import hosts
+from tests.support import driving, hosts
 from tests.support.checkpoints import write_classifier, write_encoder, write_reranker
-from tests.support.driving import TEXT, ask, chunks_for, load
+from tests.support.driving import TEXT, ask, chunks_for
 from tests.support.tools import djl_llm
 from utilities.checkpoint.files import locate
 from utilities.errors import LoadError
@@ -33,14 +34,16 @@ CHAT_TEMPLATE = (
 )
 PAIR_TEMPLATE = "{% for message in messages %}{{ message.role[0] }}: {{ message.content }}<|im_end|>{% endfor %}So:"
 
+load = partial(driving.load, dtype="fp32")  # the default rounds too much for these tests' tolerance
 
-def close_to(expected):
+
+def close_to(expected, tolerance=1e-4):
     """Return a JSON value that equals any whose floats are nearly the same."""
     if isinstance(expected, dict):
-        return {key: close_to(value) for key, value in expected.items()}
+        return {key: close_to(value, tolerance) for key, value in expected.items()}
     if isinstance(expected, list):
-        return list(map(close_to, expected))
-    return pytest.approx(expected, abs=1e-4) if isinstance(expected, float | np.floating) else expected
+        return [close_to(value, tolerance) for value in expected]
+    return pytest.approx(expected, abs=tolerance) if isinstance(expected, float | np.floating) else expected
 
 
 def pipeline(folder):
@@ -86,8 +89,8 @@ def reward_folder(tmp_path_factory):
 
 def test_a_real_classifier_gives_transformers_labels_and_scores():
     folder = locate(Settings(model_id=SST_2[0], revision=SST_2[1]))
-    reply = ask(load(folder), {"inputs": REVIEWS, "parameters": {"top_k": None}})
-    assert reply == close_to(pipeline(folder)(REVIEWS, top_k=None))
+    reply = ask(driving.load(folder), {"inputs": REVIEWS, "parameters": {"top_k": None}})
+    assert reply == close_to(pipeline(folder)(REVIEWS, top_k=None), tolerance=1e-3)
     assert [labels[0]["label"] for labels in reply[:2]] == ["POSITIVE", "NEGATIVE"]
 
 
@@ -100,15 +103,35 @@ def test_a_real_classifier_gives_transformers_labels_and_scores():
         ("distilbert", {"num_labels": 1, "hidden_dim": 16}),
         ("modernbert", LABELS | {"pad_token_id": 0}),
         ("modernbert", LABELS | {"pad_token_id": 0, "classifier_pooling": "mean", "classifier_bias": True}),
-        ("deberta-v2", LABELS | {"pooler_hidden_size": 32}),
         ("qwen3", LABELS | DECODER),
         ("llama", LABELS | DECODER | {"pad_token_id": 0}),
     ],
 )
-def test_each_kind_of_head_agrees_with_the_pipeline(tmp_path, model_type, config):
+def test_each_kind_of_head_agrees_with_the_pipeline(tmp_path, model_type, config, backend):
     folder = write_classifier(tmp_path, model_type, **config)
-    body = {"inputs": TEXTS, "parameters": {"top_k": None}}
-    assert ask(load(folder), body) == close_to(pipeline(folder)(TEXTS, top_k=None))
+    service = load(folder, attention_backend=backend)
+    assert "transformers" not in service.model.description
+    assert ask(service, {"inputs": TEXTS, "top_k": None}) == close_to(pipeline(folder)(TEXTS, top_k=None))
+    if backend == "cpu":
+        alone = [probabilities(service, input=text)[0] for text in TEXTS]
+        assert probabilities(service, input=TEXTS[::-1] * 7) == alone[::-1] * 7
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("deberta-v2", {"pooler_hidden_size": 32}),
+        ("modernbert", {"pad_token_id": 0, "classifier_activation": "gelu_10"}),
+        ("qwen3", DECODER | {"hidden_act": "gelu_10"}),
+    ],
+)
+def test_transformers_runs_a_trunk_or_a_head_that_we_lack(tmp_path, model_type, config):
+    folder = write_classifier(tmp_path, model_type, **LABELS, **config)
+    service = load(folder)
+    assert "transformers" in service.model.description
+    assert ask(service, {"inputs": TEXTS, "top_k": None}) == close_to(pipeline(folder)(TEXTS, top_k=None))
+    with pytest.raises(LoadError, match="attention_backend=cpu is not available"):
+        load(folder, attention_backend="cpu")
 
 
 @pytest.mark.parametrize("inputs", [TEXTS[0], TEXTS, PAIR, [PAIR, {"text": "Monday"}]], ids=str)
@@ -207,7 +230,12 @@ def write_language_model(folder, model_type="qwen3", **config):
 
 @pytest.mark.parametrize(
     ("model_type", "config"),
-    [("qwen3", {"tie_word_embeddings": True}), ("llama", {}), ("gemma2", {"final_logit_softcapping": 1.0})],
+    [
+        ("qwen3", {"tie_word_embeddings": True}),
+        ("granite", {"logits_scaling": 2.0}),
+        ("gemma2", {"final_logit_softcapping": 1.0}),
+        ("llama", {"hidden_act": "gelu_10"}),
+    ],
 )
 def test_a_language_model_reranks_by_yes_and_no(tmp_path, model_type, config):
     folder = write_language_model(tmp_path / "plain", model_type, **config)
@@ -220,9 +248,10 @@ def test_a_language_model_reranks_by_yes_and_no(tmp_path, model_type, config):
 
     model.prompts, model.default_prompt_name = {"query": "Find it."}, "query"
     model.activation_fn = torch.nn.Identity()
-    model[1].true_token_id, model[1].false_token_id = 40, None if model_type == "llama" else 50
+    model[1].true_token_id, model[1].false_token_id = 40, None if model_type == "granite" else 50
     model.save(str(tmp_path / "saved"), create_model_card=False)
     service = load(tmp_path / "saved")
+    assert ("transformers" in service.model.description) == ("hidden_act" in config)
     assert ask(service, {"inputs": PAIRS}) == close_to({"scores": model.predict(PAIRS).tolist()})
     (result,) = ask(service, {"query": "Monday", "documents": [TEXT], "instruction": "Paris?"})["results"]
     assert result["relevance_score"] == close_to(model.predict(("Monday", TEXT), prompt="Paris?"))
@@ -245,7 +274,7 @@ def test_teis_and_the_toolkits_embeddings_and_similarity(tmp_path):
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     cosines = close_to((units[1:] @ units[0]).tolist())
     similarity = {"inputs": {"source_sentence": TEXTS[0], "sentences": TEXTS[1:]}}
-    with hosts.start("thread", folder, task="sentence-similarity") as server:
+    with hosts.start("thread", folder, task="sentence-similarity", dtype="fp32") as server:
         assert server.client.post("/embed", json={"inputs": TEXTS[0]}).json() == close_to(units[:1].tolist())
         assert server.client.post("/similarity", json=similarity).json() == cosines
         assert server.ask(similarity) == {"similarities": cosines}
@@ -265,7 +294,7 @@ def test_teis_and_the_toolkits_embeddings_and_similarity(tmp_path):
 )
 def test_the_hubs_client_and_each_route(guard_folder, oracle, host):
     expected = close_to(oracle(TEXTS[0], top_k=None))
-    with hosts.start(host, guard_folder) as server:
+    with hosts.start(host, guard_folder, dtype="fp32") as server:
         client = InferenceClient(f"{server.url}/invocations", token="-")
         assert list(map(dict, client.text_classification(TEXTS[0]))) == expected
         assert list(map(dict, client.text_classification(TEXTS[0], top_k=2))) == expected[:2]
@@ -277,6 +306,7 @@ def test_the_hubs_client_and_each_route(guard_folder, oracle, host):
 def test_a_package_classifies_under_the_toolkit_and_in_a_batch_transform(guard_folder, oracle, tmp_path, monkeypatch):
     monkeypatch.setattr("handlers.cli.package.download_wheels", lambda *_: {})
     assert djl_llm("package", guard_folder, tmp_path / "package", "--target", "sagemaker-hf").exit_code == 0
+    monkeypatch.setenv("OPTION_DTYPE", "fp32")
     service = sagemaker.model_fn(str(tmp_path / "package"))
 
     def invoke(body, content_type):

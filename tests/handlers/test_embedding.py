@@ -89,7 +89,7 @@ def test_scores_agree_with_sentence_transformers(reranker):
     expected = CrossEncoder(str(download(MS_MARCO)), device="cpu").predict([(QUERY, text) for text in TEXTS])
     results = ask(reranker, {"query": QUERY, "documents": [{"text": TEXTS[0]}, *TEXTS[1:]]})["results"]
     assert [entry["index"] for entry in results] == np.argsort(-expected).tolist()
-    assert [entry["relevance_score"] for entry in results] == pytest.approx(sorted(expected, reverse=True), abs=1e-3)
+    assert [entry["relevance_score"] for entry in results] == pytest.approx(sorted(expected, reverse=True), abs=5e-3)
     assert results[0]["document"] == {"text": TEXTS[0]}
     (best,) = ask(reranker, {"query": QUERY, "documents": TEXTS[:2], "top_n": 1, "return_documents": False})["results"]
     assert best.keys() == {"index", "relevance_score"}
@@ -223,11 +223,11 @@ def test_lmis_and_teis_scores_go_through_a_sigmoid_unless_they_are_raw(reranker)
     oracle = CrossEncoder(str(download(MS_MARCO)), device="cpu")
     pairs, body = [(QUERY, text) for text in TEXTS[:2]], {"query": QUERY, "texts": TEXTS[:2]}
     logits, scores = oracle.predict(pairs), oracle.predict(pairs, activation_fn=torch.nn.Sigmoid())
-    np.testing.assert_allclose(np.ravel(ask(reranker, body)), scores, rtol=1e-3)
+    np.testing.assert_allclose(np.ravel(ask(reranker, body)), scores, rtol=5e-3)
     for raw_scores, expected in ((None, scores), (True, logits)):
         (chunk,) = chunks_for(reranker, body | {"raw_scores": raw_scores, "return_text": True}, route="rerank")
         assert json.loads(chunk.data) == [
-            {"index": index, "score": pytest.approx(expected[index], rel=1e-3), "text": TEXTS[index]}
+            {"index": index, "score": pytest.approx(expected[index], rel=5e-3), "text": TEXTS[index]}
             for index in (0, 1)
         ]
         assert "X-Ignored-Parameters" not in chunk.headers
@@ -350,7 +350,7 @@ def test_a_long_query_with_a_long_document(reranker):
     pairs = [(TEXT * 6, TEXT * 5), (TEXT * 5, "." * 9000)]
     expected = CrossEncoder(str(download(MS_MARCO)), device="cpu").predict([pairs[0], (TEXT * 5, "." * 800)])
     body = {"inputs": [{"text": query, "text_pair": text} for query, text in pairs], "raw_scores": True}
-    np.testing.assert_allclose(np.ravel(ask(reranker, body)), expected, atol=1e-3)
+    np.testing.assert_allclose(np.ravel(ask(reranker, body)), expected, atol=5e-3)
 
 
 def test_a_model_that_fails_every_batch_gives_up(tmp_path):

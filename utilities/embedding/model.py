@@ -10,13 +10,14 @@ import torch
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
+from utilities.embedding.heads import ScoringHead, load_head
 from utilities.embedding.pooling import Pooling
 from utilities.embedding.scores import Scoring
 from utilities.embedding.template import InputTemplate, find_template
 from utilities.embedding.tokenizing import InputTokenizer, TextOptions, Tokenized
 from utilities.errors import LoadError, UnsupportedError, one_line
 from utilities.fallback.model import DEFAULT_POSITIONS
-from utilities.loading.backend_selection import select_device
+from utilities.loading.backend_selection import check_backend_allows_fallback, select_device
 from utilities.loading.pooling import load_padded_model, load_trunk, padded_engine
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings, Task
@@ -26,6 +27,7 @@ from utilities.types import Text
 logger = logging.getLogger(__name__)
 
 NO_STATED_LENGTH = 1 << 20  # a tokenizer that has no limit states a larger one
+NO_HEAD = ScoringHead("mean", steps=[])  # an embedder needs none, and transformers' model has its own
 
 
 class EmbeddingModel:
@@ -43,11 +45,19 @@ class EmbeddingModel:
         self.config = SentenceTransformersConfig.read(checkpoint.folder)
         self.scoring = None if task == "text-embedding" else Scoring.read(checkpoint, self.config, tokenizer, task)
         device = select_device(settings)
-        modules = () if self.scoring else self.config.modules
-        pooling = Pooling(modules, device, settings.pooling, self.config.default_pooling)
-        self.normalizes = pooling.normalizes
+        head = NO_HEAD
         if self.scoring and isinstance(trunk, DecoderSpec):
-            trunk = UnsupportedError("it scores texts")
+            try:
+                head = load_head(checkpoint, trunk, self.scoring, device)
+            except UnsupportedError as reason:
+                check_backend_allows_fallback(settings, reason)
+                trunk = reason
+        if self.scoring:
+            pooling = Pooling((), device, None, head.pooling, head.steps)
+        else:
+            pooling = Pooling(self.config.modules, device, settings.pooling, self.config.default_pooling)
+        self.normalizes = pooling.normalizes
+        self._padding_id = head.padding_id
 
         if isinstance(trunk, DecoderSpec):
             context = self._choose_max_length(tokenizer, settings, trunk.max_positions)
@@ -82,9 +92,13 @@ class EmbeddingModel:
 
     def texts_of(self, tokenized: Iterable[Tokenized]) -> list[Text]:
         """Return these texts as the engine takes them."""
-        return [
-            Text(each.token_ids, each.type_ids if self._takes_type_ids else (), each.unpooled) for each in tokenized
-        ]
+        texts = []
+        for token_ids, type_ids, unpooled, _ in tokenized:
+            end = len(token_ids)
+            while end > 1 and token_ids[end - 1] == self._padding_id:
+                end -= 1
+            texts.append(Text(token_ids[:end], type_ids[:end] if self._takes_type_ids else (), unpooled))
+        return texts
 
     def _choose_template(
         self, checkpoint: Checkpoint, tokenizer: Any, settings: Settings, task: Task
@@ -95,7 +109,7 @@ class EmbeddingModel:
         if task == "text-classification" and not self.config.uses_template:  # as in transformers' pipeline
             return None
         template = find_template(checkpoint, self.config, tokenizer, configured_template(settings, tokenizer), count=2)
-        if template is None and self.scoring.answer_ids and not self.config.modules:
+        if template is None and self.scoring.answer_ids and (settings.chat_template or not self.config.modules):
             raise LoadError(
                 f"{checkpoint.folder} is a language model, so it reranks only with the prompt that it was trained on. "
                 "Set option.chat_template to one that writes a query message and a document message"

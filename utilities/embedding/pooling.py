@@ -14,6 +14,7 @@ from utilities.errors import LoadError, one_line
 
 # Each takes the states [tokens, hidden], and a mask [tokens, 1] that is 1 for the tokens that count.
 Pool = Callable[[Tensor, Tensor], Tensor]
+Step = Callable[[Tensor], Tensor]  # from one text's vector to the next
 
 
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -39,8 +40,15 @@ LMI_SPELLINGS = {"mean_sqrt_len": "mean_sqrt_len_tokens"}
 class Pooling:
     """The pooling and the steps after it, but for a last Normalize, which a request may turn off."""
 
-    def __init__(self, modules: Sequence[Module], device: torch.device, chosen_mode: str | None, default: str) -> None:
-        """`chosen_mode` replaces the checkpoint's mode, and `default` is for a checkpoint that has no modules."""
+    def __init__(
+        self,
+        modules: Sequence[Module],
+        device: torch.device,
+        chosen_mode: str | None,
+        default: str,
+        head: Sequence[Step] = (),
+    ) -> None:
+        """`chosen_mode` replaces the checkpoint's mode. One that has no modules gets `default`, and then its `head`."""
         config = modules[0].config if modules else {"pooling_mode": default}
         if modules and (modules[0].kind != "Pooling" or not config):
             raise LoadError(f"{modules[0].folder} should hold a Pooling module's config.json, as it follows the model")
@@ -52,7 +60,7 @@ class Pooling:
         self.includes_prompt = bool(config.get("include_prompt", True))
         later = [module for module in modules[1:] if module.kind != "Dropout"]
         self.normalizes = bool(later) and later[-1].kind == "Normalize"
-        self._steps = [_load_step(module, device) for module in later]
+        self._steps = [*head, *(_load_step(module, device) for module in later)]
         if self.normalizes:
             self._steps.pop()
 
@@ -76,7 +84,7 @@ def load_activation(path: str) -> nn.Module:
     return activation
 
 
-def _load_step(module: Module, device: torch.device) -> Callable[[Tensor], Tensor]:
+def _load_step(module: Module, device: torch.device) -> Step:
     config = module.config
     acts_on = {config.get(key) or "sentence_embedding" for key in ("module_input_name", "module_output_name")}
     if module.kind not in ("Dense", "Normalize") or acts_on != {"sentence_embedding"} or config.get("use_residual"):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from utilities.errors import LoadError, UnavailableError, one_line
+from utilities.errors import LoadError, UnavailableError, UnsupportedError, one_line
 from utilities.kernels import reference_sampler
 from utilities.kernels.cpu import sampler as cpu_sampler
 from utilities.kernels.cpu.backend import CpuBackend
@@ -78,6 +78,12 @@ def select_backend(settings: Settings, spec: DecoderSpec, stored_dtype: torch.dt
         _report_dtype_change(settings, stored_dtype, backend.dtype, gpu)
         return Selection(name, backend, why, passed_over)
     raise LoadError(f"option.attention_backend={candidates[-1]} is not available: {passed_over[candidates[-1]]}")
+
+
+def check_backend_allows_fallback(settings: Settings, reason: UnsupportedError) -> None:
+    """Raise if the options name a back end of ours, which transformers' model would not run on."""
+    if settings.attention_backend not in ("auto", "torch"):
+        raise LoadError(f"option.attention_backend={settings.attention_backend} is not available: {reason}") from None
 
 
 def select_device(settings: Settings) -> torch.device:
