@@ -93,7 +93,7 @@ def test_layers_that_share_a_section_keep_their_own_keys(tmp_path, any_backend):
         pytest.skip("This transformers has no Gemma 4")
     config = NEWER_FAMILIES["gemma4 26b"] | {"enable_moe_block": False, "num_key_value_heads": 6, "head_dim": 16}
     config |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
-    service = load(write_model(tmp_path, config), **any_backend)
+    service = load(write_model(tmp_path, config), dtype="fp32", **any_backend)
     assert CacheLayout(service.spec.caches).groups == 2
     assert CacheLayout(service.spec.caches).page_sections == 1
     assert divergence_from(in_transformers(tmp_path), service, [random_prompt(40)], new_tokens=2) < 1e-8
