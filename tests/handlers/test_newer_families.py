@@ -13,7 +13,7 @@ from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import NEWER_FAMILIES, write_model
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
 from tests.support.ranks import LIMITS, on_threads
-from tests.support.saving import edit_json, save_model
+from tests.support.saving import edit_json, rewrite_tensors, save_model, with_mxfp4_experts
 from tests.support.tools import variation
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
@@ -50,13 +50,6 @@ def config_of(family):
     if NEWER_FAMILIES[family]["model_type"] not in CONFIG_MAPPING:
         pytest.skip(f"This transformers has no {family}")
     return NEWER_FAMILIES[family]
-
-
-def rewrite_tensors(folder, change):
-    file = folder / "model.safetensors"
-    tensors = change({name: tensor.clone() for name, tensor in load_file(file).items()})
-    file.unlink()  # transformers may still have it mapped
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
 
 
 def assert_matches(oracle, folder, **options):
@@ -195,28 +188,10 @@ def test_experts_load_under_the_names_that_transformers_has_in_memory(tmp_path, 
     assert_matches(oracle, tmp_path)
 
 
-def write_mxfp4(folder):
-    """Write a gpt-oss whose experts are random codes and exponents, as the published ones are stored."""
-    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
-    write_model(folder, config_of("gpt_oss") | {"hidden_size": 96, "intermediate_size": 160})
-    edit_json(folder / "config.json", quantization_config=quantization)
-    generator = torch.Generator().manual_seed(0)
-
-    def quantize(tensors):
-        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            shape = (experts, outputs, inputs // 32)
-            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.randint(119, 123, shape, generator=generator, dtype=torch.uint8)
-        return tensors
-
-    rewrite_tensors(folder, quantize)
-    return folder
-
-
 def test_gpt_oss_in_mxfp4_stays_in_four_bits(tmp_path, monkeypatch, any_backend):
     """transformers widens the weights without loss. The C++ kernels round what those multiply to int8."""
-    folder = write_mxfp4(tmp_path)
+    sizes = {"hidden_size": 96, "intermediate_size": 160}
+    folder = with_mxfp4_experts(write_model(tmp_path, config_of("gpt_oss") | sizes))
     widened = AutoModelForCausalLM.from_pretrained(folder, quantization_config=Mxfp4Config(dequantize=True)).float()
     oracle = torch.no_grad()(lambda tokens: widened(torch.tensor([tokens])).logits[0])
     limit = 1e-3 if any_backend["attention_backend"] == "cpu" else 1e-8

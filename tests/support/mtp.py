@@ -1,12 +1,16 @@
 """Tiny checkpoints with a head for multi-token prediction, and transformers' own implementation of that head."""
 
+from collections import defaultdict
+
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, modeling_layers
 
 from tests.support.checkpoints import NEWER_FAMILIES, randomised
 from tests.support.hybrids import HYBRIDS, write_hybrid
+from tests.support.saving import rewrite_tensors
+from utilities.engine import draft_model
 
 ONE_HEAD = {"num_nextn_predict_layers": 1}
 ENDS_IN_ATTENTION = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}  # as published
@@ -31,17 +35,10 @@ WITH_HEADS = {
 }
 
 
-def rewrite(folder, change):
-    file = folder / "model.safetensors"
-    tensors = change({name: tensor.clone() for name, tensor in load_file(file).items()})
-    file.unlink()
-    save_file(tensors, file, metadata={"format": "pt"})
-    return folder
-
-
-def write_with_head(folder, family):
+def write_with_head(folder, family, **changes):
     """Write a checkpoint whose head is random, and so almost always wrong."""
     config, names, layers = WITH_HEADS[family]
+    config = config | changes
     hidden = config["hidden_size"]
 
     def add_head(tensors):
@@ -50,7 +47,7 @@ def write_with_head(folder, family):
             shapes |= {name.replace(old, new): each.shape for name, each in tensors.items() if old in name}
         return tensors | randomised(shapes)
 
-    return rewrite(write_hybrid(folder, config), add_head)
+    return rewrite_tensors(write_hybrid(folder, config), add_head)
 
 
 def write_with_good_head(folder):
@@ -70,7 +67,26 @@ def write_with_good_head(folder):
         tensors["mtp.fc.weight"] = torch.eye(hidden, 2 * hidden) + 0.01 * tensors["mtp.fc.weight"]
         return tensors
 
-    return rewrite(write_with_head(folder, "qwen3_5"), align)
+    return rewrite_tensors(write_with_head(folder, "qwen3_5"), align)
+
+
+def record_guesses(service, monkeypatch):
+    """Have the head guess at every step. Return the guesses and their logits, by the tokens that were known."""
+    head, guesses = service.engine.draft_model, defaultdict(list)
+    forward, guess, last = head._forward, head.guess, []
+
+    def keep_logits(batch):
+        last[:] = [forward(batch).float().clone()]
+        return last[0]
+
+    def keep_guess(tokens, start, sequence, *others):
+        result = guess(tokens, start, sequence, *others)
+        guesses[tuple(sequence.real.tokens)].append((result.token, last[0]))
+        return result
+
+    head._forward, head.guess, head.cost = keep_logits, keep_guess, 0
+    monkeypatch.setattr(draft_model, "MIN_CONFIDENCE", 1e-30)
+    return guesses
 
 
 def head_in_transformers(folder, family):

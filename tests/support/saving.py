@@ -6,6 +6,7 @@ import json
 
 import sentencepiece
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -73,6 +74,31 @@ def log_probs(model, ids, source=None):
 
 def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def rewrite_tensors(folder, change):
+    file = folder / "model.safetensors"
+    tensors = change({name: tensor.clone() for name, tensor in load_file(file).items()})
+    file.unlink()  # transformers may still have it mapped
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
+    return folder
+
+
+def with_mxfp4_experts(folder):
+    """Make a gpt-oss's experts random codes and exponents, as the published ones are stored."""
+    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    edit_json(folder / "config.json", quantization_config=quantization)
+    generator = torch.Generator().manual_seed(0)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = (experts, outputs, inputs // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(119, 123, shape, generator=generator, dtype=torch.uint8)
+        return tensors
+
+    return rewrite_tensors(folder, quantize)
 
 
 def keep_only_sentencepiece(folder, **changes):

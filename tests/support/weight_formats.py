@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from utilities.checkpoint.gguf.tensors import undo_changes
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.build import INSTRUCTION_SETS
 from utilities.quantization.formats import INT8, W8A8
@@ -23,6 +24,9 @@ def random_weight(kind, outputs, inputs, device):
         weight = quantize(torch.randn(outputs, inputs), ROUNDED[kind], torch.device("cpu"))
     elif kind in BLOCK_TYPES:
         weight = random_blocks(BLOCK_TYPES[kind], outputs, inputs)
+    elif kind == "Q5_K in halves":  # as Qwen3.5's reordered inputs leave it
+        weight = random_blocks(BLOCK_TYPES["Q5_K"], outputs, inputs)
+        weight = undo_changes(weight, {"type": "Q5_K", "columns": [[128, weight.depth], [0, 128]]})
     elif kind == "desc_act":
         group_of_input, groups = torch.randperm(inputs, generator=shared) // 32, (inputs + 31) // 32
         levels, zeros = torch.randint(16, [outputs, inputs]), torch.randint(6, 10, [outputs, groups])

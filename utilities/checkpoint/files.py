@@ -59,7 +59,8 @@ GGUF_WEIGHTS = "model.gguf"
 GGUF_INDEX = f"{GGUF_WEIGHTS}.index.json"  # only a folder that checkpoint/gguf has written holds one
 INDEX_FILES = [f"{name}.index.json" for name in (*WEIGHT_FILES, GGUF_WEIGHTS)]
 SHARD_SUFFIXES = (".safetensors", ".bin", ".gguf")
-NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^\.")  # a GGUF file for images, one of statistics, or a hidden one
+# A GGUF file for images, one that holds only a draft head, one of statistics, or a hidden one.
+NOT_A_MODEL = re.compile(r"mmproj|^mtp-|imatrix\.gguf$|^\.")
 GGUF_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")  # in the name of a model that is split over several files
 GGUF_BY_TYPE = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w-]+)")  # llama.cpp's way to name a file: org/repo:Q4_K_M
 

@@ -28,6 +28,8 @@ def read_sampling_defaults(folder: Path, settings: Settings) -> dict[str, Any]:
             defaults |= Parameters.parse({key: config.get(key)}).model_dump(exclude_unset=True)
         except RequestError as error:
             logger.warning("%s: %s. It has no effect.", FILE, error)
+    if config.get("suppress_tokens"):
+        logger.warning("%s: suppress_tokens has no effect. A request's logit_bias can do the same.", FILE)
     if defaults:
         logger.info("Sampling defaults from %s: %s. option.generation_config=vllm turns them off.", FILE, defaults)
     return defaults

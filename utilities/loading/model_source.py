@@ -30,7 +30,7 @@ from utilities.system.timeline import START
 logger = logging.getLogger(__name__)
 
 MERGE_VERSION = 1  # raise it when a merge of the same files would differ
-GGUF_VERSION = 3  # and this when a GGUF file's folder would
+GGUF_VERSION = 4  # and this when a GGUF file's folder would
 
 
 def checkpoint_folder(settings: Settings, *, with_weights: bool = True) -> Path:

@@ -35,8 +35,6 @@ from utilities.quantization.formats import QuantizedTensor, Weight
 
 logger = logging.getLogger(__name__)
 
-GGUF_EXPERTS = {"router": "ffn_gate_inp", "gate": "ffn_gate_exps", "up": "ffn_up_exps", "down": "ffn_down_exps"}
-
 
 class Weights(Protocol):
     """A source of tensors, by their names in a checkpoint."""
@@ -181,13 +179,24 @@ def _match_stacked_experts(spec: DecoderSpec, tensors: Tensors, stored: Iterable
     stacked = (name for name in stored if name.endswith(".experts.down_proj"))
     match: Callable[[ExpertsBlock], ExpertsBlock]
     if tensors.checkpoint.is_gguf:
-        names: dict[str, Any] = {field: f"blk.{{}}.{name}.weight" for field, name in GGUF_EXPERTS.items()}
-        match = partial(replace, **names)
+        match = partial(_with_gguf_names, tensors)
     elif down := min(stacked, default=None):
         match = partial(_with_stacked_names, spec.hidden_size, tensors, down.removesuffix("experts.down_proj"))
     else:
         return spec
     return spec.map_blocks(lambda block: match(block) if isinstance(block, ExpertsBlock) else block)
+
+
+def _with_gguf_names(tensors: Tensors, block: ExpertsBlock) -> ExpertsBlock:
+    """Return the block with GGUF's names inside its layer. There, the gate's rows are apart or come first."""
+    layer = re.sub(r"(layers\.[^.]+\.).*", r"\1", block.up)
+    router, gate, up, gate_up, down = (
+        f"{layer}ffn_{name}.weight" for name in ("gate_inp", "gate_exps", "up_exps", "gate_up_exps", "down_exps")
+    )
+    block = replace(block, router=router, down=down, interleaved=False, transposed=False)
+    if any(name.endswith(gate_up.removeprefix(layer)) for name in tensors.names):
+        return replace(block, gate=None, up=gate_up)
+    return replace(block, gate=gate if block.gated else None, up=up)
 
 
 def _with_stacked_names(hidden_size: int, tensors: Tensors, one_prefix: str, block: ExpertsBlock) -> ExpertsBlock:

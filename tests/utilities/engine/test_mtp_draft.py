@@ -1,7 +1,6 @@
 """A checkpoint's head for multi-token prediction computes what transformers' does, and only ever saves steps."""
 
 import shutil
-from collections import defaultdict
 from itertools import count
 
 import pytest
@@ -11,8 +10,9 @@ from transformers import CONFIG_MAPPING
 
 from tests.support.adapters import write_adapter
 from tests.support.driving import divergence, generate, load, random_prompt, rows_computed, trace
-from tests.support.mtp import WITH_HEADS, head_in_transformers, rewrite, write_with_good_head, write_with_head
+from tests.support.mtp import WITH_HEADS, head_in_transformers, record_guesses, write_with_good_head, write_with_head
 from tests.support.ranks import on_threads
+from tests.support.saving import rewrite_tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine import capacity, draft_model
 from utilities.engine.capacity import Footprint
@@ -22,25 +22,6 @@ from utilities.model.parameters import weight_bytes
 from utilities.model.saving import write_quantized
 
 LIMITS = {"max_model_len": 160, "max_rolling_batch_size": 4, "num_threads": 1}
-
-
-def record_guesses(service, monkeypatch):
-    """Have the head guess at every step. Return the guesses and their logits, by the tokens that were known."""
-    head, guesses = service.engine.draft_model, defaultdict(list)
-    forward, guess, last = head._forward, head.guess, []
-
-    def keep_logits(batch):
-        last[:] = [forward(batch).float().clone()]
-        return last[0]
-
-    def keep_guess(tokens, start, sequence, *others):
-        result = guess(tokens, start, sequence, *others)
-        guesses[tuple(sequence.real.tokens)].append((result.token, last[0]))
-        return result
-
-    head._forward, head.guess, head.cost = keep_logits, keep_guess, 0
-    monkeypatch.setattr(draft_model, "MIN_CONFIDENCE", 1e-30)
-    return guesses
 
 
 def worst_divergence(oracle, guesses):
@@ -170,7 +151,7 @@ def test_its_experts_may_be_stacked_where_the_models_are_not(cpp, tmp_path, monk
         return tensors | {f"{experts}.gate_up_proj": gate_up, f"{experts}.down_proj": down}
 
     oracle = head_in_transformers(write_with_head(tmp_path, "qwen3_next"), "qwen3_next")
-    service = load(rewrite(tmp_path, stack), dtype="fp32", **LIMITS)
+    service = load(rewrite_tensors(tmp_path, stack), dtype="fp32", **LIMITS)
     guesses = record_guesses(service, monkeypatch)
     trace(service, [random_prompt(5)], 5)
     assert worst_divergence(oracle, guesses) < 1e-7
@@ -210,6 +191,6 @@ def test_a_checkpoint_loads_without_a_head_that_is(tmp_path, caplog, change, nam
     def apply(tensors):
         return {name: new for name, tensor in tensors.items() if (new := change(name, tensor)) is not None}
 
-    service = load(rewrite(write_with_head(tmp_path, "glm4_moe"), apply), **LIMITS)
+    service = load(rewrite_tensors(write_with_head(tmp_path, "glm4_moe"), apply), **LIMITS)
     assert (service.spec.mtp, service.engine.draft_model) == (None, None)
     assert f"it has no {named}" in caplog.text if named else "left out" not in caplog.text

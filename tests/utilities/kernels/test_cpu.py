@@ -40,7 +40,7 @@ def test_linear(library, rows, inputs, outputs, dtype, options):
     operations.check_linear(CpuBackend(library, dtype, threads=2), rows, inputs, outputs, options, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "Q5_K in halves"])
 def test_every_weight_format_with_one_row_and_with_many(library, kind):
     backend, options = CpuBackend(library, torch.float32, threads=1), operations.WITH_EVERYTHING | {"quantized": kind}
     for rows in (1, 11):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -13,9 +14,9 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
-from tests.gguf_files.record import HERE, PROMPT
+from tests.gguf_files.record import CONFIGS, HERE, PROMPT, SPECIAL_TOKENS, write_wide_hybrid
 from tests.support import tokenizers
 from tests.support.adapters import in_peft, write_adapter
 from tests.support.driving import (
@@ -28,16 +29,21 @@ from tests.support.driving import (
     random_prompt,
     trace,
 )
+from tests.support.mtp import record_guesses
 from tests.support.ranks import on_threads
 from tests.support.tools import djl_llm
-from utilities.checkpoint.files import locate_gguf
+from tests.support.weight_formats import random_blocks
+from utilities.checkpoint.files import GGUF_INDEX, locate_gguf
+from utilities.checkpoint.gguf.tensors import undo_changes
 from utilities.checkpoint.gguf.tokenizer import TokenType, build_tokenizer
 from utilities.errors import LoadError
-from utilities.quantization.formats import NVFP4
+from utilities.loading.model_source import checkpoint_folder
+from utilities.quantization.formats import NVFP4, QuantizedTensor, to_dense
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 from utilities.settings import Settings
 
 LOGITS = load_file(HERE / "logits.safetensors")
+DRAFT_LOGITS = load_file(HERE / "draft_logits.safetensors")
 PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
 TEXTS = ["My garden is green.", "  two  spaces\n\n\tand 12345 tabs ", "Don't! 🦊 café, naïve 東京", "x  1\r\n 22 I'LL"]
 
@@ -83,6 +89,18 @@ def rewritten(source, file, metadata=None, change_tensor=lambda tensor: (tensor.
     return file
 
 
+def recorded(family):
+    """Return a family's file. Qwen3.5 needs no class of transformers' own."""
+    model_type = CONFIGS.get(family, {"model_type": family})["model_type"]
+    if model_type not in CONFIG_MAPPING and not family.startswith("qwen"):
+        pytest.skip(f"This transformers has no {family}")
+    return HERE / f"{family}.gguf"
+
+
+def widened(tensor):
+    return gguf.dequantize(tensor.data, tensor.tensor_type), gguf.GGMLQuantizationType.F32
+
+
 def last_logits(model, **options):
     return trace(load(model, **{"dtype": "fp32", **options}), [PROMPT], 1)[0][1]
 
@@ -101,8 +119,97 @@ def test_any_bytes_give_the_weights_that_the_gguf_library_reads(name):
 
 @pytest.mark.parametrize("family", LOGITS)
 def test_each_architecture_gives_the_logits_of_the_checkpoint_that_it_was_converted_from(family):
-    limit = 2e-4 if "gemma" in family else 1e-8  # the converter adds 1 to Gemma's norms in fp16, which rounds them
-    assert divergence(LOGITS[family][None], last_logits(HERE / f"{family}.gguf")) < limit
+    options = {"attention_backend": "torch"} if family == "gpt_oss" else {}  # C++ rounds what MXFP4 multiplies
+    assert divergence(LOGITS[family][None], last_logits(recorded(family), **options)) < 1e-8
+
+
+@pytest.mark.parametrize("family", DRAFT_LOGITS)
+def test_a_head_for_multi_token_prediction_guesses_as_in_transformers(monkeypatch, family):
+    service = load(recorded(family), dtype="fp32", max_model_len=64)
+    guesses = record_guesses(service, monkeypatch)
+    ((tokens, _),) = trace(service, [PROMPT], 3)
+    (_, logits), *_ = guesses[tuple(tokens[: len(PROMPT) + 1])]
+    assert divergence(DRAFT_LOGITS[family][None], logits) < 1e-7
+
+
+@pytest.mark.parametrize("family", ["gemma4_26b", "glm4_moe", "gpt_oss"])
+def test_markers_are_special_tokens_of_which_only_the_first_two_end_a_reply(family):
+    vocabulary = load(recorded(family), attention_backend="torch").vocabulary
+    markers = {text: token_id for token_id, text in vocabulary.special_texts.items()}
+    assert [markers[text] in vocabulary.end_ids for text in SPECIAL_TOKENS[family]] == [True, True, False, False]
+
+
+def test_a_quantized_hybrid_keeps_every_weight_as_its_heads_are_reordered(tmp_path, monkeypatch, caplog, any_backend):
+    file, backend = HERE / "hybrid_q4_k_m.gguf", any_backend["attention_backend"]
+    expected = last_logits(rewritten(file, tmp_path / "wide.gguf", change_tensor=widened), speculative_tokens=0)
+    service = load(file, dtype="fp32", max_model_len=64, speculative_tokens=0, **any_backend)
+    formats = {name.split(".")[-2]: each for name, each in service.spec.quantization.formats.items()}
+    assert formats["out_proj"] == replace(BLOCK_TYPES["Q4_K"].format, block_size=128)
+    assert formats["in_proj_qkv"] != formats["in_proj_z"]
+    assert "rounded to int8" not in caplog.text
+    limit = 5e-2 if backend == "cpu" else 1e-8  # the C++ kernels round their inputs to int8
+    assert divergence(expected, trace(service, [PROMPT], 1)[0][1]) < limit
+    if backend == "torch":
+        with on_threads(monkeypatch, file, 2, speculative_tokens=0, **any_backend) as split:
+            assert divergence(expected, trace(split, [PROMPT], 1)[0][1]) < limit
+
+
+@pytest.mark.skipif("qwen3_5_moe_text" not in CONFIG_MAPPING, reason="This transformers has no Qwen3.5")
+def test_an_adapter_changes_a_quantized_hybrid_as_it_does_the_same_weights_unquantized(tmp_path):
+    file, adapter = HERE / "hybrid_q4_k_m.gguf", write_adapter(tmp_path / "a", write_wide_hybrid(tmp_path / "base"))
+    files = file, rewritten(file, tmp_path / "wide.gguf", change_tensor=widened)
+    services = (load(each, dtype="fp32", attention_backend="torch", adapters={"a": adapter}) for each in files)
+    (adapted, plain), (expected, _) = (trace(service, [PROMPT] * 2, 1, ["a", None]) for service in services)
+    assert divergence(expected[1], adapted[1]) < 1e-8 < divergence(plain[1], adapted[1])
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("run", [128, 8])
+def test_inputs_of_any_type_are_reordered_exactly(name, run):
+    weight, order = random_blocks(BLOCK_TYPES[name], 3, 512), torch.arange(512).view(2, -1, run).transpose(0, 1)
+    entry = {"type": name, "columns": [[start, start + run] for start in order[..., 0].flatten().tolist()]}
+    reordered = undo_changes(weight, entry)
+    assert isinstance(reordered, QuantizedTensor) == (run == 128)
+    assert torch.equal(to_dense(reordered, torch.float32), weight.dequantize()[:, order.flatten()])
+
+
+def test_the_first_files_of_qwen3_next_have_the_input_projection_as_transformers_does(tmp_path):
+    def fuse(tensor):
+        if tensor.name == "blk.0.attn_qkv.weight":
+            parts = [*np.split(tensor.data, [12, 24]), tensors["blk.0.attn_gate.weight"].data]
+            by_key_head = np.concatenate([part.reshape(2, -1, 16) for part in parts], axis=1)
+            return by_key_head.reshape(-1, 16), tensor.tensor_type, "blk.0.ssm_in.weight"
+        return None if tensor.name == "blk.0.attn_gate.weight" else (tensor.data, tensor.tensor_type)
+
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(HERE / "qwen3_next.gguf").tensors}
+    older = {"qwen3next.attention.recurrent_layers": None, "qwen3next.full_attention_interval": 2}
+    file = rewritten(HERE / "qwen3_next.gguf", tmp_path / "first.gguf", older, fuse)
+    assert divergence(LOGITS["qwen3_next"][None], last_logits(file)) < 1e-8
+
+
+def test_the_parts_of_granite_4s_mlp_may_differ_in_type(tmp_path, caplog):
+    def convert(tensor):
+        if "ffn_gate" not in tensor.name:
+            return tensor.data, tensor.tensor_type
+        return gguf.quantize(tensor.data, gguf.GGMLQuantizationType.Q8_0), gguf.GGMLQuantizationType.Q8_0
+
+    file = rewritten(HERE / "granite_hybrid_dense.gguf", tmp_path / "mixed.gguf", change_tensor=convert)
+    assert divergence(LOGITS["granite_hybrid_dense"][None], last_logits(file, attention_backend="torch")) < 1e-3
+    assert "input_linear.weight, so those are rounded to int8" in caplog.text
+
+
+def test_a_package_with_the_first_version_of_the_index_still_opens(tmp_path):
+    folder = shutil.copytree(checkpoint_folder(Settings(model_id=str(HERE / "mixtral.gguf"))), tmp_path / "old")
+    index = json.loads(re.sub(r"model\.layers(?=\.\d\.ffn_)", "blk", (folder / GGUF_INDEX).read_text()))
+    assert "blk.0.ffn_up_exps.weight" in index["tensors"]
+    del index["stacks"]
+    (folder / GGUF_INDEX).write_text(json.dumps(index | {"format_version": 1}))
+    assert divergence(LOGITS["mixtral"][None], last_logits(folder)) < 1e-8
+
+
+def test_tokens_that_a_file_suppresses_are_reported(tmp_path, caplog):
+    load(rewritten(HERE / "qwen3.gguf", tmp_path / "other.gguf", {"tokenizer.ggml.suppress_tokens": [5, 6]}))
+    assert "suppress_tokens has no effect" in caplog.text
 
 
 def test_k_quants_with_an_adapter_and_without(dequantized, tmp_path, any_backend):
@@ -129,11 +236,8 @@ def test_other_types_in_a_whole_file(tmp_path, caplog, name, is_rounded_again):
             return tensor.data, tensor.tensor_type
         return gguf.quantize(gguf.dequantize(tensor.data, tensor.tensor_type), stored_type), stored_type
 
-    def widen(tensor):
-        return gguf.dequantize(tensor.data, tensor.tensor_type), gguf.GGMLQuantizationType.F32
-
     file = rewritten(HERE / "q4_k_m.gguf", tmp_path / "other.gguf", change_tensor=convert)
-    expected = last_logits(rewritten(file, tmp_path / "wide.gguf", change_tensor=widen))
+    expected = last_logits(rewritten(file, tmp_path / "wide.gguf", change_tensor=widened))
     assert divergence(expected, last_logits(file, attention_backend="torch")) < (1e-3 if is_rounded_again else 1e-8)
     assert ("are rounded to int8" in caplog.text) == is_rounded_again
 
@@ -244,7 +348,7 @@ def test_a_model_in_parts_by_its_folder_by_any_part_and_from_the_hubs_cache(tmp_
     parts = [folder / part.name for part in sorted(HERE.glob("split-*.gguf"))]
     for part in parts:
         shutil.copy(HERE / part.name, part)
-    for other in ("mmproj-F16.gguf", "tiny-imatrix.gguf"):
+    for other in ("mmproj-F16.gguf", "mtp-tiny-F16.gguf", "tiny-imatrix.gguf"):
         (folder / other).write_bytes(b"")
     (folder / "config.json").write_text('{"model_type": "qwen3"}')
     (repository / "refs").mkdir()
@@ -349,6 +453,9 @@ def test_gemma_4s_tokenizer_has_merges_and_no_scores():
     ("name", "words"),
     [
         ("qwen35", ["कित", " ", "1", "2", "3", "4", " it", "'S", "?!\n"]),
+        ("glm4", ["it", "'S", " ", "123", "4", " camelCase", "?!\n"]),
+        ("minimax-m2", ["it'S", " ", "123", "4", " camel", "Case", "?!\n/"]),
+        ("mellum2", ["it", "'s", " ", "1", "2", "?!"]),
         ("command-r", ["it", "'s", " ", "1", "2", "?!"]),
         ("falcon", ["it", "'", "s", " ", "123", "4", "=?"]),
         ("deepseek-coder", ["it", "'", "s", " ", "1", "2", " ", "東京", "\n", "\n"]),
@@ -399,6 +506,8 @@ def test_a_damaged_or_missing_tensor_is_named(tmp_path):
     ("metadata", "message"),
     [
         ({"general.architecture": "mamba"}, "has the architecture 'mamba', and from GGUF we load only"),
+        ({"general.architecture": "clip"}, r"is a projector for images or sound \(mmproj\)"),
+        ({"qwen3.attention.key_length": [16, 8]}, "varies qwen3.attention.key_length by layer"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"qwen3.attention.clamp_kqv": 8.0}, "sets qwen3.attention.clamp_kqv, which we do not read"),
         ({"prism.hadamard.version": 1}, "sets prism.hadamard.version, which we do not read"),
@@ -418,7 +527,8 @@ def test_what_we_cannot_run_is_refused_by_name(tmp_path, metadata, message):
 def test_older_and_newer_spellings_of_the_metadata(tmp_path):
     def changed(family, metadata):
         file = tmp_path / f"{len(list(tmp_path.iterdir()))}.gguf"
-        return rewritten(HERE / f"{family}.gguf", file, {f"{family}.{key}": metadata[key] for key in metadata})
+        prefix = family.replace("olmo3", "olmo2")
+        return rewritten(HERE / f"{family}.gguf", file, {f"{prefix}.{key}": metadata[key] for key in metadata})
 
     scaled = last_logits(changed("qwen3", {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}))
     assert divergence(LOGITS["qwen3"][None], scaled) > 1e-4
@@ -430,11 +540,23 @@ def test_older_and_newer_spellings_of_the_metadata(tmp_path):
     with pytest.raises(LoadError, match="is a Granite without RoPE"):
         load(changed("granite", {"rope.scaling.finetuned": False}))
 
+    assert load(changed("olmo3", {"rope.scaling.attn_factor": 1.25})).spec.ropes[-1].scale == 1.25
+
     unstated = dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "attention.sliding_window"])
     service = load(changed("gemma2", unstated))
     attention = service.spec.mixers[0].attention
     assert (attention.soft_cap, service.spec.logit_soft_cap, attention.window) == (50, 30, 4096)
     assert service.backend.dtype == torch.bfloat16
+
+
+def test_gpt_oss_is_older_than_the_key_that_says_how_its_yarn_rounds(tmp_path):
+    file = rewritten(HERE / "gpt_oss.gguf", tmp_path / "old.gguf", {"gpt-oss.rope.scaling.yarn_truncate": None})
+    assert divergence(LOGITS["gpt_oss"][None], last_logits(file, attention_backend="torch")) < 1e-8
+
+
+def test_routing_that_transformers_lacks_is_refused(tmp_path):
+    with pytest.raises(LoadError, match=r"sets glm4moe\.expert_gating_func to 1, and we implement only 2"):
+        load(rewritten(HERE / "glm4_moe.gguf", tmp_path / "other.gguf", {"glm4moe.expert_gating_func": 1}))
 
 
 def test_an_end_of_turn_counts_even_if_it_is_not_marked_as_special(tmp_path):

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from utilities.checkpoint.files import GGUF_INDEX
-from utilities.checkpoint.gguf.config import Architecture
+from utilities.checkpoint.gguf.architectures import find_architecture
+from utilities.checkpoint.gguf.model import Model
 from utilities.checkpoint.gguf.reader import QuickReader
+from utilities.checkpoint.gguf.tensors import INDEX_VERSION
 from utilities.checkpoint.gguf.tokenizer import build_tokenizer, end_token_ids, tokenizer_config
 from utilities.checkpoint.writer import write_json
 from utilities.errors import LoadError, one_line
 
-INDEX_VERSION = 1  # packages hold the index, so every version must stay readable
 SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -26,12 +27,15 @@ SAMPLING_KEYS = {
 def write_folder(files: Sequence[Path], folder: Path) -> None:
     """Describe the model in these files, of which the first has the metadata."""
     metadata, readers = _open(files)
-    tensors = {tensor.name: tensor for reader in readers.values() for tensor in reader.tensors}
+    tensors = {file.name: reader.tensors for file, reader in readers.items()}
     try:
-        architecture = Architecture(metadata, tensors)
-        config = architecture.config() | {"eos_token_id": end_token_ids(metadata)}
+        config, index = find_architecture(metadata).describe(Model(metadata, tensors))
         tokenizer = build_tokenizer(metadata).to_str()
-        written = {"config.json": config, "tokenizer_config.json": tokenizer_config(metadata)}
+        written = {
+            "config.json": config | {"eos_token_id": end_token_ids(metadata)},
+            "tokenizer_config.json": tokenizer_config(metadata),
+            GGUF_INDEX: {"format_version": INDEX_VERSION, **index},
+        }
     except LoadError as error:
         raise LoadError(f"{files[0]} {error}") from None
     except KeyError as key:
@@ -40,20 +44,8 @@ def write_folder(files: Sequence[Path], folder: Path) -> None:
         raise LoadError(f"{files[0]} has metadata that is not valid: {one_line(error)}") from error
 
     (folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
-    index: dict[str, Any] = {"format_version": INDEX_VERSION, "weight_map": {}, "tensors": {}}
-    for file, reader in readers.items():
+    for file in files:
         (folder / file.name).symlink_to(file.resolve())
-        for tensor in (part for stored in reader.tensors for part in architecture.parts_of(stored)):
-            if name := architecture.name_of(tensor.name):
-                index["weight_map"][name] = file.name
-                index["tensors"][name] = {
-                    "type": tensor.tensor_type.name,
-                    "shape": tensor.shape[::-1].tolist(),
-                    "offset": int(tensor.data_offset),
-                    "bytes": int(tensor.n_bytes),
-                    **architecture.changes_to(tensor.name),
-                }
-    written[GGUF_INDEX] = index
     if sampling := _sampling_defaults(metadata):
         written["generation_config.json"] = sampling
     for name, content in written.items():
@@ -82,4 +74,6 @@ def _open(files: Sequence[Path]) -> tuple[dict[str, Any], dict[Path, QuickReader
 def _sampling_defaults(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return what the converter took from generation_config.json. It kept the numbers in fp32."""
     stated = {name: metadata.get(f"general.sampling.{key}") for key, name in SAMPLING_KEYS.items()}
-    return {name: round(value, 6) for name, value in stated.items() if value is not None}
+    defaults = {name: round(value, 6) for name, value in stated.items() if value is not None}
+    suppressed = metadata.get("tokenizer.ggml.suppress_tokens")
+    return defaults | ({"suppress_tokens": suppressed} if suppressed else {})

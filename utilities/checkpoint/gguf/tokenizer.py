@@ -18,9 +18,11 @@ SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"
 # GGUF has room for one EOS token where a model may have several, so llama.cpp knows these by their text.
 END_TOKENS = """<|endoftext|> <|end_of_text|> <|im_end|> <|eom_id|> <|eot_id|> <|end|> <eos> <end_of_turn> <turn|>
     <|tool_response>""".split()
+# Gemma 4's markers are special tokens, but the converter gives them another type, so that llama.cpp prints them.
+MARKERS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 TAG = re.compile(r"<[^<>]+>|\[\w+]")
 # Settings that change which tokens a model reads or writes, and that we lack.
-UNREAD_KEYS = ("normalizer.lowercase", "normalizer.strip_accents", "suppress_tokens")
+UNREAD_KEYS = ("normalizer.lowercase", "normalizer.strip_accents")
 
 
 class TokenType(IntEnum):
@@ -65,18 +67,21 @@ def _like_gpt_4o(digits: str, ending: str) -> tuple[str]:
 
 
 _SPLITTINGS = {
-    "gpt-2 phi-2": Splitting((_GPT_2,)),
+    "gpt-2 granite-docling mellum phi-2": Splitting((_GPT_2,)),
     "mpt olmo": Splitting((_GPT_2,), composes=True),
-    "refact smollm starcoder": Splitting((r"\p{N}", _GPT_2)),
+    "mellum2 refact smollm starcoder": Splitting((r"\p{N}", _GPT_2)),
     "command-r": Splitting((r"\p{N}", _GPT_2), composes=True),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}")),
     "deepseek-llm": Splitting((r"[\r\n]", _CASED_WORD, _PUNCTUATION, r"\s+\z", _EAST_ASIAN, r"\p{N}+")),
-    "dbrx smaug-bpe": Splitting(_like_gpt_4(r"\p{N}{1,3}")),
-    "falcon3 llama-bpe llama-v3 llama3": Splitting(_like_gpt_4(r"\p{N}{1,3}"), keeps_whole_words=True, adds_bos=True),
+    "chatglm-bpe dbrx smaug-bpe": Splitting(_like_gpt_4(r"\p{N}{1,3}")),
+    "glm4": Splitting(_like_gpt_4(r"\p{N}{1,3}"), keeps_whole_words=True),
+    "falcon3 lfm2 llama-bpe llama-v3 llama3": Splitting(
+        _like_gpt_4(r"\p{N}{1,3}"), keeps_whole_words=True, adds_bos=True
+    ),
     "deepseek-r1-qwen qwen2": Splitting(_like_gpt_4(r"\p{N}"), composes=True),
     "qwen35": Splitting((_QWEN_35,), composes=True),
-    "gpt-4o": Splitting(_like_gpt_4o(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
+    "gpt-4o minimax-m2": Splitting(_like_gpt_4o(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     "pixtral tekken": Splitting(_like_gpt_4o(r"\p{N}", ""), keeps_whole_words=True, adds_bos=True),
 }
 SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for name in names.split()}
@@ -97,7 +102,7 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     added = [
         AddedToken(
             token,
-            special=token_type != TokenType.USER_DEFINED or token in END_TOKENS,
+            special=token_type != TokenType.USER_DEFINED or token in END_TOKENS or token in MARKERS,
             normalized=False,
             rstrip=is_phi_3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
@@ -134,11 +139,13 @@ def tokenizer_config(metadata: Metadata) -> dict[str, Any]:
 def end_token_ids(metadata: Metadata) -> list[int]:
     """Return every token that ends a reply."""
     stated = {metadata.get(f"tokenizer.ggml.{key}_token_id") for key in ("eos", "eot", "eom")}
-    typed = zip(metadata["tokenizer.ggml.tokens"], _token_types(metadata), strict=True)
+    tokens = metadata["tokenizer.ggml.tokens"]
+    # In gpt-oss's format, <|end|> ends only one message of a reply.
+    ends = set(END_TOKENS) - ({"<|end|>"} if "<|return|>" in tokens else set())
     return [
         token_id
-        for token_id, (token, token_type) in enumerate(typed)
-        if token_id in stated or (token in END_TOKENS and token_type in (TokenType.CONTROL, TokenType.USER_DEFINED))
+        for token_id, (token, token_type) in enumerate(zip(tokens, _token_types(metadata), strict=True))
+        if token_id in stated or (token in ends and token_type in (TokenType.CONTROL, TokenType.USER_DEFINED))
     ]
 
 

@@ -22,7 +22,7 @@ class GatedDeltaBlock(ScanBlock):
         keys, values, one = Part(self.key_dim, of_key_heads=True), Part(self.value_dim), Part(1)
         output = scope.linear(f"{self.module}.out_proj", scope.hidden, self._per_head(self.value_dim), self.bias)
         return {
-            "input": self._projection(scope, {"qkv": [keys, keys, values], "z": [values]}),
+            **_apart_if_unlike(scope, self._projection(scope, {"qkv": [keys, keys, values], "z": [values]})),
             "rates": self._projection(scope, {"b": [one], "a": [one]}, Role.ROUTER),
             **self._convolution_parameters(scope, "conv1d", self._fused([keys, keys, values])),
             **self._scan_parameters(scope),
@@ -32,7 +32,10 @@ class GatedDeltaBlock(ScanBlock):
         }
 
     def mix(self, ops: Operations, parameters: Loaded, x: Rows, context: MixerContext) -> Rows:
-        channels, gate = ops.split(parameters["input"](ops, x), [self._channels, self._value_width])
+        if "gate" in parameters:
+            channels, gate = parameters["input"](ops, x), parameters["gate"](ops, x)
+        else:
+            channels, gate = ops.split(parameters["input"](ops, x), [self._channels, self._value_width])
         strengths, steps = ops.split(parameters["rates"](ops, x), [self.heads, self.heads])
         channels = self._convolve(ops, parameters, channels, context, self.activation)
         qkv = ops.split(channels, [self._key_width, self._key_width, self._value_width])
@@ -52,3 +55,12 @@ class GatedDeltaBlock(ScanBlock):
         axes = {f"{self.module}.in_proj_{ending}": self._fused(own, self.by_key_head) for ending, own in parts.items()}
         modules = [scope.linear(name, axis, scope.hidden, self.bias, role) for name, axis in axes.items()]
         return MatrixParameter(modules, row_order=row_order)
+
+
+def _apart_if_unlike(scope: Scope, projection: MatrixParameter) -> ParameterTable:
+    """Keep the gate's projection apart from the rest if its format differs, as it does in most GGUF files."""
+    formats = {scope.quantization and scope.quantization.formats.get(module.weight) for module in projection.parts}
+    if len(formats) == 1:
+        return {"input": projection}
+    channels, gate = projection.parts
+    return {"input": MatrixParameter([channels]), "gate": MatrixParameter([gate])}
