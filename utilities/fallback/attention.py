@@ -24,7 +24,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from utilities.errors import UnsupportedError
 from utilities.kernels.batch import PAGE_TOKENS, Batch
 from utilities.kernels.cache import CacheSpec
-from utilities.kernels.cpu.eager import EagerCpuBackend
+from utilities.kernels.cpu.eager import EagerCpuBackend, describe_sequences
 from utilities.kernels.interface import Attention, LayerCache
 from utilities.kernels.reference import MAX_SPAN_QUERIES, apply_soft_cap
 
@@ -120,6 +120,7 @@ class PagedAttention:
         self.layers_run = 0
         self.got_only_rules = True  # false once a layer has passed a mask that the model built by itself
         self._batch = batch
+        self._native_batch = describe_sequences(batch)
         self._cache = cache
         self._device = device
         self._groups: dict[MaskRule, list[SpanGroup]] = {}
@@ -161,7 +162,7 @@ class PagedAttention:
             attention = Attention(heads, kv_heads, head_dim, scale, mask.window, soft_cap=soft_cap, sinks=sinks)
             if padding := head_dim - value_dim:  # as in latent attention. The kernel takes one size
                 values = functional.pad(values, (0, padding))
-            outputs = self._cache.native.attend(queries, keys, values, layer, attention, self._batch)
+            outputs = self._cache.native.attend(queries, keys, values, layer, attention, self._native_batch)
             return outputs[..., :value_dim].contiguous() if padding else outputs
 
         if mask not in self._groups:

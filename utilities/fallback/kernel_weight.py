@@ -111,7 +111,7 @@ def _multiply(x: Tensor, held: HeldMatrices, number: int, bias: Tensor | None = 
     return held.backend.multiply(x, held.matrices[number], bias)
 
 
-def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+def linear_on_kernels(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
     return _multiply(input, weight.held, weight.number, bias) if _is_packed(weight, by_input=False) else None
 
 
@@ -165,7 +165,7 @@ def _select(input: Any, index: Any) -> Tensor | None:
 
 
 SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
-    "linear": _linear,
+    "linear": linear_on_kernels,
     "matmul": _matmul,
     "__matmul__": _matmul,
     "bmm": _matmul,

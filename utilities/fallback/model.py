@@ -22,9 +22,12 @@ from utilities.checkpoint.pretrained import (
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, one_line
 from utilities.fallback.dtype import should_widen_to_fp32
+from utilities.fallback.kernel_weight import KernelWeight
 from utilities.fallback.matrices import Kernels, MatrixMover, move_to_kernels
 from utilities.fallback.memory import copy_out_of_files
 from utilities.fallback.placeholders import matrices_left_in_files
+from utilities.fallback.quick_modules import shorten_modules
+from utilities.kernels.cpu.eager import EagerCpuBackend
 from utilities.model.positions import rope_stretch
 from utilities.settings import Settings
 
@@ -35,6 +38,7 @@ CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 DEFAULT_POSITIONS = 2048  # for a model that states no context length, because its positions are relative or absent
 MAX_REASON_LENGTH = 600
+MAX_UNREPORTED_SHARE = 0.1  # of the weights, that option.quantize may leave as they are
 
 
 class Past(NamedTuple):
@@ -52,6 +56,10 @@ class TransformersModel:
         self, checkpoint: Checkpoint, settings: Settings, device: torch.device, kernels: Kernels | None = None
     ) -> None:
         model = _load_model(checkpoint, settings, device, kernels)
+        if kernels and isinstance(kernels.backend, EagerCpuBackend):
+            shorten_modules(model, kernels.backend)
+        if kernels and kernels.quantize:
+            _report_unquantized(model)
         self.module = model
         self._forward_parameters = inspect.signature(model.forward).parameters
         self._cache_argument = next(
@@ -213,6 +221,15 @@ def _load_across_devices(model_class: Any, checkpoint: Checkpoint, settings: Set
     module_counts = Counter(str(device) for device in device_map.values())
     logger.info("Modules per device: %s", ", ".join(f"{count} on {device}" for device, count in module_counts.items()))
     return model
+
+
+def _report_unquantized(model: Any) -> None:
+    """Warn if much of the model is in tensors that our kernels do not take, such as experts of a new kind."""
+    sizes = {name: each.numel() for name, each in model.named_parameters() if not isinstance(each, KernelWeight)}
+    share = sum(sizes.values()) / sum(each.numel() for each in model.parameters())
+    if share > MAX_UNREPORTED_SHARE:
+        largest = max(sizes, key=sizes.__getitem__)
+        logger.warning("option.quantize leaves %.0f%% of the weights unrounded, such as %s.", 100 * share, largest)
 
 
 def _decoder_start_tokens(generation_config: Any) -> tuple[int, ...]:

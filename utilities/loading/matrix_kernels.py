@@ -6,6 +6,7 @@ import logging
 
 import torch
 
+from utilities.checkpoint.tensors import FLOAT_TYPES
 from utilities.errors import UnavailableError, one_line
 from utilities.fallback.matrices import Kernels
 from utilities.kernels.cpu.eager import EagerCpuBackend
@@ -26,6 +27,7 @@ def select_kernels(settings: Settings, stored_dtype: torch.dtype) -> Kernels | N
     device = select_device(settings)
     gpu = find_gpu(device.index) if device.type == "cuda" else None
     dtype = stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = dtype if dtype in FLOAT_TYPES else torch.float32
     if settings.attention_backend != "torch" and (settings.quantize or not gpu):
         try:
             backend = (

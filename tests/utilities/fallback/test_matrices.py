@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from tests.support.checkpoints import randomised
 from utilities.fallback.kernel_weight import KernelWeight
 from utilities.fallback.matrices import Kernels, move_to_kernels
+from utilities.fallback.quick_modules import shorten_modules
 from utilities.kernels.gpu.gpu_info import INTERPRETER, find_gpu
 from utilities.loading.matrix_kernels import select_kernels, triton_matrices
 from utilities.settings import Settings
@@ -153,6 +154,37 @@ def test_fine_inputs_leave_a_hundredth_of_the_error_of_rounding_them(kernels):
         fine = layer(x)
     coarse, exact = layer(x), functional.linear(x, layer.weight.clone(), layer.bias)
     assert error(fine, exact) < 0.01 * error(coarse, exact)
+
+
+class OwnRMSNorm(nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.weight, self.eps, self._compute = nn.Parameter(torch.ones(WIDTH)), 1e-6, compute
+
+    def forward(self, x):
+        return self._compute(x, self.weight, self.eps)
+
+
+NORMS = {
+    "plain": (lambda x, weight, eps: functional.rms_norm(x, [WIDTH], weight, eps), True),
+    "with 1 added": (lambda x, weight, eps: functional.rms_norm(x, [WIDTH], 1 + weight, eps), True),
+    "epsilon outside the root": (lambda x, weight, eps: x * weight / (x.square().mean(-1, True).sqrt() + eps), False),
+    "in groups": (
+        lambda x, w, eps: functional.rms_norm(x.unflatten(-1, (2, -1)), [36], eps=eps).flatten(-2) * w,
+        False,
+    ),
+    "clipped": (lambda x, weight, eps: functional.rms_norm(x.clamp(-500, 500), [WIDTH], weight, eps), False),
+}
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_only_a_norm_that_computes_what_ours_does_is_replaced(kernels, kind):
+    compute, is_replaced = NORMS[kind]
+    moved, plain = with_and_without(kernels, OwnRMSNorm(compute))
+    shorten_modules(moved, kernels.backend)
+    assert ("forward" in vars(moved)) == is_replaced
+    x = inputs(3, 5).transpose(0, 1)
+    assert max(error(moved(x), plain(x)), error(moved(x=x), plain(x))) < 1e-6
 
 
 def test_threads_share_a_layer_and_a_row_does_not_depend_on_its_neighbours(kernels):

@@ -107,6 +107,11 @@ def test_an_encoder_decoder_is_quantized(tmp_path):
     assert 1e-5 < abs(rounded - exact) < 0.1
 
 
+def test_a_model_whose_matrices_stay_in_torch_says_so(tmp_path, caplog):
+    load(write_model(tmp_path, MODELS["recurrent"] | {"hidden_size": 16}), quantize="int8")
+    assert "leaves 100% of the weights unrounded, such as backbone.embeddings.weight" in caplog.text
+
+
 def test_an_offloaded_model_says_that_it_is_not_quantized(tmp_path, caplog):
     service = load(write_model(tmp_path, MODELS["recurrent"]), quantize="int8", device_map="auto")
     assert "option.quantize has no effect on this model, because its layers are placed" in caplog.text

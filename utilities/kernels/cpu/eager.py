@@ -14,13 +14,13 @@ from utilities.kernels.batch import Batch
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.packing import PackedMatrix
-from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache
+from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache, Norm
 from utilities.quantization.formats import Projection, Weight
 from utilities.quantization.rounding import MAX_INT8_LEVEL
 
 
 class EagerCpuBackend(CpuBackend):
-    """Implements `MatrixBackend`, and attention. The kernels work on torch's own tensors, so calls share no buffer."""
+    """Implements `MatrixBackend`, norms and attention, on torch's own tensors. So calls share no buffer."""
 
     compute_dtype = torch.float32
     _rounds_twice = False
@@ -64,8 +64,18 @@ class EagerCpuBackend(CpuBackend):
         self._run(op, abi.Batch(tokens=indices.numel(), token_ids=indices.data_ptr()))
         return out
 
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Apply an RMSNorm whose weight is as long as the last dimension."""
+        x, size = x.contiguous(), norm.weight.shape[0]
+        out = torch.empty_like(x)
+        op = abi.Norm(
+            _rows(x, size), _rows(out, size), weight=norm.weight.data_ptr(), size=size, groups=1, eps=norm.eps
+        )
+        self._run(op, abi.Batch(tokens=x.numel() // size))
+        return out
+
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, attention: Attention, batch: Batch
+        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, attention: Attention, batch: abi.Batch
     ) -> Tensor:
         """Store the keys and values, and attend causally, with any window, soft cap and sinks.
 
@@ -90,15 +100,19 @@ class EagerCpuBackend(CpuBackend):
             scale=attention.scale,
             soft_cap=attention.soft_cap or 0,
         )
-        sequences = abi.Batch(len(queries), len(batch.page_table), page_table_width=batch.page_table.shape[1])
-        sequences.positions, sequences.first_rows = batch.positions.ctypes.data, batch.first_rows.ctypes.data
-        sequences.page_table = batch.page_table.ctypes.data
-        self._run(op, sequences)
+        self._run(op, batch)
         return out
 
     def _run(self, op: ctypes.Structure, batch: abi.Batch) -> None:
         instruction = abi.Instruction(abi.KINDS.index(type(op)), ctypes.addressof(op))
         self._library.run_step(instruction, 1, batch, self._threads)
+
+
+def describe_sequences(batch: Batch) -> abi.Batch:
+    """Return as much of a batch as `attend` needs. It is valid while the batch lives."""
+    arrays = {name: getattr(batch, name).ctypes.data for name in ("positions", "first_rows", "page_table")}
+    sequences, width = batch.page_table.shape
+    return abi.Batch(tokens=len(batch.positions), sequences=sequences, page_table_width=width, **arrays)
 
 
 def _round_to_int8(x: Tensor, group: int) -> Tensor:
