@@ -137,11 +137,11 @@ def _grouped_mm(input: Tensor, mat2: Any, offs: Tensor | None = None, **options:
         return None
     if not (_is_packed(mat2, by_input=True, is_stack=True) and _fits(input, mat2.held.inputs, mat2.held)):
         return None
-    out = input.new_zeros(len(input), mat2.held.outputs)
-    for matrix, (start, end) in zip(mat2.held.matrices, pairwise([0, *offs.tolist()]), strict=True):
-        if start < end:
-            out[start:end] = mat2.held.backend.multiply(input[start:end], matrix)
-    return out
+    counts = {number: end - start for number, (start, end) in enumerate(pairwise([0, *offs.tolist()])) if start < end}
+    if not counts:
+        return input.new_empty(0, mat2.held.outputs)
+    groups = zip(counts, input.split_with_sizes(list(counts.values())), strict=True)
+    return torch.cat([mat2.held.backend.multiply(rows, mat2.held.matrices[number]) for number, rows in groups])
 
 
 def _embedding(input: Tensor, weight: Any, *others: Any, max_norm: float | None = None, **_: Any) -> Tensor | None:
