@@ -77,7 +77,7 @@ class EagerCpuBackend(CpuBackend):
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, attention: Attention, batch: abi.Batch
     ) -> Tensor:
-        """Store the keys and values, and attend causally, with any window, soft cap and sinks.
+        """Store the keys and values, and attend, with any window, lookahead, soft cap and sinks.
 
         The tensors are [tokens, heads, head_dim].
         """
@@ -97,6 +97,7 @@ class EagerCpuBackend(CpuBackend):
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
             window=attention.window or UNLIMITED_WINDOW,
+            lookahead=attention.lookahead,
             scale=attention.scale,
             soft_cap=attention.soft_cap or 0,
         )
@@ -110,7 +111,7 @@ class EagerCpuBackend(CpuBackend):
 
 def describe_sequences(batch: Batch) -> abi.Batch:
     """Return as much of a batch as `attend` needs. It is valid while the batch lives."""
-    arrays = {name: getattr(batch, name).ctypes.data for name in ("positions", "first_rows", "page_table")}
+    arrays = {name: getattr(batch, name).ctypes.data for name in ("positions", "last_seen", "first_rows", "page_table")}
     sequences, width = batch.page_table.shape
     return abi.Batch(tokens=len(batch.positions), sequences=sequences, page_table_width=width, **arrays)
 
