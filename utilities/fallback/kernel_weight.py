@@ -65,7 +65,7 @@ class KernelWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
             with torch.inference_mode(args[0].is_inference()):  # a view must be of its base's kind
                 return cls(args[0].held, args[0].number, args[0].by_input)
@@ -73,7 +73,7 @@ class KernelWeight(Tensor):
         return func(*args, **kwargs)
 
     @property
-    def T(self) -> Tensor:  # noqa: N802
+    def T(self) -> Tensor:  # type: ignore[override]  # noqa: N802
         return self.transpose(0, -1)
 
     @property

@@ -38,5 +38,5 @@ def matrices_left_in_files(checkpoint: Checkpoint, mover: MatrixMover) -> Iterat
         is_new_stack = name != "weight" and not parameter.is_meta
         return mover.move(f"experts.{name}", module, name, parameter, has_experts=True) if is_new_stack else None
 
-    with register_module_parameter_registration_hook(replace):
+    with register_module_parameter_registration_hook(replace):  # type: ignore[arg-type]
         yield

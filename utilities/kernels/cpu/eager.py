@@ -118,7 +118,7 @@ def describe_sequences(batch: Batch) -> abi.Batch:
 
 def _round_to_int8(x: Tensor, group: int) -> Tensor:
     """Return the nearest inputs that the kernels' own rounding leaves as they are."""
-    groups = functional.pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
+    groups: Tensor = functional.pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
     steps = groups.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny) / MAX_INT8_LEVEL
     return ((groups / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]
 
