@@ -73,7 +73,7 @@ def test_a_row_has_the_same_bits_alone_and_beside_others(library, kind):
     backend, x = CpuBackend(library, torch.float16, threads=1), torch.randn(40, 300)
     matrix = backend.load_matrix(Projection(random_weight(kind, 200, 300, "cpu") if kind else torch.randn(200, 300)))
     together = operations.apply(backend, x, lambda ops, x: ops.linear(x, matrix))
-    for rows in (slice(3, 4), slice(1, 6)):  # each row has another place in its tile
+    for rows in (slice(3, 4), slice(2, 4), slice(1, 6), slice(1, 8)):  # each row has another place in its tile
         assert torch.equal(operations.apply(backend, x[rows], lambda ops, x: ops.linear(x, matrix)), together[rows])
 
 
