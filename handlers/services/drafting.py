@@ -43,7 +43,7 @@ def open_draft(settings: Settings, tokenizer: Any, *, with_weights: bool = True)
         # So that no option is blamed if our decoder cannot run it, and it gets no draft model of its own.
         alone = Settings(model_id=str(checkpoint.folder), speculative_tokens=0)
         if not generates_text(alone):
-            raise LoadError("it embeds or reranks texts, and does not generate them")
+            raise LoadError("it embeds, reranks or classifies texts, and does not generate them")
         spec = choose_decoder(find_family(alone)(), checkpoint, alone)
         if isinstance(spec, UnsupportedError):
             raise LoadError(f"it must run on our decoder, but {spec}")

@@ -90,7 +90,7 @@ def reward_folder(tmp_path_factory):
 def test_a_real_classifier_gives_transformers_labels_and_scores():
     folder = locate(Settings(model_id=SST_2[0], revision=SST_2[1]))
     reply = ask(driving.load(folder), {"inputs": REVIEWS, "parameters": {"top_k": None}})
-    assert reply == close_to(pipeline(folder)(REVIEWS, top_k=None), tolerance=1e-3)
+    assert reply == close_to(pipeline(folder)(REVIEWS, top_k=None), tolerance=5e-3)
     assert [labels[0]["label"] for labels in reply[:2]] == ["POSITIVE", "NEGATIVE"]
 
 

@@ -67,7 +67,9 @@ def _load_answers(checkpoint: Checkpoint, spec: DecoderSpec, token_ids: list[int
     is_stored = any(name.startswith(f"{spec.names.head}.") for name in checkpoint.tensor_names)
     module = spec.names.embedding if is_tied and not is_stored else spec.names.head
     table = _read(checkpoint, module, (spec.vocab_size, spec.hidden_size))
-    project = partial(functional.linear, **{name: rows[token_ids].to(device, torch.float32) for name, rows in table})
+    project: Step = partial(
+        functional.linear, **{name: rows[token_ids].to(device, torch.float32) for name, rows in table}
+    )
     scale, soft_cap = spec.logit_scale, spec.logit_soft_cap
 
     def compare(vector: Tensor) -> Tensor:

@@ -72,6 +72,7 @@ def _usual_function(problem_type: str | None, label_count: int) -> str:
 
 def _find_answer_ids(checkpoint: Checkpoint, config: SentenceTransformersConfig, tokenizer: Any) -> tuple[int, ...]:
     """Return the tokens that sentence-transformers' LogitScore module names, or else those of "yes" and "no"."""
+    token_ids: tuple[Any, ...]
     if config.modules:
         named = config.modules[0].config
         true_id, false_id = named.get("true_token_id"), named.get("false_token_id")
