@@ -85,11 +85,11 @@ def _qwen_grid(inputs: TowerInputs, checkpoint: Checkpoint) -> tuple[int, int]:
 
 
 VISION_FAMILIES = {
-    "gemma3": VisionFamily(_gemma_3),
+    "gemma3": VisionFamily(_gemma_3, has_siglip=True),
     "gemma4": VisionFamily(_gemma_4, pieces=_without_padding),
     "llava": VisionFamily(),
     "mistral3": VisionFamily(),
-    **dict.fromkeys(["idefics3", "smolvlm"], VisionFamily(pieces=_tile_by_tile)),
+    **dict.fromkeys(["idefics3", "smolvlm"], VisionFamily(pieces=_tile_by_tile, has_siglip=True)),
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], VisionFamily(_qwen3_vl, grid_of=_qwen_grid)),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], VisionFamily(partial(_with_mrope, [11, 11, 10]), grid_of=_qwen_grid)),
 }

@@ -27,6 +27,7 @@ from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings
 from utilities.vision.family import VisionFamily
 from utilities.vision.modules import load_image_modules
+from utilities.vision.siglip import record_siglip_layers
 from utilities.vision.tower import LoadedTower, VisionTower
 
 logger = logging.getLogger(__name__)
@@ -53,12 +54,12 @@ def open_images(
 ) -> ImageCache:
     """Return the engine's cache of images, whose tower will run on the same device and kernels as the decoder."""
     assert spec.images is not None
-    load = partial(_load_tower, checkpoint, settings, backend)
+    load = partial(_load_tower, family, checkpoint, settings, backend)
     tower = VisionTower(family, checkpoint, spec.image_width, load)
     return ImageCache(tower, spec.images, KEPT_EMBEDDING_BYTES if settings.enable_prefix_caching else 0)
 
 
-def _load_tower(checkpoint: Checkpoint, settings: Settings, backend: Backend) -> LoadedTower:
+def _load_tower(family: VisionFamily, checkpoint: Checkpoint, settings: Settings, backend: Backend) -> LoadedTower:
     """Load the tower. option.quantize does not round it, since it is a small part of the weights."""
     size = _weight_bytes(checkpoint, backend.dtype == torch.float32)
     check_weights_fit(size, backend.device, f"They take {size / 1e9:.1f} GB. Lower option.kv_cache_tokens")
@@ -70,7 +71,10 @@ def _load_tower(checkpoint: Checkpoint, settings: Settings, backend: Backend) ->
         return LoadedTower(model.to(backend.device), backend.device, dtype, attend=None)
     library, threads = select_library(), settings.num_threads
     dtype = _select_dtype(settings, backend, library)
-    move_to_kernels(model, Kernels(EagerCpuBackend(library, dtype, threads)))
+    kernels = EagerCpuBackend(library, dtype, threads)
+    if family.has_siglip:
+        record_siglip_layers(model, kernels)
+    move_to_kernels(model, Kernels(kernels))
     for tensor in model.state_dict(keep_vars=True).values():
         if not isinstance(tensor, KernelWeight):
             tensor.data = tensor.data.clone()  # so that it no longer depends on the checkpoint's file

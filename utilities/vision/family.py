@@ -22,5 +22,6 @@ class VisionFamily:
     adapt_decoder: Callable[[DecoderSpec, Checkpoint], DecoderSpec] = lambda spec, _: spec
     # Cuts one image's inputs into those of the tower's calls, whose results are joined.
     pieces: Callable[[TowerInputs], Iterable[TowerInputs]] = lambda inputs: [inputs]
+    has_siglip: bool = False  # whether its tower is SigLIP's, and only the last layer's result is read
     # For M-RoPE: returns how many tokens high and wide an image is.
     grid_of: Callable[[TowerInputs, Checkpoint], tuple[int, int]] | None = None

@@ -117,9 +117,9 @@ class _Interceptor(TorchFunctionMode):
         self._cancelled = cancelled
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._cancelled.is_set():
+            raise CancelledError
         if func is functional.scaled_dot_product_attention:
-            if self._cancelled.is_set():
-                raise CancelledError
             func = self._attention
         return func(*args, **kwargs or {})
 
@@ -128,11 +128,12 @@ class _Interceptor(TorchFunctionMode):
     ) -> Tensor:
         """Take the place of torch's function, whose tensors are [batch, heads, tokens, head_dim]."""
         is_plain = query.shape == key.shape == value.shape and len(query) == 1 and not options.get("is_causal")
-        if not (self._attend and is_plain and _hides_nothing(attn_mask)):
+        if not (self._attend and is_plain and hides_nothing(attn_mask)):
             return functional.scaled_dot_product_attention(query, key, value, attn_mask, **options)
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
         return self._attend(query, key, value, options.get("scale") or query.shape[-1] ** -0.5).transpose(0, 1)[None]
 
 
-def _hides_nothing(mask: Tensor | None) -> bool:
+def hides_nothing(mask: Tensor | None) -> bool:
+    """Whether an attention mask, of booleans or of biases, lets every token see every other."""
     return mask is None or bool(mask.all() if mask.dtype == torch.bool else not mask.any())
