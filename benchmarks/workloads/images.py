@@ -3,7 +3,8 @@
     python -m benchmarks.workloads.images [MODEL] [--rounds 3]
 
 Both run in this process, and start from a JPEG file's bytes. Each round has a new image, and asks us a second question
-about it. transformers runs in the type in which torch multiplies matrices fastest here.
+about it. transformers runs in the type in which torch multiplies matrices fastest here. Last, it measures how long
+another caller's stream pauses for an image, and for a prompt of text.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import io
 import time
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from statistics import median
 from typing import Any
@@ -26,6 +29,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from handlers import LLM
 
 SIZE = 1024, 768
+PROMPT_WORDS = 860  # about as many tokens as SmolVLM gives such an image
 FIRST, SECOND = "Describe this image.", "What colours does it have?"
 
 
@@ -63,13 +67,30 @@ def seconds(ask: Callable[[bytes, str], None], photo: bytes, question: str) -> f
     return time.perf_counter() - started
 
 
+def pauses_beside(llm: LLM, work: Callable[[], object]) -> list[float]:
+    """Return the seconds between the tokens of a stream, for as long as other work takes."""
+    with (
+        closing(llm.stream("Once upon a time", max_tokens=4000, ignore_eos=True)) as stream,
+        ThreadPoolExecutor() as pool,
+    ):
+        next(stream)
+        times, done = [time.perf_counter()], pool.submit(work)
+        for _ in stream:
+            times.append(time.perf_counter())
+            if done.done():
+                break
+        done.result()
+    return list(np.diff(times))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    ours = partial(ask_us, LLM(arguments.model, device_id=-1))
+    llm = LLM(arguments.model, device_id=-1, speculative_tokens=0)
+    ours = partial(ask_us, llm)
     model = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=fastest_dtype())
     theirs = partial(ask_transformers, model, AutoProcessor.from_pretrained(arguments.model))
     print(f"Our first image, which also loads the tower: {seconds(ours, random_photo(0), FIRST):.1f} s")
@@ -79,6 +100,13 @@ def main() -> None:
         print("transformers in {}: {:.2f} s. Ours: {:.2f} s, and then {:.2f} s".format(model.dtype, *rounds[-1]))
     print(f"Ours, as a share of transformers': {median(first / other for other, first, _ in rounds):.3f}")
     print(f"The second question, as a share of the first: {median(second / first for _, first, second in rounds):.3f}")
+    for name, work in {
+        "a prompt of text": partial(llm.generate, "word " * PROMPT_WORDS, max_tokens=1),
+        "an image": partial(ours, random_photo(arguments.rounds + 1), FIRST),
+    }.items():
+        pauses = pauses_beside(llm, work)
+        longest = ", ".join(f"{pause:.2f}" for pause in sorted(pauses, reverse=True)[:4])
+        print(f"Beside {name}, a stream got {len(pauses)} tokens in {sum(pauses):.1f} s. Longest pauses: {longest} s")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def expected(smolvlm):
     for colour in COLOURS:
         inputs = processor(text=prompt, images=[circle(colour)], do_image_splitting=False, return_tensors="pt")
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS)[0, inputs["input_ids"].shape[1] :]
-        replies[colour] = processor.decode(tokens, skip_special_tokens=True)
+        replies[colour] = processor.decode(tokens, skip_special_tokens=True).lstrip()  # as a chat reply is
         assert colour in replies[colour].lower()
     return replies
 
