@@ -24,7 +24,8 @@ def has_only_tekken(folder: Path) -> bool:
 def convert_tekken(folder: Path) -> dict[str, bytes]:
     """Return tokenizer.json and tokenizer_config.json. What the checkpoint's own config or template says is kept."""
     file, stated = folder / TEKKEN_FILE, read_optional_json(folder / "tokenizer_config.json")
-    config = DEFAULTS | stated | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    # transformers suspects any Mistral of having the wrong pattern, and this one is the model's own.
+    config = DEFAULTS | stated | {"tokenizer_class": "PreTrainedTokenizerFast", "fix_mistral_regex": False}
     try:
         tokenizer = _read_tokenizer(file)
         if not (config.get("chat_template") or small_files(folder, patterns=CHAT_TEMPLATE_FILES)):

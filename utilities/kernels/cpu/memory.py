@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 
@@ -30,6 +31,12 @@ class Arena:
         taken = self._free[:size]
         self._free = self._free[round_up(size, CACHE_LINE) :]
         return taken.view(dtype).view(shape)
+
+
+def return_freed_memory() -> None:
+    """Give the holes in the heap back to the system. glibc keeps any that has a lasting allocation above it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -16,7 +16,7 @@ from utilities.errors import LoadError
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.abi import PANEL_WIDTH
 from utilities.kernels.cpu.library import Library
-from utilities.kernels.cpu.memory import HUGE_PAGE, Arena
+from utilities.kernels.cpu.memory import HUGE_PAGE, Arena, return_freed_memory
 from utilities.kernels.interface import ExpertWeights, LoraWeights
 from utilities.quantization.formats import Projection, QuantizedTensor, Weight
 
@@ -58,6 +58,7 @@ class PackedExperts:
             self.down.append(packer(expert.down, None))
         self.up_table = (abi.Matrix * len(self.up))(*(matrix.native for matrix in self.up))
         self.down_table = (abi.Matrix * len(self.down))(*(matrix.native for matrix in self.down))
+        return_freed_memory()  # the copies of so many matrices leave holes of a twentieth of their size
 
 
 class PackedAdapter:
