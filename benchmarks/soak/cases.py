@@ -16,7 +16,7 @@ VARYING_KEYS = frozenset(
     prompt_tokens_details input_tokens_details input_tokens cache_read_input_tokens
     """.split()
 )
-TOLERANCE = 1e-4  # for embeddings, whose last bits depend on their batch
+TOLERANCE = 1e-4  # for embeddings, whose last bits depend on their batch except on the C++ back end
 INVALID_EVERYWHERE = [b'{"inputs": ', b"\xff\x00", b"[" * 1000, {"inputs": []}]
 
 Task = Literal["text", "embedding", "reranking"]

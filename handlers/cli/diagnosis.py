@@ -14,6 +14,7 @@ from handlers.services.drafting import open_draft
 from handlers.services.embedding import EmbeddingService
 from handlers.services.fallback import choose_decoder
 from handlers.services.families import service_for
+from handlers.services.trunk import choose_trunk
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
@@ -83,12 +84,15 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
     checkpoint = Checkpoint(checkpoint_folder(settings, with_weights=False), with_weights=False)
     service = service_for(properties)
     if isinstance(service, EmbeddingService):
-        report["backend"] = {"name": "transformers", "why": "the model embeds or reranks texts"}
-        return
-    spec = choose_decoder(service, checkpoint, settings)
+        spec = choose_trunk(checkpoint, settings)
+    else:
+        spec = choose_decoder(service, checkpoint, settings)
     stored_dtype = checkpoint.stated_dtype
     if isinstance(spec, UnsupportedError):  # only a load would show how much memory transformers takes
         report["backend"] = {"name": "transformers", "why": str(spec)}
+        return
+    if isinstance(service, EmbeddingService):  # it has no KV cache to speak of
+        _diagnose_backend(settings, spec, stored_dtype, report)
         return
     degree = resolve_degree(settings)
     if degree > 1:  # the largest shard is the one that must fit

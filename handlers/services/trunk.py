@@ -23,7 +23,8 @@ def choose_trunk(checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | Un
     """
     try:
         spec = _trunk_spec(checkpoint, settings)
-        StoredWeights(checkpoint, spec).check()
+        if checkpoint.tensor_names:  # the doctor has no weights
+            StoredWeights(checkpoint, spec).check()
     except Exception as error:  # also a missing key, a wrong type, or transformers' own validation
         reason = UnsupportedError(one_line(error))
         check_backend_allows_fallback(settings, reason)

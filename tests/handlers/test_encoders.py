@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForMaskedLM
 
+from handlers.cli.diagnosis import diagnose
 from tests.support.checkpoints import VOCAB_SIZE, write_encoder
 from tests.support.driving import load, random_prompt
 from tests.support.tools import variation
@@ -104,7 +105,7 @@ def test_what_a_family_lacks_is_left_to_transformers_with_its_matrices_on_our_ke
     folder = write(tmp_path, "bert", hidden_act="gelu_10", hidden_size=64, intermediate_size=64)
     service, texts = load_embedder(folder), texts_for("bert")
     assert "Using transformers, which is slower: the config sets its activation to 'gelu_10'" in caplog.text
-    assert "C++ matrix kernels" in service.model.description
+    assert "BertModel on the C++" in service.model.description
     np.testing.assert_allclose(pool(service, texts), expected_vectors(folder, texts), atol=2e-3)
     with pytest.raises(LoadError, match=r"attention_backend=cpu is not available.*gelu_10"):
         load_embedder(folder, attention_backend="cpu")
@@ -115,3 +116,11 @@ def test_a_text_that_is_outside_the_tables_never_reaches_the_kernels(tmp_path):
     for text in (Text([]), Text([1] * 161), Text([VOCAB_SIZE]), Text([-1]), Text([1], [2])):
         with pytest.raises(RequestError, match="that the model lacks"):
             pool(service, [Text([1]), text])
+
+
+def test_the_doctor_names_the_back_end_or_the_reason_for_transformers(tmp_path, cpp):
+    def backend_of(folder):
+        return diagnose({"model_id": str(folder), "task": "text-embedding", "device_id": "-1"})["backend"]
+
+    assert backend_of(write(tmp_path / "tuned", "bert"))["name"] == "cpu"
+    assert "'electra'" in backend_of(write_encoder(tmp_path / "other", "electra"))["why"]

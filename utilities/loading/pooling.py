@@ -22,8 +22,9 @@ from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings
 from utilities.system.timeline import START
 
-# No stream waits for a step, so it can be larger than one of generation.
-STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
+# On a CPU our trunk is fastest while a step's activations stay in the caches. Padding needs more texts to choose from.
+STEP_TOKENS = {"cpu": 320, "cuda": 16384}
+PADDED_STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 def load_trunk(
@@ -32,7 +33,7 @@ def load_trunk(
     """Return an engine for texts of up to `context` tokens, and its description for the log."""
     backend, decoder = load_onto_backend(settings, spec, open_weights(settings, checkpoint, spec))
     footprint = replace(Footprint.of(spec, backend), positions=context, vocab_size=spec.hidden_size)
-    capacity = _plan_capacity(settings, footprint, whole_texts=spec.is_bidirectional)
+    capacity = _plan_capacity(settings, footprint, STEP_TOKENS, whole_texts=spec.is_bidirectional)
     cache = backend.new_cache(spec.caches, capacity.pages)
     limits = replace(capacity.step_limits, samples_every_row=not pool.reads_only_last_token)
     runner = TrunkRunner(backend.compile(partial(decoder.forward, cache=cache), limits), pool, spec.padding_id)
@@ -55,13 +56,13 @@ def load_padded_model(
 def padded_engine(settings: Settings, model: PaddedModel, context: int) -> Engine:
     """Return an engine for transformers' model. That keeps nothing between steps, so its pages are only numbers."""
     footprint = Footprint(model.device, context, context, page_bytes=1, activation_bytes=0, vocab_size=0)
-    capacity = _plan_capacity(settings, footprint, whole_texts=True)
+    capacity = _plan_capacity(settings, footprint, PADDED_STEP_TOKENS, whole_texts=True)
     return Engine(PaddedRunner(model), model.sizes, capacity, settings.request_timeout)
 
 
-def _plan_capacity(settings: Settings, model: Footprint, whole_texts: bool) -> Capacity:
+def _plan_capacity(settings: Settings, model: Footprint, default_tokens: dict[str, int], whole_texts: bool) -> Capacity:
     """Plan as for generation, but with no prefix cache, and with only the pages that one step's texts need."""
-    step_tokens = settings.max_rolling_batch_prefill_tokens or STEP_TOKENS[model.device.type]
+    step_tokens = settings.max_rolling_batch_prefill_tokens or default_tokens[model.device.type]
     options = {"max_rolling_batch_prefill_tokens": step_tokens, "kv_cache_tokens": None}
     capacity = plan_capacity(settings.model_copy(update=options), model, Memory.of(model.device))
     useful_pages = pages_for(capacity.context + step_tokens) + capacity.sequences * (1 + model.reserved_pages)

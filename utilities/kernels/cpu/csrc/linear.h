@@ -13,6 +13,9 @@ namespace linear {
 // Rows per task: few enough to stay in the L2 cache while the panels stream past.
 constexpr Index kBlockRows = 192;
 
+// A panel's outputs are a short run of each row, so the processor cannot guess which memory comes next.
+constexpr Index kRowsAhead = 8;
+
 inline void finish_row(const Linear& op, const float* sums, Index row, Index panel) {
   const auto output = [&](Index column) {
     Vec value = load(sums + column);
@@ -22,6 +25,8 @@ inline void finish_row(const Linear& op, const float* sums, Index row, Index pan
   };
   const Index width = op.matrix.gated ? kPanelWidth / 2 : kPanelWidth;
   for (Index column = 0; column < width; column += kLanes) {
+    __builtin_prefetch(op.out[row + kRowsAhead] + panel * width + column);
+    if (op.residual) __builtin_prefetch(op.residual[row + kRowsAhead] + panel * width + column);
     Vec value = activate(output(column), op.activation);
     if (op.matrix.gated) value *= gated_value(output(width + column), op.activation);
     if (op.residual) value += load(op.residual[row] + panel * width + column);

@@ -12,27 +12,61 @@
 
 namespace int16 {
 
-// Two steps of depth. The tiles of multiply.h move each pair, and each int32 sum, as the bits of a float.
+// Two steps of depth. A `Product` holds each pair of its rows, and each int32 sum, in the place of a float.
 struct Pair {
   int16_t levels[2];
 };
 
+constexpr Index kPairsAtOnce = 4;  // a matrix's depth is padded to these
+
 }  // namespace int16
 
-template <>
-struct Arithmetic<int16::Pair> {
-  static constexpr Index kParts = 1;
-  static Vec load_part(const int16::Pair* from, Index /*part*/) { return read_as<Vec>(from); }
-  static Vec add_products(Vec inputs, Vec weights, Vec sums) {
-    IntVec totals = IntVec(sums);
-    add_pair_products(IntVec(inputs), IntVec(weights), totals);
-    return Vec(totals);
+template <Index kRows>
+struct Tile<int16::Pair, kRows> {
+  static void multiply(const Product<int16::Pair>& product, Index first_row, const char* prefetch, Index prefetch_step) {
+    // An address can add a stride once or twice, so three rows share a pointer. There are too few registers for one each.
+    constexpr Index kVecs = tile_vecs(kRows), kPointers = ceil_div(kRows, 3), kPairs = int16::kPairsAtOnce;
+    Index stride = product.left_stride * sizeof(float);
+    const Index prefetch_bytes = prefetch_step * kPairs * kVecs / kPanelVecs;
+    for (Index column = 0; column < kPanelWidth; column += kVecs * kLanes) {
+      const auto sum_at = [&](Index i) { return product.sums + (first_row + i / kVecs) * product.sums_stride + column + i % kVecs * kLanes; };
+      const char* rows[kPointers];
+      for (Index i = 0; i < kPointers; ++i) rows[i] = reinterpret_cast<const char*>(product.left) + (first_row + 3 * i) * stride;
+      IntVec sums[kRows * kVecs] = {};
+      if (product.resume) {
+#pragma GCC unroll 32
+        for (Index i = 0; i < kRows * kVecs; ++i) sums[i] = read_as<IntVec>(sum_at(i));
+      }
+      const int16::Pair *panel = product.panel + column, *end = panel + product.depth * kPanelWidth;
+      for (; panel < end; prefetch += prefetch_bytes) {
+        for (Index line = 0; line < prefetch_bytes; line += kCacheLine) __builtin_prefetch(prefetch + line, 0, 2);
+#pragma GCC unroll 4
+        for (Index pair = 0; pair < kPairs; ++pair, panel += kPanelWidth) {
+          IntVec weights[kVecs];
+#pragma GCC unroll 8
+          for (Index v = 0; v < kVecs; ++v) weights[v] = read_as<IntVec>(panel + v * kLanes);
+#pragma GCC unroll 16
+          for (Index row = 0; row < kRows; ++row) {
+            const IntVec inputs = IntVec{} + read_as<int32_t>(rows[row / 3] + row % 3 * stride + pair * sizeof(float));
+#pragma GCC unroll 8
+            for (Index v = 0; v < kVecs; ++v) add_pair_products(inputs, weights[v], sums[row * kVecs + v]);
+          }
+        }
+#pragma GCC unroll 4
+        for (const char*& pointer : rows) {
+          pointer += kPairs * sizeof(float);
+          asm("" : "+r"(pointer), "+r"(stride));  // or the compiler gives each row its own again
+        }
+      }
+#pragma GCC unroll 32
+      for (Index i = 0; i < kRows * kVecs; ++i) store(sum_at(i), Vec(sums[i]));
+    }
   }
 };
 
 namespace int16 {
 
-// Rounds a vector, pads it to whole pairs, and returns its scale. That is not finite if an element is not.
+// Rounds a vector, pads it with zeros, and returns its scale. That is not finite if an element is not.
 inline float round_vector(const float* __restrict values, Index size, AliasedInt16* __restrict levels) {
   constexpr float kLargestLevel = 32767, kLargestLength = 46000, kSmallestScale = 1e-30f;
   Vec squares{}, peaks{};
@@ -48,13 +82,13 @@ inline float round_vector(const float* __restrict values, Index size, AliasedInt
     const float shifted = values[k] * inverse + kRounder;  // the low bits of which are the integer
     levels[k] = int16_t(read_as<int32_t>(&shifted));
   }
-  if (size % 2) levels[size] = 0;
+  for (; k % (2 * kPairsAtOnce); ++k) levels[k] = 0;
   return scale;
 }
 
 // A panel is [pairs, kPanelWidth] and then each output's scale. A rounded row is its pairs and then its scale.
 struct Kernel : ::Kernel {
-  static Index pairs_of(const Matrix& matrix) { return ceil_div(matrix.depth, 2); }
+  static Index pairs_of(const Matrix& matrix) { return round_up(matrix.depth, 2 * kPairsAtOnce) / 2; }
   static const float* scales_of(const Matrix& matrix, Index panel) {
     return panel_of<float>(matrix, panel) + pairs_of(matrix) * kPanelWidth;
   }
