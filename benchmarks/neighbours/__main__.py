@@ -26,7 +26,7 @@ import psutil
 
 from benchmarks.neighbours.heavy_requests import CONTEXT, HEAVY_REQUESTS, LABELS, WIDE_EMBEDDING, Heavy, ModelKind
 from benchmarks.support.shapes import llama_config, write_checkpoint
-from tests.support import checkpoints, hosts
+from tests.support import checkpoints, hosts, images
 from utilities.text.chat.templates import CHATML
 
 MAX_GAP_SECONDS = 0.5
@@ -65,6 +65,9 @@ def write_model(kind: ModelKind, folder: Path) -> dict[str, object]:
         width = WIDE_EMBEDDING if kind == "wide embedding" else 32
         checkpoints.write_encoder(folder, hidden_size=width, max_position_embeddings=512)
         return {"task": "text-embedding"}
+    if kind == "vision":
+        images.save_vision_model(folder, max_position_embeddings=CONTEXT)
+        return {}
     vocabulary = 1 << 16 if kind == "large vocabulary" else 320
     config = llama_config(hidden=32, mlp=64, layers=1, heads=2, kv_heads=1, vocabulary=vocabulary)
     write_checkpoint(folder, config | {"max_position_embeddings": CONTEXT, "eos_token_id": 0})

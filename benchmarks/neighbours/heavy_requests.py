@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tests.support import images
 from utilities.formats.chat_turn import MAX_TOOLS
 from utilities.formats.messages import MAX_MESSAGES
 from utilities.formats.parameters import (
@@ -21,6 +23,7 @@ from utilities.formats.pooling.base import MAX_TEXTS
 from utilities.formats.pooling.classification import NUMBERS_PER_LABEL
 from utilities.formats.request import MAX_PROMPTS
 from utilities.formats.tokenize import MAX_LISTED_TOKENS
+from utilities.media.reader import PIXELS_PER_TOKEN
 from utilities.serving.request_limits import MAX_BODY_VALUES, Limits
 from utilities.settings import Settings
 from utilities.text.tokenizer import MIN_CHARACTER_LIMIT
@@ -33,10 +36,11 @@ WIDE_EMBEDDING = LIMITS.vector_numbers // MAX_TEXTS
 LABELS = LIMITS.vector_numbers // NUMBERS_PER_LABEL // MAX_TEXTS
 LETTER = 91  # the id of "z", of which the tiny tokenizer makes no longer token
 ENDLESS = {"ignore_eos": True}
+PHOTO_PIXELS = 12_000_000
 USER = [{"role": "user", "content": "z"}]
 
 Scale = Callable[[int], int]
-ModelKind = Literal["text", "large vocabulary", "embedding", "wide embedding", "classifier"]
+ModelKind = Literal["text", "large vocabulary", "vision", "embedding", "wide embedding", "classifier"]
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,14 @@ def _tools(count: int) -> list[dict[str, Any]]:
     return [{"function": {"name": f"f{number}", "parameters": _schema(8)}} for number in range(count)]
 
 
+def _photos(count: int, pixels: int, grain: int) -> dict[str, Any]:
+    """Return a chat about square photos with details `grain` pixels wide. One more byte sets each file apart."""
+    side = math.isqrt(pixels)
+    details = images.noise(*2 * [side // grain + 1])
+    file = images.file_of(details.resize((side, side)), "JPEG")
+    return {"messages": [images.user(*(file + bytes([number]) for number in range(count)))], "max_tokens": 1}
+
+
 HEAVY_REQUESTS = [
     # Large bodies.
     Heavy("A 64 MiB prompt, truncated", lambda scale: _completion("🦊" + "z" * scale(BODY_BYTES), truncate=8)),
@@ -112,6 +124,13 @@ HEAVY_REQUESTS = [
         path="/v1/messages/count_tokens",
     ),
     Heavy("Listing tokens", lambda scale: {"inputs": "z" * scale(MAX_LISTED_TOKENS)}, path="/tokenize"),
+    # Images.
+    Heavy(
+        "The most photos of 12 megapixels",
+        lambda scale: _photos(scale(PIXELS_PER_TOKEN * LIMITS.tokens // PHOTO_PIXELS), PHOTO_PIXELS, grain=24),
+        model="vision",
+    ),
+    Heavy("The largest photo", lambda scale: _photos(1, scale(Settings().max_image_pixels), grain=1), model="vision"),
     # Large replies.
     Heavy(
         "The most new tokens",

@@ -10,6 +10,8 @@ import transformers
 from PIL import Image
 
 from tests.support import tokenizers
+from tests.support.checkpoints import llama_config
+from tests.support.saving import edit_json, save_model, wrapped
 
 QWEN = {
     "processor": "Qwen3VLProcessor",
@@ -89,6 +91,13 @@ def add_processor(folder, model_type, template=TEMPLATE):
     (folder / "preprocessor_config.json").write_text(json.dumps(image_config))
     (folder / "processor_config.json").write_text(json.dumps(family.get("config", {})))
     return backend.token_to_id(tokens[0])
+
+
+def save_vision_model(folder, **text_config):
+    """A tiny LLaVA, whose images take 16 tokens each."""
+    save_model(folder, wrapped("llava", llama_config(**text_config)))
+    edit_json(folder / "config.json", image_token_index=add_processor(folder, "llava"))
+    return folder
 
 
 def noise(width=40, height=28, seed=0):

@@ -55,11 +55,12 @@ def _as_shown(image: Image.Image) -> Image.Image:
     exif = image.getexif()
     for tag in set(exif) - {ExifTags.Base.Orientation}:  # Pillow writes them again, and fails on a camera's odd ones
         del exif[tag]
+    image.load()
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode in SIXTEEN_BIT_MODES:
         image = image.point(lambda level: level / 257 + 0.5)
     if not image.has_transparency_data:
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")  # which would copy it
     foreground = image.convert("RGBA")
     background = Image.new("RGB", image.size, "white")
     background.paste(foreground, mask=foreground)

@@ -11,16 +11,26 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import transformers
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from utilities.checkpoint.config import IS_TRANSFORMERS_4
 from utilities.checkpoint.files import IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG, read_optional_json
 from utilities.checkpoint.reader import Checkpoint
-from utilities.errors import LoadError, RequestError
-from utilities.media.sources import ImageError
+from utilities.errors import LoadError, RequestError, describe_validation_error, one_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+
+
+class ProcessorConfig(BaseModel):
+    """What we read of processor_config.json, with transformers' defaults."""
+
+    image_processor: dict[str, Any] | None = None
+    image_seq_len: PositiveInt = 169  # Idefics3's
+    image_seq_length: PositiveInt = 256  # Gemma 3's
+    patch_size: PositiveInt | None = None
+    spatial_merge_size: PositiveInt = 1
 
 
 class Processor(ABC):
@@ -34,22 +44,25 @@ class Processor(ABC):
         if unknown := options.keys() - set(self.OPTIONS):
             known = ", ".join(self.OPTIONS) or "no keys"
             raise LoadError(f"option.mm_processor_kwargs: this model takes {known}, got {min(unknown)}")
-        self._config = read_optional_json(checkpoint.folder / PROCESSOR_CONFIG)
-        stored = self._config.get("image_processor") or read_optional_json(checkpoint.folder / IMAGE_PROCESSOR_CONFIG)
+        try:
+            self._config = ProcessorConfig.model_validate(read_optional_json(checkpoint.folder / PROCESSOR_CONFIG))
+        except ValidationError as error:
+            raise LoadError(describe_validation_error(error, prefix=f"{PROCESSOR_CONFIG}: ")) from None
+        stored = self._config.image_processor or read_optional_json(checkpoint.folder / IMAGE_PROCESSOR_CONFIG)
         self._image_config = stored | options
         self._model_config = checkpoint.stored_config
         self.class_name = str(stored.get("image_processor_type") or "").removesuffix("Fast").removesuffix("Pil")
 
     def process(self, image: Image) -> tuple[str, dict[str, Tensor]]:
         """Return what the placeholder expands to for this image, and the tower's inputs."""
-        image_processor = self._image_processor
         options = self._call_options()
         if IS_TRANSFORMERS_4:  # it would take the rows of an image that has only 1 or 3 for its channels
             options["input_data_format"] = "channels_last"
         try:
-            outputs = dict(image_processor([[image]], return_tensors="pt", **options))
-        except ValueError as error:
-            raise ImageError(f"is refused by the model's image processor: {error}") from None
+            outputs = dict(self._image_processor([[image]], return_tensors="pt", **options))
+        except (ImportError, KeyError, TypeError, ValueError) as error:
+            culprits = f"{IMAGE_PROCESSOR_CONFIG} and option.mm_processor_kwargs"
+            raise RequestError(f"{self.class_name} fails ({one_line(error)}). Check {culprits}", 500) from None
         return self._expand(outputs), outputs
 
     @cached_property
@@ -58,7 +71,7 @@ class Processor(ABC):
         # Before transformers 5.4, the class that uses Pillow has the plain name.
         found = getattr(transformers, f"{self.class_name}Pil", None) or getattr(transformers, self.class_name, None)
         if found is None:
-            raise RequestError(f"This model's images need {self.class_name}. Run: pip install -U transformers", 501)
+            raise RequestError(f"This model's images need {self.class_name}. Run: pip install -U transformers", 500)
         return found.from_dict(self._image_config)
 
     def _call_options(self) -> dict[str, Any]:
@@ -82,7 +95,7 @@ class TiledProcessor(Processor):
     def _expand(self, outputs: dict[str, Any]) -> str:
         rows, columns = (range(1, int(outputs.pop(key)[0][0]) + 1) for key in ("rows", "cols"))
         outputs.pop("pixel_attention_mask", None)  # one image's tiles are all of a size, so it is all ones
-        tile = self.image_token * self._config.get("image_seq_len", 169)
+        tile = self.image_token * self._config.image_seq_len
         lines = ["".join(f"{self.BORDER}<row_{row}_col_{column}>{tile}" for column in columns) for row in rows]
         whole = f"{self.BORDER}<global-img>{tile}{self.BORDER}"
         return "\n".join([*lines, "", whole]) if lines else whole
@@ -96,7 +109,7 @@ class LlavaProcessor(Processor):
     def _expand(self, outputs: dict[str, Any]) -> str:
         # The model's config is what the tower follows. Older checkpoints do not repeat it in the processor's.
         tower = self._model_config.get("vision_config", {})
-        patch_size = tower.get("patch_size") or self._config["patch_size"]
+        patch_size = tower.get("patch_size") or self._config.patch_size or 14
         height, width = outputs["pixel_values"].shape[-2:]
         has_class_token = tower.get("model_type", "clip_vision_model") == "clip_vision_model"
         drops_first = self._model_config.get("vision_feature_select_strategy", "default") == "default"
@@ -112,8 +125,7 @@ class PixtralProcessor(Processor):
 
     @property
     def _square(self) -> int:
-        side: int = self._config.get("patch_size", 16) * self._config.get("spatial_merge_size", 1)
-        return side
+        return (self._config.patch_size or 16) * self._config.spatial_merge_size
 
     def _call_options(self) -> dict[str, Any]:
         return {"patch_size": self._square}
@@ -134,7 +146,7 @@ class Gemma3Processor(Processor):
 
     def _expand(self, outputs: dict[str, Any]) -> str:
         del outputs["num_crops"]
-        return f"\n\n<start_of_image>{self.image_token * self._config.get('image_seq_length', 256)}<end_of_image>\n\n"
+        return f"\n\n<start_of_image>{self.image_token * self._config.image_seq_length}<end_of_image>\n\n"
 
 
 class Gemma4Processor(Processor):

@@ -279,6 +279,16 @@ def test_the_processors_options_are_honoured_or_refused(tmp_path):
         assert len(request_for(model, user(noise(40, 40))).images[0].positions) == 4
     with pytest.raises(LoadError, match="takes max_pixels, min_pixels, got max_pixel"):
         open_model(tmp_path, "qwen3_vl", mm_processor_kwargs={"max_pixel": 100})
+    with pytest.raises(RequestError, match=r"Idefics3ImageProcessor fails .* option\.mm_processor_kwargs"):
+        request_for(open_model(tmp_path, mm_processor_kwargs={"size": {"longest_edge": "big"}}), user(WIDE))
+
+
+def test_a_checkpoint_without_its_processors_config_still_serves_text(model, tmp_path):
+    (tmp_path / "preprocessor_config.json").unlink()
+    images = reader.open_image_reader(Checkpoint(tmp_path), model.vocabulary, model.settings, has_tower=True)
+    assert request_for(replace(model, images=images), user("a")).prompt
+    with pytest.raises(RequestError, match=r"needs its preprocessor_config\.json"):
+        request_for(replace(model, images=images), user(WIDE))
 
 
 def test_low_detail_is_reported_as_ignored(model):
