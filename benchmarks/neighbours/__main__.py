@@ -139,6 +139,8 @@ def run(heavy: Heavy) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         options = write_model(heavy.model, Path(folder))
         with hosts.start("embedded", folder, num_threads=1, **options) as server:
+            if heavy.model == "vision":  # a server's first image imports the processor and the tower
+                server.ask({"messages": [images.user(images.noise())], "max_tokens": 1})
             process = psutil.Process(server.process.pid)
             idle = process.memory_info()
             process.rlimit(resource.RLIMIT_DATA, (idle.data + MEMORY_CAP_BYTES,) * 2)

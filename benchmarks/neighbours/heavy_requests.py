@@ -127,7 +127,7 @@ HEAVY_REQUESTS = [
     # Images.
     Heavy(
         "The most photos of 12 megapixels",
-        lambda scale: _photos(scale(PIXELS_PER_TOKEN * LIMITS.tokens // PHOTO_PIXELS), PHOTO_PIXELS, grain=24),
+        lambda scale: _photos(scale(PIXELS_PER_TOKEN * LIMITS.tokens // PHOTO_PIXELS), PHOTO_PIXELS, grain=36),
         model="vision",
     ),
     Heavy("The largest photo", lambda scale: _photos(1, scale(Settings().max_image_pixels), grain=1), model="vision"),

@@ -61,14 +61,15 @@ def test_the_log_has_a_placeholder_for_an_image(service, caplog):
     assert base64_of(PHOTO)[:20] not in caplog.text
 
 
-def test_a_quantized_package_and_a_merged_checkpoint_take_images(folder, service, tmp_path):
+def test_a_quantized_package_and_a_merged_checkpoint_take_images(folder, service, tmp_path, monkeypatch):
+    monkeypatch.setattr("handlers.packaging.contents._code_files", dict)  # which builds every processor's kernels
     djl_llm("package", folder, tmp_path / "package", "-oquantize=int8")
     expected = choice(load(folder, quantize="int8"), user(PHOTO))
-    assert choice(load(tmp_path / "package/checkpoint"), user(PHOTO))["message"] == expected["message"]
+    assert choice(load(tmp_path / "package/checkpoint", quantize="int8"), user(PHOTO)) == expected
 
     changes_nothing = peft.LoraConfig(r=2, target_modules=["q_proj"])
     peft.get_peft_model(load_model(folder), changes_nothing).save_pretrained(tmp_path / "adapter")
-    djl_llm("merge", tmp_path / "adapter", tmp_path / "merged")
+    djl_llm("merge", tmp_path / "adapter", tmp_path / "merged", "--base", folder)
     assert choice(load(tmp_path / "merged"), user(PHOTO)) == choice(service, user(PHOTO))
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from string import punctuation
-from typing import Any
+from typing import Any, AnyStr
 from urllib.parse import quote, urljoin, urlsplit
 
 from utilities.system.preparation import Slots, check_interrupted, without_slots
@@ -136,8 +136,11 @@ def _cut(connection: socket.socket) -> None:
 def _decode_base64(text: str) -> bytes:
     """Decode either alphabet, in lines or not, and with or without padding."""
     try:
-        data = text.encode("ascii").translate(FROM_URL_SAFE, delete=b" \t\r\n")
-        blocks = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
-        return b"".join(base64.b64decode(block + b"=" * (-len(block) % 4), validate=True) for block in blocks)
+        data = b"".join(block.encode().translate(FROM_URL_SAFE, delete=b" \t\r\n") for block in _blocks(text))
+        return b"".join(base64.b64decode(block + b"=" * (-len(block) % 4), validate=True) for block in _blocks(data))
     except ValueError:
         raise ImageError("should be base64, alone or in a URL such as data:image/png;base64,...") from None
+
+
+def _blocks(data: AnyStr) -> Iterator[AnyStr]:
+    return (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
