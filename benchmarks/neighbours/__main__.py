@@ -114,7 +114,7 @@ def measure(server: hosts.Server, heavy: Heavy, share: float, idle_bytes: int) -
     """Run one heavy request beside the small ones. Memory includes the processes that try grammars."""
     process = psutil.Process(server.process.pid)
     body = heavy.encode(share)
-    small_body = SMALL_STREAM if heavy.model in ("text", "large vocabulary") else SMALL_INPUT
+    small_body = SMALL_STREAM if heavy.model in ("text", "large vocabulary", "vision") else SMALL_INPUT
     done = threading.Event()
     children_bytes = 0
     with ThreadPoolExecutor(2) as pool:
