@@ -13,6 +13,7 @@ import pytest
 from handlers.hosts import djl, garbage
 from tests.support.checkpoints import write_llama
 from tests.support.tools import ROOT, lmi_python
+from tests.support.vision import save_checkpoint
 from utilities.checkpoint.validators import ACTIVATIONS, VALIDATORS, import_validators
 
 SLOW_MODULES = r"accelerate|gguf|pandas|peft|scipy|sklearn|torchvision|triton|torch\._dynamo|torch\._inductor"
@@ -22,7 +23,8 @@ MODELLING_CODE = r"transformers\.(modeling_utils|activations|generation\.utils|m
 @pytest.mark.parametrize("is_oldest", [False, True], ids=["latest", "oldest"])
 def test_a_chat_is_answered_without_the_slow_imports(cpp, tmp_path, tiny_mpt, is_oldest):
     python = lmi_python() if is_oldest else sys.executable
-    command = [python, "-m", "tests.support.start_worker", write_llama(tmp_path), tiny_mpt]
+    folders = write_llama(tmp_path / "text"), save_checkpoint(tmp_path / "multimodal", "llava")
+    command = [python, "-m", "tests.support.start_worker", *folders, tiny_mpt]
     imported = json.loads(subprocess.check_output(command, cwd=ROOT))
     assert "transformers.models.llama.configuration_llama" in imported
     unused = re.compile(f"{SLOW_MODULES}|{MODELLING_CODE}")

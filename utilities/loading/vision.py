@@ -16,7 +16,6 @@ from utilities.fallback.kernel_weight import KernelWeight
 from utilities.fallback.matrices import Kernels, move_to_kernels
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.eager import EagerCpuBackend
-from utilities.kernels.cpu.full_attention import full_attention
 from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.packing import FINE_DTYPE
 from utilities.kernels.cpu.selection import select_library
@@ -69,16 +68,15 @@ def _load_tower(family: VisionFamily, checkpoint: Checkpoint, settings: Settings
         for weight in model.parameters():  # `to` would also round the buffers, such as RoPE's frequencies
             weight.data = weight.data.to(backend.device, dtype, copy=True)
         return LoadedTower(model.to(backend.device), backend.device, dtype, attend=None)
-    library, threads = select_library(), settings.num_threads
-    dtype = _select_dtype(settings, backend, library)
-    kernels = EagerCpuBackend(library, dtype, threads)
+    library = select_library()
+    kernels = EagerCpuBackend(library, _select_dtype(settings, backend, library), settings.num_threads)
     if family.has_siglip:
         record_siglip_layers(model, kernels)
     move_to_kernels(model, Kernels(kernels))
     for tensor in model.state_dict(keep_vars=True).values():
         if not isinstance(tensor, KernelWeight):
             tensor.data = tensor.data.clone()  # so that it no longer depends on the checkpoint's file
-    return LoadedTower(model, backend.device, torch.float32, partial(full_attention, library, backend.dtype, threads))
+    return LoadedTower(model, backend.device, torch.float32, kernels.attend_to_all)
 
 
 def _select_dtype(settings: Settings, backend: Backend, library: Library) -> torch.dtype:

@@ -48,9 +48,12 @@ def test_on_every_back_end(checkpoint, any_backend, no_self_check, name):
     assert worst_divergence(checkpoint(name), requests, run(service.engine, requests)) < 1e-6
 
 
-@pytest.mark.parametrize(("options", "limit"), [({}, 1e-4), ({"quantize": "int8"}, 1e-2)], ids=["default", "int8"])
-def test_fewer_bits_stay_close(checkpoint, cpp, options, limit):
-    requests, folder = [request_with(2, random_image("idefics3"), 2)], checkpoint("idefics3")
+@pytest.mark.parametrize(
+    ("name", "options", "limit"),
+    [("idefics3", {}, 1e-4), ("qwen3_vl", {}, 1e-4), ("llava", {"quantize": "int8"}, 1e-2)],
+)
+def test_fewer_bits_stay_close(checkpoint, cpp, name, options, limit):
+    requests, folder = [request_with(2, random_image(name), 2)], checkpoint(name)
     service = load(folder, **options)
     assert 1e-10 < worst_divergence(folder, requests, run(service.engine, requests)) < limit
 

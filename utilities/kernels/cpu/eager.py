@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from utilities.kernels.batch import Batch
+from utilities.kernels.batch import PAGE_TOKENS, Batch, BatchEntry
 from utilities.kernels.cpu import abi
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.packing import PackedMatrix
@@ -103,6 +103,16 @@ class EagerCpuBackend(CpuBackend):
         )
         self._run(op, batch)
         return out
+
+    def attend_to_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Attend over one sequence in which every token sees every other, as in a vision tower. It needs no cache."""
+        tokens, heads, head_dim = queries.shape
+        pages = range(-(-tokens // PAGE_TOKENS))
+        attention = Attention(heads, heads, head_dim, scale, lookahead=UNLIMITED_WINDOW)
+        # A back end frees no memory while it lives, so the pages come from one of their own.
+        (cache,) = CpuBackend(self._library, self.dtype, self._threads).new_cache([attention.cache], len(pages))
+        batch = Batch.of([BatchEntry([0] * tokens, 0, pages, sampled=0, spans=[range(tokens)])])
+        return self.attend(queries, keys, values, cache, attention, describe_sequences(batch))
 
     def _run(self, op: ctypes.Structure, batch: abi.Batch) -> None:
         instruction = abi.Instruction(abi.KINDS.index(type(op)), ctypes.addressof(op))
