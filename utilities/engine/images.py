@@ -125,7 +125,7 @@ class ImageCache:
         """Stop encoding. The engine must have stopped."""
         for encoding in self._held.values():
             encoding.cancelled.set()
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown(wait=False)  # a finalizer may call this on any thread, the encoding one too
 
 
 class ImageRows:
