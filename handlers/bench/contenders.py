@@ -44,7 +44,7 @@ class EngineContender:
         self.description = f"{backend.description}, {weight_type(service.spec, backend.dtype)} weights"
         self.weight_bytes = weight_bytes(service.spec, backend.float_weight_bytes)
         # A decode step does not read the tables that are only looked up: per-layer inputs, and an untied embedding.
-        multiplied = replace(service.spec, tied_head=True, layer_inputs=None)
+        multiplied = replace(service.spec, tied_head=True, layer_inputs=None, mtp=None)
         self.bytes_per_token = weight_bytes(multiplied, backend.float_weight_bytes)
         self.context = service.engine.capacity.context
         self.vocab_size = service.vocabulary.size

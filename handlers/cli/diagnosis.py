@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -24,6 +25,7 @@ from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import flash_wheels
 from utilities.kernels.interface import Attention, Backend
 from utilities.loading.backend_selection import select_backend, wheel_folders
+from utilities.loading.draft_capacity import mtp_weight_bytes, plan_mtp_head
 from utilities.loading.model_source import checkpoint_folder
 from utilities.loading.runners import as_draft_model, check_weights_fit, weights_remedy
 from utilities.model.loading import weight_type
@@ -125,8 +127,9 @@ def _diagnose_memory(
 ) -> None:
     """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
     memory = Memory.of(backend.device)
-    weights = weight_bytes(spec, backend.float_weight_bytes) + draft_bytes
-    footprint = Footprint.of(spec, backend)
+    alone = replace(spec, mtp=None)
+    weights = weight_bytes(alone, backend.float_weight_bytes) + draft_bytes
+    footprint = Footprint.of(alone, backend)
     report["model"] = {
         "dtype": weight_type(spec, backend.dtype),
         "weight_bytes": weights,
@@ -134,8 +137,14 @@ def _diagnose_memory(
         "kv_bytes_per_token": footprint.page_bytes // PAGE_TOKENS,
         "fits": False,
     }
-    check_weights_fit(weights, backend.device, weights_remedy(spec, backend))
-    capacity = plan_capacity(settings, footprint, Memory(memory.free - weights, memory.total))
+    check_weights_fit(weights, backend.device, weights_remedy(alone, backend))
+    memory = replace(memory, free=memory.free - weights)
+    if plan := plan_mtp_head(settings, spec, backend, footprint, memory):
+        capacity, _ = plan
+        report["model"]["weight_bytes"] += mtp_weight_bytes(spec, backend)
+        report["model"]["kv_bytes_per_token"] = Footprint.of(spec, backend).page_bytes // PAGE_TOKENS
+    else:
+        capacity = plan_capacity(settings, footprint, memory)
     report["model"] |= {
         "fits": True,
         "kv_cache_tokens": capacity.pages * PAGE_TOKENS,

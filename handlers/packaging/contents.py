@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
@@ -96,6 +97,7 @@ def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], setti
     spec = choose_decoder(service, checkpoint, settings)
     if not isinstance(spec, DecoderSpec):
         return None
+    spec = replace(spec, mtp=None)  # a head is packaged as it is stored, since no load depends on it
     StoredWeights(checkpoint, spec).check()
     return spec
 

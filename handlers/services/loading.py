@@ -116,7 +116,8 @@ def _load_weights(family: Family, checkpoint: Checkpoint, settings: Settings) ->
         return None, load_with_transformers(settings, checkpoint)
     if resolve_degree(settings) > 1:
         return choice, load_across_ranks(settings, checkpoint, choice)
-    return choice, load_decoder(settings, choice, open_weights(settings, checkpoint, choice))
+    loaded = load_decoder(settings, choice, open_weights(settings, checkpoint, choice))
+    return choice if loaded.mtp_head else replace(choice, mtp=None), loaded
 
 
 def _register_adapters(adapters: Adapters, checkpoint: Checkpoint, settings: Settings) -> None:

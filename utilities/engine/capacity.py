@@ -151,7 +151,7 @@ def largest_capacity(settings: Settings, model: Footprint) -> Capacity:
     )
 
 
-def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capacity:
+def plan_capacity(settings: Settings, model: Footprint, memory: Memory, *, warns: bool = True) -> Capacity:
     """Return the engine's limits, given the memory that is free once the weights are loaded."""
     # The tower gets at most half, so that text is still served where memory is short.
     memory = replace(memory, free=memory.free - min(model.vision_bytes, max(memory.free, 0) // 2))
@@ -168,7 +168,7 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory) -> Capac
         affordable = pages * PAGE_TOKENS // tokens_each
         sequences = min(max(affordable, settings.max_rolling_batch_size), sequences)
     return Capacity(
-        context=_fit_context(settings, model, context, prefill_tokens, max(pages - model.reserved_pages, 0)),
+        context=_fit_context(settings, model, context, prefill_tokens, max(pages - model.reserved_pages, 0), warns),
         sequences=sequences,
         prefill_tokens=prefill_tokens,
         pages=pages,
@@ -220,7 +220,9 @@ def _count_useful_pages(model: Footprint, sequences: int, context: int, prefill_
     return max(math.ceil(sequences * held_pages / len(model.windows)), pages_for(context))
 
 
-def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tokens: int, pages: int) -> int:
+def _fit_context(
+    settings: Settings, model: Footprint, context: int, prefill_tokens: int, pages: int, warns: bool
+) -> int:
     """Return a context length at which one sequence fits in the KV cache, as the scheduler requires.
 
     A group with a sliding window needs only that and one more page, and leaves the rest of its share to the others. If
@@ -237,7 +239,7 @@ def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tok
     else:
         remedy = "Raise option.kv_cache_tokens"
     if chunk_tokens := fit_pages_ahead(windows, context, prefill_tokens, pool_pages) * PAGE_TOKENS:
-        if chunk_tokens < prefill_tokens:
+        if warns and chunk_tokens < prefill_tokens:
             message = "Beside the sliding window, the KV cache has room for only %d prompt tokens a step. %s."
             logger.warning(message, chunk_tokens, remedy)
         return context
@@ -249,8 +251,9 @@ def _fit_context(settings: Settings, model: Footprint, context: int, prefill_tok
         raise LoadError(f"{shortage}. {remedy}, or lower option.max_model_len")
     count_held = partial(max_held_pages, windows, pages_ahead=pages_ahead_for(prefill_tokens))
     limit = bisect_right(range(1, context), pool_pages, key=count_held)
-    with_windows = " with the sliding windows" if any(windows) else ""
-    logger.warning("%s, so the limit per request is %d%s. %s for more.", shortage, limit, with_windows, remedy)
+    if warns:
+        with_windows = " with the sliding windows" if any(windows) else ""
+        logger.warning("%s, so the limit per request is %d%s. %s for more.", shortage, limit, with_windows, remedy)
     return limit
 
 

@@ -21,7 +21,7 @@ from utilities.engine.measurement import warm_up_sampler, with_measured_step
 from utilities.engine.mtp_draft import HiddenStateCache, MtpDraftModel, Tap
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
-from utilities.errors import LoadError, RequestError, UnsupportedError
+from utilities.errors import LoadError, RequestError, UnsupportedError, one_line
 from utilities.fallback.dtype import loaded_bytes, stored_dtype
 from utilities.fallback.matrices import Kernels
 from utilities.fallback.model import TransformersModel
@@ -29,12 +29,13 @@ from utilities.fallback.runner import TransformersRunner
 from utilities.kernels.batch import PAGE_TOKENS, Adapter
 from utilities.kernels.interface import Backend, Step
 from utilities.loading.backend_selection import select_backend, select_converter, select_device, select_sampler
+from utilities.loading.draft_capacity import plan_draft_capacity, plan_mtp_head
 from utilities.loading.matrix_kernels import select_kernels
 from utilities.lora.peft import LoraDelta, PeftAdapter
 from utilities.lora.registry import LoadedAdapter
 from utilities.lora.serving import NEEDS_A_MERGE, fuse_deltas, hash_deltas, servable_deltas
 from utilities.model.decoder import Decoder, TensorParallelGroup
-from utilities.model.loading import assemble_decoder, weight_type
+from utilities.model.loading import assemble_decoder, assemble_mtp_head, weight_type
 from utilities.model.parameters import active_weight_bytes, weight_bytes
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
@@ -62,9 +63,6 @@ PAGED_OPTIONS = (
     "speculative_draft_model",
 )
 ACTIVATIONS_PER_HIDDEN_UNIT = 24  # an estimate for any transformers model: that of a gated MLP four times as wide
-MAX_DRAFT_CONTEXT = 16384  # a longer sequence gets no guesses, so that the draft model's KV cache stays small
-MAX_DRAFT_SHARE_OF_MEMORY = 0.05  # for that cache
-DRAFT_MODEL_STATES = 16  # of a hybrid: a few sequences' own, one for each guess, and some snapshots
 
 
 @dataclass(frozen=True)
@@ -84,22 +82,22 @@ class LoadedModel:
 
 def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> LoadedModel:
     """Load our decoder on one device. A tensor-parallel `Rank` goes through the same stages with its shard."""
-    backend, decoder = load_onto_backend(settings, spec, weights)
-    footprint = measure_decoder(Footprint.of(spec, backend), settings, decoder, backend)
+    alone = replace(spec, mtp=None)  # first, so that a head can only add to a model that works
+    backend, decoder = load_onto_backend(settings, alone, weights)
+    footprint = measure_decoder(Footprint.of(alone, backend), settings, decoder, backend)
     memory = Memory.of(backend.device)
-    if decoder.mtp:
-        mtp_footprint = Footprint.of(decoder.mtp.spec, backend)
-        mtp_capacity = _plan_draft_capacity(settings, mtp_footprint, memory)
-        memory = replace(memory, free=memory.free - mtp_capacity.pages * mtp_footprint.page_bytes)
-    capacity = plan_capacity(settings, footprint, memory)
+    plan = plan_mtp_head(settings, spec, backend, footprint, memory)
+    head = _load_mtp_head(weights, spec, backend, decoder) if plan else None
+    if plan and head:
+        capacity, mtp_capacity = plan
+        forward, mtp_head = _compile_with_mtp_head(decoder, head, backend, capacity, mtp_capacity)
+    else:
+        capacity = plan_capacity(settings, footprint, memory)
+        forward, mtp_head = compile_decoder(decoder, backend, capacity), None
     is_asynchronous = backend.takes_pending_tokens and backend.device.type == "cuda"
     capacity = replace(
         capacity, overlaps=is_asynchronous if settings.async_scheduling is None else settings.async_scheduling
     )
-    if decoder.mtp:
-        forward, mtp_head = _compile_with_mtp_head(decoder, backend, capacity, mtp_capacity)
-    else:
-        forward, mtp_head = compile_decoder(decoder, backend, capacity), None
 
     def upload_adapter(deltas: dict[str, LoraDelta]) -> Adapter:
         return backend.load_adapter(fuse_deltas(deltas, spec))
@@ -114,12 +112,19 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
     )
 
 
+def _load_mtp_head(weights: Weights, spec: DecoderSpec, backend: Backend, decoder: Decoder) -> Decoder | None:
+    try:
+        return assemble_mtp_head(weights, spec, backend, decoder)
+    except (LoadError, torch.OutOfMemoryError) as error:
+        logger.warning("The head for multi-token prediction is left out: %s", one_line(error))
+        return None
+
+
 def _compile_with_mtp_head(
-    decoder: Decoder, backend: Backend, capacity: Capacity, mtp_capacity: Capacity
+    decoder: Decoder, head: Decoder, backend: Backend, capacity: Capacity, mtp_capacity: Capacity
 ) -> tuple[Step, DraftModel]:
     """Return a forward pass that also stores its hidden states, and the head that guesses from those."""
-    spec, head = decoder.spec, decoder.mtp
-    assert head is not None
+    spec = decoder.spec
     hidden_states = HiddenStateCache(capacity, spec.hidden_size, backend)
     tap = Tap(mtp_capacity.step_limits.sampled, spec.hidden_size, backend)
     guess = compile_decoder(replace(head, tap=tap), backend, mtp_capacity, given_width=spec.hidden_size)
@@ -135,19 +140,8 @@ def load_draft_model(settings: Settings, checkpoint: Checkpoint, spec: DecoderSp
     """Load a draft model, from `Settings.for_draft_model`."""
     spec = as_draft_model(spec, select_device(settings))
     backend, decoder = load_onto_backend(settings, spec, open_weights(settings, checkpoint, spec))
-    capacity = _plan_draft_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
+    capacity = plan_draft_capacity(settings, Footprint.of(spec, backend), Memory.of(backend.device))
     return DraftModel(compile_decoder(decoder, backend, capacity), backend.sample, capacity, spec.vocab_size)
-
-
-def _plan_draft_capacity(settings: Settings, footprint: Footprint, memory: Memory) -> Capacity:
-    """Return a draft model's limits. Its KV cache holds up to two of its longest sequences."""
-    lengths = [footprint.positions, footprint.long_rope_after, settings.max_model_len, MAX_DRAFT_CONTEXT]
-    context = min(filter(None, lengths))
-    affordable_pages = max(int(memory.free * MAX_DRAFT_SHARE_OF_MEMORY) // footprint.page_bytes, 1)
-    cache_tokens = min(2 * context, affordable_pages * PAGE_TOKENS)
-    with_states = cache_tokens + DRAFT_MODEL_STATES * footprint.state_pages * PAGE_TOKENS
-    limits = {"max_model_len": min(context, cache_tokens), "kv_cache_tokens": with_states, "max_rolling_batch_size": 1}
-    return plan_capacity(settings.model_copy(update=limits), footprint, memory)
 
 
 def as_draft_model(spec: DecoderSpec, device: torch.device) -> DecoderSpec:

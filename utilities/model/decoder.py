@@ -56,7 +56,6 @@ class Decoder:
     parameters: Loaded  # those outside the layers
     layers: Sequence[Sequence[Loaded]]  # each block's, as `spec.blocks` has them
     group: TensorParallelGroup | None = None
-    mtp: MtpDecoder | None = None
     tap: Callable[[Tensor], Tensor] | None = None  # is shown every row's final hidden states, and returns them
 
     def forward(self, ops: Operations, cache: Sequence[LayerCache]) -> Rows:

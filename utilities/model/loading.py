@@ -44,16 +44,18 @@ def assemble_decoder(
     group: TensorParallelGroup | None = None,
     rounded: WeightCache = NO_CACHE,
 ) -> Decoder:
-    """Load every parameter of `spec` into the back end, rounding those that it quantizes and the source does not."""
+    """Load the model's parameters into the back end, rounding those that it quantizes and the source does not."""
     loader = _Loader(weights, spec, backend, rounded)
     # The embedding and the head are the largest tensors, so they load first, while little else is in memory.
     (outside_layers,) = loader.load([model_parameters(spec)])
     layers = [loader.load(tables) for tables in layer_parameters(spec)]
-    mtp = None
-    if spec.mtp:
-        (own,), *mtp_layers = map(loader.load, mtp_parameters(spec))
-        mtp = MtpDecoder(_move_to_device(spec.mtp_spec, backend.device), {**outside_layers, **own}, mtp_layers)
-    return Decoder(_move_to_device(spec, backend.device), outside_layers, layers, group, mtp)
+    return Decoder(_move_to_device(spec, backend.device), outside_layers, layers, group)
+
+
+def assemble_mtp_head(weights: Weights, spec: DecoderSpec, backend: Backend, model: Decoder) -> MtpDecoder:
+    """Load the head for multi-token prediction, which shares the loaded model's embedding and output matrix."""
+    (own,), *layers = map(_Loader(weights, spec, backend, NO_CACHE).load, mtp_parameters(spec))
+    return MtpDecoder(_move_to_device(spec.mtp_spec, backend.device), {**model.parameters, **own}, layers)
 
 
 def weight_type(spec: DecoderSpec | None, dtype: torch.dtype) -> str:

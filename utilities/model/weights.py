@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any, Protocol, cast
 
 import torch
@@ -27,8 +26,8 @@ from utilities.model.blocks.experts import ExpertsBlock, Latent
 from utilities.model.blocks.layer_input import LayerInputs
 from utilities.model.heads.base import Head
 from utilities.model.heads.hidden_states import HiddenStates
-from utilities.model.modules import Quantization, Role
-from utilities.model.parameters import mtp_parameters, quantizable_modules, tensor_shapes
+from utilities.model.modules import Quantization
+from utilities.model.parameters import quantizable_modules, tensor_shapes
 from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.quantization.formats import QuantizedTensor, Weight
@@ -140,7 +139,13 @@ def match_checkpoint(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
     tensors = open_tensors(checkpoint)
     own_names = (name for name in tensors.names if not OTHER_PARTS.match(name))
     spec = _match_stacked_experts(_match_prefix(spec, tensors), tensors, own_names)
-    return _match_formats(_match_mtp_head(_match_tied_head(spec, tensors), tensors), tensors)
+    spec = _match_tied_head(spec, tensors)
+    alone = _match_formats(replace(spec, mtp=None), tensors)
+    try:
+        return _match_mtp_head(spec, tensors) or alone
+    except LoadError as error:
+        logger.warning("The head for multi-token prediction is left out: %s", error)
+        return alone
 
 
 def _match_prefix(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
@@ -242,26 +247,17 @@ def _match_tied_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
     return replace(spec, tied_head=False)
 
 
-def _match_mtp_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:
-    """Return the spec without its head for multi-token prediction, unless the checkpoint has all of it.
+def _match_mtp_head(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec | None:
+    """Return the spec with its head for multi-token prediction as that is stored, or None if it is not.
 
-    Fine-tuning often drops the head, and pruning may leave it with more experts than the config has.
+    Fine-tuning often drops the head. Before the weights are downloaded, it is taken to be there.
     """
-    head, without = spec.mtp, replace(spec, mtp=None)
-    if head is None or not tensors.names:  # before the weights are downloaded, it is likely to be there
-        return spec
-    if f"{head.projection}.weight" not in tensors.names:
-        return without
+    head = spec.mtp
+    if head is None or (tensors.names and f"{head.projection}.weight" not in tensors.names):
+        return None
     stored = (name for name in tensors.names if name.startswith(head.prefix))
-    spec = replace(spec, mtp=replace(head, layers=_match_stacked_experts(spec.mtp_spec, tensors, stored).blocks))
-    parameters = (parameter for table in chain(*mtp_parameters(spec)) for parameter in table.values())
-    for module in (module for parameter in parameters for module in parameter.modules):
-        for name, axes in module.tensor_axes.items():
-            is_router = module.role is Role.ROUTER and name in tensors.checkpoint.tensor_names
-            if name not in tensors.names or (is_router and len(tensors.checkpoint.read(name)) != axes[0].size):
-                logger.warning("The head for multi-token prediction is left out: it has no %s that fits.", name)
-                return without
-    return spec
+    layers = _match_stacked_experts(spec.mtp_spec, tensors, stored).blocks
+    return _match_formats(replace(spec, mtp=replace(head, layers=layers)), tensors)
 
 
 def _match_formats(spec: DecoderSpec, tensors: Tensors) -> DecoderSpec:

@@ -2,26 +2,28 @@
 
 import shutil
 from itertools import count
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING
 
+from handlers.packaging import contents
+from handlers.packaging.targets import DJL
 from tests.support.adapters import write_adapter
 from tests.support.driving import divergence, generate, load, random_prompt, rows_computed, trace
 from tests.support.mtp import WITH_HEADS, head_in_transformers, record_guesses, write_with_good_head, write_with_head
 from tests.support.ranks import on_threads
-from tests.support.saving import rewrite_tensors
-from utilities.checkpoint.reader import Checkpoint
+from tests.support.saving import edit_json, rewrite_tensors
 from utilities.engine import capacity, draft_model
 from utilities.engine.capacity import Footprint
 from utilities.kernels.batch import PAGE_TOKENS
-from utilities.loading.backend_selection import select_converter
+from utilities.model import weight_cache
 from utilities.model.parameters import weight_bytes
-from utilities.model.saving import write_quantized
 
 LIMITS = {"max_model_len": 160, "max_rolling_batch_size": 4, "num_threads": 1}
+LONG = {"max_position_embeddings": 1 << 18}
 
 
 def worst_divergence(oracle, guesses):
@@ -43,6 +45,18 @@ def test_each_head_matches_transformers_in_chunks_and_from_cached_prefixes(cpp, 
         trace(service, [prompt], 6)
     assert len({known[:49] for known in guesses}) == 2
     assert worst_divergence(oracle, guesses) < 1e-7
+
+
+def package(model, folder, **options):
+    """Return the checkpoint that a package of this one has."""
+    scratch, saved = folder / "scratch", folder / "saved"
+    scratch.mkdir(), saved.mkdir()
+    with mock.patch.object(contents, "_code_files", dict):  # which would compile for every processor
+        files = contents.list_contents({"model_id": str(model), **options}, DJL, [], scratch)
+    for name, file in files.items():
+        if name.startswith(DJL.checkpoint_prefix):
+            shutil.copy(file, saved)
+    return saved
 
 
 @pytest.fixture(scope="module")
@@ -132,11 +146,9 @@ def test_on_every_back_end(model, plain, any_backend):
 
 
 def test_an_int4_package_keeps_it(model, tmp_path):
-    rounded = load(model, quantize="int4", **LIMITS)
-    saved = shutil.copytree(model, tmp_path / "saved", ignore=shutil.ignore_patterns("*.safetensors"))
-    write_quantized(Checkpoint(model), rounded.spec, saved, select_converter(rounded.settings))
+    saved = package(model, tmp_path, quantize="int4")
     service = load(saved, quantize="int4", **LIMITS)
-    assert "mtp.fc.weight" in service.spec.quantization.stored
+    assert service.spec.format_of("mtp.fc.weight").bits == 4
     assert_same_bits(load(saved, quantize="int4", speculative_tokens=0, **LIMITS), service, [(5, 6, 7)], 12)
     assert service.engine.scheduler.draft_tokens.accepted > 3
 
@@ -162,10 +174,46 @@ def test_its_weights_its_cache_and_the_hidden_states_count_in_the_memory_budget(
     assert weight_bytes(drafting.spec, 1) - weight_bytes(plain.spec, 1) == own
     without, with_head = (Footprint.of(each.spec, each.backend).page_bytes for each in (plain, drafting))
     assert with_head - without == PAGE_TOKENS * 72 * 2
-    monkeypatch.setattr(capacity, "available_memory", lambda: 200 * with_head)
+    monkeypatch.setattr(capacity, "available_memory", lambda: 400 * with_head)
     engine = load(model, max_model_len=1024).engine
     head_bytes = engine.draft_model.capacity.pages * without  # it has one layer with attention, as the model has
-    assert engine.capacity.pages == (200 * with_head - head_bytes) // 2 // with_head
+    head_bytes += round(own * plain.backend.float_weight_bytes)
+    assert engine.capacity.pages == (400 * with_head - head_bytes) // 2 // with_head
+
+
+@pytest.mark.parametrize("option", ["max_model_len", "kv_cache_tokens", None])
+def test_it_is_left_out_if_the_model_needs_its_memory(model, tmp_path, monkeypatch, caplog, option):
+    monkeypatch.setattr(capacity, "available_memory", lambda: 2 << 20)
+    folder = shutil.copytree(model, tmp_path / "long")
+    edit_json(folder / "config.json", **LONG)
+    alone = load(folder, speculative_tokens=0, num_threads=1).engine.capacity
+    options = {"max_model_len": alone.context, "kv_cache_tokens": 2 * alone.context}
+    service = load(folder, num_threads=1, **{option: options[option]} if option else {})
+    assert service.engine.capacity.context >= alone.context
+    assert (service.spec.mtp, service.engine.draft_model) == (None, None)
+    assert "left out, since the KV cache needs the memory" in caplog.text
+
+
+def test_it_says_what_it_takes_from_a_long_context(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(capacity, "available_memory", lambda: 64 << 20)
+    edit_json(shutil.copytree(model, tmp_path, dirs_exist_ok=True) / "config.json", **LONG)
+    alone = load(tmp_path, speculative_tokens=0, num_threads=1).engine.capacity.context
+    caplog.clear()
+    engine = load(tmp_path, num_threads=1).engine
+    assert engine.draft_model
+    assert engine.capacity.context < alone
+    assert f"would allow {alone} tokens per request" in caplog.text
+    assert caplog.text.count("so the limit per request is") == 1
+
+
+def test_starts_with_and_without_it_share_the_rounded_weights(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(weight_cache, "MIN_BYTES", 0)
+    monkeypatch.setattr(weight_cache, "cache_directory", lambda: tmp_path)
+    monkeypatch.setattr(weight_cache, "weight_cache_limit", lambda: 1 << 30)
+    first, second = (load(model, quantize="int4", speculative_tokens=tokens, **LIMITS) for tokens in (0, 5))
+    assert len(list(tmp_path.glob("weights/*.matrices"))) == 1
+    assert_same_bits(first, second, [(5, 6, 7)], 12)
+    assert second.engine.scheduler.draft_tokens.accepted > 3
 
 
 def test_options_that_leave_it_out(model, plain, monkeypatch, caplog):
@@ -184,13 +232,25 @@ def test_options_that_leave_it_out(model, plain, monkeypatch, caplog):
         (lambda name, tensor: None if "layers.2." in name else tensor, None),
         (lambda name, tensor: None if "hnorm" in name else tensor, "model.layers.2.hnorm.weight"),
         (lambda name, tensor: tensor.repeat(2, 1) if "2.mlp.gate.w" in name else tensor, "model.layers.2.mlp.gate"),
+        (lambda name, tensor: tensor.to(torch.float8_e4m3fn) if "eh_proj" in name else tensor, "eh_proj.weight is"),
+        (lambda name, tensor: tensor * 1e9 if "2.self_attn.k_proj.w" in name else tensor, "too large for fp16"),
     ],
-    ids=["absent", "incomplete", "with more experts"],
+    ids=["absent", "incomplete", "with more experts", "in another format", "too large"],
 )
 def test_a_checkpoint_loads_without_a_head_that_is(tmp_path, caplog, change, named):
     def apply(tensors):
         return {name: new for name, tensor in tensors.items() if (new := change(name, tensor)) is not None}
 
-    service = load(rewrite_tensors(write_with_head(tmp_path, "glm4_moe"), apply), **LIMITS)
+    folder = rewrite_tensors(write_with_head(tmp_path / "model", "glm4_moe"), apply)
+    service = load(package(folder, tmp_path), **LIMITS)
     assert (service.spec.mtp, service.engine.draft_model) == (None, None)
-    assert f"it has no {named}" in caplog.text if named else "left out" not in caplog.text
+    reasons = [message for message in caplog.messages if "left out" in message]
+    assert [named in reason for reason in reasons] == ([True] if named else [])
+
+
+def test_a_head_in_a_format_that_we_lack_does_not_hand_the_model_to_transformers(model, tmp_path, caplog):
+    saved = shutil.copytree(model, tmp_path / "saved")
+    edit_json(saved / "config.json", quantization_config={"quant_method": "compressed-tensors"})
+    rewrite_tensors(saved, lambda tensors: tensors | {"mtp.fc.weight_scale": torch.ones(1)})
+    assert load(saved, **LIMITS).spec.mtp is None
+    assert "left out: our kernels cannot tell which of its config_groups mtp.fc is in" in caplog.text
