@@ -39,6 +39,7 @@ class CacheSpec(HeadShape):
     """The keys and values that one layer stores."""
 
     window: int | None = None  # the widest sliding window of the layers that read them, if each of those has one
+    differs_by_rank: bool = False  # whether tensor parallelism gives some ranks more of its heads than others
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class CacheLayout:
         self.kv_caches = [cache for cache in caches if isinstance(cache, CacheSpec)]
         self.state_size = sum(cache.size for cache in caches if isinstance(cache, StateSpec))
         widths = self._largest_by_window(attrgetter("kv_width"))
+        if any(cache.differs_by_rank for cache in self.kv_caches):  # all ranks use one page table, so the same groups
+            widths = dict.fromkeys(widths, 1)
         self._parts = {window: max(widths.values()) // width for window, width in widths.items()}  # of one section
         layer_counts = Counter(cache.window for cache in self.kv_caches)
         section_counts = [math.ceil(layers / self._parts[window]) for window, layers in layer_counts.items()]

@@ -99,6 +99,17 @@ def test_layers_that_share_a_section_keep_their_own_keys(tmp_path, any_backend):
     assert divergence_from(in_transformers(tmp_path), service, [random_prompt(40)], new_tokens=2) < 1e-8
 
 
+def test_ranks_whose_shares_of_the_heads_differ_have_the_same_groups(cpp, tmp_path, monkeypatch):
+    if "gemma4_text" not in CONFIG_MAPPING:
+        pytest.skip("This transformers has no Gemma 4")
+    config = NEWER_FAMILIES["gemma4 26b"] | {"enable_moe_block": False, "num_key_value_heads": 3}
+    config |= {"head_dim": 16, "global_head_dim": 16, "num_hidden_layers": 3}
+    config |= {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+    oracle = in_transformers(write_model(tmp_path, config))
+    with on_threads(monkeypatch, tmp_path, 2, max_model_len=200) as split:
+        assert divergence_from(oracle, split, [random_prompt(140), random_prompt(150, seed=1)], new_tokens=2) < 1e-8
+
+
 def test_8000_tokens_take_under_40_percent_of_what_all_layers_would(cpp, tmp_path):
     """This is at the peak, while the prompt is read, with Gemma 3's pattern and the window of its larger models."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}

@@ -81,7 +81,10 @@ class AttentionBlock(Mixer):
 
     @property
     def cache(self) -> CacheSpec:
-        return self.attention.cache
+        if self.shard_of is None:
+            return self.attention.cache
+        whole, split = self.shard_of
+        return replace(self.attention.cache, differs_by_rank=whole.kv_heads % min(split.parts, whole.kv_heads) > 0)
 
     @property
     def _qkv_widths(self) -> list[int]:
