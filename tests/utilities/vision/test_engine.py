@@ -10,6 +10,7 @@ import torch
 from tests.support.driving import divergence, load
 from tests.support.saving import load_model
 from tests.support.vision import in_transformers, random_image, request_with, run, transformers_inputs
+from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.engine.engine import Engine
 from utilities.engine.images import ImageCache
 from utilities.errors import RequestError
@@ -175,12 +176,26 @@ def test_an_adapter_of_the_text_model_is_served_and_one_of_the_tower_takes_no_im
         service.engine.add(replace(request, adapter=service.adapters.find("both")))
 
 
+def test_the_kv_cache_leaves_room_for_the_tower_but_at_most_half(checkpoint):
+    service = load(checkpoint("llava"), max_rolling_batch_size=1 << 10, attention_backend="torch")
+    model = replace(Footprint.of(service.spec, service.backend), page_bytes=1 << 20)
+
+    def pages(model, free):
+        return plan_capacity(service.settings, model, Memory(free, total=0)).pages
+
+    assert model.vision_bytes > 768 << 20
+    text_only = replace(model, vision_bytes=0)
+    assert pages(model, 4 << 30) == pages(text_only, (4 << 30) - model.vision_bytes) < pages(text_only, 4 << 30)
+    assert pages(model, 1 << 30) == pages(text_only, 1 << 29)
+
+
 def test_what_the_engine_cannot_run_is_refused(new_engine, mpt_service):
     gemma, image = new_engine("gemma3")[0], random_image("gemma3")
     for engine, request, message in [
         (mpt_service.engine, request_with(CAT, 2), "takes no images"),
         (gemma, request_with(2, image), "should end with text"),
         (gemma, request_with(image._replace(tokens=2 * image.tokens), 2), "at most 36 tokens"),
+        (new_engine("gemma3", pages=4, context=150)[0], request_with(image, 2), "no room for an image of 36 tokens"),
         (gemma, request_with(image, 2, scores_prompt=True), "log-probabilities of a prompt"),
     ]:
         with pytest.raises(RequestError, match=message):
