@@ -26,8 +26,8 @@ from utilities.quantization.converter import Converter
 from utilities.quantization.formats import INT8, MXFP4, NVFP4, W8A8, QuantizedTensor, Weight, WeightFormat, from_e8m0
 from utilities.quantization.grouping import PackedLevels, format_for, from_codes, from_groups, unpack_bits
 
-LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-LAYOUTS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
+FLOAT_LAYOUTS = ("float-quantized", "mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
+LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision", *FLOAT_LAYOUTS)
 STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 FP4_FORMATS = {format.group_size: format for format in (NVFP4, MXFP4)}
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)

@@ -26,7 +26,7 @@ ELEMENTS = {
     "int16": torch.int16,
 }
 ACTIVATIONS = get_args(Activation)
-GGML_TYPES = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k")
+GGML_TYPES: tuple[str, ...] = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k")
 GGML_TYPES += ("iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
 CODEBOOK_NAMES = ("none", "fp4", "iq4")
 
