@@ -24,7 +24,7 @@ from utilities.kernels.interface import dtype_name
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
 from utilities.settings import Settings
-from utilities.types import Failed, Request, Stopping
+from utilities.types import Failed, Generated, Request, Stopping
 
 
 class EngineContender:
@@ -69,7 +69,7 @@ def time_jobs(engine: Engine, jobs: Sequence[Job], in_flight: int) -> Timing:
             if isinstance(event, Failed):
                 raise LoadError(f"A benchmark request failed: {event.error}")
             first_token = first_token or time.perf_counter() - started
-            if event.finish_reason is not None:
+            if isinstance(event, Generated) and event.finish_reason is not None:
                 running -= 1
     return Timing(first_token, time.perf_counter() - started)
 
