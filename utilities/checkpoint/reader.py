@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, KeysView
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,14 @@ class Checkpoint:
             if file.suffix != ".safetensors":
                 return _unpickle(file)[name].detach()
             return self._safetensors[file].read(name)
+
+    @cached_property
+    def meta_tensors(self) -> list[torch.Tensor]:
+        """Every tensor's shape and type. A pickle is parsed once for them all, and `read` would parse it for each."""
+        files = set(self._file_of.values())
+        tensors = (self.read(name) for name, file in self._file_of.items() if file.suffix == ".safetensors")
+        pickled = (each for file in files if file.suffix != ".safetensors" for each in read_tensors(file).values())
+        return [tensor.to("meta") for tensor in chain(tensors, pickled)]
 
     @cached_property
     def _file_of(self) -> dict[str, Path]:

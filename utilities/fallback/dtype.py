@@ -8,6 +8,7 @@ import torch
 
 from utilities.checkpoint.files import weight_files
 from utilities.checkpoint.reader import Checkpoint
+from utilities.checkpoint.tensors import FLOAT_TYPES
 from utilities.kernels.cpu.library import CPUINFO
 from utilities.kernels.interface import dtype_name
 from utilities.model.recipes import RECIPES
@@ -52,17 +53,23 @@ def should_widen_to_fp32(checkpoint: Checkpoint) -> bool:
 
 def loaded_bytes(checkpoint: Checkpoint, dtype: str, quantize: str | None = None) -> int:
     """Estimate the memory that the weights take with this option.dtype, or the least under this option.quantize."""
-    if quantize:
-        weights = _stored_bytes(checkpoint) // stored_dtype(checkpoint).itemsize
-        return int(weights * RECIPES[quantize](None, MAX_BLOCK_SIZE, False).bytes_per_weight)
-    if dtype == "auto" or checkpoint.quantization_config:
+    if checkpoint.quantization_config or (dtype == "auto" and not quantize):
         return _stored_bytes(checkpoint)
+    weights = _stored_bytes(checkpoint) // commonest_dtype(checkpoint).itemsize
+    if quantize:
+        return int(weights * RECIPES[quantize](None, MAX_BLOCK_SIZE, False).bytes_per_weight)
     itemsize: int = getattr(torch, dtype).itemsize
-    return _stored_bytes(checkpoint) * itemsize // stored_dtype(checkpoint).itemsize
+    return weights * itemsize
 
 
 def _stored_bytes(checkpoint: Checkpoint) -> int:
     return sum(file.stat().st_size for file in weight_files(checkpoint.folder))
+
+
+def commonest_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """Return the type that most weights have in the files. A fine-tune's config often still states its base's."""
+    tensors = checkpoint.meta_tensors
+    return max(FLOAT_TYPES, key=lambda dtype: sum(each.numel() for each in tensors if each.dtype == dtype))
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

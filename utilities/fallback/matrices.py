@@ -25,12 +25,12 @@ FP16 = torch.finfo(torch.float16)
 EXPERT_STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "weight")
 # A parameter's role, by the first of these that its path has. A wrong guess costs only some precision or some memory.
 ROLES = {
-    Role.ROUTER: re.compile(r"router|\.(gate|gate\.wg)\.weight"),
     Role.TABLE: re.compile(r"\b(lm_head|embed_out)\."),
     Role.VALUES: re.compile(r"\.(v|v_proj|value|kv_b_proj)\."),
     Role.MLP_DOWN: re.compile(r"\b(down_proj|fc2|fc_out|w2|wo|dense_4h_to_h|output_linear|mlp\.c_proj)\b"),
     Role.EXPERT_UP: re.compile(r"\b(experts|gate_up_proj$|up_proj$|input_linear)\b"),
 }
+ROUTER_OR_STEP_SIZE = re.compile(r"router|\.(gate|gate\.wg|dt_proj)\.weight")  # these stay in torch, however wide
 POSITION_TABLE = re.compile(r"pos|wpe|bias")  # models interpolate, slice or compute these
 
 
@@ -46,8 +46,8 @@ class Kernels:
 def move_to_kernels(model: nn.Module, kernels: Kernels) -> None:
     """Replace each large matrix of the model with a `KernelWeight`, one at a time, and move the rest to its device.
 
-    The model must not be in a wider type than the back end's `compute_dtype`, in which it then takes its inputs. It
-    computes no gradients. Threads may call it beside each other, and beside a decoder's step.
+    The model then takes its inputs in the back end's `compute_dtype`, and computes no gradients. A tensor of a wider
+    type stays as it is. Threads may call the model beside each other, and beside a decoder's step.
     """
     MatrixMover(kernels).move_all(model)
 
@@ -81,10 +81,12 @@ class MatrixMover:
     def move(self, path: str, module: nn.Module, name: str, parameter: Tensor, has_experts: bool) -> Any:
         """Return the parameter that takes the place of this one, or None if it stays in torch."""
         is_table = isinstance(module, nn.Embedding)
-        role = Role.TABLE if is_table else next((role for role in ROLES if ROLES[role].search(path)), None)
-        if not is_matrix(module, name, parameter) or role is Role.ROUTER or (is_table and POSITION_TABLE.search(path)):
+        if not is_matrix(module, name, parameter) or (POSITION_TABLE if is_table else ROUTER_OR_STEP_SIZE).search(path):
             return None
+        role = Role.TABLE if is_table else next((role for role in ROLES if ROLES[role].search(path)), None)
         backend, converter = self._kernels.backend, self._kernels.converter
+        if parameter.itemsize > backend.compute_dtype.itemsize:  # as T5 keeps the layers that would overflow fp16
+            return None
         by_input = _is_stored_by_input(module, name)
         stack = parameter.detach() if parameter.ndim == 3 else parameter.detach()[None]
         passes_through_fp16 = self._kernels.quantize or backend.dtype == torch.float16

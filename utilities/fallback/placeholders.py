@@ -15,19 +15,19 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from utilities.checkpoint.reader import Checkpoint
-from utilities.fallback.dtype import stored_dtype
+from utilities.fallback.dtype import commonest_dtype
 from utilities.fallback.matrices import MatrixMover, is_matrix
 
 
 @contextmanager
 def matrices_left_in_files(checkpoint: Checkpoint, mover: MatrixMover) -> Iterator[None]:
-    """Give the matrices of any model that this thread builds the checkpoint's type, whatever type the model has.
+    """Give the matrices of any model that this thread builds their type in the files, whatever type the model has.
 
     transformers 5 does copy experts, to stack them. So each stack is moved to the kernels as soon as it is made.
     """
-    thread, dtype = threading.get_ident(), stored_dtype(checkpoint)
+    thread, dtype = threading.get_ident(), commonest_dtype(checkpoint)
     # Some checkpoints keep a few matrices, such as routers, in a finer type than the rest.
-    other_shapes = {each.shape for each in map(checkpoint.read, checkpoint.tensor_names) if each.dtype != dtype}
+    other_shapes = {each.shape for each in checkpoint.meta_tensors if each.dtype != dtype}
 
     def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> torch.Tensor | None:
         if threading.get_ident() != thread or not is_matrix(module, name, parameter):

@@ -8,12 +8,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.models.t5.modeling_t5 import T5Config, T5DenseActDense
 from transformers.pytorch_utils import Conv1D
 
 from tests.support.checkpoints import randomised
 from utilities.fallback.kernel_weight import KernelWeight
 from utilities.fallback.matrices import Kernels, move_to_kernels
 from utilities.fallback.quick_modules import shorten_modules
+from utilities.kernels.eager import TensorMatrices
 from utilities.kernels.gpu.gpu_info import INTERPRETER, find_gpu
 from utilities.loading.matrix_kernels import select_kernels, triton_matrices
 from utilities.settings import Settings
@@ -135,7 +137,7 @@ def test_bad_inputs_raise_as_they_do_in_torch(kernels):
 
 
 def test_what_rounding_would_harm_stays_in_torch_and_a_tie_stays(kernels):
-    names = ("embed_tokens", "position_embeddings", "gate", "up_proj", "huge", "lm_head")
+    names = ("embed_tokens", "position_embeddings", "gate", "dt_proj", "up_proj", "huge", "lm_head")
     model = nn.ModuleDict({name: (nn.Embedding if "embed" in name else nn.Linear)(80, 80) for name in names})
     model["narrow"] = nn.Linear(80, 16)
     model["lm_head"].weight = model["embed_tokens"].weight
@@ -145,6 +147,19 @@ def test_what_rounding_would_harm_stays_in_torch_and_a_tie_stays(kernels):
     assert moved == ["embed_tokens", "up_proj", "lm_head"]
     assert model["lm_head"].weight is model["embed_tokens"].weight
     assert {each.dtype for each in model.parameters()} == {torch.float32}
+
+
+def test_a_layer_that_t5_keeps_in_fp32_does_not_overflow_fp16():
+    layer = T5DenseActDense(T5Config(d_model=WIDTH, d_ff=WIDTH)).eval()
+    layer.wi.half()
+    layer.wo.weight.fill_(1e4)
+    x = inputs(3).half()
+    expected = layer(x)
+    as_on_a_gpu = TensorMatrices(torch.device("cpu"), torch.float16)
+    as_on_a_gpu.compute_dtype = torch.float16
+    move_to_kernels(layer, Kernels(as_on_a_gpu, "int8"))
+    assert isinstance(layer.wi.weight, KernelWeight)
+    assert error(layer(x), expected) < 0.02
 
 
 def test_fine_inputs_leave_a_hundredth_of_the_error_of_rounding_them(kernels):

@@ -1,5 +1,6 @@
 """option.quantize on the fallback: each kind of model gives transformers' logits for the rounded weights."""
 
+import json
 import logging
 
 import pytest
@@ -17,6 +18,8 @@ from tests.support.driving import (
     random_prompt,
 )
 from tests.support.tools import variation
+from utilities.checkpoint.reader import Checkpoint
+from utilities.fallback.dtype import loaded_bytes
 from utilities.fallback.kernel_weight import KernelWeight
 from utilities.fallback.matrices import MatrixMover
 
@@ -80,7 +83,8 @@ def test_a_real_model_in_int4_is_batched_and_close_to_the_original(smollm, caplo
     assert 0.01 < mean_divergence_on_text(in_transformers(smollm), service) < 0.15
 
 
-def test_a_load_widens_no_matrix_and_keeps_no_stack_of_experts(tmp_path, monkeypatch, cpp):
+@pytest.mark.parametrize("stated", ["bfloat16", "float32"])
+def test_a_load_widens_no_matrix_and_keeps_no_stack_of_experts(tmp_path, monkeypatch, cpp, stated):
     move_all, seen = MatrixMover.move_all, {}
 
     def look_and_move(self, model):
@@ -88,12 +92,24 @@ def test_a_load_widens_no_matrix_and_keeps_no_stack_of_experts(tmp_path, monkeyp
         move_all(self, model)
 
     monkeypatch.setattr(MatrixMover, "move_all", look_and_move)
-    load(write_model(tmp_path, MODELS["latent attention"], torch.bfloat16), quantize="int4")
+    load(write_model(tmp_path, MODELS["latent attention"] | {"torch_dtype": stated}, torch.bfloat16), quantize="int4")
     as_stored = (torch.nn.Parameter, torch.bfloat16)
     assert seen["embed_tokens.weight"] == seen["layers.0.mlp.up_proj.weight"] == as_stored
     assert seen["norm.weight"] == (torch.nn.Parameter, torch.float32)
     experts = {seen[name] for name in seen if ".experts." in name}
     assert experts == {(KernelWeight, torch.float32) if "layers.1.mlp.experts.down_proj" in seen else as_stored}
+
+
+def test_fp32_rounds_no_expert_to_the_type_that_the_config_states(tmp_path):
+    folder = write_model(tmp_path, MODELS["latent attention"] | {"torch_dtype": "bfloat16"})
+    assert divergence_from(in_transformers(folder), load(folder, dtype="fp32"), [random_prompt(9)]) < 1e-9
+
+
+@pytest.mark.parametrize(("stored", "stated"), [(torch.float32, "bfloat16"), (torch.bfloat16, "float32")])
+def test_the_memory_that_weights_take_goes_by_their_files(tmp_path, stored, stated):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "opt", "torch_dtype": stated}))
+    torch.save({"bias": torch.ones(9), "weight": torch.ones(500, 1000, dtype=stored)}, tmp_path / "pytorch_model.bin")
+    assert loaded_bytes(Checkpoint(tmp_path), "auto", "int8") == pytest.approx(500_000, rel=0.1)
 
 
 def test_an_encoder_decoder_is_quantized(tmp_path):
