@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from tests.support.checkpoints import llama_config, without_theta, write_model
@@ -102,6 +103,9 @@ def test_a_load_widens_no_matrix_and_keeps_no_stack_of_experts(tmp_path, monkeyp
 
 def test_fp32_rounds_no_expert_to_the_type_that_the_config_states(tmp_path):
     folder = write_model(tmp_path, MODELS["latent attention"] | {"torch_dtype": "bfloat16"})
+    file = folder / "model.safetensors"
+    beyond_bf16 = {name: tensor * 1.003 for name, tensor in load_file(file).items()}
+    save_file(beyond_bf16, file, {"format": "pt"})
     assert divergence_from(in_transformers(folder), load(folder, dtype="fp32"), [random_prompt(9)]) < 1e-9
 
 
