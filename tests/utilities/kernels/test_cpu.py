@@ -80,6 +80,8 @@ def test_a_row_has_the_same_bits_alone_and_beside_others(library, kind):
 @pytest.mark.parametrize("inputs", [1, 37, 2100])
 def test_int16_keeps_its_precision_beside_outliers_and_never_overflows(library, inputs):
     """The first row is parallel to the first output's weights, which gives the largest sum that there can be."""
+    if library.instruction_set.startswith("NEON"):
+        pytest.skip("Only x86 has this kernel")
     torch.manual_seed(0)
     x, weight = torch.randn(60, inputs), torch.randn(70, inputs)
     x[0], weight[0] = 3, 2

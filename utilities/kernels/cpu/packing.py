@@ -24,7 +24,7 @@ PANELS_PER_CALL = 32  # their weights may be copied on the way, and a copy of a 
 # A matrix first gets room for one exception (csrc/matmul/twelve_bits.h) in this many weights. Most have far fewer.
 WEIGHTS_PER_EXCEPTION = 64
 # The fastest type in which products are about as exact as fp16, whatever type a checkpoint has. In int16
-# (csrc/matmul/int16.h), x86 multiplies up to twice as fast as in fp32, and Arm more slowly.
+# (csrc/matmul/int16.h), x86 multiplies up to twice as fast as in fp32. Arm would gain nothing.
 FINE_DTYPE = torch.int16 if platform.machine() == "x86_64" else torch.float16
 
 

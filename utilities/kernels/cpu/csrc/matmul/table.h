@@ -6,11 +6,13 @@
 
 #include "codebook.h"
 #include "floating.h"
-#include "int16.h"
 #include "integer.h"
 #include "packed.h"
 #if defined(__x86_64__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 #include "bf16.h"
+#endif
+#ifdef __x86_64__
+#include "int16.h"
 #endif
 #ifdef __AMX_BF16__
 #include "amx.h"
@@ -58,7 +60,9 @@ constexpr Row kRows[] = {
     {Element::bf16, 0, 0, 32, any_processor, &kThe<bf16::VectorKernel>},
 #endif
     {Element::bf16, 0, 0, 32, any_processor, &kThe<FloatKernel<Bf16>>},
+#ifdef __x86_64__
     {Element::int16, 0, 0, 16, any_processor, &kThe<int16::Kernel>},
+#endif
     {Element::quantized, 8, 32, 8, has_dot_product, &kThe<PackedKernel<8, 32>>},
     {Element::quantized, 8, 32, 16, any_processor, &kThe<Int8Kernel>},
     {Element::quantized, 6, 16, 8, any_processor, &kThe<PackedKernel<6, 16>>},
