@@ -31,6 +31,7 @@ ROLES = {
     Role.EXPERT_UP: re.compile(r"\b(experts|gate_up_proj$|up_proj$|input_linear)\b"),
 }
 ROUTER_OR_STEP_SIZE = re.compile(r"router|\.(gate|gate\.wg|dt_proj)\.weight")  # these stay in torch, however wide
+FINAL_NORM = re.compile(r"\D*\.(norm|norm_f|ln_f|final_(layer_?)?norm)\.weight")  # a layer's path has a number
 POSITION_TABLE = re.compile(r"pos|wpe|bias")  # models interpolate, slice or compute these
 
 
@@ -65,8 +66,10 @@ class MatrixMover:
             prefix, _, name = path.rpartition(".")
             places.setdefault(id(parameter), []).append((path, model.get_submodule(prefix), name))
         has_experts = any("expert" in f"{path}{type(module)}".lower() for path, module in model.named_modules())
-        for (path, module, name), *others in places.values():
-            if (weight := self.move(path, module, name, getattr(module, name), has_experts)) is not None:
+        importances = _head_importance(model)
+        for key, ((path, module, name), *others) in places.items():
+            weight = self.move(path, module, name, getattr(module, name), has_experts, importances.get(key))
+            if weight is not None:
                 for _, holder, attribute in [(path, module, name), *others]:
                     setattr(holder, attribute, weight)
 
@@ -78,7 +81,15 @@ class MatrixMover:
         if getattr(getattr(model, "config", None), "_experts_implementation", None) == "auto":
             model.set_experts_implementation("grouped_mm")  # its other choice on a GPU copies each chosen expert
 
-    def move(self, path: str, module: nn.Module, name: str, parameter: Tensor, has_experts: bool) -> Any:
+    def move(
+        self,
+        path: str,
+        module: nn.Module,
+        name: str,
+        parameter: Tensor,
+        has_experts: bool,
+        importance: Tensor | None = None,
+    ) -> Any:
         """Return the parameter that takes the place of this one, or None if it stays in torch."""
         is_table = isinstance(module, nn.Embedding)
         if not is_matrix(module, name, parameter) or (POSITION_TABLE if is_table else ROUTER_OR_STEP_SIZE).search(path):
@@ -93,17 +104,17 @@ class MatrixMover:
         if passes_through_fp16 and not FP16.smallest_normal <= converter.row_peaks(stack).max() <= FP16.max:
             return None
         stack = stack.mT if by_input else stack
-        matrices = [backend.load(self._round(matrix, role, has_experts)) for matrix in stack]
+        matrices = [backend.load(self._round(matrix, role, has_experts, importance)) for matrix in stack]
         held = HeldMatrices(backend, matrices, stack.shape[1], stack.shape[2], partial(self._report_unpacking, path))
         weight = nn.Parameter(KernelWeight(held, None if parameter.ndim == 3 else 0, by_input), requires_grad=False)
         vars(weight).update(vars(parameter))  # such as transformers' mark on those that it must not initialise
         return weight
 
-    def _round(self, matrix: Tensor, role: Role | None, has_experts: bool) -> Weight:
+    def _round(self, matrix: Tensor, role: Role | None, has_experts: bool, importance: Tensor | None) -> Weight:
         if self._kernels.quantize is None:
             return matrix
         weight_format = RECIPES[self._kernels.quantize](role, matrix.shape[1], has_experts)
-        return self._kernels.converter.quantize(matrix, weight_format, self._kernels.backend.device)
+        return self._kernels.converter.quantize(matrix, weight_format, self._kernels.backend.device, importance)
 
     def _report_unpacking(self, path: str) -> None:
         if not self._has_reported_unpacking:
@@ -121,6 +132,23 @@ def is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
     else:
         is_known = name == "weight" and (isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module))
     return is_known and min(parameter.shape[-2:]) >= MIN_SIDE
+
+
+def _head_importance(model: Any) -> dict[int, Tensor]:
+    """Return how much an error counts at each input of the model's head, by the id of the head's weight.
+
+    The final norm says which inputs are large. Without it, GPT-2's divergence in int4 is nearly three times as large.
+    """
+    head = getattr(model, "lm_head", None)
+    if not isinstance(head, nn.Linear):
+        return {}
+    gains = [
+        each
+        for path, each in model.named_parameters()
+        if FINAL_NORM.fullmatch(path) and each.shape == (head.in_features,)
+    ]
+    # Some norms add 1 to their weight. For the others, this only evens the importance out a little.
+    return {id(head.weight): (1 + gains[-1].detach().float().abs()).square()} if gains else {}
 
 
 def _is_conv1d(module: nn.Module) -> bool:

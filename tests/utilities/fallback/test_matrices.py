@@ -149,6 +149,20 @@ def test_what_rounding_would_harm_stays_in_torch_and_a_tie_stays(kernels):
     assert {each.dtype for each in model.parameters()} == {torch.float32}
 
 
+def test_a_tied_head_is_rounded_most_finely_where_the_final_norm_magnifies_it(kernels):
+    trunk = nn.ModuleDict({"embed_tokens": nn.Embedding(300, WIDTH), "norm": nn.RMSNorm(WIDTH)})
+    model = nn.ModuleDict({"model": trunk, "lm_head": nn.Linear(WIDTH, 300, bias=False)})
+    model.lm_head.weight = trunk.embed_tokens.weight
+    trunk.norm.weight[::20] = 30
+    without_norm, exact = (
+        nn.ModuleDict({"lm_head": copy.deepcopy(model.lm_head)}),
+        model.lm_head.weight[:, ::20].clone(),
+    )
+    for module in (model, without_norm):
+        move_to_kernels(module, replace(kernels, quantize="int4"))
+    assert error(model.lm_head.weight[:, ::20], exact) < 0.8 * error(without_norm.lm_head.weight[:, ::20], exact)
+
+
 def test_a_layer_that_t5_keeps_in_fp32_does_not_overflow_fp16():
     layer = T5DenseActDense(T5Config(d_model=WIDTH, d_ff=WIDTH)).eval()
     layer.wi.half()
