@@ -197,6 +197,8 @@ def load_with_transformers(settings: Settings, checkpoint: Checkpoint) -> Loaded
     device = select_device(settings)
     kernels = _fallback_kernels(settings, checkpoint)
     remedy = "Lower option.dtype, or set option.quantize or option.device_map=auto"
+    if settings.quantize:
+        remedy = "Set option.device_map=auto, or allow it more memory"
     if not (settings.places_layers or settings.load_format == "dummy"):
         size = loaded_bytes(checkpoint, settings.dtype, kernels.quantize if kernels else None)
         check_weights_fit(size, device, f"They take {size / 1e9:.1f} GB. {remedy}")
