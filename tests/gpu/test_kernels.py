@@ -45,7 +45,7 @@ def test_recurrence(gpu, sharing, key_dim, value_dim, taps, corrects, dtype):
     check_recurrence(backend, 2, sharing, key_dim, value_dim, taps, corrects, TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "Q5_K in halves"])
 def test_every_weight_format(gpu, kind):
     backend = TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False)
     options = operations.WITH_EVERYTHING | {"quantized": kind}

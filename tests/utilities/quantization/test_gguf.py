@@ -439,6 +439,19 @@ def test_googles_own_file_of_gemma_3(tmp_path):
     assert end in vocabulary.end_ids
 
 
+def test_the_first_files_of_gemma_4_leave_out_its_bos_and_give_its_eos_the_normal_type(tmp_path):
+    fields = gguf.GGUFReader(recorded("gemma4_26b")).fields
+    tokens, types = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type"))
+    eos = fields["tokenizer.ggml.eos_token_id"].contents()
+    tokens[eos], types[eos] = "<eos>", int(TokenType.NORMAL)
+    changes = {"tokens": tokens, "token_type": types, "eos_token_id": tokens.index("<turn|>"), "add_bos_token": False}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    vocabulary = load(rewritten(HERE / "gemma4_26b.gguf", tmp_path / "first.gguf", metadata)).vocabulary
+    assert eos in vocabulary.end_ids
+    assert vocabulary.special_texts[eos] == "<eos>"
+    assert vocabulary.encode("My garden") == (vocabulary.bos_id, *vocabulary.encode("My garden", False))
+
+
 def test_gemma_4s_tokenizer_has_merges_and_no_scores():
     fields = gguf.GGUFReader(HERE / "gemma3.gguf").fields
     metadata = {key: field.contents() for key, field in fields.items()}

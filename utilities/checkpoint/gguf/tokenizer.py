@@ -115,11 +115,9 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
 
 def tokenizer_config(metadata: Metadata) -> dict[str, Any]:
     """Return tokenizer_config.json, with the chat templates."""
-    is_byte_level = metadata["tokenizer.ggml.model"] == "gpt2"
-    adds_bos = _splitting(metadata).adds_bos if is_byte_level else True
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "add_bos_token": metadata.get("tokenizer.ggml.add_bos_token", adds_bos),
+        "add_bos_token": _adds_bos(metadata),
         "add_eos_token": metadata.get("tokenizer.ggml.add_eos_token", False),
         "clean_up_tokenization_spaces": False,
     }
@@ -149,12 +147,23 @@ def end_token_ids(metadata: Metadata) -> list[int]:
     ]
 
 
+def _adds_bos(metadata: Metadata) -> bool:
+    """Gemma 4's first files say that it has no BOS. It needs one, so llama.cpp overrules them too."""
+    kind = metadata["tokenizer.ggml.model"]
+    usual = kind != "gpt2" or _splitting(metadata).adds_bos
+    return kind == "gemma4" or bool(metadata.get("tokenizer.ggml.add_bos_token", usual))
+
+
 def _token_types(metadata: Metadata) -> list[int]:
-    """Return each token's type. In Google's own files of Gemma, only a score of 0 sets the added tags apart."""
+    """Return each token's type, which some files of Gemma have wrong."""
     types: list[int] = metadata["tokenizer.ggml.token_type"]
-    if not _is_gemma(metadata) or metadata["tokenizer.ggml.model"] != "llama" or TokenType.USER_DEFINED in types:
+    tokens, model = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.model"]
+    if model == "gemma4":  # in its first files, <eos> has the normal type
+        return [TokenType.CONTROL if token == "<eos>" else kind for token, kind in zip(tokens, types, strict=True)]
+    if not _is_gemma(metadata) or model != "llama" or TokenType.USER_DEFINED in types:
         return types
-    pieces = zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.scores"], types, strict=True)
+    # In Google's own files, only a score of 0 sets the added tags apart.
+    pieces = zip(tokens, metadata["tokenizer.ggml.scores"], types, strict=True)
     return [
         TokenType.USER_DEFINED if kind == TokenType.NORMAL and score == 0 and TAG.fullmatch(piece) else kind
         for piece, score, kind in pieces
