@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from handlers.cli.diagnosis import diagnose
@@ -56,7 +57,7 @@ def pool(service, texts):
 
 @torch.no_grad()
 def expected_vectors(folder, texts):
-    model, vectors = AutoModel.from_pretrained(folder, attn_implementation="eager"), []
+    model, vectors = AutoModel.from_pretrained(folder, attn_implementation="eager").float(), []
     for token_ids, type_ids, _ in texts:
         types = {"token_type_ids": torch.tensor([type_ids])} if type_ids else {}
         states = model(torch.tensor([token_ids]), **types).last_hidden_state[0]
@@ -75,10 +76,11 @@ def test_each_family_agrees_with_transformers(tmp_path, model_type, backend):
 
 @pytest.mark.parametrize("model_type", ["mpnet", *map(variation, ["bert", "modernbert"])])
 def test_on_triton(tmp_path, model_type, no_self_check):
+    """The default type is the checkpoint's fp32, because real models' activations can overflow fp16."""
     pytest.importorskip("triton")
     folder, texts = write(tmp_path, model_type), texts_for(model_type)[1:]
     limits = {"max_model_len": 8, "max_rolling_batch_prefill_tokens": 4, "max_rolling_batch_size": 2}
-    service = load_embedder(folder, attention_backend="triton", dtype="fp32", **limits)
+    service = load_embedder(folder, attention_backend="triton", **limits)
     np.testing.assert_allclose(pool(service, texts), expected_vectors(folder, texts), atol=1e-4)
 
 
@@ -99,6 +101,39 @@ def test_the_head_that_a_checkpoint_was_trained_with_is_left_out(tmp_path, model
     service = load_embedder(folder, dtype="fp32")
     assert isinstance(service.model.engine.runner, TrunkRunner)
     np.testing.assert_allclose(pool(service, texts), expected_vectors(folder, texts), atol=2e-5)
+
+
+def test_norms_with_tensorflows_names_are_read(tmp_path):
+    folder, texts = write(tmp_path, "bert"), texts_for("bert")
+    expected, file = expected_vectors(folder, texts), folder / "model.safetensors"
+    tensors = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
+        for name, tensor in load_file(file).items()
+    }
+    save_file(tensors | {"embeddings.position_ids": torch.arange(160)[None]}, file)
+    service = load_embedder(folder, dtype="fp32")
+    assert isinstance(service.model.engine.runner, TrunkRunner)
+    np.testing.assert_allclose(pool(service, texts), expected, atol=2e-5)
+
+
+def test_without_a_compiler_a_bf16_checkpoint_is_computed_in_fp32(tmp_path):
+    folder, texts = write(tmp_path, "qwen3"), texts_for("qwen3")
+    AutoModel.from_pretrained(folder).bfloat16().save_pretrained(folder)
+    service = load_embedder(folder, attention_backend="torch")
+    np.testing.assert_allclose(pool(service, texts), expected_vectors(folder, texts), atol=2e-5)
+
+
+def test_a_text_that_is_not_finite_spoils_no_other(tmp_path, backend):
+    """The others share its step, and then reuse its pages."""
+    folder, texts = write(tmp_path, "bert"), [Text([5, 6, 7]), Text([8] * 21)]
+    model = AutoModel.from_pretrained(folder)
+    model.get_input_embeddings().weight.data[9] = torch.nan
+    model.save_pretrained(folder)
+    service = load_embedder(folder, attention_backend=backend)
+    spoiled, *beside = pool(service, [Text([9] * 150), *texts])
+    assert np.isnan(spoiled).all()
+    for vectors in (beside, pool(service, texts)):
+        np.testing.assert_allclose(vectors, expected_vectors(folder, texts), atol=2e-3, equal_nan=False)
 
 
 def test_what_a_family_lacks_is_left_to_transformers_with_its_matrices_on_our_kernels(tmp_path, cpp, caplog):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.cache.pages import pages_for
 from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
@@ -13,7 +15,6 @@ from utilities.engine.pooling import TableSizes
 from utilities.engine.runners.pooling import Pooler, TrunkRunner
 from utilities.fallback.dtype import loaded_bytes, stored_dtype
 from utilities.fallback.pooling import PaddedModel, PaddedRunner
-from utilities.kernels.cpu.packing import FINE_DTYPE
 from utilities.loading.backend_selection import select_device
 from utilities.loading.matrix_kernels import select_kernels
 from utilities.loading.runners import check_weights_fit, load_onto_backend, open_weights
@@ -49,7 +50,7 @@ def load_padded_model(
     START.begin("transformers' model")
     device, size = select_device(settings), loaded_bytes(checkpoint, settings.dtype, settings.quantize)
     check_weights_fit(size, device, f"They take at least {size / 1e9:.1f} GB")
-    kernels = select_kernels(settings, FINE_DTYPE if device.type == "cpu" else stored_dtype(checkpoint))
+    kernels = select_kernels(settings, torch.float32 if device.type == "cpu" else stored_dtype(checkpoint))
     return PaddedModel(checkpoint, settings, device, kernels, pool, answer_ids)
 
 

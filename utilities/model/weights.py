@@ -55,6 +55,7 @@ class StoredWeights:
         self._checkpoint = checkpoint
         self._tensors = open_tensors(checkpoint, converter)
         self._shapes = tensor_shapes(spec)
+        self._stored_names = {_current_name(name): name for name in self._tensors.names}
         self._position_table = f"{spec.names.positions}.weight"
         self._has_reported_rounding = False
         self._check_unused_tensors(spec)
@@ -71,7 +72,7 @@ class StoredWeights:
 
     def read(self, name: str) -> Weight:
         shape = self._shapes[name]
-        tensor = self._tensors.read(name, shape)
+        tensor = self._tensors.read(self._stored_names.get(name, name), shape)
         if name == self._position_table:  # the model's limit on positions may have been lowered
             tensor = tensor[: shape[0]]
         if tensor.shape != shape:
@@ -102,12 +103,17 @@ class StoredWeights:
 
     def _check_unused_tensors(self, spec: DecoderSpec) -> None:
         """Raise for a tensor that the spec does not use, unless it is harmless, as a copy of a tied head is."""
-        stored = set(filter(self._checkpoint.is_served, self._tensors.names))
+        stored = set(filter(self._checkpoint.is_served, self._stored_names))
         unused = stored - self._shapes.keys() - {f"{spec.names.head}.weight"}
         if isinstance(spec.head, HiddenStates):
             unused = {name for name in unused if not TASK_HEADS.match(name)}
         if needed := needed_tensors(self._checkpoint, unused):
             raise LoadError(f"config.json does not account for {len(needed)} tensors, such as {needed[0]}")
+
+
+def _current_name(name: str) -> str:
+    """Return a tensor's name today. The first BERT checkpoints, and many made from them, have TensorFlow's."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 class RandomWeights:
