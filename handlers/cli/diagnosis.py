@@ -16,10 +16,11 @@ from handlers.services.embedding import EmbeddingService
 from handlers.services.fallback import choose_decoder
 from handlers.services.families import service_for
 from handlers.services.trunk import choose_trunk
+from handlers.services.vision import VISION_FAMILIES
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
-from utilities.engine.capacity import Footprint, Memory, plan_capacity
+from utilities.engine.capacity import Footprint, Memory, leave_room_for_tower, plan_capacity
 from utilities.errors import LoadError, UnsupportedError
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import flash_wheels
@@ -28,6 +29,7 @@ from utilities.loading.backend_selection import select_backend, wheel_folders
 from utilities.loading.draft_capacity import mtp_weight_bytes, plan_mtp_head
 from utilities.loading.model_source import checkpoint_folder
 from utilities.loading.runners import as_draft_model, check_weights_fit, weights_remedy
+from utilities.loading.vision import with_images
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes
 from utilities.model.recipes import apply_recipe
@@ -35,6 +37,7 @@ from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames
 from utilities.settings import Settings
 from utilities.system.machine import available_memory, usable_cores
+from utilities.vision.modules import count_configured_weights
 
 PACKAGES = ("djl-llm-handlers", "torch", "transformers", "triton", "flash-attn")
 # The back end is chosen for this model when none is named.
@@ -96,6 +99,8 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
     if isinstance(service, EmbeddingService):  # it has no KV cache to speak of
         _diagnose_backend(settings, spec, stored_dtype, report)
         return
+    if vision := VISION_FAMILIES.get(checkpoint.stored_config["model_type"]):
+        spec = with_images(spec, vision, checkpoint, settings, count_configured_weights)
     degree = resolve_degree(settings)
     if degree > 1:  # the largest shard is the one that must fit
         shards = [Shard(spec, rank, degree).spec for rank in range(degree)]
@@ -138,7 +143,10 @@ def _diagnose_memory(
         "fits": False,
     }
     check_weights_fit(weights, backend.device, weights_remedy(alone, backend))
-    memory = replace(memory, free=memory.free - weights)
+    free = memory.free - weights
+    memory = leave_room_for_tower(settings, footprint, replace(memory, free=free))
+    if spec.images:
+        report["model"]["vision_reserve_bytes"] = free - memory.free
     if plan := plan_mtp_head(settings, spec, backend, footprint, memory):
         capacity, _ = plan
         report["model"]["weight_bytes"] += mtp_weight_bytes(spec, backend)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.group import RankGroup
-from utilities.engine.capacity import Capacity, Footprint, Memory, largest_capacity, plan_capacity
+from utilities.engine.capacity import Capacity, Footprint, Memory, largest_capacity, leave_room_for_tower, plan_capacity
 from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
 from utilities.kernels.interface import Backend, Step
@@ -88,7 +88,8 @@ def _load_shard(group: RankGroup, settings: Settings, checkpoint: Checkpoint, sp
     if footprint.state_pages:  # rank 0 allocates the states of all, and the ranks' shares of the heads may differ
         footprint = replace(footprint, state_pages=max(group.all_gather_object("state", footprint.state_pages)))
     footprint = measure_decoder(footprint, settings, decoder, backend)
-    own_capacity = plan_capacity(settings, footprint, Memory.of(backend.device, group.info.local_size))
+    memory = leave_room_for_tower(settings, footprint, Memory.of(backend.device, group.info.local_size))
+    own_capacity = plan_capacity(settings, footprint, memory)
     capacity = _agree_on_capacity(group, own_capacity)
     return Rank(group, shard, backend, capacity, compile_decoder(decoder, backend, capacity))
 

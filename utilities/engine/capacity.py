@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,6 +31,7 @@ DRAFT_MODEL_TOKENS = 5  # the default with a draft model, on any device
 
 KV_SHARE_OF_FREE_RAM = 0.5
 PREFIX_CACHE_RAM_BYTES = 1 << 30
+ASSURED_CONTEXT = 32768  # a vision tower or a draft head may take memory only from the context beyond this
 CACHE_TOKENS_PER_SEQUENCE = 256  # on a GPU, the default batch has a sequence for this much of the KV cache
 USEFUL_STATES_PER_SEQUENCE = 3  # of a hybrid: its own, and the snapshots near the ends of its prompt and its reply
 # For the estimate of a step's memory, where it cannot be measured.
@@ -153,8 +155,6 @@ def largest_capacity(settings: Settings, model: Footprint) -> Capacity:
 
 def plan_capacity(settings: Settings, model: Footprint, memory: Memory, *, warns: bool = True) -> Capacity:
     """Return the engine's limits, given the memory that is free once the weights are loaded."""
-    # The tower gets at most half, so that text is still served where memory is short.
-    memory = replace(memory, free=memory.free - min(model.vision_bytes, max(memory.free, 0) // 2))
     largest = largest_capacity(settings, model)
     context, sequences, prefill_tokens = largest.context, largest.sequences, largest.prefill_tokens
     draft_tokens = settings.draft_tokens
@@ -179,6 +179,23 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory, *, warns
         state_pages=model.state_pages,
         longest_span=model.longest_span,
     )
+
+
+def leave_room_for_tower(settings: Settings, model: Footprint, memory: Memory) -> Memory:
+    """Return the memory that is left beside a vision tower, or all of it if text cannot do without the tower's part."""
+    if not model.vision_bytes:
+        return memory
+    context_alone = plan_capacity(settings, model, memory, warns=False).context
+    rest = replace(memory, free=memory.free - model.vision_bytes)
+    with suppress(LoadError):
+        if plan_capacity(settings, model, rest, warns=False).context >= min(context_alone, ASSURED_CONTEXT):
+            return rest
+    logger.warning(
+        "Images may fail, since the KV cache needs the %.1f GB that would be set aside for the vision tower. "
+        "Lower option.max_model_len or option.kv_cache_tokens.",
+        model.vision_bytes / 1e9,
+    )
+    return memory
 
 
 def _batch_follows_memory(settings: Settings, model: Footprint) -> bool:

@@ -103,17 +103,20 @@ class ImageCache:
         return encoding
 
     def release(self, encoding: Encoding) -> None:
-        """Let go of an encoding. With its last holder it is kept, or cancelled if it is not finished."""
+        """Let go of an encoding. With its last holder it is kept, or cancelled if it is not finished.
+
+        The latest is kept whatever its size, since the largest images are those that take longest to encode again.
+        """
         encoding.holders -= 1
         if encoding.holders:
             return
         del self._held[encoding.key]
-        if not encoding.is_ready:
+        if not (encoding.is_ready and self._max_kept_bytes):
             encoding.cancelled.set()
             return
         self._kept[encoding.key] = encoding
         kept_bytes = sum(each.rows.result().nbytes for each in self._kept.values())
-        while kept_bytes > self._max_kept_bytes:
+        while kept_bytes > self._max_kept_bytes and len(self._kept) > 1:
             kept_bytes -= self._kept.popitem(last=False)[1].rows.result().nbytes
 
     def wait(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
+from utilities.engine.capacity import ASSURED_CONTEXT, Capacity, Footprint, Memory, plan_capacity
 from utilities.errors import LoadError
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.interface import Backend
@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 MAX_DRAFT_CONTEXT = 16384  # a longer sequence gets no guesses, so that the draft model's KV cache stays small
 MAX_DRAFT_SHARE_OF_MEMORY = 0.05  # for that cache
 DRAFT_MODEL_STATES = 16  # of a hybrid: a few sequences' own, one for each guess, and some snapshots
-MIN_CONTEXT_BESIDE_HEAD = 32768  # a head may take memory only from the part of the context beyond this
 
 
 def plan_draft_capacity(settings: Settings, footprint: Footprint, memory: Memory) -> Capacity:
@@ -51,7 +50,7 @@ def plan_mtp_head(
         capacity = plan_capacity(settings, model, memory, warns=False)
     except LoadError:
         capacity = None
-    if capacity is None or capacity.context < min(context_alone, MIN_CONTEXT_BESIDE_HEAD):
+    if capacity is None or capacity.context < min(context_alone, ASSURED_CONTEXT):
         logger.warning("The head for multi-token prediction is left out, since the KV cache needs the memory.")
         return None
     if capacity.context < context_alone:

@@ -15,7 +15,7 @@ import torch
 
 from utilities.checkpoint.multimodal import is_image_tensor
 from utilities.checkpoint.reader import Checkpoint
-from utilities.engine.capacity import Capacity, Footprint, Memory, plan_capacity
+from utilities.engine.capacity import Capacity, Footprint, Memory, leave_room_for_tower, plan_capacity
 from utilities.engine.draft_model import DraftModel
 from utilities.engine.measurement import warm_up_sampler, with_measured_step
 from utilities.engine.mtp_draft import HiddenStateCache, MtpDraftModel, Tap
@@ -85,7 +85,7 @@ def load_decoder(settings: Settings, spec: DecoderSpec, weights: Weights) -> Loa
     alone = replace(spec, mtp=None)  # first, so that a head can only add to a model that works
     backend, decoder = load_onto_backend(settings, alone, weights)
     footprint = measure_decoder(Footprint.of(alone, backend), settings, decoder, backend)
-    memory = Memory.of(backend.device)
+    memory = leave_room_for_tower(settings, footprint, Memory.of(backend.device))
     plan = plan_mtp_head(settings, spec, backend, footprint, memory)
     head = _load_mtp_head(weights, spec, backend, decoder) if plan else None
     if plan and head:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from utilities.checkpoint.multimodal import is_image_tensor
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.images import ImageCache
-from utilities.errors import UnsupportedError
+from utilities.errors import LoadError
 from utilities.fallback.kernel_weight import KernelWeight
 from utilities.fallback.matrices import Kernels, move_to_kernels
 from utilities.kernels.cpu.backend import CpuBackend
@@ -25,7 +25,7 @@ from utilities.model.images import ImageInputs
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings
 from utilities.vision.family import VisionFamily
-from utilities.vision.modules import load_image_modules
+from utilities.vision.modules import count_stored_weights, load_image_modules
 from utilities.vision.siglip import record_siglip_layers
 from utilities.vision.tower import LoadedTower, VisionTower
 
@@ -35,16 +35,22 @@ KEPT_EMBEDDING_BYTES = 256 << 20  # of the images that no sequence holds
 ACTIVATION_BYTES = 512 << 20  # an estimate, for an image of a few million pixels
 
 
-def with_images(spec: DecoderSpec, family: VisionFamily, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec:
+def with_images(
+    spec: DecoderSpec,
+    family: VisionFamily,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    count_weights: Callable[[Checkpoint], int] = count_stored_weights,
+) -> DecoderSpec:
     """Return the spec of a decoder that also takes the embeddings of images, or this one if they cannot be served."""
-    if not (settings.max_images and any(map(is_image_tensor, checkpoint.tensor_names))):
-        return spec
     try:
+        if not (settings.max_images and (weights := count_weights(checkpoint))):
+            return spec
         spec = family.adapt_decoder(spec, checkpoint)
-    except UnsupportedError as reason:
-        logger.warning("Images are refused, because %s.", reason)
+    except LoadError as reason:
+        logger.warning("The vision tower is left out: %s", reason)
         return spec
-    reserved = _weight_bytes(checkpoint, settings.dtype == "float32") + ACTIVATION_BYTES + KEPT_EMBEDDING_BYTES
+    reserved = _tower_bytes(weights, settings.dtype == "float32") + KEPT_EMBEDDING_BYTES
     return replace(spec, images=replace(spec.images or ImageInputs(), reserved_bytes=reserved))
 
 
@@ -60,8 +66,8 @@ def open_images(
 
 def _load_tower(family: VisionFamily, checkpoint: Checkpoint, settings: Settings, backend: Backend) -> LoadedTower:
     """Load the tower. option.quantize does not round it, since it is a small part of the weights."""
-    size = _weight_bytes(checkpoint, backend.dtype == torch.float32)
-    check_weights_fit(size, backend.device, f"They take {size / 1e9:.1f} GB. Lower option.kv_cache_tokens")
+    size = _tower_bytes(count_stored_weights(checkpoint), backend.dtype == torch.float32)
+    check_weights_fit(size, backend.device, f"Images take {size / 1e9:.1f} GB. Lower option.kv_cache_tokens")
     model = load_image_modules(checkpoint)
     if not isinstance(backend, CpuBackend):
         dtype = torch.float32 if backend.device.type == "cpu" else backend.dtype
@@ -85,6 +91,5 @@ def _select_dtype(settings: Settings, backend: Backend, library: Library) -> tor
     return FINE_DTYPE if settings.dtype == "auto" and not has_tiles_for_it else backend.dtype
 
 
-def _weight_bytes(checkpoint: Checkpoint, is_fp32: bool) -> int:
-    weights = sum(checkpoint.read(name).numel() for name in filter(is_image_tensor, checkpoint.tensor_names))
-    return weights * (4 if is_fp32 else 2)
+def _tower_bytes(weights: int, is_fp32: bool) -> int:
+    return weights * (4 if is_fp32 else 2) + ACTIVATION_BYTES

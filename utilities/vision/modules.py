@@ -15,7 +15,7 @@ from utilities.checkpoint.multimodal import is_image_tensor, unwrapped_name
 from utilities.checkpoint.pretrained import without_kernels
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES
-from utilities.errors import LoadError
+from utilities.errors import LoadError, one_line
 
 
 def load_image_modules(checkpoint: Checkpoint) -> Any:
@@ -23,15 +23,10 @@ def load_image_modules(checkpoint: Checkpoint) -> Any:
 
     Its weights are the checkpoint's own tensors, which are still mapped from the files.
     """
-    stored = _without_types(without_kernels(translate_config(checkpoint.stored_config)))
-    config = config_class(stored["model_type"]).from_dict(stored)
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config, attn_implementation="sdpa", trust_remote_code=False)
+    model = _build_without_weights(checkpoint)
     initialization = import_module(f"transformers.{'modeling_utils' if IS_TRANSFORMERS_4 else 'initialization'}")
     for name, part in list(model.named_children()):
-        if not is_image_tensor(f"{name}."):
-            delattr(model, name)
-        elif isinstance(part, transformers.PreTrainedModel):  # a tower computes buffers that no checkpoint has
+        if isinstance(part, transformers.PreTrainedModel):  # a tower computes buffers that no checkpoint has
             with initialization.no_init_weights():
                 setattr(model, name, type(part)(part.config))
     model.load_state_dict(_read_tensors(checkpoint, model), assign=True)
@@ -40,6 +35,33 @@ def load_image_modules(checkpoint: Checkpoint) -> Any:
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
     return model.eval().requires_grad_(False)
+
+
+def count_stored_weights(checkpoint: Checkpoint) -> int:
+    """Return how many weights of a tower and a projector the checkpoint's files have."""
+    return sum(checkpoint.read(name).numel() for name in filter(is_image_tensor, checkpoint.tensor_names))
+
+
+def count_configured_weights(checkpoint: Checkpoint) -> int:
+    """Return how many its config calls for. This needs no other file, but takes seconds to import the model."""
+    if not checkpoint.stored_config.get("vision_config"):
+        return 0
+    return sum(weight.numel() for weight in _build_without_weights(checkpoint).parameters())
+
+
+def _build_without_weights(checkpoint: Checkpoint) -> Any:
+    """Return the model's parts that read images, on the meta device."""
+    stored = _without_types(without_kernels(translate_config(checkpoint.stored_config)))
+    try:
+        config = config_class(stored["model_type"]).from_dict(stored)
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(config, attn_implementation="sdpa", trust_remote_code=False)
+    except Exception as error:  # each model checks its config in its own way
+        raise LoadError(f"transformers cannot build it from config.json: {one_line(error)}") from error
+    for name, _ in list(model.named_children()):
+        if not is_image_tensor(f"{name}."):
+            delattr(model, name)
+    return model
 
 
 def _without_types(config: Config) -> Config:

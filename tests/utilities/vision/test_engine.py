@@ -1,5 +1,6 @@
 """Images in the engine: when they are encoded, what they share, and how they fail."""
 
+import shutil
 import threading
 from dataclasses import replace
 
@@ -7,13 +8,16 @@ import peft
 import pytest
 import torch
 
+from handlers.cli.diagnosis import diagnose
 from tests.support.driving import divergence, load
 from tests.support.saving import load_model
-from tests.support.vision import in_transformers, random_image, request_with, run, transformers_inputs
-from utilities.engine.capacity import Footprint, Memory, plan_capacity
+from tests.support.vision import Image, in_transformers, random_image, request_with, run, transformers_inputs
+from utilities.engine.capacity import Footprint, Memory, leave_room_for_tower
 from utilities.engine.engine import Engine
 from utilities.engine.images import ImageCache
 from utilities.errors import RequestError
+from utilities.kernels.batch import PAGE_TOKENS
+from utilities.settings import Settings
 from utilities.types import Beams, Failed
 
 CAT, DOG = random_image("llava"), random_image("llava", seed=1)
@@ -54,7 +58,7 @@ def new_engine(checkpoint, cpp):
     return new
 
 
-@pytest.mark.parametrize("name", ["llava", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("name", [pytest.param("llava", marks=pytest.mark.variation), "gemma3", "qwen3_5"])
 def test_cached_pages_serve_the_same_image_unencoded_and_never_another(new_engine, checkpoint, name):
     engine, tower = new_engine(name, kept_bytes=0)
     requests = [request_with(3, random_image(name, seed), 45) for seed in (0, 0, 1)]
@@ -77,6 +81,20 @@ def test_a_second_question_goes_on_from_inside_the_image(new_engine, checkpoint,
     assert divergence(in_transformers(checkpoint(name))(request, second.tokens), second.logits) < 1e-8
 
 
+def test_both_images_that_begin_in_one_page_enter_its_hash(new_engine, checkpoint):
+    def small(seed):
+        tokens, inputs = random_image("qwen3_vl", seed)
+        pixels, grid = inputs["pixel_values"][:24], torch.tensor([[1, 4, 6]])
+        return Image(tokens[:7], {"pixel_values": pixels, "image_grid_thw": grid})
+
+    engine, _ = new_engine("qwen3_vl")
+    requests = [request_with(small(first), 1, small(second), 20) for first, second in [(0, 1), (0, 2), (1, 0), (0, 1)]]
+    outcomes = [run(engine, [request])[0] for request in requests]
+    assert [each.events[0].cached_tokens for each in outcomes] == [0, 0, 0, 32]
+    expected = in_transformers(checkpoint("qwen3_vl"))(requests[-1], outcomes[-1].tokens)
+    assert divergence(expected, outcomes[-1].logits) < 1e-8
+
+
 def test_embeddings_are_kept_by_caller_and_within_their_bound(new_engine):
     engine, tower = new_engine(kept_bytes=2 * IMAGE_BYTES, kept_pages=0)
     encodings = []
@@ -84,6 +102,13 @@ def test_embeddings_are_kept_by_caller_and_within_their_bound(new_engine):
         run(engine, [request_with(image, 1, caller=caller, new_tokens=1)])
         encodings.append(len(tower.encoded))
     assert encodings == [1, 1, 2, 2, 3, 3, 4]
+
+
+def test_the_latest_embeddings_are_kept_even_beyond_the_bound(new_engine):
+    engine, tower = new_engine(kept_bytes=IMAGE_BYTES // 2, kept_pages=0)
+    for image in (CAT, CAT, DOG, CAT):
+        run(engine, [request_with(image, 1, new_tokens=1)])
+    assert len(tower.encoded) == 3
 
 
 def test_sequences_that_want_one_image_at_once_share_its_encoding(new_engine):
@@ -139,7 +164,7 @@ def test_a_preempted_sequence_gets_its_image_again(new_engine, overlaps):
     assert engine.scheduler.preemptions
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("name", [pytest.param("gemma3", marks=pytest.mark.variation), "qwen3_5"])
 def test_beams_that_go_back_into_the_image_are_those_of_transformers(new_engine, checkpoint, name):
     engine, tower = new_engine(name, kept_bytes=0)
     request, model = request_with(3, random_image(name), 2, beams=Beams(3), new_tokens=5), load_model(checkpoint(name))
@@ -176,17 +201,36 @@ def test_an_adapter_of_the_text_model_is_served_and_one_of_the_tower_takes_no_im
         service.engine.add(replace(request, adapter=service.adapters.find("both")))
 
 
-def test_the_kv_cache_leaves_room_for_the_tower_but_at_most_half(checkpoint):
-    service = load(checkpoint("llava"), max_rolling_batch_size=1 << 10, attention_backend="torch")
-    model = replace(Footprint.of(service.spec, service.backend), page_bytes=1 << 20)
+@pytest.mark.parametrize(
+    ("options", "free_mib", "has_room"),
+    [
+        ({}, 4096, True),
+        ({}, 2048, False),
+        ({}, 512, False),
+        ({"max_model_len": 50_000}, 4096, False),
+        ({"kv_cache_tokens": 100_000}, 4096, False),
+    ],
+)
+def test_the_tower_gets_only_memory_that_text_can_do_without(options, free_mib, has_room, caplog):
+    """A MiB holds 32 tokens, and the KV cache takes half of the memory unless its size is given."""
+    model = Footprint(torch.device("cpu"), 1 << 17, 1 << 17, 1 << 20, 0, 0, vision_bytes=1 << 30)
+    memory = Memory(free_mib << 20, total=0)
+    rest = leave_room_for_tower(Settings(**options), model, memory)
+    assert memory.free - rest.free == (1 << 30 if has_room else 0)
+    assert ("Images may fail" in caplog.text) != has_room
 
-    def pages(model, free):
-        return plan_capacity(service.settings, model, Memory(free, total=0)).pages
 
-    assert model.vision_bytes > 768 << 20
-    text_only = replace(model, vision_bytes=0)
-    assert pages(model, 4 << 30) == pages(text_only, (4 << 30) - model.vision_bytes) < pages(text_only, 4 << 30)
-    assert pages(model, 1 << 30) == pages(text_only, 1 << 29)
+@pytest.mark.parametrize("name", ["llava", pytest.param("qwen3_vl", marks=pytest.mark.variation)])
+def test_doctor_sets_aside_what_a_load_does_from_the_config_alone(checkpoint, cpp, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("utilities.engine.capacity.available_memory", lambda: 1 << 30)
+    shutil.copy(checkpoint(name) / "config.json", tmp_path)
+    options = {"max_rolling_batch_size": 1 << 12, "max_model_len": 256}
+    service = load(checkpoint(name), **options)
+    properties = {key: str(value) for key, value in (options | {"model_id": tmp_path}).items()}
+    report, off = (diagnose(properties | each)["model"] for each in ({}, {"limit_mm_per_prompt": "image=0"}))
+    assert report["vision_reserve_bytes"] == service.spec.images.reserved_bytes > 768 << 20
+    assert report["kv_cache_tokens"] == pytest.approx(service.engine.capacity.pages * PAGE_TOKENS, rel=0.01)
+    assert report["kv_cache_tokens"] < off["kv_cache_tokens"]
 
 
 def test_what_the_engine_cannot_run_is_refused(new_engine, mpt_service):

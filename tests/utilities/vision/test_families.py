@@ -50,7 +50,11 @@ def test_on_every_back_end(checkpoint, any_backend, no_self_check, name):
 
 @pytest.mark.parametrize(
     ("name", "options", "limit"),
-    [("idefics3", {}, 1e-4), ("qwen3_vl", {}, 1e-4), ("llava", {"quantize": "int8"}, 1e-2)],
+    [
+        ("idefics3", {}, 1e-4),
+        pytest.param("qwen3_vl", {}, 1e-4, marks=pytest.mark.variation),
+        ("llava", {"quantize": "int8"}, 1e-2),
+    ],
 )
 def test_fewer_bits_stay_close(checkpoint, cpp, name, options, limit):
     requests, folder = [request_with(2, random_image(name), 2)], checkpoint(name)
@@ -68,7 +72,7 @@ def test_on_two_ranks(checkpoint, cpp):
         service.close()
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("name", [pytest.param("qwen3_vl", marks=pytest.mark.variation), "gemma3"])
 def test_text_has_the_same_bits_as_with_images_turned_off(checkpoint, cpp, name):
     services = load(checkpoint(name)), load(checkpoint(name), limit_mm_per_prompt="image=0")
     assert [service.engine.images is None for service in services] == [False, True]
