@@ -11,7 +11,10 @@ from handlers.services.vision import VISION_FAMILIES
 from tests.support.driving import divergence, load
 from tests.support.saving import edit_json
 from tests.support.vision import CHECKPOINTS, in_transformers, random_image, request_with, run
+from utilities.checkpoint.multimodal import is_image_tensor
 from utilities.checkpoint.reader import Checkpoint
+from utilities.engine.capacity import Footprint
+from utilities.kernels.batch import PAGE_TOKENS
 from utilities.vision.modules import load_image_modules
 
 VARIATIONS = ("smolvlm", "qwen3_vl_moe", "qwen3_5_moe")
@@ -108,3 +111,22 @@ def test_a_tower_that_cannot_load_fails_only_images(checkpoint, tmp_path, change
     assert len(text.tokens) == 4
     with pytest.raises(Exception, match=f"vision tower cannot be loaded: .*{message}"):
         raise image.events[0].error
+
+
+def test_a_checkpoint_without_its_tower_serves_text(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llava"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(checkpoint("llava") / "model.safetensors")
+    save_file({name: tensors[name] for name in tensors if not is_image_tensor(name)}, folder / "model.safetensors")
+    service = load(folder)
+    assert service.engine.images is None
+    assert len(run(service.engine, [request_with(5)])[0].tokens) == 4
+
+
+def test_a_kv_cache_that_leaves_no_room_for_the_tower_fails_only_images(checkpoint, monkeypatch):
+    service = load(checkpoint("llava"))
+    page_bytes = Footprint.of(service.spec, service.backend).page_bytes
+    monkeypatch.setattr("utilities.engine.capacity.available_memory", lambda: 1000 * page_bytes)
+    service = load(checkpoint("llava"), kv_cache_tokens=900 * PAGE_TOKENS)
+    image, text = run(service.engine, [request_with(random_image("llava"), 2), request_with(5)])
+    assert len(text.tokens) == 4
+    assert "Images take 0.5 GB. Lower option.kv_cache_tokens" in str(image.events[0].error)
