@@ -80,7 +80,9 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     START.begin("chat template")
     sampling_defaults = read_sampling_defaults(checkpoint.folder, settings)
     image_reader = open_image_reader(checkpoint, vocabulary, settings, has_tower=images is not None)
-    chat_prompts = ChatPrompts(chat_template, vocabulary, settings, image_reader.placeholder)
+    chat_prompts = ChatPrompts(
+        chat_template, vocabulary, settings, image_reader.placeholder, image_reader.chat_template
+    )
     info = ModelInfo(settings, vocabulary, chat_prompts, adapters, sampling_defaults, capacity.context, image_reader)
 
     draft_model = (draft_model or loaded.mtp_head) if capacity.draft_tokens else None

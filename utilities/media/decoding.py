@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
@@ -14,6 +15,9 @@ from utilities.media.sources import ImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF")  # Pillow's other decoders are less well tried, and one runs Ghostscript
 MAX_ASPECT_RATIO = 200  # some processors scale an image up until its shorter side is long enough
+MAX_DECODED_PIXELS = 1 << 24  # the most that any processor keeps by default. They copy an image often before scaling it
+MAX_JPEG_SCANS = 100  # each is a pass over all of the pixels, however short it is. A progressive photo has about 10
+JPEG_START, SCAN_START = b"\xff\xd8", b"\xff\xda\x00"
 SIXTEEN_BIT_MODES = ("I", "I;16")  # Pillow itself takes 16-bit colour down to 8 bits, but clips 16-bit grey
 
 
@@ -31,12 +35,18 @@ class ImageFile:
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             raise ImageError(f"has {width} x {height} pixels, and the limit on their ratio is {MAX_ASPECT_RATIO}")
         self._content = content if isinstance(content, bytes) else _as_file(content)
+        if self._content.startswith(JPEG_START) and (scans := self._content.count(SCAN_START)) > MAX_JPEG_SCANS:
+            raise ImageError(f"is a JPEG of {scans} scans, and the limit is {MAX_JPEG_SCANS}")
         self.digest = sha256(self._content).digest()
 
     def decode(self) -> Image.Image:
-        """Return the first frame, upright, in 8-bit RGB, and on white where it is transparent."""
+        """Return the first frame, upright, in 8-bit RGB, on white where it is transparent, and not huge."""
         with _as_image_errors():
-            return _as_shown(_open(self._content))
+            image = _as_shown(_open(self._content))
+        if self.pixels <= MAX_DECODED_PIXELS:
+            return image
+        scale = math.sqrt(MAX_DECODED_PIXELS / self.pixels)
+        return image.resize((int(image.width * scale), int(image.height * scale)))
 
 
 def _open(content: bytes) -> Image.Image:
@@ -61,7 +71,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
         image = image.point(lambda level: level / 257 + 0.5)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")  # which would copy it
-    foreground = image.convert("RGBA")
+    foreground = image if image.mode == "RGBA" else image.convert("RGBA")
     background = Image.new("RGB", image.size, "white")
     background.paste(foreground, mask=foreground)
     return background

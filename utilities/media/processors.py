@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
+TEMPLATE_FILE = "chat_template.json"
+
 
 class ProcessorConfig(BaseModel):
     """What we read of processor_config.json, with transformers' defaults."""
@@ -49,6 +51,7 @@ class Processor(ABC):
         except ValidationError as error:
             raise LoadError(describe_validation_error(error, prefix=f"{PROCESSOR_CONFIG}: ")) from None
         stored = self._config.image_processor or read_optional_json(checkpoint.folder / IMAGE_PROCESSOR_CONFIG)
+        self.chat_template: str | None = read_optional_json(checkpoint.folder / TEMPLATE_FILE).get("chat_template")
         self._image_config = stored | options
         self._model_config = checkpoint.stored_config
         self.class_name = str(stored.get("image_processor_type") or "").removesuffix("Fast").removesuffix("Pil")

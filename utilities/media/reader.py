@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -45,21 +46,17 @@ class Layout(NamedTuple):
 
 
 class LazyInputs(Mapping[str, "Tensor"]):
-    """An image's tensors, whose pixels are loaded when they are first read.
+    """An image's tensors, whose pixels are loaded whenever they are read.
 
-    The engine reads none for an image that its caches hold, and a request that waits holds only the image's file.
+    So a request holds only the image's file, however long it runs. The engine reads none of an image in its caches.
     """
 
     def __init__(self, layout: Layout, load: Callable[[], Tensors]) -> None:
         self._layout = layout
         self._load = load
 
-    @cached_property
-    def _tensors(self) -> Tensors:
-        return self._load()
-
     def __getitem__(self, key: str) -> Tensor:
-        return (self._tensors if key in self._layout.keys and key not in SHAPE_KEYS else self._layout.shapes)[key]
+        return (self._load() if key in self._layout.keys and key not in SHAPE_KEYS else self._layout.shapes)[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._layout.keys)
@@ -81,6 +78,7 @@ class NoImages:
 
     reason: str = "This model takes only text"
     placeholder: ClassVar[str] = ""
+    chat_template: ClassVar[None] = None
 
 
 class ImageReader:
@@ -88,11 +86,15 @@ class ImageReader:
 
     def __init__(self, processor: Processor, token_id: int, settings: Settings) -> None:
         self.placeholder = processor.placeholder
+        self.chat_template = processor.chat_template
         self._processor = processor
         self._token_id = token_id
         self._settings = settings
         self._max_pixels = max(PIXELS_PER_TOKEN * settings.max_request_tokens, settings.max_image_pixels)
-        self._decoders = Slots(max(settings.num_threads // 4, 1), "have an image decoded")
+        decoders = max(settings.num_threads // 4, 1)
+        self._decoders = Slots(decoders, "have an image decoded")
+        # malloc keeps freed memory for each thread, so a photo's worth would stay with every request's own.
+        self._decoding_threads = ThreadPoolExecutor(decoders, thread_name_prefix="image")
         self._layouts: _Cache[Layout] = _Cache(CACHED_LAYOUT_CHARACTERS)
         self._tensors: _Cache[Tensors] = _Cache(CACHED_TENSOR_BYTES)
 
@@ -106,7 +108,7 @@ class ImageReader:
             layout = self._layouts.get(key)
             if layout is None:
                 with _naming(field, number), without_slots(), self._decoders.holding():
-                    layout, _ = self._process(file, key)
+                    layout = self._process(file, key)[0]  # only the cache may keep the tensors
             inputs = LazyInputs(layout, partial(self._load_tensors, file, key))
             yield ProcessedImage(file.digest, layout, inputs, file.pixels / self._max_pixels)
 
@@ -152,7 +154,7 @@ class ImageReader:
         return files
 
     def _process(self, file: ImageFile, key: bytes) -> tuple[Layout, Tensors]:
-        text, tensors = self._processor.process(file.decode())
+        text, tensors = self._decoding_threads.submit(lambda: self._processor.process(file.decode())).result()
         shapes = {name: tensors[name] for name in SHAPE_KEYS if name in tensors}
         layout = Layout(text, text.count(self._processor.image_token), tuple(tensors), shapes)
         self._layouts.put(key, layout, len(text))

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.support.images import file_of, noise
+from utilities.media import decoding
 from utilities.media.decoding import ImageFile
 from utilities.media.sources import ImageError
 
@@ -71,6 +72,20 @@ def test_what_is_transparent_is_white():
 def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     grey = Image.fromarray(np.array([[0, 257, 100 * 257, 65535]], np.uint16))
     assert shown(file_of(grey))[0, :, 0].tolist() == [0, 1, 100, 255]
+
+
+def test_only_a_huge_photo_is_scaled_down(monkeypatch):
+    for limit, shape in ((48 * 32, (32, 48)), (24 * 16, (16, 24))):
+        monkeypatch.setattr(decoding, "MAX_DECODED_PIXELS", limit)
+        pixels = shown(file_of(flag()))
+        assert (pixels.shape[:2], tuple(pixels[0, 0]), tuple(pixels[-1, -1])) == (shape, RED, BLUE)
+
+
+def test_a_jpeg_of_endless_scans_is_refused_before_it_is_decoded():
+    body, end = (file := file_of(flag(), "JPEG", progressive=True))[:-2], file[-2:]
+    last_scan = body[body.rindex(b"\xff\xda") :]
+    with pytest.raises(ImageError, match="101 scans, and the limit is 100"):
+        ImageFile(body + 91 * last_scan + end, max_pixels=10**4)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """From a conversation with images to the engine's request, against transformers' processors. No model runs here."""
 
 import json
+import threading
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -22,6 +24,7 @@ from utilities.formats.tokenize import tokenize
 from utilities.lora.registry import Adapters
 from utilities.media import reader
 from utilities.media.decoding import ImageFile
+from utilities.media.sources import ImageSource
 from utilities.serving.request_building import build_requests
 from utilities.serving.request_limits import Cost, Limits, check_body
 from utilities.settings import Settings
@@ -48,7 +51,8 @@ def open_model(folder, model_type="idefics3", template=TEMPLATE, has_tower=True,
     tokenizer = load_tokenizer(checkpoint)
     vocabulary = Vocabulary(checkpoint, tokenizer, len(tokenizer))
     images = reader.open_image_reader(checkpoint, vocabulary, settings, has_tower)
-    prompts = ChatPrompts(ChatTemplate(tokenizer, PLAIN), vocabulary, settings, images.placeholder)
+    chat_template = ChatTemplate(tokenizer, PLAIN, settings.chat_template)
+    prompts = ChatPrompts(chat_template, vocabulary, settings, images.placeholder, images.chat_template)
     return ModelInfo(settings, vocabulary, prompts, Adapters(None), {}, 2048, images)
 
 
@@ -196,6 +200,20 @@ def test_no_template_loses_an_image_or_moves_it_from_its_text(tmp_path, template
     assert [text[-17:] for text in before] == [f"{number}<|vision_start|>" for number in range(1, 6)]
 
 
+def test_the_processors_template_writes_images_that_the_tokenizers_has_no_place_for(tmp_path):
+    processors = "{{ 'its own' }}" + TEMPLATE.replace("PLACEHOLDER", "<image>")
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": processors}))
+
+    def prompt(model, *parts):
+        return CHAT.parse({"messages": [user(*parts)]}, model, "openai").prompts[0].text
+
+    model = open_model(tmp_path, "llava", ONLY_STRINGS)
+    assert prompt(model, WIDE, "a") == "its ownuser:\n<image>a</s>\nassistant:"
+    assert prompt(model, "a") == "user: a\n"
+    assert prompt(open_model(tmp_path, "llava", chat_template=ONLY_STRINGS), WIDE, "a") == "user: <image>a\n"
+    assert prompt(open_model(tmp_path, "llava"), WIDE, "a").startswith("user:\n<image>a")
+
+
 def test_an_image_that_the_template_drops_is_named(tmp_path):
     model = open_model(tmp_path, template=ONLY_STRINGS.replace("message.content", "(message.content + '')[:60]"))
     with pytest.raises(RequestError, match="leaves out"):
@@ -239,6 +257,27 @@ def test_pixels_that_were_evicted_are_decoded_again_only_if_they_are_read(tmp_pa
     inputs = request_for(model, user(WIDE, TALL)).images[0].inputs
     assert (inputs["image_grid_thw"].prod(), len(decoded)) == (len(expected), 2)
     assert (inputs["pixel_values"].equal(expected), len(decoded)) == (True, 3)
+
+
+def test_requests_share_the_threads_that_decode(tmp_path, monkeypatch):
+    model, threads = open_model(tmp_path, num_threads=1), []
+    monkeypatch.setattr(ImageFile, "decode", lambda _: threads.append(threading.current_thread()) or WIDE)
+    other = threading.Thread(target=request_for, args=[model, user(WIDE)])
+    other.start()
+    request_for(model, user(TALL))
+    other.join()
+    assert threads[0] is threads[1]
+
+
+def test_a_request_keeps_no_pixels_that_the_cache_has_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "CACHED_TENSOR_BYTES", 1)
+    model = open_model(tmp_path)
+    being_read = model.images.read([ImageSource(WIDE), ImageSource(THIN)], b"", "messages")
+    image = next(being_read)
+    pixels = weakref.ref(image.inputs["pixel_values"])
+    assert pixels() is not None
+    request_for(model, user(TALL))
+    assert pixels() is None
 
 
 @pytest.mark.parametrize(

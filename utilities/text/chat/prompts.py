@@ -26,15 +26,26 @@ logger = logging.getLogger(__name__)
 
 
 class ChatPrompts:
-    """A model's chat template, with the formats of thoughts and calls that go with it."""
+    """A model's chat template, with the formats of thoughts and calls that go with it.
+
+    A vision model's processor may have a template of its own, which writes a conversation that has images if the
+    tokenizer's has no place for them.
+    """
 
     def __init__(
-        self, template: ChatTemplate, vocabulary: Vocabulary, settings: Settings, image_placeholder: str = ""
+        self,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        settings: Settings,
+        image_placeholder: str = "",
+        processors_template: str | None = None,
     ) -> None:
         self.template = template
         tokenizer = vocabulary.backend
         source = template.source(with_tools=False) + template.source(with_tools=True)
-        self._escaper = Escaper(find_control_tokens(tokenizer, source + image_placeholder))
+        self._escaper = Escaper(
+            find_control_tokens(tokenizer, source + image_placeholder + (processors_template or ""))
+        )
         # A normalizer can make such a token of text that does not spell it, so every prompt is then an escaped one.
         self._prompt_suffix = ESCAPE if find_tokens_that_text_can_become(tokenizer) else ""
         added = {token_id: token.content for token_id, token in tokenizer.get_added_tokens_decoder().items()}
@@ -60,6 +71,19 @@ class ChatPrompts:
             self._adapters[with_tools] = adapters
         self.template_reads_effort = reads_effort(self._adapters[False][0])
 
+        self._image_adapters: list[TemplateAdapter] = []  # to try first
+        writes_images = "user" in self._adapters[False][0].image_parts.roles
+        if processors_template and not (writes_images or settings.chat_template):
+            adapter = learn_adapter(
+                template.with_source(processors_template),
+                self.reasoning_format,
+                self.tool_format,
+                knows_calls=False,
+                knows_tools=False,
+                with_tools=False,
+            )
+            self._image_adapters.append(learn_image_parts(adapter, image_placeholder))
+
     def write(self, conversation: Conversation) -> str:
         """Return a prompt that has all of the conversation, or raise an error that names what it would lack.
 
@@ -73,8 +97,11 @@ class ChatPrompts:
             variables=self._escaper.escape(dict(conversation.variables)),
         )
         marked = MarkedConversation(escaped)
+        adapters = self._adapters[bool(conversation.tools)]
+        if self._image_adapters and any(IMAGE_PATTERN.search(message["content"]) for message in conversation.messages):
+            adapters = self._image_adapters + adapters
         refusals = []
-        for adapter in self._adapters[bool(conversation.tools)]:
+        for adapter in adapters:
             try:
                 prompt = adapter.render(escaped)
                 loss = marked.find_loss(adapter.render(marked.conversation))

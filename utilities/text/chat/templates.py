@@ -86,6 +86,10 @@ class ChatTemplate:
         # A request's variables must not reach the arguments of apply_chat_template, such as the template itself.
         self._reserved_names = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
 
+    def with_source(self, source: str) -> ChatTemplate:
+        """Return another template for the same tokenizer."""
+        return ChatTemplate(self._tokenizer, PLAIN, source)
+
     def source(self, with_tools: bool) -> str:
         """Return the Jinja source. A checkpoint may have several named templates, with one for tool use."""
         if with_tools and self._sources.get("tool_use"):
