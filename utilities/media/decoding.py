@@ -42,11 +42,16 @@ class ImageFile:
     def decode(self) -> Image.Image:
         """Return the first frame, upright, in 8-bit RGB, on white where it is transparent, and not huge."""
         with _as_image_errors():
-            image = _as_shown(_open(self._content))
-        if self.pixels <= MAX_DECODED_PIXELS:
-            return image
-        scale = math.sqrt(MAX_DECODED_PIXELS / self.pixels)
-        return image.resize((int(image.width * scale), int(image.height * scale)))
+            image = _open(self._content)
+            if (factor := _reduction(image)) > 1:  # a JPEG can be decoded at a fraction of its size
+                image.draft(None, (image.width // factor, image.height // factor))
+            image = _as_shown(image)
+            return image.reduce(factor) if (factor := _reduction(image)) > 1 else image
+
+
+def _reduction(image: Image.Image) -> int:
+    """Return the whole number by which an image's sides must be divided for it to fit `MAX_DECODED_PIXELS`."""
+    return math.ceil(math.sqrt(image.width * image.height / MAX_DECODED_PIXELS))
 
 
 def _open(content: bytes) -> Image.Image:

@@ -43,9 +43,6 @@ class Processor(ABC):
     OPTIONS: ClassVar[tuple[str, ...]] = ()  # the keys that option.mm_processor_kwargs may have
 
     def __init__(self, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
-        if unknown := options.keys() - set(self.OPTIONS):
-            known = ", ".join(self.OPTIONS) or "no keys"
-            raise LoadError(f"option.mm_processor_kwargs: this model takes {known}, got {min(unknown)}")
         try:
             self._config = ProcessorConfig.model_validate(read_optional_json(checkpoint.folder / PROCESSOR_CONFIG))
         except ValidationError as error:
@@ -55,6 +52,12 @@ class Processor(ABC):
         self._image_config = stored | options
         self._model_config = checkpoint.stored_config
         self.class_name = str(stored.get("image_processor_type") or "").removesuffix("Fast").removesuffix("Pil")
+
+    @classmethod
+    def check_options(cls, options: dict[str, Any]) -> None:
+        if unknown := options.keys() - set(cls.OPTIONS):
+            known = ", ".join(cls.OPTIONS) or "no keys"
+            raise LoadError(f"option.mm_processor_kwargs: this model takes {known}, got {min(unknown)}")
 
     def process(self, image: Image) -> tuple[str, dict[str, Tensor]]:
         """Return what the placeholder expands to for this image, and the tower's inputs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeAlias, Type
 
 from utilities.checkpoint.files import IMAGE_PROCESSOR_CONFIG
 from utilities.checkpoint.reader import Checkpoint
-from utilities.errors import RequestError
+from utilities.errors import LoadError, RequestError
 from utilities.media.processors import PROCESSORS, Processor
 from utilities.media.sources import ImageError, ImageSource, SourceReader
 from utilities.settings import Settings
@@ -34,6 +35,8 @@ SHAPE_KEYS = ("image_grid_thw", "image_sizes")  # the inputs that the engine's o
 
 Tensors: TypeAlias = "dict[str, Tensor]"
 Value = TypeVar("Value")
+
+logger = logging.getLogger(__name__)
 
 
 class Layout(NamedTuple):
@@ -180,7 +183,12 @@ def open_image_reader(
         return NoImages(f"Only the text model of this {model_type} checkpoint is served. docs/images.md says why")
     if find_spec("PIL") is None:
         return NoImages("The server needs Pillow for images. Run: pip install pillow")
-    processor = PROCESSORS[model_type](checkpoint, settings.mm_processor_kwargs)
+    PROCESSORS[model_type].check_options(settings.mm_processor_kwargs)
+    try:
+        processor = PROCESSORS[model_type](checkpoint, settings.mm_processor_kwargs)
+    except LoadError as error:  # text needs none of the processor's files
+        logger.warning("This model takes no images: %s", error)
+        return NoImages("The checkpoint's processor cannot be read. The server's log says why")
     if not processor.class_name.endswith("ImageProcessor"):
         return NoImages(f"The checkpoint needs its {IMAGE_PROCESSOR_CONFIG} for images. Copy it from the base model")
     token_id = vocabulary.backend.token_to_id(processor.image_token)

@@ -74,11 +74,14 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     assert shown(file_of(grey))[0, :, 0].tolist() == [0, 1, 100, 255]
 
 
-def test_only_a_huge_photo_is_scaled_down(monkeypatch):
-    for limit, shape in ((48 * 32, (32, 48)), (24 * 16, (16, 24))):
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG"])
+def test_only_a_huge_photo_is_halved(monkeypatch, file_format):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for limit, shape in ((48 * 32, (48, 32)), (48 * 32 - 1, (24, 16))):
         monkeypatch.setattr(decoding, "MAX_DECODED_PIXELS", limit)
-        pixels = shown(file_of(flag()))
-        assert (pixels.shape[:2], tuple(pixels[0, 0]), tuple(pixels[-1, -1])) == (shape, RED, BLUE)
+        pixels = shown(file_of(flag(), file_format, exif=exif))
+        assert (pixels.shape[:2], pixels[CORNERS[6]]) == (shape, pytest.approx(RED, abs=8))
 
 
 def test_a_jpeg_of_endless_scans_is_refused_before_it_is_decoded():

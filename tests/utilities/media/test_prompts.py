@@ -330,6 +330,13 @@ def test_a_checkpoint_without_its_processors_config_still_serves_text(model, tmp
         request_for(replace(model, images=images), user(WIDE))
 
 
+def test_a_checkpoint_with_a_damaged_processors_config_still_serves_text(model, tmp_path, caplog):
+    (tmp_path / "processor_config.json").write_text("{")
+    images = reader.open_image_reader(Checkpoint(tmp_path), model.vocabulary, model.settings, has_tower=True)
+    assert "cannot be read" in images.reason
+    assert "processor_config.json" in caplog.text
+
+
 def test_low_detail_is_reported_as_ignored(model):
     for detail, ignored in (("low", ["detail"]), ("high", [])):
         part = {"type": "image_url", "image_url": {"url": data_url(WIDE), "detail": detail}}
