@@ -25,6 +25,7 @@ CONFIGS = {
     "mpnet": {},
     "modernbert": NO_SPECIAL_TOKENS | {"local_attention": 8, "global_attn_every_n_layers": 2, "norm_bias": True},
     "qwen3": DECODER,
+    "mixtral": DECODER | {"num_local_experts": 4},
     "gemma3_text": DECODER
     | {"use_bidirectional_attention": True, "sliding_window": 8, "query_pre_attn_scalar": 16}
     | {"layer_types": ["sliding_attention", "full_attention"]},
@@ -121,6 +122,11 @@ def test_without_a_compiler_a_bf16_checkpoint_is_computed_in_fp32(tmp_path):
     AutoModel.from_pretrained(folder).bfloat16().save_pretrained(folder)
     service = load_embedder(folder, attention_backend="torch")
     np.testing.assert_allclose(pool(service, texts), expected_vectors(folder, texts), atol=2e-5)
+
+
+def test_a_mixture_of_experts_is_not_rounded(tmp_path, cpp):
+    folder, texts = write(tmp_path, "mixtral"), texts_for("mixtral")
+    np.testing.assert_allclose(pool(load_embedder(folder), texts), expected_vectors(folder, texts), atol=2e-5)
 
 
 def test_a_text_that_is_not_finite_spoils_no_other(tmp_path, backend):

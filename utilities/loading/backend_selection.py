@@ -187,13 +187,15 @@ def _select_dtype(
     """Return the type to hold the weights in: the option's, or else the checkpoint's, with fp32 packed to fp16.
 
     Vectors are compared with others that were stored long ago, so on a CPU a model that pools must be more exact than
-    bf16. On a GPU it keeps its own type: the activations there are in the weights' type, and some overflow fp16.
+    bf16. Any rounding could change a token's experts, so one that has those is in fp32. On a GPU it keeps its own
+    type: the activations there are in the weights' type, and some overflow fp16.
     """
     gains_from_16_bits = gpu is not None or backend_name != "torch"
     if settings.dtype != "auto":
         dtype: torch.dtype = getattr(torch, settings.dtype)
     elif isinstance(spec.head, HiddenStates):
-        dtype = stored if gpu else FINE_DTYPE if backend_name == "cpu" else torch.float32
+        on_a_cpu = FINE_DTYPE if backend_name == "cpu" and not spec.has_experts else torch.float32
+        dtype = stored if gpu else on_a_cpu
     elif stored == torch.float32 and gains_from_16_bits:
         dtype = torch.float16
     else:

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import torch
 
-from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.modules import Module, Quantization, Role
 from utilities.model.parameters import quantizable_modules
 from utilities.model.spec import DecoderSpec
@@ -41,9 +40,8 @@ def apply_recipe(spec: DecoderSpec, name: str | None) -> DecoderSpec:
     """Return the spec with this recipe's format for each matrix that is not quantized already."""
     if name is None:
         return spec
-    has_experts = any(isinstance(block, ExpertsBlock) for blocks in spec.blocks for block in blocks)
     formats = {
-        module.weight: RECIPES[name](module.role, module.inputs.size, has_experts)
+        module.weight: RECIPES[name](module.role, module.inputs.size, spec.has_experts)
         for module in quantizable_modules(spec)
         if module.inputs
     }

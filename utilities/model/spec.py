@@ -193,6 +193,10 @@ class DecoderSpec:
             return [replace(cache, window=None) for cache in caches.values() if isinstance(cache, CacheSpec)]
         return list(caches.values())
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(isinstance(block, ExpertsBlock) for blocks in self.blocks for block in blocks)
+
     @property
     def kv_caches(self) -> Sequence[CacheSpec]:
         return [cache for cache in self.caches if isinstance(cache, CacheSpec)]
