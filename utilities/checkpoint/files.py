@@ -57,6 +57,7 @@ LITGPT_CONFIG = "model_config.yaml"
 LITGPT_WEIGHTS = "lit_model.pth"
 GGUF_WEIGHTS = "model.gguf"
 GGUF_INDEX = f"{GGUF_WEIGHTS}.index.json"  # only a folder that checkpoint/gguf has written holds one
+GGUF_INDEX_VERSION = 2  # packages hold the index, so every version must stay readable
 INDEX_FILES = [f"{name}.index.json" for name in (*WEIGHT_FILES, GGUF_WEIGHTS)]
 SHARD_SUFFIXES = (".safetensors", ".bin", ".gguf")
 # A GGUF file for images, one that holds only a draft head, one of statistics, or a hidden one.

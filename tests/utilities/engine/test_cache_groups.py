@@ -41,7 +41,7 @@ LONG_PROMPT = random_prompt(300)
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    """Its seven layers with a window of two pages, and its two without, make five groups with a place to spare."""
+    """Its seven layers with a window of two pages, and its two without, make nine groups."""
     kinds = ["full_attention" if index in (2, 5) else "sliding_attention" for index in range(9)]
     config = GEMMA | {"num_hidden_layers": 9, "layer_types": kinds, "sliding_window": 40}
     return write_model(tmp_path_factory.mktemp("gemma"), config)
@@ -182,12 +182,13 @@ def test_ranks_and_a_draft_model_match_transformers(cpp, gemma, monkeypatch):
 
 def test_the_full_layers_get_the_room_that_the_windows_leave(gemma, caplog):
     options = {"kv_cache_tokens": 192, "max_rolling_batch_prefill_tokens": 32}
-    # Of the 5 x 6 pages, four groups take 2 for a window and 2 for a chunk. That leaves 14, or 18 with shorter chunks.
-    assert load(gemma, **options).engine.capacity.context == 14 * PAGE_TOKENS
-    assert "so the limit per request is 448" in caplog.text
-    assert load(gemma, **options, max_model_len=18 * PAGE_TOKENS).engine.capacity.context == 18 * PAGE_TOKENS
-    with pytest.raises(LoadError, match="fewer than one sequence of 577"):
-        load(gemma, **options, max_model_len=18 * PAGE_TOKENS + 1)
+    # Of the 9 x 6 pages, seven groups take 2 for a window and 2 for a chunk. The other two get 13 each, or 16 with
+    # shorter chunks.
+    assert load(gemma, **options).engine.capacity.context == 13 * PAGE_TOKENS
+    assert "so the limit per request is 416" in caplog.text
+    assert load(gemma, **options, max_model_len=16 * PAGE_TOKENS).engine.capacity.context == 16 * PAGE_TOKENS
+    with pytest.raises(LoadError, match="fewer than one sequence of 513"):
+        load(gemma, **options, max_model_len=16 * PAGE_TOKENS + 1)
 
 
 @pytest.mark.parametrize("window", [None, 20], ids=["in one group", "in two"])

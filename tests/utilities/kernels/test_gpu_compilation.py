@@ -11,7 +11,8 @@ OLDEST_TRITON = ROOT / ".venv/oldest-triton"  # from `make test-environments`
 SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 
-@pytest.mark.parametrize(("version", "models"), [("oldest", "few"), variation("oldest", "all"), ("newest", "all")])
+@pytest.mark.parametrize("version", ["oldest", "newest"])
+@pytest.mark.parametrize("models", ["few", variation("all")])
 @pytest.mark.parametrize("architecture", [86, *map(variation, (75, 80, 89, 90))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, version, models):
     triton = pytest.importorskip("triton")

@@ -6,12 +6,10 @@ import sys
 
 import pytest
 
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, variation
 from utilities.kernels.cpu.library import usable_instruction_sets
 
-# Each build takes long to compile, so of those for AVX-512 only the default runs. qemu's are not instrumented.
 DEFAULT_BUILD = ["AVX2", *usable_instruction_sets()][-1]
-BUILDS = f"not NEON and ({DEFAULT_BUILD} or not (AVX512 or AMX))"
 TESTS = [
     "tests/utilities/kernels/test_cpu.py",
     "tests/utilities/kernels/test_converter.py",
@@ -37,7 +35,9 @@ def sanitized(cpp):
 
 
 @pytest.mark.timeout(600)
-def test_the_kernels_stay_in_bounds(sanitized):
+@pytest.mark.parametrize("build", [DEFAULT_BUILD, variation("AVX2")])
+def test_the_kernels_stay_in_bounds(sanitized, build):
+    """Each build takes long to compile, so only these two run. qemu's are not instrumented."""
     result = sanitized(
         "pytest",
         "-p",
@@ -47,7 +47,7 @@ def test_the_kernels_stay_in_bounds(sanitized):
         "--capture=sys",
         "-q",
         "-k",
-        BUILDS,
+        f"not NEON and ({build} or not (AVX or AMX))",
         *TESTS,
     )
     assert result.returncode == 0, result.stdout + result.stderr

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from utilities.checkpoint.files import GGUF_INDEX
+from utilities.checkpoint.files import GGUF_INDEX, GGUF_INDEX_VERSION
 from utilities.checkpoint.gguf.architectures import find_architecture
 from utilities.checkpoint.gguf.model import Model
 from utilities.checkpoint.gguf.reader import QuickReader
-from utilities.checkpoint.gguf.tensors import INDEX_VERSION
 from utilities.checkpoint.gguf.tokenizer import build_tokenizer, end_token_ids, tokenizer_config
 from utilities.checkpoint.writer import write_json
 from utilities.errors import LoadError, one_line
@@ -34,7 +33,7 @@ def write_folder(files: Sequence[Path], folder: Path) -> None:
         written = {
             "config.json": config | {"eos_token_id": end_token_ids(metadata)},
             "tokenizer_config.json": tokenizer_config(metadata),
-            GGUF_INDEX: {"format_version": INDEX_VERSION, **index},
+            GGUF_INDEX: {"format_version": GGUF_INDEX_VERSION, **index},
         }
     except LoadError as error:
         raise LoadError(f"{files[0]} {error}") from None

@@ -24,7 +24,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from utilities.checkpoint.files import GGUF_INDEX, read_json
+from utilities.checkpoint.files import GGUF_INDEX, GGUF_INDEX_VERSION, read_json
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import Shape, Tensors
 from utilities.errors import LoadError
@@ -33,7 +33,6 @@ from utilities.quantization.formats import INT8, QuantizedTensor, Weight, Weight
 from utilities.quantization.ggml import BLOCK_TYPES, split_rows
 from utilities.quantization.grouping import MIN_BLOCK_SIZE
 
-INDEX_VERSION = 2  # packages hold the index, so every version must stay readable
 TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -43,7 +42,7 @@ class GgufTensors(Tensors):
     def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
         super().__init__(checkpoint, converter)
         index = read_json(checkpoint.folder / GGUF_INDEX)
-        if index.get("format_version") not in range(1, INDEX_VERSION + 1):
+        if index.get("format_version") not in range(1, GGUF_INDEX_VERSION + 1):
             raise LoadError(f"{checkpoint.folder / GGUF_INDEX} was written by a newer djl-llm-handlers. Install that")
         if index["format_version"] == 1:  # the experts were outside their layers
             for key in ("weight_map", "tensors"):
