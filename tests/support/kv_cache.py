@@ -7,7 +7,7 @@ import pytest
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.cache import CacheSpec
 from utilities.kernels.cpu.backend import CpuBackend
-from utilities.kernels.reference import TensorStorage
+from utilities.kernels.tensor_ops import TensorStorage
 
 
 def load_with_poisoned_pages(load, folder, **options):

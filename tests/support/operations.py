@@ -13,7 +13,8 @@ from utilities.engine.cache.pages import pages_for
 from utilities.kernels.batch import Batch, BatchEntry, GivenRows, StepLimits
 from utilities.kernels.cache import for_each_group
 from utilities.kernels.interface import Attention, ExpertWeights, Norm, Rope, TemperatureTuning
-from utilities.kernels.reference import ACTIVATIONS, TorchBackend
+from utilities.kernels.reference import TorchBackend
+from utilities.kernels.tensor_ops import ACTIVATIONS
 from utilities.model.positions import alibi_slopes
 from utilities.quantization.formats import Projection
 

@@ -17,7 +17,7 @@ from utilities.checkpoint.tensors import FLOAT_TYPES
 from utilities.embedding.pooling import Step
 from utilities.embedding.scores import Scoring
 from utilities.errors import UnsupportedError
-from utilities.kernels.reference import ACTIVATIONS, apply_soft_cap
+from utilities.kernels.tensor_ops import ACTIVATIONS, apply_soft_cap
 from utilities.model.heads.hidden_states import Classifier, HiddenStates
 from utilities.model.spec import DecoderSpec, find_activation
 

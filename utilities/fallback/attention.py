@@ -26,7 +26,8 @@ from utilities.kernels.batch import PAGE_TOKENS, Batch
 from utilities.kernels.cache import CacheSpec
 from utilities.kernels.cpu.eager import EagerCpuBackend, describe_sequences
 from utilities.kernels.interface import Attention, LayerCache
-from utilities.kernels.reference import MAX_SPAN_QUERIES, apply_soft_cap
+from utilities.kernels.reference import MAX_SPAN_QUERIES
+from utilities.kernels.tensor_ops import apply_soft_cap
 
 IMPLEMENTATION = "djl_llm_pages"
 MAX_GROUP_KEYS = 16384  # bounds the copy of the keys and values that one padded call reads

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from utilities.kernels.interface import Matrix
-from utilities.kernels.reference import TensorStorage, apply_projection
+from utilities.kernels.tensor_ops import TensorStorage, apply_projection
 from utilities.quantization.formats import Projection, Weight, to_dense
 
 

@@ -15,7 +15,8 @@ from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.library import load_library, usable_instruction_sets
 from utilities.kernels.cpu.packing import PANELS_PER_CALL
 from utilities.kernels.interface import ExpertWeights, Routing
-from utilities.kernels.reference import ACTIVATIONS, TorchBackend
+from utilities.kernels.reference import TorchBackend
+from utilities.kernels.tensor_ops import ACTIVATIONS
 from utilities.quantization.formats import Projection
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])

@@ -17,8 +17,8 @@ from utilities.kernels.gpu.operations import FusedMatrix, StackedExperts, Triton
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
 from utilities.kernels.interface import ExpertWeights, LoraWeights, Operations, Step
-from utilities.kernels.reference import TensorStorage
 from utilities.kernels.sampling import SampleKernel
+from utilities.kernels.tensor_ops import TensorStorage
 from utilities.quantization.formats import Projection, to_dense
 from utilities.quantization.rounding import make_alike
 

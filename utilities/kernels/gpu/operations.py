@@ -30,7 +30,7 @@ from utilities.kernels.interface import (
     Routing,
     Scan,
 )
-from utilities.kernels.reference import ROW_FIELDS, TensorOperations, apply_rope, apply_soft_cap, route
+from utilities.kernels.tensor_ops import ROW_FIELDS, TensorOperations, apply_rope, apply_soft_cap, route
 from utilities.quantization.formats import Projection, QuantizedTensor
 
 
