@@ -120,7 +120,7 @@ def test_each_kind_of_head_agrees_with_the_pipeline(tmp_path, model_type, config
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
-        ("deberta-v2", {"pooler_hidden_size": 32}),
+        ("electra", {"embedding_size": 16}),
         ("modernbert", {"pad_token_id": 0, "classifier_activation": "gelu_10"}),
         ("qwen3", DECODER | {"hidden_act": "gelu_10"}),
     ],
@@ -233,7 +233,7 @@ def write_language_model(folder, model_type="qwen3", **config):
     [
         ("qwen3", {"tie_word_embeddings": True}),
         ("granite", {"logits_scaling": 2.0}),
-        ("gemma2", {"final_logit_softcapping": 1.0}),
+        ("gemma2", {"final_logit_softcapping": 1.0, "attn_logit_softcapping": None}),
         ("llama", {"hidden_act": "gelu_10"}),
     ],
 )

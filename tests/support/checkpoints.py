@@ -303,8 +303,10 @@ def write_encoder(folder, model_type="bert", model_class=AutoModel, **changes):
     model.load_state_dict(randomised({name: each.shape for name, each in model.named_parameters()}), strict=False)
     model.save_pretrained(folder)
     tokenizers.save(tokenizers.byte_level, folder)
-    tokenizer_config = folder / "tokenizer_config.json"
-    tokenizer_config.write_text(json.dumps(json.loads(tokenizer_config.read_text()) | {"pad_token": "<|endoftext|>"}))
+    tokenizer_config, added = folder / "tokenizer_config.json", {"pad_token": "<|endoftext|>"}
+    if model_type in ("distilbert", "mpnet"):  # these take no token types
+        added["model_input_names"] = ["input_ids", "attention_mask"]
+    tokenizer_config.write_text(json.dumps(json.loads(tokenizer_config.read_text()) | added))
     return folder
 
 
