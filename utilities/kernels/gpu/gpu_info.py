@@ -20,6 +20,11 @@ class GpuInfo:
     multiprocessors: int
     has_bf16: bool
 
+    @property
+    def architecture(self) -> str:
+        """NVIDIA's name for it, such as sm_90."""
+        return "sm_{}{}".format(*self.capability) if self.device.type == "cuda" else "interpreter"
+
 
 # It has no bf16, because the interpreter's tl.dot returns garbage for that type, with no error.
 INTERPRETER = GpuInfo("Triton's interpreter", torch.device("cpu"), AMPERE, multiprocessors=1, has_bf16=False)
