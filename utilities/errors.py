@@ -47,6 +47,24 @@ class RequestError(Exception):
         self.status = status
 
 
+class ContextOverflowError(RequestError):
+    """A prompt does not fit the model's context, alone or with the new tokens that the request asks for.
+
+    Agents recover from this by shortening the conversation or the reply. Each looks for its own provider's code or
+    words, so the counts are kept for the formats to write them in that way.
+    """
+
+    def __init__(self, message: str, context_length: int, prompt_tokens: int, new_tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.context_length = context_length
+        self.prompt_tokens = prompt_tokens  # a lower bound, for a prompt that is too long to be read to its end
+        self.new_tokens = new_tokens  # None if the prompt alone leaves no room
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let it be pickled, as when it is raised in a worker process."""
+        return type(self), (str(self), self.context_length, self.prompt_tokens, self.new_tokens)
+
+
 def as_request_error(error: Exception, summary: str = "A request failed") -> RequestError:
     """Return the error to send to a client. Anything unforeseen is our fault, so it is a 500, and is logged."""
     if isinstance(error, RequestError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from utilities.errors import RequestError
+from utilities.errors import ContextOverflowError, RequestError
 from utilities.formats.parameters import Parameters
 from utilities.formats.request import ModelInfo, ParsedRequest, Prompt
 from utilities.lora.registry import LoadedAdapter
@@ -51,7 +51,8 @@ def build_requests(
         placed[field] = model_info.image_reader(field).place(images, tokens, field) if images else ()
         tokenized[field] = distinct.setdefault(tokens, tokens)
         if decoder_start and len(tokens) > context_length:
-            raise RequestError(f"{field}: the prompt has {len(tokens)} tokens, and the limit is {context_length}")
+            message = f"{field}: the prompt has {len(tokens)} tokens, and the limit is {context_length}"
+            raise ContextOverflowError(message, context_length, len(tokens))
         if cost:
             cost.add_prompt(min(len(tokens), context_length))  # a longer one gets its own message below
     default_new_tokens = parsed.default_new_tokens
@@ -145,10 +146,8 @@ def _take_images(unread: Iterator[ProcessedImage], count: int, context_length: i
         images.append(image)
         tokens += image.layout.token_count
         if tokens > context_length:
-            raise RequestError(
-                f"{field}: the prompt has {tokens} tokens in {len(images)} of its {count} images, and the limit is "
-                f"{context_length}"
-            )
+            message = f"{field}: the prompt has {tokens} tokens in {len(images)} of its {count} images"
+            raise ContextOverflowError(f"{message}, and the limit is {context_length}", context_length, tokens)
     return images
 
 
@@ -167,10 +166,9 @@ def _tokenize(
         text = vocabulary.trim_huge_text(whole_text, min(truncate or context_length, context_length), field)
         is_truncated_to_fit = truncate is not None and truncate <= context_length
         if len(text) < len(whole_text) and not is_truncated_to_fit:
-            raise RequestError(
-                f"{field}: the prompt has over {2 * context_length} tokens, in {len(prompt.text)} characters, and the "
-                f"limit is {context_length}"
-            )
+            at_least = 2 * context_length
+            message = f"{field}: the prompt has over {at_least} tokens, in {len(prompt.text)} characters"
+            raise ContextOverflowError(f"{message}, and the limit is {context_length}", context_length, at_least)
         tokens = vocabulary.encode(text, add_special_tokens=not prompt.has_special_tokens)
     if not tokens:
         raise RequestError(f"{field}: the prompt should have at least 1 token")
@@ -204,7 +202,8 @@ def new_token_range(
     room = context_length - prompt_length
     context_limit = f"the limit is {context_length} for the prompt and the new tokens together"
     if room < 1:
-        raise RequestError(f"{field}: the prompt has {prompt_length} tokens, and {context_limit}")
+        message = f"{field}: the prompt has {prompt_length} tokens, and {context_limit}"
+        raise ContextOverflowError(message, context_length, prompt_length)
 
     minimum = max(parameters.min_new_tokens, parameters.min_length - prompt_length)
     if parameters.max_new_tokens:
@@ -221,7 +220,8 @@ def new_token_range(
     if maximum < 1:
         raise RequestError(f"{reason}, which counts the prompt, and {field} already has {prompt_length} tokens")
     if maximum > room:
-        raise RequestError(f"{reason} and {field} has {prompt_length} tokens, but {context_limit}")
+        message = f"{reason} and {field} has {prompt_length} tokens, but {context_limit}"
+        raise ContextOverflowError(message, context_length, prompt_length, maximum)
     if minimum > maximum:
         raise RequestError(f"min_new_tokens or min_length asks for {minimum} new tokens, but {reason}")
     return minimum, maximum
