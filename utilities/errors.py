@@ -27,6 +27,10 @@ class UnsupportedError(LoadError):
     """Our decoder does not implement this checkpoint. transformers may."""
 
 
+class DoesNotFitError(LoadError):
+    """The model's weights or its KV cache need more memory than there is."""
+
+
 class CannotSplitError(LoadError):
     """The model cannot be split over this many ranks. It may load on one."""
 

@@ -53,6 +53,7 @@ SAFETENSORS_FORMATS = ("safetensors", "fastsafetensors", "runai_streamer")
 OTHER_LOAD_FORMATS = ("bitsandbytes", "hf", "mistral", "npcache", "pt")
 DEFAULT_MAX_IMAGES = 100
 HOST_PATTERN = re.compile(r"[a-z0-9][a-z0-9._-]*(:\d+)?")
+MODEL_NAME = re.compile(r"[^,\s]([^,]*[^,\s])?")
 GENERATION_CONFIG_VALUES = ("auto", "vllm")
 Task: TypeAlias = Literal["text-generation", "text-embedding", "text-ranking", "text-classification"]
 # The names that LMI, the Hub and vLLM have for each task.
@@ -81,6 +82,21 @@ SHARED_WITH_DRAFT_MODEL = set(
     max_rolling_batch_prefill_tokens model_dir num_threads verify_checksums
     """.split()
 )
+# Options for the server as a whole. An entry of `models` gets them from the main model, and may not set them.
+SERVER_OPTIONS = frozenset(
+    """
+    enable_stateful_sessions metrics_interval model_dir models num_threads request_timeout sessions_expiration
+    shutdown_timeout stored_responses_expiration stored_responses_mb
+    """.split()
+)
+# It gets these too, unless it sets them.
+INHERITED_OPTIONS = frozenset(
+    """
+    attention_backend device_id enforce_eager flash_attn_wheel_dir gpu_memory_utilization log_prompts
+    max_queued_requests max_request_tokens reserved_memory verify_checksums
+    """.split()
+)
+MODEL_OPTIONS = ("model_id", "base_model", "speculative_draft_model")  # each a path or a Hub id
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
 NEUTRAL_VALUES = {
     "draft_model_tp_size": "1",
@@ -96,6 +112,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     model_id: str | None = None
+    models: dict[str, dict[str, str]] = {}  # the options of each other model, by its name
     checkpoint: str | None = None
     revision: str | None = None
     task: Task | None = None
@@ -112,6 +129,8 @@ class Settings(BaseModel):
     max_rolling_batch_size: PositiveInt = 32
     max_rolling_batch_prefill_tokens: PositiveInt | None = None
     kv_cache_tokens: int | None = Field(None, ge=2)
+    kv_cache_share: float = Field(1, gt=0, le=1)
+    reserved_memory: NonNegativeInt = 0
     enable_prefix_caching: bool = True
     prefix_cache_tokens: PositiveInt | None = None
     speculative_tokens: int | None = Field(None, ge=0, le=32)
@@ -127,6 +146,10 @@ class Settings(BaseModel):
     shutdown_timeout: float = Field(25, ge=0, le=1e6)
     metrics_interval: float = Field(10, gt=0, le=1e6)
     log_prompts: bool = False
+    stored_responses_mb: float = Field(256, ge=0, le=1e6)
+    stored_responses_expiration: float = Field(86400, gt=0, le=1e9)
+    enable_stateful_sessions: bool = True  # LMI's, like the next
+    sessions_expiration: int = Field(1200, ge=1, le=10**9)
 
     tensor_parallel_degree: PositiveInt | Literal["max"] | None = None
     tp_dimensions: str | None = None
@@ -165,6 +188,15 @@ class Settings(BaseModel):
     # DJL supplies these.
     model_dir: str | None = None
     device_id: int | None = Field(None, ge=-1)
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _parse_models(cls, value: str) -> dict[str, dict[str, str]]:
+        """Accept {"NAME": "ID"} and {"NAME": {"model_id": "ID", ...}}."""
+        entries = json.loads(value)
+        if not isinstance(entries, dict):
+            raise ValueError('should be an object such as {"NAME": "ID or folder"}')
+        return {name: _parse_model_entry(name, entry) for name, entry in entries.items()}
 
     @field_validator("dtype")
     @classmethod
@@ -263,7 +295,8 @@ class Settings(BaseModel):
     def max_open_sequences(self) -> int:
         """An upper bound on the sequences that are admitted at once, which is known before the model is loaded."""
         is_chosen = "max_rolling_batch_size" in self.model_fields_set
-        return (self.max_rolling_batch_size if is_chosen else MAX_DEFAULT_BATCH_SIZE) + self.max_queued_requests
+        own = (self.max_rolling_batch_size if is_chosen else MAX_DEFAULT_BATCH_SIZE) + self.max_queued_requests
+        return own + sum(Settings.from_properties(each).max_open_sequences for each in self.other_models().values())
 
     @property
     def max_images(self) -> int:
@@ -292,6 +325,30 @@ class Settings(BaseModel):
         shared = self.model_dump(include=SHARED_WITH_DRAFT_MODEL)
         return Settings(model_id=str(path) if path.exists() else self.speculative_draft_model, **shared)
 
+    def other_models(self) -> dict[str, dict[str, Any]]:
+        """Return the properties that load each entry of `models`.
+
+        They have no `model_dir`, since the adapters and the formatters in that are the main model's.
+        """
+        shared = self.model_fields_set & (SERVER_OPTIONS | INHERITED_OPTIONS) - {"model_dir", "models"}
+        defaults = self.model_dump(include=shared) | {"tensor_parallel_degree": 1}
+        others = {}
+        for name, options in self.models.items():
+            names = ",".join([name, options.get("served_model_name", "")])
+            others[name] = self.resolve_paths(defaults | options) | {"served_model_name": names}
+        return others
+
+    def resolve_paths(self, properties: Mapping[str, Any]) -> dict[str, Any]:
+        """Return one model's properties with their relative paths starting at the model directory."""
+        resolved, own = dict(properties), Settings.from_properties(properties)
+        for key in MODEL_OPTIONS:
+            if getattr(own, key) and self.path(properties[key]).exists():  # otherwise it is a Hub id
+                resolved[key] = str(self.path(properties[key]))
+        resolved |= {key: str(self.path(properties[key])) for key in own.path_options if getattr(own, key)}
+        if own.adapters:
+            resolved["adapters"] = json.dumps({name: str(self.path(path)) for name, path in own.adapters.items()})
+        return resolved
+
     def path(self, given: str) -> Path:
         """Resolve a path from an option. A relative one starts at the model directory."""
         return Path(self.model_dir or "", Path(given).expanduser())
@@ -311,6 +368,26 @@ class Settings(BaseModel):
     def model_name(self) -> str:
         """The name that clients see, where there is room for only one."""
         return self.model_names[0]
+
+
+def _parse_model_entry(name: str, entry: Any) -> dict[str, str]:
+    """Return the options of one entry of `models`, as serving.properties would hold them."""
+    if not MODEL_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} should be a name with no comma, and no space at either end")
+    given = {"model_id": entry} if isinstance(entry, str) else entry
+    if not (isinstance(given, dict) and given.get("model_id") and isinstance(given["model_id"], str)):
+        raise ValueError(f"{name} should be a Hub id, a folder, or an object with a model_id")
+    options = {key.removeprefix("option."): _to_property_value(each) for key, each in given.items() if each is not None}
+    for key in options:
+        if key in SERVER_OPTIONS or is_djl_option(key):
+            raise ValueError(f"{name} should not set {key}, which is for the whole server")
+        if key in ("checkpoint", "tensor_parallel_degree", "tp_dimensions"):
+            raise ValueError(f"{name} should not set {key}, which only the main model may")
+    try:
+        Settings.from_properties(options)
+    except LoadError as error:
+        raise ValueError(f"{name}: {error}") from None
+    return options
 
 
 def _find_task(name: Any) -> Task | None:
@@ -353,6 +430,8 @@ def report_unused_options(properties: Mapping[str, Any]) -> None:
         if asks_for_something and not is_known_option(key):
             # The value stays out of the log: it may be a secret.
             logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
+        if key == "models" and value:  # a router takes it out
+            logger.warning("option.models has no effect here, where only one model can be called.")
         if key == "quantize" and str(value).strip().lower() not in ("", "none", *QUANTIZE_VALUES):
             logger.warning("option.quantize has no effect as %s. %s", value, _advice_for_quantize(str(value)))
         if key == "task" and value and _find_task(value) is None:

@@ -9,7 +9,7 @@ import argparse
 import time
 from statistics import median
 
-from handlers.services.families import service_for
+from handlers.services.families import model_service_for
 from handlers.services.generation import TextGenerationService
 from utilities.types import Request, Sampling, Stopping
 
@@ -26,7 +26,7 @@ SAMPLED = Sampling(temperature=0.7, top_p=0.9, seed=(0,))
 
 def load(model: str, **options: str | None) -> TextGenerationService:
     properties = {"model_id": model, "device_id": -1, "max_model_len": 1024, "enable_prefix_caching": False, **options}
-    service = service_for(properties)
+    service = model_service_for(properties)
     service.initialize(properties)
     return service
 

@@ -17,7 +17,7 @@ import torch
 
 from handlers import LLM
 from handlers.hosts import embedded
-from handlers.services.families import service_for
+from handlers.services.families import model_service_for
 from utilities.types import Request, Sampling, Stopping
 
 SEQUENCES = 256
@@ -104,7 +104,7 @@ def add_device(engine: Any, model: NullModel, step_seconds: float) -> None:
 def load(step_seconds: float) -> tuple[Any, NullModel]:
     """Load the null model, on a stand-in device unless its steps take no time."""
     options = OPTIONS | {"async_scheduling": step_seconds > 0, "num_threads": 1}
-    service = service_for(options)
+    service = model_service_for(options)
     service.initialize(options)
     model = NullModel(service.engine.runner, service.vocabulary.size)
     if step_seconds:

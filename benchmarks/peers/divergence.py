@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.peers import installation
 from benchmarks.peers.processor import processor_name
-from handlers.services.families import service_for
+from handlers.services.families import model_service_for
 from utilities.checkpoint.files import locate
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.kernels.batch import MAX_SCORED_ROWS, Batch, BatchEntry, StateAccess
@@ -58,7 +58,7 @@ def transformers_logits(checkpoint: Path, passages: Passages, dtype: torch.dtype
 def engine_logits(checkpoint: Path, passages: Passages, **options: str) -> torch.Tensor:
     """Return our engine's logits at every position of the passages."""
     properties = {"model_id": str(checkpoint), "device_id": "-1", **options}
-    service = service_for(properties)
+    service = model_service_for(properties)
     service.initialize(properties)
     runner = service.engine.runner
     assert isinstance(runner, DecoderRunner)

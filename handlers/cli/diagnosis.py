@@ -14,7 +14,7 @@ import torch
 from handlers.services.drafting import open_draft
 from handlers.services.embedding import EmbeddingService
 from handlers.services.fallback import choose_decoder
-from handlers.services.families import service_for
+from handlers.services.families import model_service_for
 from handlers.services.trunk import choose_trunk
 from handlers.services.vision import VISION_FAMILIES
 from utilities.checkpoint.reader import Checkpoint
@@ -87,7 +87,7 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
 def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: dict[str, Any]) -> None:
     """Add the back end that the model would run on, and whether it would fit, to the report."""
     checkpoint = Checkpoint(checkpoint_folder(settings, with_weights=False), with_weights=False)
-    service = service_for(properties)
+    service = model_service_for(properties)
     if isinstance(service, EmbeddingService):
         spec = choose_trunk(checkpoint, settings)
     else:

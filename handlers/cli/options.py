@@ -27,14 +27,13 @@ from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError
 from utilities.loading.model_source import checkpoint_folder
 from utilities.lora.registry import adapters_in
-from utilities.settings import Settings, is_djl_option
+from utilities.settings import MODEL_OPTIONS, Settings, is_djl_option
 
 logger = logging.getLogger(__name__)
 
 PROPERTIES_FILES = ("serving.properties", "code/serving.properties")  # where the kinds of package keep theirs
 # model_dir is among them because its model.py is imported, and lmi_compat because each adapter's is.
 OPTIONS_THAT_RUN_CODE = ("family", "formatters", "lmi_compat", "model_dir", "trust_remote_code")
-MODEL_OPTIONS = ("model_id", "base_model", "speculative_draft_model")  # each a path or a Hub id
 # All that a folder may set unless it is trusted. None runs code, writes a file, fetches a URL or reveals a prompt.
 CHECKPOINT_OPTIONS = frozenset(
     """
@@ -45,7 +44,8 @@ CHECKPOINT_OPTIONS = frozenset(
     num_threads output_formatter pooling prefix_cache_tokens quantize reasoning_parser reply_shape request_timeout
     reranking return_full_text revision served_model_name shutdown_timeout sigmoid speculative_draft_model
     speculative_length speculative_tokens task tensor_parallel_degree tgi_compat tool_call_parser tp_dimensions
-    verify_checksums
+    verify_checksums enable_stateful_sessions kv_cache_share reserved_memory sessions_expiration
+    stored_responses_expiration stored_responses_mb
     """.split()
 )
 

@@ -30,13 +30,13 @@ from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.hosts.uploads import Uploads
-from handlers.services.base import BaseService
-from handlers.services.generation import TextGenerationService
+from handlers.services.base import BaseService, ModelService
+from handlers.services.generation import TextGenerationService, text_service
 from utilities.errors import LoadError, RequestError
 from utilities.formats.models import SERVER_NAME
 from utilities.formats.parameters import MAX_SEQUENCES, MAX_STOPS
 from utilities.formats.pooling.base import MAX_TEXTS
-from utilities.formats.registry import ROUTE_RENDERERS
+from utilities.formats.registry import POST_ROUTES, ROUTE_RENDERERS
 from utilities.formats.request import MAX_PROMPTS
 from utilities.formats.responses import NOTHING_IS_STORED
 from utilities.kernels.batch import PAGE_TOKENS
@@ -52,26 +52,6 @@ TICKS_PER_SECOND = 10  # of uvicorn's main loop
 MAX_DRAIN_SECONDS_ON_INTERRUPT = 3  # whoever presses Ctrl-C is waiting
 ERROR_DELIVERY_SECONDS = 5  # after the drain, for unfinished requests to receive their error
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
-POST_ROUTES: dict[str, Route] = {
-    "/invocations": "invocations",
-    "/v1/chat/completions": "openai",
-    "/v1/completions": "openai",
-    "/v1/responses": "responses",
-    "/v1/messages": "messages",
-    "/v1/messages/count_tokens": "count_tokens",
-    "/v1/embeddings": "embeddings",
-    "/v1/rerank": "rerank",
-    "/v2/rerank": "rerank",
-    "/rerank": "rerank",
-    "/embed": "embed",
-    "/similarity": "similarity",
-    "/predict": "predict",
-    "/classify": "classify",
-    "/tokenize": "tokenize",
-    "/": "tgi",
-    "/generate": "generate",
-    "/generate_stream": "generate_stream",
-}
 GET_PATHS = ("/ping", "/health", "/info", "/v1/models", "/metrics")
 BELOW_INVOCATIONS = re.compile(r"/invocations(/.+)")
 SAGEMAKER_ROUTES = {
@@ -157,9 +137,9 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize) -> Starlett
 
     async def invoke_endpoint(encode: Callable[[Chunk], HttpPart], request: Request) -> Response:
         headers = sagemaker_runtime.container_headers(request.headers)
-        if isinstance(service, TextGenerationService):
+        if generator := text_service(service):
             check_api_key(headers)  # before an error can list the models
-            headers = sagemaker_runtime.component_headers(headers, service.adapters) | headers
+            headers = sagemaker_runtime.component_headers(headers, generator.adapters) | headers
         raw_request = await read_request(request, headers, "invocations")
         return reply(raw_request, partial(_encode_each, encode))
 
@@ -172,7 +152,7 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize) -> Starlett
 
     async def get_info(request: Request) -> Response:
         check_api_key(request.headers)
-        return _json_response(tgi_info(service))
+        return _json_response(tgi_info(service.services[0]))
 
     async def get_models(request: Request) -> Response:
         check_api_key(request.headers)
@@ -186,7 +166,7 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize) -> Starlett
 
     async def get_metrics(request: Request) -> Response:
         check_api_key(request.headers)
-        return Response(generate_latest(service.metrics.registry), media_type=PROMETHEUS_TEXT)
+        return Response(generate_latest(service.registry), media_type=PROMETHEUS_TEXT)
 
     async def refuse_stored_state(request: Request) -> Response:
         raise RequestError(f"There are no stored responses or conversations: {NOTHING_IS_STORED}")
@@ -310,7 +290,7 @@ def _encode_each(encode: Callable[[Chunk], HttpPart], chunks: Sequence[Chunk]) -
     return parts[0]._replace(body=b"".join(part.body for part in parts))
 
 
-def tgi_info(service: BaseService) -> dict[str, Any]:
+def tgi_info(service: ModelService) -> dict[str, Any]:
     """Return the body of /info, from which TGI's clients read the limits."""
     identity = {"model_id": service.settings.model_name, "model_sha": service.settings.revision, "router": SERVER_NAME}
     if not isinstance(service, TextGenerationService):

@@ -13,7 +13,7 @@ from handlers.packaging.targets import Target
 from handlers.services.drafting import open_draft
 from handlers.services.embedding import EmbeddingService
 from handlers.services.fallback import choose_decoder
-from handlers.services.families import service_for
+from handlers.services.families import model_service_for
 from utilities.checkpoint.containment import is_trusted, require_inside
 from utilities.checkpoint.files import ADAPTER_CONFIG, LICENCE_FILES, TEKKEN_FILE, is_litgpt, small_files, weight_files
 from utilities.checkpoint.reader import Checkpoint
@@ -90,7 +90,7 @@ def list_contents(
 
 def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], settings: Settings) -> DecoderSpec | None:
     """Check the config and the weights' shapes. Return the spec, or None if transformers will run it."""
-    service = service_for(properties)
+    service = model_service_for(properties)
     if isinstance(service, EmbeddingService):
         SentenceTransformersConfig.read(checkpoint.folder)
         return None

@@ -1,6 +1,6 @@
 """What every service shares, whether it generates text or embeds it. Hosts need no more than this.
 
-Every request goes one way: decode, route, parse, prepare, run, render. A kind of service supplies the stages from
+Every request goes one way: decode, route, parse, prepare, run, render. A kind of model supplies the stages from
 parsing on. It renders on whichever thread the model's results arrive.
 """
 
@@ -9,26 +9,29 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from prometheus_client import CollectorRegistry
+
+from utilities.engine.step_thread import StepThread
 from utilities.errors import RequestError
 from utilities.formats.base import Answer, Body, Format
 from utilities.formats.models import list_models
 from utilities.formats.registry import route_from_headers
 from utilities.formatters.hooks import Formatters
 from utilities.input_processing import Records, read_body
-from utilities.monitoring.metrics import Metrics
+from utilities.monitoring.metrics import Metrics, merge_metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.serving import djl_messages
 from utilities.serving.batch_transform import RecordBatch, RunningRecord
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import Limits
-from utilities.settings import Settings
+from utilities.settings import Settings, Task
 from utilities.system.api_key import check_api_key
 from utilities.system.preparation import Deadline, Slots, preparing
 from utilities.types import Cancel, RawRequest, Send
@@ -42,12 +45,11 @@ _LARGE_BODIES = Slots(4, "have a large body read")  # each takes memory, and a s
 
 
 class BaseService(ABC):
-    """Loads one checkpoint and answers requests, from any number of threads."""
+    """Loads a model, or several, and answers requests from any number of threads."""
 
     # `initialize` sets these.
     initialized = False
     settings: Settings
-    formatters: Formatters
     metrics: Metrics
     failure: Future[RequestError]  # done once the model can never run another step
     close: Callable[[], object]  # stops the threads and any other ranks; garbage collection and exit call it too
@@ -113,10 +115,56 @@ class BaseService(ABC):
                 cancel = self._answer_body(body, exchange)
             return RunningRecord(cancel, record.share_of_limits)
 
-        return RecordBatch(records, submit_record, batch.send, self._max_open_records).start()
+        max_open = max(service._max_open_records for service in self.services)
+        return RecordBatch(records, submit_record, batch.send, max_open).start()
 
-    def _route_stage(self, body: Body, exchange: Exchange) -> BaseService:
-        """Return the service whose model answers a request. A service of one model answers them all."""
+    @abstractmethod
+    def _route_stage(self, body: Body, exchange: Exchange) -> ModelService:
+        """Return the service whose model answers a request."""
+
+    @contextmanager
+    def _preparing(self, exchange: Exchange) -> Iterator[None]:
+        """Count the block as a request's preparation, and keep it to the request's deadline."""
+        deadline = Deadline(exchange.record.arrival_time, self.settings.request_timeout, exchange.client_left)
+        with exchange.record.preparing(), preparing(deadline):
+            yield
+
+    @property
+    @abstractmethod
+    def services(self) -> Sequence[ModelService]:
+        """The service of each model, with the main one first."""
+
+    @cached_property
+    def registry(self) -> CollectorRegistry:
+        """The metrics of all the models."""
+        return merge_metrics([service.metrics for service in self.services])
+
+    @abstractmethod
+    def list_models(self) -> dict[str, Any]:
+        """Return the body of /v1/models."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Build what a later request would otherwise stall the others for. A server calls it before it starts."""
+
+    @abstractmethod
+    def fail_all(self, error: RequestError) -> None:
+        """Fail every open request with this error after the current step, and refuse all later ones."""
+
+
+class ModelService(BaseService):
+    """The service of one checkpoint."""
+
+    steps: StepThread | None = None  # set before `initialize`, for a model that takes turns with others
+    # `initialize` sets these.
+    task: Task
+    formatters: Formatters
+    promised_bytes = 0  # the memory that it has not taken yet, but counts on
+
+    @property
+    def services(self) -> Sequence[ModelService]:
+        return [self]
+
+    def _route_stage(self, body: Body, exchange: Exchange) -> ModelService:
         return self
 
     @abstractmethod
@@ -131,19 +179,9 @@ class BaseService(ABC):
     def _run_stage(self, parsed: Any, prepared: Any, exchange: Exchange) -> Cancel:
         """Queue what `_prepare_stage` returned for the model, whose results are then rendered and sent."""
 
-    def warm_up(self) -> None:  # noqa: B027
-        """Build what a later request would otherwise stall the others for. A server calls it before it starts."""
-
     @cached_property
     def limits(self) -> Limits:
         return Limits.of(self.settings.max_request_tokens, self.context_length)
-
-    @contextmanager
-    def _preparing(self, exchange: Exchange) -> Iterator[None]:
-        """Count the block as a request's preparation, and keep it to the request's deadline."""
-        deadline = Deadline(exchange.record.arrival_time, self.settings.request_timeout, exchange.client_left)
-        with self.metrics.preparing.track_inprogress(), self.metrics.preparation.time(), preparing(deadline):
-            yield
 
     def list_models(self) -> dict[str, Any]:
         return list_models(self.settings.model_names, self.context_length, self.adapter_details, START_TIME)
@@ -162,7 +200,3 @@ class BaseService(ABC):
     @abstractmethod
     def _max_open_records(self) -> int:
         """How many records of a batch transform may run at once."""
-
-    @abstractmethod
-    def fail_all(self, error: RequestError) -> None:
-        """Fail every open request with this error after the current step, and refuse all later ones."""

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from handlers.services.base import BaseService
+from handlers.services.base import ModelService
 from handlers.services.trunk import choose_trunk
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tasks import choose_task
@@ -25,6 +25,7 @@ from utilities.embedding.model import EmbeddingModel
 from utilities.embedding.scores import SCORE_FUNCTIONS, ScoreFunction, Scoring, to_scores
 from utilities.embedding.tokenizing import TextOptions, Tokenized
 from utilities.engine.pooling import count_waiting_texts
+from utilities.engine.step_thread import StepThread
 from utilities.engine.thread import EngineThread
 from utilities.errors import CannotSplitError, RequestError, log_failure, validated
 from utilities.formats.base import Body
@@ -40,7 +41,7 @@ from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import check_limit, check_value_count
-from utilities.settings import Settings, Task, report_unused_options
+from utilities.settings import INHERITED_OPTIONS, SERVER_OPTIONS, Settings, report_unused_options
 from utilities.system.preparation import check_interrupted
 from utilities.system.timeline import START
 from utilities.text.chat.prompts import ChatPrompts
@@ -66,12 +67,10 @@ RENDERING_THREADS = 32  # so that a small reply waits for no large one
 # The options that apply here. Any other that is set is reported.
 OPTIONS = frozenset(
     """
-    attention_backend checkpoint device_id dtype enforce_eager formatters log_prompts max_model_len max_queued_requests
-    max_request_tokens max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval model_dir model_id
-    num_threads quantize request_timeout reranking revision served_model_name shutdown_timeout task
-    tensor_parallel_degree trust_remote_code use_passive_workers verify_checksums
+    checkpoint dtype formatters max_model_len max_rolling_batch_prefill_tokens max_rolling_batch_size model_id quantize
+    reranking revision served_model_name task tensor_parallel_degree trust_remote_code use_passive_workers
     """.split()
-)
+).union(SERVER_OPTIONS, INHERITED_OPTIONS)
 VECTOR_OPTIONS = frozenset({"normalize", "pooling"})
 SCORE_OPTIONS = frozenset({"chat_template", "sigmoid"})
 # For each task: what its model is called, what it does, and what to send it.
@@ -82,12 +81,11 @@ DESCRIPTIONS = {
 }
 
 
-class EmbeddingService(BaseService):
+class EmbeddingService(ModelService):
     """Loads an embedding model, a reranker or a classifier, and answers requests for its vectors or scores."""
 
     # `initialize` sets these.
     tokenizer: Any  # transformers' own. Nothing done to it changes how we tokenize.
-    task: Task
     model: EmbeddingModel
     _chat_prompts: ChatPrompts | None  # of a classifier that has a chat template
     _engine_thread: EngineThread
@@ -114,10 +112,11 @@ class EmbeddingService(BaseService):
 
         self.failure = Future()
         self._renderers = ThreadPoolExecutor(RENDERING_THREADS, "rendering")
-        self._engine_thread = EngineThread(self.model.engine, settings.max_queued_requests, self.failure)
+        steps = self.steps or StepThread()
+        self._engine_thread = EngineThread(self.model.engine, settings.max_queued_requests, self.failure, steps)
         self.close = weakref.finalize(self, self._engine_thread.stop)
         scheduler = self.model.engine.scheduler
-        self.metrics = Metrics()
+        self.metrics = Metrics(settings.model_name)
         self.metrics.watch_queue(partial(count_waiting_texts, scheduler), lambda: len(scheduler.running))
         self.initialized = True
         logger.info(
@@ -150,11 +149,11 @@ class EmbeddingService(BaseService):
         self._engine_thread.fail_all(error)
 
     def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
-        if ADAPTER_HEADER in raw_request.headers:
-            raise RequestError("adapters: a model that embeds, reranks or classifies has none")
         return read_body(raw_request, allows_list=True)
 
     def _parse_stage(self, body: Body, exchange: Exchange) -> PoolingBody:
+        if ADAPTER_HEADER in exchange.headers:
+            raise RequestError("adapters: a model that embeds, reranks or classifies has none")
         body = self.formatters.format_input(body, self.tokenizer)
         headers = {} if exchange.is_in_batch else exchange.headers  # a record has only its own shape to go by
         if asks_for_generation(body, exchange.route, headers, self.task):

@@ -11,10 +11,11 @@ from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from handlers.services.base import BaseService
+from handlers.services.base import BaseService, ModelService
 from handlers.services.contract import Family
 from handlers.services.loading import load_text_model
 from utilities.engine.engine import Engine
+from utilities.engine.step_thread import StepThread
 from utilities.engine.thread import EngineThread
 from utilities.errors import RequestError
 from utilities.formats.base import Answer, Body, Query, Renderer, named_model
@@ -50,9 +51,10 @@ class Parsed(NamedTuple):
     renderer: type[Renderer]
 
 
-class TextGenerationService(Family, BaseService):
+class TextGenerationService(Family, ModelService):
     """Loads a checkpoint that generates text, and answers requests in any supported format."""
 
+    task = "text-generation"
     # `initialize` sets these.
     spec: DecoderSpec | None = None  # stays None if transformers runs the model
     backend: Backend | TransformersModel
@@ -76,11 +78,19 @@ class TextGenerationService(Family, BaseService):
         self.backend, self.failure, self._decoder_start = loaded.backend, loaded.failure, loaded.decoder_start
         self.vocabulary, self.adapters = self.model_info.vocabulary, self.model_info.adapters
 
-        self.metrics = Metrics()
+        self.metrics = Metrics(self.settings.model_name)
         self.metrics.watch_scheduler(self.engine.scheduler)
-        self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests, self.failure)
+        self.promised_bytes = self._count_promised_bytes()
+        steps = self.steps or StepThread()
+        self.engine_thread = EngineThread(self.engine, self.settings.max_queued_requests, self.failure, steps)
         cleanup.callback(self.engine_thread.stop)
         self.initialized = True
+
+    def _count_promised_bytes(self) -> int:
+        """Count a vision tower, which loads at the first image, and a CPU's pages, which take RAM once written."""
+        capacity = self.engine.capacity
+        cache_bytes = capacity.pages * capacity.page_bytes if self.backend.device.type == "cpu" else 0
+        return cache_bytes + (self.spec.images.reserved_bytes if self.spec and self.spec.images else 0)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -190,3 +200,9 @@ class TextGenerationService(Family, BaseService):
         response = ResponseStream(OutputCollector(parsed, sequences), encoder, send, cancel_sequences, record)
         self.engine_thread.submit(sequences, response.on_event)
         return response.cancel
+
+
+def text_service(service: BaseService) -> TextGenerationService | None:
+    """Return the main model if it generates text, or else the only one that does."""
+    generators = [each for each in service.services if isinstance(each, TextGenerationService)]
+    return generators[0] if len(generators) == 1 or service.services[0] in generators else None

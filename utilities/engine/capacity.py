@@ -14,7 +14,7 @@ import torch
 from utilities.engine.cache.pages import PagePool, Windows, fit_pages_ahead, max_held_pages, pages_ahead_for, pages_for
 from utilities.engine.cache_manager import KVCacheManager
 from utilities.engine.hybrid_cache import MIN_STATES, HybridCacheManager
-from utilities.errors import LoadError
+from utilities.errors import DoesNotFitError, LoadError
 from utilities.kernels.batch import PAGE_TOKENS, StepLimits
 from utilities.kernels.cache import CacheLayout
 from utilities.kernels.interface import Backend
@@ -54,6 +54,7 @@ class Capacity:
     overlaps: bool = False  # whether a step is launched before the last one is recorded
     state_pages: int = 0  # how many of the pages one recurrent state takes
     longest_span: int = 0  # of tokens that see each other. A step goes past `prefill_tokens` to finish one
+    page_bytes: int = 0
 
     @property
     def step_limits(self) -> StepLimits:
@@ -178,6 +179,7 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory, *, warns
         long_rope_after=model.long_rope_after,
         state_pages=model.state_pages,
         longest_span=model.longest_span,
+        page_bytes=model.page_bytes,
     )
 
 
@@ -208,12 +210,13 @@ def _plan_pages(settings: Settings, model: Footprint, memory: Memory, largest: C
     It is option.kv_cache_tokens if that is set, with room for one sequence's states. Otherwise it takes its share of
     the memory, but no more than a full batch of the longest sequences can use.
     """
+    usable_bytes = memory.free - settings.reserved_memory
     if model.device.type == "cuda":
-        usable_bytes = memory.free - (model.step_bytes or _estimate_step_bytes(model, largest.step_limits))
+        usable_bytes -= model.step_bytes or _estimate_step_bytes(model, largest.step_limits)
         default_bytes = usable_bytes - round(memory.total * (1 - settings.gpu_memory_utilization))
     else:
-        usable_bytes = memory.free
-        default_bytes = int(memory.free * KV_SHARE_OF_FREE_RAM)
+        default_bytes = int(usable_bytes * KV_SHARE_OF_FREE_RAM)
+    default_bytes = int(default_bytes * settings.kv_cache_share)
 
     if not settings.kv_cache_tokens:
         useful_pages = _count_useful_pages(model, largest.sequences, largest.context, largest.prefill_tokens)
@@ -222,7 +225,7 @@ def _plan_pages(settings: Settings, model: Footprint, memory: Memory, largest: C
     pages = pages_for(settings.kv_cache_tokens)
     max_pages = max(usable_bytes // model.page_bytes - model.reserved_pages, 0)
     if pages > max_pages:
-        raise LoadError(
+        raise DoesNotFitError(
             f"option.kv_cache_tokens is {settings.kv_cache_tokens}, but only {max_pages * PAGE_TOKENS} fit in memory"
         )
     return pages + model.reserved_pages
@@ -263,9 +266,9 @@ def _fit_context(
     if (widest := max(window or context for window in windows)) < context:
         shortage += f" or its sliding window of {widest} and one more page"
     if cache_tokens == 0:
-        raise LoadError(f"{shortage}. {remedy}")
+        raise DoesNotFitError(f"{shortage}. {remedy}")
     if settings.max_model_len:
-        raise LoadError(f"{shortage}. {remedy}, or lower option.max_model_len")
+        raise DoesNotFitError(f"{shortage}. {remedy}, or lower option.max_model_len")
     count_held = partial(max_held_pages, windows, pages_ahead=pages_ahead_for(prefill_tokens))
     limit = bisect_right(range(1, context), pool_pages, key=count_held)
     if warns:

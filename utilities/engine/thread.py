@@ -1,4 +1,4 @@
-"""Run the engine on a thread of its own, take requests from any thread, and deliver the results on another."""
+"""Run the engine on a step thread, take requests from any thread, and deliver the results on another."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from utilities.engine.engine import Engine
+from utilities.engine.step_thread import JOIN_SECONDS, StepThread
 from utilities.errors import RequestError, as_request_error, as_step_error, log_failure
 from utilities.system.wakeups import deferred_wakeups
 from utilities.types import EngineEvent, Failed, Generated, Request, RequestGroup
 
 logger = logging.getLogger(__name__)
 
-JOIN_SECONDS = 2
 LIMIT_OPTIONS = "option.max_rolling_batch_size plus option.max_queued_requests"
 
 # It takes an event of its own kind of request, and the `time.monotonic()` at which that happened.
@@ -29,14 +29,14 @@ Listener: TypeAlias = Callable[[Any, float], None]
 
 
 class EngineThread:
-    """Owns the engine's thread and the delivery thread.
+    """Admits one engine's requests, has the step thread run them, and owns their delivery thread.
 
-    The engine's thread does nothing with a step's events but put them on a queue, all at once. The delivery thread
+    The step thread does nothing with a step's events but put them on a queue, all at once. The delivery thread
     calls the listeners, one at a time and in order. A slow listener therefore delays other replies, but never a step.
     A sequence counts against the queue's limit until its last event is delivered, which bounds the backlog.
     """
 
-    def __init__(self, engine: Engine, max_queued: int, failure: Future[RequestError]) -> None:
+    def __init__(self, engine: Engine, max_queued: int, failure: Future[RequestError], steps: StepThread) -> None:
         """`failure` is done once the model can never run another step, whether the engine or its owner finds that."""
         self._engine = engine
         self._failure = failure
@@ -44,13 +44,10 @@ class EngineThread:
         self._listeners: dict[Request, Listener] = {}
         self._admission_lock = threading.Lock()
         self._refusal: RequestError | None = None  # once set, every new request gets this error
-        self._is_abandoned = False
-        # On either queue, None tells the thread that reads it to end.
-        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._events: SimpleQueue[tuple[Sequence[EngineEvent], float] | None] = SimpleQueue()
-        self._engine_thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
+        self._steps = steps
+        self._events: SimpleQueue[tuple[Sequence[EngineEvent], float] | None] = SimpleQueue()  # None ends its thread
         self._delivery_thread = threading.Thread(target=self._run_delivery, name="delivery", daemon=True)
-        self._engine_thread.start()
+        steps.add(self)
         self._delivery_thread.start()
         failure.add_done_callback(lambda _: self._abandon(failure.result()))
 
@@ -73,14 +70,14 @@ class EngineThread:
         with self._admission_lock:
             self.check_room(_count_sequences(requests))
             self._listeners.update(dict.fromkeys(requests, listener))
-            self._commands.put(partial(self._add_to_engine, requests))
+            self._steps.call(partial(self._add_to_engine, requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """Stop these requests, and drop their events that are still queued.
 
         It takes no lock, because the garbage collector can call it at any point, by closing an unread stream.
         """
-        self._commands.put(partial(self._remove_from_engine, requests))
+        self._steps.call(partial(self._remove_from_engine, requests))
         for request in requests:
             self._listeners.pop(request, None)
 
@@ -88,14 +85,11 @@ class EngineThread:
         """Fail every open request with this error after the current step, and refuse all later ones."""
         with self._admission_lock:
             self._refusal = error
-            self._commands.put(partial(self._fail_engine_requests, error))
+            self._steps.call(partial(self._fail_engine_requests, error))
 
     def stop(self) -> None:
-        """End both threads. It waits for the current step, since Python must not unmap the weights under it."""
-        self._commands.put(None)
-        self._engine_thread.join(JOIN_SECONDS)
-        while self._engine_thread.is_alive() and not self._is_abandoned:
-            self._engine_thread.join(JOIN_SECONDS)
+        """End both threads, after the current step."""
+        self._steps.stop()
         self._events.put(None)
         if threading.current_thread() is not self._delivery_thread:  # a finalizer may run on any thread
             self._delivery_thread.join(JOIN_SECONDS)
@@ -105,31 +99,29 @@ class EngineThread:
         logger.error("%s", error)
         with self._admission_lock:
             self._refusal = error
-            self._is_abandoned = True
+            self._steps.is_abandoned = True
             self._hand_over([Failed(request, error) for request in list(self._listeners)])
 
     def _hand_over(self, events: Sequence[EngineEvent]) -> None:
         if events:
             self._events.put((events, time.monotonic()))
 
-    # These run on the engine's thread.
+    # These run on the step thread.
 
-    def _run_engine(self) -> None:
-        while True:
-            while self._engine.idle or not self._commands.empty():
-                command = self._commands.get()
-                if command is None:
-                    return
-                command()
-            try:
-                self._hand_over(self._engine.step())
-            except Exception as error:  # it was outside any one request's work, so all of them fail
-                self._engine.reset_prefix_cache()  # some cached pages may never have been written
-                self._fail_engine_requests(as_step_error(error))
-            if self._engine.fatal_error:
-                with suppress(InvalidStateError):  # the model's owner may have found it too
-                    self._failure.set_result(self._engine.fatal_error)
-                self._remove_from_engine(self._engine.requests)
+    @property
+    def idle(self) -> bool:
+        return self._engine.idle
+
+    def step(self) -> None:
+        try:
+            self._hand_over(self._engine.step())
+        except Exception as error:  # it was outside any one request's work, so all of them fail
+            self._engine.reset_prefix_cache()  # some cached pages may never have been written
+            self._fail_engine_requests(as_step_error(error))
+        if self._engine.fatal_error:
+            with suppress(InvalidStateError):  # the model's owner may have found it too
+                self._failure.set_result(self._engine.fatal_error)
+            self._remove_from_engine(self._engine.requests)
 
     def _add_to_engine(self, requests: Sequence[Request]) -> None:
         for request in requests:

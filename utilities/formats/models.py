@@ -24,4 +24,13 @@ def list_models(
     }
     models = [{"id": name, "display_name": name, **common} for name in names]
     models += [{"id": name, "display_name": name, **common, "parent": names[0], **adapters[name]} for name in adapters]
-    return {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": models[-1]["id"]}
+    return _as_list(models)
+
+
+def join_lists(lists: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return _as_list([model for each in lists for model in each["data"]])
+
+
+def _as_list(models: list[dict[str, Any]]) -> dict[str, Any]:
+    ends = {"first_id": models[0]["id"], "last_id": models[-1]["id"]}
+    return {"object": "list", "data": models, "has_more": False, **ends}

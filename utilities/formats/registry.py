@@ -1,7 +1,7 @@
 """Every wire format of a model that generates text, and how a request is matched to one.
 
 To add a format, write a module that has a parser, a `Renderer` and a `Format` that pairs them. Then give it a rule in
-`detect_format`. If it has a URL of its own, add that to `Route`, to `ROUTE_RENDERERS` and to the embedded server.
+`detect_format`. If it has a URL of its own, add that to `Route`, `POST_ROUTES` and `ROUTE_RENDERERS`.
 """
 
 from __future__ import annotations
@@ -26,6 +26,26 @@ EXPECTED_BODIES = (
     'Send a JSON object with "messages", "prompt" or "input" (OpenAI), "inputs" (LMI, TGI) or "text_inputs" '
     "(JumpStart), or a prompt as application/x-text"
 )
+POST_ROUTES: dict[str, Route] = {
+    "/invocations": "invocations",
+    "/v1/chat/completions": "openai",
+    "/v1/completions": "openai",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+    "/v1/messages/count_tokens": "count_tokens",
+    "/v1/embeddings": "embeddings",
+    "/v1/rerank": "rerank",
+    "/v2/rerank": "rerank",
+    "/rerank": "rerank",
+    "/embed": "embed",
+    "/similarity": "similarity",
+    "/predict": "predict",
+    "/classify": "classify",
+    "/tokenize": "tokenize",
+    "/": "tgi",
+    "/generate": "generate",
+    "/generate_stream": "generate_stream",
+}
 TGI_ROUTES: tuple[Route, ...] = ("tgi", "generate", "generate_stream")
 # What writes a route's errors that come before the body has shown its own format.
 ROUTE_RENDERERS: dict[Route, type[Renderer]] = {

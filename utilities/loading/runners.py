@@ -21,7 +21,7 @@ from utilities.engine.measurement import warm_up_sampler, with_measured_step
 from utilities.engine.mtp_draft import HiddenStateCache, MtpDraftModel, Tap
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.engine.runners.interface import Runner
-from utilities.errors import LoadError, RequestError, UnsupportedError, one_line
+from utilities.errors import DoesNotFitError, LoadError, RequestError, UnsupportedError, one_line
 from utilities.fallback.dtype import loaded_bytes, stored_dtype
 from utilities.fallback.matrices import Kernels
 from utilities.fallback.model import TransformersModel
@@ -251,7 +251,7 @@ def check_weights_fit(size: int, device: torch.device, remedy: str) -> None:
     """Raise if the weights cannot fit. On a CPU, loading them would have the process killed without a word."""
     free = Memory.of(device).free
     if size > free:
-        raise LoadError(f"The weights do not fit in the {max(free, 0) / 1e9:.1f} GB of free memory. {remedy}")
+        raise DoesNotFitError(f"The weights do not fit in the {max(free, 0) / 1e9:.1f} GB of free memory. {remedy}")
 
 
 def weights_remedy(spec: DecoderSpec, backend: Backend) -> str:
@@ -302,4 +302,4 @@ def _explain_out_of_memory(activity_and_remedy: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise LoadError(f"The GPU ran out of memory while {activity_and_remedy}") from error
+        raise DoesNotFitError(f"The GPU ran out of memory while {activity_and_remedy}") from error

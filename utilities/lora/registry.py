@@ -71,6 +71,10 @@ class Adapters:
         self._removed: set[str] = set()
         self._lock = threading.Lock()
 
+    def __contains__(self, name: str) -> bool:
+        """Whether an adapter has this name, even one that is loading or was refused."""
+        return name in self._entries
+
     @property
     def names(self) -> list[str]:
         """The adapters that have loaded."""

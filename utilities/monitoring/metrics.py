@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
@@ -18,7 +18,8 @@ LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 class Metrics:
     """Prometheus metrics in a registry of their own, so that one process can hold several services."""
 
-    def __init__(self) -> None:
+    def __init__(self, model_name: str) -> None:
+        self.model_name = model_name
         self.registry = CollectorRegistry()
         counter = partial(Counter, namespace=NAMESPACE, registry=self.registry)
         histogram = partial(Histogram, namespace=NAMESPACE, registry=self.registry, buckets=LATENCY_BUCKETS)
@@ -48,6 +49,29 @@ class Metrics:
         self.add_gauge("kv_pages_used", "Pages that requests hold.", lambda: pool.size // groups - pool.free // groups)
         self.add_gauge("kv_pages_kept", "Pages that only the prefix cache holds.", lambda: pool.kept // groups)
         self.registry.register(_DraftTokens(scheduler))
+
+
+def merge_metrics(models: Sequence[Metrics]) -> CollectorRegistry:
+    """Return a registry with the metrics of all these models."""
+    registry = CollectorRegistry()
+    registry.register(_Merged(models))
+    return registry
+
+
+class _Merged(Collector):
+    """Several models' metrics, told apart by a label."""
+
+    def __init__(self, models: Sequence[Metrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for model in self._models:
+            label = {"model_name": model.model_name} if len(self._models) > 1 else {}
+            for metric in model.registry.collect():
+                family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+                family.samples += [sample._replace(labels=label | sample.labels) for sample in metric.samples]
+        return iter(merged.values())
 
 
 class _DraftTokens(Collector):

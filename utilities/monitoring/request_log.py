@@ -7,7 +7,8 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from utilities.errors import CLIENT_CLOSED_REQUEST
 from utilities.monitoring.metrics import Metrics
@@ -37,6 +38,23 @@ class RequestRecord:
         self._cached_tokens = 0
         self._generated_tokens = 0
         self._finished = threading.Lock()  # taken once and never released: a cancellation may race with the last token
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Count the block as the request's preparation."""
+        started = time.monotonic()
+        self._metrics.preparing.inc()
+        try:
+            yield
+        finally:
+            self._metrics.preparing.dec()
+            self._metrics.preparation.observe(time.monotonic() - started)
+
+    def assign_to(self, metrics: Metrics) -> None:
+        """Count the request in the metrics of the model that was picked for it, which happens while it is prepared."""
+        self._metrics.preparing.dec()
+        metrics.preparing.inc()
+        self._metrics = metrics
 
     def count_token(self, event: Generated, step_time: float) -> None:
         """Count a token that the engine produced at `step_time`, and with a sequence's first token, its prompt."""

@@ -21,15 +21,15 @@ from handlers.hosts.djl.properties import repair_encoding, without_default_batch
 from handlers.hosts.djl.rolling_batch import RollingBatch
 from handlers.hosts.djl.sending import with_callbacks
 from handlers.hosts.djl.stream_end import guard_stream_end
-from handlers.hosts.djl.submission import Service, make_submitter
+from handlers.hosts.djl.submission import Service, inherits_inference, make_submitter
 from handlers.hosts.djl.watchdog import Watchdog
 from handlers.hosts.djl.worker import exit_for_restart, is_worker
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
-from handlers.services.base import BaseService
-from handlers.services.families import service_for
-from handlers.services.generation import TextGenerationService
+from handlers.services.base import BaseService, ModelService
+from handlers.services.families import model_service_for, with_other_models
+from handlers.services.generation import text_service
 from utilities.errors import LoadError
 from utilities.serving.djl_messages import add_frame, new_output
 from utilities.settings import report_overridden_variables
@@ -58,6 +58,8 @@ class Dispatcher:
         if requires_key() and not isinstance(service, BaseService):
             raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService or EmbeddingService checks it")
         if not service.initialized:
+            if isinstance(service, ModelService) and inherits_inference(service):
+                service = with_other_models(service, properties)
             initialize_service(service, properties)
 
         self.service = service
@@ -82,10 +84,10 @@ class Dispatcher:
     def _set_up_worker(self, service: BaseService) -> None:
         """Do what is right only in a process that DJL owns, and not in a program that calls `handle` itself."""
         service.failure.add_done_callback(lambda _: exit_for_restart())
-        start_reporting(service.metrics.registry, service.settings.metrics_interval)
-        if isinstance(service, TextGenerationService):
+        start_reporting(service.registry, service.settings.metrics_interval)
+        if generator := text_service(service):
             self.adapter_journal = AdapterJournal()
-            self.adapter_journal.replay(service.adapters)
+            self.adapter_journal.replay(generator.adapters)
         self._watchdog = Watchdog()
         START.begin("warm-up")
         service.warm_up()
@@ -173,4 +175,4 @@ def _is_warm_up(inputs: Input) -> bool:
     return bool(inputs.is_empty()) and inputs.get_property("content-type") is None
 
 
-handle = _make_handle(service_for)
+handle = _make_handle(model_service_for)

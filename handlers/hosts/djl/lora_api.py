@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handlers.hosts.djl.dispatch import Dispatcher
-from handlers.services.generation import TextGenerationService
+from handlers.services.generation import text_service
 from utilities.errors import LoadError, RequestError
 from utilities.lora.registry import Adapters
 from utilities.output_formatting import error_chunk
@@ -88,10 +88,11 @@ async def _as_coroutine(output: Output) -> Output:
 
 def _adapters() -> Adapters:
     dispatcher = Dispatcher.current()
-    if not isinstance(dispatcher.model, TextGenerationService):
+    generator = text_service(dispatcher.model) if dispatcher.model else None
+    if generator is None:
         name = type(dispatcher.service).__name__
         raise LoadError(f"{name} is not a TextGenerationService and calls no load_model, so it has no adapters")
-    return dispatcher.model.adapters
+    return generator.adapters
 
 
 def _record(name: str) -> None:

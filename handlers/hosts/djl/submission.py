@@ -40,13 +40,16 @@ def make_submitter(service: Service, model: BaseService | None) -> SubmitInput:
     """
     if model is None:
         return partial(_submit_to_thread, service, ThreadPoolExecutor(1), nullcontext)
-    inherits_inference = getattr(service.inference, "__func__", None) is BaseService.inference
-    if service is model and inherits_inference:
+    if service is model and inherits_inference(service):
         return partial(djl_messages.submit_input, submit=model.submit)
     # A thread for each request that the engine can admit, and one more to refuse the others.
     threads = model.settings.max_open_sequences + 1
     guard = nullcontext if service is model else partial(taking_turn, threading.Lock())
     return partial(_submit_to_thread, service, ThreadPoolExecutor(threads), guard)
+
+
+def inherits_inference(service: Service) -> bool:
+    return getattr(service.inference, "__func__", None) is BaseService.inference
 
 
 def _submit_to_thread(
