@@ -245,7 +245,9 @@ def error_chunk(error: RequestError, renderer: type[Renderer] = Renderer, reques
     headers = {"Content-Type": JSON}
     if request_id is not None:
         headers[ID_HEADER] = request_id
-    return Chunk(json.dumps(body) + "\n", headers=headers, error=RequestError(str(error), status))
+    # DJL may write the body itself, from the chunk's error. So that has the format's words too, which clients look for.
+    message = body["error"]["message"] if isinstance(body["error"], dict) else body["error"]
+    return Chunk(json.dumps(body) + "\n", headers=headers, error=RequestError(message, status))
 
 
 def refuse(error: Exception, renderer: type[Renderer], record: RequestRecord) -> Chunk:

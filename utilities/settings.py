@@ -74,7 +74,7 @@ TASK_SPELLINGS: dict[str, Task] = {
     "reward": "text-classification",
 }
 # Options whose value is a file or a folder.
-PATH_OPTIONS = ("family", "flash_attn_wheel_dir", "formatters", "offload_folder")
+PATH_OPTIONS = ("adapter_root", "family", "flash_attn_wheel_dir", "formatters", "offload_folder")
 EMBEDDING_OPTIONS = {"normalize", "pooling", "sigmoid"}
 SHARED_WITH_DRAFT_MODEL = set(
     """
@@ -85,8 +85,9 @@ SHARED_WITH_DRAFT_MODEL = set(
 # Options for the server as a whole. An entry of `models` gets them from the main model, and may not set them.
 SERVER_OPTIONS = frozenset(
     """
-    enable_stateful_sessions metrics_interval model_dir models num_threads request_timeout sessions_expiration
-    shutdown_timeout stored_responses_expiration stored_responses_mb
+    adapter_root allow_runtime_lora_updating enable_stateful_sessions metrics_host metrics_interval metrics_port
+    model_dir models num_threads request_timeout sessions_expiration shutdown_timeout stored_responses_expiration
+    stored_responses_mb
     """.split()
 )
 # It gets these too, unless it sets them.
@@ -118,6 +119,8 @@ class Settings(BaseModel):
     task: Task | None = None
     base_model: str | None = None
     adapters: Json[dict[str, str]] = {}
+    adapter_root: str | None = None
+    allow_runtime_lora_updating: bool = False  # vLLM's name for it
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     trust_remote_code: bool = False
     verify_checksums: bool = True
@@ -145,6 +148,8 @@ class Settings(BaseModel):
     request_timeout: PositiveFloat = 600
     shutdown_timeout: float = Field(25, ge=0, le=1e6)
     metrics_interval: float = Field(10, gt=0, le=1e6)
+    metrics_port: int | None = Field(None, ge=0, le=65535)
+    metrics_host: str = "127.0.0.1"
     log_prompts: bool = False
     stored_responses_mb: float = Field(256, ge=0, le=1e6)
     stored_responses_expiration: float = Field(86400, gt=0, le=1e9)

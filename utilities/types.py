@@ -111,6 +111,7 @@ class RequestGroup:
 
     def __init__(self, arrival_time: float | None = None) -> None:
         self.arrival_time = arrival_time or time.monotonic()  # its deadline counts from here
+        self.start_time: float | None = None  # when the scheduler first put any of its tokens in a step
         self._shared: dict[str, tuple[object, Any]] = {}
 
     def share(self, name: str, make: Callable[[], Shared], source: object = None) -> Shared:

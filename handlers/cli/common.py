@@ -15,6 +15,9 @@ Force = Annotated[bool, typer.Option("--force", help="Replace OUT if it exists."
 Adapters = Annotated[
     list[str] | None, typer.Option("--adapter", metavar="NAME=PATH", help="A LoRA adapter. Repeatable.")
 ]
+Models = Annotated[
+    list[str] | None, typer.Option("--model", metavar="NAME=ID", help="A further model, beside MODEL. Repeatable.")
+]
 Options = Annotated[
     list[str] | None,
     typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option, such as dtype=bf16. Repeatable."),

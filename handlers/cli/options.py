@@ -38,26 +38,30 @@ OPTIONS_THAT_RUN_CODE = ("family", "formatters", "lmi_compat", "model_dir", "tru
 CHECKPOINT_OPTIONS = frozenset(
     """
     adapters async_scheduling attention_backend base_model chat_template checkpoint device_id device_map dtype
-    enable_prefix_caching enforce_eager generation_config gpu_memory_utilization jumpstart_reply kv_cache_tokens
-    limit_mm_per_prompt load_format max_image_pixels max_memory max_model_len max_queued_requests max_request_tokens
-    max_rolling_batch_prefill_tokens max_rolling_batch_size metrics_interval mm_processor_kwargs model_id normalize
-    num_threads output_formatter pooling prefix_cache_tokens quantize reasoning_parser reply_shape request_timeout
-    reranking return_full_text revision served_model_name shutdown_timeout sigmoid speculative_draft_model
-    speculative_length speculative_tokens task tensor_parallel_degree tgi_compat tool_call_parser tp_dimensions
-    verify_checksums enable_stateful_sessions kv_cache_share reserved_memory sessions_expiration
-    stored_responses_expiration stored_responses_mb
+    enable_prefix_caching enable_stateful_sessions enforce_eager generation_config gpu_memory_utilization
+    jumpstart_reply kv_cache_share kv_cache_tokens limit_mm_per_prompt load_format max_image_pixels max_memory
+    max_model_len max_queued_requests max_request_tokens max_rolling_batch_prefill_tokens max_rolling_batch_size
+    metrics_interval mm_processor_kwargs model_id models normalize num_threads output_formatter pooling
+    prefix_cache_tokens quantize reasoning_parser reply_shape request_timeout reranking reserved_memory return_full_text
+    revision served_model_name sessions_expiration shutdown_timeout sigmoid speculative_draft_model speculative_length
+    speculative_tokens stored_responses_expiration stored_responses_mb task tensor_parallel_degree tgi_compat
+    tool_call_parser tp_dimensions verify_checksums
     """.split()
 )
 
 
 def gather_properties(
-    model: str, options: Sequence[str] | None, adapters: Sequence[str] | None = None, tensor_parallel: int | None = None
+    model: str,
+    options: Sequence[str] | None,
+    adapters: Sequence[str] | None = None,
+    tensor_parallel: int | None = None,
+    models: Sequence[str] | None = None,
 ) -> dict[str, str]:
-    """Download the model if need be, and return the properties to initialize a service with.
+    """Download the models if need be, and return the properties to initialize a service with.
 
     Every path in them is absolute, since DJL's worker runs in another directory.
     """
-    properties = options_for_model(model, options)
+    properties = options_for_model(model, options, models)
     if tensor_parallel:
         properties["tensor_parallel_degree"] = str(tensor_parallel)
     settings = Settings.from_properties(properties)  # a bad option should not wait for a download
@@ -70,25 +74,45 @@ def gather_properties(
     else:
         console.print(f"Loading {model} ...")
 
+    if adapter_folders := _parse_pairs(adapters, "--adapter", "NAME=PATH"):
+        properties["adapters"] = json.dumps(settings.adapters | adapter_folders)
+    if settings.models:
+        others = {name: _fetch_other_model(name, settings) for name in settings.models}
+        properties["models"] = json.dumps(others)
+    return _with_local_files(properties) | {"served_model_name": ",".join(settings.model_names)}
+
+
+def _fetch_other_model(name: str, settings: Settings) -> dict[str, str]:
+    """Return an entry of `models` with local files. What it gets from the main model stays out of it."""
+    try:
+        fetched = _with_local_files(settings.other_models()[name])
+    except LoadError as error:
+        raise LoadError(f"{name}: {error}") from error
+    return {key: value if key == "served_model_name" else fetched[key] for key, value in settings.models[name].items()}
+
+
+def _with_local_files(given: Mapping[str, str]) -> dict[str, str]:
+    """Download one model, and return its properties with an absolute path for everything that they name."""
+    properties, settings = dict(given), Settings.from_properties(given)
     for key in settings.path_options:
         if properties.get(key):
             properties[key] = _absolute(properties[key])
-    adapter_folders = settings.adapters | _parse_pairs(adapters, "--adapter", "NAME=PATH")
-    if adapter_folders:
-        properties["adapters"] = json.dumps({name: _absolute(folder) for name, folder in adapter_folders.items()})
+    if settings.adapters:
+        properties["adapters"] = json.dumps({name: _absolute(folder) for name, folder in settings.adapters.items()})
     properties["model_id"] = _absolute(checkpoint_folder(settings))
     if settings.speculative_draft_model:
         properties["speculative_draft_model"] = _absolute(checkpoint_folder(settings.for_draft_model()))
-    properties["served_model_name"] = ",".join(settings.model_names)
     return properties
 
 
-def options_for_model(model: str, options: Sequence[str] | None) -> dict[str, str]:
+def options_for_model(model: str, options: Sequence[str] | None, models: Sequence[str] | None = None) -> dict[str, str]:
     """Return the options from all three sources, with `model_id` naming the weights. Nothing is downloaded."""
     given = user_options(options)
     stored = _stored_options(Path(model).expanduser(), given)
     properties = stored | given | {"model_id": stored.get("model_id", model)}
     properties.pop("checkpoint", None)
+    if added := _parse_pairs(models, "--model", "NAME=ID"):
+        properties["models"] = json.dumps(Settings.from_properties(properties).models | added)
     return properties
 
 
@@ -158,7 +182,13 @@ def _read_allowed_options(file: Path, is_allowed: Callable[[str], bool]) -> dict
     defaults = read_options(shipped_file("serving.properties")) | TARGETS["djl-cpu"].options
     if notable := [key for key in stored if not is_allowed(key) and stored[key] not in (defaults.get(key), "false")]:
         logger.warning("Not taken from %s: %s. Pass them with -o.", file, ", ".join(notable))
-    return {key: value for key, value in stored.items() if is_allowed(key) and value}
+    allowed = {key: value for key, value in stored.items() if is_allowed(key) and value}
+    if others := Settings.from_properties({"models": allowed.get("models")}).models:
+        if left_out := [f"{name}'s {key}" for name, entry in others.items() for key in entry if not is_allowed(key)]:
+            logger.warning("Not taken from %s: %s. Pass option.models with -o.", file, ", ".join(left_out))
+        others = {name: {key: entry[key] for key in filter(is_allowed, entry)} for name, entry in others.items()}
+        allowed["models"] = json.dumps(others)
+    return allowed
 
 
 def _require_paths_inside(stored: Mapping[str, str], folder: Path, file: Path) -> None:
@@ -173,6 +203,8 @@ def _require_paths_inside(stored: Mapping[str, str], folder: Path, file: Path) -
         except LoadError as error:
             remedy = "or if you trust that folder, pass -o trust_remote_code=true"
             raise LoadError(f"{file} sets {key}: {error}, {remedy}") from None
+    for entry in settings.models.values():
+        _require_paths_inside(entry, folder, file)
 
 
 def _resolve_paths(stored: dict[str, str], folder: Path) -> dict[str, str]:
@@ -181,12 +213,9 @@ def _resolve_paths(stored: dict[str, str], folder: Path) -> dict[str, str]:
     settings = Settings.from_properties(options | {"model_dir": str(folder.absolute())})
     if settings.checkpoint:
         options.setdefault("model_id", settings.checkpoint)
-    for key in MODEL_OPTIONS:
-        if key in options and settings.path(options[key]).exists():  # otherwise it is a Hub id
-            options[key] = str(settings.path(options[key]))
-    for key in settings.path_options:
-        if key in options:
-            options[key] = str(settings.path(options[key]))
+    options = settings.resolve_paths(options)
+    if settings.models:
+        options["models"] = json.dumps({name: settings.resolve_paths(entry) for name, entry in settings.models.items()})
 
     # The service finds the folder's adapters by itself only when the weights are in the same folder.
     adapters = adapters_in([folder.absolute()]) if "model_id" in options else {}

@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from handlers.cli.common import Adapters, Force, Model, Options, console
+from handlers.cli.common import Adapters, Force, Model, Models, Options, console
 from handlers.cli.options import gather_properties, options_as_written
 from handlers.packaging.archive import write_package
 from handlers.packaging.dependencies import download_wheels
@@ -39,11 +39,15 @@ def package(
     model: Model,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A folder, or a file that ends in .tar.gz.")],
     target: Annotated[TargetName, typer.Option(help="Where it will run.")] = TargetName.djl,
+    models: Models = None,
     adapters: Adapters = None,
     flash_attn_wheel: Annotated[list[Path] | None, typer.Option(help="A wheel to bundle. Repeatable.")] = None,
     python_version: Annotated[
         str, typer.Option(help="The image's, for the wheels that it lacks.", show_default="3.12, or 3.11 for djl-cpu")
     ] = IMAGE_PYTHON,
+    tracing: Annotated[
+        bool, typer.Option("--tracing", help="Bundle OpenTelemetry, so that it can send spans.")
+    ] = False,
     force: Force = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the manifest.")] = False,
     options: Options = None,
@@ -53,14 +57,15 @@ def package(
         raise typer.BadParameter("an archive's name should end in .tar.gz", param_hint="OUT")
     if target is TargetName.djl_cpu and platform.machine() != "x86_64":
         logger.warning("The image is x86-64 and this machine is not, so the package will have no C++ kernels for it.")
-    properties = gather_properties(model, options, adapters)
+    properties = gather_properties(model, options, adapters, models=models)
     layout = TARGETS[target.value]
     if _was_given(context, "python_version"):
         layout = replace(layout, python_version=python_version)
     if layout.runs_djl and properties.get("enable_lora", "").lower() == "true":
         layout = layout.with_adapter_api()
-    if properties.get("offload_folder"):
-        properties["offload_folder"] = _offload_folder_on_endpoint(model, options)
+    if tracing:
+        layout = layout.with_tracing()
+    properties |= _folders_on_endpoint(model, options, properties)
 
     from handlers.packaging.contents import list_contents  # imports torch
 
@@ -85,21 +90,23 @@ def _was_given(context: typer.Context, parameter: str) -> bool:
     return source is not None and source.name != "DEFAULT"
 
 
-def _offload_folder_on_endpoint(model: str, options: list[str] | None) -> str:
-    """Return `offload_folder` as it was given. It names a folder on the endpoint, so it must not be resolved here."""
-    folder = options_as_written(model, options)["offload_folder"]
-    if not Path(folder).expanduser().is_absolute():
+def _folders_on_endpoint(model: str, options: list[str] | None, properties: Mapping[str, str]) -> dict[str, str]:
+    """Return the options that name a folder on the endpoint as they were given, since they cannot be resolved here."""
+    written = options_as_written(model, options)
+    folders = {key: written[key] for key in ("adapter_root", "offload_folder") if properties.get(key)}
+    if (folder := folders.get("offload_folder")) and not Path(folder).expanduser().is_absolute():
         logger.warning(
             "option.offload_folder=%s is inside the package, which SageMaker mounts read-only. There, name a folder "
             "under /tmp.",
             folder,
         )
-    return folder
+    return folders
 
 
 def _input_paths(model: str, properties: Mapping[str, str]) -> list[Path]:
     """Return the paths that the model comes from. For an adapter or a GGUF file, the contents name only the cache."""
-    paths = [Path(properties["model_id"])]
+    others = Settings.from_properties(properties).models.values()
+    paths = [Path(each["model_id"]) for each in (properties, *others)]
     given = Path(model).expanduser()
     if given.exists():
         paths.append(given)

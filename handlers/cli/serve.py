@@ -16,7 +16,7 @@ from typing import Annotated
 
 import typer
 
-from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Options, TensorParallel, console
+from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Models, Options, TensorParallel, console
 from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
@@ -57,6 +57,7 @@ def serve(
     ] = None,
     djl_home: Annotated[Path | None, typer.Option(help="A folder for DJL to keep its logs/ in.")] = None,
     server: Annotated[Server | None, typer.Option(help="Default: DJL Serving if it is on PATH.")] = None,
+    models: Models = None,
     adapters: Adapters = None,
     tensor_parallel: TensorParallel = None,
     options: Options = None,
@@ -83,7 +84,7 @@ def serve(
         address = Address.of(listener)
         warn_if_exposed(address, has_key)
         management = management_address(address, management_port) if server is Server.djl else None
-        properties = gather_properties(model, options, adapters, tensor_parallel)
+        properties = gather_properties(model, options, adapters, tensor_parallel, models)
         task = choose_task(Path(properties["model_id"]), Settings.from_properties(properties).task)
         announce = partial(_announce, address, has_key, management, EXAMPLE_BODIES[task])
         if management:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 IMAGE_PYTHON = "3.12"
+TRACING_REQUIREMENTS = ("opentelemetry-exporter-otlp-proto-http>=1.26", "opentelemetry-sdk>=1.26")  # the extra's
 JUMPSTART_LOADER = '''"""DJL 0.34 takes an entry point only from the top folder. Ours is code/inference.py."""
 
 import sys
@@ -45,6 +46,10 @@ class Target:
         """
         options = self.options | {"checkpoint": "checkpoint", "enable_lora": "true"}
         return replace(self, checkpoint_prefix="checkpoint/", options=options)
+
+    def with_tracing(self) -> Target:
+        """Return this layout with OpenTelemetry among its wheels."""
+        return replace(self, missing_requirements=(*self.missing_requirements, *TRACING_REQUIREMENTS))
 
 
 DJL = Target(checkpoint_prefix="", code_prefix="", entry_points={"model.py": None}).with_adapter_api()
