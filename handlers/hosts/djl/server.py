@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping
 from http.client import HTTPConnection, HTTPException
@@ -18,7 +19,9 @@ from pathlib import Path
 import psutil
 
 from handlers.hosts.addresses import Address
+from handlers.hosts.djl.console import Console
 from handlers.hosts.djl.worker import is_worker
+from handlers.hosts.metrics_port import bind_metrics_port
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, write_model_directory
 from utilities.errors import LoadError
 from utilities.settings import Settings
@@ -26,6 +29,7 @@ from utilities.settings import Settings
 COMMAND = "djl-serving"
 LOADING_TIMEOUT_SECONDS = 3600
 TIMEOUT_MARGIN_SECONDS = 30
+LAST_OUTPUT_SECONDS = 1  # for DJL to log a worker's last lines, and for us to print DJL's
 MAX_SCRATCH_PATH_LENGTH = 60  # DJL puts Unix sockets there, and their paths are limited to 108 bytes
 SPARE_REPLY_THREADS = 64  # to refuse requests while all the admitted ones hold a thread
 MAX_JAVA_POOL_THREADS = 32767
@@ -39,9 +43,11 @@ def run(
     management: Address,
     log_folder: Path | None,
     on_ready: Callable[[], None],
+    verbose: bool = False,
 ) -> None:
-    """Serve until DJL ends or an exception, such as a signal's, interrupts us."""
+    """Serve until DJL ends or an exception, such as a signal's, interrupts us. `verbose` prints all of DJL's log."""
     settings = Settings.from_properties(options)
+    options = {**options, "metrics_port": str(_choose_metrics_port(settings, [inference, management]))}
     scratch_parent = None if len(tempfile.gettempdir()) < MAX_SCRATCH_PATH_LENGTH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="djl-llm-", dir=scratch_parent) as scratch:
         model_directory = Path(scratch, "model")
@@ -51,19 +57,39 @@ def run(
             [COMMAND, "-m", f"model={model_directory.as_uri()}"],
             env=_djl_environment(settings, scratch, log_folder) | addresses,
             stdin=subprocess.DEVNULL,
+            stdout=None if verbose else subprocess.PIPE,
+            errors="replace",
             start_new_session=True,  # one process group holds the JVM and its workers
             preexec_fn=_die_with_parent,
         )
+        console = Console()
+        relay = threading.Thread(target=console.relay, args=[server.stdout or ()], name="DJL's log", daemon=True)
+        relay.start()
+        see_log = "Its log, above, says why" + ("" if verbose else ", and --verbose prints all of it")
         try:
-            _wait_until_healthy(server, inference.reachable)
+            is_healthy = _wait_until_healthy(server, inference.reachable)
+            if not is_healthy and (message := console.load_error()):
+                raise LoadError(message)
+            console.end_loading()
+            if not is_healthy:
+                raise LoadError(f"DJL Serving did not load the model. {see_log}")
             on_ready()
-            status = server.wait()
-            raise LoadError(f"DJL Serving ended with status {status}. Its log, above, says why")
+            raise LoadError(f"DJL Serving ended with status {server.wait()}. {see_log}")
         finally:
             # DJL has no shutdown hook to wait for, and a busy worker would outlive a JVM that got SIGTERM.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)
             server.wait()
+            relay.join(LAST_OUTPUT_SECONDS)
+
+
+def _choose_metrics_port(settings: Settings, others: list[Address]) -> int:
+    """Return the port that was asked for, if it is free, or any free one. A worker that DJL restarts keeps it."""
+    with bind_metrics_port(settings) as probe:
+        port = Address.of(probe.socket).port
+    if any(port == address.port for address in others):
+        raise LoadError(f"option.metrics_port should differ from --port and --management-port, got {port}")
+    return port
 
 
 def _djl_options(options: Mapping[str, str], settings: Settings) -> dict[str, str]:
@@ -120,8 +146,8 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _wait_until_healthy(server: subprocess.Popen[bytes], address: Address) -> None:
-    """Wait until DJL answers its health check, or raise if the load fails.
+def _wait_until_healthy(server: subprocess.Popen[str], address: Address) -> bool:
+    """Wait until DJL answers its health check or the load fails, and return whether it answers.
 
     When a load fails in async mode, DJL ends the worker and then deadlocks, so the worker is watched as well.
     """
@@ -130,13 +156,14 @@ def _wait_until_healthy(server: subprocess.Popen[bytes], address: Address) -> No
         has_worker = _has_worker(server)
         worker_ended = had_worker and not has_worker
         if server.poll() is not None or worker_ended:
-            time.sleep(1)  # for DJL to log the worker's last output
-            raise LoadError("DJL Serving did not load the model. Its log, above, says why")
+            time.sleep(LAST_OUTPUT_SECONDS)
+            return False
         had_worker = has_worker
         time.sleep(0.2)
+    return True
 
 
-def _has_worker(server: subprocess.Popen[bytes]) -> bool:
+def _has_worker(server: subprocess.Popen[str]) -> bool:
     for child in psutil.Process(server.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):  # it may have just ended
             if is_worker(child.cmdline()):
