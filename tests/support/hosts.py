@@ -81,14 +81,12 @@ def joined(records):
 
 
 def metrics(server, headers=None):
-    """Return the metrics by name and labels. From DJL's log, counters are summed and gauges give their last value."""
+    """Return the metrics by name and labels, summed over the models.
+
+    From DJL's log, they are the main model's: counters are summed and gauges give their last value.
+    """
     if server.host == "embedded":
-        families = text_string_to_metric_families(server.client.get("/metrics", headers=headers).text)
-        return {
-            " ".join([sample.name, *sample.labels.values()]): sample.value
-            for family in families
-            for sample in family.samples
-        }
+        return read_scrape(server.client.get("/metrics", headers=headers).text)
     file, values = server.log_file.with_name("logs") / "model_metric.log", {}
     text = file.read_text() if server.host == "serving" else server.log
     for name, value, status, kind in re.findall(
@@ -96,6 +94,15 @@ def metrics(server, headers=None):
     ):
         key = f"{name} {status}".strip()
         values[key] = float(value) + (values.get(key, 0) if kind == "c" else 0)
+    return values
+
+
+def read_scrape(text):
+    values = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            key = " ".join([sample.name, *(value for label, value in sample.labels.items() if label != "model_name")])
+            values[key] = values.get(key, 0) + sample.value
     return values
 
 

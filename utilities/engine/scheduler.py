@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from operator import attrgetter
 
 from utilities.engine.cache_manager import KVCacheManager
@@ -88,6 +89,10 @@ class Scheduler:
         else:
             self.draft_tokens.add_to(step)
         self.kv_cache.save_snapshots(step, self.running)
+        for scheduled in step:
+            group = scheduled.sequence.group
+            if group and group.start_time is None:
+                group.start_time = time.monotonic()
         return step
 
     def _take_pages(self, sequence: Sequence) -> None:

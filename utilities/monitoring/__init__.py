@@ -1,1 +1,1 @@
-"""What an operator sees: metrics, and one log line per request."""
+"""What an operator sees: metrics, and a log line and a span for each request."""

@@ -1,4 +1,4 @@
-"""One service's metrics. docs/operations.md describes them."""
+"""Each model's metrics. docs/operations.md describes them."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from utilities.engine.scheduler import Scheduler
+from utilities.monitoring.tracing import load_tracer
 
 NAMESPACE = "djl_llm"
+MODEL_LABEL = "model_name"  # as in vLLM
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)  # seconds
 
 
 class Metrics:
-    """Prometheus metrics in a registry of their own, so that one process can hold several services."""
+    """One model's Prometheus metrics, in a registry of their own, and the tracer of its requests if there is one."""
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
+        self.tracer = load_tracer()
         self.registry = CollectorRegistry()
         counter = partial(Counter, namespace=NAMESPACE, registry=self.registry)
         histogram = partial(Histogram, namespace=NAMESPACE, registry=self.registry, buckets=LATENCY_BUCKETS)
@@ -32,6 +35,8 @@ class Metrics:
             "preparing_requests", "Requests that are being prepared.", namespace=NAMESPACE, registry=self.registry
         )
         self.preparation = histogram("preparation_seconds", "To parse, template, compile and tokenize a request.")
+        self.queue_time = histogram("request_queue_time_seconds", "From being queued to the request's first step.")
+        self.latency = histogram("e2e_request_latency_seconds", "From a request's arrival to its end.")
         self.time_to_first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
         self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two tokens of a sequence.")
 
@@ -53,13 +58,13 @@ class Metrics:
 
 def merge_metrics(models: Sequence[Metrics]) -> CollectorRegistry:
     """Return a registry with the metrics of all these models."""
-    registry = CollectorRegistry()
+    registry = CollectorRegistry(auto_describe=True)  # so that a scrape can ask for metrics by name
     registry.register(_Merged(models))
     return registry
 
 
 class _Merged(Collector):
-    """Several models' metrics, told apart by a label."""
+    """The models' metrics, each with its model's name as a label."""
 
     def __init__(self, models: Sequence[Metrics]) -> None:
         self._models = models
@@ -67,7 +72,7 @@ class _Merged(Collector):
     def collect(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}
         for model in self._models:
-            label = {"model_name": model.model_name} if len(self._models) > 1 else {}
+            label = {MODEL_LABEL: model.model_name}
             for metric in model.registry.collect():
                 family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
                 family.samples += [sample._replace(labels=label | sample.labels) for sample in metric.samples]

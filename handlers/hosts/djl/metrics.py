@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import logging
+import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Metric
 
-from utilities.monitoring.metrics import NAMESPACE
+from utilities.monitoring.metrics import MODEL_LABEL, NAMESPACE
 
 logger = logging.getLogger(__name__)
 
 MARKER = "[METRICS]"
 COUNTER_SUFFIX = "|c"
 GAUGE_SUFFIX = "|g"
+MAIN_MODEL = "model"  # what the lines call it
+UNSAFE_CHARACTER = re.compile(r"[^\w./-]", re.ASCII)  # after a line that it cannot parse, DJL stops reading our output
 
 
 def start_reporting(registry: CollectorRegistry, interval: float) -> None:
@@ -44,6 +47,7 @@ class MetricConverter:
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._registry = registry
+        self._main_name = next(iter(registry.collect())).samples[0].labels[MODEL_LABEL]  # its samples come first
         self._previous_values: dict[tuple[str, ...], float] = {}
 
     def collect(self) -> list[str]:
@@ -55,19 +59,24 @@ class MetricConverter:
         name = snake_case_name.title().replace("_", "")
         increases = {}
         for sample in metric.samples:
+            dimensions = self._dimensions(sample.labels)
             key = (sample.name, *sample.labels.values())
-            increase = sample.value - self._previous_values.get(key, 0)
-            increases[sample.name] = increase
+            increase = increases[sample.name] = sample.value - self._previous_values.get(key, 0)
             self._previous_values[key] = sample.value
             if metric.type == "gauge":
-                yield f"{name}.Count:{sample.value:.0f}|#Model:model{GAUGE_SUFFIX}"
+                yield f"{name}.Count:{sample.value:.0f}|#{dimensions}{GAUGE_SUFFIX}"
             elif sample.name.endswith("_total") and increase:
-                labels = "".join(f",{label.title()}:{value}" for label, value in sample.labels.items())
-                yield f"{name}.Count:{increase:.0f}|#Model:model{labels}{COUNTER_SUFFIX}"
+                yield f"{name}.Count:{increase:.0f}|#{dimensions}{COUNTER_SUFFIX}"
+            elif sample.name.endswith("_sum") and (observations := increases[f"{metric.name}_count"]):
+                # A model's count comes just before its sum.
+                yield f"{name}.Milliseconds:{increase / observations * 1e3:.2f}|#{dimensions}{GAUGE_SUFFIX}"
 
-        if observations := increases.get(f"{metric.name}_count"):  # only a histogram has any
-            mean_seconds = increases[f"{metric.name}_sum"] / observations
-            yield f"{name}.Milliseconds:{mean_seconds * 1e3:.2f}|#Model:model{GAUGE_SUFFIX}"
+    def _dimensions(self, labels: Mapping[str, str]) -> str:
+        """Spell labels as DJL's dimensions. The model comes first, since DJL's own exporter keeps only that one."""
+        name = labels[MODEL_LABEL]
+        model = MAIN_MODEL if name == self._main_name else UNSAFE_CHARACTER.sub("_", name)
+        others = [f"{label.title()}:{value}" for label, value in labels.items() if label != MODEL_LABEL]
+        return ",".join([f"Model:{model}", *others])
 
 
 class _MarkerEscapingFormatter(logging.Formatter):
