@@ -76,7 +76,7 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
     }
     try:
         if settings.model_id:
-            _diagnose_model(properties, settings, report)
+            _diagnose_model(properties, settings, report, _diagnose_other_models(settings, report))
         else:
             _diagnose_backend(settings, apply_recipe(ORDINARY_MODEL, settings.quantize), torch.float16, report)
     except LoadError as error:
@@ -84,8 +84,24 @@ def diagnose(properties: Mapping[str, str]) -> dict[str, Any]:
     return report
 
 
-def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: dict[str, Any]) -> None:
-    """Add the back end that the model would run on, and whether it would fit, to the report."""
+def _diagnose_other_models(settings: Settings, report: dict[str, Any]) -> int:
+    """Add the size of the weights of each entry of `option.models` to the report, and return their total."""
+    sizes = {}
+    for name, properties in settings.other_models().items():
+        own_report: dict[str, Any] = {}
+        try:
+            _diagnose_model(properties, Settings.from_properties(properties), own_report, other_bytes=0)
+        except LoadError as error:
+            raise LoadError(f"{name}: {error}") from error
+        sizes[f"{name}_bytes"] = own_report.get("model", {}).get("weight_bytes")
+        report["other_models"] = sizes
+    return sum(filter(None, sizes.values()))
+
+
+def _diagnose_model(
+    properties: Mapping[str, str], settings: Settings, report: dict[str, Any], other_bytes: int
+) -> None:
+    """Add the model's back end to the report, and whether it would fit beside `other_bytes` of other models."""
     checkpoint = Checkpoint(checkpoint_folder(settings, with_weights=False), with_weights=False)
     service = model_service_for(properties)
     if isinstance(service, EmbeddingService):
@@ -97,7 +113,10 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
         report["backend"] = {"name": "transformers", "why": str(spec)}
         return
     if isinstance(service, EmbeddingService):  # it has no KV cache to speak of
-        _diagnose_backend(settings, spec, stored_dtype, report)
+        backend = _diagnose_backend(settings, spec, stored_dtype, report)
+        size = weight_bytes(spec, backend.float_weight_bytes)
+        report["model"] = {"dtype": weight_type(spec, backend.dtype), "weight_bytes": size}
+        check_weights_fit(size + other_bytes, backend.device, weights_remedy(spec, backend))
         return
     if vision := VISION_FAMILIES.get(checkpoint.stored_config["model_type"]):
         spec = with_images(spec, vision, checkpoint, settings, count_configured_weights)
@@ -110,7 +129,7 @@ def _diagnose_model(properties: Mapping[str, str], settings: Settings, report: d
     if settings.uses_draft_model:
         _, draft_spec = open_draft(settings, load_tokenizer(checkpoint), with_weights=False)
         draft_bytes = weight_bytes(as_draft_model(draft_spec, backend.device), backend.float_weight_bytes)
-    _diagnose_memory(settings, spec, backend, draft_bytes, report)
+    _diagnose_memory(settings, spec, backend, draft_bytes, other_bytes, report)
 
 
 def _diagnose_backend(
@@ -128,7 +147,7 @@ def _diagnose_backend(
 
 
 def _diagnose_memory(
-    settings: Settings, spec: DecoderSpec, backend: Backend, draft_bytes: int, report: dict[str, Any]
+    settings: Settings, spec: DecoderSpec, backend: Backend, draft_bytes: int, other_bytes: int, report: dict[str, Any]
 ) -> None:
     """Add the sizes of the weights and the KV cache to the report. Raise a `LoadError` if either does not fit."""
     memory = Memory.of(backend.device)
@@ -142,8 +161,8 @@ def _diagnose_memory(
         "kv_bytes_per_token": footprint.page_bytes // PAGE_TOKENS,
         "fits": False,
     }
-    check_weights_fit(weights, backend.device, weights_remedy(alone, backend))
-    free = memory.free - weights
+    check_weights_fit(weights + other_bytes, backend.device, weights_remedy(alone, backend))
+    free = memory.free - weights - other_bytes
     memory = leave_room_for_tower(settings, footprint, replace(memory, free=free))
     if spec.images:
         report["model"]["vision_reserve_bytes"] = free - memory.free

@@ -9,17 +9,21 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from handlers.cli.common import AsJson, Options
+from handlers.cli.common import AsJson, Models, Options
 from handlers.cli.options import options_for_model, user_options
 
 OptionalModel = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A Hub id or a checkpoint's folder.")]
 
 
-def doctor(model: OptionalModel = None, as_json: AsJson = False, options: Options = None) -> None:
+def doctor(
+    model: OptionalModel = None, models: Models = None, as_json: AsJson = False, options: Options = None
+) -> None:
     """Show the hardware, the back end that would be picked and why, and whether MODEL fits."""
+    if models and not model:
+        raise typer.BadParameter("adds to MODEL, which is missing", param_hint="--model")
     from handlers.cli.diagnosis import diagnose  # imports torch
 
-    report = diagnose(options_for_model(model, options) if model else user_options(options))
+    report = diagnose(options_for_model(model, options, models) if model else user_options(options))
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -49,5 +53,5 @@ def _format_value(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if name.endswith("_bytes"):
-        return f"{value / 1e9:.2f} GB"
+        return "unknown" if value is None else f"{value / 1e9:.2f} GB"
     return "none" if value is None else str(value)

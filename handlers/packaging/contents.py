@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import logging
-from collections.abc import Mapping, Sequence
+import re
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, format_properties, shipped_file
 from handlers.packaging.archive import Contents
@@ -42,6 +46,15 @@ CODE_OPTIONS = ("family", "formatters")
 LOCAL_OPTIONS = (*CODE_OPTIONS, "adapters", "base_model", "checkpoint", "flash_attn_wheel_dir", "model_id", "revision")
 CODE_SUFFIXES = (".py", ".h", ".cpp")
 DRAFT_FOLDER = "draft"
+MODELS_FOLDER = "models"
+
+
+class Prefixes(NamedTuple):
+    """Where one model's files go. Each is a folder with its trailing slash, or "" for the top."""
+
+    checkpoint: str
+    code: str  # for the files that its options name
+    others: str  # for its adapters and its draft model
 
 
 def list_contents(
@@ -52,40 +65,70 @@ def list_contents(
     With `option.quantize`, the small weights are written into `scratch`.
     """
     settings = Settings.from_properties(properties)
+    contents: dict[str, Path | bytes] = {target.code_prefix + name: file for name, file in _code_files().items()}
+    for wheel in _flash_attn_wheels(settings, flash_wheels):
+        contents[f"{target.code_prefix}{WHEEL_FOLDER}/{wheel.name}"] = wheel
+    for name, source_code in target.entry_points.items():
+        contents[name] = source_code.encode() if source_code else shipped_file("model.py")
+
+    entries = {}
+    for name, folder in _model_folders(settings.models).items():
+        prefixes = Prefixes(checkpoint=f"{folder}/", code=f"{folder}/", others=f"{folder}/")
+        try:
+            options = _add_model(contents, settings.models[name], prefixes, scratch)
+        except LoadError as error:
+            raise LoadError(f"{name}: {error}") from error
+        entries[name] = {"model_id": folder, **options}
+    main = {key: value for key, value in properties.items() if key != "models"}
+    prefixes = Prefixes(target.checkpoint_prefix, target.code_prefix, others="")
+    options = target.options | _add_model(contents, main, prefixes, scratch)
+    if entries:
+        options["models"] = json.dumps(entries)
+    properties_file = "serving.properties" if target.runs_djl else f"{target.code_prefix}serving.properties"
+    return contents | {properties_file: format_properties(options, for_djl=target.runs_djl).encode()}
+
+
+def _model_folders(names: Iterable[str]) -> dict[str, str]:
+    """Return a folder for each entry of `option.models`. A name may be a Hub id, which is not fit for one."""
+    folders: dict[str, str] = {}
+    for number, name in enumerate(names):
+        stem = re.sub(r"[^a-z0-9]+", "-", name.lower())
+        folders[name] = f"{MODELS_FOLDER}/{stem}" if stem == name else f"{MODELS_FOLDER}/{stem}_{number}"
+    return folders
+
+
+def _add_model(
+    contents: dict[str, Path | bytes], properties: Mapping[str, str], prefixes: Prefixes, scratch: Path
+) -> dict[str, str]:
+    """Add one model's files to the contents, and return its options as the package will have them."""
+    settings = Settings.from_properties(properties)
     checkpoint = Checkpoint(Path(settings.model))
     tokenizer = load_tokenizer(checkpoint)
     spec = _check_loadable(checkpoint, properties, settings)
 
     report_unused_options(properties)  # they stay out of the package, since they may be secrets
     options = {key: value for key, value in properties.items() if is_known_option(key) and key not in LOCAL_OPTIONS}
-    options = target.options | options
 
-    files = _checkpoint_files(checkpoint.folder, settings.trust_remote_code)
-    contents: dict[str, Path | bytes] = {}
     if settings.speculative_draft_model:
         draft, draft_spec = open_draft(settings, tokenizer)
         StoredWeights(draft, draft_spec).check()
-        options["speculative_draft_model"] = DRAFT_FOLDER
-        contents |= {f"{DRAFT_FOLDER}/{name}": file for name, file in _checkpoint_files(draft.folder, False).items()}
-    contents |= {target.code_prefix + name: file for name, file in _code_files().items()}
-    contents |= _adapter_files(checkpoint.folder, settings, spec)
-    for wheel in _flash_attn_wheels(settings, flash_wheels):
-        contents[f"{target.code_prefix}{WHEEL_FOLDER}/{wheel.name}"] = wheel
+        folder = options["speculative_draft_model"] = prefixes.others + DRAFT_FOLDER
+        contents |= {f"{folder}/{name}": file for name, file in _checkpoint_files(draft.folder, False).items()}
+    adapter_files = _adapter_files(checkpoint.folder, settings, spec)
+    contents |= {prefixes.others + name: file for name, file in adapter_files.items()}
     for option in CODE_OPTIONS:
         if python_file := getattr(settings, option):
-            options[option] = f"{target.code_prefix}{option}.py"
+            options[option] = f"{prefixes.code}{option}.py"
             contents[options[option]] = Path(python_file)
     if settings.chat_template_file:
-        options["chat_template"] = f"{target.code_prefix}configured_template.jinja"
+        options["chat_template"] = f"{prefixes.code}configured_template.jinja"
         contents[options["chat_template"]] = settings.chat_template_file
-    for name, source_code in target.entry_points.items():
-        contents[name] = source_code.encode() if source_code else shipped_file("model.py")
-    properties_file = "serving.properties" if target.runs_djl else f"{target.code_prefix}serving.properties"
-    contents[properties_file] = format_properties(options, for_djl=target.runs_djl).encode()
 
+    files = _checkpoint_files(checkpoint.folder, settings.trust_remote_code)
     if spec and settings.quantize and checkpoint.quantization_config is None:  # last, since it takes longest
-        files = _with_quantized_weights(files, checkpoint, spec, settings, scratch)
-    return contents | {target.checkpoint_prefix + name: file for name, file in files.items()}
+        files = _with_quantized_weights(files, checkpoint, spec, settings, Path(tempfile.mkdtemp(dir=scratch)))
+    contents |= {prefixes.checkpoint + name: file for name, file in files.items()}
+    return options
 
 
 def _check_loadable(checkpoint: Checkpoint, properties: Mapping[str, str], settings: Settings) -> DecoderSpec | None:

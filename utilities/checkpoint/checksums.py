@@ -23,7 +23,7 @@ from utilities.system.machine import cache_directory, usable_cores
 logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
-MAX_DEPTH_IN_PACKAGE = 3  # that of an adapter's weights
+MAX_DEPTH_IN_PACKAGE = 5  # that of models/NAME/adapters/NAME/adapter_model.safetensors
 SHA256 = re.compile(r"[0-9a-f]{64}")
 MIN_REMEMBERED_BYTES = 64 << 20  # a smaller file is hashed in a blink
 SETTLING_SECONDS = 2  # the coarsest clock of a file system, within a tick of which a second change would not show
