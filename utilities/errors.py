@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import reprlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -67,6 +68,15 @@ class ContextOverflowError(RequestError):
     def __reduce__(self) -> tuple[Any, ...]:
         """Let it be pickled, as when it is raised in a worker process."""
         return type(self), (str(self), self.context_length, self.prompt_tokens, self.new_tokens)
+
+
+@contextmanager
+def naming_model(name: str) -> Iterator[None]:
+    """Have a `LoadError` say which of a server's models it is about."""
+    try:
+        yield
+    except LoadError as error:
+        raise type(error)(f"{name}: {error}") from error
 
 
 def as_request_error(error: Exception, summary: str = "A request failed") -> RequestError:

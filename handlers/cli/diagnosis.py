@@ -21,7 +21,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.engine.capacity import Footprint, Memory, leave_room_for_tower, plan_capacity
-from utilities.errors import LoadError, UnsupportedError
+from utilities.errors import LoadError, UnsupportedError, naming_model
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import flash_wheels
 from utilities.kernels.interface import Attention, Backend
@@ -89,10 +89,8 @@ def _diagnose_other_models(settings: Settings, report: dict[str, Any]) -> int:
     sizes = {}
     for name, properties in settings.other_models().items():
         own_report: dict[str, Any] = {}
-        try:
+        with naming_model(name):
             _diagnose_model(properties, Settings.from_properties(properties), own_report, other_bytes=0)
-        except LoadError as error:
-            raise LoadError(f"{name}: {error}") from error
         sizes[f"{name}_bytes"] = own_report.get("model", {}).get("weight_bytes")
         report["other_models"] = sizes
     return sum(filter(None, sizes.values()))

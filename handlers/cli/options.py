@@ -24,7 +24,7 @@ from utilities.checkpoint.containment import (
     require_self_contained,
 )
 from utilities.distributed.launcher import rank_to_join
-from utilities.errors import LoadError
+from utilities.errors import LoadError, naming_model
 from utilities.loading.model_source import checkpoint_folder
 from utilities.lora.registry import adapters_in
 from utilities.settings import MODEL_OPTIONS, Settings, is_djl_option
@@ -84,10 +84,8 @@ def gather_properties(
 
 def _fetch_other_model(name: str, settings: Settings) -> dict[str, str]:
     """Return an entry of `models` with local files. What it gets from the main model stays out of it."""
-    try:
+    with naming_model(name):
         fetched = _with_local_files(settings.other_models()[name])
-    except LoadError as error:
-        raise LoadError(f"{name}: {error}") from error
     return {key: value if key == "served_model_name" else fetched[key] for key, value in settings.models[name].items()}
 
 

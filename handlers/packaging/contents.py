@@ -24,7 +24,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.sentence_transformers import SentenceTransformersConfig
 from utilities.checkpoint.tekken import convert_tekken, has_only_tekken
 from utilities.checkpoint.tokenizer import load_tokenizer, needs_sentencepiece
-from utilities.errors import LoadError
+from utilities.errors import LoadError, naming_model
 from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
 from utilities.kernels.cpu.library import library_file
 from utilities.kernels.gpu.flash_wheels import parse_wheel_name
@@ -74,10 +74,8 @@ def list_contents(
     entries = {}
     for name, folder in _model_folders(settings.models).items():
         prefixes = Prefixes(checkpoint=f"{folder}/", code=f"{folder}/", others=f"{folder}/")
-        try:
+        with naming_model(name):
             options = _add_model(contents, settings.models[name], prefixes, scratch)
-        except LoadError as error:
-            raise LoadError(f"{name}: {error}") from error
         entries[name] = {"model_id": folder, **options}
     main = {key: value for key, value in properties.items() if key != "models"}
     prefixes = Prefixes(target.checkpoint_prefix, target.code_prefix, others="")

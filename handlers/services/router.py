@@ -14,7 +14,7 @@ from handlers.services.base import BaseService, ModelService
 from handlers.services.generation import TextGenerationService
 from handlers.services.sharing import Member, load_together
 from utilities.distributed.launcher import rank_to_join
-from utilities.errors import RequestError
+from utilities.errors import RequestError, naming_model
 from utilities.formats.base import Body, named_model
 from utilities.formats.models import join_lists
 from utilities.formats.tasks import possible_tasks
@@ -39,7 +39,9 @@ class Router(BaseService):
         members = [Member(self._main, {key: value for key, value in properties.items() if key != "models"})]
         launched = rank_to_join(self.settings)
         if not (launched and launched.rank > 0):  # the other ranks hold only their shards of the main model
-            members += [Member(self._service_for(each), each) for each in self.settings.other_models().values()]
+            for name, own in self.settings.other_models().items():
+                with naming_model(name):
+                    members.append(Member(self._service_for(own), own))
         with ExitStack() as cleanup:
             load_together(members, cleanup)
             self.close = weakref.finalize(self, cleanup.pop_all().close)

@@ -16,7 +16,7 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Memory
 from utilities.engine.step_thread import StepThread
-from utilities.errors import DoesNotFitError, LoadError
+from utilities.errors import DoesNotFitError, LoadError, naming_model
 from utilities.fallback.dtype import loaded_bytes
 from utilities.loading.backend_selection import select_device
 from utilities.loading.model_source import checkpoint_folder
@@ -39,7 +39,9 @@ class Member:
         """An estimate, from the checkpoint's files."""
         if self.settings.load_format == "dummy":
             return 0
-        return loaded_bytes(Checkpoint(checkpoint_folder(self.settings)), self.settings.dtype, self.settings.quantize)
+        with naming_model(self.settings.model_name):
+            checkpoint = Checkpoint(checkpoint_folder(self.settings))
+            return loaded_bytes(checkpoint, self.settings.dtype, self.settings.quantize)
 
     @property
     def generates(self) -> bool:
@@ -79,10 +81,8 @@ def _load_on_one_device(members: Sequence[Member], cleanup: ExitStack) -> None:
         member = waiting.pop(0)
         budget = _budget(member, waiting, promised) if member.generates else {}
         member.service.steps = steps
-        try:
+        with naming_model(member.settings.model_name):
             member.service.initialize({**member.properties, **budget})
-        except LoadError as error:
-            raise type(error)(f"{member.settings.model_name}: {error}") from error
         cleanup.callback(member.service.close)
         promised += member.service.promised_bytes
 

@@ -75,13 +75,14 @@ class Format:
         `adapter` is one that was named outside the body, as in a header.
         """
         as_model = model_info.adapters.for_model(named_model(body))
+        names_model = as_model or named_model(body) in model_info.settings.model_names
         parsed = self.parser(body, model_info, route).with_caller(identify_caller(body))
         places = [parsed.adapters, as_model, parsed.parameters.adapters, adapter]
         parsed = replace(
             parsed,
             parameters=parsed.parameters.with_sampling_defaults(model_info.sampling_defaults),
             adapters=_settle_adapters(places, len(parsed.prompts)),
-            ignored=[key for key in parsed.ignored if not (as_model and key == "model")],
+            ignored=[key for key in parsed.ignored if not (names_model and key == "model")],
         )
         if parsed.is_fully_constrained and parsed.parameters.stop_sequences:
             return _without_stop_strings(parsed, model_info)

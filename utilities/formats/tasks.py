@@ -53,7 +53,9 @@ def _tasks_for_inputs(inputs: Any) -> list[Set[Task]]:
         return [GENERATE]
     if "source_sentence" in keys:
         return [EMBED]
-    if keys & {"texts", "text_pair", "value"} or (isinstance(first, str) and depth == 2):
+    if "texts" in keys:
+        return [RERANK]
+    if keys & {"text_pair", "value"} or (isinstance(first, str) and depth == 2):
         return [RERANK | CLASSIFY]
     if "sentences" in keys:
         return [EMBED | RERANK]
