@@ -56,6 +56,7 @@ def serve(
         typer.Option(min=0, max=65535, help="The loopback port of DJL's management API. Default: a free one."),
     ] = None,
     djl_home: Annotated[Path | None, typer.Option(help="A folder for DJL to keep its logs/ in.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Print all of DJL Serving's log.")] = False,
     server: Annotated[Server | None, typer.Option(help="Default: DJL Serving if it is on PATH.")] = None,
     models: Models = None,
     adapters: Adapters = None,
@@ -70,8 +71,8 @@ def serve(
         requested["tensor_parallel_degree"] = str(tensor_parallel)
     launched = rank_to_join(Settings.from_properties(requested))
     server = _choose_server(server, under_launcher=launched is not None)
-    if server is Server.embedded and (management_port is not None or djl_home):
-        logger.warning("--management-port and --djl-home have no effect on the embedded server.")
+    if server is Server.embedded and (management_port is not None or djl_home or verbose):
+        logger.warning("--management-port, --djl-home and --verbose have no effect on the embedded server.")
     has_key = _set_api_keys(api_keys)
     if server is Server.djl and ":" in host:
         raise LoadError("DJL Serving cannot listen on an IPv6 address. Use another --host, or --server embedded")
@@ -89,7 +90,7 @@ def serve(
         announce = partial(_announce, address, has_key, management, EXAMPLE_BODIES[task])
         if management:
             listener.close()  # DJL binds the port itself
-            djl_serving.run(properties, address, management, djl_home, on_ready=announce)
+            djl_serving.run(properties, address, management, djl_home, on_ready=announce, verbose=verbose)
         else:
             _serve_embedded(properties, listener, announce)
 

@@ -28,6 +28,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from handlers.hosts import connections, sagemaker_runtime
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.garbage import settle_garbage_collector
+from handlers.hosts.metrics_port import serve_metrics
 from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.hosts.uploads import Uploads
 from handlers.services.base import BaseService, ModelService
@@ -69,6 +70,7 @@ def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], No
     except OSError as error:  # another server bound it too, and loaded its model first
         raise unusable_port(Address.of(listener).port, error) from error
     service.failure.add_done_callback(lambda _: server.request_exit())  # so that a supervisor can restart us
+    serve_metrics(service.registry, service.settings)
     START.begin("warm-up")
     service.warm_up()
     settle_garbage_collector()

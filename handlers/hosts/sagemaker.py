@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock
 
 from handlers.hosts import llm
+from handlers.hosts.metrics_port import serve_metrics
 from handlers.hosts.model_directory import options_in_environment, read_options
 from handlers.services.base import BaseService
 from handlers.services.families import service_for
@@ -48,6 +49,7 @@ def model_fn(model_dir: str, context: Any = None) -> BaseService:
     with FileLock(Path(tempfile.gettempdir(), f"djl-llm-loading-{os.getuid()}.lock")):
         service = service_for(properties)
         service.initialize({**llm.UNLIMITED, **properties})
+        serve_metrics(service.registry, service.settings, ports=_count_workers())
         return service
 
 
@@ -58,9 +60,11 @@ def input_fn(input_data: str | bytes | bytearray, content_type: str | None) -> A
     return read_body(RawRequest(bytes(input_data), {"content-type": content_type or JSON}))
 
 
-def predict_fn(data: Any, model: BaseService) -> Any:
+def predict_fn(data: Any, model: BaseService, context: Any = None) -> Any:
     """Return the reply that any other host would send, decoded from its JSON."""
-    chunks = wait_for_chunks(partial(model.submit_body, data, adapt_format=_for_toolkit))
+    sent = context.request_processor[0].get_request_properties() if context else {}
+    headers = {name.lower(): value for name, value in sent.items()}
+    chunks = wait_for_chunks(partial(model.submit_body, data, adapt_format=_for_toolkit, headers=headers))
     if isinstance(data, Records):
         return "".join(line.data for line in chunks)
     (chunk,) = chunks

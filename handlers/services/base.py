@@ -34,7 +34,7 @@ from utilities.serving.request_limits import Limits
 from utilities.settings import Settings, Task
 from utilities.system.api_key import check_api_key
 from utilities.system.preparation import Deadline, Slots, preparing
-from utilities.types import Cancel, RawRequest, Send
+from utilities.types import Cancel, RawRequest, Route, Send
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
@@ -81,9 +81,15 @@ class BaseService(ABC):
         except Exception as error:
             return exchange.refuse(error)
 
-    def submit_body(self, body: Body | Records, send: Send, adapt_format: Callable[[Format], Format]) -> Cancel:
-        """Do as `submit` does, for a host that has decoded the body itself, and has no headers or API key to check."""
-        exchange = Exchange(send, RequestRecord(self.metrics, {}), adapt_format=adapt_format)
+    def submit_body(
+        self,
+        body: Body | Records,
+        send: Send,
+        adapt_format: Callable[[Format], Format],
+        headers: Mapping[str, str] | None = None,
+    ) -> Cancel:
+        """Do as `submit` does, for a host that has decoded the body itself. `headers` give only its id and trace."""
+        exchange = Exchange(send, RequestRecord(self.metrics, headers or {}), adapt_format=adapt_format)
         with self._preparing(exchange):
             return self._answer_body(body, exchange)
 
@@ -106,11 +112,11 @@ class BaseService(ABC):
     def _answer_records(self, records: Records, batch: Exchange) -> Cancel:
         """Run each record of a batch transform as a request of its own, and send their replies as JSON Lines."""
 
-        def submit_record(body: Body, send: Send, client_left: threading.Event) -> RunningRecord:
-            record = RequestRecord(self.metrics, {})
-            exchange = replace(
-                batch, send=send, record=record, route="invocations", client_left=client_left, is_in_batch=True
-            )
+        def submit_record(
+            body: Body, send: Send, client_left: threading.Event, route: Route = "invocations"
+        ) -> RunningRecord:
+            record = batch.record.for_one_record()
+            exchange = replace(batch, send=send, record=record, route=route, client_left=client_left, is_in_batch=True)
             with self._preparing(exchange):
                 cancel = self._answer_body(body, exchange)
             return RunningRecord(cancel, record.share_of_limits)

@@ -169,6 +169,7 @@ class EmbeddingService(ModelService):
         return validated(request_class, values)
 
     def _prepare_stage(self, parsed: PoolingBody, exchange: Exchange) -> list[Tokenized]:
+        exchange.record.describe(parsed)
         if isinstance(parsed, EmbeddingBody) and (parsed.dimensions or 0) > self.model.dimensions:
             raise RequestError(
                 f"dimensions: should be at most the model's {self.model.dimensions}, got {parsed.dimensions}"
@@ -200,6 +201,7 @@ class EmbeddingService(ModelService):
                 self._renderers.submit(deliver, event)
 
         request = PoolingRequest(texts=self.model.texts_of(prepared), group=RequestGroup(record.arrival_time))
+        record.mark_queued([request])
         self._engine_thread.submit([request], listen)
         return partial(self._cancel, request, record)
 

@@ -179,6 +179,7 @@ class TextGenerationService(Family, ModelService):
 
     def _build_sequences(self, parsed: ParsedRequest, record: RequestRecord, cost: Cost | None = None) -> list[Request]:
         """Return a request's sequences for the engine, or raise the `RequestError` that refuses it."""
+        record.describe(parsed)
         self.engine_thread.check_room(parsed.sequence_count)
         sequences = build_requests(
             parsed, self.model_info, self.engine.capacity.context, self._decoder_start, cost, record.arrival_time
@@ -198,6 +199,7 @@ class TextGenerationService(Family, ModelService):
         """Queue the sequences for the engine, with the listener that renders their events."""
         cancel_sequences = partial(self.engine_thread.cancel, sequences)
         response = ResponseStream(OutputCollector(parsed, sequences), encoder, send, cancel_sequences, record)
+        record.mark_queued(sequences)
         self.engine_thread.submit(sequences, response.on_event)
         return response.cancel
 

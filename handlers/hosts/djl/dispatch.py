@@ -25,6 +25,7 @@ from handlers.hosts.djl.submission import Service, inherits_inference, make_subm
 from handlers.hosts.djl.watchdog import Watchdog
 from handlers.hosts.djl.worker import exit_for_restart, is_worker
 from handlers.hosts.garbage import settle_garbage_collector
+from handlers.hosts.metrics_port import MAX_WORKERS, serve_metrics
 from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
 from handlers.services.base import BaseService, ModelService
@@ -85,6 +86,7 @@ class Dispatcher:
         """Do what is right only in a process that DJL owns, and not in a program that calls `handle` itself."""
         service.failure.add_done_callback(lambda _: exit_for_restart())
         start_reporting(service.registry, service.settings.metrics_interval)
+        serve_metrics(service.registry, service.settings, ports=MAX_WORKERS)
         if generator := text_service(service):
             self.adapter_journal = AdapterJournal()
             self.adapter_journal.replay(generator.adapters)
