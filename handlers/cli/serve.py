@@ -18,7 +18,7 @@ import typer
 
 from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Models, Options, TensorParallel, console
 from handlers.cli.options import gather_properties, user_options
-from handlers.hosts.addresses import LOOPBACK, Address, bind, management_address, warn_if_exposed
+from handlers.hosts.addresses import LOOPBACK, Address, bind, bind_management, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
 from handlers.hosts.garbage import importing
 from utilities.checkpoint.tasks import choose_task
@@ -53,7 +53,7 @@ def serve(
     ] = None,
     management_port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="The loopback port of DJL's management API. Default: a free one."),
+        typer.Option(min=0, max=65535, help="The loopback port for managing adapters. Default: a free one."),
     ] = None,
     djl_home: Annotated[Path | None, typer.Option(help="A folder for DJL to keep its logs/ in.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Print all of DJL Serving's log.")] = False,
@@ -71,28 +71,28 @@ def serve(
         requested["tensor_parallel_degree"] = str(tensor_parallel)
     launched = rank_to_join(Settings.from_properties(requested))
     server = _choose_server(server, under_launcher=launched is not None)
-    if server is Server.embedded and (management_port is not None or djl_home or verbose):
-        logger.warning("--management-port, --djl-home and --verbose have no effect on the embedded server.")
+    if server is Server.embedded and (djl_home or verbose):
+        logger.warning("--djl-home and --verbose have no effect on the embedded server.")
     has_key = _set_api_keys(api_keys)
     if server is Server.djl and ":" in host:
         raise LoadError("DJL Serving cannot listen on an IPv6 address. Use another --host, or --server embedded")
-    if launched and launched.rank > 0:  # only rank 0 serves, so the others must leave its port free
+    if launched and launched.rank > 0:  # only rank 0 serves, so the others must leave its ports free
         host = LOOPBACK
-        port = 0
+        port = management_port = 0
 
     # Binding comes before the download and the load, so that a port in use is reported at once.
-    with bind(host, port) as listener:
-        address = Address.of(listener)
+    with bind(host, port) as listener, bind_management(Address.of(listener), management_port) as management_listener:
+        address, management = Address.of(listener), Address.of(management_listener)
         warn_if_exposed(address, has_key)
-        management = management_address(address, management_port) if server is Server.djl else None
         properties = gather_properties(model, options, adapters, tensor_parallel, models)
         task = choose_task(Path(properties["model_id"]), Settings.from_properties(properties).task)
         announce = partial(_announce, address, has_key, management, EXAMPLE_BODIES[task])
-        if management:
-            listener.close()  # DJL binds the port itself
+        if server is Server.djl:
+            listener.close()  # DJL binds the ports itself
+            management_listener.close()
             djl_serving.run(properties, address, management, djl_home, on_ready=announce, verbose=verbose)
         else:
-            _serve_embedded(properties, listener, announce)
+            _serve_embedded(properties, listener, management_listener, announce)
 
 
 def _set_api_keys(flags: list[str] | None) -> bool:
@@ -107,8 +107,10 @@ def _set_api_keys(flags: list[str] | None) -> bool:
     return True
 
 
-def _serve_embedded(properties: Mapping[str, str], listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Load the model in this process, and serve it on the socket."""
+def _serve_embedded(
+    properties: Mapping[str, str], listener: socket.socket, management: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    """Load the model in this process, and serve it on the two sockets."""
     with importing():  # here, because these import torch, which the DJL launcher has no use for
         from handlers.hosts import embedded
         from handlers.services.families import service_for
@@ -117,7 +119,7 @@ def _serve_embedded(properties: Mapping[str, str], listener: socket.socket, on_r
         logger.warning("Only DJL acts on these options, so they have no effect here: %s", ", ".join(djl_only))
     service = service_for(properties)
     service.initialize(properties)
-    embedded.run(service, listener, on_ready)
+    embedded.run(service, listener, on_ready, management)
 
 
 def _exit_on_signals() -> None:
@@ -143,12 +145,11 @@ def _choose_server(requested: Server | None, under_launcher: bool) -> Server:
     return Server.embedded
 
 
-def _announce(address: Address, has_key: bool, management: Address | None, example_body: str) -> None:
+def _announce(address: Address, has_key: bool, management: Address, example_body: str) -> None:
     """Print that the server is ready, with a curl command to try."""
     url = address.reachable.url
     key_header = f' -H "Authorization: Bearer ${{{KEY_VARIABLE}%%,*}}"' if has_key else ""  # the first
-    if management:
-        print(f"\nDJL's management API is at {management.url}")
+    print(f"\nThe management API is at {management.url}")
     example = f"curl {url}/invocations{key_header} -H 'Content-Type: application/json' -d '{example_body}'"
     print(f"\nReady at {url}. Try:\n  {example}")
     print(f"OpenAI's and Anthropic's clients take base_url=\"{url}/invocations\".\n", flush=True)

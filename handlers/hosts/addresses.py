@@ -66,13 +66,13 @@ def warn_if_exposed(address: Address, has_key: bool) -> None:
         logger.warning("Anyone who can reach %s can use the model. Set %s to require a key.", address.url, KEY_VARIABLE)
 
 
-def management_address(inference: Address, port: int | None) -> Address:
-    """Choose the address of DJL's management API, which is a port of its own on loopback.
+def bind_management(inference: Address, port: int | None) -> socket.socket:
+    """Bind the management port, which is a port of its own on loopback.
 
-    That API checks no key and can load any file. Even on loopback, a proxy or a web page may reach the inference port.
+    Its routes can load any file. Even on loopback, a proxy may pass anyone's requests to the inference port.
     """
-    with bind(LOOPBACK, port or 0, "--management-port") as probe:
-        management = Address.of(probe)
-    if management.port == inference.port:
-        raise LoadError(f"--management-port should differ from --port, got {management.port} for both")
-    return management
+    listener = bind(LOOPBACK, port or 0, "--management-port")
+    if Address.of(listener).port == inference.port:
+        listener.close()
+        raise LoadError(f"--management-port should differ from --port, got {inference.port} for both")
+    return listener

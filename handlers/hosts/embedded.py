@@ -26,6 +26,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from handlers.hosts import connections, sagemaker_runtime
+from handlers.hosts.adapter_routes import AdapterRoutes
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.metrics_port import serve_metrics
@@ -62,13 +63,17 @@ SAGEMAKER_ROUTES = {
 HEALTHY = {"status": "Healthy"}
 
 
-def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Serve until SIGINT or SIGTERM, or until the model fails for good."""
-    server = Server(service)
-    try:
-        listener.listen(BACKLOG)
-    except OSError as error:  # another server bound it too, and loaded its model first
-        raise unusable_port(Address.of(listener).port, error) from error
+def run(
+    service: BaseService, listener: socket.socket, on_ready: Callable[[], None], management: socket.socket | None = None
+) -> None:
+    """Serve until SIGINT or SIGTERM, or until the model fails for good. `management` is the management port's."""
+    server = Server(service, Address.of(management) if management else None)
+    listeners = {"--port": listener} | ({"--management-port": management} if management else {})
+    for flag, bound in listeners.items():
+        try:
+            bound.listen(BACKLOG)
+        except OSError as error:  # another server bound it too, and loaded its model first
+            raise unusable_port(Address.of(bound).port, error, flag) from error
     service.failure.add_done_callback(lambda _: server.request_exit())  # so that a supervisor can restart us
     serve_metrics(service.registry, service.settings)
     START.begin("warm-up")
@@ -76,7 +81,7 @@ def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], No
     settle_garbage_collector()
     START.report()
     on_ready()
-    server.run([listener])
+    server.run(list(listeners.values()))
     if service.failure.done():
         raise LoadError(str(service.failure.result()))
 
@@ -84,10 +89,10 @@ def run(service: BaseService, listener: socket.socket, on_ready: Callable[[], No
 class Server(uvicorn.Server):
     """uvicorn's server, with bounded connections, and a shutdown that drains open requests."""
 
-    def __init__(self, service: BaseService) -> None:
+    def __init__(self, service: BaseService, management: Address | None = None) -> None:
         limit = connections.connection_limit(service.settings.max_open_sequences)
         config = uvicorn.Config(
-            create_app(service, connections.reply_limit(limit)),
+            create_app(service, connections.reply_limit(limit), management),
             http=partial(connections.Connection, limit=limit),  # type: ignore[arg-type]
             ws="none",
             backlog=connections.ACCEPT_BATCH,
@@ -124,8 +129,11 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def create_app(service: BaseService, max_replies: int = sys.maxsize) -> Starlette:
-    """Return the ASGI application that serves every route from this service, with at most `max_replies` open."""
+def create_app(service: BaseService, max_replies: int = sys.maxsize, management: Address | None = None) -> Starlette:
+    """Return the ASGI application that serves every route from this service, with at most `max_replies` open.
+
+    A request that arrives at the `management` address gets that port's routes instead.
+    """
     uploads = Uploads(service.settings.request_timeout)
     open_replies: set[Response] = set()
 
@@ -176,6 +184,8 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize) -> Starlett
     async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             paths = f"POST {', '.join([*POST_ROUTES, *SAGEMAKER_ROUTES])}; GET {', '.join(GET_PATHS)}"
+            if request.app is management_app:
+                paths = ", ".join(dict.fromkeys(route.path_format for route in management_routes))
             error = RequestError(f"{error.detail}. The routes are {paths}", error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = RequestError("The body was cut short")
@@ -191,18 +201,35 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize) -> Starlett
         routing.Route(path, partial(invoke_endpoint, encode), methods=["POST"])
         for path, encode in SAGEMAKER_ROUTES.items()
     ]
-    routes += [
+    on_both_ports = [
         routing.Route("/ping", get_health),
         routing.Route("/health", get_health),
         routing.Route("/info", get_info),
         routing.Route("/v1/models", get_models),
         routing.Route("/v1/models/{id:path}", get_models),
         routing.Route("/metrics", get_metrics),
+    ]
+    routes += [
         routing.Route("/v1/responses/{id:path}", refuse_stored_state, methods=["GET", "POST", "DELETE"]),
         routing.Route("/v1/conversations{rest:path}", refuse_stored_state, methods=["GET", "POST", "DELETE"]),
     ]
     handlers = dict.fromkeys([HTTPException, RequestError, ClientDisconnect], handle_error)
-    return Starlette(routes=routes, exception_handlers=handlers, middleware=[Middleware(_also_below_invocations)])
+    adapters = AdapterRoutes(service, uploads)
+    routes += on_both_ports + adapters.routes(on_inference_port=True)
+    management_routes = on_both_ports + adapters.routes(on_inference_port=False)
+    management_app = Starlette(routes=management_routes, exception_handlers=handlers)
+    middleware = [Middleware(_divert, management, management_app), Middleware(_also_below_invocations)]
+    return Starlette(routes=routes, exception_handlers=handlers, middleware=middleware)
+
+
+def _divert(app: ASGIApp, address: Address | None, other_app: ASGIApp) -> ASGIApp:
+    """Give `other_app` the requests that arrive at an address. That is the socket's, which no header can change."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        is_diverted = address is not None and tuple(scope.get("server") or ()) == address
+        await (other_app if is_diverted else app)(scope, receive, send)
+
+    return serve
 
 
 def _also_below_invocations(app: ASGIApp) -> ASGIApp:

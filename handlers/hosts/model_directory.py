@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import javaproperties
 
 from utilities.errors import LoadError
-from utilities.settings import DEGREE_VARIABLE
+from utilities.lora.registry import FOLDER, LINKS_MARKER, adapters_in
+from utilities.settings import DEGREE_VARIABLE, Settings
 from utilities.system.files import read_text
 
 SOURCE_ROOT = Path(__file__).parents[2]
@@ -58,6 +60,21 @@ def write_model_directory(folder: Path, options: Mapping[str, str]) -> None:
     folder.mkdir(parents=True)
     shutil.copy(shipped_file("model.py"), folder)
     (folder / "serving.properties").write_text(format_properties(options))
+    _link_adapters(folder, Settings.from_properties(options))
+
+
+def _link_adapters(folder: Path, settings: Settings) -> None:
+    """Link each adapter that the models start with into `adapters`. DJL lists and updates only those that it finds."""
+    models = [settings, *map(Settings.from_properties, settings.other_models().values())]
+    for model in models:
+        checkpoint = model.model_id or model.checkpoint
+        found = adapters_in([Path(checkpoint)]) if checkpoint else {}
+        for name, source in (found | {name: Path(path) for name, path in model.adapters.items()}).items():
+            if source.is_absolute() and "/" not in name:  # DJL's routes could not name any other
+                (folder / FOLDER).mkdir(exist_ok=True)
+                (folder / LINKS_MARKER).touch()
+                with suppress(OSError):  # the name is too long for a file, or two models have it
+                    (folder / FOLDER / name).symlink_to(source)
 
 
 def format_properties(options: Mapping[str, str], for_djl: bool = True) -> str:

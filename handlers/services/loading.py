@@ -32,6 +32,7 @@ from utilities.loading.runners import LoadedModel, load_decoder, load_with_trans
 from utilities.loading.vision import open_images, with_images
 from utilities.lora.own_template import has_other_template
 from utilities.lora.registry import Adapters, LoadedAdapter
+from utilities.lora.sources import AdapterSources
 from utilities.media.reader import open_image_reader
 from utilities.model.loading import weight_type
 from utilities.model.spec import DecoderSpec
@@ -58,6 +59,7 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     """Load the checkpoint that the settings name. `cleanup` gets what must be closed, even if the load fails."""
     started = time.monotonic()
     checkpoint = Checkpoint(checkpoint_folder(settings), with_weights=settings.load_format != "dummy")
+    sources = AdapterSources(checkpoint.folder, settings)
     START.begin("tokenizer")
     tokenizer = load_tokenizer(checkpoint)  # before the weights, which take longer to fail
     chat_template = ChatTemplate(tokenizer, family.chat_format, configured_template(settings, tokenizer))
@@ -74,9 +76,11 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     START.begin("tokenizer")
     vocabulary = Vocabulary(checkpoint, tokenizer, loaded.vocab_size, family.end_tokens)
     START.begin("adapters")
-    load_adapter = partial(_load_adapter, loaded.load_adapter, settings, tokenizer, chat_template)
+    load_adapter = partial(_load_adapter, loaded.load_adapter, sources, settings, tokenizer, chat_template)
     adapters = Adapters(load_adapter, settings.model_names)
-    _register_adapters(adapters, checkpoint, settings)
+    for name, folder in sources.at_start.items():
+        if (error := adapters.begin(name, folder).exception()) and name in settings.adapters:
+            raise error  # one that was only found in a folder is logged, and does not stop the load
     START.begin("chat template")
     sampling_defaults = read_sampling_defaults(checkpoint.folder, settings)
     image_reader = open_image_reader(checkpoint, vocabulary, settings, has_tower=images is not None)
@@ -122,23 +126,15 @@ def _load_weights(family: Family, checkpoint: Checkpoint, settings: Settings) ->
     return choice if loaded.mtp_head else replace(choice, mtp=None), loaded
 
 
-def _register_adapters(adapters: Adapters, checkpoint: Checkpoint, settings: Settings) -> None:
-    """Register the adapters found beside the checkpoint and in the model directory, and those in the options."""
-    roots = [checkpoint.folder]
-    if settings.model_dir:
-        roots.append(Path(settings.model_dir))
-    adapters.register_all_in(roots)
-    for name, folder in settings.adapters.items():
-        adapters.register(name, settings.path(folder))
-
-
 def _load_adapter(
     load_weights: Callable[[Path], LoadedAdapter],
+    sources: AdapterSources,
     settings: Settings,
     tokenizer: Any,
     template: ChatTemplate,
     folder: Path,
 ) -> LoadedAdapter:
+    folder = sources.locate(folder)
     if settings.verify_checksums:
         verify_files(small_files(folder, patterns=ADAPTER_FILES))
     # option.chat_template is the operator's choice for the adapters too.

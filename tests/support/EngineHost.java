@@ -67,10 +67,14 @@ public class EngineHost {
         try {
             Job job = new Job();
             exchange.getRequestHeaders().forEach((name, values) -> job.input.addProperty(name, values.get(0)));
-            if (exchange.getRequestURI().getQuery() != null) { // the function to call, as for adapters
-                job.input.addProperty("handler", exchange.getRequestURI().getQuery());
+            String function = exchange.getRequestURI().getQuery(); // the one to call, as for adapters
+            byte[] body = exchange.getRequestBody().readAllBytes();
+            if (function != null) {
+                job.input.addProperty("handler", function);
             }
-            job.input.add("data", exchange.getRequestBody().readAllBytes());
+            if (function == null || body.length > 0) { // DJL's call for an adapter that it found has no content
+                job.input.add("data", body);
+            }
             JOBS.add(job);
             reply(exchange, job.output.get());
         } catch (Exception error) {

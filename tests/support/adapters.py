@@ -1,5 +1,7 @@
 """LoRA adapters, made and run by the real peft."""
 
+import shutil
+
 import peft
 import torch
 from transformers import AutoModelForCausalLM
@@ -21,6 +23,15 @@ def write_adapter(folder, base, seed=0, vocab_size=None, **config):
             tensor += torch.randn_like(tensor) * 0.1
     model.save_pretrained(folder, save_embedding_layers=bool(vocab_size))
     return folder
+
+
+def write_versions(root, base):
+    """Write the adapters `one` and `two` in a folder, and `truncated`, whose weights are cut short."""
+    for seed, name in enumerate(["one", "two"]):
+        write_adapter(root / name, base, seed)
+    weights = shutil.copytree(root / "one", root / "truncated") / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    return root
 
 
 def in_peft(folder, base, vocab_size=None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import reprlib
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -20,16 +21,24 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FOLDER = "adapters"
+# A model directory with this file has links in its `adapters` for DJL to list, and they may be any model's.
+LINKS_MARKER = ".adapters-are-links"
 MAX_ADAPTERS = 1024
 
 
 def adapters_in(roots: Iterable[Path]) -> dict[str, Path]:
     """Return the folders inside each root's `adapters` folder, by name."""
+    roots = [root for root in roots if not (root / LINKS_MARKER).exists()]
     return {found.name: found for root in roots for found in sorted(root.glob(f"{FOLDER}/[!.]*")) if found.is_dir()}
 
 
+class MissingFolderError(LoadError):
+    """There is no folder where an adapter is said to be."""
+
+
 def refusal(name: str, reason: object) -> LoadError:
-    return LoadError(f"The adapter {name!r} is refused: {reason}")
+    kind = MissingFolderError if isinstance(reason, MissingFolderError) else LoadError
+    return kind(f"The adapter {name!r} is refused: {reason}")
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,8 @@ class Adapters:
         self._entries: dict[str, _Entry] = {}  # a refused adapter stays, to report its reason
         self._removed: set[str] = set()
         self._lock = threading.Lock()
+        # Told the folder that would restore an adapter, or None once it is removed, before any request sees the change.
+        self.on_change: Callable[[str, Path | None], None] = lambda name, folder: None
 
     def __contains__(self, name: str) -> bool:
         """Whether an adapter has this name, even one that is loading or was refused."""
@@ -91,12 +102,15 @@ class Adapters:
                 updates[name] = {"status": "failed", "error": str(entry.error)}
         return updates
 
-    def folder(self, name: str) -> Path | None:
-        """Return the folder that would restore an adapter, which is not that of a failed update."""
+    def is_taken(self, name: str) -> bool:
+        """Whether an adapter has this name. One that was refused does not count, and one that is loading does."""
         entry = self._entries.get(name)
-        if entry is None:
-            return None
-        return entry.adapter_folder if entry.adapter and entry.error else entry.folder
+        return entry is not None and (entry.adapter is not None or entry.error is None)
+
+    def folder(self, name: str) -> Path | None:
+        """Return the folder of the weights that are served under a name, or else the one that it was last given."""
+        entry = self._entries.get(name)
+        return (entry.adapter_folder or entry.folder) if entry else None
 
     def begin(self, name: str, folder: Path) -> Future[None]:
         """Start loading an adapter. Requests that name it wait. If it fails, any adapter that had this name stays."""
@@ -108,21 +122,26 @@ class Adapters:
             entry = self._entries.get(name) or _Entry(folder)
             entry.folder, entry.load = folder, self._loader.submit(self._load_into, entry, name, folder)
             self._entries[name] = entry
+            if entry.adapter is None:
+                self.on_change(name, folder)
             return entry.load
 
     def register(self, name: str, folder: Path) -> None:
         """Do as `begin` does, wait for the load, and raise if it fails."""
         self.begin(name, folder).result()
 
-    def register_all_in(self, roots: Iterable[Path]) -> None:
-        """Load every adapter under these roots. One that fails to load is logged, and does not stop the others."""
-        for name, folder in adapters_in(roots).items():
-            self.begin(name, folder).exception()  # waits without raising
-
     def unregister(self, name: str) -> None:
         with self._lock:
             self._removed.add(name)
             self._entries.pop(name, None)
+            self.on_change(name, None)
+
+    def forget_refusal(self, name: str) -> None:
+        """Drop a new adapter that was refused, once whoever added it knows why. It would count towards the limit."""
+        with self._lock:
+            if name in self._entries and not self.is_taken(name):
+                del self._entries[name]
+                self.on_change(name, None)
 
     def for_model(self, model: object, field: str = "model") -> str | None:
         """Return the adapter that a request's `model` names, or None for the base model. Raise a 404 if it is neither.
@@ -152,8 +171,13 @@ class Adapters:
 
     def _load_into(self, entry: _Entry, name: str, folder: Path) -> None:
         try:
-            entry.adapter, entry.adapter_folder = self._load(folder), folder
+            adapter = self._load(folder)
         except Exception as error:  # a file that is not what it claims, or a device with no room
             logger.error("%s%s", refusal(name, error), ". Its earlier weights stay in use" if entry.adapter else "")
+            traceback.clear_frames(error.__traceback__)  # the entry keeps the error, and its frames hold tensors
             raise refusal(name, error) from None
+        with self._lock:
+            entry.adapter, entry.adapter_folder = adapter, folder
+            if self._entries.get(name) is entry:  # it may have been removed meanwhile
+                self.on_change(name, folder)
         logger.info("Registered the adapter %r", name)

@@ -13,7 +13,9 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.djl.degree import initialize_service
+from handlers.hosts.djl.lora_bodies import adapter_call_in, submit_or_manage
 from handlers.hosts.djl.lora_replay import AdapterJournal
 from handlers.hosts.djl.metrics import start_reporting
 from handlers.hosts.djl.pacing import take_turns
@@ -30,13 +32,12 @@ from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
 from handlers.services.base import BaseService, ModelService
 from handlers.services.families import model_service_for, with_other_models
-from handlers.services.generation import text_service
 from utilities.errors import LoadError
-from utilities.serving.djl_messages import add_frame, new_output
+from utilities.serving.djl_messages import add_frame, dynamic_batch_output, is_dynamic_batch, new_output, plain_output
 from utilities.settings import report_overridden_variables
 from utilities.system.api_key import KEY_VARIABLE, requires_key
 from utilities.system.timeline import START
-from utilities.types import Chunk
+from utilities.types import Chunk, wait_for_chunks
 
 if TYPE_CHECKING:
     from djl_python import Input, Output
@@ -67,12 +68,15 @@ class Dispatcher:
         # The model of ours that the service is, or that a script has loaded.
         self.model = service if isinstance(service, BaseService) else last_loaded_model()
         self.async_mode = async_mode
+        self.adapter_manager = AdapterManager(self.model) if self.model else None
         self.adapter_journal: AdapterJournal | None = None
         self._watchdog: Watchdog | None = None
         self._stream_numbers = count()
         if self.model and is_worker(sys.argv):
             self._set_up_worker(self.model)
         self._submit = make_submitter(service, self.model)
+        if self.adapter_manager:
+            self._submit = partial(submit_or_manage, self.adapter_manager, self._submit)
         self._rolling_batch = RollingBatch(self._submit) if rolling_batch else None
         Dispatcher._current = self
 
@@ -87,9 +91,10 @@ class Dispatcher:
         service.failure.add_done_callback(lambda _: exit_for_restart())
         start_reporting(service.registry, service.settings.metrics_interval)
         serve_metrics(service.registry, service.settings, ports=MAX_WORKERS)
-        if generator := text_service(service):
+        if self.adapter_manager and self.adapter_manager.generators:
             self.adapter_journal = AdapterJournal()
-            self.adapter_journal.replay(generator.adapters)
+            for generator in self.adapter_manager.generators:
+                self.adapter_journal.follow(generator.settings.model_name, generator.adapters)
         self._watchdog = Watchdog()
         START.begin("warm-up")
         service.warm_up()
@@ -100,6 +105,11 @@ class Dispatcher:
         """Serve one call in rolling-batch or plain mode."""
         if self._rolling_batch:
             return self._rolling_batch.step(inputs)
+        is_batch = is_dynamic_batch(inputs)
+        requests = inputs.get_batches() if is_batch else [inputs]
+        if self.adapter_manager and any(map(adapter_call_in, requests)):
+            replies = [wait_for_chunks(partial(self._submit, request)) for request in requests]
+            return dynamic_batch_output(replies) if is_batch else plain_output(next(replies[0]))
         return guard_stream_end(self.service.inference(inputs))
 
     async def stream_frames(self, inputs: Input) -> AsyncIterator[Output]:

@@ -1,20 +1,25 @@
 """Implement DJL's API for LoRA adapters.
 
-DJL calls these functions by name, with the adapter's `name` and `src` as properties. Like `handle`, each returns a
-coroutine in async mode, and an `Output` otherwise.
+DJL calls these functions by name, with the adapter's `name` and `src` as properties, and the query as content. Like
+`handle`, each returns a coroutine in async mode, and an `Output` otherwise. DJL keeps a list of adapters of its own,
+by which it answers 404 before a call and 409 after one.
 """
 
 from __future__ import annotations
 
 import asyncio
 import json
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.djl.dispatch import Dispatcher
-from handlers.services.generation import text_service
 from utilities.errors import LoadError, RequestError
-from utilities.lora.registry import Adapters
 from utilities.output_formatting import error_chunk
 from utilities.serving.djl_messages import add_frame, new_output, plain_output
 from utilities.types import Chunk
@@ -22,91 +27,90 @@ from utilities.types import Chunk
 if TYPE_CHECKING:
     from djl_python import Input, Output
 
+logger = logging.getLogger(__name__)
+
 
 def register_adapter(inputs: Input) -> Any:
-    """Load the adapter in the folder `src`.
-
-    DJL refuses to register a name twice, but only after this call. So here such a name must keep its weights.
-    """
-    name, folder = _name_and_folder(inputs)
-    journal = Dispatcher.current().adapter_journal
-    if journal and journal.folder(name) not in (None, folder) and name in _adapters().names:
-        return _reply(_error_output(f"The adapter {name!r} is registered already. Update it instead", 409))
-    return update_adapter(inputs)
+    """Load the adapter in the folder `src`. One that is loaded from there already only joins DJL's list."""
+    return _answer(_register_found if inputs.is_empty() else _register, inputs, "registered")
 
 
 def update_adapter(inputs: Input) -> Any:
     """Load the adapter again, even if its folder is the same. If that fails, its earlier weights stay in use."""
-    name, folder = _name_and_folder(inputs)
-    if Dispatcher.current().async_mode:
-        return _register_async(name, folder)
-    try:
-        _adapters().register(name, folder)
-    except LoadError as error:
-        return _error_output(str(error))
-    _record(name)
-    return _success_output(f"Adapter {name} registered")
-
-
-async def _register_async(name: str, folder: Path) -> Output:
-    """Load an adapter without blocking the event loop.
-
-    In async mode DJL may answer 200 without waiting. So the name is registered and recorded before the load ends, and
-    the reason for a failure also reaches the requests for a new adapter, or the list of models for an updated one.
-    """
-    try:
-        loading = _adapters().begin(name, folder)
-        _record(name)
-        try:
-            await asyncio.wrap_future(loading)
-        finally:
-            _record(name)  # a failed update has put the earlier folder back
-    except LoadError as error:
-        return _error_output(str(error))
-    return _success_output(f"Adapter {name} registered")
+    return _answer(_load, inputs, "updated")
 
 
 def unregister_adapter(inputs: Input) -> Any:
     """Remove an adapter. This also succeeds for a name that this worker lacks, so that DJL can forget it too."""
-    name = str(inputs.get_property("name"))
-    _adapters().unregister(name)
-    _record(name)
-    return _reply(_success_output(f"Adapter {name} unregistered"))
+    return _answer(_unregister, inputs, "unregistered")
 
 
-def _name_and_folder(inputs: Input) -> tuple[str, Path]:
-    return str(inputs.get_property("name")), Path(inputs.get_property("src") or "").expanduser().absolute()
+def _register(manager: AdapterManager, name: str, inputs: Input) -> Future[None] | None:
+    journal, owner = Dispatcher.current().adapter_journal, manager.owner(name)
+    folder = manager.folder_for(inputs.get_property("src") or "")
+    if owner and owner.adapters.is_taken(name):
+        if os.path.realpath(folder) == os.path.realpath(str(owner.adapters.folder(name))):
+            owner.adapters.on_change(name, folder)
+            return None
+        if journal and journal.has(name):  # otherwise it is one from the start that DJL does not know, and accepts
+            raise RequestError(f"The adapter {name!r} already exists. Update it instead", 409)
+    return _load(manager, name, inputs)
 
 
-def _reply(output: Output) -> Any:
-    return _as_coroutine(output) if Dispatcher.current().async_mode else output
+def _register_found(manager: AdapterManager, name: str, inputs: Input) -> None:
+    """Register an entry that DJL found in `adapters/` at its start, which is the only call that has no query.
+
+    The model has usually loaded it by now. It may also be a stray file, and any error would make DJL stop the worker.
+    """
+    folder = Path(inputs.get_property("src"))
+    if owner := manager.owner(name):
+        owner.adapters.on_change(name, owner.adapters.folder(name))
+    elif manager.generators and folder.is_dir() and not name.startswith("."):
+        with suppress(RequestError):
+            manager.begin(name, folder)
 
 
-async def _as_coroutine(output: Output) -> Output:
-    return output
+def _load(manager: AdapterManager, name: str, inputs: Input) -> Future[None] | None:
+    """Load an adapter, or in async mode start to.
+
+    There DJL usually answers 200 without waiting. So the reason for a failure is kept, for the requests that name a
+    new adapter, and for the list of models.
+    """
+    folder = manager.folder_for(inputs.get_property("src") or "")
+    model = inputs.get_as_string("model") if inputs.contains_key("model") else None
+    if Dispatcher.current().async_mode:
+        return manager.begin(name, folder, model, replace=True)
+    manager.load(name, folder, model, replace=True)
+    return None
 
 
-def _adapters() -> Adapters:
-    dispatcher = Dispatcher.current()
-    generator = text_service(dispatcher.model) if dispatcher.model else None
-    if generator is None:
-        name = type(dispatcher.service).__name__
-        raise LoadError(f"{name} is not a TextGenerationService and calls no load_model, so it has no adapters")
-    return generator.adapters
+def _unregister(manager: AdapterManager, name: str, inputs: Input) -> None:
+    if owner := manager.owner(name):
+        owner.adapters.unregister(name)
 
 
-def _record(name: str) -> None:
-    if journal := Dispatcher.current().adapter_journal:
-        journal.record(name, _adapters().folder(name))
+def _answer(action: Callable[[AdapterManager, str, Input], Future[None] | None], inputs: Input, verb: str) -> Any:
+    """Do `action` now, so that the next request sees it, and reply once any load that it returns has ended."""
+    dispatcher, name = Dispatcher.current(), str(inputs.get_property("name"))
+    message = f"Adapter {inputs.get_property('alias') or name} {verb}"
+    chunk, loading = Chunk(json.dumps({"status": message}) + "\n"), None
+    try:
+        if dispatcher.adapter_manager is None:
+            kind = type(dispatcher.service).__name__
+            raise RequestError(f"{kind} is not a TextGenerationService and calls no load_model, so it has no adapters")
+        loading = action(dispatcher.adapter_manager, name, inputs)
+    except RequestError as error:
+        logger.error("The adapter %r was not %s: %s", name, verb, error)  # DJL may have answered 200 already
+        chunk = error_chunk(error)
+    if dispatcher.async_mode:
+        return _reply_when_loaded(chunk, loading)
+    return plain_output(chunk) if chunk.error else plain_output(chunk).set_message(message)
 
 
-def _error_output(message: str, status: int = 400) -> Output:
-    return _to_output(error_chunk(RequestError(message, status)))
-
-
-def _success_output(message: str) -> Output:
-    return _to_output(Chunk(json.dumps({"status": message}) + "\n")).set_message(message)
-
-
-def _to_output(chunk: Chunk) -> Output:
-    return add_frame(new_output(), chunk) if Dispatcher.current().async_mode else plain_output(chunk)
+async def _reply_when_loaded(chunk: Chunk, loading: Future[None] | None) -> Output:
+    try:
+        if loading:
+            await asyncio.wrap_future(loading)
+    except LoadError as error:
+        chunk = error_chunk(RequestError(str(error)))
+    return add_frame(new_output(), chunk)

@@ -9,6 +9,8 @@ import logging
 import os
 import sys
 import tempfile
+import threading
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,10 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 class AdapterJournal:
-    """Keeps a worker's adapter calls in a file, for the worker that replaces it.
+    """Keeps the changes to a worker's adapters in a file, for the worker that replaces it.
 
     The file is named after the JVM and the worker's command line. A replacement has the same ones, whereas a new JVM
-    starts afresh.
+    starts afresh. An update is recorded once it has succeeded, so one that kills the worker is not repeated.
     """
 
     def __init__(self) -> None:
@@ -32,33 +34,36 @@ class AdapterJournal:
         jvm = next((process for process in ancestors if process.name() == "java"), ancestors[0])
         command_hash = hashlib.sha256(repr(sys.argv).encode()).hexdigest()[:16]
         self._file = _jvm_temporary_folder() / f"djl-llm-adapters-{jvm.pid}-{_start_time(jvm)}-{command_hash}.json"
-        self._folders: dict[str, str | None] = {}  # by adapter name, with None for one that was removed
-
-    def replay(self, adapters: Adapters) -> None:
-        """Repeat the recorded calls. The loads run in the background, and a request for an adapter waits for it."""
+        self._folders: dict[str, dict[str, str | None]] = {}  # by model and adapter, with None for one that was removed
+        self._lock = threading.Lock()
         with contextlib.suppress(FileNotFoundError):
             if self._file.lstat().st_uid == os.getuid():  # other users may write to the same folder
                 self._folders = json.loads(self._file.read_text())
-        for name, folder in self._folders.items():
-            if folder is None:
-                adapters.unregister(name)
-            else:
+
+    def follow(self, model: str, adapters: Adapters) -> None:
+        """Repeat a model's recorded changes, and record its further ones. Requests wait for the loads."""
+        for name, folder in self._folders.setdefault(model, {}).items():
+            at_start = adapters.folder(name)
+            if at_start and os.path.realpath(at_start) == folder:
+                continue
+            adapters.unregister(name)  # if its update's folder is gone, the packaged weights must not stand in
+            if folder:
                 with contextlib.suppress(LoadError):  # too many adapters, as there were the first time
                     adapters.begin(name, Path(folder))
+        adapters.on_change = partial(self._record, model)
 
-    def folder(self, name: str) -> Path | None:
-        """Return the folder that DJL's API registered an adapter from, if it did."""
-        folder = self._folders.get(name)
-        return Path(folder) if folder else None
+    def has(self, name: str) -> bool:
+        """Whether a call has registered this adapter, and none has removed it."""
+        return any(folders.get(name) for folders in self._folders.values())
 
-    def record(self, name: str, folder: Path | None) -> None:
-        """Record that an adapter was registered from `folder`, or that it was removed if `folder` is None."""
-        self._folders[name] = str(folder.absolute()) if folder else None
-        try:
-            with atomic_write(self._file, overwrite=True) as draft:
-                draft.write_text(json.dumps(self._folders))
-        except LoadError as error:
-            logger.warning("A restarted worker will lack the adapter %r: %s", name, error)
+    def _record(self, model: str, name: str, folder: Path | None) -> None:
+        with self._lock:
+            self._folders[model][name] = os.path.realpath(folder) if folder else None  # a link may be moved later
+            try:
+                with atomic_write(self._file, overwrite=True) as draft:
+                    draft.write_text(json.dumps(self._folders))
+            except LoadError as error:
+                logger.warning("A restarted worker will lack the change to the adapter %r: %s", name, error)
 
 
 def _jvm_temporary_folder() -> Path:

@@ -1,23 +1,28 @@
-"""An adapter's life through DJL's own calls."""
+"""An adapter's life under DJL, through its own calls and through vLLM's."""
 
+import json
 import re
 import shutil
+from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support import clients, driving, hosts
-from tests.support.adapters import write_adapter
+from tests.support.adapters import write_versions
 from tests.support.tools import variation
 
 PROMPT = "My garden is"
 
 
 @pytest.fixture(scope="module")
-def folders(tiny_mpt, tmp_path_factory):
-    return {
-        name: write_adapter(tmp_path_factory.mktemp(name), tiny_mpt, seed) for seed, name in enumerate(["one", "two"])
-    }
+def versions(tiny_mpt, tmp_path_factory):
+    return write_versions(tmp_path_factory.mktemp("versions"), tiny_mpt)
+
+
+@pytest.fixture(scope="module")
+def folders(versions):
+    return {name: versions / name for name in ("one", "two")}
 
 
 @pytest.fixture(scope="module")
@@ -29,30 +34,74 @@ def texts(tiny_mpt, folders):
 
 
 @pytest.fixture(scope="module")
-def truncated(folders, tmp_path_factory):
-    folder = shutil.copytree(folders["one"], tmp_path_factory.mktemp("truncated") / "adapter")
-    weights = folder / "adapter_model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-100])
-    return folder
+def truncated(versions):
+    return versions / "truncated"
+
+
+def management_url(server):
+    hosts.wait_until(lambda: "management API is at" in server.log)
+    return re.search(r"management API is at (\S+)", server.log)[1]
 
 
 def manage(server, action, name, src=None):
     given = {"name": name, **({"src": str(src)} if src else {})}
-    if server.host == "engine":  # DJL Serving also passes these as properties
-        return server.client.post(f"/invocations?{action}_adapter", headers=given)
-    hosts.wait_until(lambda: "management API is at" in server.log)
-    url = re.search(r"management API is at (\S+)", server.log)[1] + "/adapters"
+    if server.host == "engine":  # DJL Serving passes these as properties, and the query as content
+        return server.client.post(f"/invocations?{action}_adapter", headers=given, content=name)
+    url = management_url(server) + "/adapters"
     if action == "register":
         return httpx.post(url, params=given, trust_env=False)
     if action == "update":
-        return httpx.post(f"{url}/{name}/update", params={"src": str(src)}, trust_env=False)
+        return httpx.post(f"{url}/{name}/update", params={"src": str(src)} if src else {}, trust_env=False)
     return httpx.delete(f"{url}/{name}", trust_env=False)
+
+
+def text_of(server, adapter):
+    return server.ask({"inputs": PROMPT, "adapters": adapter})["generated_text"]
+
+
+def check_packaged_adapter(server, packaged, folders, texts):
+    """DJL registers each entry of `adapters/` once the model has loaded, and stops a worker that refuses one."""
+    if server.host == "engine":
+        for name, src in {"packaged": packaged, ".DS_Store": packaged / "adapter_config.json"}.items():
+            found = server.client.post("/invocations?register_adapter", headers={"name": name, "src": str(src)})
+            assert found.status_code == 200
+    else:
+        listed = httpx.get(management_url(server) + "/adapters", trust_env=False).json()["adapters"]
+        assert [adapter["name"] for adapter in listed] == ["packaged"]
+    assert manage(server, "register", "packaged", folders["two"]).status_code == 409
+    assert text_of(server, "packaged") == texts["one"]
+    assert server.log.count("Registered the adapter 'packaged'") == 1
+    assert manage(server, "update", "packaged", folders["two"]).status_code == 200
+    assert text_of(server, "packaged") == texts["two"]
+    assert manage(server, "unregister", "packaged").status_code == 200
+    assert server.post({"prompt": PROMPT, "model": "packaged"}).status_code == 404
+
+
+def check_vllms_routes(server, outside, texts):
+    def call(route, **body):
+        return server.client.post(f"/invocations/v1/{route}_lora_adapter", json={"lora_name": "theirs", **body})
+
+    assert call("load", lora_path="one").text == "Success: LoRA adapter 'theirs' added successfully."
+    assert call("load", lora_path="two").status_code == 400
+    for path, reason in {"truncated": "adapter_model.safetensors", str(outside): "outside option.adapter_root"}.items():
+        refusal = call("load", lora_path=path, load_inplace=True)
+        assert (refusal.status_code, reason in refusal.text) == (400, True)
+    assert text_of(server, "theirs") == texts["one"]
+    assert call("load", lora_path="two", load_inplace=True).status_code == 200
+    assert text_of(server, "theirs") == texts["two"]
+    assert [call("unload").status_code, call("unload").status_code] == [200, 404]
 
 
 @pytest.mark.parametrize("mode", ["async", variation("rolling"), variation("plain")])
 @pytest.mark.parametrize("host", ["engine", "serving"])
-def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folders, truncated, texts, host, mode):
-    with hosts.start(host, tiny_mpt, mode) as server:
+def test_registered_used_replaced_refused_and_removed(
+    tiny_mpt, tmp_path, versions, folders, truncated, texts, host, mode
+):
+    packaged = shutil.copytree(folders["one"], tmp_path / "packaged")
+    options = {"adapters": json.dumps({"packaged": str(packaged)}), "adapter_root": versions}
+    with hosts.start(host, tiny_mpt, mode, allow_runtime_lora_updating="true", **options) as server:
+        check_packaged_adapter(server, packaged, folders, texts)
+        check_vllms_routes(server, tmp_path, texts)
         if host == "serving":  # on loopback and with no key
             assert server.client.get("/models").status_code == 404
             assert server.client.post("/adapters", params={"name": "a", "src": str(tmp_path)}).status_code == 404
@@ -65,7 +114,7 @@ def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folder
         header = {"X-Amzn-SageMaker-Adapter-Identifier": "mine"}
         assert server.post({"inputs": PROMPT}, headers=header).json()["generated_text"] == texts["two"]
 
-        refusals = [manage(server, "update", "mine", truncated), manage(server, "register", "empty", tmp_path)]
+        refusals = [manage(server, "update", "mine", truncated), manage(server, "register", "empty", versions)]
         answers = {(refusal.status_code, "is refused" in refusal.text) for refusal in refusals}
         if (host, mode) == ("serving", "async"):  # DJL may answer before the load ends, so the cause must be logged
             answers.discard((200, False))
@@ -75,7 +124,8 @@ def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folder
         (_, mine) = server.client.get("/invocations").json()["data"]
         assert (mine["update"]["status"], "adapter_model.safetensors" in mine["update"]["error"]) == ("failed", True)
         response = server.post({"inputs": PROMPT, "adapters": "empty"})
-        assert (response.status_code, "adapter_config.json" in response.text) == (400, True)
+        reason = "adapter_config.json" if mode == "async" else "no adapter 'empty'"  # there its caller knows already
+        assert (response.status_code, reason in response.json()["error"]) == (400, True)
 
         assert manage(server, "unregister", "mine").status_code == 200
         response = server.post({"inputs": PROMPT, "adapters": "mine"})
@@ -84,14 +134,22 @@ def test_registered_used_replaced_refused_and_removed(tiny_mpt, tmp_path, folder
 
 
 @pytest.mark.parametrize("host", ["engine", "serving"])
-def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, folders, truncated, texts, host):
+def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, tmp_path, folders, truncated, texts, host):
     def kill_and_wait():
         loads = server.log.count("MptService loaded")
         hosts.djl_worker(server).kill()
         hosts.wait_until(lambda: server.log.count("MptService loaded") > loads)
         hosts.wait_until(lambda: server.post({"inputs": PROMPT}).status_code == 200)
 
-    with hosts.start(host, tiny_mpt, max_model_len=50_000) as server:
+    stale = shutil.copytree(folders["two"], tmp_path / "stale")
+    packaged = json.dumps(dict.fromkeys(["kept", "updated", "stale", "dropped"], str(folders["one"])))
+    with hosts.start(host, tiny_mpt, max_model_len=50_000, adapters=packaged) as server:
+        assert server.post({"lora_name": "kept"}).status_code == 403  # vLLM's call to unload it
+        manage(server, "update", "updated", folders["two"])
+        manage(server, "update", "stale", stale)
+        manage(server, "unregister", "dropped")
+        assert text_of(server, "stale") == texts["two"]
+        shutil.rmtree(stale)
         for name in ("mine", "removed"):
             manage(server, "register", name, folders["one"])
         manage(server, "unregister", "removed")
@@ -105,7 +163,9 @@ def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, fol
 
         kill_and_wait()
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
-        assert server.post({"prompt": PROMPT, "model": "removed"}).status_code == 404
+        assert [text_of(server, "kept"), text_of(server, "updated")] == [texts["one"], texts["two"]]
+        replies = [server.post({"prompt": PROMPT, "model": name}) for name in ("removed", "dropped", "stale")]
+        assert [reply.status_code for reply in replies] == [404, 404, 400]
 
 
 @pytest.mark.parametrize("server_name", ["embedded", "djl"])
@@ -121,5 +181,7 @@ def test_the_command_line_registers_them(tiny_mpt, folders, texts, server_name):
         assert reply["choices"][0]["text"] == texts["two"]
         statuses = [server.post({"model": name, "prompt": PROMPT}).status_code for name in ("alias", "tow")]
         assert statuses == [200, 404]
+        listed = httpx.get(management_url(server) + "/adapters", trust_env=False).json()["adapters"]
+        assert {adapter["name"]: Path(adapter["src"]).resolve() for adapter in listed} == folders
         if server_name == "embedded":
             assert [model.id for model in clients.openai_client(server).models.list()][2:] == ["one", "two"]

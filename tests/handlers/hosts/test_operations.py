@@ -11,7 +11,7 @@ import httpx
 import openai
 import pytest
 
-from handlers.hosts.addresses import Address, management_address, warn_if_exposed
+from handlers.hosts.addresses import Address, bind_management, warn_if_exposed
 from tests.support import hosts
 from tests.support.tools import SUPPORT
 from utilities.errors import LoadError
@@ -117,14 +117,15 @@ def test_an_address_beyond_loopback_wants_a_key_and_none_gets_the_management_api
     address = Address(host, 1)  # never bound
     warn_if_exposed(address, has_key)
     assert (KEY_VARIABLE in caplog.text) == warns
-    management = management_address(address, None)
+    with bind_management(address, None) as listener:
+        management = Address.of(listener)
     assert (management.port == address.port, management.is_loopback) == (False, True)
 
 
 def test_the_management_api_cannot_be_put_on_the_inference_port():
     port = hosts.free_port()
     with pytest.raises(LoadError, match="should differ from --port"):
-        management_address(Address("127.0.0.1", port), port)
+        bind_management(Address("127.0.0.1", port), port)
 
 
 def test_the_flags_set_the_address_and_the_key_and_a_stalled_body_has_a_deadline(tiny_mpt):
