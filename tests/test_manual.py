@@ -25,7 +25,7 @@ from utilities.text.tools.formats import TOOL_FORMATS
         ("options.md", list(Settings.model_fields)),
         ("requests.md", [*LmiParameters.model_fields, *ChatParameters.SYNONYMS]),
         ("openai.md", [*ChatParameters.model_fields.keys() - Parameters.model_fields.keys(), "echo"]),
-        ("agents.md", [*ResponsesParameters.model_fields.keys() - Parameters.model_fields.keys()]),
+        ("openai.md", [*ResponsesParameters.model_fields.keys() - Parameters.model_fields.keys()]),
         ("agents.md", [*MessagesParameters.model_fields.keys() - Parameters.model_fields.keys()]),
         ("agents.md", [name for each in (*TOOL_FORMATS, *REASONING_FORMATS) for name in each.parser_names]),
         ("embeddings.md", [*(OpenAiEmbeddings.model_fields | Rerank.model_fields).keys() - {"model"}]),

@@ -15,6 +15,7 @@ from handlers.hosts.streaming import HttpPart
 from utilities.lora.registry import Adapters
 from utilities.monitoring.request_log import ID_HEADER
 from utilities.output_formatting import CUSTOM_ATTRIBUTES_HEADER, JSON
+from utilities.serving.sessions import CLOSED_SESSION_HEADER, SESSION_HEADER
 from utilities.types import ADAPTER_HEADER, Chunk
 
 PATH_PREFIX = "/endpoints/"
@@ -94,6 +95,8 @@ def _client_headers(chunk: Chunk, content_type_header: str) -> dict[str, str]:
         "Content-Type": content_type_header,
         CUSTOM_ATTRIBUTES_HEADER: CUSTOM_ATTRIBUTES_HEADER,
         ID_HEADER: "X-Amzn-RequestId",
+        SESSION_HEADER: "X-Amzn-SageMaker-New-Session-Id",
+        CLOSED_SESSION_HEADER: CLOSED_SESSION_HEADER,
     }
     headers = {names[name]: value for name, value in chunk.headers.items() if name in names}
     return headers | {"X-Amzn-Invoked-Production-Variant": "AllTraffic"}

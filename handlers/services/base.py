@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from prometheus_client import CollectorRegistry
 
@@ -22,7 +22,8 @@ from utilities.engine.step_thread import StepThread
 from utilities.errors import RequestError
 from utilities.formats.base import Answer, Body, Format
 from utilities.formats.models import list_models
-from utilities.formats.registry import route_from_headers
+from utilities.formats.registry import find_request_type, route_from_headers
+from utilities.formats.responses.clients import refuse_websocket
 from utilities.formatters.hooks import Formatters
 from utilities.input_processing import Records, read_body
 from utilities.monitoring.metrics import Metrics, merge_metrics
@@ -31,6 +32,9 @@ from utilities.serving import djl_messages
 from utilities.serving.batch_transform import RecordBatch, RunningRecord
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import Limits
+from utilities.serving.response_store import ResponseStore
+from utilities.serving.sessions import SESSION_REQUESTS, Sessions
+from utilities.serving.stored_responses import RESPONSE_QUERIES, answer_query
 from utilities.settings import Settings, Task
 from utilities.system.api_key import check_api_key
 from utilities.system.preparation import Deadline, Slots, preparing
@@ -70,10 +74,13 @@ class BaseService(ABC):
         It never raises. `send` gets the response's chunks, errors included, usually on the delivery thread.
         """
         headers, route = raw_request.headers, route_from_headers(raw_request)
-        exchange = Exchange(send, RequestRecord(self.metrics, headers), route, headers, raw_request.client_left)
+        record = RequestRecord(self.metrics, headers)
+        exchange = Exchange(send, record, self.responses, route, headers, raw_request.client_left)
         is_large = len(raw_request.body or b"") > LARGE_BODY_BYTES
         try:
             check_api_key(headers)
+            refuse_websocket(headers)
+            self.sessions.check(headers)
             if route == "models":
                 return exchange.answer(self.list_models())
             with self._preparing(exchange), _LARGE_BODIES.holding() if is_large else nullcontext():
@@ -89,7 +96,7 @@ class BaseService(ABC):
         headers: Mapping[str, str] | None = None,
     ) -> Cancel:
         """Do as `submit` does, for a host that has decoded the body itself. `headers` give only its id and trace."""
-        exchange = Exchange(send, RequestRecord(self.metrics, headers or {}), adapt_format=adapt_format)
+        exchange = Exchange(send, RequestRecord(self.metrics, headers or {}), self.responses, adapt_format=adapt_format)
         with self._preparing(exchange):
             return self._answer_body(body, exchange)
 
@@ -101,6 +108,11 @@ class BaseService(ABC):
         if isinstance(body, Records):
             return self._answer_records(body, exchange)
         try:
+            request_type = find_request_type(body)
+            if request_type in SESSION_REQUESTS:
+                return exchange.answer(*self.sessions.answer(request_type, exchange.headers))
+            if request_type in RESPONSE_QUERIES:
+                return exchange.answer(answer_query(body, exchange))
             service = self._route_stage(body, exchange)
             parsed = service._parse_stage(body, exchange)
             if isinstance(parsed, Answer):
@@ -139,6 +151,19 @@ class BaseService(ABC):
     @abstractmethod
     def services(self) -> Sequence[ModelService]:
         """The service of each model, with the main one first."""
+
+    # Two first requests can run a cached property at once. With `setdefault`, both get the same object.
+    @cached_property
+    def responses(self) -> ResponseStore:
+        """The stored responses of all the models."""
+        store = ResponseStore(int(self.settings.stored_responses_mb * 2**20), self.settings.stored_responses_expiration)
+        return cast(ResponseStore, vars(self).setdefault("responses", store))
+
+    @cached_property
+    def sessions(self) -> Sessions:
+        """SageMaker's sticky sessions."""
+        sessions = Sessions(self.settings.enable_stateful_sessions, self.settings.sessions_expiration)
+        return cast(Sessions, vars(self).setdefault("sessions", sessions))
 
     @cached_property
     def registry(self) -> CollectorRegistry:

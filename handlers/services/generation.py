@@ -7,6 +7,7 @@ import logging
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,7 @@ from utilities.formats.callers import identify_caller
 from utilities.formats.outputs import OutputCollector, OutputGroups, Update
 from utilities.formats.registry import detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
+from utilities.formats.responses import RESPONSES
 from utilities.formatters.hooks import Formatters
 from utilities.lora.registry import Adapters
 from utilities.model.spec import DecoderSpec
@@ -33,6 +35,7 @@ from utilities.serving.dialects import dialect_for
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_building import build_requests
 from utilities.serving.request_limits import Cost, check_body
+from utilities.serving.stored_responses import Continuation
 from utilities.settings import EMBEDDING_OPTIONS, Settings, report_unused_options
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import ADAPTER_HEADER, Cancel, Request
@@ -131,6 +134,12 @@ class TextGenerationService(Family, ModelService):
         if isinstance(wire_format, Query):
             self.adapters.for_model(named_model(body))
             return Answer(wire_format.answer(body, self.model_info))
+        if wire_format is RESPONSES and isinstance(body, dict):
+            continuation = Continuation(
+                body, exchange, has_formatters=bool(formatters.for_input or formatters.for_output)
+            )
+            body, wire_format = continuation.body, replace(RESPONSES, parser=continuation.parse)
+            check_body(body, self.limits)  # it now has the stored items too
         wire_format = dialect.adapt_format(wire_format)
         if exchange.adapt_format:
             wire_format = exchange.adapt_format(wire_format)
@@ -146,8 +155,15 @@ class TextGenerationService(Family, ModelService):
     def _run_stage(self, parsed: Parsed, prepared: list[Request], exchange: Exchange) -> Cancel:
         dialect, request = dialect_for(self.settings), parsed.request
         formatters = dialect.formatters_for(request.adapters, self.formatters, self.model_info)
-        encoder = dialect.encoder(parsed.renderer(request, self.model_info, exchange.record.id), formatters)
-        return self._queue_sequences(request, prepared, encoder, exchange.send, exchange.record)
+        renderer = parsed.renderer(request, self.model_info, exchange.record.id)
+        encoder = dialect.encoder(renderer, formatters)
+        cancel_response = self._queue_sequences(request, prepared, encoder, exchange.send, exchange.record)
+
+        def cancel() -> None:
+            cancel_response()
+            renderer.close()
+
+        return cancel
 
     def stream_updates(self, parsed: ParsedRequest) -> Generator[Update, None, None]:
         """Yield a request's typed results: one per token if it streams, or else only the last.

@@ -7,6 +7,7 @@ from tests.support import driving
 from tests.support.clients import invoke_endpoint
 
 DAYS = "Monday, Tuesday,"
+SESSION = "X-Amzn-SageMaker-Session-Id"
 DIALOG = [
     {"role": "user", "content": "Hi"},
     {"role": "assistant", "content": "Hello"},
@@ -36,6 +37,33 @@ def test_jumpstarts_beam_search_payload(server, reference):
     ((best, second),) = reply = invoke_endpoint(server, body)
     assert reply == driving.ask(reference, body)
     assert best != second
+
+
+@pytest.mark.on_every_host
+def test_a_session_is_opened_used_and_closed_with_lmis_headers(server):
+    if server.mode == "dynamic":
+        pytest.skip("the replies of a dynamic batch share their headers")
+    opened = server.post({"requestType": "NEW_SESSION"}, headers={SESSION: "NEW_SESSION"})
+    session_id = opened.headers[SESSION].partition("; Expires=")[0]
+    assert opened.json() == {"result": f"Session {session_id} created"}
+    body, in_session = {"inputs": DAYS, "parameters": {"max_new_tokens": 1}}, {SESSION: session_id}
+    assert server.post(body, headers=in_session).json() == server.ask(body)
+    closed = server.post({"requestType": "CLOSE"}, headers=in_session)
+    assert closed.headers["X-Amzn-SageMaker-Closed-Session-Id"] == session_id
+    refused = server.post(body, headers=in_session)
+    assert refused.status_code == 400
+    assert f"session not found: {session_id}" in refused.text
+
+
+@pytest.mark.on_every_host
+def test_a_stored_response_is_continued_retrieved_and_deleted_by_bodies_alone(server):
+    ask = {"input": DAYS, "max_output_tokens": 2}
+    first = invoke_endpoint(server, ask)
+    second = invoke_endpoint(server, ask | {"previous_response_id": first["id"]})
+    assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+    assert invoke_endpoint(server, {"requestType": "GET_RESPONSE", "response_id": first["id"]}) == first
+    assert invoke_endpoint(server, {"requestType": "DELETE_RESPONSE", "response_id": first["id"]})["deleted"]
+    assert "previous_response_not_found" in server.post(ask | {"previous_response_id": first["id"]}).text
 
 
 @pytest.mark.on_every_host

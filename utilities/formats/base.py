@@ -57,6 +57,9 @@ class Renderer(ABC):
         """Do as `render_error` does, for an error that ends a stream which has begun."""
         return self.render_error(error)
 
+    def close(self) -> None:  # noqa: B027
+        """Learn that the host takes no more of the reply, whether or not it was finished. Any thread may call it."""
+
     def requested_outputs(self, outputs: OutputGroups) -> list[SequenceOutput]:
         """Return the sequences that the client asked for, without the extra ones that `best_of` drew."""
         return [output for group in outputs for output in group[: self.parameters.num_return_sequences]]

@@ -69,6 +69,14 @@ def route_from_headers(raw_request: RawRequest) -> Route:
     return "anthropic" if is_from_anthropic_client else raw_request.route
 
 
+def find_request_type(body: Body) -> str:
+    """Return the `requestType` of a body that is for the server itself, or "". As in LMI, a prompt goes before it."""
+    if isinstance(body, str) or any(body.get(key) is not None for key in (*PROMPT_KEYS, "input")):
+        return ""
+    request_type = body.get("requestType")
+    return request_type if isinstance(request_type, str) else ""
+
+
 def detect_format(body: Body, route: Route, settings: Settings) -> Format | Query:
     """Return the format that a body is written in. A key whose value is null counts as absent.
 

@@ -1,6 +1,7 @@
 """SageMaker's runtime routes on the embedded server, through boto3 with nothing but `endpoint_url`."""
 
 import json
+from datetime import datetime, timezone
 
 import pytest
 from botocore.exceptions import ClientError
@@ -14,6 +15,7 @@ from utilities.system.api_key import KEY_VARIABLE
 
 BODY = {"inputs": "Monday", "parameters": {"max_new_tokens": 9}}
 STREAMED = BODY | {"stream": True}
+NEW = {"requestType": "NEW_SESSION"}
 OPERATIONS = ["invoke_endpoint", "invoke_endpoint_with_response_stream"]
 each_operation = pytest.mark.parametrize("operation", OPERATIONS)
 
@@ -141,3 +143,16 @@ def test_closing_a_stream_cancels_its_request(client, service):
     next(iter(stream))
     stream.close()
     hosts.wait_until(lambda: b'"499"' in generate_latest(service.metrics.registry), seconds=20)
+
+
+def test_a_sticky_session(client):
+    session_id, _, expiry = call(client, "invoke_endpoint", NEW, SessionId="NEW_SESSION")["NewSessionId"].partition(
+        "; "
+    )
+    lifetime = datetime.strptime(expiry, "Expires=%Y-%m-%dT%H:%M:%S%z") - datetime.now(timezone.utc)
+    assert 1100 < lifetime.total_seconds() <= 1200
+    assert len(parts(call(client, "invoke_endpoint_with_response_stream", STREAMED, SessionId=session_id))) == 9
+    closed = call(client, "invoke_endpoint", {"requestType": "CLOSE"}, SessionId=session_id)
+    assert closed["ClosedSessionId"] == session_id
+    with pytest.raises(client.exceptions.ModelError, match="session not found"):
+        call(client, "invoke_endpoint", BODY, SessionId=session_id)

@@ -12,11 +12,14 @@ from tests.support.chat_formats import CALLS, HERMES, MAY_THINK, THINK_TOKENS, T
 from tests.support.driving import ask, chunks_for, fail_at_step
 from tests.support.scripted import events_in, load_chat_model, steer
 from utilities.formats.chat import CHAT
-from utilities.formats.responses import RESPONSES
+from utilities.formats.responses import RESPONSES, ResponsesParameters
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 EVERYTHING = f"<think>\nHm.\n</think>\n\nWait.\n{HERMES.written}"
 ASK = {"model": "m", "input": "Hi", "temperature": 0}
+USER = {"role": "user", "content": "Hi"}
+NOTES = {"type": "namespace", "name": "notes", "description": "About notes.", "tools": FUNCTIONS}
+SCRIPT = {"type": "custom", "name": "script"}
 EVENT = TypeAdapter(ResponseStreamEvent)
 
 
@@ -39,6 +42,14 @@ def texts_of(response):
         (item.type, item.status, (item.name, item.arguments) if item.type == "function_call" else item.content[0].text)
         for item in response.output
     ]
+
+
+def call_of(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def prompt_of(service, body):
+    return RESPONSES.parse(body, service.model_info, "responses").prompts[0].text
 
 
 def test_a_reply_has_an_item_for_each_part(service):
@@ -122,13 +133,18 @@ def test_a_tool_choice_is_enforced(service, choice):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id: this server stores nothing"),
-        ({"conversation": "conv_1"}, "conversation: this server stores nothing"),
-        ({"background": True}, "background: this server stores nothing"),
-        ({"prompt": {"id": "pmpt_1"}}, "prompt: this server stores nothing"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
+        ({"conversation": "conv_1"}, "conversation: this server stores no conversations"),
+        ({"background": True}, "background: this server runs no response in the background"),
+        ({"prompt": {"id": "pmpt_1"}}, "prompt: this server stores no prompts"),
+        ({"input": [{"type": "item_reference"}]}, "input: an item_reference should have an id"),
+        ({"input": [{"type": "additional_tools", "tools": []}]}, "input: should have a message"),
+        ({"input": [{"type": "compaction", "encrypted_content": "gAAA"}]}, "cannot read another provider's"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "should have only text parts"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type: should be 'function'"),
+        ({"tools": [{"type": "function"}]}, "tools.0.function.name: Field required"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice: should be none"),
+        ({"tools": [NOTES, {"type": "custom", "name": "notes__time"}]}, "two tools would both be called notes__time"),
+        ({"tools": [NOTES | {"name": "n" * 128}]}, "with its namespace, and the limit is 128"),
+        ({"tools": [NOTES | {"name": f"n{number}"} for number in range(257)]}, "tools: should have at most 512"),
         ({"max_output_tokens": 0}, "max_output_tokens: should be"),
         ({"n": 2}, "holds 1 sequence"),
     ],
@@ -139,11 +155,107 @@ def test_what_cannot_be_done_is_refused(service, change, complaint):
     assert complaint in json.loads(chunk.data)["error"]["message"]
 
 
-def test_a_stored_response_cannot_be_fetched_and_storing_is_reported(service, client):
-    with pytest.raises(openai.BadRequestError, match="stores nothing"):
-        client.responses.retrieve("resp_1")
-    body = ASK | {"max_output_tokens": 1, "store": True, "truncation": "disabled", "reasoning": {"summary": "auto"}}
-    assert chunks_for(service, body)[0].headers["X-Ignored-Parameters"] == "store, reasoning.summary"
+def test_what_has_no_effect_is_named(service):
+    lark = {"type": "grammar", "syntax": "lark", "definition": 'start: "(" start? ")"'}
+    body = ASK | {
+        "max_output_tokens": 1,
+        "truncation": "disabled",
+        "tools": [{"type": "web_search"}, {"type": "mcp", "authorization": "secret"}, SCRIPT | {"format": lark}],
+        "text": {"verbosity": "low"},
+        "include": ["reasoning.encrypted_content", "message.output_text.logprobs"],
+    }
+    (chunk,) = chunks_for(service, body)
+    assert chunk.headers["X-Ignored-Parameters"].split(", ") == [
+        "tools.web_search",
+        "tools.mcp",
+        "tools.script.format",
+        "text.verbosity",
+        "include.message.output_text.logprobs",
+    ]
+    assert [tool["name"] for tool in json.loads(chunk.data)["tools"]] == ["script"]
+    assert "start? " in prompt_of(service, body)
+
+
+def test_a_call_of_a_tool_in_a_namespace_has_both_names(service):
+    body = ASK | {"tools": [*FUNCTIONS, NOTES]}
+    steer(service, call_of("notes__time") + call_of("time"))
+    output = Response.model_validate(ask(service, body)).output
+    assert [(call.namespace, call.name) for call in output] == [("notes", "time"), (None, "time")]
+    assert prompt_of(service, body).count("About notes.") == 1
+    steer(service, "No.")
+    choice = {"type": "function", "namespace": "notes", "name": "time"}
+    (call,) = ask(service, body | {"tool_choice": choice, "reasoning": {"effort": "none"}})["output"]
+    assert (call["namespace"], call["name"]) == ("notes", "time")
+
+
+@pytest.mark.parametrize("length", [400, 63, 75])
+def test_a_free_form_tool_gets_its_text_as_it_streams(service, length):
+    text = 'a\n"é🦊\\u0041" 🦊'
+    body = ASK | {"tools": [SCRIPT], "max_output_tokens": length, "stream": True}
+    steer(service, call_of("script", input=text))
+    events = [EVENT.validate_python(event) for event in events_in(chunks_for(service, body))]
+    (call,) = events[-1].response.output
+    assert (call.type, call.name) == ("custom_tool_call", "script")
+    assert call.input == {400: text, 63: text[:4], 75: text[:11]}[length]  # 63 ends inside a surrogate pair
+    assert "".join(event.delta for event in events if event.type.endswith(".delta")) == call.input
+    assert [event.input for event in events if event.type == "response.custom_tool_call_input.done"] == [call.input]
+
+
+def test_a_free_form_tools_regular_expression_is_enforced(service):
+    tool = SCRIPT | {"format": {"type": "grammar", "syntax": "regex", "definition": 'no|"[0-9]{2}"'}}
+    for text in ('"12"', '"123"'):
+        steer(service, call_of("script", input=text))
+        (chunk,) = chunks_for(service, ASK | {"tools": [tool], "parallel_tool_calls": False})
+        assert json.loads(chunk.data)["output"][0]["input"] == '"12"'
+        assert "X-Ignored-Parameters" not in chunk.headers
+
+
+@pytest.mark.parametrize(
+    ("change", "headers"), [({"reasoning": {"summary": "auto"}}, {}), ({}, {"user-agent": "ai/6 ai-sdk/openai/3"})]
+)
+def test_a_thought_is_repeated_as_its_summary_for_a_client_that_reads_those(service, change, headers):
+    steer(service, "<think>Hm.</think>No.")
+    chunks = chunks_for(service, ASK | change | {"stream": True}, headers)
+    events = [EVENT.validate_python(event) for event in events_in(chunks)]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.reasoning_summary_text.delta") == "Hm."
+    assert [part.text for part in events[-1].response.output[0].summary] == ["Hm."]
+
+
+def test_a_thought_comes_back_in_any_of_its_forms(service):
+    steer(service, "<think>Hm é.</think>No.")
+    thought, answer = ask(service, ASK | {"store": False, "reasoning": {"summary": "auto"}})["output"]
+
+    def returned(item):
+        parameters = ResponsesParameters.parse({"input": [{"type": "reasoning", **item}, answer]})
+        return parameters.to_turn(parameters.gather_tools()).messages[0].reasoning_content
+
+    assert [returned({key: thought[key]}) for key in ("content", "summary", "encrypted_content")] == ["Hm é."] * 3
+    assert returned({"summary": thought["summary"], "encrypted_content": "another provider's"}) == "Hm é."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_conversation_is_compacted_into_one_item_that_brings_its_summary_back(service, stream):
+    steer(service, "They said hello.")
+    body = ASK | {"input": [USER, {"type": "compaction_trigger"}], "tools": FUNCTIONS, "stream": stream}
+    chunks = chunks_for(service, body)
+    done = [event["item"] for event in events_in(chunks) if event["type"].endswith("item.done")] if stream else None
+    (item,) = done or json.loads(chunks[0].data)["output"]
+    assert item["type"] == "compaction"
+    assert "They said hello." in prompt_of(service, {"input": [item, USER]})
+
+
+def test_an_update_in_the_input_wins_over_the_requests_settings(service):
+    steer(service, "<think>Hm.</think>No.")
+    update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
+    response = ask(service, ASK | {"input": [USER, update], "reasoning": {"effort": "high"}, "max_output_tokens": 9})
+    assert response["reasoning"]["effort"] == "none"
+    assert "reasoning" not in [item["type"] for item in response["output"]]
+
+
+def test_another_agents_message_reaches_the_prompt(service):
+    parts = [{"type": "input_text", "text": "From a:"}, {"type": "encrypted_content", "encrypted_content": "Count."}]
+    assert "From a:\nCount." in prompt_of(service, {"input": [{"type": "agent_message", "content": parts}]})
 
 
 def test_the_client_raises_for_a_failure_in_a_stream(tmp_path):

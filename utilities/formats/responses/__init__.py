@@ -1,0 +1,15 @@
+"""OpenAI's Responses format: `input` items, answered by output items or their events.
+
+Stored responses are not part of it. `serving/stored_responses.py` puts their items into a body before it is parsed.
+"""
+
+from __future__ import annotations
+
+from utilities.formats.base import Format
+from utilities.formats.responses.parsing import ResponsesParameters, parse_responses
+from utilities.formats.responses.rendering import ResponsesRenderer
+
+__all__ = ["NOTHING_IS_STORED", "RESPONSES", "ResponsesParameters"]
+
+NOTHING_IS_STORED = "this server stores nothing. Send the whole conversation in input"
+RESPONSES = Format(parse_responses, ResponsesRenderer)

@@ -1,0 +1,169 @@
+"""What clients do with stored responses: go on from one, refer to its items, retrieve it and delete it."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from utilities.errors import RequestError, validated
+from utilities.formats.base import Body, new_id
+from utilities.formats.blocks import Record
+from utilities.formats.callers import identify_caller
+from utilities.formats.messages import MAX_MESSAGES
+from utilities.formats.request import ModelInfo
+from utilities.formats.responses.clients import reads_only_summaries, reads_overflow_from_stream
+from utilities.formats.responses.items import list_items
+from utilities.formats.responses.parsing import ResponsesRequest, parse_responses
+from utilities.formats.responses.rendering import PreviousResponseNotFoundError
+from utilities.serving.exchange import Exchange
+from utilities.serving.request_limits import MAX_BODY_VALUES
+from utilities.serving.response_store import StoredItem, StoredResponse
+from utilities.types import Route
+
+RESPONSE_QUERIES = ("GET_RESPONSE", "LIST_INPUT_ITEMS", "DELETE_RESPONSE")
+MAX_RECALLED_BYTES = 64 << 20  # as much as a body may have
+MAX_QUOTED_ID_LENGTH = 128
+WHY_NOT_FOUND = "It has expired, was not stored, or belongs to another API key or server"
+ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_"}
+
+
+class ResponseQuery(BaseModel):
+    """A request about one stored response. It is a body, since neither DJL nor SageMaker passes on a path."""
+
+    request_type: str = Field(alias="requestType")
+    response_id: str
+    stream: Literal[False, "false"] = False
+    # For a page of the input items.
+    after: str | None = None
+    limit: int = Field(20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+
+
+def answer_query(body: Body, exchange: Exchange) -> Record:
+    """Return the reply to a body whose `requestType` is one of `RESPONSE_QUERIES`."""
+    query, store, owner = validated(ResponseQuery, body), exchange.responses, _owner(exchange.headers)
+    response = store.find(owner, query.response_id)
+    if response is None:
+        raise RequestError(f"Response with id {_quoted(query.response_id)} not found. {WHY_NOT_FOUND}", 404)
+    if query.request_type == "DELETE_RESPONSE":
+        store.delete(owner, query.response_id)
+        return {"id": query.response_id, "object": "response", "deleted": True}
+    if not response.is_readable:
+        raise RequestError("This response cannot be retrieved, since that would bypass the model's formatters", 403)
+    return response.read() if query.request_type == "GET_RESPONSE" else _list_input(response, query)
+
+
+def _list_input(response: StoredResponse, query: ResponseQuery) -> Record:
+    items = response.input if query.order == "asc" else response.input[::-1]
+    ids = [item.id for item in items]
+    if query.after is not None and query.after not in ids:
+        raise RequestError(f"after: should be the id of one of the response's input items, got {_quoted(query.after)}")
+    start = 0 if query.after is None else ids.index(query.after) + 1
+    page = items[start : start + query.limit]
+    return {
+        "object": "list",
+        "data": [_as_listed(item.read()) for item in page],
+        "first_id": page[0].id if page else None,
+        "last_id": page[-1].id if page else None,
+        "has_more": start + query.limit < len(items),
+    }
+
+
+def _as_listed(item: Record) -> Record:
+    """Return an item in the full form that OpenAI lists, with a status, and with a message's text as a part."""
+    if item["type"] == "message" and isinstance(text := item["content"], str):
+        part = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
+        item["content"] = [part | {"text": text}]
+    return {"status": "completed", **item}
+
+
+class Continuation:
+    """One request for a response: its body with the stored items that it names, and the storing of its result."""
+
+    def __init__(self, body: Mapping[str, Any], exchange: Exchange, has_formatters: bool) -> None:
+        self._store = exchange.responses
+        self._exchange = exchange
+        self._owner = _owner(exchange.headers)
+        self._has_formatters = has_formatters  # they may add or remove what the client must not see
+        self.body = dict(body)
+        self._recalled: list[StoredItem | None] = []  # for each item of the input, or None if the body had it
+        given = list_items([] if body.get("input") is None else body["input"])
+        if not isinstance(given, list) or len(given) > MAX_MESSAGES:
+            return  # the parser says what is wrong
+        earlier = self._earlier_items(body.get("previous_response_id"))
+        self._recalled = [*earlier, *map(self._referred_item, given)]
+        _check_recalled([item for item in self._recalled if item])
+        unread = [*earlier, *given]
+        self.body["input"] = [each.read() if each else item for each, item in zip(self._recalled, unread, strict=True)]
+
+    def parse(self, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ResponsesRequest:
+        """Parse `self.body`, and have the response stored unless the client or the server says not to."""
+        parsed = parse_responses(body, model_info, route)
+        self._exchange.streams_overflow = parsed.streams and reads_overflow_from_stream(self._exchange.headers)
+        if reads_only_summaries(self._exchange.headers):
+            parsed = replace(parsed, repeats_thought_as_summary=True)
+        if parsed.parameters.store is False:
+            return parsed
+        if self._store.max_bytes and not self._exchange.is_in_batch:  # a batch would push out the live conversations
+            items = [each or self._new_item(item) for each, item in zip(self._recalled, body["input"], strict=True)]
+            if sum(item.size for item in items) < self._store.max_bytes:
+                return replace(parsed, store=lambda response: self._store_response(response, items))
+        return replace(parsed, ignored=[*parsed.ignored, "store"]) if parsed.parameters.store else parsed
+
+    def _earlier_items(self, response_id: object) -> list[StoredItem]:
+        if not response_id or not isinstance(response_id, str):
+            return []
+        previous = self._store.find(self._owner, response_id)
+        if previous is None:  # DJL passes on only the message, so that has the code too
+            raise PreviousResponseNotFoundError(
+                f"Previous response with id {_quoted(response_id)} not found. {WHY_NOT_FOUND}. Send the whole "
+                f"conversation in input, without previous_response_id ({PreviousResponseNotFoundError.CODE})"
+            )
+        return previous.items
+
+    def _referred_item(self, given: Any) -> StoredItem | None:
+        if not (isinstance(given, dict) and given["type"] == "item_reference"):
+            return None
+        item_id = given.get("id")
+        if not isinstance(item_id, str):
+            raise RequestError(f"input: an item_reference should have an id, got {reprlib.repr(item_id)}")
+        item = self._store.find_item(self._owner, item_id)
+        if item is None:
+            raise RequestError(
+                f"Item with id {_quoted(item_id)} not found. {WHY_NOT_FOUND}. Send the item itself in input", 404
+            )
+        return item
+
+    def _new_item(self, item: Record) -> StoredItem:
+        """Return an item of the body under an id of ours, since one that the client chose could be guessed."""
+        return StoredItem.of(self._owner, item | {"id": new_id(ID_PREFIXES.get(item["type"], "item_"))})
+
+    def _store_response(self, response: Record, input_items: list[StoredItem]) -> bool:
+        output = [StoredItem.of(self._owner, item) for item in response["output"]]
+        head = StoredItem.of(self._owner, response | {"output": []})
+        return self._store.add(StoredResponse(head, input_items, output, is_readable=not self._has_formatters))
+
+
+def _check_recalled(items: list[StoredItem]) -> None:
+    """Keep the stored items to the limits of a body, before they are read. A short body can name a great deal."""
+    for count, limit, what in (
+        (sum(len(item.json) for item in items), MAX_RECALLED_BYTES, "bytes"),
+        (sum(item.values for item in items), MAX_BODY_VALUES, "JSON values"),
+    ):
+        if count > limit:
+            raise RequestError(
+                f"input: the stored items that it goes on from have {count} {what}, and the limit is {limit}"
+            )
+
+
+def _owner(headers: Mapping[str, str]) -> bytes:
+    """Return a digest of the request's API key. A body's `user` cannot count, since a retrieval has no body."""
+    return identify_caller({}, headers)
+
+
+def _quoted(given_id: str) -> str:
+    return repr(given_id[:MAX_QUOTED_ID_LENGTH])
