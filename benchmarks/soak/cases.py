@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import json
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
+
+from tests.support import images
 
 WORDS = "the a ship harbour storm sailed quietly towards north captain saw old green light and then it was gone".split()
 # Ids, times, and the counts that the prefix cache changes. A token's id is a number, and must not vary.
 VARYING_KEYS = frozenset(
     """
-    id item_id call_id created created_at
+    id item_id call_id created created_at completed_at previous_response_id
     prompt_tokens_details input_tokens_details input_tokens cache_read_input_tokens
     """.split()
 )
 TOLERANCE = 1e-4  # for embeddings, whose last bits depend on their batch except on the C++ back end
-INVALID_EVERYWHERE = [b'{"inputs": ', b"\xff\x00", b"[" * 1000, {"inputs": []}]
+NOT_JSON = [b'{"inputs": ', b"\xff\x00", b"[" * 1000]
+IMAGES = 40
 
-Task = Literal["text", "embedding", "reranking"]
+Task = Literal["text", "images", "embedding", "reranking"]
+Reply = tuple[int, object]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,22 @@ class Case:
     body: bytes
     disconnect: Literal["during body", "after body", "during reply"] | None = None
     is_exact: bool = True
+    next_turn: bytes | None = None  # a Responses body, which is then sent with the first reply's id
+
+    def for_model(self, name: str) -> Case:
+        return replace(
+            self,
+            body=_with_keys(self.body, model=name),
+            next_turn=self.next_turn and _with_keys(self.next_turn, model=name),
+        )
+
+    def replies(self, post: Callable[[bytes], tuple[int, str]]) -> list[Reply]:
+        """Send the request with `post`, and then any next turn. Return each status and normalized reply."""
+        replies = [post(self.body)]
+        status, text = replies[0]
+        if self.next_turn and status == 200:
+            replies.append(post(_with_keys(self.next_turn, previous_response_id=json.loads(text)["id"])))
+        return [(status, normalize_reply(status, text, self.is_exact)) for status, text in replies]
 
 
 class Approximately(float):
@@ -37,7 +58,7 @@ class Approximately(float):
 
 
 def build_cases(rng: random.Random, task: Task, size: int) -> tuple[list[Case], list[Case], list[Case]]:
-    """Return three lists: `size` valid requests, the invalid ones, and those whose client disconnects."""
+    """Return three lists: about `size` valid requests, the invalid ones, and those whose client disconnects."""
 
     def words(count: int) -> str:
         return " ".join(rng.choices(WORDS, k=count))
@@ -50,10 +71,20 @@ def build_cases(rng: random.Random, task: Task, size: int) -> tuple[list[Case], 
         return f"{prefix} {words(rng.randint(1, 10))}".strip()
 
     moments = ("during body", "after body", "during reply", "during reply") * 10
+    if task == "images":
+        photos = [images.noise(seed=seed) for seed in range(IMAGES)]
+        turns = ([*rng.choices(photos, k=rng.randint(1, 3)), words(rng.randint(1, 5))] for _ in range(size))
+        bodies = [_encode(_image_body(parts, streams=number % 2 == 1)) for number, parts in enumerate(turns)]
+        broken = [b"no image", images.file_of(photos[0])[:500]]
+        return (
+            [Case(body) for body in bodies],
+            [Case(_encode(_image_body([file], streams=False))) for file in broken],
+            [Case(rng.choice(bodies), when) for when in moments],
+        )
     if task != "text":
         texts = ([words(rng.randint(1, 20)) for _ in range(rng.randint(1, 5))] for _ in range(size))
         bodies = [_encode(_embedding_body(task, number, each)) for number, each in enumerate(texts)]
-        wrong = [*INVALID_EVERYWHERE, {"prompt": "a"}, {"input": ["a"] * 5000}, {"input": [1]}]
+        wrong = [{"inputs": []}, {"prompt": "a"}, {"input": ["a"] * 5000}, {"input": [1]}]
         return (
             [Case(body, is_exact=False) for body in bodies],
             [Case(_encode(body)) for body in wrong],
@@ -64,7 +95,7 @@ def build_cases(rng: random.Random, task: Task, size: int) -> tuple[list[Case], 
     lengths = [140 if number % 101 == 0 else rng.randint(1, 10) for number in range(size)]
     valid = [_valid_body(number, prompt(), new_tokens) for number, new_tokens in enumerate(lengths)]
     invalid = [
-        *INVALID_EVERYWHERE,
+        {"inputs": []},
         {"inputs": words(100_000)},
         {"inputs": "a", "parameters": {"top_p": 7}},
         {"inputs": "a", "parameters": {"max_new_tokens": 10**6}},
@@ -81,7 +112,21 @@ def build_cases(rng: random.Random, task: Task, size: int) -> tuple[list[Case], 
         Case(_encode({"inputs": prompt(), "parameters": long_reply, "stream": when == "during reply"}), when)
         for when in moments
     ]
-    return [Case(_encode(body)) for body in valid], [Case(_encode(body)) for body in invalid], abandoned
+    conversations = [
+        Case(
+            _encode(_turn(prompt()[-100:], seed)), next_turn=_encode(_turn(words(3), seed) | {"stream": seed % 2 == 1})
+        )
+        for seed in range(size // 5)
+    ]
+    return [Case(_encode(body)) for body in valid] + conversations, [Case(_encode(body)) for body in invalid], abandoned
+
+
+def _turn(text: str, seed: int) -> dict[str, Any]:
+    return {"input": text, "max_output_tokens": 8, "temperature": 0.9, "seed": seed}
+
+
+def _image_body(parts: list[Any], streams: bool) -> dict[str, Any]:
+    return {"messages": [images.user(*parts)], "max_tokens": 4, "temperature": 0, "logprobs": True, "stream": streams}
 
 
 def _embedding_body(task: Task, number: int, texts: list[str]) -> dict[str, Any]:
@@ -122,8 +167,12 @@ def _valid_body(number: int, prompt: str, new_tokens: int) -> dict[str, Any]:
     return kinds[number % len(kinds)]
 
 
-def _encode(body: bytes | dict[str, Any]) -> bytes:
-    return body if isinstance(body, bytes) else json.dumps(body).encode()
+def _encode(body: dict[str, Any]) -> bytes:
+    return json.dumps(body).encode()
+
+
+def _with_keys(body: bytes, **keys: str) -> bytes:
+    return _encode(json.loads(body) | keys)
 
 
 def normalize_reply(status: int, text: str, is_exact: bool) -> object:
