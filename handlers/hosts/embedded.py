@@ -30,6 +30,7 @@ from handlers.hosts.adapter_routes import AdapterRoutes
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.metrics_port import serve_metrics
+from handlers.hosts.response_routes import response_routes
 from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.hosts.uploads import Uploads
 from handlers.services.base import BaseService, ModelService
@@ -40,7 +41,6 @@ from utilities.formats.parameters import MAX_SEQUENCES, MAX_STOPS
 from utilities.formats.pooling.base import MAX_TEXTS
 from utilities.formats.registry import POST_ROUTES, ROUTE_RENDERERS
 from utilities.formats.request import MAX_PROMPTS
-from utilities.formats.responses import NOTHING_IS_STORED
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import CONTENT_TYPES, JSON, refuse
@@ -178,9 +178,6 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize, management:
         check_api_key(request.headers)
         return Response(generate_latest(service.registry), media_type=PROMETHEUS_TEXT)
 
-    async def refuse_stored_state(request: Request) -> Response:
-        raise RequestError(f"There are no stored responses or conversations: {NOTHING_IS_STORED}")
-
     async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             paths = f"POST {', '.join([*POST_ROUTES, *SAGEMAKER_ROUTES])}; GET {', '.join(GET_PATHS)}"
@@ -209,10 +206,7 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize, management:
         routing.Route("/v1/models/{id:path}", get_models),
         routing.Route("/metrics", get_metrics),
     ]
-    routes += [
-        routing.Route("/v1/responses/{id:path}", refuse_stored_state, methods=["GET", "POST", "DELETE"]),
-        routing.Route("/v1/conversations{rest:path}", refuse_stored_state, methods=["GET", "POST", "DELETE"]),
-    ]
+    routes += response_routes(read_request, partial(reply, encode=_encode_unchanged))
     handlers = dict.fromkeys([HTTPException, RequestError, ClientDisconnect], handle_error)
     adapters = AdapterRoutes(service, uploads)
     routes += on_both_ports + adapters.routes(on_inference_port=True)
