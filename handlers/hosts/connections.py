@@ -64,6 +64,9 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         if self.cycle is not None and not self.cycle.response_complete:  # a trickle of headers is no progress
             self.last_progress = time.monotonic()
 
+    def _unsupported_upgrade_warning(self) -> None:
+        """Leave out uvicorn's advice to install a WebSocket library, which would not help. Codex would cause it."""
+
     def pause_writing(self) -> None:
         super().pause_writing()
         self.last_progress = time.monotonic()

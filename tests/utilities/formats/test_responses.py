@@ -201,8 +201,11 @@ def test_a_free_form_tool_gets_its_text_as_it_streams(service, length):
     assert [event.input for event in events if event.type == "response.custom_tool_call_input.done"] == [call.input]
 
 
-def test_a_free_form_tools_regular_expression_is_enforced(service):
-    tool = SCRIPT | {"format": {"type": "grammar", "syntax": "regex", "definition": 'no|"[0-9]{2}"'}}
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("regex", 'no|"[0-9]{2}"'), ("lark", 'start: Q /[0-9]/{2} Q\nQ: "\\""')]
+)
+def test_a_free_form_tools_grammar_is_enforced(service, syntax, definition):
+    tool = SCRIPT | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
     for text in ('"12"', '"123"'):
         steer(service, call_of("script", input=text))
         (chunk,) = chunks_for(service, ASK | {"tools": [tool], "parallel_tool_calls": False})
@@ -211,7 +214,7 @@ def test_a_free_form_tools_regular_expression_is_enforced(service):
 
 
 @pytest.mark.parametrize(
-    ("change", "headers"), [({"reasoning": {"summary": "auto"}}, {}), ({}, {"user-agent": "ai/6 ai-sdk/openai/3"})]
+    ("change", "headers"), [({"reasoning": {"summary": "auto"}}, {}), ({}, {"user-agent": "ai-sdk/openai/3"})]
 )
 def test_a_thought_is_repeated_as_its_summary_for_a_client_that_reads_those(service, change, headers):
     steer(service, "<think>Hm.</think>No.")

@@ -9,7 +9,6 @@ from utilities.formats.base import Format
 from utilities.formats.responses.parsing import ResponsesParameters, parse_responses
 from utilities.formats.responses.rendering import ResponsesRenderer
 
-__all__ = ["NOTHING_IS_STORED", "RESPONSES", "ResponsesParameters"]
+__all__ = ["RESPONSES", "ResponsesParameters"]
 
-NOTHING_IS_STORED = "this server stores nothing. Send the whole conversation in input"
 RESPONSES = Format(parse_responses, ResponsesRenderer)

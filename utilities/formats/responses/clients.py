@@ -9,7 +9,7 @@ from utilities.errors import RequestError
 
 def reads_only_summaries(headers: Mapping[str, str]) -> bool:
     """Whether the client is Vercel's AI SDK. It drops a thought's text, and asks only OpenAI's models for a summary."""
-    return "ai-sdk/openai" in headers.get("user-agent", "")
+    return "ai-sdk/" in headers.get("user-agent", "")
 
 
 def reads_overflow_from_stream(headers: Mapping[str, str]) -> bool:

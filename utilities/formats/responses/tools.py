@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from utilities.errors import RequestError, SchemaError
 from utilities.formats.chat_turn import MAX_TOOLS
+from utilities.system.preparation import check_interrupted
+from utilities.text.grammar.json_schema.options import Schema
 from utilities.text.grammar.json_schema.patterns import parse_pattern
+from utilities.text.grammar.json_schema.reader import read_schema
+from utilities.text.grammar.regular import lark_to_regex
 from utilities.text.tools.calls import Function
 from utilities.text.tools.tool_format import MAX_NAME_LENGTH, NAME_PATTERN
 
 DEFAULT_NAMESPACE = "functions"  # at OpenAI, that of every tool which has no other
+SYNTAX_NAMES = {"lark": "Lark grammar", "regex": "regular expression"}
 INPUT = "input"  # the one argument of the function that stands for a free-form tool
 INPUT_OPENING = re.compile(rf'\s*\{{\s*"{INPUT}"\s*:\s*"')
 # The whole characters at the start of a JSON string's contents. Half of a surrogate pair is not one.
@@ -37,6 +41,15 @@ class GrammarFormat(BaseModel):
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
     definition: str
+
+    def as_pattern(self) -> str | None:
+        """Return the grammar as a schema's `pattern`, or None if it cannot be one."""
+        check_interrupted()
+        try:
+            expression = self.definition if self.syntax == "regex" else lark_to_regex(self.definition)
+            return parse_pattern(f"^(?:{expression})$").source
+        except (SchemaError, RecursionError):
+            return None
 
 
 class CustomTool(BaseModel):
@@ -120,33 +133,41 @@ class Toolbox:
             raise RequestError(f"tools: two tools would both be called {name}, with their namespaces. Rename one")
         if name not in self.callees and len(self.callees) == MAX_TOOLS:
             raise RequestError(f"tools: should have at most {MAX_TOOLS}, with those in namespaces and in input")
-        fields = self._as_function(tool, name) if isinstance(tool, CustomTool) else tool.model_dump(exclude={"type"})
-        if preface:
-            fields["description"] = f"{namespace}: {preface}\n\n{tool.description or ''}".rstrip()
-        self.functions[name] = Function(**fields | {"name": name})
+        description = f"{namespace}: {preface}\n\n{tool.description or ''}".rstrip() if preface else tool.description
+        if isinstance(tool, CustomTool):
+            self.functions[name] = self._free_form_function(name, description, tool.format)
+        else:
+            self.functions[name] = Function(
+                name=name, description=description, parameters=tool.parameters, strict=tool.strict
+            )
         self.callees[name] = Callee(tool.name, namespace, isinstance(tool, CustomTool))
 
-    def _as_function(self, tool: CustomTool, name: str) -> dict[str, Any]:
-        """Return the fields of a function that takes the tool's text. It is strict, so that text can always be read."""
-        text = {"type": "string", "description": "The tool's whole input, as raw text."}
-        if isinstance(tool.format, GrammarFormat):
-            if pattern := _enforceable_pattern(tool.format):
-                text["pattern"] = pattern
-            else:
-                text["description"] += f" It must follow this grammar:\n{tool.format.definition.strip()}"
+    def _free_form_function(
+        self, name: str, description: str | None, text_format: TextFormat | GrammarFormat | None
+    ) -> Function:
+        """Return the function that takes a free-form tool's text. It is strict, so that the text can always be read."""
+        about_text, pattern = "The tool's whole input, as raw text.", None
+        if isinstance(text_format, GrammarFormat):
+            about_text += f" It must match this {SYNTAX_NAMES[text_format.syntax]}:\n{text_format.definition.strip()}"
+            pattern = text_format.as_pattern()
+            if pattern is None:
                 self.ignored.append(f"tools.{name}.format")
-        parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT], "additionalProperties": False}
-        return {"description": tool.description, "parameters": parameters, "strict": True}
+        parameters = _one_text({"description": about_text})
+        return FreeFormFunction(name=name, description=description, parameters=parameters, strict=True, pattern=pattern)
 
 
-def _enforceable_pattern(grammar: GrammarFormat) -> str | None:
-    """Return a grammar as a schema's `pattern`, or None if it cannot be one."""
-    if grammar.syntax == "regex":
-        with suppress(SchemaError):
-            pattern = f"^(?:{grammar.definition})$"
-            parse_pattern(pattern)
-            return pattern
-    return None
+class FreeFormFunction(Function):
+    """A function of one text. The model is shown the text's grammar as its author wrote it, and not as a pattern."""
+
+    pattern: str | None = Field(exclude=True)
+
+    def read_arguments(self) -> Schema:
+        return read_schema(_one_text({"pattern": self.pattern} if self.pattern else {}), strict=True)
+
+
+def _one_text(keywords: dict[str, str]) -> dict[str, Any]:
+    properties = {INPUT: {"type": "string", **keywords}}
+    return {"type": "object", "properties": properties, "required": [INPUT], "additionalProperties": False}
 
 
 class InputReader:
