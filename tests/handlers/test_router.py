@@ -81,6 +81,7 @@ def answered_by(service, body, route="invocations", headers=None):
         ("invocations", {"inputs": "a", "model": "tuned"}, "llama"),
         ("invocations", {"inputs": "a", "model": "org/embedder"}, "org/embedder"),
         ("invocations", {"inputs": "a", "model": "classifier"}, "classifier"),
+        ("invocations", {"text_inputs": "a", "model": "llama"}, "llama"),
         ("tokenize", {"inputs": "a", "model": "llama"}, "llama"),
         ("embeddings", {"input": "a", "model": "text-embedding-3-small"}, "org/embedder"),
         ("embed", {"inputs": "a"}, "org/embedder"),

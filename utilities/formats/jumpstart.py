@@ -29,7 +29,9 @@ def parse_text_inputs(body: Mapping[str, Any], model_info: ModelInfo, route: Rou
     prompts = parse_prompts(values.pop("text_inputs"), "text_inputs")
     if values.pop("stream", None):
         raise RequestError('stream: a text_inputs request cannot stream. Send {"inputs": ..., "stream": true}')
-    return _build_request(prompts, "text_inputs", values, model_info)
+    model_key = ["model"] if values.pop("model", None) else []  # `Format.parse` drops it if it names this model
+    parsed = _build_request(prompts, "text_inputs", values, model_info)
+    return replace(parsed, ignored=[*parsed.ignored, *model_key])
 
 
 def parse_bare_prompt(body: str, model_info: ModelInfo, route: Route) -> ParsedRequest:
