@@ -45,14 +45,14 @@ def test_a_bundled_wheel_is_installed_selected_and_called(tmp_path, load_automat
     assert calls == [[35, 7]] * 2  # once per layer, and never to decode
 
 
-def test_it_takes_a_window_and_leaves_cached_prompts_to_triton(tmp_path, load_automatically):
+def test_it_takes_a_window_and_every_chunk_of_a_prompt(tmp_path, load_automatically):
     folder = write_model(tmp_path / "model", LLAMA_DESCENDANTS["gemma3"])  # only its first layer has one
     wheels.build(tmp_path / "wheels", wheels.WORKING)
     service = load_automatically(folder, flash_attn_wheel_dir=tmp_path / "wheels", max_rolling_batch_prefill_tokens=30)
     calls = sys.modules["flash_attn"].CALLS
     calls.clear()
     assert divergence_from(in_transformers(folder), service, PROMPTS, new_tokens=2) < 1e-3
-    assert calls == [[7, 23]] * 2  # the short prompt passes the long one, whose rest then follows cached keys
+    assert calls == [[7, 23]] * 2 + [[12]] * 2  # the short prompt passes the long one, whose rest follows cached keys
 
 
 def test_wrong_numbers_make_the_self_check_step_down(tmp_path, tiny_mpt, load_automatically, caplog):

@@ -18,8 +18,8 @@ LIMITS = StepLimits(tokens=100, sequences=12, pages=48)
 EIGHT_DECODES = GraphShape(8, only_decodes=True, has_adapters=False)
 
 
-def stager(separate_fresh=False, groups=1):
-    return Stager(CPU, replace(LIMITS, groups=groups), span_tokens=16, separate_fresh=separate_fresh)
+def stager(has_flash_attn=False, groups=1):
+    return Stager(CPU, replace(LIMITS, groups=groups), span_tokens=16, has_flash_attn=has_flash_attn)
 
 
 def decoding(positions, groups=1):
@@ -39,15 +39,15 @@ def test_graphs_cover_every_batch_with_little_padding(sequences, prompt_tokens):
 
 @given(
     steps=st.lists(st.lists(st.integers(0, 127), min_size=1, max_size=8), min_size=1, max_size=4),
-    separate_fresh=st.booleans(),
+    has_flash_attn=st.booleans(),
     groups=st.sampled_from([1, 3]),
 )
-def test_the_views_of_a_capture_see_each_later_batch(steps, separate_fresh, groups):
-    buffers = stager(separate_fresh, groups)
+def test_the_views_of_a_capture_see_each_later_batch(steps, has_flash_attn, groups):
+    buffers = stager(has_flash_attn, groups)
     captured = buffers.upload(one_token(groups), EIGHT_DECODES)
     for positions in steps:
         batch, rows = decoding(positions, groups), len(positions)
-        assert buffers.upload(batch, EIGHT_DECODES).fresh is None
+        assert buffers.upload(batch, EIGHT_DECODES).chunks is None
         assert captured.token_ids[:rows].tolist() == batch.token_ids.tolist()
         assert captured.positions.tolist() == positions + [0] * (8 - rows)
         assert captured.decode_spans[:, 0].tolist() == list(range(8))  # every padding row is written too

@@ -1,6 +1,7 @@
-"""Triton kernels for attention over the paged KV cache. The scores never exist beyond one tile."""
+"""Attention over the paged KV cache, in Triton. The scores never exist beyond one tile."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
 
 import torch
 import triton
@@ -8,86 +9,89 @@ import triton.language as tl
 from torch import Tensor
 
 from utilities.kernels.batch import PAGE_TOKENS
+from utilities.kernels.gpu import splits
+from utilities.kernels.gpu.flash_attention import FlashChunks
 from utilities.kernels.gpu.gpu_info import GpuInfo
-from utilities.kernels.gpu.tiling import MAX_SPLITS, Tiling, decode_splits
-from utilities.kernels.interface import UNLIMITED_WINDOW, Attention, LayerCache
+from utilities.kernels.gpu.splits import WHOLE
+from utilities.kernels.gpu.staging import DeviceBatch
+from utilities.kernels.gpu.tiling import Tiling
+from utilities.kernels.interface import Attention, LayerCache
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
+LOG2_E = tl.constexpr(math.log2(math.e))  # the softmax is in base 2, which is one instruction
 
 
-class Spans(NamedTuple):
-    """Some of a batch's spans, each of which is a few consecutive tokens of one sequence.
+class StepAttention:
+    """Attends in each layer of one step. Layers of one kind share a plan, which the first of them makes."""
 
-    A row of `table` has the first row, the number of tokens, the first position, and the row of `pages` at which its
-    page tables begin. A span with no tokens does nothing.
-    """
+    def __init__(self, batch: DeviceBatch, gpu: GpuInfo, flash_varlen: Callable[..., Tensor] | None) -> None:
+        self._batch = batch
+        self._gpu = gpu
+        self._flash = FlashChunks(flash_varlen, batch.chunks, batch.pages) if flash_varlen and batch.chunks else None
+        self._plans: dict[tuple[bool, Tiling, int | None, int], splits.Plan] = {}
 
-    table: Tensor  # [spans, 4]
-    pages: Tensor
-    last_seen: Tensor  # as in `Batch`
+    def attend(self, queries: Tensor, cache: LayerCache, attention: Attention) -> Tensor:
+        """Return every row's result. The step's own keys and values must be in the cache already."""
+        batch = self._batch
+        out = queries.new_zeros(queries.shape) if batch.has_unattended_rows else queries.new_empty(queries.shape)
+        for spans, decoding in ((batch.decode_spans, True), (batch.prefill_spans, False)):
+            if len(spans):
+                self._attend_spans(spans, decoding, queries, cache, attention, out)
+        if self._flash:
+            self._flash.attend(queries, cache, attention, out)
+        return out
 
+    def _attend_spans(
+        self, spans: Tensor, decoding: bool, queries: Tensor, cache: LayerCache, attention: Attention, out: Tensor
+    ) -> None:
+        batch, bias = self._batch, attention.relative_bias
+        window, lookahead = attention.window or None, attention.lookahead
+        tiling = Tiling.of(attention, self._gpu, cache.tensor.itemsize, decoding)
+        kind = decoding, tiling, window, lookahead
+        if kind not in self._plans:
+            self._plans[kind] = splits.plan(spans, batch.last_seen, window, lookahead, tiling, self._gpu)
+        plan = self._plans[kind]
 
-def prefill(queries: Tensor, cache: LayerCache, spans: Spans, attention: Attention, out: Tensor, gpu: GpuInfo) -> None:
-    """Attend for spans of several tokens, and write their rows of `out`."""
-    tiling = Tiling.of(attention, gpu, cache.tensor.itemsize, decoding=False)
-    _launch(queries, cache, spans, attention, tiling, out, None)
-
-
-def decode(queries: Tensor, cache: LayerCache, spans: Spans, attention: Attention, out: Tensor, gpu: GpuInfo) -> None:
-    """Attend for spans of one token. As in flash-decoding, each context is split between programs, and then merged."""
-    tiling = Tiling.of(attention, gpu, cache.tensor.itemsize, decoding=True)
-    table = spans.table
-    splits = decode_splits(len(table) * tiling.head_blocks, gpu.multiprocessors)
-    parts = queries.new_empty(len(table), attention.heads, splits, attention.head_dim, dtype=torch.float32)
-    log_totals = parts.new_empty(parts.shape[:-1])
-    _launch(queries, cache, spans, attention, tiling, parts, log_totals)
-    merge_kernel[len(table), attention.heads](
-        parts, log_totals, table, out, splits, HEAD_DIM=attention.head_dim, BLOCK_DIM=tiling.dim, BLOCK=MAX_SPLITS
-    )
-
-
-def _launch(
-    queries: Tensor,
-    cache: LayerCache,
-    spans: Spans,
-    attention: Attention,
-    tiling: Tiling,
-    out: Tensor,
-    log_totals: Tensor | None,
-) -> None:
-    splits = 1 if log_totals is None else log_totals.shape[-1]
-    bias = attention.relative_bias
-    attention_kernel[len(spans.table), tiling.head_blocks, splits](
-        queries, cache.tensor[0], cache.tensor[1], spans.table, spans.pages,
-        spans.last_seen if attention.lookahead else None, cache.group, cache.groups, attention.slopes, bias,
-        attention.sinks, out, log_totals, queries.stride(0), attention.scale, attention.window or UNLIMITED_WINDOW,
-        attention.lookahead, attention.soft_cap,
-        BIAS_WIDTH=0 if bias is None else bias.shape[1],
-        HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim, PAGE=PAGE_TOKENS,
-        SLOT_STRIDE=cache.tensor.stride(1),
-        BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
-        num_warps=4 if tiling.rows * tiling.dim <= 64 * 128 else 8, num_stages=2,
-    )  # fmt: skip
+        tokens = 1 if decoding else tiling.tokens
+        log_totals = queries.new_empty(plan.max_splits, tokens, attention.heads, dtype=torch.float32)
+        parts = log_totals.new_empty(*log_totals.shape, attention.head_dim)
+        attention_kernel[(len(plan.tasks) * tiling.head_blocks,)](
+            queries, cache.tensor[0], cache.tensor[1], spans, plan.tasks, batch.pages,
+            batch.last_seen if lookahead else None, cache.group, cache.groups, attention.slopes, bias, attention.sinks,
+            out, parts, log_totals, queries.stride(0), attention.scale, window, lookahead, attention.soft_cap,
+            BIAS_WIDTH=0 if bias is None else bias.shape[1],
+            TOKENS=tokens, HEADS=attention.heads, KV_HEADS=attention.kv_heads, HEAD_DIM=attention.head_dim,
+            PAGE=PAGE_TOKENS, SLOT_STRIDE=cache.tensor.stride(1),
+            BLOCK_ROWS=tiling.rows, BLOCK_HEADS=tiling.heads, BLOCK_KEYS=tiling.keys, BLOCK_DIM=tiling.dim,
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+        if len(plan.split_spans):
+            splits.merge(parts, log_totals, spans, plan, tiling, out)
 
 
 @triton.jit(do_not_specialize=["cache_group", "cache_groups"])
 def attention_kernel(
-    queries, key_cache, value_cache, spans, pages, last_seen, cache_group, cache_groups, slopes, relative_bias, sinks,
-    out, log_totals, query_stride, scale, window, lookahead, soft_cap,
+    queries, key_cache, value_cache, spans, tasks, pages, last_seen, cache_group, cache_groups, slopes, relative_bias,
+    sinks, out, parts, log_totals, query_stride, scale, window, lookahead, soft_cap,
     BIAS_WIDTH: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PAGE: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """Attend with an online softmax. There is one program per span, block of query heads and split of the context."""
-    span, head_block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    """Attend with an online softmax. There is one program for each task of a plan and each block of query heads."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    BLOCKS_PER_GROUP: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
+    HEAD_BLOCKS: tl.constexpr = KV_HEADS * BLOCKS_PER_GROUP
+    task, head_block = tl.program_id(0) // HEAD_BLOCKS, tl.program_id(0) % HEAD_BLOCKS
+    end = tl.load(tasks + task * 4 + 2)
+    if end == 0:
+        return
+    span, begin, split = tl.load(tasks + task * 4), tl.load(tasks + task * 4 + 1), tl.load(tasks + task * 4 + 3)
     first_row = tl.load(spans + span * 4)
     tokens = tl.load(spans + span * 4 + 1)
     first_position = tl.load(spans + span * 4 + 2)
     pages += tl.load(spans + span * 4 + 3) * cache_groups + cache_group
 
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    BLOCKS_PER_GROUP: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
     kv_head = head_block // BLOCKS_PER_GROUP
     lane = tl.arange(0, BLOCK_ROWS)
     token = lane // BLOCK_HEADS
@@ -99,74 +103,56 @@ def attention_kernel(
     query = tl.load(queries + (row * query_stride + head * HEAD_DIM)[:, None] + dim, live_dims, 0.0)  # [rows, dim]
     if slopes is not None:
         slope = tl.load(slopes + head, live, 0.0)
-
-    # This split's share of the keys that any of the span's tokens can see.
-    begin, end = tl.maximum(first_position + 1 - window, 0), first_position + tokens
     newest_key = position
     if last_seen is not None:
         newest_key = tl.minimum(tl.load(last_seen + row, live, -1), position + lookahead)
-        end = tl.max(newest_key) + 1
-    share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), BLOCK_KEYS) * BLOCK_KEYS
-    begin += split * share
-    end = tl.minimum(end, begin + share)
 
     peak = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
-    total = tl.zeros([BLOCK_ROWS], tl.float32)
+    total = tl.full([BLOCK_ROWS], 0.0, tl.float32)
     if sinks is not None:  # the first split starts as if it had seen that key
-        peak = tl.where(split == 0, tl.load(sinks + head, live, 0.0), peak)
-        total += tl.where(split == 0, 1.0, 0.0)
-    mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
-    for first_key in range(begin, end, BLOCK_KEYS):
-        key_position = first_key + tl.arange(0, BLOCK_KEYS)
-        written = key_position < end  # the rest of a page holds whatever its last owner left
-        page = tl.load(pages + key_position // PAGE * cache_groups, written, 0).to(tl.int64)
-        stored = ((page * PAGE + key_position % PAGE) * SLOT_STRIDE + kv_head * HEAD_DIM)[:, None] + dim  # [keys, dim]
+        peak = tl.where(split <= 0, tl.load(sinks + head, live, 0.0) * LOG2_E, peak)
+        total += tl.where(split <= 0, 1.0, 0.0)
+    mixed = tl.full([BLOCK_ROWS, BLOCK_DIM], 0.0, tl.float32)
+    key = tl.arange(0, BLOCK_KEYS)
+    in_page = (key % PAGE * SLOT_STRIDE + kv_head * HEAD_DIM)[:, None] + dim  # [keys, dim]
+    # Each tile's pages are loaded a turn early. Otherwise Triton spends pipeline stages and barriers on them.
+    page = tl.load(pages + tl.minimum(begin + key, end - 1) // PAGE * cache_groups)
+    for first_key in range(begin, end, BLOCK_KEYS):  # a tile begins where a page does, or lies within one
+        stored = (page * PAGE + first_key % PAGE).to(tl.int64)[:, None] * SLOT_STRIDE + in_page
+        page = tl.load(pages + tl.minimum(first_key + BLOCK_KEYS + key, end - 1) // PAGE * cache_groups)
+        written = key < end - first_key  # the rest of a page holds whatever its last owner left
         readable = written[:, None] & (dim < HEAD_DIM)
-
         keys = tl.load(key_cache + stored, readable, 0.0)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale  # [rows, keys]
+        values = tl.load(value_cache + stored, readable, 0.0)
+
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")  # [rows, keys], which `factor` still multiplies
+        factor = scale
+        distance = (position - first_key)[:, None] - key[None, :]
+        seen = key[None, :] <= (newest_key - first_key)[:, None]
+        if window is not None:
+            seen &= distance < window
         if soft_cap is not None:
-            scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)  # which is tanh
-        distance = position[:, None] - key_position[None, :]
+            scores, factor = 2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1, soft_cap  # which is tanh
         if slopes is not None:
-            scores -= slope[:, None] * distance
-        seen = written[None, :] & (key_position[None, :] <= newest_key[:, None]) & (distance < window)
+            scores, factor = scores * factor - slope[:, None] * distance, 1.0
         if relative_bias is not None:
             of_own_key = relative_bias + head * BIAS_WIDTH + BIAS_WIDTH // 2
-            scores += tl.load(of_own_key[:, None] - distance, seen & live[:, None], 0.0)
-        scores = tl.where(seen, scores, float("-inf"))
+            bias = tl.load(of_own_key[:, None] - distance, seen & live[:, None], 0.0)
+            scores, factor = scores * factor + bias, 1.0
+        scores = tl.where(seen, scores, float("-inf"))  # behind a branch, it would send them through shared memory
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        rescale, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-        values = tl.load(value_cache + stored, readable, 0.0)
+        factor *= LOG2_E
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        rescale, weights = tl.exp2(peak - new_peak), tl.exp2(scores * factor - new_peak[:, None])
         mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
         total = total * rescale + tl.sum(weights, 1)
         peak = new_peak
 
-    total = tl.maximum(total, 1.0)  # it is at least 1 unless the split had no keys
-    mixed /= total[:, None]
-    if log_totals is None:
+    total = tl.where(total > 0, total, 1.0)  # a row may see no key of this split
+    mixed *= (1 / total)[:, None]
+    if split == WHOLE:
         tl.store(out + ((row * HEADS + head) * HEAD_DIM)[:, None] + dim, mixed, live_dims)
     else:
-        part = (span * HEADS + head) * tl.num_programs(2) + split
-        tl.store(out + (part * HEAD_DIM)[:, None] + dim, mixed, live_dims)
-        tl.store(log_totals + part, peak + tl.log(total), live)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_kernel(
-    parts, log_totals, spans, out, splits, HEAD_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK: tl.constexpr
-):
-    """Average the splits of one token and head, each weighted by its softmax total."""
-    span, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    if tl.load(spans + span * 4 + 1) == 0:  # a graph's padding
-        return
-    split, dim = tl.arange(0, BLOCK), tl.arange(0, BLOCK_DIM)
-    part = (span * heads + head) * splits + split
-    log_total = tl.load(log_totals + part, split < splits, LOWEST)
-    weights = tl.exp(log_total - tl.max(log_total))
-    inside = (split < splits)[:, None] & (dim < HEAD_DIM)[None, :]
-    values = tl.load(parts + part[:, None] * HEAD_DIM + dim[None, :], inside, 0.0)  # [splits, dim]
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    row = tl.load(spans + span * 4).to(tl.int64)
-    tl.store(out + (row * heads + head) * HEAD_DIM + dim, merged, dim < HEAD_DIM)
+        part = (task * TOKENS + token) * HEADS + head
+        tl.store(parts + (part * HEAD_DIM)[:, None] + dim, mixed, live_dims)
+        tl.store(log_totals + part, peak + tl.log2(total), live)

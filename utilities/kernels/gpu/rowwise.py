@@ -111,12 +111,12 @@ def rotate_and_store(
     cache: Tensor,
     slots: Tensor,
     attention: Attention,
-) -> tuple[Tensor, Tensor]:
-    """Write each token's key and value to its slot, and return the queries and keys as RoPE leaves them."""
+) -> Tensor:
+    """Write each token's key and value to its slot, and return the queries as RoPE leaves them."""
     group = attention.queries_per_kv_head
-    rotated = (queries, keys) if rotation is None else (queries.new_empty(queries.shape), keys.new_empty(keys.shape))
+    rotated = queries if rotation is None else queries.new_empty(queries.shape)
     store_kernel[len(keys), attention.kv_heads](
-        queries, keys, values, rotation, *rotated, cache[0], cache[1], slots,
+        queries, keys, values, rotation, rotated, cache[0], cache[1], slots,
         queries.stride(0), keys.stride(0), values.stride(0),
         KV_HEADS=attention.kv_heads, GROUP=group, HEAD_DIM=attention.head_dim, SLOT_STRIDE=cache.stride(1),
         PAIRS=0 if rotation is None else rotation.shape[1] // 2,
@@ -127,7 +127,7 @@ def rotate_and_store(
 
 @triton.jit
 def store_kernel(
-    queries, keys, values, rotation, rotated_queries, rotated_keys, key_cache, value_cache, slots,
+    queries, keys, values, rotation, rotated_queries, key_cache, value_cache, slots,
     query_stride, key_stride, value_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -145,7 +145,6 @@ def store_kernel(
         cosine = tl.load(angle, rotates, 1.0)
         sine = tl.load(angle + PAIRS, rotates, 0.0) * tl.where(dim < PAIRS, -1.0, 1.0)
         key = key * cosine + tl.load(key_head + partner).to(tl.float32) * sine
-        tl.store(rotated_keys + (row * KV_HEADS + kv_head) * HEAD_DIM + dim, key, inside)
 
         member = tl.arange(0, BLOCK_GROUP)[:, None]
         head, live = kv_head * GROUP + member, (member < GROUP) & inside[None, :]

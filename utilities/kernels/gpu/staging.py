@@ -20,19 +20,20 @@ SPAN_FIELDS = 4
 LORA_SPAN_WORDS = 6  # three int64, in a buffer of int32 words
 ALIGNMENT = 4  # in words, because Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 NO_SLOT = -1
+MIN_FLASH_CHUNK = 256  # in tokens. A shorter one does not repay gathering its cached keys, and needs them split
 # The fields of a `Batch` that have a row for each token, and are uploaded as they are.
 TOKEN_FIELDS = ("token_ids", "positions", "rope_offsets", "long_context", "last_seen", "token_types", "position_ids")
 
+# A span is consecutive tokens of one sequence. Its fields are the first row, the number of tokens, the first position,
+# and the row of `pages` at which its page tables begin. A span with no tokens does nothing.
 Spans: TypeAlias = NDArray[np.int64]  # [spans, SPAN_FIELDS]
 
 
-@dataclass(frozen=True)
-class FreshPrompts:
-    """The prompts at the end of a batch that start at position 0. They need no cached keys, so flash-attn can run."""
+class PromptChunks(NamedTuple):
+    """The sequences of a batch that go to flash-attn. Each is one span, however many tokens it has."""
 
-    first_row: int
-    starts: Tensor  # [sequences + 1], counted from first_row
-    longest: int
+    spans: Tensor
+    on_host: Spans  # the same, so that sizes can be computed without waiting for the device
 
 
 class LoraSpans(NamedTuple):
@@ -78,10 +79,10 @@ class DeviceBatch:
     position_ids: Tensor
     slots: list[Tensor]  # of each cache group
     sampled_rows: Tensor
-    decode_spans: Tensor  # [spans, SPAN_FIELDS], as gpu/attention.py describes them
+    decode_spans: Tensor  # these two are `Spans`
     prefill_spans: Tensor
     pages: Tensor  # every sequence's page tables, one sequence after another, in rows of one page for each group
-    fresh: FreshPrompts | None
+    chunks: PromptChunks | None
     lora_spans: LoraSpans | None
     has_unattended_rows: bool  # padding that no span covers
     states: DeviceStates | None  # if the model has any
@@ -91,10 +92,10 @@ class DeviceBatch:
 class Stager:
     """Owns a pinned buffer and its twin on the device. Each field has a fixed place, and the page tables come last."""
 
-    def __init__(self, device: torch.device, limits: StepLimits, span_tokens: int, separate_fresh: bool) -> None:
+    def __init__(self, device: torch.device, limits: StepLimits, span_tokens: int, has_flash_attn: bool) -> None:
         self.limits = limits
         self._span_tokens = span_tokens
-        self._separate_fresh = separate_fresh
+        self._has_flash_attn = has_flash_attn
         self._slot_fields = [f"slots_{group}" for group in range(limits.groups)]
         largest = self._count_items(GraphShape(limits.tokens, only_decodes=False, has_adapters=True))
         words_per_item = dict.fromkeys(("decode_spans", "prefill_spans", "state_spans"), SPAN_FIELDS)
@@ -105,7 +106,7 @@ class Stager:
         }
         sizes = {field: count * words_per_item.get(field, 1) for field, count in largest.items()}
         state_pages = limits.state_pages * (limits.sequences + limits.tokens)  # they follow the page tables
-        sizes |= {"fresh_starts": limits.sequences + 1, "pages": limits.pages * limits.groups + state_pages}
+        sizes |= {"chunks": limits.sequences * SPAN_FIELDS, "pages": limits.pages * limits.groups + state_pages}
         self._offsets: dict[str, int] = {}
         words = 0
         for field, size in sizes.items():
@@ -118,9 +119,10 @@ class Stager:
         self._copied = torch.cuda.Event() if device.type == "cuda" else None
 
     def suits_flash_attn(self, batch: Batch) -> bool:
-        """Whether fresh prompts fill half a step. No graph can hold flash-attn, but so long a step needs none."""
-        fresh_tokens = len(batch.token_ids) - batch.first_rows[self._count_paged_sequences(batch)]
-        return bool(2 * fresh_tokens >= self.limits.tokens)
+        """Whether its chunks fill half a step. No graph can hold flash-attn, but so long a step needs none."""
+        if not self._has_flash_attn or 2 * len(batch.token_ids) < self.limits.tokens:
+            return False
+        return bool(2 * np.diff(batch.first_rows)[self._find_chunks(batch)].sum() >= self.limits.tokens)
 
     def upload(self, batch: Batch, shape: GraphShape | None = None) -> DeviceBatch:
         """Start copying the batch to the device, padded to the shape of a graph if there is one."""
@@ -137,19 +139,17 @@ class Stager:
         # Even an eager step has a row of logits, and a span of each adapter's, since no kernel takes an empty grid.
         counts = self._count_items(shape) if shape else {"sampled_rows": 1, "lora_sampled_rows": 1}
         put = partial(self._put, counts)
-        paged = len(lengths) if shape else self._count_paged_sequences(batch)
-        decode, prefill = self._spans(batch, first_pages[:paged])
+        starts = batch.first_rows[:-1]
+        sequences, chunks = np.stack([starts, lengths, batch.positions[starts], first_pages], axis=1), None
+        if self._has_flash_attn and not shape and (is_chunk := self._find_chunks(batch)).any():
+            chunks = PromptChunks(put("chunks", sequences[is_chunk]), sequences[is_chunk])
+            sequences = sequences[~is_chunk]
+        decode, prefill = sequences[sequences[:, 1] == 1], self._cut_into_spans(sequences[sequences[:, 1] > 1])
         if shape and shape.only_decodes:
             # A padding row stores nothing. It attends to the first key in the first row's page, since an earlier page
             # may have been freed.
             padding = [(row, 1, 0, batch.positions[0] // PAGE_TOKENS) for row in range(len(lengths), shape.tokens)]
             decode = np.concatenate([decode, np.reshape(padding, (-1, SPAN_FIELDS))])
-        fresh = None
-        if paged < len(lengths):
-            first_row = int(batch.first_rows[paged])
-            fresh = FreshPrompts(
-                first_row, put("fresh_starts", batch.first_rows[paged:] - first_row), int(lengths[paged:].max())
-            )
         lora_spans = None
         has_adapters = shape.has_adapters if shape else bool(batch.adapter_runs)
         if has_adapters:
@@ -170,7 +170,7 @@ class Stager:
             decode_spans=put("decode_spans", decode),
             prefill_spans=put("prefill_spans", prefill),
             pages=self._device[self._offsets["pages"] :],
-            fresh=fresh,
+            chunks=chunks,
             lora_spans=lora_spans,
             has_unattended_rows=shape is not None and not shape.only_decodes,
             states=states,
@@ -197,25 +197,28 @@ class Stager:
             "lora_sampled_rows": min(sampled // TENSOR_CORE_ROWS + sequences, sampled),
         }
 
-    def _count_paged_sequences(self, batch: Batch) -> int:
-        """Count the sequences that our own attention kernel computes. Any after them are fresh prompts."""
-        sequences, starts = len(batch.first_rows) - 1, batch.first_rows[:-1]
-        looks_ahead = np.logical_or.reduceat(batch.last_seen > batch.positions, starts)
-        need_pages = np.flatnonzero((batch.positions[starts] > 0) | looks_ahead)
-        paged = int(need_pages[-1]) + 1 if len(need_pages) else 0
-        has_a_longer_prompt = len(batch.token_ids) - batch.first_rows[paged] > sequences - paged  # than one token
-        return paged if self._separate_fresh and has_a_longer_prompt else sequences
+    def _find_chunks(self, batch: Batch) -> NDArray[np.bool_]:
+        """Return which sequences suit flash-attn.
 
-    def _spans(self, batch: Batch, first_pages: NDArray[np.int64]) -> tuple[Spans, Spans]:
-        """Cut the first sequences, whose page tables begin there, into spans for the decode and the prefill kernel."""
-        starts, ends = batch.first_rows[: len(first_pages)], batch.first_rows[1 : len(first_pages) + 1]
-        counts = -((starts - ends) // self._span_tokens)
-        owners = np.arange(len(counts)).repeat(counts)
-        rows = starts[owners] + (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * self._span_tokens
-        tokens = np.minimum(ends[owners] - rows, self._span_tokens)
-        spans = np.stack([rows, tokens, batch.positions[rows], first_pages[owners]], axis=1)
-        is_decode = (ends - starts == 1)[owners]
-        return spans[is_decode], spans[~is_decode]
+        It is given a copy of their keys, so together they may have cached no more than the longest context has. The
+        memory that a step takes is measured with that one.
+        """
+        starts, lengths = batch.first_rows[:-1], np.diff(batch.first_rows)
+        cached = batch.positions[starts]
+        looks_ahead = np.logical_or.reduceat(batch.last_seen > batch.positions, starts)
+        is_long = lengths >= min(MIN_FLASH_CHUNK, self.limits.tokens // 4)
+        suits = (lengths > 1) & ~looks_ahead & (is_long | (cached == 0))
+        longest_context = max(self.limits.pages // self.limits.sequences * PAGE_TOKENS, self.limits.tokens)
+        fits: NDArray[np.bool_] = (cached == 0) | ((cached * suits).cumsum() <= longest_context)
+        return suits & fits
+
+    def _cut_into_spans(self, sequences: Spans) -> Spans:
+        """Cut whole sequences into spans that fit the attention kernel's tile."""
+        counts = -(-sequences[:, 1] // self._span_tokens)
+        rows, tokens, positions, first_pages = sequences.repeat(counts, axis=0).T
+        before = (np.arange(len(rows)) - (counts.cumsum() - counts).repeat(counts)) * self._span_tokens
+        tokens = np.minimum(tokens - before, self._span_tokens)
+        return np.stack([rows + before, tokens, positions + before, first_pages], axis=1)
 
     def _put_states(self, counts: Mapping[str, int], batch: Batch, first_page: int) -> DeviceStates:
         """Write where the states are, given the place at which the batch's `state_pages` will be."""

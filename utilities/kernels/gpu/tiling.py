@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from utilities.kernels.cache import HeadShape
 from utilities.kernels.gpu.gpu_info import AMPERE, GpuInfo
+from utilities.kernels.gpu.tuning import choose_tile
 
 TENSOR_CORE_ROWS = 16  # the fewest rows that tensor cores multiply
-MAX_ROWS = 64
-MAX_SPLITS = 32
-PROGRAMS_PER_MULTIPROCESSOR = 4
-# The size of one tile of keys or of values. Two pipeline stages of each, beside a tile of queries twice as large, fit
-# the 99 KiB of shared memory on sm_86.
-TILE_BYTES = 16 << 10
+HOPPER = (9, 0)
+MAX_KEYS = 64
+TILE_BYTES = 16 << 10  # of one tile of keys or of values. A prompt's tile of queries may be twice as large
 TILE_BYTES_BEFORE_AMPERE = 4 << 10  # Triton uses no tensor cores there, and more would spill from the registers
+# The shared memory for tiles. The first is what sm_86 and sm_89 have, less some for the softmax's weights.
+SHARED_BYTES, HOPPER_SHARED_BYTES = 92 << 10, 160 << 10
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    """A problem for the attention kernel, as a table of tuned tiles names it."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    element_bytes: int
+    decoding: bool
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,9 @@ class Tiling:
     head_blocks: int  # how many programs it takes to cover one token
     keys: int
     dim: int
+    warps: int
+    stages: int
+    programs_per_multiprocessor: int  # that the contexts are split to give
 
     @property
     def tokens(self) -> int:
@@ -38,23 +53,43 @@ class Tiling:
 
     @classmethod
     def of(cls, head_shape: HeadShape, gpu: GpuInfo, element_bytes: int, decoding: bool) -> Tiling:
-        """Choose the largest blocks that fit this GPU's shared memory."""
-        dim = max(16, 1 << (head_shape.head_dim - 1).bit_length())  # a power of two
-        uses_tensor_cores = gpu.capability >= AMPERE
-        tile_bytes = TILE_BYTES if uses_tensor_cores else TILE_BYTES_BEFORE_AMPERE
-        keys_per_tile = tile_bytes // (dim * element_bytes)
+        """Return the tiling that was tuned for these heads, or else the default."""
+        problem = PagedAttention(head_shape.heads, head_shape.kv_heads, head_shape.head_dim, element_bytes, decoding)
+        default = cls._default(problem, gpu)
+        return choose_tile(problem, default, default._variations(), gpu)
+
+    @classmethod
+    def _default(cls, problem: PagedAttention, gpu: GpuInfo) -> Tiling:
+        """Choose the largest blocks that stay in the registers, with two tiles of keys on their way if they fit."""
+        dim = max(16, 1 << (problem.head_dim - 1).bit_length())  # a power of two
+        row_bytes = dim * problem.element_bytes
+        uses_tensor_cores, is_hopper = gpu.capability >= AMPERE, gpu.capability == HOPPER
+        keys = min(max((TILE_BYTES if uses_tensor_cores else TILE_BYTES_BEFORE_AMPERE) // row_bytes, 16), MAX_KEYS)
         rows = TENSOR_CORE_ROWS
-        if uses_tensor_cores and not decoding:
-            rows = min(max(2 * keys_per_tile, TENSOR_CORE_ROWS), MAX_ROWS)
-        heads = min(head_shape.queries_per_kv_head, rows)
-        head_blocks = head_shape.kv_heads * math.ceil(head_shape.queries_per_kv_head / heads)
-        return cls(rows, heads, head_blocks, keys=min(max(keys_per_tile, 16), 64), dim=dim)
+        if uses_tensor_cores and not problem.decoding:
+            rows = min(max(2 * TILE_BYTES // row_bytes, rows), 128 if problem.element_bytes == 2 else 64)
+        is_large = rows * dim >= 128 * 128
+        if is_large and not is_hopper:  # only its tensor cores read the keys without taking registers for them
+            keys = min(keys, 32)
+        free_rows = (HOPPER_SHARED_BYTES if is_hopper else SHARED_BYTES) // row_bytes - rows
+        group = problem.heads // problem.kv_heads
+        heads = min(group, rows)
+        return cls(
+            rows,
+            heads,
+            head_blocks=problem.kv_heads * math.ceil(group / heads),
+            keys=keys,
+            dim=dim,
+            warps=8 if is_large or rows == 128 else 4,
+            stages=3 if uses_tensor_cores and free_rows >= 4 * keys else 2,
+            programs_per_multiprocessor=4 if problem.decoding else 2,
+        )
 
-
-def decode_splits(programs: int, multiprocessors: int) -> int:
-    """Return how many programs each context is split between in a decode step.
-
-    That is enough to fill the GPU, and at least two, for the one long context in a large batch. It depends only on the
-    batch's size, because a CUDA graph fixes the grid.
-    """
-    return min(max(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // programs, 2), MAX_SPLITS)
+    def _variations(self) -> Iterator[Tiling]:
+        """Yield the tilings worth timing. All have the same rows, since a batch's spans are cut to fit those."""
+        for programs in (self.programs_per_multiprocessor * 2, self.programs_per_multiprocessor // 2):
+            yield replace(self, programs_per_multiprocessor=programs)
+        yield replace(self, stages=self.stages + 1)
+        yield replace(self, keys=max(self.keys // 2, 16), stages=self.stages + 1)
+        yield replace(self, keys=self.keys * 2)
+        yield replace(self, warps=self.warps // 2)
