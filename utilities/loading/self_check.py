@@ -30,8 +30,8 @@ PAGE_TABLES = ([4, 1, 3], [0, 5], [2])  # of three sequences, the last of which 
 # The (start, end) positions of each sequence in each step.
 STEPS = (
     [(0, 70), (0, 9)],  # fresh prompts
-    [(70, 71), (9, 40), (0, 5)],  # a decode, a later chunk and a fresh prompt together
-    [(71, 72), (40, 41), (5, 6)],  # a decode step that is padded to a graph's size
+    [(70, 71), (9, 50), (0, 5)],  # a decode, a later chunk and a fresh prompt together
+    [(71, 72), (50, 51), (5, 6)],  # a decode step that is padded to a graph's size
 )
 LIMITS = StepLimits(tokens=80, sequences=4, pages=6)
 ALLOWED_ERROR_RATIO = 4

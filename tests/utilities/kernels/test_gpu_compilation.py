@@ -16,7 +16,7 @@ SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 @pytest.mark.parametrize("architecture", [86, *map(variation, (75, 80, 89, 90))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, version, models):
     triton = pytest.importorskip("triton")
-    from utilities.kernels.gpu import attention, experts, lora, quantized_linear, recurrent, rowwise, sampler
+    from utilities.kernels.gpu import attention, experts, lora, quantized_linear, recurrent, rowwise, sampler, splits
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if version == "oldest":
@@ -28,7 +28,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, vers
 
     defined = {
         name
-        for module in (attention, experts, lora, quantized_linear, recurrent, rowwise, sampler)
+        for module in (attention, experts, lora, quantized_linear, recurrent, rowwise, sampler, splits)
         for name, member in vars(module).items()
         if isinstance(member, triton.runtime.KernelInterface) and name.endswith("_kernel")
     }

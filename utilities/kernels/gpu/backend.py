@@ -88,5 +88,5 @@ class TritonBackend(TensorStorage):
         def run(batch: DeviceBatch) -> Tensor:
             return forward(TritonOperations(batch, self._gpu, self.dtype, self._flash_varlen))
 
-        stager = Stager(self.device, limits, self._span_tokens, separate_fresh=self._flash_varlen is not None)
+        stager = Stager(self.device, limits, self._span_tokens, has_flash_attn=self._flash_varlen is not None)
         return GraphedSteps(run, stager, self.device, self._use_graphs)

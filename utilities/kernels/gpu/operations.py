@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
-from utilities.kernels.gpu import attention as paged
 from utilities.kernels.gpu import recurrent, rowwise
+from utilities.kernels.gpu.attention import StepAttention
 from utilities.kernels.gpu.experts import group_by_expert, grouped_linear
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.lora import add_lora, spans_of_choices
 from utilities.kernels.gpu.quantized_linear import quantized_linear
-from utilities.kernels.gpu.staging import DeviceBatch, FreshPrompts
+from utilities.kernels.gpu.staging import DeviceBatch
 from utilities.kernels.interface import (
     DOWN_SLOT,
     UP_SLOT,
@@ -67,7 +66,7 @@ class TritonOperations(TensorOperations):
         super().__init__(dtype=dtype, **{field: getattr(batch, field) for field in ROW_FIELDS})
         self._batch = batch
         self._gpu = gpu
-        self._flash_varlen = flash_varlen
+        self._attention = StepAttention(batch, gpu, flash_varlen)
 
     def given(self, columns: range, otherwise: Tensor | PendingAdd | None = None) -> Tensor:
         assert self._batch.given is not None
@@ -173,22 +172,13 @@ class TritonOperations(TensorOperations):
         cache: LayerCache,
         attention: Attention,
     ) -> Tensor:
-        batch, slots = self._batch, self._batch.slots[cache.group]
         queries = self._tune_temperature(queries, attention)
-        if keys is None or values is None:
-            keys, values = cache.tensor[:, slots].flatten(2)  # as the earlier layer stored them, for flash-attn
+        if keys is None or values is None:  # an earlier layer stored them
             queries = apply_rope(queries.unflatten(1, (attention.heads, -1)), rotation).flatten(1)
         else:
-            queries, keys = rowwise.rotate_and_store(queries, keys, values, rotation, cache.tensor, slots, attention)
-        out = queries.new_zeros(queries.shape) if batch.has_unattended_rows else queries.new_empty(queries.shape)
-        for attend, spans in ((paged.decode, batch.decode_spans), (paged.prefill, batch.prefill_spans)):
-            if len(spans):
-                attend(queries, cache, paged.Spans(spans, batch.pages, batch.last_seen), attention, out, self._gpu)
-        if batch.fresh and self._flash_varlen:
-            out[batch.fresh.first_row :] = _flash_attend(
-                self._flash_varlen, (queries, keys, values), batch.fresh, attention
-            )
-        return out
+            slots = self._batch.slots[cache.group]
+            queries = rowwise.rotate_and_store(queries, keys, values, rotation, cache.tensor, slots, attention)
+        return self._attention.attend(queries, cache, attention)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: LayerCache) -> Tensor:
         assert self._batch.states is not None
@@ -229,27 +219,3 @@ def _finish_add(x: Tensor | PendingAdd) -> Tensor:
     if x.residual is not None:
         x.value, x.residual = x.value + x.residual, None
     return x.value
-
-
-def _flash_attend(
-    varlen: Callable[..., Tensor], qkv: tuple[Tensor, ...], fresh: FreshPrompts, attention: Attention
-) -> Tensor:
-    """Attend for the fresh prompts in flash-attn. They have no earlier keys, so the cache is not read."""
-    queries, keys, values = (
-        rearrange(x[fresh.first_row :], "token (head dim) -> token head dim", dim=attention.head_dim) for x in qkv
-    )
-    soft_cap = {"softcap": attention.soft_cap} if attention.soft_cap else {}  # before 2.6 there is no such argument
-    return varlen(
-        queries,
-        keys,
-        values,
-        cu_seqlens_q=fresh.starts,
-        cu_seqlens_k=fresh.starts,
-        max_seqlen_q=fresh.longest,
-        max_seqlen_k=fresh.longest,
-        softmax_scale=attention.scale,
-        causal=True,
-        window_size=(attention.window - 1, 0) if attention.window else (-1, -1),  # flash-attn leaves out the own key
-        alibi_slopes=attention.slopes,
-        **soft_cap,
-    ).flatten(1)
