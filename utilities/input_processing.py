@@ -19,6 +19,7 @@ from pydantic_core import from_json
 
 from utilities.errors import RequestError
 from utilities.formats.base import Body
+from utilities.formats.batch_lines import LINES_TO_RECOGNISE, BatchLine, is_batch_line, is_broken_batch_line
 from utilities.formats.registry import EXPECTED_BODIES
 from utilities.types import RawRequest
 
@@ -48,16 +49,17 @@ class Records:
     """The lines or rows of a batch transform's body. Each is parsed only when its turn comes."""
 
     unparsed: Sequence[Any]
-    parse: Callable[[Any], Body]
+    parse: Callable[[Any], Body | BatchLine]
 
-    def __post_init__(self) -> None:
-        if not 1 <= len(self) <= MAX_RECORDS:
-            raise RequestError(f"The body should have 1 to {MAX_RECORDS} records, got {len(self)}")
+    @classmethod
+    def of_batch_lines(cls, lines: Sequence[BatchLine]) -> Records:
+        """Return lines that are already parsed."""
+        return cls(lines, lambda line: line)
 
     def __len__(self) -> int:
         return len(self.unparsed)
 
-    def read(self, index: int) -> Body:
+    def read(self, index: int) -> Body | BatchLine:
         """Parse one record, or raise a `RequestError` that gives its number."""
         try:
             return self.parse(self.unparsed[index])
@@ -69,6 +71,17 @@ def read_body(raw_request: RawRequest, allows_list: bool = False) -> Body | Reco
     """Return the body as a bare prompt, a JSON object, or the records of JSON Lines or CSV.
 
     With `allows_list`, a JSON list is read as the `inputs` of an object.
+    """
+    body = _read_by_type(raw_request, allows_list)
+    if raw_request.route == "invocations" and is_batch_line(body):  # a job may send one line at a time
+        return Records.of_batch_lines([BatchLine.of("Record 1", body)])
+    if isinstance(body, Records) and not 1 <= len(body) <= MAX_RECORDS:
+        raise RequestError(f"The body should have 1 to {MAX_RECORDS} records, got {len(body)}")
+    return body
+
+
+def _read_by_type(raw_request: RawRequest, allows_list: bool) -> Body | Records:
+    """Read the body as its content type says.
 
     Clients label JSON with all sorts of content types, so anything that is not clearly text is read as JSON. The
     label's charset is not used, because many clients claim Latin-1 by default and send UTF-8.
@@ -150,7 +163,26 @@ def _without_string_contents(data: bytes) -> Iterator[bytes]:
 
 def _split_json_lines(text: str) -> Records:
     # Not `splitlines`, which also splits at characters that JSON allows inside a string.
-    return Records([line for line in text.replace("\r", "\n").split("\n") if line.strip()], _parse_record)
+    lines = [line for line in text.replace("\r", "\n").split("\n") if line.strip()]
+    if any(map(_looks_like_batch_line, lines[:LINES_TO_RECOGNISE])):
+        return Records(range(len(lines)), lambda index: _parse_batch_line(f"Record {index + 1}", lines[index]))
+    return Records(lines, _parse_record)
+
+
+def _looks_like_batch_line(line: str) -> bool:
+    try:
+        return is_batch_line(_parse_json(line.encode()))
+    except (RequestError, ValueError):
+        return is_broken_batch_line(line)
+
+
+def _parse_batch_line(location: str, line: str) -> BatchLine:
+    try:
+        return BatchLine.of(location, _parse_json(line.encode()))
+    except RequestError as error:
+        return BatchLine.unreadable(location, line, str(error))
+    except ValueError as error:
+        return BatchLine.unreadable(location, line, f"not JSON ({error}). Write one object per line")
 
 
 def _split_csv(text: str, has_header: bool | None) -> Records:
@@ -217,12 +249,16 @@ def _parse_record(text: str) -> dict[str, Any]:
     return _parse_json_object(text.encode())
 
 
+def _parse_json(data: bytes) -> Any:
+    _check_json_separators(data)
+    return from_json(data)
+
+
 def _parse_json_object(data: bytes, allows_list: bool = False) -> dict[str, Any]:
     if not data or data.isspace():
         raise RequestError(f"The body is empty. {EXPECTED_BODIES}")
-    _check_json_separators(data)
     try:
-        body = from_json(data)
+        body = _parse_json(data)
     except ValueError as error:
         _decode(data, "utf-8")  # which raises if the encoding is the cause
         raise RequestError(f"The body is not valid JSON: {error}. {EXPECTED_BODIES}. {JSON_ADVICE}") from None

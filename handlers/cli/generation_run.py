@@ -5,24 +5,24 @@ This is apart from generate.py because it imports torch, which `--help` and a mi
 
 from __future__ import annotations
 
-import errno
 import json
 import re
-import sys
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
+from functools import partial
 from typing import Any, TypeAlias
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Column, Table
 from rich.text import Text
 
 from handlers.cli.common import console
+from handlers.cli.generation_output import Outcome, print_summary, write_outcomes, writing_output
 from handlers.cli.prompt_files import PromptRow
+from handlers.cli.results_file import ResultsFile
 from handlers.hosts import llm
 from utilities.errors import LoadError, RequestError, as_request_error
 from utilities.formats.openai import render_finish_reason
@@ -35,8 +35,6 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 PROMPT_STYLE = "bold"
 REPLY_STYLE = "cyan"
 MAX_BATCHES_AHEAD = 16  # how many may finish while an earlier prompt holds up the output
-RESULT_KEYS = ("generated_text", "reasoning_content", "finish_reason", "prompt_tokens", "generated_tokens", "error")
-OUR_KEYS = frozenset(prefix + key for prefix in ("", "base_") for key in RESULT_KEYS)
 
 
 class GenerationRun:
@@ -54,24 +52,19 @@ class GenerationRun:
             console.print("The checkpoint has no chat template, so prompts are continued as they are.")
         self._stdout = Console(markup=False, highlight=False, emoji=False)
 
-    def run(self, rows: Sequence[PromptRow], adapters: Sequence[str], as_json: bool) -> int:
-        """Generate from each prompt with each adapter, print the results, and return how many prompts failed.
+    def run(self, rows: Sequence[PromptRow], adapters: Sequence[str], as_json: bool, file: ResultsFile | None) -> int:
+        """Generate from each prompt with each adapter, write the results, and return how many prompts failed.
 
-        `adapters` holds one name, or two to compare. "" is the base model.
+        `adapters` holds one name, or two to compare. "" is the base model. The rows that `file` has kept are skipped.
         """
-        started = time.perf_counter()
-        if len(rows) == 1 and len(adapters) == 1 and not as_json:
-            with _writing_output("The reply is cut short"):
+        if len(rows) == 1 and len(adapters) == 1 and not (as_json or file):
+            started = time.perf_counter()
+            with writing_output("The reply is cut short"):
                 tokens = self._run_streamed(rows[0], adapters[0])
-            failures = 0
-        else:
-            tokens, failures = self._run_batched(rows, adapters, as_json)
-        seconds = time.perf_counter() - started
-        summary = f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s"
-        if failures:
-            summary += f". {failures} of {len(rows)} prompts failed"
-        console.print(summary, style="dim")
-        return failures
+            print_summary(tokens, started)
+            return 0
+        outcomes = self._run_batched(rows[file.kept_results :] if file else rows, adapters, as_json)
+        return write_outcomes(outcomes, len(rows), file, self._service.failure)
 
     def _run_streamed(self, row: PromptRow, adapter: str) -> int:
         """Print one reply as it comes, and return its number of tokens."""
@@ -86,27 +79,15 @@ class GenerationRun:
         self._stdout.out()
         return tokens
 
-    def _run_batched(self, rows: Sequence[PromptRow], adapters: Sequence[str], as_json: bool) -> tuple[int, int]:
-        """Print every prompt's results under a progress bar, and return the numbers of tokens and failed prompts."""
-        print_results = _print_json if as_json else self._print_text
-        progress = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=console,
-            transient=True,
-            redirect_stdout=sys.stdout.isatty(),  # so that what goes to the terminal appears above the bar
-            disable=not console.is_terminal,
-        )
-        tokens = failures = 0
-        with progress, closing(self._results_in_order(rows, adapters)) as in_order:
-            tracked = progress.track(in_order, len(rows), description="Generating")
-            for written, (row, results) in enumerate(zip(rows, tracked, strict=True)):
-                with _writing_output(f"It has the results of the first {written} of {len(rows)} prompts"):
-                    print_results(row, results)
-                tokens += sum(result.token_count for result in results if isinstance(result, SequenceOutput))
-                if any(isinstance(result, RequestError) for result in results):
-                    failures += 1
-        return tokens, failures
+    def _run_batched(
+        self, rows: Sequence[PromptRow], adapters: Sequence[str], as_json: bool
+    ) -> Generator[Outcome, None, None]:
+        with closing(self._results_in_order(rows, adapters)) as in_order:
+            for row, results in zip(rows, in_order, strict=True):
+                status = max(result.status if isinstance(result, RequestError) else 200 for result in results)
+                tokens = sum(result.token_count for result in results if isinstance(result, SequenceOutput))
+                show = None if as_json else partial(self._print_text, row, results)
+                yield Outcome(_json_line(row, results), status, tokens, show)
 
     def _results_in_order(
         self, rows: Sequence[PromptRow], adapters: Sequence[str]
@@ -179,38 +160,12 @@ class ReplyPrinter:
         self._stdout.out(_escape_control_characters(delta.text), style=REPLY_STYLE, end="")
 
 
-@contextmanager
-def _writing_output(what_is_kept: str) -> Iterator[None]:
-    """Turn a failure to write to stdout, as on a full disk, into a `LoadError`."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno == errno.EPIPE:  # the reader has had enough, which is no fault
-            raise
-        with suppress(OSError):
-            sys.stdout.close()  # or Python would try the same write again as it exits
-        raise LoadError(f"The output cannot be written: {error.strerror}. {what_is_kept}") from None
-
-
-def _print_json(row: PromptRow, results: Sequence[Result]) -> None:
-    """Print a prompt's own keys with its result. In a comparison, the base model's keys are prefixed."""
-    line = _own_fields(row) | _json_fields(results[-1])
+def _json_line(row: PromptRow, results: Sequence[Result]) -> str:
+    """Return a prompt's own keys with its result. In a comparison, the base model's keys are prefixed."""
+    line = row.own_fields | _json_fields(results[-1])
     if len(results) > 1:
         line |= {f"base_{key}": value for key, value in _json_fields(results[0]).items()}
-    print(json.dumps(line, default=str), flush=True)  # a Parquet cell may be a date
-
-
-def _own_fields(row: PromptRow) -> dict[str, Any]:
-    """Return all of a row's columns. One that has a result's name, as in an earlier run's output, gets a prefix."""
-    fields = {}
-    for key, value in row.columns.items():
-        name = key
-        while name in OUR_KEYS or (name != key and name in row.columns):
-            name = f"input_{name}"
-        fields[name] = value
-    if not row.error and row.prompt_key != "messages":
-        fields.setdefault("prompt", row.prompt)
-    return fields
+    return json.dumps(line, default=str)  # a Parquet cell may be a date
 
 
 def _json_fields(result: Result) -> dict[str, Any]:

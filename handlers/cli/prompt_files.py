@@ -1,18 +1,22 @@
-"""Read the prompts of `djl-llm generate` from a file, with each row's own settings."""
+"""Read the prompts of `djl-llm generate` from a file, with each row's own settings, or else its batch lines."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from utilities.errors import LoadError
+from utilities.formats.batch_lines import LINES_TO_RECOGNISE, BatchLine, is_batch_line, is_broken_batch_line
 from utilities.formats.parameters import Parameters
-from utilities.system.data_files import Row, read_rows
+from utilities.system.data_files import PLAIN_TEXT_ADVICE, Row, read_rows
+from utilities.system.json_values import find_broken_character
 
 PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a row has is its prompt
 REFUSED_KEYS = ("parameters", "adapters", "adapter_id")
+RESULT_KEYS = ("generated_text", "reasoning_content", "finish_reason", "prompt_tokens", "generated_tokens", "error")
+OUR_KEYS = frozenset(prefix + key for prefix in ("", "base_") for key in RESULT_KEYS)
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,45 @@ class PromptRow:
         """A string, or the list that is under `messages`."""
         return self.columns[self.prompt_key]
 
+    @property
+    def own_fields(self) -> dict[str, Any]:
+        """The columns to write beside the result. One that has a result's name, as in an old output, gets a prefix."""
+        fields = {}
+        for key, value in self.columns.items():
+            name = key
+            while name in OUR_KEYS or (name != key and name in self.columns):
+                name = f"input_{name}"
+            fields[name] = value
+        if not self.error and self.prompt_key != "messages":
+            fields.setdefault("prompt", self.prompt)
+        return fields
 
-def read_prompts(file: Path, column: str | None = None, open_flags: Collection[str] = ()) -> list[PromptRow]:
+
+class BatchFile(NamedTuple):
+    """A file of OpenAI's batch lines, each of which is a whole request."""
+
+    lines: list[BatchLine]
+
+
+def read_prompts(
+    file: Path, column: str | None = None, open_flags: Collection[str] = ()
+) -> list[PromptRow] | BatchFile:
     """Return each row of a file. A column that is named like one of `open_flags` sets that flag for its row.
 
-    If no row has a prompt, the first error is raised, so that the model is not loaded for nothing.
+    If no row can be run, the first error is raised, so that the model is not loaded for nothing.
     """
     prompt_keys = [column] if column else PROMPT_KEYS
-    open_settings = set(map(_setting_name, open_flags))
-    rows = [
-        _to_prompt_row(row, prompt_keys, open_settings)
-        for row in read_rows(file, prompt_keys, other_columns=True, detect_json=True)
-    ]
-    if not rows:
+    found = list(read_rows(file, prompt_keys, other_columns=True, detect_json=True))
+    if not found:
         raise LoadError(f"{file} holds no prompts")
+    first_rows = found[:LINES_TO_RECOGNISE]
+    if not column and any(is_batch_line(row.value) or is_broken_batch_line(row.text) for row in first_rows):
+        lines = list(map(_to_batch_line, found))
+        if all(line.problem for line in lines):
+            raise LoadError(f"{file}, {lines[0].location}: {lines[0].problem}")
+        return BatchFile(lines)
+    open_settings = set(map(_setting_name, open_flags))
+    rows = [_to_prompt_row(row, prompt_keys, open_settings) for row in found]
     if all(row.error for row in rows):
         raise LoadError(f"{file}, {rows[0].error}")
     return rows
@@ -62,6 +91,15 @@ def describe_columns(rows: Sequence[PromptRow]) -> str:
             others |= {key for key, value in row.columns.items() if _is_given(value)} - {row.prompt_key, *row.settings}
     roles = {"These columns set a flag for their row": settings, "These columns do not affect the replies": others}
     return " ".join(f"{role}: {', '.join(map(repr, sorted(keys))):.500}." for role, keys in roles.items() if keys)
+
+
+def _to_batch_line(row: Row) -> BatchLine:
+    if row.problem:
+        return BatchLine.unreadable(row.location, row.text, row.problem.removesuffix(PLAIN_TEXT_ADVICE))
+    line = BatchLine.of(row.location, row.value)
+    if problem := find_broken_character(line.body):
+        return BatchLine(line.location, line.custom_id, problem=problem)
+    return line
 
 
 def _to_prompt_row(row: Row, prompt_keys: Sequence[str], open_settings: Collection[str]) -> PromptRow:

@@ -15,7 +15,7 @@ def read_texts(file: Path, column: str) -> Iterator[str]:
 
     A row that has no text is an error, since skipping it would shift the numbers of all later rows.
     """
-    for location, value, problem in read_rows(file, [column], other_columns=False):
+    for location, value, problem, _ in read_rows(file, [column], other_columns=False):
         text = value.get(column) if isinstance(value, dict) else value
         if not (problem or (isinstance(text, str) and text.strip())):
             problem = f"{column!r} should be some text, got {text!r:.80}. --column names another"

@@ -16,12 +16,14 @@ from utilities.system.files import open_text
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_DELIMITERS = ",;\t|"
 PARQUET_BATCH_ROWS = 1024
+PLAIN_TEXT_ADVICE = ", or name the file .txt"
 
 
 class Row(NamedTuple):
     location: str  # such as "line 3"
     value: Any  # a string, any other JSON value, or a table's cells by column
     problem: str = ""  # why this one row could not be read
+    text: str = ""  # the line itself, if it is not the JSON that it should be
 
 
 def read_rows(file: Path, columns: Sequence[str], *, other_columns: bool, detect_json: bool = False) -> Iterator[Row]:
@@ -56,7 +58,7 @@ def _read_json_line(location: str, line: str) -> Row:
     try:
         return Row(location, json.loads(line))
     except (ValueError, RecursionError) as error:
-        return Row(location, None, f"not JSON ({error}). Write one object per line, or name the file .txt")
+        return Row(location, None, f"not JSON ({error}). Write one object per line{PLAIN_TEXT_ADVICE}", line)
 
 
 def _read_json_document(file: Path, text: str) -> Iterator[Row]:
