@@ -20,7 +20,7 @@ bench: .venv/installed
 
 gpu: .venv/dev-installed
 	$(BIN)/pytest tests/gpu
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu.bringup --out build/bringup
 
 # The tests start a hundred processes, and each would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 # These options point at files on this machine, or on the Hub. In a package those files have fixed places.
 CODE_OPTIONS = ("family", "formatters")
 LOCAL_OPTIONS = (*CODE_OPTIONS, "adapters", "base_model", "checkpoint", "flash_attn_wheel_dir", "model_id", "revision")
-CODE_SUFFIXES = (".py", ".h", ".cpp")
+CODE_SUFFIXES = (".py", ".h", ".cpp", ".json")
 DRAFT_FOLDER = "draft"
 MODELS_FOLDER = "models"
 
