@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import re
+from base64 import b64encode
 from collections.abc import Mapping
+from hashlib import sha256
 from itertools import groupby
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
 from pydantic_core import from_json, to_json
 
 from utilities.errors import RequestError
+from utilities.formats.anthropic_tools import (
+    Tool,
+    Toolbox,
+    ToolChangeBlock,
+    ToolChoiceOptions,
+    ToolReferenceBlock,
+    TurnWithLaterTools,
+)
 from utilities.formats.base import Format, Query
 from utilities.formats.blocks import Block, BlockRenderer, Record, refuse_several_sequences
-from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking, ToolChoice
-from utilities.formats.content import Content, TextContent, join_contents, parse_image
+from utilities.formats.chat_turn import MAX_TOOLS, ChatTurn, Effort, Thinking
+from utilities.formats.content import Content, TextContent, join_contents, parse_content, parse_image
 from utilities.formats.messages import (
     MAX_MESSAGES,
     FunctionCall,
@@ -25,13 +36,12 @@ from utilities.formats.messages import (
 )
 from utilities.formats.openai import REFUSED_KEYS
 from utilities.formats.outputs import OutputGroups, PartKind, SequenceOutput
+from utilities.formats.overflow import in_anthropic_words
 from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import response_format_rule
 from utilities.formats.tokenize import tokenize_prompt
 from utilities.text.grammar.compiler import Constraint
-from utilities.text.tools.calls import Function
-from utilities.text.tools.tool_format import NAME_PATTERN
 from utilities.types import Route
 
 VERSION_HEADER = "anthropic-version"
@@ -45,6 +55,8 @@ ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+# Claude Code begins its system prompt with a line for Anthropic's servers. It changes, and would defeat the cache.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 NEW_THREAD = {"type": "create"}
 STOP_REASONS = {"eos_token": "end_turn", "length": "max_tokens", "stop_sequence": "stop_sequence"}
 # For each kind of block, the type of its deltas and the key of their text.
@@ -86,53 +98,37 @@ class ToolUseBlock(BaseModel):
     input: dict[str, Any]
 
 
+def _parse_result(value: Any) -> list[Content | ToolReferenceBlock]:
+    """Accept what a message's content may be, with references to tools among its parts."""
+    if not isinstance(value, list):
+        return [parse_content(value)]
+    return [
+        ToolReferenceBlock.model_validate(part)
+        if isinstance(part, dict) and part.get("type") == "tool_reference"
+        else parse_content([part])
+        for part in value
+    ]
+
+
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = ""
+    content: Annotated[list[Any], PlainValidator(_parse_result)] = []
     is_error: bool | None = None
+
+    def to_message(self, toolbox: Toolbox) -> Message:
+        content = join_contents(
+            toolbox.load(part.tool_name) if isinstance(part, ToolReferenceBlock) else part for part in self.content
+        )
+        if self.is_error:
+            content = join_contents(["Error:", content], " ")
+        return Message(role="tool", content=content, tool_call_id=self.tool_use_id)
 
 
 ContentBlock = Annotated[
-    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock,
+    Field(discriminator="type"),
 ]
-
-
-class Turn(BaseModel):
-    role: Literal["system", "user", "assistant"]
-    content: list[ContentBlock] = Field(max_length=MAX_MESSAGES, fail_fast=True)
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _list_blocks(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-class Tool(BaseModel):
-    type: Literal["custom"] | None = None  # the others are tools that Anthropic itself defines
-    name: str = Field(pattern=f"^{NAME_PATTERN}$")
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool | None = None
-
-
-class ToolChoiceOptions(BaseModel):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool | None = None
-
-    def to_choice(self) -> ToolChoice:
-        if self.type == "tool":
-            return ToolChoice("required", [self.name], parallel=False)
-        mode = "required" if self.type == "any" else self.type
-        return ToolChoice(mode, parallel=not self.disable_parallel_tool_use)
-
-
-class ThinkingOptions(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    budget_tokens: Integer | None = Field(None, ge=0)
 
 
 class OutputOptions(BaseModel):
@@ -140,6 +136,31 @@ class OutputOptions(BaseModel):
 
     effort: Effort | None = None
     format: dict[str, Any] | None = None
+
+
+class Turn(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: list[ContentBlock] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    # Only the system's turns have these.
+    output_config: OutputOptions | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _list_blocks(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_options_alone(cls, turn: Any) -> Any:
+        return {"content": []} | turn if isinstance(turn, dict) and turn.get("output_config") else turn
+
+
+class ThinkingOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: Integer | None = Field(None, ge=0)
 
 
 class MessagesParameters(Parameters):
@@ -159,24 +180,28 @@ class MessagesParameters(Parameters):
         unknown = dict(self.unknown)
         for name, options in (("thinking", self.thinking), ("output_config", self.output_config)):
             unknown |= {f"{name}.{key}": value for key, value in (options.model_extra or {}).items() if value}
-        if self.output_config.effort and self.thinking.type == "disabled":
-            unknown["output_config.effort"] = self.output_config.effort
+        if self.effort and self.thinking.type == "disabled":
+            unknown["output_config.effort"] = self.effort
         if self.return_full_text:
             unknown["return_full_text"] = True
         return keys_to_report(unknown) + self.ineffective_keys
 
-    def to_turn(self) -> ChatTurn:
-        messages = self._messages()
+    @property
+    def effort(self) -> Effort | None:
+        """The last effort that the request gives. A turn's replaces the one at the top of the body."""
+        places = [self.output_config, *(turn.output_config for turn in self.messages)]
+        return next((options.effort for options in reversed(places) if options and options.effort), None)
+
+    def to_turn(self, toolbox: Toolbox) -> ChatTurn:
+        messages = self._messages(toolbox)
         rule = response_format_rule(self.output_config.format, "output_config.format")
         is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         if is_prefilled and not messages[-1].content and len(messages) > 1:
             messages, is_prefilled = messages[:-1], False
-        return ChatTurn(
+        return TurnWithLaterTools(
             messages=messages,
-            functions=[
-                Function(name=tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict)
-                for tool in self.tools
-            ],
+            functions=list(toolbox.available.values()),
+            listed=toolbox.listed,
             tool_choice=self.tool_choice.to_choice(),
             thinking=self._thinking(),
             constraint=Constraint(rule, "output_config.format") if rule else None,
@@ -188,20 +213,34 @@ class MessagesParameters(Parameters):
         """As at Anthropic, the model thinks only when it is asked to. Clients expect the first block to be the text."""
         if self.thinking.type == "disabled":
             return Thinking(effort="none")
-        return Thinking(self.output_config.effort or "high", self.thinking.budget_tokens, keys=["thinking"])
+        return Thinking(self.effort or "high", self.thinking.budget_tokens, keys=["thinking"])
 
-    def _messages(self) -> list[Message]:
+    def _messages(self, toolbox: Toolbox) -> list[Message]:
         """Return the conversation as chat messages. As at Anthropic, turns in a row with the same role are one."""
-        messages = [Message(role="system", content=self.system)] if self.system else []
-        for role, turns in groupby(self.messages, key=attrgetter("role")):
+        system = "\n\n".join(filter(None, [BILLING_LINE.sub("", self.system), toolbox.notice]))
+        messages = [Message(role="system", content=system)] if system else []
+        for role, turns in groupby(self._shown_turns(), key=attrgetter("role")):
             blocks = [block for turn in turns for block in turn.content]
-            messages += [_assistant_message(blocks)] if role == "assistant" else _other_messages(role, blocks)
+            messages += [_assistant_message(blocks)] if role == "assistant" else _other_messages(role, blocks, toolbox)
+        if not messages:
+            raise RequestError("messages: should have a message with content")
         return join_leading_system_messages(messages)
+
+    def _shown_turns(self) -> list[Turn]:
+        """Return the turns without those of the system that are empty, or that a later turn of the user has cleared."""
+        last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        return [
+            turn
+            for index, turn in enumerate(self.messages)
+            if turn.role != "system" or (turn.content and (turn.clear_at != "next_user_message" or index >= last_user))
+        ]
 
 
 def _assistant_message(blocks: list[ContentBlock]) -> Message:
     if any(isinstance(block, ToolResultBlock) for block in blocks):
         raise RequestError("messages: a tool_result block should be in a message from the user")
+    if any(isinstance(block, ToolChangeBlock) for block in blocks):
+        raise RequestError("messages: a tool_addition or tool_removal block should be in a message from the system")
     return assistant_turn(
         thoughts=[block.thinking for block in blocks if isinstance(block, ThinkingBlock)],
         texts=[block.content for block in blocks if isinstance(block, TextBlock | ImageBlock)],
@@ -213,16 +252,16 @@ def _assistant_message(blocks: list[ContentBlock]) -> Message:
     )
 
 
-def _other_messages(role: Literal["system", "user"], blocks: list[ContentBlock]) -> list[Message]:
+def _other_messages(role: Literal["system", "user"], blocks: list[ContentBlock], toolbox: Toolbox) -> list[Message]:
     """Return a message for each tool's result, and then one for the text and the images."""
-    if any(isinstance(block, ThinkingBlock | ToolUseBlock) for block in blocks):
-        raise RequestError("messages: a thinking or tool_use block should be in a message from the assistant")
-    messages = []
+    messages, contents = [], []
     for block in blocks:
+        if isinstance(block, ThinkingBlock | ToolUseBlock):
+            raise RequestError("messages: a thinking or tool_use block should be in a message from the assistant")
         if isinstance(block, ToolResultBlock):
-            content = join_contents(["Error:", block.content], " ") if block.is_error else block.content
-            messages.append(Message(role="tool", content=content, tool_call_id=block.tool_use_id))
-    contents = [block.content for block in blocks if isinstance(block, TextBlock | ImageBlock)]
+            messages.append(block.to_message(toolbox))
+        else:
+            contents.append(toolbox.change(block) if isinstance(block, ToolChangeBlock) else block.content)
     if contents or not messages:
         messages.append(Message(role=role, content=join_contents(contents)))
     return messages
@@ -235,11 +274,15 @@ def parse_messages(body: Mapping[str, Any], model_info: ModelInfo, route: Route)
     if parameters.unknown.get("thread", NEW_THREAD) != NEW_THREAD:
         raise RequestError("thread: this server stores nothing. Send the whole conversation in messages")
     framing: Framing = "named_sse" if parameters.stream else "json"
-    return parameters.to_turn().to_request(parameters, model_info, framing, parameters.ignored_keys)
+    toolbox = Toolbox(parameters.tools, parameters.tool_choice)
+    turn = parameters.to_turn(toolbox)
+    skipped = [f"tools.{tool_type}" for tool_type in dict.fromkeys(toolbox.skipped_types)]
+    return turn.to_request(parameters, model_info, framing, [*skipped, *parameters.ignored_keys])
 
 
 def count_tokens(body: Mapping[str, Any], model_info: ModelInfo) -> Record:
-    prompt = MessagesParameters.parse(body).to_turn().write_prompt(model_info)
+    parameters = MessagesParameters.parse(body)
+    prompt = parameters.to_turn(Toolbox(parameters.tools, parameters.tool_choice)).write_prompt(model_info)
     return {"input_tokens": len(tokenize_prompt(prompt, model_info, "messages"))}
 
 
@@ -251,7 +294,7 @@ class MessagesRenderer(BlockRenderer):
 
     @staticmethod
     def render_error(error: RequestError) -> tuple[int, Any]:
-        details = {"type": ERROR_TYPES.get(error.status, "api_error"), "message": str(error)}
+        details = {"type": ERROR_TYPES.get(error.status, "api_error"), "message": in_anthropic_words(error)}
         return error.status, {"type": "error", "error": details}
 
     def render_stream_end(self, outputs: OutputGroups) -> list[Any]:
@@ -313,12 +356,21 @@ class MessagesRenderer(BlockRenderer):
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
     def _render_block_end(self, block: Block, is_cut_short: bool) -> list[Record]:
-        return [{"type": "content_block_stop", "index": block.index}]
+        stop = {"type": "content_block_stop", "index": block.index}
+        if block.part.kind != "thought":
+            return [stop]
+        delta = {"type": "signature_delta", "signature": _sign(block.part.text)}
+        return [{"type": "content_block_delta", "index": block.index, "delta": delta}, stop]
+
+
+def _sign(thought: str) -> str:
+    """Return a thought's signature, without which some clients do not send it back. We never check one."""
+    return b64encode(sha256(thought.encode()).digest()).decode()
 
 
 def _render_block(block: Block, text: str) -> Record:
     if block.part.kind == "thought":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": _sign(text) if text else ""}
     if block.part.kind == "text":
         return {"type": "text", "text": text}
     arguments = from_json(text or "{}", allow_partial=True)  # a call that was cut short has the ones that are whole

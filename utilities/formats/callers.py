@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
+from pydantic_core import from_json
+
 from utilities.system.api_key import offered_keys
 
 CALLER_KEYS = ("cache_salt", "user", "safety_identifier")  # `metadata.user_id` is one too
@@ -25,7 +27,7 @@ def identify_caller(body: object, headers: Mapping[str, str] | None = None) -> b
     places = [top, _as_object(top.get("parameters"))]
     salts = [place.get("cache_salt") for place in places]
     users = [place.get(key) for place in places for key in ("user", "safety_identifier")]
-    users += [_as_object(place.get("metadata")).get("user_id") for place in places]
+    users += [_without_session(_as_object(place.get("metadata")).get("user_id")) for place in places]
     identity = [_distinct(offered_keys(headers or {})), _distinct(salts), _distinct(users)]
     return sha256(json.dumps(identity).encode()).digest()
 
@@ -42,6 +44,20 @@ def without_caller_keys(values: Mapping[str, Any]) -> dict[str, Any]:
         metadata = others.pop("metadata")
         others |= {f"metadata.{key}": value for key, value in metadata.items() if key != "user_id"}
     return others
+
+
+def _without_session(user_id: object) -> object:
+    """Return a `metadata.user_id` that is the same in all of a user's sessions, so that they share a system prompt.
+
+    Claude Code's is the JSON of an object that names its installation, its account and its session.
+    """
+    try:
+        fields = _as_object(from_json(user_id)) if isinstance(user_id, str) else {}
+    except ValueError:
+        return user_id
+    if not fields.get("device_id"):
+        return user_id
+    return {key: value for key, value in fields.items() if key not in ("session_id", "parent_session_id")}
 
 
 def _as_object(value: object) -> Mapping[str, Any]:

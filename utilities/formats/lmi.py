@@ -12,6 +12,7 @@ from utilities.errors import RequestError, validated
 from utilities.formats.base import Format, Renderer
 from utilities.formats.callers import without_caller_keys
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
+from utilities.formats.overflow import in_tgi_words
 from utilities.formats.parameters import AdapterNames, Integer, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest, Prompt, parse_prompts
 from utilities.formats.structured_output import StructuredParameters, response_format_rule
@@ -138,6 +139,10 @@ class LmiRenderer(Renderer):
     """Writes `generated_text` with optional `details`, or a stream of one record per token."""
 
     parameters: LmiParameters
+
+    @staticmethod
+    def render_error(error: RequestError) -> tuple[int, Any]:
+        return Renderer.render_error(RequestError(in_tgi_words(error), error.status))
 
     def render_reply(self, outputs: OutputGroups) -> Any:
         replies = [self._render_group(best, others) for best, *others in outputs]

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
-from utilities.errors import RequestError
+from utilities.errors import ContextOverflowError, RequestError
 from utilities.formats.base import Renderer
 from utilities.formats.outputs import Delta, OutputGroups, SequenceOutput
+from utilities.formats.overflow import OPENAI_CODE, in_openai_words
 from utilities.formats.parameters import Integer, ModelName, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
 from utilities.formats.structured_output import StructuredParameters
@@ -75,7 +76,9 @@ class OpenAiRenderer(Renderer):
     @staticmethod
     def render_error(error: RequestError) -> tuple[int, Any]:
         error_type = ERROR_TYPES.get(error.status, "server_error")
-        return error.status, {"error": {"message": str(error), "type": error_type, "param": None, "code": error.status}}
+        code = OPENAI_CODE if isinstance(error, ContextOverflowError) else error.status
+        details = {"message": in_openai_words(error), "type": error_type, "param": None, "code": code}
+        return error.status, {"error": details}
 
     def render_reply(self, outputs: OutputGroups) -> Any:
         choices = [

@@ -10,6 +10,7 @@ from utilities.errors import RequestError
 from utilities.formats.base import Format
 from utilities.formats.lmi import LmiBody, LmiParameters, LmiRenderer, build_lmi_request
 from utilities.formats.outputs import Delta, SequenceOutput
+from utilities.formats.overflow import in_tgi_words
 from utilities.formats.request import ModelInfo, ParsedRequest, parse_prompts
 from utilities.settings import Settings
 from utilities.types import Route, Token
@@ -65,7 +66,7 @@ class TgiRenderer(LmiRenderer):
     @staticmethod
     def render_error(error: RequestError) -> tuple[int, Any]:
         status, error_type = ERRORS.get(error.status, (error.status, "incomplete_generation"))
-        return status, {"error": str(error), "error_type": error_type}
+        return status, {"error": in_tgi_words(error), "error_type": error_type}
 
     def render_delta(self, output: SequenceOutput, delta: Delta) -> list[Any]:
         (record,) = super().render_delta(output, delta)

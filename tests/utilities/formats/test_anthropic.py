@@ -23,6 +23,9 @@ HI = [{"role": "user", "content": "Hi"}]
 ASK = {"model": "m", "messages": HI, "max_tokens": 400}
 THINKING = {"thinking": {"type": "enabled", "budget_tokens": 100}}
 EVERYTHING = f"<think>\nHm.\n</think>\n\nWait.\n{HERMES.written}"
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+DEFERRED_TOOLS = [OUR_TOOLS[0], OUR_TOOLS[1] | {"description": "Tells the hour.", "defer_loading": True}]
+REMOVAL = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "time"}}
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,14 @@ def parts_of(message):
     return blocks, message.stop_reason, message.stop_sequence
 
 
+def result_of(content):
+    return {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "toolu_1", "content": content}]}
+
+
+def parse(service, **changes):
+    return MESSAGES.parse(ASK | changes, service.model_info, "messages")
+
+
 def test_a_reply_has_a_block_for_each_part(service, client):
     calls = [("tool_use", name, json.loads(arguments)) for name, arguments in CALLS]
     expected = [("thinking", "Hm."), ("text", "Wait."), *calls], "tool_use", None
@@ -74,6 +85,16 @@ def test_the_events_have_anthropics_types(service):
         "message_delta",
         "message_stop",
     ]
+
+
+def test_a_thought_has_one_signature_plain_and_streamed(service, client):
+    steer(service, EVERYTHING)
+    plain = client.messages.create(**ASK, **THINKING).content[0]
+    steer(service, EVERYTHING)
+    with client.messages.stream(**ASK, **THINKING) as stream:
+        signatures = [event.signature for event in stream if event.type == "signature"]
+    assert plain.signature
+    assert signatures == [plain.signature]
 
 
 def test_each_reason_to_stop(service, client):
@@ -149,6 +170,74 @@ def test_blocks_make_the_prompt_that_chat_messages_do(service, client):
     )
 
 
+def test_a_deferred_tool_is_described_once_where_it_is_loaded_and_the_prompt_keeps_its_start(service):
+    before = parse(service, tools=DEFERRED_TOOLS)
+    assert "Tells the hour." not in before.prompts[0].text
+    assert list(before.tool_parser.functions) == ["weather"]
+
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}}]}
+    references = [{"type": "tool_reference", "tool_name": name} for name in ("time", "time", "gone")]
+    after = parse(service, tools=DEFERRED_TOOLS, messages=[*HI, call, result_of(references)])
+    assert after.prompts[0].text.startswith(before.prompts[0].text)
+    assert after.prompts[0].text.count("Tells the hour.") == 1
+    assert "gone is not available" in after.prompts[0].text
+    assert list(after.tool_parser.functions) == ["weather", "time"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tools": [*DEFERRED_TOOLS, {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}]},
+        {"tools": DEFERRED_TOOLS, "tool_choice": {"type": "tool", "name": "time"}},
+    ],
+)
+def test_a_deferred_tool_is_listed_if_it_cannot_wait(service, changes):
+    parsed = parse(service, **changes)
+    assert "Tells the hour." in parsed.prompts[0].text
+    assert "time" in parsed.tool_parser.functions
+
+
+@pytest.mark.parametrize(
+    ("tools", "added"),
+    [
+        (DEFERRED_TOOLS, {"type": "tool_reference", "name": "time"}),
+        (DEFERRED_TOOLS[:1], {"type": "tool_definition", "definition": DEFERRED_TOOLS[1]}),
+    ],
+)
+def test_the_system_adds_and_removes_a_tool(service, tools, added):
+    messages = [*HI, {"role": "system", "content": [{"type": "tool_addition", "tool": added}]}]
+    parsed = parse(service, tools=tools, messages=messages)
+    assert "Tells the hour." in parsed.prompts[0].text.partition("user:Hi")[2]
+    assert list(parsed.tool_parser.functions) == ["weather", "time"]
+    parsed = parse(service, tools=tools, messages=[*messages, {"role": "system", "content": [REMOVAL]}])
+    assert list(parsed.tool_parser.functions) == ["weather"]
+
+
+def test_anthropics_own_tools_are_skipped_and_named(service, client):
+    reply = client.messages.with_raw_response.create(**ASK | {"max_tokens": 1}, tools=[WEB_SEARCH, *OUR_TOOLS])
+    assert reply.headers["X-Ignored-Parameters"] == "tools.web_search_20250305"
+    assert parse(service, tools=[WEB_SEARCH, *OUR_TOOLS]).prompts == parse(service, tools=OUR_TOOLS).prompts
+    assert "No tool can be used" in parse(service, tools=[WEB_SEARCH]).prompts[0].text
+
+
+def test_only_a_billing_line_at_the_very_start_is_dropped(service):
+    line = "x-anthropic-billing-header: version=1;"
+    assert parse(service, system=f"{line}\nBe brief.").prompts == parse(service, system="Be brief.").prompts
+    assert line in parse(service, system=f"Explain this:\n{line}").prompts[0].text
+
+
+def test_a_turn_of_the_system_sets_the_effort_or_lasts_until_the_users_next(service):
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    parsed = parse(service, messages=[*HI, effort], thinking={"type": "adaptive"}, output_config={"effort": "high"})
+    assert parsed.reasoning.budget == 1024
+    assert parsed.prompts == parse(service, **THINKING).prompts
+
+    messages = [*HI, {"role": "system", "content": "Whisper.", "clear_at": "next_user_message"}]
+    assert "Whisper." in parse(service, messages=messages).prompts[0].text
+    later = [*messages, {"role": "assistant", "content": "Hello"}, *HI]
+    assert "Whisper." not in parse(service, messages=later).prompts[0].text
+
+
 def test_a_last_message_from_the_assistant_is_continued(service):
     body = ASK | {"messages": [*HI, {"role": "assistant", "content": "One,"}]}
     assert MESSAGES.parse(body, service.model_info, "messages").prompts[0].text.endswith("assistant:One,")
@@ -158,10 +247,14 @@ def test_a_last_message_from_the_assistant_is_continued(service):
     ("change", "complaint"),
     [
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages.0.content.0"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type"),
+        ({"tools": [WEB_SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "Anthropic's own tools"),
+        ({"tools": [{"name": "weather"}]}, "tools.0.custom.input_schema"),
+        ({"messages": [result_of([{"type": "tool_reference"}])]}, "tool_result.content.tool_name"),
+        ({"messages": [{"role": "assistant", "content": [REMOVAL]}]}, "from the system"),
+        ({"messages": [{"role": "system", "content": []}]}, "a message with content"),
         ({"tools": OUR_TOOLS, "tool_choice": {"type": "tool", "name": "nuke"}}, "tool_choice"),
         ({"extra_body": {"thread": {"type": "continue", "previous_message_id": "msg_1"}}}, "stores nothing"),
-        ({"max_tokens": 5000}, "the limit is 4096"),
+        ({"max_tokens": 5000}, r"\d+ \+ 5000 > 4096"),
     ],
 )
 def test_a_bad_request_is_the_clients_own_error(client, change, complaint):

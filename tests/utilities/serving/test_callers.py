@@ -29,6 +29,7 @@ KEYS = {
     "user": lambda name: {"user": name},
     "safety_identifier": lambda name: {"safety_identifier": name},
     "metadata.user_id": lambda name: {"metadata": {"user_id": name}},
+    "an installation": lambda name: {"metadata": {"user_id": json.dumps({"device_id": name, "session_id": "1"})}},
 }
 _numbers = count()
 
@@ -75,6 +76,21 @@ def test_each_key_in_each_format_keeps_them_apart_and_is_not_reported(service, w
         assert (chunk.status, chunk.headers.get("X-Ignored-Parameters")) == (200, None)
 
     assert_kept_apart(service, send)
+
+
+def test_the_sessions_of_one_installation_are_one_caller(service):
+    def send(text, fields):
+        ask(service, BODIES["messages"](text, {"metadata": {"user_id": json.dumps(fields)}}))
+
+    first = {"device_id": "a", "account_uuid": "", "session_id": "1"}
+    callers = [
+        first,
+        first | {"session_id": "2"},
+        first | {"account_uuid": "b"},
+        {"session_id": "1"},
+        {"session_id": "2"},
+    ]
+    assert hits(service, send, callers) == [False, True, False, False, False]
 
 
 def test_every_part_of_a_caller_must_be_the_same(service):
