@@ -20,6 +20,11 @@ def in_openai_words(error: RequestError) -> str:
     return f"This model's maximum context length is {limit} tokens ({OPENAI_CODE}). {in_tgi_words(error)}"
 
 
+def is_openai_overflow(reply: str) -> bool:
+    """Whether the JSON of an error's reply has OpenAI's code. A message that quotes the code has its quotes escaped."""
+    return f'"code": "{OPENAI_CODE}"' in reply
+
+
 def in_anthropic_words(error: RequestError) -> str:
     """Claude Code reads the counts from the start of either message, to shorten its conversation or its `max_tokens`.
 

@@ -171,13 +171,13 @@ def test_blocks_make_the_prompt_that_chat_messages_do(service, client):
 
 
 def test_a_deferred_tool_is_described_once_where_it_is_loaded_and_the_prompt_keeps_its_start(service):
-    before = parse(service, tools=DEFERRED_TOOLS)
+    before = parse(service, tools=DEFERRED_TOOLS, **THINKING)
     assert "Tells the hour." not in before.prompts[0].text
     assert list(before.tool_parser.functions) == ["weather"]
 
     call = {"role": "assistant", "content": [{"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}}]}
     references = [{"type": "tool_reference", "tool_name": name} for name in ("time", "time", "gone")]
-    after = parse(service, tools=DEFERRED_TOOLS, messages=[*HI, call, result_of(references)])
+    after = parse(service, tools=DEFERRED_TOOLS, messages=[*HI, call, result_of(references)], **THINKING)
     assert after.prompts[0].text.startswith(before.prompts[0].text)
     assert after.prompts[0].text.count("Tells the hour.") == 1
     assert "gone is not available" in after.prompts[0].text
