@@ -12,6 +12,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from utilities.errors import RequestError
+from utilities.formats.overflow import is_openai_overflow
 from utilities.output_formatting import JSON, error_chunk
 from utilities.types import ADAPTER_HEADER, Cancel, Chunk, RawRequest, Send, wait_for_chunks
 
@@ -110,6 +111,10 @@ def add_frame(output: Output, chunk: Chunk, batch_index: int | None = None) -> O
 
     When a frame has a code, DJL discards its data and writes the error's body itself.
     """
+    if chunk.error and batch_index is None and is_openai_overflow(chunk.data):
+        # OpenAI's client leaves a frame's error out of its exception's text, which is where agents look for this one.
+        # It does show the `message` that DJL writes for a failed async call. DJL logs that, but it holds only counts.
+        return output.set_code(chunk.status).set_message(_reason_phrase(chunk.error))
     frame: dict[str, Any] = {"data": chunk.data, "last": chunk.last}
     if chunk.error:
         frame |= {"code": chunk.status, "error": _reason_phrase(chunk.error)}

@@ -63,7 +63,7 @@ def test_an_overflow_has_the_words_that_openais_clients_look_for(base_url, text,
             with pytest.raises(openai.BadRequestError) as raised:
                 create(model="m", **arguments)
             for words in ("context_length_exceeded", "This model's maximum context length is 2048 tokens", TGI_WORDS):
-                assert words in str(raised.value.body)
+                assert words in str(raised.value)
 
 
 @pytest.mark.parametrize(
