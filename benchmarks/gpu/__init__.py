@@ -1,1 +1,1 @@
-"""The benchmark for a GPU, on models that have real shapes and random weights."""
+"""The command that checks, tunes and measures a GPU: python -m benchmarks.gpu.bringup."""

@@ -1,73 +1,89 @@
-"""Choose the device, and measure its bandwidth and how much of the time it is busy."""
+"""The device that the stages run on, and how to time it. Nearly all that only a GPU runs is here."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
-HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
-DTYPE = torch.bfloat16 if HAS_GPU and torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-BACKEND = "auto" if HAS_GPU else "triton"
+from utilities.errors import UnavailableError
+from utilities.kernels.gpu.gpu_info import INTERPRETER, GpuInfo, find_gpu, interpreter_is_on
+from utilities.kernels.gpu.graphs import CudaGraphs
+
+ROUND_SECONDS = 0.002  # long enough that the wait for the device hardly counts
+ROUNDS = 3
+MIN_CALLS_PER_GRAPH = 8
 
 
-def measure_bandwidth() -> float:
-    """Return the device's read bandwidth in bytes per second: the best of several sums of a very large buffer."""
-    buffer = torch.zeros(1 << 29 if HAS_GPU else 1 << 25, device=DEVICE)
+def _find_device() -> GpuInfo:
+    if gpu := INTERPRETER if interpreter_is_on() else find_gpu(0):
+        return gpu
+    raise UnavailableError(f"torch {torch.__version__} can reach no GPU. --tiny runs without one")
 
-    def seconds() -> float:
+
+GPU = _find_device()
+DEVICE = GPU.device
+IS_CARD = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16 if GPU.has_bf16 else torch.float16
+
+
+def random_tensor(*shape: int, deviation: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=DTYPE, device=DEVICE).normal_(0, deviation)
+
+
+def synchronize() -> None:
+    if IS_CARD:
+        torch.cuda.synchronize()
+
+
+def seconds_per_call(call: Callable[[], object]) -> float:
+    """Return the time that a call takes in the best of a few rounds, with all that it launches."""
+
+    def timed(calls: int) -> float:
+        synchronize()
         started = time.perf_counter()
-        sum(buffer.sum() for _ in range(10)).item()
-        return (time.perf_counter() - started) / 10
+        for _ in range(calls):
+            call()
+        synchronize()
+        return (time.perf_counter() - started) / calls
 
-    return buffer.nbytes / min(seconds() for _ in range(5))
+    if (first := timed(1)) < ROUND_SECONDS or IS_CARD:
+        calls = math.ceil(ROUND_SECONDS / timed(1))
+        return min(timed(calls) for _ in range(ROUNDS))
+    return first  # the interpreter is slow, and its times mean nothing
 
 
-class BusyClock:
-    """Times a runner's forward passes and sampling on the device, with a CUDA event before and after each.
+def seconds_in_a_graph(calls: Sequence[Callable[[], object]]) -> float:
+    """Return the mean time of these calls when a CUDA graph replays them in turn, as it does a model's layers."""
+    if IS_CARD:
+        calls = [*calls] * math.ceil(MIN_CALLS_PER_GRAPH / len(calls))
 
-    A pass's time starts once its batch is uploaded. On an idle device, the host's work until then would count as busy.
-    """
+    def call_all() -> None:
+        for call in calls:
+            call()
 
-    def __init__(self, runner: Any) -> None:
-        self._calls: list[tuple[float, Callable[[], float]]] = []  # when each was made, and how to read its seconds
-        self._start_event: torch.cuda.Event | None = None
-        if HAS_GPU and (stager := getattr(runner.forward, "stager", None)):
-            stager.upload = self._restarting_the_clock(stager.upload)
-        runner.forward = self._timed(runner.forward)
-        runner.sample_kernel = self._timed(runner.sample_kernel)
+    return seconds_per_call(CudaGraphs().capture(call_all) if IS_CARD else call_all) / len(calls)
 
-    def busy_share(self, start: float, end: float) -> float:
-        """Return the share of this stretch of `time.monotonic()` that the device worked for. It must be idle by now."""
-        return sum(seconds() for made, seconds in self._calls if start <= made < end) / (end - start)
 
-    def _restarting_the_clock(self, upload: Callable[..., Any]) -> Callable[..., Any]:
-        def upload_and_restart(*arguments: Any) -> Any:
-            staged = upload(*arguments)
-            if self._start_event is not None:
-                self._start_event.record()
-            return staged
+def read_bandwidth(memory: Tensor) -> float:
+    """Return the bytes a second at which a tensor is read, by a sum or by a product, whichever is faster."""
+    words = memory.view(torch.float32)
+    return memory.nbytes / min(seconds_per_call(call) for call in (words.sum, lambda: words @ words[0]))
 
-        return upload_and_restart
 
-    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call_on_gpu(*arguments: Any) -> Any:
-            before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            self._start_event = before
-            before.record()
-            result = function(*arguments)
-            after.record()
-            self._calls.append((time.monotonic(), lambda: before.elapsed_time(after) / 1000))
-            return result
-
-        def call_on_cpu(*arguments: Any) -> Any:
-            started = time.monotonic()
-            result = function(*arguments)
-            seconds = time.monotonic() - started
-            self._calls.append((started, lambda: seconds))
-            return result
-
-        return call_on_gpu if HAS_GPU else call_on_cpu
+@contextmanager
+def kernel_times(seconds: Counter[str]) -> Iterator[None]:
+    """Add up the seconds of each kernel that runs in this block. Off a GPU, torch's operations stand in for them."""
+    activity, kind = (ProfilerActivity.CUDA, DeviceType.CUDA) if IS_CARD else (ProfilerActivity.CPU, DeviceType.CPU)
+    with profile(activities=[activity]) as profiler:
+        yield
+        synchronize()
+    for event in profiler.events():
+        if event.device_type == kind:
+            seconds[event.name] += event.time_range.elapsed_us() / 1e6

@@ -28,19 +28,38 @@ def llama_config(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, 
     }
 
 
-def olmoe_config(experts: int, top_k: int, **sizes: int) -> dict:
-    return llama_config(**sizes) | {"model_type": "olmoe", "num_experts": experts, "num_experts_per_tok": top_k}
+def granite_hybrid_config(layer_types: list[str], experts: int, top_k: int, state: int, **sizes: int) -> dict:
+    """Return a config with Mamba-2 in most layers, and experts in all."""
+    return llama_config(layers=len(layer_types), **sizes) | {
+        "model_type": "granitemoehybrid",
+        "layer_types": layer_types,
+        "position_embedding_type": "nope",
+        "tie_word_embeddings": True,
+        "attention_multiplier": sizes["heads"] / sizes["hidden"],
+        "num_local_experts": experts,
+        "num_experts_per_tok": top_k,
+        "shared_intermediate_size": 2 * sizes["mlp"],
+        "mamba_n_heads": sizes["hidden"] // 32,
+        "mamba_d_head": 64,
+        "mamba_d_state": state,
+        "mamba_n_groups": 1,
+    }
 
 
+GRANITE_LAYERS = ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)]
 REAL_SHAPES = {
     "MPT-7B": MPT | {"d_model": 4096, "n_heads": 32, "n_layers": 32, "vocab_size": 50432},
     "Llama-3-8B": llama_config(hidden=4096, mlp=14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
-    "OLMoE-1B-7B": olmoe_config(64, 8, hidden=2048, mlp=1024, layers=16, heads=16, kv_heads=16, vocabulary=50304),
+    "Granite-4.0-H-Tiny": granite_hybrid_config(
+        GRANITE_LAYERS, experts=64, top_k=6, state=128, hidden=1536, mlp=512, heads=12, kv_heads=4, vocabulary=100352
+    ),
 }
 TINY_SHAPES = {
     "MPT-7B": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},
     "Llama-3-8B": llama_config(hidden=32, mlp=64, layers=1, heads=2, kv_heads=1, vocabulary=320),
-    "OLMoE-1B-7B": olmoe_config(4, 2, hidden=32, mlp=32, layers=1, heads=2, kv_heads=2, vocabulary=320),
+    "Granite-4.0-H-Tiny": granite_hybrid_config(
+        ["mamba", "attention"], experts=4, top_k=2, state=16, hidden=32, mlp=32, heads=2, kv_heads=1, vocabulary=320
+    ),
 }
 
 

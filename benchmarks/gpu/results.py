@@ -1,0 +1,47 @@
+"""What a stage's cases are given and what they report, and the file that keeps their lines."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+Line: TypeAlias = dict[str, Any]
+# By name, the most important first. Each yields its lines as it gets them.
+Cases: TypeAlias = dict[str, Callable[[], Iterator[Line]]]
+
+# The values of a line's `status`. A case may yield the first two, and its last line has one of the others.
+RIGHT, WRONG = "right", "wrong"
+DONE, SKIPPED, UNFINISHED, FAILED, CRASHED, HUNG = "done", "skipped", "unfinished", "failed", "crashed", "hung"
+FAULTS = (WRONG, FAILED, CRASHED, HUNG)
+
+
+class Run(NamedTuple):
+    """What a stage knows when it lists its cases."""
+
+    out: Path
+    is_tiny: bool
+    earlier: list[Line]  # all that this run has reported so far
+
+
+class NotApplicableError(Exception):
+    """A case cannot run on this machine, which is no fault."""
+
+
+class Results:
+    """Appends lines to a file at once, so that none is lost if the command is killed. `lines` has only this run's."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: list[Line] = []
+
+    def add(self, line: Line) -> None:
+        self.lines.append(line)
+        with self.path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+def select(lines: list[Line], having: str, **equal: Any) -> list[Line]:
+    """Return the lines that have a key, and these values for some others."""
+    return [line for line in lines if having in line and equal.items() <= line.items()]

@@ -1,0 +1,1 @@
+"""The tests. Without this file, any installed package of the same name would hide `tests.support`."""

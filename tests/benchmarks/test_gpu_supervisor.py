@@ -1,0 +1,69 @@
+"""Whatever a case of benchmarks.gpu.bringup does, its lines are kept and the other cases run."""
+
+import json
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from benchmarks.gpu.results import Results, Run, select
+from benchmarks.gpu.summary import exit_status, summarize
+from benchmarks.gpu.supervisor import Part, Supervisor
+
+PART = Part("check", "check", "tests.support.unruly_cases:cases", share=1, patience=3)
+
+
+@pytest.fixture
+def supervise(tmp_path):
+    def run(part=PART, seconds=120, only="", workers=1):
+        results = Results(tmp_path / "results.jsonl")
+        results.path.touch()
+        Supervisor(part, Run(tmp_path, True, []), results, seconds, only).run(workers)
+        return [json.loads(line) for line in results.path.read_text().splitlines()]
+
+    return run
+
+
+def endings(lines):
+    return {line["case"]: line["status"] for line in select(lines, "status")}
+
+
+def test_no_case_hides_another(supervise, tmp_path):
+    lines = supervise()
+    statuses = {"raises": "failed", "crashes": "crashed", "hangs": "hung", "does_not_apply": "skipped"}
+    assert endings(lines) == statuses | {"passes": "done", "passes too": "done"}
+    assert [line["before"] for line in select(lines, "before", stage="check")] == ["raising", "crashing", "hanging"]
+    assert "in hangs" in (tmp_path / "log.txt").read_text()
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(select(lines, "child")[0]["child"]).status() == psutil.STATUS_ZOMBIE
+    assert "FAILED check, raises: ValueError: no kernel image" in summarize(lines, [PART])
+    assert exit_status(lines, [PART]) == 1
+    assert exit_status(lines, [PART._replace(is_peer=True)]) != 1
+
+
+def test_the_deadline_leaves_a_slow_case_and_the_rest_unfinished(supervise):
+    part = PART._replace(patience=0.5, slow_cases=("hangs",))
+    lines = supervise(part, seconds=3, only="hangs|too")
+    assert set(endings(lines).values()) == {"unfinished"}
+    assert exit_status(lines, [part]) == 3
+
+
+@pytest.mark.parametrize(("is_isolated", "processes"), [(False, 1), (True, 2)])
+def test_an_isolated_case_gets_a_new_process(supervise, is_isolated, processes):
+    lines = supervise(PART._replace(is_isolated=is_isolated), only="passes")
+    assert len({line["process"] for line in select(lines, "process")}) == processes
+    assert exit_status(lines, [PART]) == 0
+
+
+def test_several_workers_run_each_case_once(supervise):
+    lines = supervise(only="passes|apply", workers=2)
+    assert sorted(line["case"] for line in select(lines, "seconds")) == ["does_not_apply", "passes", "passes too"]
+
+
+def test_a_part_that_cannot_start_is_tried_once(supervise):
+    lines = supervise(PART._replace(cases="tests.support.unruly_cases:broken"))
+    assert [line["reason"] for line in select(lines, "reason", status="failed")] == ["ImportError: no torch"]
+
+
+def test_a_run_of_no_case_does_not_pass(supervise):
+    assert exit_status(supervise(only="misspelt"), [PART]) == 3
