@@ -68,8 +68,8 @@ class Router(BaseService):
         return read_body(raw_request, allows_list=pools)
 
     def _route_stage(self, body: Body, exchange: Exchange) -> ModelService:
-        named = self.find_model(named_model(body)) or self.find_model(exchange.headers.get(ADAPTER_HEADER))
-        service = named or self._find_by_kind(body, exchange)
+        names = [named_model(body), exchange.headers.get(ADAPTER_HEADER), *_named_adapters(body)]
+        service = next(filter(None, map(self.find_model, names)), None) or self._find_by_kind(body, exchange)
         exchange.record.assign_to(service.metrics)
         return service
 
@@ -95,6 +95,15 @@ class Router(BaseService):
     def fail_all(self, error: RequestError) -> None:
         for service in self.services:
             service.fail_all(error)
+
+
+def _named_adapters(body: Body) -> list[object]:
+    """Return the first adapter in each place where a body can name some."""
+    if not isinstance(body, dict):
+        return []
+    places = [body, body["parameters"]] if isinstance(body.get("parameters"), dict) else [body]
+    values = [place.get(key) for place in places for key in ("adapters", "adapter_id")]
+    return [next(filter(None, value), None) if isinstance(value, list) else value for value in values]
 
 
 def _pass_on(failure: Future[RequestError], of_one_model: Future[RequestError]) -> None:

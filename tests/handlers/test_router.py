@@ -82,6 +82,8 @@ def answered_by(service, body, route="invocations", headers=None):
         ("invocations", {"inputs": "a", "model": "org/embedder"}, "org/embedder"),
         ("invocations", {"inputs": "a", "model": "classifier"}, "classifier"),
         ("invocations", {"text_inputs": "a", "model": "llama"}, "llama"),
+        ("invocations", {"inputs": "a", "adapters": ["tuned"]}, "llama"),
+        ("invocations", {"inputs": "a", "parameters": {"adapter_id": "tuned"}}, "llama"),
         ("tokenize", {"inputs": "a", "model": "llama"}, "llama"),
         ("embeddings", {"input": "a", "model": "text-embedding-3-small"}, "org/embedder"),
         ("embed", {"inputs": "a"}, "org/embedder"),
