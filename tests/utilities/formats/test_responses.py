@@ -13,6 +13,7 @@ from tests.support.driving import ask, chunks_for, fail_at_step
 from tests.support.scripted import events_in, load_chat_model, steer
 from utilities.formats.chat import CHAT
 from utilities.formats.responses import RESPONSES, ResponsesParameters
+from utilities.formats.responses.items import to_messages
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 EVERYTHING = f"<think>\nHm.\n</think>\n\nWait.\n{HERMES.written}"
@@ -230,8 +231,8 @@ def test_a_thought_comes_back_in_any_of_its_forms(service):
     thought, answer = ask(service, ASK | {"store": False, "reasoning": {"summary": "auto"}})["output"]
 
     def returned(item):
-        parameters = ResponsesParameters.parse({"input": [{"type": "reasoning", **item}, answer]})
-        return parameters.to_turn(parameters.gather_tools()).messages[0].reasoning_content
+        (message,) = to_messages(ResponsesParameters.parse({"input": [{"type": "reasoning", **item}, answer]}).input)
+        return message.reasoning_content
 
     assert [returned({key: thought[key]}) for key in ("content", "summary", "encrypted_content")] == ["Hm é."] * 3
     assert returned({"summary": thought["summary"], "encrypted_content": "another provider's"}) == "Hm é."
@@ -246,6 +247,16 @@ def test_a_conversation_is_compacted_into_one_item_that_brings_its_summary_back(
     (item,) = done or json.loads(chunks[0].data)["output"]
     assert item["type"] == "compaction"
     assert "They said hello." in prompt_of(service, {"input": [item, USER]})
+
+
+def test_a_conversation_that_has_overflowed_is_compacted_without_its_oldest_results(service):
+    items = [USER]
+    for letter in "xyz":
+        call = {"type": "function_call", "call_id": letter, "name": "time", "arguments": "{}"}
+        items += [call, {"type": "function_call_output", "call_id": letter, "output": letter * 1400}]
+    assert chunks_for(service, {"input": items})[0].status == 400
+    prompt = prompt_of(service, {"input": [*items, {"type": "compaction_trigger"}]})
+    assert [letter * 1400 in prompt for letter in "xyz"] == [False, True, True]
 
 
 def test_an_update_in_the_input_wins_over_the_requests_settings(service):

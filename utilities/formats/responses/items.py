@@ -13,14 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from utilities.formats.chat_turn import Effort
 from utilities.formats.content import Content, TextContent
 from utilities.formats.messages import FunctionCall, Message, PastToolCall, assistant_turn
+from utilities.formats.responses.compaction import SUMMARY_PREFACE, SUMMARY_REQUEST
 from utilities.formats.responses.tools import INPUT, Tools, function_name
 
 PACKED_PREFIX = "djl-llm:"
-SUMMARY_REQUEST = (
-    "The conversation is about to be replaced by a summary. Write that summary now, and call no tool. Say what was "
-    "asked, what has been done and found, and what is left to do. Keep the names, paths and values that the work needs."
-)
-SUMMARY_PREFACE = "This is a summary of the conversation so far. Go on from it.\n\n"
 
 
 def pack(text: str) -> str:

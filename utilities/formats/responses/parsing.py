@@ -16,6 +16,7 @@ from utilities.formats.messages import MAX_MESSAGES, Message, join_leading_syste
 from utilities.formats.openai import REFUSED_KEYS
 from utilities.formats.parameters import Integer, ModelName, Parameters, keys_to_report, refuse_if_set
 from utilities.formats.request import Framing, ModelInfo, ParsedRequest
+from utilities.formats.responses.compaction import summary_turn
 from utilities.formats.responses.items import (
     AdditionalTools,
     CompactionTrigger,
@@ -106,13 +107,13 @@ class ResponsesParameters(Parameters):
         added = [tool for item in self.input if isinstance(item, AdditionalTools) for tool in item.tools]
         return Toolbox([*self.tools, *added])
 
-    def to_turn(self, toolbox: Toolbox) -> ChatTurn:
+    def to_turn(self, toolbox: Toolbox, model_info: ModelInfo) -> ChatTurn:
         system = [Message(role="system", content=self.instructions)] if self.instructions else []
         messages = join_leading_system_messages([*system, *to_messages(self.input)])
         if not messages:
             raise RequestError("input: should have a message")
-        if self.asks_for_compaction:  # without the tools and a thought, there is more room for the summary
-            return ChatTurn(messages=messages, messages_field="input", thinking=Thinking("none"))
+        if self.asks_for_compaction:
+            return summary_turn(messages, model_info)
         rule = response_format_rule(self.text_format, "text.format")
         return ChatTurn(
             messages=messages,
@@ -162,6 +163,6 @@ def parse_responses(body: Mapping[str, Any], model_info: ModelInfo, route: Route
     framing: Framing = "named_sse" if parameters.stream else "json"
     toolbox = parameters.gather_tools()
     ignored = list(dict.fromkeys([*toolbox.ignored, *parameters.ignored_keys]))
-    parsed = parameters.to_turn(toolbox).to_request(parameters, model_info, framing, ignored)
+    parsed = parameters.to_turn(toolbox, model_info).to_request(parameters, model_info, framing, ignored)
     asks_for_summary = parameters.reasoning.summary not in (None, "none")
     return ResponsesRequest(**vars(parsed), toolbox=toolbox, repeats_thought_as_summary=asks_for_summary)

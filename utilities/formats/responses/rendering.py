@@ -215,7 +215,6 @@ class ResponsesRenderer(BlockRenderer):
 def render_failed_response(error: RequestError) -> Record:
     """Return the event that is the whole stream of a response which could not start."""
     _, body = ResponsesRenderer.render_error(error)
-    body["error"]["code"] = "context_length_exceeded"
     response = {"id": new_id("resp_"), "object": "response", "status": "failed", "output": [], **body}
     return {"type": "response.failed", "sequence_number": 0, "response": response}
 
