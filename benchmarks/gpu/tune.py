@@ -22,7 +22,7 @@ from utilities.model.modules import Role
 from utilities.model.recipes import RECIPES
 from utilities.quantization.grouping import format_for
 
-ROWS = [1, 64, 16, 2048, 256, 32, 128, 512, 1024]  # the most important first
+ROWS = [1, 64, 16, 2048, 256, 32, 128, 192, 512, 1024]  # the most important first
 MIN_GAIN = 0.03  # over the default. Less is within the timings' noise
 # Llama-3-8B's matrices, each with its outputs, its inputs and what `option.quantize` goes by.
 MATRICES = {
@@ -44,12 +44,17 @@ def probes(is_tiny: bool) -> dict[str, Probe]:
     return {f"{name}, {rows}": probe for listing, rows in order for name, probe in listing(sizes, rows)}
 
 
-def _served_probes(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
-    is_decoding = rows <= 256
+def int4_products(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
+    """Yield the products that Llama-3-8B makes in int4."""
     for name, (outputs, inputs, role) in MATRICES.items():
-        if is_decoding or name != "head":
+        if rows <= 512 or name != "head":
             kind = RECIPES["int4"](role, inputs, False)
             yield f"int4 {name}", Product(kind, rows, sizes.width(outputs), sizes.width(inputs))
+
+
+def _served_probes(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
+    is_decoding = rows <= 256
+    yield from int4_products(sizes, rows)
     llama, mpt = sizes.attention(LLAMA), sizes.attention(Attention(32, 32, 128, scale=1.0))
     if is_decoding:
         yield "decode, Llama", Attending(llama, sizes.sequences([(1024, 1)] * rows))
