@@ -25,11 +25,11 @@ MACHINE = Part("machine", "machine", ".machine:cases", share=0)
 # Triton compiles on one core, for seconds a kernel. So the parts that time nothing run on many cores, and leave every
 # kernel in Triton's cache for those that do. Time that a part does not use goes to the later ones.
 PARTS = [
-    Part("check", "check", ".check:cases", 28, patience=60, slow_cases=("graphs", "the C++"), is_parallel=True),
-    Part("tune", "candidates", ".tune:candidate_cases", 15, patience=45, is_parallel=True, is_open_ended=True),
-    Part("tune", "timing", ".tune:timing_cases", 8, patience=20, is_open_ended=True),
-    Part("serve", "serve", ".serve:cases", 40, patience=110, is_isolated=True),
-    Part("cpu", "cpu", ".cpu:cases", 9),
+    Part("check", "check", ".check:cases", 27, patience=60, slow_cases=("graphs", "the C++"), is_parallel=True),
+    Part("tune", "candidates", ".tune:candidate_cases", 13, patience=45, is_parallel=True, is_open_ended=True),
+    Part("tune", "timing", ".tune:timing_cases", 9, patience=20, is_open_ended=True),
+    Part("serve", "serve", ".serve:cases", 43, patience=110, is_isolated=True),
+    Part("cpu", "cpu", ".cpu:cases", 8),
     Part("serve", "vllm", ".peer:cases", 25, patience=200, is_isolated=True, is_open_ended=True, is_peer=True),
 ]
 USUAL_SECONDS = 540

@@ -26,7 +26,7 @@ from utilities.system.machine import usable_cores
 
 CONFIG = llama_config(hidden=2048, mlp=8192, layers=6, heads=32, kv_heads=32, vocabulary=49152)
 STREAMS, PROMPT_TOKENS = 16, 256
-SECONDS_EACH = 0.3
+SECONDS_EACH = 0.2
 
 
 def cases(run: Run) -> Cases:

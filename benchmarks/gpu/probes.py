@@ -16,6 +16,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.device import DEVICE, DTYPE, GPU, IS_CARD, random_tensor, seconds_in_a_graph, seconds_per_call
 from benchmarks.gpu.results import RIGHT, WRONG, Line
@@ -77,7 +78,9 @@ class Probe:
 
     def judge(self) -> Judge:
         """Return what says if a result is right. As in the self-check, it may err a few times as much as torch does."""
-        exact, in_torch = (self.first_call(TorchBackend(DEVICE, DTYPE, each))() for each in (torch.float32, DTYPE))
+        references = (TorchBackend(DEVICE, DTYPE, compute_dtype) for compute_dtype in (torch.float32, DTYPE))
+        with sdpa_kernel(SDPBackend.MATH):  # cuDNN would plan anew for each length
+            exact, in_torch = (self.first_call(reference)() for reference in references)
         scale = exact.square().mean(1, keepdim=True).sqrt()
 
         def error_of(result: Tensor) -> float:

@@ -33,6 +33,7 @@ MATRICES = {
     "values": (1024, 4096, Role.VALUES),
     "head": (128256, 4096, Role.TABLE),
 }
+HEADS = {"Llama": LLAMA, "MPT": Attention(32, 32, 128, scale=1.0), "Granite": Attention(12, 4, 128, scale=1.0)}
 AWQ_MATRICES = {"gate and up": (28672, 4096), "down": (4096, 14336), "qkv": (6144, 4096), "output": (4096, 4096)}
 
 
@@ -55,15 +56,14 @@ def int4_products(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
 def _served_probes(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
     is_decoding = rows <= 256
     yield from int4_products(sizes, rows)
-    llama, mpt = sizes.attention(LLAMA), sizes.attention(Attention(32, 32, 128, scale=1.0))
-    if is_decoding:
-        yield "decode, Llama", Attending(llama, sizes.sequences([(1024, 1)] * rows))
-        yield "decode, MPT", Attending(mpt, sizes.sequences([(512, 1)] * rows), has_alibi=True)
-    if rows >= 64 or sizes.is_tiny:
-        tokens = 2048 if sizes.is_tiny else rows
-        yield "prefill, Llama", Attending(llama, sizes.sequences([(0, tokens)]))
-        yield "prefill after 6144, Llama", Attending(llama, sizes.sequences([(6144, tokens)]))
-        yield "prefill, MPT", Attending(mpt, sizes.sequences([(0, tokens)]), has_alibi=True)
+    for name, heads in sizes.some(list(HEADS.items())):
+        attending = partial(Attending, sizes.attention(heads), has_alibi=name == "MPT")
+        if is_decoding:
+            yield f"decode after 512, {name}", attending(sizes.sequences([(512, 1)] * rows))
+        if rows == 2048 or sizes.is_tiny:
+            yield f"prefill, {name}", attending(sizes.sequences([(0, 2048)]))
+        if rows in (16, 256, 2048):
+            yield f"prefill after 6144, {name}", attending([(6144, rows)])
     granite = Routing(sizes.count(64), sizes.count(6))
     yield "experts, Granite", Mixture(None, rows, sizes.width(1536), sizes.width(512), granite)
     if is_decoding:
