@@ -144,7 +144,7 @@ class RequestRecord:
             self._metrics.queue_time.observe(self._queue_time)
 
     def _span_attributes(self, status: int) -> dict[str, Any]:
-        attributes = {
+        attributes: dict[str, Any] = {
             "gen_ai.provider.name": NAMESPACE,
             "gen_ai.operation.name": None if self._parsed is None else operation_name(self._parsed),
             "gen_ai.request.model": self._metrics.model_name,

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +57,7 @@ def load_tracer() -> Tracer | None:
     if not (exporters := _requested_exporters()):
         return None
     try:
+        import_module("opentelemetry.propagate")  # it reads OTEL_PROPAGATORS, which must not fail a request
         return _provider(exporters).get_tracer(SERVICE_NAME)
     except ImportError:
         logger.warning("OTEL_* variables are set, but without OpenTelemetry no spans are sent. %s", HOW_TO_INSTALL)

@@ -169,15 +169,23 @@ def test_a_package_for_the_toolkit_sends_spans(collector, tiny_mpt, tmp_path):
 @pytest.mark.parametrize(
     "variables",
     [
-        {"OTEL_SERVICE_NAME": "mine", "OTEL_EXPORTER_OTLP_ENDPOINT": ""},
-        {"OTEL_TRACES_EXPORTER": "console", "OTEL_SDK_DISABLED": "TRUE"},
-        {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", "OTEL_TRACES_EXPORTER": "none"},
+        {"OTEL_EXPORTER_OTLP_ENDPOINT": ""},
+        {"OTEL_SDK_DISABLED": "TRUE"},
+        {"OTEL_TRACES_EXPORTER": "none"},
     ],
 )
-def test_unless_it_is_asked_for_nothing_is_imported(variables):
+def test_unless_it_is_asked_for_nothing_is_imported(collector, variables):
     script = "import sys, utilities.monitoring.tracing as it; print(it.load_tracer(), 'opentelemetry' in sys.modules)"
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=variables, text=True)
-    assert printed == "None False\n"
+    assert run_python(script, collector.variables | variables) == "None False\n"
+
+
+def test_a_wrong_propagator_turns_tracing_off_before_it_can_fail_a_request(collector):
+    script = "import utilities.monitoring.tracing as it; print(it.load_tracer())"
+    assert run_python(script, collector.variables | {"OTEL_PROPAGATORS": "nonsense"}) == "None\n"
+
+
+def run_python(script, variables):
+    return subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=variables, text=True)
 
 
 @pytest.mark.parametrize(
