@@ -62,7 +62,7 @@ def test_it_listens_on_loopback_only_and_leaves_no_process_behind(smollm, host, 
         family = [launcher, *launcher.children(recursive=True)]
         connections = [connection for member in family for connection in member.net_connections()]
         listening = {connection.laddr.ip for connection in connections if connection.status == "LISTEN"}
-        assert listening in ({"127.0.0.1"}, {"::ffff:127.0.0.1"})
+        assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
         server.process.send_signal(stop)
         if host == "embedded":
             assert json.loads(stream.read().splitlines()[-1])["code"] == 503
