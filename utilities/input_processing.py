@@ -19,7 +19,7 @@ from pydantic_core import from_json
 
 from utilities.errors import RequestError
 from utilities.formats.base import Body
-from utilities.formats.batch_lines import LINES_TO_RECOGNISE, BatchLine, is_batch_line, is_broken_batch_line
+from utilities.formats.batch_lines import LINES_TO_RECOGNISE, BatchLine, is_batch_line, names_batch_keys
 from utilities.formats.registry import EXPECTED_BODIES
 from utilities.types import RawRequest
 
@@ -173,7 +173,7 @@ def _looks_like_batch_line(line: str) -> bool:
     try:
         return is_batch_line(_parse_json(line.encode()))
     except (RequestError, ValueError):
-        return is_broken_batch_line(line)
+        return names_batch_keys(line)
 
 
 def _parse_batch_line(location: str, line: str) -> BatchLine:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from utilities.errors import LoadError
-from utilities.formats.batch_lines import LINES_TO_RECOGNISE, BatchLine, is_batch_line, is_broken_batch_line
+from utilities.formats.batch_lines import LINES_TO_RECOGNISE, BatchLine, is_batch_line, names_batch_keys
 from utilities.formats.parameters import Parameters
-from utilities.system.data_files import PLAIN_TEXT_ADVICE, Row, read_rows
+from utilities.system.data_files import JSON_SUFFIXES, PLAIN_TEXT_ADVICE, Row, read_rows
 from utilities.system.json_values import find_broken_character
 
 PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a row has is its prompt
@@ -69,11 +69,15 @@ def read_prompts(
     if not found:
         raise LoadError(f"{file} holds no prompts")
     first_rows = found[:LINES_TO_RECOGNISE]
-    if not column and any(is_batch_line(row.value) or is_broken_batch_line(row.text) for row in first_rows):
+    if not column and any(is_batch_line(row.value) or names_batch_keys(row.text) for row in first_rows):
         lines = list(map(_to_batch_line, found))
         if all(line.problem for line in lines):
             raise LoadError(f"{file}, {lines[0].location}: {lines[0].problem}")
         return BatchFile(lines)
+    if file.suffix.lower() not in JSON_SUFFIXES and any(map(_is_batch_line_as_text, first_rows)):
+        raise LoadError(
+            f"{file} has batch lines, which would be read as plain prompts. Give it a name ending in .jsonl"
+        )
     open_settings = set(map(_setting_name, open_flags))
     rows = [_to_prompt_row(row, prompt_keys, open_settings) for row in found]
     if all(row.error for row in rows):
@@ -91,6 +95,10 @@ def describe_columns(rows: Sequence[PromptRow]) -> str:
             others |= {key for key, value in row.columns.items() if _is_given(value)} - {row.prompt_key, *row.settings}
     roles = {"These columns set a flag for their row": settings, "These columns do not affect the replies": others}
     return " ".join(f"{role}: {', '.join(map(repr, sorted(keys))):.500}." for role, keys in roles.items() if keys)
+
+
+def _is_batch_line_as_text(row: Row) -> bool:
+    return isinstance(row.value, str) and row.value.startswith("{") and names_batch_keys(row.value)
 
 
 def _to_batch_line(row: Row) -> BatchLine:

@@ -66,8 +66,8 @@ def is_batch_line(value: Any) -> bool:
     return sum(key in value for key in LINE_KEYS) >= 3 or ("custom_id" in value and isinstance(value.get("body"), dict))
 
 
-def is_broken_batch_line(text: str) -> bool:
-    """Whether a line that is not JSON was meant as a batch line."""
+def names_batch_keys(text: str) -> bool:
+    """Whether a line that cannot be read as JSON has the keys of a batch line."""
     return sum(f'"{key}"' in text for key in LINE_KEYS) >= 3
 
 

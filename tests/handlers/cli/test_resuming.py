@@ -67,6 +67,12 @@ def test_a_flag_that_a_batch_file_would_ignore_is_refused(tmp_path):
         read_prompts(tmp_path / "in.json")
 
 
+def test_a_batch_file_that_was_saved_as_text_is_not_taken_for_prompts(tmp_path):
+    (tmp_path / "in.jsonl.txt").write_text(batch_line("a", CHAT))
+    with pytest.raises(LoadError, match=r"ending in \.jsonl"):
+        read_prompts(tmp_path / "in.jsonl.txt")
+
+
 @pytest.mark.parametrize("name", ["in.txt", "in.jsonl", "in.csv", "in.parquet"])
 def test_a_run_goes_on_from_a_torn_line_and_ends_as_an_unbroken_one(tmp_path, tiny_mpt, name):
     (tmp_path / "in.txt").write_text("é\n" + "z" * 3000 + "\nMonday\nMonday")
