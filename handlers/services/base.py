@@ -81,6 +81,7 @@ class BaseService(ABC):
             check_api_key(headers)
             refuse_websocket(headers)
             self.sessions.check(headers)
+            self.responses.drop_expired()
             if route == "models":
                 return exchange.answer(self.list_models())
             with self._preparing(exchange), _LARGE_BODIES.holding() if is_large else nullcontext():
@@ -108,7 +109,7 @@ class BaseService(ABC):
         if isinstance(body, Records):
             return self._answer_records(body, exchange)
         try:
-            request_type = find_request_type(body)
+            request_type = "" if exchange.is_in_batch else find_request_type(body)
             if request_type in SESSION_REQUESTS:
                 return exchange.answer(*self.sessions.answer(request_type, exchange.headers))
             if request_type in RESPONSE_QUERIES:

@@ -116,6 +116,11 @@ class ResponseStore:
                 self._remove(response_id)
             return response is not None
 
+    def drop_expired(self) -> None:
+        """Free what has expired. The other methods do that too, but requests in other formats call none of them."""
+        with self._lock:
+            self._drop_old()
+
     def _visible(self, owner: bytes, response_id: str) -> StoredResponse | None:
         self._drop_old()
         response = self._responses.get(response_id)

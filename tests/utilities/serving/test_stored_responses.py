@@ -1,7 +1,9 @@
 """Stored responses, through OpenAI's client where it can reach them."""
 
 import json
+import math
 import random
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +13,7 @@ from openai.types.responses import ResponseItemList
 
 from tests.support import hosts
 from tests.support.chat_formats import MAY_THINK, THINK_TOKENS
-from tests.support.driving import ask, chunks_for
+from tests.support.driving import ask, chunks_for, load
 from tests.support.scripted import events_in, load_chat_model, steer
 from utilities.formats.responses import RESPONSES
 from utilities.serving import response_store, stored_responses
@@ -164,6 +166,29 @@ def test_retrieval_does_not_bypass_a_formatter(service, monkeypatch):
     monkeypatch.setattr(service, "formatters", replace(service.formatters, for_output=redact))
     response = ask(service, ASK)
     assert [query(service, kind, response["id"])[0] for kind in stored_responses.RESPONSE_QUERIES] == [403, 403, 200]
+
+
+def test_any_request_frees_what_has_expired(service, monkeypatch):
+    ask(service, ASK)
+    monkeypatch.setattr(response_store, "time", SimpleNamespace(monotonic=lambda: math.inf))
+    ask(service, {"inputs": "Hi", "parameters": {"max_new_tokens": 1}})
+    assert service.responses.used_bytes == 0
+
+
+def test_a_batch_cannot_multiply_a_stored_response(service):
+    line = json.dumps({"requestType": "GET_RESPONSE", "response_id": ask(service, ASK)["id"]})
+    chunks = chunks_for(service, f"{line}\n{line}".encode(), {"content-type": "application/jsonlines"})
+    assert "".join(chunk.data for chunk in chunks).count("The body has no prompt") == 2
+
+
+def test_a_conversation_can_change_model(tiny_mpt):
+    options = {"served_model_name": "main", "models": {"other": str(tiny_mpt)}, "max_model_len": 256}
+    with closing(load(tiny_mpt, **options)) as router:
+        first = ask(router, ASK | {"model": "other", "max_output_tokens": 2})
+        second = ask(router, ASK | {"model": "main", "max_output_tokens": 2, "previous_response_id": first["id"]})
+        assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+        assert query(router, "GET_RESPONSE", first["id"]) == (200, first)
+        assert len(router.responses) == 2
 
 
 def stored(name, earlier=(), length=0):

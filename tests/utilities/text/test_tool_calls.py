@@ -373,3 +373,13 @@ def test_a_name_may_be_in_any_script(hermes):
     assert reply_to(
         hermes, "", tools=tool({"properties": {}}, name="मौसम"), tool_choice="required", parallel_tool_calls=False
     )[1] == [("मौसम", "{}")]
+
+
+def test_a_free_form_tools_text_is_read_back_in_every_format(model):
+    service, _ = model
+    text = 'say("é\\\\")\n  <end>'
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /say.+/ LF /.+/\n%import common.LF"}
+    steer(service, service.model_info.chat_prompts.tool_format.write([{"name": "a__b", "arguments": {"input": text}}]))
+    tools = [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b", "format": grammar}]}]
+    (call,) = ask(service, {"input": "Hi", "tools": tools, "temperature": 0, "max_output_tokens": 300})["output"]
+    assert (call["namespace"], call["name"], call["input"]) == ("a", "b", text)
