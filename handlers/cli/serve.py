@@ -20,6 +20,7 @@ from handlers.cli.common import REQUEST_LOGGER, Adapters, Model, Models, Options
 from handlers.cli.options import gather_properties, user_options
 from handlers.hosts.addresses import LOOPBACK, Address, bind, bind_management, warn_if_exposed
 from handlers.hosts.djl import server as djl_serving
+from handlers.hosts.djl.worker import MANAGEMENT_PORT_VARIABLE
 from handlers.hosts.garbage import importing
 from utilities.checkpoint.tasks import choose_task
 from utilities.distributed.launcher import rank_to_join
@@ -85,12 +86,18 @@ def serve(
         address, management = Address.of(listener), Address.of(management_listener)
         warn_if_exposed(address, has_key)
         properties = gather_properties(model, options, adapters, tensor_parallel, models)
-        task = choose_task(Path(properties["model_id"]), Settings.from_properties(properties).task)
+        settings = Settings.from_properties(properties)
+        if settings.metrics_port == management.port:
+            raise LoadError("option.metrics_port should differ from --management-port, which serves /metrics already")
+        task = choose_task(Path(properties["model_id"]), settings.task)
         announce = partial(_announce, address, has_key, management, EXAMPLE_BODIES[task])
         if server is Server.djl:
-            listener.close()  # DJL binds the ports itself
+            with bind(LOOPBACK, 0) as probe:
+                djls_own = Address.of(probe)  # the worker passes on to it what is not ours to answer
+            listener.close()  # DJL and its worker bind the ports themselves
             management_listener.close()
-            djl_serving.run(properties, address, management, djl_home, on_ready=announce, verbose=verbose)
+            os.environ[MANAGEMENT_PORT_VARIABLE] = str(management.port)
+            djl_serving.run(properties, address, djls_own, djl_home, on_ready=announce, verbose=verbose)
         else:
             _serve_embedded(properties, listener, management_listener, announce)
 

@@ -1,4 +1,4 @@
-"""The embedded server's routes for LoRA adapters: DJL's, which SageMaker calls too, and vLLM's."""
+"""The HTTP routes for LoRA adapters: DJL's, which SageMaker calls too, and vLLM's."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from starlette.routing import Route
 from handlers.hosts import vllm_adapter_calls as vllm
 from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.uploads import Uploads
-from handlers.services.base import BaseService
 from utilities.errors import RequestError, validated
 from utilities.output_formatting import JSON
 from utilities.types import Chunk
@@ -56,9 +55,12 @@ class _Registration(_Update):
 class AdapterRoutes:
     """Answers the routes for one server, on both of its ports."""
 
-    def __init__(self, service: BaseService, uploads: Uploads) -> None:
-        self._manager = AdapterManager(service)
+    def __init__(
+        self, manager: AdapterManager, uploads: Uploads, after_change: Callable[[], None] | None = None
+    ) -> None:
+        self._manager = manager
         self._uploads = uploads
+        self._after_change = after_change
         self._flags: dict[str, dict[str, bool]] = {}  # by adapter, those of `preload` and `pin` that were given
 
     def routes(self, on_inference_port: bool) -> list[Route]:
@@ -76,7 +78,7 @@ class AdapterRoutes:
         ]
         for prefix in ("/adapters", "/models/{model:path}/adapters"):  # a Hub id has a slash
             for method, path, action in djl_routes:
-                routes.append(Route(prefix + path, endpoint(partial(_call_djl, action), _djl_error), methods=[method]))
+                routes.append(Route(prefix + path, endpoint(partial(_call_djl, action), djl_error), methods=[method]))
         return routes
 
     def _endpoint(
@@ -86,6 +88,8 @@ class AdapterRoutes:
             try:
                 self._manager.check_caller(request.headers, on_inference_port)
                 chunk = await run_in_threadpool(answer, request, await self._uploads.read(request))
+                if self._after_change and request.method == "POST":
+                    await run_in_threadpool(self._after_change)
             except RequestError as error:
                 chunk = render_error(error)
             return Response(chunk.data, chunk.status, chunk.headers)
@@ -142,7 +146,7 @@ def _call_djl(action: Callable[[dict[str, Any]], dict[str, Any] | str], request:
     return Chunk(json.dumps(reply) + "\n", headers={"Content-Type": JSON})
 
 
-def _djl_error(error: RequestError) -> Chunk:
+def djl_error(error: RequestError) -> Chunk:
     body = {"code": error.status, "type": "BadRequestException", "message": str(error)}
     return Chunk(json.dumps(body) + "\n", headers={"Content-Type": JSON}, error=error)
 

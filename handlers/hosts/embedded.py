@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import math
 import re
 import signal
@@ -16,7 +15,6 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
-from prometheus_client import generate_latest
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -26,9 +24,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from handlers.hosts import connections, sagemaker_runtime
+from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.adapter_routes import AdapterRoutes
 from handlers.hosts.addresses import Address, unusable_port
 from handlers.hosts.garbage import settle_garbage_collector
+from handlers.hosts.management import create_management_app, json_response, status_routes
 from handlers.hosts.metrics_port import serve_metrics
 from handlers.hosts.response_routes import response_routes
 from handlers.hosts.streaming import HttpPart, stream_chunks
@@ -43,7 +43,7 @@ from utilities.formats.registry import POST_ROUTES, ROUTE_RENDERERS
 from utilities.formats.request import MAX_PROMPTS
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.monitoring.request_log import RequestRecord
-from utilities.output_formatting import CONTENT_TYPES, JSON, refuse
+from utilities.output_formatting import CONTENT_TYPES, refuse
 from utilities.system.api_key import check_api_key
 from utilities.system.timeline import START
 from utilities.types import Chunk, RawRequest, Route
@@ -53,14 +53,12 @@ MAX_WRITE_BYTES = 1 << 20
 TICKS_PER_SECOND = 10  # of uvicorn's main loop
 MAX_DRAIN_SECONDS_ON_INTERRUPT = 3  # whoever presses Ctrl-C is waiting
 ERROR_DELIVERY_SECONDS = 5  # after the drain, for unfinished requests to receive their error
-PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 GET_PATHS = ("/ping", "/health", "/info", "/v1/models", "/metrics")
 BELOW_INVOCATIONS = re.compile(r"/invocations(/.+)")
 SAGEMAKER_ROUTES = {
     "/endpoints/{name}/invocations": sagemaker_runtime.encode_reply,
     "/endpoints/{name}/invocations-response-stream": sagemaker_runtime.encode_stream,
 }
-HEALTHY = {"status": "Healthy"}
 
 
 def run(
@@ -157,32 +155,13 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize, management:
         check_api_key(headers)  # before any of the body is read
         return RawRequest(await uploads.read(request), dict(headers), route)
 
-    async def get_health(request: Request) -> Response:
-        return _json_response(HEALTHY)
-
     async def get_info(request: Request) -> Response:
         check_api_key(request.headers)
-        return _json_response(tgi_info(service.services[0]))
-
-    async def get_models(request: Request) -> Response:
-        check_api_key(request.headers)
-        models = service.list_models()
-        if "id" not in request.path_params:
-            return _json_response(models)
-        by_id = {model["id"]: model for model in models["data"]}
-        if request.path_params["id"] not in by_id:
-            raise RequestError(f"There is no such model. The models are {', '.join(by_id)}", 404)
-        return _json_response(by_id[request.path_params["id"]])
-
-    async def get_metrics(request: Request) -> Response:
-        check_api_key(request.headers)
-        return Response(generate_latest(service.registry), media_type=PROMETHEUS_TEXT)
+        return json_response(tgi_info(service.services[0]))
 
     async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             paths = f"POST {', '.join([*POST_ROUTES, *SAGEMAKER_ROUTES])}; GET {', '.join(GET_PATHS)}"
-            if request.app is management_app:
-                paths = ", ".join(dict.fromkeys(route.path_format for route in management_routes))
             error = RequestError(f"{error.detail}. The routes are {paths}", error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = RequestError("The body was cut short")
@@ -198,20 +177,12 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize, management:
         routing.Route(path, partial(invoke_endpoint, encode), methods=["POST"])
         for path, encode in SAGEMAKER_ROUTES.items()
     ]
-    on_both_ports = [
-        routing.Route("/ping", get_health),
-        routing.Route("/health", get_health),
-        routing.Route("/info", get_info),
-        routing.Route("/v1/models", get_models),
-        routing.Route("/v1/models/{id:path}", get_models),
-        routing.Route("/metrics", get_metrics),
-    ]
+    routes += [routing.Route("/info", get_info), *status_routes(service)]
     routes += response_routes(read_request, partial(reply, encode=_encode_unchanged))
     handlers = dict.fromkeys([HTTPException, RequestError, ClientDisconnect], handle_error)
-    adapters = AdapterRoutes(service, uploads)
-    routes += on_both_ports + adapters.routes(on_inference_port=True)
-    management_routes = on_both_ports + adapters.routes(on_inference_port=False)
-    management_app = Starlette(routes=management_routes, exception_handlers=handlers)
+    adapters = AdapterRoutes(AdapterManager(service), uploads)
+    routes += adapters.routes(on_inference_port=True)
+    management_app = create_management_app(service, adapters)
     middleware = [Middleware(_divert, management, management_app), Middleware(_also_below_invocations)]
     return Starlette(routes=routes, exception_handlers=handlers, middleware=middleware)
 
@@ -237,10 +208,6 @@ def _also_below_invocations(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return serve
-
-
-def _json_response(document: Any) -> Response:
-    return Response(json.dumps(document) + "\n", media_type=JSON)
 
 
 class _ServiceResponse(Response):

@@ -7,6 +7,7 @@ requests. In plain mode it makes one blocking call for a request, or for a dynam
 from __future__ import annotations
 
 import asyncio
+import os
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
@@ -25,7 +26,7 @@ from handlers.hosts.djl.sending import with_callbacks
 from handlers.hosts.djl.stream_end import guard_stream_end
 from handlers.hosts.djl.submission import Service, inherits_inference, make_submitter
 from handlers.hosts.djl.watchdog import Watchdog
-from handlers.hosts.djl.worker import exit_for_restart, is_worker
+from handlers.hosts.djl.worker import MANAGEMENT_PORT_VARIABLE, exit_for_restart, is_worker
 from handlers.hosts.garbage import settle_garbage_collector
 from handlers.hosts.metrics_port import MAX_WORKERS, serve_metrics
 from handlers.hosts.script import last_loaded_model
@@ -74,6 +75,7 @@ class Dispatcher:
         self._stream_numbers = count()
         if self.model and is_worker(sys.argv):
             self._set_up_worker(self.model)
+            self._open_management_port(self.model, rolling_batch)
         self._submit = make_submitter(service, self.model)
         if self.adapter_manager:
             self._submit = partial(submit_or_manage, self.adapter_manager, self._submit)
@@ -100,6 +102,15 @@ class Dispatcher:
         service.warm_up()
         settle_garbage_collector()
         START.report()
+
+    def _open_management_port(self, service: BaseService, rolling_batch: bool) -> None:
+        """Serve the management port, if `djl-llm serve` started DJL."""
+        if self.adapter_manager and (port := os.environ.get(MANAGEMENT_PORT_VARIABLE)):
+            from handlers.hosts.djl.management_port import serve_management  # a package's image may lack Starlette
+
+            # DJL drops `?adapter=` from a rolling batch anyway, and there a call of its own could stall the streams.
+            djl_url = os.environ["SERVING_MANAGEMENT_ADDRESS"]
+            serve_management(service, self.adapter_manager, int(port), djl_url, tells_djl=not rolling_batch)
 
     def call(self, inputs: Input) -> Output:
         """Serve one call in rolling-batch or plain mode."""

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.djl.dispatch import Dispatcher
+from handlers.hosts.djl.worker import ONLY_FOR_THE_LIST
 from utilities.errors import LoadError, RequestError
 from utilities.output_formatting import error_chunk
 from utilities.serving.djl_messages import add_frame, new_output, plain_output
@@ -46,6 +47,8 @@ def unregister_adapter(inputs: Input) -> Any:
 
 
 def _register(manager: AdapterManager, name: str, inputs: Input) -> Future[None] | None:
+    if inputs.contains_key(ONLY_FOR_THE_LIST):
+        return None
     journal, owner = Dispatcher.current().adapter_journal, manager.owner(name)
     folder = manager.folder_for(inputs.get_property("src") or "")
     if owner and owner.adapters.is_taken(name):

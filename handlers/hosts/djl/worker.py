@@ -6,6 +6,8 @@ import os
 import threading
 from collections.abc import Sequence
 
+MANAGEMENT_PORT_VARIABLE = "DJL_LLM_MANAGEMENT_PORT"  # by which `djl-llm serve` has the worker serve that port
+ONLY_FOR_THE_LIST = "only_for_the_list"  # marks the worker's own call to DJL, for an adapter that it has loaded
 EXIT_DELAY_SECONDS = 1  # for the errors of the open requests to reach their clients
 
 

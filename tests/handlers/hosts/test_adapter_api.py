@@ -8,6 +8,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from handlers.hosts.addresses import LOOPBACK, Address, bind
+from handlers.hosts.djl.worker import MANAGEMENT_PORT_VARIABLE
+from handlers.hosts.model_directory import write_model_directory
 from tests.support import clients, driving, hosts
 from tests.support.adapters import write_versions
 from tests.support.tools import variation
@@ -38,21 +41,27 @@ def truncated(versions):
     return versions / "truncated"
 
 
-def management_url(server):
+def start_without_launcher(host, model, tmp_path, mode="async", variables=None, **options):
+    """Start DJL on a model directory, as its containers do, so that its own routes call the worker."""
+    options |= {"checkpoint": model, "enable_lora": "true", **hosts.MODES[mode]}
+    write_model_directory(tmp_path / "djl", {key: str(value) for key, value in options.items()})
+    return hosts.start_on_directory(host, tmp_path / "djl", variables or {})
+
+
+def management_client(server):
     hosts.wait_until(lambda: "management API is at" in server.log)
-    return re.search(r"management API is at (\S+)", server.log)[1]
+    return httpx.Client(base_url=re.search(r"management API is at (\S+)", server.log)[1], trust_env=False, timeout=120)
 
 
 def manage(server, action, name, src=None):
     given = {"name": name, **({"src": str(src)} if src else {})}
     if server.host == "engine":  # DJL Serving passes these as properties, and the query as content
         return server.client.post(f"/invocations?{action}_adapter", headers=given, content=name)
-    url = management_url(server) + "/adapters"
     if action == "register":
-        return httpx.post(url, params=given, trust_env=False)
+        return server.client.post("/adapters", params=given)
     if action == "update":
-        return httpx.post(f"{url}/{name}/update", params={"src": str(src)} if src else {}, trust_env=False)
-    return httpx.delete(f"{url}/{name}", trust_env=False)
+        return server.client.post(f"/adapters/{name}/update", params={"src": str(src)})
+    return server.client.delete(f"/adapters/{name}")
 
 
 def text_of(server, adapter):
@@ -66,8 +75,7 @@ def check_packaged_adapter(server, packaged, folders, texts):
             found = server.client.post("/invocations?register_adapter", headers={"name": name, "src": str(src)})
             assert found.status_code == 200
     else:
-        listed = httpx.get(management_url(server) + "/adapters", trust_env=False).json()["adapters"]
-        assert [adapter["name"] for adapter in listed] == ["packaged"]
+        assert [adapter["name"] for adapter in server.client.get("/adapters").json()["adapters"]] == ["packaged"]
     assert manage(server, "register", "packaged", folders["two"]).status_code == 409
     assert text_of(server, "packaged") == texts["one"]
     assert server.log.count("Registered the adapter 'packaged'") == 1
@@ -99,12 +107,11 @@ def test_registered_used_replaced_refused_and_removed(
 ):
     packaged = shutil.copytree(folders["one"], tmp_path / "packaged")
     options = {"adapters": json.dumps({"packaged": str(packaged)}), "adapter_root": versions}
-    with hosts.start(host, tiny_mpt, mode, allow_runtime_lora_updating="true", **options) as server:
+    with start_without_launcher(
+        host, tiny_mpt, tmp_path, mode, allow_runtime_lora_updating="true", **options
+    ) as server:
         check_packaged_adapter(server, packaged, folders, texts)
         check_vllms_routes(server, tmp_path, texts)
-        if host == "serving":  # on loopback and with no key
-            assert server.client.get("/models").status_code == 404
-            assert server.client.post("/adapters", params={"name": "a", "src": str(tmp_path)}).status_code == 404
         assert manage(server, "register", "mine", folders["one"]).status_code == 200
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["one"]
         assert server.ask({"inputs": PROMPT})["generated_text"] == texts[""]
@@ -143,7 +150,18 @@ def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, tmp
 
     stale = shutil.copytree(folders["two"], tmp_path / "stale")
     packaged = json.dumps(dict.fromkeys(["kept", "updated", "stale", "dropped"], str(folders["one"])))
-    with hosts.start(host, tiny_mpt, max_model_len=50_000, adapters=packaged) as server:
+    port, silent = (
+        hosts.free_port(),
+        bind(LOOPBACK, 0),
+    )  # the worker's management port, and the engine has no API behind it
+    variables = {MANAGEMENT_PORT_VARIABLE: str(port), "SERVING_MANAGEMENT_ADDRESS": Address.of(silent).url}
+    if host == "serving":
+        del variables["SERVING_MANAGEMENT_ADDRESS"]
+    options = {"variables": variables, "max_model_len": 50_000, "adapters": packaged}
+    management = httpx.Client(base_url=Address(LOOPBACK, port).url, trust_env=False, headers={"Connection": "close"})
+    with silent, management, start_without_launcher(host, tiny_mpt, tmp_path, **options) as server:
+        added = management.post("/adapters", params={"name": "by-port", "src": str(folders["two"])})
+        assert (added.status_code, management.get("/models").status_code) == (200, 502 if host == "engine" else 200)
         assert server.post({"lora_name": "kept"}).status_code == 403  # vLLM's call to unload it
         manage(server, "update", "updated", folders["two"])
         manage(server, "update", "stale", stale)
@@ -164,24 +182,45 @@ def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, tmp
         kill_and_wait()
         assert server.ask({"inputs": PROMPT, "adapters": "mine"})["generated_text"] == texts["two"]
         assert [text_of(server, "kept"), text_of(server, "updated")] == [texts["one"], texts["two"]]
+        assert text_of(server, "by-port") == texts["two"]
+        assert management.get("/adapters/by-port").json()["src"] == str(folders["two"])
         replies = [server.post({"prompt": PROMPT, "model": name}) for name in ("removed", "dropped", "stale")]
         assert [reply.status_code for reply in replies] == [404, 404, 400]
 
 
-@pytest.mark.parametrize("server_name", ["embedded", "djl"])
-def test_the_command_line_registers_them(tiny_mpt, folders, texts, server_name):
+@pytest.mark.parametrize(
+    ("server_name", "mode"),
+    [("embedded", "async"), ("djl", "async"), variation("djl", "rolling"), variation("djl", "plain")],
+)
+def test_the_command_line_registers_them_and_has_one_management_port_on_both_servers(
+    tiny_mpt, folders, truncated, texts, server_name, mode
+):
     if server_name == "djl":
         hosts.require_djl_serving()
     port, flags = hosts.free_port(), [f"--adapter={name}={folder}" for name, folder in folders.items()]
-    flags.append("-oserved_model_name=base,alias")
-    with hosts.running(
-        [*hosts.DJL_LLM, "serve", tiny_mpt, "--port", port, "--server", server_name, *flags], port
-    ) as server:
+    flags += ["-oserved_model_name=base,alias", *(f"-o{key}={value}" for key, value in hosts.MODES[mode].items())]
+    command = [*hosts.DJL_LLM, "serve", tiny_mpt, "--port", port, "--server", server_name, *flags]
+    with hosts.running(command, port) as server, management_client(server) as management:
         reply = server.ask({"model": "two", "prompt": PROMPT, "temperature": 0, "max_tokens": 30})
         assert reply["choices"][0]["text"] == texts["two"]
         statuses = [server.post({"model": name, "prompt": PROMPT}).status_code for name in ("alias", "tow")]
         assert statuses == [200, 404]
-        listed = httpx.get(management_url(server) + "/adapters", trust_env=False).json()["adapters"]
-        assert {adapter["name"]: Path(adapter["src"]).resolve() for adapter in listed} == folders
         if server_name == "embedded":
             assert [model.id for model in clients.openai_client(server).models.list()][2:] == ["one", "two"]
+
+        listed = management.get("/adapters").json()["adapters"]
+        assert {adapter["name"]: Path(adapter["src"]) for adapter in listed} == folders
+        assert management.post("/adapters/one/update", params={"src": str(truncated)}).status_code == 400
+        call = {"lora_name": "new", "lora_path": str(folders["two"])}
+        assert server.client.post("/invocations/v1/load_lora_adapter", json=call).status_code == 403
+        assert server.client.get("/adapters").status_code == (404 if server_name == "djl" else 403)
+        assert management.post("/v1/load_lora_adapter", json=call).status_code == 200
+        assert [text_of(server, "one"), text_of(server, "new")] == [texts["one"], texts["two"]]
+        assert (management.get("/ping").status_code, "djl_llm_" in management.get("/metrics").text) == (200, True)
+        if server_name == "djl":
+            assert management.get("/models").json()["models"][0]["modelName"] == "model"
+        if server_name == "djl" and mode != "rolling":  # DJL checks this parameter against its own list
+            replies = [
+                server.client.post(f"/invocations?adapter={name}", json={"inputs": PROMPT}) for name in ("one", "new")
+            ]
+            assert [reply.json()["generated_text"] for reply in replies] == [texts["one"], texts["two"]]
