@@ -13,7 +13,7 @@ from handlers.hosts.djl.worker import MANAGEMENT_PORT_VARIABLE
 from handlers.hosts.model_directory import write_model_directory
 from tests.support import clients, driving, hosts
 from tests.support.adapters import write_versions
-from tests.support.tools import variation
+from tests.support.tools import ROOT, python_path, variation
 
 PROMPT = "My garden is"
 
@@ -45,7 +45,7 @@ def start_without_launcher(host, model, tmp_path, mode="async", variables=None, 
     """Start DJL on a model directory, as its containers do, so that its own routes call the worker."""
     options |= {"checkpoint": model, "enable_lora": "true", **hosts.MODES[mode]}
     write_model_directory(tmp_path / "djl", {key: str(value) for key, value in options.items()})
-    return hosts.start_on_directory(host, tmp_path / "djl", variables or {})
+    return hosts.start_on_directory(host, tmp_path / "djl", {"PYTHONPATH": python_path(ROOT), **(variables or {})})
 
 
 def management_client(server):
@@ -150,10 +150,8 @@ def test_a_worker_that_is_killed_busy_or_idle_comes_back_with_them(tiny_mpt, tmp
 
     stale = shutil.copytree(folders["two"], tmp_path / "stale")
     packaged = json.dumps(dict.fromkeys(["kept", "updated", "stale", "dropped"], str(folders["one"])))
-    port, silent = (
-        hosts.free_port(),
-        bind(LOOPBACK, 0),
-    )  # the worker's management port, and the engine has no API behind it
+    port = hosts.free_port()
+    silent = bind(LOOPBACK, 0)  # the engine alone has no API to pass calls on to
     variables = {MANAGEMENT_PORT_VARIABLE: str(port), "SERVING_MANAGEMENT_ADDRESS": Address.of(silent).url}
     if host == "serving":
         del variables["SERVING_MANAGEMENT_ADDRESS"]
