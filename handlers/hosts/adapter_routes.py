@@ -26,6 +26,7 @@ ALIAS_HEADER = "x-amzn-sagemaker-adapter-alias"  # the name that SageMaker's use
 VLLM_CALLS = {"/v1/load_lora_adapter": vllm.load_adapter, "/v1/unload_lora_adapter": vllm.unload_adapter}
 
 Answer = Callable[[Request, bytes], Chunk]
+Action = Callable[[dict[str, Any]], dict[str, Any] | str]
 
 
 class _Scope(BaseModel):
@@ -69,7 +70,7 @@ class AdapterRoutes:
             Route(path, endpoint(partial(self._call_vllm, call), vllm.render_error), methods=["POST"])
             for path, call in VLLM_CALLS.items()
         ]
-        djl_routes = [
+        djl_routes: list[tuple[str, str, Action]] = [
             ("GET", "", self._list),
             ("POST", "", self._register),
             ("POST", "/{name:path}/update", self._update),
@@ -134,7 +135,7 @@ class AdapterRoutes:
         return "unregistered"
 
 
-def _call_djl(action: Callable[[dict[str, Any]], dict[str, Any] | str], request: Request, body: bytes) -> Chunk:
+def _call_djl(action: Action, request: Request, body: bytes) -> Chunk:
     """Answer one of DJL's routes. `action` returns the reply, or the word for what it did to the adapter.
 
     DJL reads only the query. vLLM's SageMaker image takes the same parameters as JSON.
