@@ -14,6 +14,7 @@ from utilities.engine.sampling.state import SamplingState
 from utilities.kernels import reference_sampler
 from utilities.kernels.cpu import sampler as cpu_sampler
 from utilities.kernels.gpu import sampler as gpu_sampler
+from utilities.kernels.gpu.tuning import trying
 from utilities.types import Request, Sampling, Stopping
 
 VOCABULARY = 200
@@ -86,3 +87,22 @@ def test_the_logits_may_be_overwritten_before_the_results_are_collected(start):
     (sample,) = sampler.collect()
     assert sample.token == VOCABULARY - 1
     assert sample.distribution.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_rows_cut_into_slices_of_several_blocks_get_the_references_tokens(gpu, rounds):
+    """The last slice is short, and the edits, the best tokens and the drawn ones fall in different slices."""
+    vocabulary = 600
+    samplings = [
+        Sampling(temperature=0, logit_bias={599: 30.0, 300: 30.0}),
+        Sampling(temperature=1.5, top_k=60, top_p=0.9, typical_p=0.8, repetition_penalty=2, seed=(rounds + 3,)),
+    ]
+    logits = torch.from_numpy(np.random.default_rng(0).normal(0, 1, (2, vocabulary))).float()
+    logits[0, [300, 599]] = 1
+    logits = logits.mul(4).round().div(4) if rounds else logits
+    rows = [make_row(each, 0, mask_seed, vocabulary) for each, mask_seed in zip(samplings, [None, 1], strict=True)]
+    tile = gpu_sampler.SampleTile(block=128, warps=4, programs_per_multiprocessor=6)
+    with trying({gpu_sampler.Sample(vocabulary): tile}):
+        actual = Sampler(gpu_sampler.sample, logits.to(gpu.device), rows).collect()
+    expected = Sampler(reference_sampler.sample, logits, rows).collect()
+    assert [each[:2] for each in actual] == [pytest.approx(each[:2], abs=1e-4) for each in expected]

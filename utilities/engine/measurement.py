@@ -11,10 +11,10 @@ import torch
 from utilities.engine.cache.pages import pages_for
 from utilities.engine.capacity import BYTES_PER_LOGIT, Capacity, Footprint, largest_capacity
 from utilities.engine.sampling.sampler import Sampler
-from utilities.engine.sampling.types import GREEDY
+from utilities.engine.sampling.types import GREEDY, SamplingRow
 from utilities.kernels.batch import MAX_SCORED_ROWS, PAGE_TOKENS, Batch, BatchEntry
 from utilities.kernels.interface import Step
-from utilities.kernels.sampling import SampleKernel
+from utilities.kernels.sampling import Filters, SampleKernel
 from utilities.settings import Settings
 from utilities.types import MAX_TOP_LOGPROBS
 
@@ -62,8 +62,8 @@ def run_largest_steps(step: Step, capacity: Capacity, sample: SampleKernel, voca
 
 
 def warm_up_sampler(sample: SampleKernel, logits: torch.Tensor) -> None:
-    """Sample one row, since Triton compiles the kernel for each width and type of logits."""
-    Sampler(sample, logits, [GREEDY]).collect()
+    """Sample one row through every kernel, since Triton compiles those for each width and type of logits."""
+    Sampler(sample, logits, [SamplingRow(Filters(temperature=1, top_p=0.5))]).collect()
 
 
 def _free_bytes(device: torch.device) -> int:
