@@ -20,11 +20,12 @@ from triton.runtime.cache import get_cache_manager
 
 from utilities.engine.capacity import Footprint
 from utilities.engine.sampling.sampler import pack_rows
-from utilities.engine.sampling.types import GREEDY
+from utilities.engine.sampling.types import SamplingRow
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Attention, Rope, Routing
+from utilities.kernels.sampling import Filters
 from utilities.model.blocks.attention import AttentionBlock, RelativeBias
 from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.blocks.gated_delta import GatedDeltaBlock
@@ -174,7 +175,7 @@ def run_a_step(model, capability):
     step = backend.compile(partial(loaded.forward, cache=cache), limits)
     prompt = BatchEntry([0] * 100, 0, [1] * 4 * groups, sampled=1, adapter=backend.load_adapter([None]))
     logits = step(Batch.of([BatchEntry([0], 40, [0] * 2 * groups, sampled=1), prompt]))
-    backend.sample(logits, pack_rows([GREEDY] * 2))
+    backend.sample(logits, pack_rows([SamplingRow(Filters(temperature=1, top_p=0.5))] * 2))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from utilities.kernels.gpu import sampler
 from utilities.kernels.gpu.flash_attention import FlashAttention
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.graphs import GraphedSteps
+from utilities.kernels.gpu.lora import DeviceAdapter
 from utilities.kernels.gpu.operations import FusedMatrix, StackedExperts, TritonOperations
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
@@ -21,20 +22,6 @@ from utilities.kernels.sampling import SampleKernel
 from utilities.kernels.tensor_ops import TensorStorage
 from utilities.quantization.formats import Projection, to_dense
 from utilities.quantization.rounding import make_alike
-
-
-class DeviceAdapter:
-    """A LoRA adapter on the device. `address` points at its table of each slot's rank, `down` and `up`."""
-
-    def __init__(self, lora_slots: Sequence[tuple[Tensor, Tensor] | None], device: torch.device) -> None:
-        self._lora_slots = lora_slots  # keeps alive what the table points at
-        entries = [(0, 0, 0)] * len(lora_slots)
-        for slot, weights in enumerate(lora_slots):
-            if weights:
-                down, up = weights
-                entries[slot] = (len(down), down.data_ptr(), up.data_ptr())
-        self._table = torch.tensor(entries, dtype=torch.int64, device=device)
-        self.address = self._table.data_ptr()
 
 
 class TritonBackend(TensorStorage):
@@ -82,7 +69,7 @@ class TritonBackend(TensorStorage):
             down, up = self.copy(lora.down), self.load_matrix(lora.up, lora.gate).projection
             return to_dense(down.weight, self.dtype), to_dense(up.weight, self.dtype)
 
-        return DeviceAdapter([load(lora) if lora else None for lora in lora_slots], self.device)
+        return DeviceAdapter((load(lora) if lora else None for lora in lora_slots), self.device)
 
     def compile(self, forward: Callable[[Operations], Tensor], limits: StepLimits) -> Step:
         def run(batch: DeviceBatch) -> Tensor:

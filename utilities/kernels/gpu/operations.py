@@ -101,7 +101,7 @@ class TritonOperations(TensorOperations):
         else:
             y = functional.linear(x, weight, bias)
         if lora_slot is not None and (spans := self._lora_spans()) is not None:
-            add_lora(x, y, spans, lora_slot)
+            add_lora(x, y, spans, lora_slot, self._gpu)
         if scale != 1:
             y.mul_(scale)
         if clip != math.inf:
@@ -133,17 +133,17 @@ class TritonOperations(TensorOperations):
         spans = None if lora_slot is None else self._lora_spans()
         slot = lora_slot or 0
         if spans is not None:
-            add_lora(routed, logits, spans, slot)
+            add_lora(routed, logits, spans, slot, self._gpu)
         weights, chosen = route(logits, routing)
         grouping = group_by_expert(chosen, routing.experts)
         hidden = grouped_linear(x, matrices.up.projection, grouping, self._gpu)
         if spans is not None:
             spans = spans_of_choices(spans, chosen)
-            add_lora(x[:, None].expand(-1, routing.top_k, -1).flatten(0, 1), hidden, spans, slot + UP_SLOT)
+            add_lora(x[:, None].expand(-1, routing.top_k, -1).flatten(0, 1), hidden, spans, slot + UP_SLOT, self._gpu)
         hidden = rowwise.activate(hidden, activation, matrices.up.gated)
         results = grouped_linear(hidden, matrices.down, grouping, self._gpu)
         if spans is not None:
-            add_lora(hidden, results, spans, slot + DOWN_SLOT)
+            add_lora(hidden, results, spans, slot + DOWN_SLOT, self._gpu)
         results = results.view(*chosen.shape, -1)
         y = torch.bmm((weights * (scale * routing.scale)).to(x.dtype)[:, None], results)[:, 0]  # the weighted sums
         return _add_later(y, residual)
