@@ -1,5 +1,6 @@
 """These run on the GPU if there is one, and in Triton's interpreter if not. They need no network and no Java."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,6 +14,10 @@ pytest.importorskip("triton", reason="Triton runs on Linux only")
 
 @pytest.fixture(scope="session")
 def gpu():
+    from triton.runtime.interpreter import interpreter_builder
+
+    # It spends a quarter of its time looking for overflows, which it reports only when debugging.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     return find_gpu(0) or INTERPRETER
 
 
