@@ -119,5 +119,5 @@ def test_only_an_overflow_has_openais_code_for_one(url):
     with openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as client:
         for arguments, is_overflow in (({"max_tokens": 5000}, True), ({"top_p": 7}, False)):
             with pytest.raises(openai.BadRequestError) as raised:
-                client.completions.create(model="any", prompt="Hi", **arguments)
+                client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}], **arguments)
             assert (raised.value.code == "context_length_exceeded") == is_overflow
