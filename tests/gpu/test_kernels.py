@@ -47,10 +47,12 @@ def test_recurrence(gpu, sharing, key_dim, value_dim, taps, corrects, dtype):
 
 @pytest.mark.parametrize("kind", [*KINDS, "Q5_K in halves"])
 def test_every_weight_format(gpu, kind):
-    backend = TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False)
-    options = operations.WITH_EVERYTHING | {"quantized": kind}
-    operations.check_linear(backend, rows=2, inputs=300, outputs=10, options=options, tolerance=3e-4)
-    operations.check_embedding(backend, kind, tolerance=1e-6)
+    """In 16 bits, since fp32 has tiles of its own, and is widened in another way. An embedding takes that way too."""
+    for dtype in (torch.float16, torch.bfloat16) if HAS_BF16 else (torch.float16,):
+        backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
+        options = operations.WITH_EVERYTHING | {"quantized": kind}
+        operations.check_linear(backend, rows=2, inputs=300, outputs=10, options=options, tolerance=TOLERANCES[dtype])
+    operations.check_embedding(TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False), kind, tolerance=1e-6)
 
 
 @settings(max_examples=8)

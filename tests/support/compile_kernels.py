@@ -18,12 +18,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
+from tests.support import machine_code
+from tests.support.weight_formats import random_weight
 from utilities.engine.capacity import Footprint
 from utilities.engine.sampling.sampler import pack_rows
 from utilities.engine.sampling.types import SamplingRow
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.gpu_info import GpuInfo
+from utilities.kernels.gpu.packing import pack
+from utilities.kernels.gpu.product import multiply
 from utilities.kernels.interface import Attention, Rope, Routing
 from utilities.kernels.sampling import Filters
 from utilities.model.blocks.attention import AttentionBlock, RelativeBias
@@ -159,6 +163,9 @@ class NoCard:
             "tensor_cores": "mma" in ptx,
             "sign_extends_a_bool": bool(re.search(r"arith\.extsi .*[ x]i1>? to", ttir)),  # which makes True -1
         }
+        if metadata.name == "product_kernel":
+            cubin = files[f"{metadata.name}.cubin"]
+            description |= {"spilled": machine_code.spilled_bytes(cubin), "loop": machine_code.main_loop(cubin)}
         print(json.dumps(description))
         return lambda *arguments: None
 
@@ -178,7 +185,20 @@ def run_a_step(model, capability):
     backend.sample(logits, pack_rows([SamplingRow(Filters(temperature=1, top_p=0.5))] * 2))
 
 
+def run_products(kinds, capability):
+    """Launch each of the tiles that Llama-3-8B's output projection gets, in these kinds of weights."""
+    gpu = GpuInfo("shapes only", torch.device("meta"), capability, 108, has_bf16=True)
+    for kind in kinds:
+        weight = pack(random_weight(kind, 1, 4096, gpu.device).map(lambda row: row.expand(4096, -1)))
+        for rows in (1, 32, 64, 2048):
+            multiply(torch.empty(rows, weight.inputs, dtype=torch.bfloat16, device=gpu.device), weight, None, gpu)
+
+
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(NoCard(int(sys.argv[1])))
-    for each in FEW_MODELS if sys.argv[2:] == ["few"] else FEW_MODELS + MORE_MODELS:
-        run_a_step(each, capability=divmod(int(sys.argv[1]), 10))
+    architecture, (what, *kinds) = int(sys.argv[1]), sys.argv[2:]
+    triton.runtime.driver.set_active(NoCard(architecture))
+    if what == "products":
+        run_products(kinds, capability=divmod(architecture, 10))
+    else:
+        for each in FEW_MODELS if what == "few" else FEW_MODELS + MORE_MODELS:
+            run_a_step(each, capability=divmod(architecture, 10))

@@ -110,13 +110,16 @@ class TensorOperations(ABC):
         self._only_sampled = False  # whether `keep_sampled` has been called
 
     def embed(self, tokens: Any, positions: Any | None, scale: float = 1.0, types: Any | None = None) -> Tensor:
-        x = to_dense(tokens.projection.weight[self._token_ids], self._dtype)
+        x = self._look_up(tokens, self._token_ids)
         if scale != 1:
             x = x * scale
         for table, rows in ((positions, self._position_ids), (types, self._token_types)):
             if table is not None:
-                x = x + to_dense(table.projection.weight[rows], self._dtype)
+                x = x + self._look_up(table, rows)
         return x
+
+    def _look_up(self, table: Any, rows: Tensor) -> Tensor:
+        return to_dense(table.projection.weight[rows], self._dtype)
 
     def multiply(
         self,

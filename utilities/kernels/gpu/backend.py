@@ -15,6 +15,7 @@ from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.graphs import GraphedSteps
 from utilities.kernels.gpu.lora import DeviceAdapter
 from utilities.kernels.gpu.operations import FusedMatrix, StackedExperts, TritonOperations
+from utilities.kernels.gpu.packing import pack
 from utilities.kernels.gpu.staging import DeviceBatch, Stager
 from utilities.kernels.gpu.tiling import Tiling
 from utilities.kernels.interface import ExpertWeights, LoraWeights, Operations, Step
@@ -51,9 +52,11 @@ class TritonBackend(TensorStorage):
         self._use_graphs = use_graphs
 
     def load_matrix(self, projection: Projection, gate: Projection | None = None) -> FusedMatrix:
-        if gate is None:
-            return FusedMatrix(self.copy(projection), gated=False)
-        return FusedMatrix(Projection.stack([self.copy(gate), self.copy(projection)]), gated=True)
+        fused = self._fuse(projection, gate)
+        return FusedMatrix(pack(fused.weight), fused.bias, gated=gate is not None)
+
+    def _fuse(self, projection: Projection, gate: Projection | None) -> Projection:
+        return Projection.stack([self.copy(part) for part in (gate, projection) if part])
 
     def load_experts(self, router: Projection, experts: Iterable[ExpertWeights]) -> StackedExperts:
         gates_and_ups, downs = [], []
@@ -61,12 +64,15 @@ class TritonBackend(TensorStorage):
             gates_and_ups += [self.copy(part) for part in (expert.gate, expert.up) if part]
             downs.append(self.copy(expert.down))
         gate_up, down = (Projection.stack(make_alike(parts)) for parts in (gates_and_ups, downs))
-        router, up = self.copy(router), FusedMatrix(gate_up, gated=len(gates_and_ups) > len(downs))
-        return StackedExperts(to_dense(router.weight, self.dtype), router.bias, up, down)
+        return StackedExperts(
+            self.load_matrix(router),
+            FusedMatrix(pack(gate_up.weight, len(downs)), gate_up.bias, gated=len(gates_and_ups) > len(downs)),
+            FusedMatrix(pack(down.weight, len(downs)), down.bias),
+        )
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> DeviceAdapter:
         def load(lora: LoraWeights) -> tuple[Tensor, Tensor]:
-            down, up = self.copy(lora.down), self.load_matrix(lora.up, lora.gate).projection
+            down, up = self.copy(lora.down), self._fuse(lora.up, lora.gate)
             return to_dense(down.weight, self.dtype), to_dense(up.weight, self.dtype)
 
         return DeviceAdapter((load(lora) if lora else None for lora in lora_slots), self.device)

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from utilities.kernels.eager import TensorMatrices
 from utilities.kernels.gpu.gpu_info import GpuInfo
-from utilities.kernels.gpu.quantized_linear import quantized_linear
-from utilities.quantization.formats import QuantizedTensor, Weight
+from utilities.kernels.gpu.packing import PackedMatrix, pack
+from utilities.kernels.gpu.product import multiply
+from utilities.kernels.gpu.unpacking import look_up_rows
+from utilities.kernels.interface import Matrix
+from utilities.quantization.formats import Weight
 
 
 class TritonMatrices(TensorMatrices):
@@ -20,9 +23,20 @@ class TritonMatrices(TensorMatrices):
         self.compute_dtype = dtype
         self._gpu = gpu
 
-    def multiply(self, x: Tensor, matrix: Weight, bias: Tensor | None = None) -> Tensor:
-        if not isinstance(matrix, QuantizedTensor):
+    def load(self, weight: Weight) -> Matrix:
+        return pack(super().load(weight))
+
+    def multiply(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(matrix, PackedMatrix):
             return super().multiply(x, matrix, bias)
         with torch.cuda.device_of(x):  # Triton launches on the calling thread's device
-            y = quantized_linear(x.reshape(-1, matrix.inputs).contiguous(), matrix, bias, self._gpu)
+            y = multiply(x.reshape(-1, matrix.inputs).contiguous(), matrix, bias, self._gpu)
         return y.view(*x.shape[:-1], -1)
+
+    def look_up(self, outputs: Tensor, matrix: Matrix) -> Tensor:
+        if not isinstance(matrix, PackedMatrix):
+            return super().look_up(outputs, matrix)
+        if ((outputs < 0) | (outputs >= matrix.outputs)).any():  # the kernel would read beyond the table
+            raise IndexError(f"an index is out of range for a table of {matrix.outputs} rows")
+        with torch.cuda.device_of(outputs):
+            return look_up_rows(outputs.flatten(), matrix, self.compute_dtype).unflatten(0, outputs.shape)

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from utilities.kernels.gpu import recurrent, rowwise
+from utilities.kernels.gpu import product, recurrent, rowwise
 from utilities.kernels.gpu.attention import StepAttention
-from utilities.kernels.gpu.experts import group_by_expert, grouped_linear
 from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.lora import add_lora, spans_of_choices
-from utilities.kernels.gpu.quantized_linear import quantized_linear
+from utilities.kernels.gpu.packing import DeviceWeight, PackedMatrix
+from utilities.kernels.gpu.routing import group_by_expert, route
 from utilities.kernels.gpu.staging import DeviceBatch
+from utilities.kernels.gpu.unpacking import look_up_rows
 from utilities.kernels.interface import (
     DOWN_SLOT,
     UP_SLOT,
@@ -29,24 +30,23 @@ from utilities.kernels.interface import (
     Routing,
     Scan,
 )
-from utilities.kernels.tensor_ops import ROW_FIELDS, TensorOperations, apply_rope, apply_soft_cap, route
-from utilities.quantization.formats import Projection, QuantizedTensor
+from utilities.kernels.tensor_ops import ROW_FIELDS, TensorOperations, apply_rope, apply_soft_cap
 
 
 @dataclass(frozen=True)
 class FusedMatrix:
-    projection: Projection  # when gated, the gate's rows come first
-    gated: bool
+    weight: DeviceWeight  # when gated, the gate's rows come first
+    bias: Tensor | None
+    gated: bool = False
 
 
 @dataclass(frozen=True)
 class StackedExperts:
     """A mixture of experts, with each kind of matrix stacked expert below expert."""
 
-    router: Tensor
-    router_bias: Tensor | None
+    router: FusedMatrix
     up: FusedMatrix  # when gated, each expert's gate and then its up projection
-    down: Projection
+    down: FusedMatrix
 
 
 @dataclass
@@ -67,6 +67,11 @@ class TritonOperations(TensorOperations):
         self._batch = batch
         self._gpu = gpu
         self._attention = StepAttention(batch, gpu, flash_varlen)
+
+    def _look_up(self, table: FusedMatrix, rows: Tensor) -> Tensor:
+        if isinstance(table.weight, PackedMatrix):
+            return look_up_rows(rows, table.weight, self._dtype)
+        return table.weight[rows]
 
     def given(self, columns: range, otherwise: Tensor | PendingAdd | None = None) -> Tensor:
         assert self._batch.given is not None
@@ -95,11 +100,10 @@ class TritonOperations(TensorOperations):
         residual: Tensor | PendingAdd | None = None,
     ) -> Tensor | PendingAdd:
         x = _finish_add(x)
-        weight, bias = matrix.projection.weight, matrix.projection.bias
-        if isinstance(weight, QuantizedTensor):
-            y = quantized_linear(x, weight, bias, self._gpu)
+        if isinstance(matrix.weight, PackedMatrix):
+            y = product.multiply(x, matrix.weight, matrix.bias, self._gpu)
         else:
-            y = functional.linear(x, weight, bias)
+            y = functional.linear(x, matrix.weight, matrix.bias)
         if lora_slot is not None and (spans := self._lora_spans()) is not None:
             add_lora(x, y, spans, lora_slot, self._gpu)
         if scale != 1:
@@ -126,27 +130,23 @@ class TritonOperations(TensorOperations):
     ) -> Tensor | PendingAdd:
         x = _finish_add(x)
         routed = x if router_input is None else _finish_add(router_input)
-        dtype = torch.float32 if routing.sigmoid else x.dtype  # the biases of those models are finer than 16-bit logits
-        logits = functional.linear(routed.to(dtype), matrices.router.to(dtype))
-        if matrices.router_bias is not None:
-            logits += matrices.router_bias
+        # In fp32, because rounding the logits would change which experts are chosen.
+        logits = product.multiply(routed, matrices.router.weight, matrices.router.bias, self._gpu, dtype=torch.float32)
         spans = None if lora_slot is None else self._lora_spans()
         slot = lora_slot or 0
         if spans is not None:
             add_lora(routed, logits, spans, slot, self._gpu)
-        weights, chosen = route(logits, routing)
+        weights, chosen = route(logits, routing, scale)
         grouping = group_by_expert(chosen, routing.experts)
-        hidden = grouped_linear(x, matrices.up.projection, grouping, self._gpu)
+        hidden = product.multiply(x, matrices.up.weight, matrices.up.bias, self._gpu, grouping)
         if spans is not None:
             spans = spans_of_choices(spans, chosen)
             add_lora(x[:, None].expand(-1, routing.top_k, -1).flatten(0, 1), hidden, spans, slot + UP_SLOT, self._gpu)
         hidden = rowwise.activate(hidden, activation, matrices.up.gated)
-        results = grouped_linear(hidden, matrices.down, grouping, self._gpu)
+        results = product.multiply(hidden, matrices.down.weight, matrices.down.bias, self._gpu, grouping)
         if spans is not None:
             add_lora(hidden, results, spans, slot + DOWN_SLOT, self._gpu)
-        results = results.view(*chosen.shape, -1)
-        y = torch.bmm((weights * (scale * routing.scale)).to(x.dtype)[:, None], results)[:, 0]  # the weighted sums
-        return _add_later(y, residual)
+        return _add_later(product.add_parts(results.unflatten(0, chosen.shape), x.dtype, weights), residual)
 
     def multiply(
         self,

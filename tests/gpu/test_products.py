@@ -1,0 +1,139 @@
+"""The product kernel, the unpacking of its weights and the routing to its experts, against torch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.support.tools import variation
+from tests.support.weight_formats import KINDS, random_weight
+from utilities.kernels import tensor_ops
+from utilities.kernels.gpu import product, routing
+from utilities.kernels.gpu.packing import SLAB, pack
+from utilities.kernels.gpu.tuning import trying
+from utilities.kernels.gpu.unpacking import format_constants, load_slab
+from utilities.kernels.interface import Routing
+from utilities.quantization.formats import to_dense
+from utilities.quantization.grouping import format_for
+from utilities.quantization.rounding import quantize
+
+LLAMA_3_8B = [(1024, 4096), (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+
+
+@triton.jit
+def widen_to_bf16(
+    levels, high_bits, scales, group_scales, group_mins, out, KIND: tl.constexpr, BITS: tl.constexpr,  # noqa: N803
+    TABLE: tl.constexpr, SHIFT: tl.constexpr, GAIN: tl.constexpr, UNIT: tl.constexpr, START: tl.constexpr,  # noqa: N803
+    BLOCKS: tl.constexpr, GROUPS: tl.constexpr,  # noqa: N803
+):  # fmt: skip
+    output = tl.arange(0, 16)
+    weights = load_slab(
+        levels, high_bits, scales, group_scales, group_mins, 0, output, tl.bfloat16,
+        KIND, BITS, TABLE, SHIFT, GAIN, UNIT, START, BLOCKS, GROUPS,
+    )  # fmt: skip
+    tl.store(out + output[:, None] * 128 + tl.arange(0, 128)[None, :], weights.to(tl.int16, bitcast=True))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("desc_act", "scaled inputs")])
+def test_every_format_is_widened_to_bf16(gpu, kind):
+    """The interpreter cannot multiply bf16, but it can make the same bits. Each weight is rounded at most thrice."""
+    if not gpu.has_bf16 and gpu.device.type == "cuda":
+        pytest.skip("this GPU has no bf16")
+    torch.manual_seed(0)
+    weight = random_weight(kind, 16, SLAB, gpu.device)
+    out = torch.empty(16, SLAB, dtype=torch.int16, device=gpu.device)
+    widen_to_bf16[(1,)](*pack(weight).slabs, out, **format_constants(weight.format, torch.bfloat16))
+    exact = weight.dequantize()
+    floor = exact.abs().max().item() * 2**-7 if weight.format.has_mins else 0
+    torch.testing.assert_close(out.view(torch.bfloat16).float(), exact, rtol=2**-7, atol=floor)
+
+
+def test_weights_near_the_limit_of_fp16_do_not_overflow(gpu):
+    weight = quantize(torch.linspace(-30000, 30000, 16 * SLAB).view(SLAB, 16).T, format_for(4, 128), gpu.device)
+    x = torch.eye(SLAB, dtype=torch.float16, device=gpu.device)[[0, -1]]
+    expected = weight.dequantize().T[[0, -1]].half()
+    torch.testing.assert_close(product.multiply(x, pack(weight), None, gpu), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "experts"),
+    [("Q5_K", 3, 1), variation("int4", 20, 1), variation("int8", 130, 1), variation("int6", 40, 3), (None, 100, 3)],
+)
+def test_every_tile_gives_the_same_product(gpu, kind, rows, experts):
+    """On a GPU of 12 multiprocessors, so that there are splits, and not all of the same length."""
+    torch.manual_seed(0)
+    gpu, outputs, inputs = replace(gpu, multiprocessors=12), 70, 600
+    x, bias = torch.randn(rows, inputs).to(gpu.device).half(), torch.randn(experts, outputs).to(gpu.device).half()
+    weight = random_weight(kind or "int8", experts * outputs, inputs, gpu.device)
+    weight = weight if kind else to_dense(weight, torch.float16).contiguous()
+    chosen = torch.randint(2, [rows, 1], dtype=torch.int32, device=gpu.device) * (experts - 1)  # the middle one is idle
+    by_expert = (x.float() @ to_dense(weight, torch.float32).T).view(rows, experts, outputs) + bias
+    expected = by_expert[torch.arange(rows), chosen[:, 0]]
+    grouping = routing.group_by_expert(chosen, experts) if experts > 1 else None
+
+    def check(forced):
+        with trying(forced) as trial:
+            actual = product.multiply(x, pack(weight, experts), bias.flatten(), gpu, grouping)
+        torch.testing.assert_close(actual.float(), expected, atol=5e-3, rtol=5e-3)
+        return trial.posed
+
+    ((problem, (default, *others)),) = check({}).items()
+    assert default.splits > 1
+    for tile in others:
+        check({problem: tile})
+
+
+@pytest.mark.parametrize(("capability", "multiprocessors"), [((8, 6), 80), ((8, 0), 108), ((8, 9), 142), ((9, 0), 132)])
+def test_every_multiprocessor_has_a_program_at_every_batch_size(gpu, monkeypatch, capability, multiprocessors):
+    class Recorder(list):
+        def __getitem__(self, grid):
+            return lambda *_, **__: self.append(grid[0] * grid[1])
+
+    monkeypatch.setattr(product, "product_kernel", programs := Recorder())
+    monkeypatch.setattr(product, "add_parts", lambda *_: None)
+    gpu, meta = replace(gpu, capability=capability, multiprocessors=multiprocessors), torch.device("meta")
+    small = pack(random_weight("int4", 1, SLAB, meta))
+    for outputs, inputs in LLAMA_3_8B:
+        levels = torch.empty(1, inputs // SLAB, outputs, 16, device=meta)
+        weight = replace(small, outputs=outputs, inputs=inputs, slabs=small.slabs._replace(levels=levels))
+        with trying():
+            for rows in range(1, 257):
+                product.multiply(torch.empty(rows, inputs, dtype=torch.bfloat16, device=meta), weight, None, gpu)
+    assert min(programs) >= multiprocessors
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Routing(60, 4, renormalize=False),
+        Routing(160, 6, sigmoid=True, scale=2.5, groups=5, top_groups=3),
+        Routing(24, 5, groups=8, top_groups=2),
+    ],
+)
+def test_routing(gpu, rule):
+    torch.manual_seed(0)
+    logits = torch.randn(4, rule.experts).to(gpu.device)
+    if rule.sigmoid:
+        choice_bias, expert_scales = torch.randn(2, rule.experts).to(gpu.device)
+        rule = replace(rule, choice_bias=choice_bias, expert_scales=expert_scales)
+    weights, chosen = routing.route(logits, rule, scale=0.5)
+    expected_weights, expected = tensor_ops.route(logits, rule)
+    assert chosen.tolist() == expected.tolist()
+    torch.testing.assert_close(weights, expected_weights * 0.5 * rule.scale)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rule", [Routing(6, 3), Routing(6, 3, sigmoid=True, groups=3, top_groups=2)])
+def test_a_row_that_is_not_a_number_chooses_experts_that_exist(gpu, rule):
+    logits = torch.tensor([torch.nan, torch.inf, -torch.inf], device=gpu.device)[:, None].repeat(1, 6)
+    for experts in routing.route(logits, rule, scale=1.0)[1].tolist():
+        assert len(set(experts) & set(range(6))) == 3
+
+
+def test_more_choices_than_one_block_are_sorted_by_expert(gpu):
+    chosen = torch.randint(1, 4, [routing.SORTED_BLOCK + 7, 2], dtype=torch.int32, device=gpu.device)
+    choices, bounds = routing.group_by_expert(chosen, experts=5)
+    assert choices.tolist() == chosen.flatten().argsort(stable=True).tolist()
+    assert bounds.tolist() == [0, *chosen.flatten().bincount(minlength=5).cumsum(0).tolist()]
