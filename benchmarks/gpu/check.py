@@ -21,7 +21,7 @@ from benchmarks.gpu.probes import (
 )
 from benchmarks.gpu.results import RIGHT, Cases, Line, NotApplicableError, Run
 from benchmarks.gpu.sizes import LLAMA, MODELS, SAMPLED, Sizes
-from benchmarks.gpu.tune import int4_products
+from benchmarks.gpu.tune import served_products
 from tests.support.weight_formats import KINDS
 from utilities.errors import UnavailableError
 from utilities.kernels.batch import PAGE_TOKENS
@@ -52,9 +52,9 @@ def check_probe(probe: Probe) -> Iterator[Line]:
 
 def _probes(sizes: Sizes) -> Iterator[tuple[str, Probe]]:
     """Yield one probe of each kernel, and then their variants."""
-    # These compile side by side what the int4 model's load would compile one by one, and in its order.
+    # These compile side by side what the models' loads would compile one by one, and in their order.
     for rows in sizes.some([2048, 512, 256, 128, 64, 32, 1]):
-        yield from ((f"product, {name}, {rows} rows", probe) for name, probe in int4_products(sizes, sizes.rows(rows)))
+        yield from ((f"{name}, {rows} rows", probe) for name, probe in served_products(sizes, sizes.rows(rows)))
     hidden, mlp, llama = sizes.width(4096), sizes.width(14336), sizes.attention(LLAMA)
     # Decodes on both sides of a page's end, draft tokens on a long prefix, a later chunk and a fresh prompt.
     ragged = sizes.sequences([(31, 1), (32, 1), (8000, 1), (8000, 5), (2048, 700), (0, 333)])

@@ -71,6 +71,22 @@ def seconds_in_a_graph(calls: Sequence[Callable[[], object]]) -> float:
     return seconds_per_call(CudaGraphs().capture(call_all) if IS_CARD else call_all) / len(calls)
 
 
+def seconds_behind_other_work(call: Callable[[], object]) -> float:
+    """Return a call's time on the device when the host launches it ahead, as it does the sampler during a step."""
+    if not IS_CARD:
+        return seconds_per_call(call)
+    matrix, times = random_tensor(8192, 8192), []
+    for _ in range(2 * ROUNDS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        matrix @ matrix @ matrix  # milliseconds of work
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1000)
+    return min(times)
+
+
 def read_bandwidth(memory: Tensor) -> float:
     """Return the bytes a second at which a tensor is read, by a sum or by a product, whichever is faster."""
     words = memory.view(torch.float32)

@@ -18,7 +18,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.gpu.device import DEVICE, DTYPE, GPU, IS_CARD, random_tensor, seconds_in_a_graph, seconds_per_call
+from benchmarks.gpu.device import (
+    DEVICE,
+    DTYPE,
+    GPU,
+    IS_CARD,
+    random_tensor,
+    seconds_behind_other_work,
+    seconds_in_a_graph,
+)
 from benchmarks.gpu.results import RIGHT, WRONG, Line
 from tests.support.weight_formats import random_weight
 from utilities.engine.cache.pages import pages_for
@@ -368,7 +376,7 @@ class Sampling(Probe):
         return lambda tokens: verdict(float((tokens.clamp(lowest, highest) != tokens).float().mean()), 0)
 
     def seconds(self, calls: Sequence[Call]) -> float:
-        return seconds_per_call(calls[0])  # no graph holds the sampler, so its time on the host counts too
+        return seconds_behind_other_work(calls[0])  # no graph holds the sampler
 
     def _inputs(self) -> tuple[Tensor, SamplingBatch]:
         torch.manual_seed(0)

@@ -22,7 +22,7 @@ from utilities.model.modules import Role
 from utilities.model.recipes import RECIPES
 from utilities.quantization.grouping import format_for
 
-ROWS = [1, 64, 16, 2048, 256, 32, 128, 192, 512, 1024]  # the most important first
+ROWS = [1, 64, 16, 2048, 256, 32, 128, 192, 512, 1024, 8, 4, 2]  # the most important first
 MIN_GAIN = 0.03  # over the default. Less is within the timings' noise
 # Llama-3-8B's matrices, each with its outputs, its inputs and what `option.quantize` goes by.
 MATRICES = {
@@ -34,7 +34,7 @@ MATRICES = {
     "head": (128256, 4096, Role.TABLE),
 }
 HEADS = {"Llama": LLAMA, "MPT": Attention(32, 32, 128, scale=1.0), "Granite": Attention(12, 4, 128, scale=1.0)}
-AWQ_MATRICES = {"gate and up": (28672, 4096), "down": (4096, 14336), "qkv": (6144, 4096), "output": (4096, 4096)}
+FUSED_MATRICES = {"gate and up": (28672, 4096), "down": (4096, 14336), "qkv": (6144, 4096), "output": (4096, 4096)}
 
 
 def probes(is_tiny: bool) -> dict[str, Probe]:
@@ -45,17 +45,19 @@ def probes(is_tiny: bool) -> dict[str, Probe]:
     return {f"{name}, {rows}": probe for listing, rows in order for name, probe in listing(sizes, rows)}
 
 
-def int4_products(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
-    """Yield the products that Llama-3-8B makes in int4."""
+def served_products(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
+    """Yield the products for which the models of `serve` do not use cuBLAS."""
     for name, (outputs, inputs, role) in MATRICES.items():
         if rows <= 512 or name != "head":
             kind = RECIPES["int4"](role, inputs, False)
             yield f"int4 {name}", Product(kind, rows, sizes.width(outputs), sizes.width(inputs))
+    granite = Routing(sizes.count(64), sizes.count(6))
+    yield "experts, Granite", Mixture(None, rows, sizes.width(1536), sizes.width(512), granite)
 
 
 def _served_probes(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
     is_decoding = rows <= 256
-    yield from int4_products(sizes, rows)
+    yield from served_products(sizes, rows)
     for name, heads in sizes.some(list(HEADS.items())):
         attending = partial(Attending, sizes.attention(heads), has_alibi=name == "MPT")
         if is_decoding:
@@ -64,19 +66,18 @@ def _served_probes(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
             yield f"prefill, {name}", attending(sizes.sequences([(0, 2048)]))
         if rows in (16, 256, 2048):
             yield f"prefill after 6144, {name}", attending([(6144, rows)])
-    granite = Routing(sizes.count(64), sizes.count(6))
-    yield "experts, Granite", Mixture(None, rows, sizes.width(1536), sizes.width(512), granite)
     if is_decoding:
         yield "sampler, top-p", Sampling(rows, sizes.width(128256), [SAMPLED])
 
 
 def _other_probes(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
     if rows <= 256:
-        yield "LoRA of rank 16", Product(None, rows, sizes.width(4096), sizes.width(4096), rank=16)
+        for name, shape in sizes.some(list(FUSED_MATRICES.items())):
+            yield f"LoRA {name}", Product(None, rows, *map(sizes.width, shape), rank=16)
         beside = sizes.sequences([(32768, 1), *[(300, 1)] * (rows - 1)])
         yield "decode with one of 32768, Llama", Attending(sizes.attention(LLAMA), beside)
     for title, kind in [("AWQ", format_for(4, 128)), ("int8", "int8"), ("Q4_K", "Q4_K")]:
-        for name, shape in sizes.some(list(AWQ_MATRICES.items())):
+        for name, shape in sizes.some(list(FUSED_MATRICES.items())):
             yield f"{title} {name}", Product(kind, rows, *map(sizes.width, shape))
     qwen = Routing(sizes.count(128), sizes.count(8))
     yield "int4 experts, Qwen3-30B-A3B", Mixture("int4", rows, sizes.width(2048), sizes.width(768), qwen)
