@@ -9,13 +9,16 @@ import sys
 import pytest
 import torch
 
-from benchmarks.gpu import check, cpu, serve, tune
+from benchmarks.gpu import check, cpu, probes, serve, tune
 from benchmarks.gpu.bringup import MACHINE, PARTS
+from benchmarks.gpu.device import GPU
 from benchmarks.gpu.results import Run, select
+from benchmarks.gpu.sizes import LLAMA, Sizes
 from benchmarks.gpu.summary import summarize
 from tests.support import wheels
 from tests.support.tools import ROOT, STARTUP
 from utilities.kernels.gpu import rowwise, staging
+from utilities.kernels.gpu.tiling import Tiling
 
 # What a machine with only torch's and transformers' own requirements, pydantic and llguidance does not have.
 ABSENT = ("cloudpickle", "gguf", "hypothesis", "javaproperties", "pytest", "starlette", "uvicorn")
@@ -118,6 +121,20 @@ def test_overlap_that_takes_the_wrong_tokens_is_found(run_case, no_self_check, m
         "overlap against eager": "wrong",
         "overlap against torch": "wrong",
     }
+
+
+def test_tune_writes_a_table_that_the_kernels_read(run_case, tmp_path, monkeypatch):
+    """The times are made up, so that each tile is faster than the one before."""
+    times = iter(0.5**power for power in range(100))
+    monkeypatch.setattr(probes, "seconds_in_a_graph", lambda calls: (calls[0](), next(times))[1])
+    case = "decode after 512, Llama, 1"
+    assert set(statuses(run_case(tune.candidate_cases, case))) == {"right"}
+    lines = run_case(tune.timing_cases, case)
+    assert re.search(r"^decode after 512, Llama +\d+ 0\.\d+$", summarize(lines, [MACHINE, *PARTS]), re.MULTILINE)
+
+    monkeypatch.setenv("DJL_LLM_TILES", str(tmp_path))
+    tile = Tiling.of(Sizes(is_tiny=True).attention(LLAMA), GPU, element_bytes=2, decoding=True)
+    assert repr(tile) == select(lines, "problem")[-1]["tile"]
 
 
 def test_tune_chooses_the_tile_that_is_right_and_fastest_over_all_probes():
