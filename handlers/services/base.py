@@ -125,9 +125,7 @@ class BaseService(ABC):
     def _answer_records(self, records: Records, batch: Exchange) -> Cancel:
         """Run each record of a batch transform as a request of its own, and send their replies as JSON Lines."""
 
-        def submit_record(
-            body: Body, send: Send, client_left: threading.Event, route: Route = "invocations"
-        ) -> RunningRecord:
+        def submit_record(body: Body, send: Send, client_left: threading.Event, route: Route) -> RunningRecord:
             record = batch.record.for_one_record()
             exchange = replace(batch, send=send, record=record, route=route, client_left=client_left, is_in_batch=True)
             with self._preparing(exchange):

@@ -135,10 +135,8 @@ class TextGenerationService(Family, ModelService):
             self.adapters.for_model(named_model(body))
             return Answer(wire_format.answer(body, self.model_info))
         if wire_format is RESPONSES and isinstance(body, dict):
-            continuation = Continuation(
-                body, exchange, has_formatters=bool(formatters.for_input or formatters.for_output)
-            )
-            body, wire_format = continuation.body, replace(RESPONSES, parser=continuation.parse)
+            continuation = Continuation(exchange, formatters)
+            body, wire_format = continuation.recall(body), replace(RESPONSES, parser=continuation.parse)
             check_body(body, self.limits)  # it now has the stored items too
         wire_format = dialect.adapt_format(wire_format)
         if exchange.adapt_format:

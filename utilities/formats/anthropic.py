@@ -217,7 +217,7 @@ class MessagesParameters(Parameters):
 
     def _messages(self, toolbox: Toolbox) -> list[Message]:
         """Return the conversation as chat messages. As at Anthropic, turns in a row with the same role are one."""
-        system = "\n\n".join(filter(None, [BILLING_LINE.sub("", self.system), toolbox.notice]))
+        system = BILLING_LINE.sub("", self.system)
         messages = [Message(role="system", content=system)] if system else []
         for role, turns in groupby(self._shown_turns(), key=attrgetter("role")):
             blocks = [block for turn in turns for block in turn.content]

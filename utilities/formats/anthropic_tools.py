@@ -16,7 +16,6 @@ from utilities.text.tools.calls import Function
 from utilities.text.tools.tool_format import NAME_PATTERN
 
 HOSTED_SEARCH_PREFIX = "tool_search_tool"  # of the types of the tools with which Anthropic finds deferred tools
-NO_TOOLS_NOTICE = "No tool can be used here, and that includes searching the web. If the task needs one, say so."
 
 
 class CustomTool(BaseModel):
@@ -96,6 +95,9 @@ class Toolbox:
             raise RequestError(
                 f"tool_choice: {name!r} is one of Anthropic's own tools, which this server does not have"
             )
+        if hosted and not custom:  # Claude Code asks for a web search so, and would take an invented answer for results
+            kind = hosted[0].type[:MAX_NAME_LENGTH]
+            raise RequestError(f"tools: has only Anthropic's own tools, such as {kind!r}, which this server lacks")
 
         # We skip Anthropic's search, so the tools that it would have found cannot wait for it.
         defers = not any(tool.type.startswith(HOSTED_SEARCH_PREFIX) for tool in hosted)
@@ -104,8 +106,6 @@ class Toolbox:
         ]
         self.available = {function.name: function for function in self.listed}
         self.skipped_types = [tool.type for tool in hosted]
-        # Claude Code asks for a web search in such a request, and would take an invented answer for its results.
-        self.notice = NO_TOOLS_NOTICE if hosted and not custom else ""
         self._defined = {tool.name: tool.to_function() for tool in custom}
         self._described = set(self.available)
 

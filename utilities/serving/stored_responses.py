@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -19,6 +20,7 @@ from utilities.formats.responses.clients import reads_only_summaries, reads_over
 from utilities.formats.responses.items import list_items
 from utilities.formats.responses.parsing import ResponsesRequest, parse_responses
 from utilities.formats.responses.rendering import PreviousResponseNotFoundError
+from utilities.formatters.hooks import Formatters
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import MAX_BODY_VALUES
 from utilities.serving.response_store import StoredItem, StoredResponse
@@ -84,35 +86,53 @@ def _as_listed(item: Record) -> Record:
 class Continuation:
     """One request for a response: its body with the stored items that it names, and the storing of its result."""
 
-    def __init__(self, body: Mapping[str, Any], exchange: Exchange, has_formatters: bool) -> None:
+    def __init__(self, exchange: Exchange, formatters: Formatters) -> None:
         self._store = exchange.responses
         self._exchange = exchange
         self._owner = _owner(exchange.headers)
-        self._has_formatters = has_formatters  # they may add or remove what the client must not see
-        self.body = dict(body)
+        self._formatters = formatters  # they may add or remove what the client must not see
         self._recalled: list[StoredItem | None] = []  # for each item of the input, or None if the body had it
+
+    def recall(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the body with the stored items that it names in its input."""
         given = list_items([] if body.get("input") is None else body["input"])
         if not isinstance(given, list) or len(given) > MAX_MESSAGES:
-            return  # the parser says what is wrong
+            return dict(body)  # the parser says what is wrong
         earlier = self._earlier_items(body.get("previous_response_id"))
-        self._recalled = [*earlier, *map(self._referred_item, given)]
-        _check_recalled([item for item in self._recalled if item])
-        unread = [*earlier, *given]
-        self.body["input"] = [each.read() if each else item for each, item in zip(self._recalled, unread, strict=True)]
+        referred = list(map(self._referred_item, given))
+        _check_recalled([*earlier, *filter(None, referred)])
+        _refuse_repeats(earlier, given)
+        items = [item.read() for item in earlier]
+        # An input formatter adds its system message to every turn, and the conversation has it from the first.
+        added_before = list(filter(None, map(_instruction_in, items))) if self._formatters.for_input else []
+        self._recalled = list(earlier)
+        for stored, item in zip(referred, given, strict=True):
+            if _instruction_in(item) not in added_before:
+                self._recalled.append(stored)
+                items.append(stored.read() if stored else item)
+        return {**body, "input": items}
 
     def parse(self, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ResponsesRequest:
-        """Parse `self.body`, and have the response stored unless the client or the server says not to."""
-        parsed = parse_responses(body, model_info, route)
+        """Parse what `recall` returned, and have the response stored unless the client or the server says not to."""
+        parsed = replace(parse_responses(body, model_info, route), may_pack=self._formatters.for_output is None)
+        if parsed.parameters.asks_for_compaction and not parsed.may_pack:
+            raise RequestError("compaction_trigger: its summary would bypass the model's output formatter", 403)
         self._exchange.streams_overflow = parsed.streams and reads_overflow_from_stream(self._exchange.headers)
         if reads_only_summaries(self._exchange.headers):
             parsed = replace(parsed, repeats_thought_as_summary=True)
         if parsed.parameters.store is False:
             return parsed
         if self._store.max_bytes and not self._exchange.is_in_batch:  # a batch would push out the live conversations
-            items = [each or self._new_item(item) for each, item in zip(self._recalled, body["input"], strict=True)]
+            items = [] if parsed.parameters.asks_for_compaction else self._items_to_store(body["input"])
             if sum(item.size for item in items) < self._store.max_bytes:
-                return replace(parsed, store=lambda response: self._store_response(response, items))
+                store = partial(self._store_response, items)
+                return replace(parsed, store=store, open_streams=self._store.open_streams)
         return replace(parsed, ignored=[*parsed.ignored, "store"]) if parsed.parameters.store else parsed
+
+    def _items_to_store(self, items: list[Record]) -> list[StoredItem]:
+        """Return the conversation. Settings are no part of it, so that a later request's own ones count."""
+        pairs = zip(self._recalled, items, strict=True)
+        return [stored or self._new_item(item) for stored, item in pairs if item["type"] != "configuration_update"]
 
     def _earlier_items(self, response_id: object) -> list[StoredItem]:
         if not response_id or not isinstance(response_id, str):
@@ -140,12 +160,31 @@ class Continuation:
 
     def _new_item(self, item: Record) -> StoredItem:
         """Return an item of the body under an id of ours, since one that the client chose could be guessed."""
-        return StoredItem.of(self._owner, item | {"id": new_id(ID_PREFIXES.get(item["type"], "item_"))})
+        return self._to_stored(item | {"id": new_id(ID_PREFIXES.get(item["type"], "item_"))})
 
-    def _store_response(self, response: Record, input_items: list[StoredItem]) -> bool:
-        output = [StoredItem.of(self._owner, item) for item in response["output"]]
-        head = StoredItem.of(self._owner, response | {"output": []})
-        return self._store.add(StoredResponse(head, input_items, output, is_readable=not self._has_formatters))
+    def _to_stored(self, item: Record) -> StoredItem:
+        has_formatters = self._formatters.for_input or self._formatters.for_output
+        return StoredItem.of(self._owner, item, is_readable=not has_formatters)
+
+    def _store_response(self, input_items: list[StoredItem], response: Record) -> bool:
+        output = list(map(self._to_stored, response["output"]))
+        return self._store.add(StoredResponse(self._to_stored(response | {"output": []}), input_items, output))
+
+
+def _instruction_in(item: Any) -> Any:
+    """Return the content of a system or developer message, or None for any other item."""
+    return item.get("content") if isinstance(item, dict) and item.get("role") in ("system", "developer") else None
+
+
+def _refuse_repeats(earlier: list[StoredItem], given: list[Any]) -> None:
+    """Refuse a stored item that the input has again, as OpenAI does. The model would read that turn twice."""
+    seen = {item.id for item in earlier}
+    for item in given:
+        if isinstance(item, dict) and isinstance(item_id := item.get("id"), str):
+            if item_id in seen:
+                raise RequestError(f"input: the item {_quoted(item_id)} is in the conversation twice. Send it once")
+            if item["type"] == "item_reference":
+                seen.add(item_id)
 
 
 def _check_recalled(items: list[StoredItem]) -> None:

@@ -217,7 +217,6 @@ def test_anthropics_own_tools_are_skipped_and_named(service, client):
     reply = client.messages.with_raw_response.create(**ASK | {"max_tokens": 1}, tools=[WEB_SEARCH, *OUR_TOOLS])
     assert reply.headers["X-Ignored-Parameters"] == "tools.web_search_20250305"
     assert parse(service, tools=[WEB_SEARCH, *OUR_TOOLS]).prompts == parse(service, tools=OUR_TOOLS).prompts
-    assert "No tool can be used" in parse(service, tools=[WEB_SEARCH]).prompts[0].text
 
 
 def test_only_a_billing_line_at_the_very_start_is_dropped(service):
@@ -247,6 +246,7 @@ def test_a_last_message_from_the_assistant_is_continued(service):
     ("change", "complaint"),
     [
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages.0.content.0"),
+        ({"tools": [WEB_SEARCH]}, "has only Anthropic's own tools"),
         ({"tools": [WEB_SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "Anthropic's own tools"),
         ({"tools": [{"name": "weather"}]}, "tools.0.custom.input_schema"),
         ({"messages": [result_of([{"type": "tool_reference"}])]}, "tool_result.content.tool_name"),

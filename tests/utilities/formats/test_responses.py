@@ -249,14 +249,16 @@ def test_a_conversation_is_compacted_into_one_item_that_brings_its_summary_back(
     assert "They said hello." in prompt_of(service, {"input": [item, USER]})
 
 
-def test_a_conversation_that_has_overflowed_is_compacted_without_its_oldest_results(service):
-    items = [USER]
+def test_a_conversation_that_has_overflowed_is_compacted_without_its_longest_results(service):
+    call = {"type": "function_call", "call_id": "id", "name": "time", "arguments": "{}"}
+    items = [USER, call, {"type": "function_call_output", "call_id": "id", "output": "ID=42"}]
     for letter in "xyz":
         call = {"type": "function_call", "call_id": letter, "name": "time", "arguments": "{}"}
         items += [call, {"type": "function_call_output", "call_id": letter, "output": letter * 1400}]
     assert chunks_for(service, {"input": items})[0].status == 400
     prompt = prompt_of(service, {"input": [*items, {"type": "compaction_trigger"}]})
     assert [letter * 1400 in prompt for letter in "xyz"] == [False, True, True]
+    assert "ID=42" in prompt
 
 
 def test_an_update_in_the_input_wins_over_the_requests_settings(service):

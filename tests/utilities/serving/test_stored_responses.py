@@ -3,8 +3,10 @@
 import json
 import math
 import random
+import threading
 from contextlib import closing
 from dataclasses import replace
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import openai
@@ -15,6 +17,7 @@ from tests.support import hosts
 from tests.support.chat_formats import MAY_THINK, THINK_TOKENS
 from tests.support.driving import ask, chunks_for, load
 from tests.support.scripted import events_in, load_chat_model, steer
+from utilities.formats.callers import identify_caller
 from utilities.formats.responses import RESPONSES
 from utilities.serving import response_store, stored_responses
 from utilities.serving.response_store import ResponseStore, StoredItem, StoredResponse
@@ -152,6 +155,66 @@ def test_the_items_of_a_stream_that_was_stopped_can_be_referred_to(service, prom
     assert ask(service, ASK | {"input": [user("Hi"), {"id": added["item"]["id"]}, user("And?")]})["store"]
 
 
+def test_a_stream_can_be_continued_and_deleted_while_it_is_written(service):
+    """DJL never says that a client has stopped a stream. Here the client is so slow that it holds the reply up."""
+    events, go_on, has_ended = SimpleQueue(), threading.Event(), threading.Event()
+
+    def send(chunk):
+        events.put(chunk)
+        if "output_item.added" in chunk.data:
+            go_on.wait(60)
+        if chunk.last:
+            has_ended.set()
+
+    service.submit(RawRequest(json.dumps(ASK | {"stream": True}).encode()), send)
+    try:
+        created, _, added = events_in([events.get(timeout=60) for _ in range(3)])
+        response_id, owner = created["response"]["id"], identify_caller({})
+        assert service.responses.find_item(owner, added["item"]["id"])
+        assert query(service, "GET_RESPONSE", response_id)[1]["status"] == "in_progress"
+        assert query(service, "DELETE_RESPONSE", response_id)[0] == 200
+    finally:
+        go_on.set()
+    assert has_ended.wait(60)
+    assert (query(service, "GET_RESPONSE", response_id)[0], service.responses.used_bytes) == (404, 0)
+
+
+def test_an_item_that_the_conversation_has_already_is_refused(service):
+    first = ask(service, ASK)
+    for again in (first["output"], references(first)):
+        (chunk,) = chunks_for(service, ASK | {"input": again, "previous_response_id": first["id"]})
+        assert "is in the conversation twice" in chunk.data
+
+
+def test_neither_settings_nor_what_a_compaction_stands_for_carry_over(service, prompts):
+    update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
+    first = ask(service, ASK | {"input": [user("Hello there"), update]})
+    second = ask(service, ASK | {"previous_response_id": first["id"], "reasoning": {"effort": "high"}})
+    assert second["reasoning"]["effort"] == "high"
+    summary = ask(service, ASK | {"previous_response_id": second["id"], "input": [{"type": "compaction_trigger"}]})
+    ask(service, ASK | {"previous_response_id": summary["id"]})
+    assert ["Hello there" in prompt for prompt in prompts] == [True, True, True, False]
+
+
+def test_what_an_input_formatter_adds_is_neither_repeated_nor_revealed(service, prompts, monkeypatch):
+    def add_policy(body):
+        return body | {"input": [{"role": "system", "content": "POLICY"}, user(body["input"])]}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(service, "formatters", replace(service.formatters, for_input=add_policy))
+        second = ask(service, ASK | {"previous_response_id": ask(service, ASK)["id"]})
+    third = ask(service, ASK | {"previous_response_id": second["id"]})
+    assert [prompt.count("POLICY") for prompt in prompts] == [1, 1, 1]
+    assert query(service, "LIST_INPUT_ITEMS", third["id"])[0] == 403
+
+
+def test_nothing_is_encoded_past_an_output_formatter(service, monkeypatch):
+    monkeypatch.setattr(service, "formatters", replace(service.formatters, for_output=dict))
+    thought, _ = ask(service, ASK | {"store": False})["output"]
+    assert "encrypted_content" not in thought
+    assert chunks_for(service, ASK | {"input": [user("Hi"), {"type": "compaction_trigger"}]})[0].status == 403
+
+
 def test_references_cannot_pass_the_limits_of_a_body(service, monkeypatch):
     monkeypatch.setattr(stored_responses, "MAX_RECALLED_BYTES", 1000)
     (chunk,) = chunks_for(service, ASK | {"input": references(ask(service, ASK)) * 10})
@@ -193,7 +256,7 @@ def test_a_conversation_can_change_model(tiny_mpt):
 
 def stored(name, earlier=(), length=0):
     head, item = (StoredItem.of(b"", {"id": each, "text": "z" * length}) for each in (name, f"item {name}"))
-    return StoredResponse(head, list(earlier), [item], is_readable=True, last_use=response_store.time.monotonic())
+    return StoredResponse(head, list(earlier), [item], last_use=response_store.time.monotonic())
 
 
 def test_the_least_recently_used_go_first_and_the_idle_expire(monkeypatch):

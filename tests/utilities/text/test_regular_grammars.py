@@ -7,6 +7,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from utilities.errors import SchemaError
+from utilities.formats.responses.tools import GrammarFormat
 from utilities.text.grammar.json_schema.patterns import parse_pattern
 from utilities.text.grammar.regular import lark_to_regex
 
@@ -19,10 +20,11 @@ BYTES = LLTokenizer("byte")
         'start: line+ "/"?  // a comment\nline: ("a" | "1") /(.*)/ LF -> alias\n\n%import common.LF',
         '?start: ["a"i] INT\n  | "/"{2,3}\n%import common.INT',
         'start: A B*\r\nA: /a|\\//i\r\nB: "\\n" | "1"',
+        r"start: /\w+/ /[^\w]\D/",
     ],
 )
 def test_it_accepts_what_the_grammar_does(grammar):
-    pattern = parse_pattern(f"^{lark_to_regex(grammar)}$")
+    pattern = parse_pattern(GrammarFormat(type="grammar", syntax="lark", definition=grammar).as_pattern())
     matcher = LLMatcher(BYTES, grammar.replace("\r", ""), log_level=0)
     assert not matcher.is_error()
 
@@ -30,7 +32,7 @@ def test_it_accepts_what_the_grammar_does(grammar):
         copy = matcher.deep_copy()
         return copy.consume_tokens(list(text.encode())) and copy.is_accepting()
 
-    texts = ["".join(each) for length in range(5) for each in itertools.product("aA1/\n", repeat=length)]
+    texts = ["".join(each) for length in range(5) for each in itertools.product("aé1A/\n", repeat=length)]
     sentences = list(filter(is_sentence, texts))
     assert list(filter(pattern.matches, texts)) == sentences != []
 

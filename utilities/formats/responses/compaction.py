@@ -20,7 +20,7 @@ SUMMARY_SHARE = 1 / 8  # of the context
 def summary_turn(messages: Sequence[Message], model_info: ModelInfo) -> ChatTurn:
     """Return the turn that writes the summary. It has no tools and no thought, which leaves more room.
 
-    A client often asks only after the conversation has overflowed. Then the oldest results of calls are left out.
+    A client often asks only after the conversation has overflowed. Then the longest results of calls are left out.
     """
 
     def turn_of(messages: Sequence[Message]) -> ChatTurn:
@@ -32,8 +32,10 @@ def summary_turn(messages: Sequence[Message], model_info: ModelInfo) -> ChatTurn
     room = model_info.context_length * (1 - SUMMARY_SHARE)
     excess = length_of(turn_of(messages).write_prompt(model_info).text) - room
     kept = list(messages)
-    for index, message in enumerate(messages):
-        if excess > 0 and message.role == "tool" and isinstance(message.content, str):
-            excess -= length_of(message.content) - length_of(LEFT_OUT)
-            kept[index] = message.model_copy(update={"content": LEFT_OUT})
+    results = {index: each.content for index, each in enumerate(messages) if each.role == "tool"}
+    texts = {index: content for index, content in results.items() if isinstance(content, str)}
+    for index in sorted(texts, key=lambda index: -len(texts[index])):
+        if excess > 0:
+            excess -= length_of(texts[index]) - length_of(LEFT_OUT)
+            kept[index] = messages[index].model_copy(update={"content": LEFT_OUT})
     return turn_of(kept)

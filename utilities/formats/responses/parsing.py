@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -143,6 +143,14 @@ class ResponsesParameters(Parameters):
         )
 
 
+class OpenResponse(Protocol):
+    """A response that is being streamed."""
+
+    def store_so_far(self, status: str) -> None: ...
+
+    def stop_storing(self) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class ResponsesRequest(ParsedRequest):
     """A parsed request, with what the renderer of a response needs as well."""
@@ -150,7 +158,9 @@ class ResponsesRequest(ParsedRequest):
     parameters: ResponsesParameters
     toolbox: Toolbox
     repeats_thought_as_summary: bool
-    store: Callable[[Record], bool] | None = None  # stores the finished response, and says whether it had room
+    store: Callable[[Record], bool] | None = None  # stores the response, and says whether it had room
+    open_streams: MutableMapping[str, OpenResponse] | None = None  # where a stream that is stored lists its ids
+    may_pack: bool = True  # false if an output formatter could not read what `encrypted_content` holds
 
 
 def parse_responses(body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ResponsesRequest:

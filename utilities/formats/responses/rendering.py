@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from itertools import count
 from typing import Any, ClassVar
@@ -39,7 +40,8 @@ class ResponsesRenderer(BlockRenderer):
         self._created = int(time.time())
         self._event_numbers = count()
         self._input_reader = InputReader()  # of the latest call
-        self._has_ended = False
+        self._store = parsed.store  # None once the response will not be stored again
+        self._storing = threading.RLock()
 
     @staticmethod
     def render_error(error: RequestError) -> tuple[int, Any]:
@@ -70,9 +72,24 @@ class ResponsesRenderer(BlockRenderer):
 
     def close(self) -> None:
         """Store what there is of a stream that ended early, since its client may refer to the items it has seen."""
-        if self.parsed.store and self.blocks and not self._has_ended:
-            items = self._render_items(is_cut_short=True)
-            self._end(self._render_empty_response() | {"status": "cancelled", "output": items})
+        with self._storing:
+            if self.blocks:
+                self.store_so_far("cancelled")
+            self.stop_storing()
+
+    def store_so_far(self, status: str) -> None:
+        with self._storing:
+            if self._store:
+                items = self._render_items(is_cut_short=True)
+                self._store(self._render_empty_response() | {"status": status, "output": items})
+
+    def stop_storing(self) -> None:
+        with self._storing:
+            self._store = None
+
+    def _announce(self, sent_id: str) -> None:
+        if self.parsed.open_streams is not None:
+            self.parsed.open_streams[sent_id] = self
 
     def _render_whole(self, output: SequenceOutput) -> Record:
         is_cut_short = self._is_cut_short(output)
@@ -96,8 +113,10 @@ class ResponsesRenderer(BlockRenderer):
 
     def _end(self, response: Record) -> Record:
         """Store the response before it is sent, so that the next request finds it. It says whether it was stored."""
-        self._has_ended = True
-        return response | {"store": self.parsed.store is not None and self.parsed.store(response)}
+        with self._storing:
+            is_stored = self._store is not None and self._store(response)
+            self.stop_storing()
+        return response | {"store": is_stored}
 
     def _render_empty_response(self) -> Record:
         """Return the response as it is before any output. It repeats the request's settings."""
@@ -137,7 +156,7 @@ class ResponsesRenderer(BlockRenderer):
         if block.part.kind == "thought":
             summary = [_summary_part(text)] if self._has_summary(block) else []
             is_packed = self.parsed.store is None or ENCRYPTED_THOUGHTS in self.parameters.include
-            packed = {"encrypted_content": pack(text)} if is_packed else {}
+            packed = {"encrypted_content": pack(text)} if is_packed and self.parsed.may_pack else {}
             return {"type": "reasoning", **item, "summary": summary, "content": [_render_part(block)], **packed}
         callee = self.parsed.toolbox.callees[block.part.name or ""]
         item |= {"call_id": block.id.replace("fc_", "call_"), "name": callee.name}
@@ -154,10 +173,12 @@ class ResponsesRenderer(BlockRenderer):
         return block.part.name is not None and self.parsed.toolbox.callees[block.part.name].is_custom
 
     def _render_stream_start(self, output: SequenceOutput) -> list[Record]:
+        self._announce(self._id)
         response = self._render_empty_response()
         return [self._event(kind, response=response) for kind in ("response.created", "response.in_progress")]
 
     def _render_block_start(self, block: Block) -> list[Record]:
+        self._announce(block.id)
         self._input_reader = InputReader()
         item = self._render_item(block, is_cut_short=False) | {"status": "in_progress"}
         item.pop("encrypted_content", None)

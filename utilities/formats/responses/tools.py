@@ -15,7 +15,7 @@ from utilities.system.preparation import check_interrupted
 from utilities.text.grammar.json_schema.options import Schema
 from utilities.text.grammar.json_schema.patterns import parse_pattern
 from utilities.text.grammar.json_schema.reader import read_schema
-from utilities.text.grammar.regular import lark_to_regex
+from utilities.text.grammar.regular import lark_to_regex, with_unicode_classes
 from utilities.text.tools.calls import Function
 from utilities.text.tools.tool_format import MAX_NAME_LENGTH, NAME_PATTERN
 
@@ -47,7 +47,7 @@ class GrammarFormat(BaseModel):
         check_interrupted()
         try:
             expression = self.definition if self.syntax == "regex" else lark_to_regex(self.definition)
-            return parse_pattern(f"^(?:{expression})$").source
+            return parse_pattern(f"^(?:{with_unicode_classes(expression)})$").source
         except (SchemaError, RecursionError):
             return None
 

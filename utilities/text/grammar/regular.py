@@ -27,6 +27,7 @@ TOKEN = re.compile(
     re.VERBOSE,
 )
 MARKS = {"(": "(?:", "[": "(?:", "]": ")?"}
+UNICODE_CLASSES = {r"\w": r"\p{word}", r"\W": r"\P{word}", r"\d": r"\p{Nd}", r"\D": r"\P{Nd}"}
 COMMON_TERMINALS = {
     "CR": r"\r",
     "LF": r"\n",
@@ -39,6 +40,11 @@ COMMON_TERMINALS = {
     "WORD": "[A-Za-z]+",
     "CNAME": "[A-Za-z_][A-Za-z0-9_]*",
 }
+
+
+def with_unicode_classes(expression: str) -> str:
+    r"""Rewrite \w and \d, which match any script in a grammar, but only ASCII in a schema's pattern."""
+    return re.sub(r"\\.", lambda escape: UNICODE_CLASSES.get(escape[0], escape[0]), expression)
 
 
 def lark_to_regex(grammar: str) -> str:
