@@ -6,7 +6,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
@@ -97,6 +98,7 @@ INHERITED_OPTIONS = frozenset(
     max_queued_requests max_request_tokens reserved_memory verify_checksums
     """.split()
 )
+MAIN_MODEL_OPTIONS = frozenset(("checkpoint", "tensor_parallel_degree", "tp_dimensions"))
 MODEL_OPTIONS = ("model_id", "base_model", "speculative_draft_model")  # each a path or a Hub id
 # LMI options that we do not implement, with their no-op values. Any other value logs a warning.
 NEUTRAL_VALUES = {
@@ -341,6 +343,9 @@ class Settings(BaseModel):
         for name, options in self.models.items():
             names = ",".join([name, options.get("served_model_name", "")])
             others[name] = self.resolve_paths(defaults | options) | {"served_model_name": names}
+        if others:
+            entries = [Settings.from_properties(each) for each in others.values()]
+            require_distinct_names(name for each in (self, *entries) for name in (*each.model_names, *each.adapters))
         return others
 
     def resolve_paths(self, properties: Mapping[str, Any]) -> dict[str, Any]:
@@ -375,6 +380,12 @@ class Settings(BaseModel):
         return self.model_names[0]
 
 
+def require_distinct_names(names: Iterable[str]) -> None:
+    """Raise if two of a server's models and adapters have one name, by which only the first could be reached."""
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise LoadError(f"option.models: two models or adapters have the name {repeated[0]!r}. Rename one")
+
+
 def _parse_model_entry(name: str, entry: Any) -> dict[str, str]:
     """Return the options of one entry of `models`, as serving.properties would hold them."""
     if not MODEL_NAME.fullmatch(name):
@@ -382,11 +393,11 @@ def _parse_model_entry(name: str, entry: Any) -> dict[str, str]:
     given = {"model_id": entry} if isinstance(entry, str) else entry
     if not (isinstance(given, dict) and given.get("model_id") and isinstance(given["model_id"], str)):
         raise ValueError(f"{name} should be a Hub id, a folder, or an object with a model_id")
-    options = {key.removeprefix("option."): _to_property_value(each) for key, each in given.items() if each is not None}
+    options = {key: _to_property_value(each) for key, each in given.items() if each is not None}
     for key in options:
         if key in SERVER_OPTIONS or is_djl_option(key):
             raise ValueError(f"{name} should not set {key}, which is for the whole server")
-        if key in ("checkpoint", "tensor_parallel_degree", "tp_dimensions"):
+        if key in MAIN_MODEL_OPTIONS:
             raise ValueError(f"{name} should not set {key}, which only the main model may")
     try:
         Settings.from_properties(options)

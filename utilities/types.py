@@ -48,6 +48,7 @@ Vectors: TypeAlias = "NDArray[np.float32]"  # [texts, dimensions]
 Shared = TypeVar("Shared")
 
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
+COMPONENT_HEADER = "x-amzn-sagemaker-inference-component"
 MAX_TOP_LOGPROBS = 20  # alternatives for one token, as at OpenAI
 
 

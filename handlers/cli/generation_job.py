@@ -19,7 +19,7 @@ from utilities.settings import Settings
 OPTIONS_THAT_MAY_CHANGE = frozenset(
     """
     async_scheduling device_id device_map enable_prefix_caching enforce_eager flash_attn_wheel_dir
-    gpu_memory_utilization kv_cache_share kv_cache_tokens log_prompts max_memory max_queued_requests
+    gpu_memory_utilization kv_cache_share log_prompts max_memory max_queued_requests
     max_rolling_batch_prefill_tokens max_rolling_batch_size num_threads offload_folder prefix_cache_tokens
     request_timeout reserved_memory speculative_draft_model speculative_length speculative_tokens
     tensor_parallel_degree tp_dimensions verify_checksums
@@ -44,8 +44,9 @@ def _describe_model(properties: Mapping[str, Any]) -> dict[str, Any]:
         key = name if name == ADAPTER_NAME else f"the adapter {name}"
         description[key] = _digest_files(Path(adapter, file) for file in PEFT_FILES)
     for key in sorted(settings.model_fields_set - OPTIONS_THAT_MAY_CHANGE - DESCRIBED_BY_CONTENT):
-        is_file = key in settings.path_options and Path(properties[key]).is_file()
-        description[f"option.{key}"] = _digest_files([Path(properties[key])]) if is_file else str(properties[key])
+        value = properties.get(key, getattr(settings, key))  # one option can imply another
+        is_file = key in settings.path_options and Path(value).is_file()
+        description[f"option.{key}"] = _digest_files([Path(value)]) if is_file else str(value)
     return description
 
 

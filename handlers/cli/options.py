@@ -27,7 +27,7 @@ from utilities.distributed.launcher import rank_to_join
 from utilities.errors import LoadError, naming_model
 from utilities.loading.model_source import checkpoint_folder
 from utilities.lora.registry import adapters_in
-from utilities.settings import MODEL_OPTIONS, Settings, is_djl_option
+from utilities.settings import MAIN_MODEL_OPTIONS, MODEL_OPTIONS, SERVER_OPTIONS, Settings, is_djl_option
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +84,9 @@ def gather_properties(
 
 def _fetch_other_model(name: str, settings: Settings) -> dict[str, str]:
     """Return an entry of `models` with local files. What it gets from the main model stays out of it."""
+    properties = settings.other_models()[name]
     with naming_model(name):
-        fetched = _with_local_files(settings.other_models()[name])
+        fetched = _with_local_files(properties)
     return {key: value if key == "served_model_name" else fetched[key] for key, value in settings.models[name].items()}
 
 
@@ -109,9 +110,25 @@ def options_for_model(model: str, options: Sequence[str] | None, models: Sequenc
     stored = _stored_options(Path(model).expanduser(), given)
     properties = stored | given | {"model_id": stored.get("model_id", model)}
     properties.pop("checkpoint", None)
-    if added := _parse_pairs(models, "--model", "NAME=ID"):
-        properties["models"] = json.dumps(Settings.from_properties(properties).models | added)
+    if entries := model_entries(properties, models):
+        properties["models"] = json.dumps({name: _with_own_options(entry) for name, entry in entries.items()})
     return properties
+
+
+def model_entries(properties: Mapping[str, str], models: Sequence[str] | None) -> dict[str, dict[str, str]]:
+    """Return the entries of `option.models`, and those that `--model` adds."""
+    added = {name: {"model_id": model} for name, model in _parse_pairs(models, "--model", "NAME=ID").items()}
+    return Settings.from_properties({"models": properties.get("models")}).models | added
+
+
+def _with_own_options(entry: Mapping[str, str]) -> dict[str, str]:
+    """Return an entry laid over the serving.properties of its folder, without what that says about a server."""
+    stored = _stored_options(Path(entry["model_id"]).expanduser(), entry) if entry["model_id"] else {}
+    if "models" in stored:
+        logger.warning("The further models of %s are not loaded. Name each with --model.", entry["model_id"])
+    left_out = SERVER_OPTIONS | MAIN_MODEL_OPTIONS | {"served_model_name"}
+    own = {key: value for key, value in stored.items() if key not in left_out}
+    return {**own, **entry, "model_id": stored.get("model_id", entry["model_id"])}
 
 
 def user_options(options: Sequence[str] | None) -> dict[str, str]:

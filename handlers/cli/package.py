@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 
 from handlers.cli.common import Adapters, Force, Model, Models, Options, console
-from handlers.cli.options import gather_properties, options_as_written
+from handlers.cli.options import gather_properties, model_entries, options_as_written
 from handlers.packaging.archive import write_package
 from handlers.packaging.dependencies import download_wheels
 from handlers.packaging.targets import IMAGE_PYTHON, TARGETS
@@ -71,6 +71,9 @@ def package(
 
     description = {"target": target.value, "model": Settings.from_properties(properties).model_name}
     inputs = _input_paths(model, properties)
+    fetched = Settings.from_properties(properties).models
+    for name, entry in model_entries(options_as_written(model, options), models).items():
+        inputs += _input_paths(entry["model_id"], fetched[name])
     # The scratch folders lie beside the package, since quantized weights may not fit in /tmp.
     with atomic_write(out, overwrite=force, inputs=inputs) as draft:
         weights_scratch, wheels_scratch = (Path(tempfile.mkdtemp(dir=draft.parent)) for _ in range(2))
@@ -105,8 +108,7 @@ def _folders_on_endpoint(model: str, options: list[str] | None, properties: Mapp
 
 def _input_paths(model: str, properties: Mapping[str, str]) -> list[Path]:
     """Return the paths that the model comes from. For an adapter or a GGUF file, the contents name only the cache."""
-    others = Settings.from_properties(properties).models.values()
-    paths = [Path(each["model_id"]) for each in (properties, *others)]
+    paths = [Path(properties["model_id"])]
     given = Path(model).expanduser()
     if given.exists():
         paths.append(given)

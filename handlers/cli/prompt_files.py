@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from utilities.errors import LoadError
-from utilities.formats.batch_lines import LINES_TO_RECOGNISE, BatchLine, is_batch_line, names_batch_keys
+from utilities.formats.batch_lines import (
+    LINES_TO_RECOGNISE,
+    ROW_PROMPT_KEYS,
+    BatchLine,
+    is_batch_line,
+    names_batch_keys,
+)
 from utilities.formats.parameters import Parameters
 from utilities.system.data_files import JSON_SUFFIXES, PLAIN_TEXT_ADVICE, Row, read_rows
 from utilities.system.json_values import find_broken_character
 
-PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a row has is its prompt
 REFUSED_KEYS = ("parameters", "adapters", "adapter_id")
 RESULT_KEYS = ("generated_text", "reasoning_content", "finish_reason", "prompt_tokens", "generated_tokens", "error")
 OUR_KEYS = frozenset(prefix + key for prefix in ("", "base_") for key in RESULT_KEYS)
@@ -64,7 +69,7 @@ def read_prompts(
 
     If no row can be run, the first error is raised, so that the model is not loaded for nothing.
     """
-    prompt_keys = [column] if column else PROMPT_KEYS
+    prompt_keys = [column] if column else ROW_PROMPT_KEYS
     found = list(read_rows(file, prompt_keys, other_columns=True, detect_json=True))
     if not found:
         raise LoadError(f"{file} holds no prompts")

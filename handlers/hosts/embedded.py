@@ -35,6 +35,7 @@ from handlers.hosts.streaming import HttpPart, stream_chunks
 from handlers.hosts.uploads import Uploads
 from handlers.services.base import BaseService, ModelService
 from handlers.services.generation import TextGenerationService, text_service
+from handlers.services.router import Router
 from utilities.errors import LoadError, RequestError
 from utilities.formats.models import SERVER_NAME
 from utilities.formats.parameters import MAX_SEQUENCES, MAX_STOPS
@@ -46,7 +47,7 @@ from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import CONTENT_TYPES, refuse
 from utilities.system.api_key import check_api_key
 from utilities.system.timeline import START
-from utilities.types import Chunk, RawRequest, Route
+from utilities.types import COMPONENT_HEADER, Chunk, RawRequest, Route
 
 BACKLOG = 2048  # connections that the system holds until we accept them
 MAX_WRITE_BYTES = 1 << 20
@@ -145,7 +146,8 @@ def create_app(service: BaseService, max_replies: int = sys.maxsize, management:
 
     async def invoke_endpoint(encode: Callable[[Chunk], HttpPart], request: Request) -> Response:
         headers = sagemaker_runtime.container_headers(request.headers)
-        if generator := text_service(service):
+        named = service.find_model(headers.get(COMPONENT_HEADER)) if isinstance(service, Router) else None
+        if isinstance(generator := named or text_service(service), TextGenerationService):
             check_api_key(headers)  # before an error can list the models
             headers = sagemaker_runtime.component_headers(headers, generator.adapters) | headers
         raw_request = await read_request(request, headers, "invocations")

@@ -16,7 +16,7 @@ from utilities.lora.registry import Adapters
 from utilities.monitoring.request_log import ID_HEADER
 from utilities.output_formatting import CUSTOM_ATTRIBUTES_HEADER, JSON
 from utilities.serving.sessions import CLOSED_SESSION_HEADER, SESSION_HEADER
-from utilities.types import ADAPTER_HEADER, Chunk
+from utilities.types import ADAPTER_HEADER, COMPONENT_HEADER, Chunk
 
 PATH_PREFIX = "/endpoints/"
 EVENT_STREAM = "application/vnd.amazon.eventstream"
@@ -45,7 +45,7 @@ def container_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 def component_headers(headers: Mapping[str, str], adapters: Adapters) -> dict[str, str]:
     """Return the header that selects a request's inference component. That names a model, as `model` does."""
-    adapter = adapters.for_model(headers.get("x-amzn-sagemaker-inference-component"), "InferenceComponentName")
+    adapter = adapters.for_model(headers.get(COMPONENT_HEADER), "InferenceComponentName")
     return {ADAPTER_HEADER: adapter} if adapter else {}
 
 

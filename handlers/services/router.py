@@ -20,8 +20,8 @@ from utilities.formats.models import join_lists
 from utilities.formats.tasks import possible_tasks
 from utilities.input_processing import Records, read_body
 from utilities.serving.exchange import Exchange
-from utilities.settings import Settings
-from utilities.types import ADAPTER_HEADER, RawRequest
+from utilities.settings import Settings, require_distinct_names
+from utilities.types import ADAPTER_HEADER, COMPONENT_HEADER, RawRequest
 
 
 class Router(BaseService):
@@ -44,8 +44,9 @@ class Router(BaseService):
                     members.append(Member(self._service_for(own), own))
         with ExitStack() as cleanup:
             load_together(members, cleanup)
+            self._services = [member.service for member in members]
+            require_distinct_names(model["id"] for model in self.list_models()["data"])  # now with the adapters
             self.close = weakref.finalize(self, cleanup.pop_all().close)
-        self._services = [member.service for member in members]
         self.metrics = self._main.metrics  # they count the requests that fail before they have a model
         self.failure = Future()
         for service in self._services:
@@ -56,11 +57,14 @@ class Router(BaseService):
     def services(self) -> Sequence[ModelService]:
         return self._services
 
+    @property
+    def _generators(self) -> list[TextGenerationService]:
+        return [service for service in self.services if isinstance(service, TextGenerationService)]
+
     def find_model(self, name: object) -> ModelService | None:
         """Return the model that has this name, or an adapter of this name."""
         by_name = (service for service in self.services if name in service.settings.model_names)
-        generators = (service for service in self.services if isinstance(service, TextGenerationService))
-        by_adapter = (service for service in generators if isinstance(name, str) and name in service.adapters)
+        by_adapter = (service for service in self._generators if isinstance(name, str) and name in service.adapters)
         return next(by_name, None) or next(by_adapter, None)
 
     def _decode_stage(self, raw_request: RawRequest) -> Body | Records:
@@ -68,7 +72,8 @@ class Router(BaseService):
         return read_body(raw_request, allows_list=pools)
 
     def _route_stage(self, body: Body, exchange: Exchange) -> ModelService:
-        names = [named_model(body), exchange.headers.get(ADAPTER_HEADER), *_named_adapters(body)]
+        headers = exchange.headers
+        names = [headers.get(COMPONENT_HEADER), named_model(body), headers.get(ADAPTER_HEADER), *_named_adapters(body)]
         service = next(filter(None, map(self.find_model, names)), None) or self._find_by_kind(body, exchange)
         exchange.record.assign_to(service.metrics)
         return service
@@ -82,8 +87,20 @@ class Router(BaseService):
                 name = named_model(body)
                 raise RequestError(f"model: should be one of {names}, got {reprlib.repr(name)}", 404 if name else 400)
             if candidates:
+                if candidates[0].task == "text-generation":
+                    self._refuse_missing_adapter(named_model(body))
                 return candidates[0]
         return self._main  # which says why it cannot answer
+
+    def _refuse_missing_adapter(self, name: object) -> None:
+        """Raise a 404 for an unknown name if any model has adapters, or had that one, as a lone model does."""
+        try:
+            for service in self._generators:
+                service.adapters.for_model(name)
+        except RequestError as error:
+            names = ", ".join(model["id"] for model in self.list_models()["data"])
+            message = f"model: there is no model {reprlib.repr(name)}. The models are {names}"
+            raise RequestError(message, error.status) from None
 
     def warm_up(self) -> None:
         for service in self.services:

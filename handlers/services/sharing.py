@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.reader import Checkpoint
 from utilities.engine.capacity import Memory
 from utilities.engine.step_thread import StepThread
-from utilities.errors import DoesNotFitError, LoadError, naming_model
+from utilities.errors import DoesNotFitError, naming_model
 from utilities.fallback.dtype import loaded_bytes
 from utilities.loading.backend_selection import select_device
 from utilities.loading.model_source import checkpoint_folder
@@ -50,9 +50,6 @@ class Member:
 
 def load_together(members: Sequence[Member], cleanup: ExitStack) -> None:
     """Initialize every member's service. `cleanup` gets what must be closed, even if a load fails."""
-    names = Counter(name for member in members for name in member.settings.model_names)
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise LoadError(f"option.models: two models have the name {repeated[0]!r}. Rename one")
     by_device: defaultdict[torch.device, list[Member]] = defaultdict(list)
     for member in members:
         by_device[select_device(member.settings)].append(member)

@@ -2,18 +2,20 @@
 
 import json
 import logging
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from handlers import LLM
 from handlers.cli.options import gather_properties
 from handlers.hosts import sagemaker
 from handlers.hosts.model_directory import read_options
-from tests.support import driving
+from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_classifier, write_encoder, write_llama, write_reranker
 from tests.support.driving import ask, chunks_for
@@ -98,7 +100,7 @@ def answered_by(service, body, route="invocations", headers=None):
         ("invocations", {"inputs": "a"}, "main"),
         ("invocations", {"inputs": [CHAT], "parameters": {"max_new_tokens": 1}}, "main"),
         ("invocations", {"text_inputs": "a", "max_new_tokens": 1}, "main"),
-        ("openai", {"messages": CHAT, "max_tokens": 1, "model": "my-endpoint"}, "main"),
+        ("openai", {"messages": CHAT, "max_tokens": 1}, "main"),
     ],
 )
 def test_a_request_goes_by_its_name_or_else_its_kind_or_else_to_the_main_model(router, route, body, name):
@@ -107,6 +109,20 @@ def test_a_request_goes_by_its_name_or_else_its_kind_or_else_to_the_main_model(r
 
 def test_an_adapters_header_leads_to_its_model(router):
     assert answered_by(router, {"inputs": "a"}, headers={"x-amzn-sagemaker-adapter-identifier": "tuned"}) == "llama"
+
+
+def test_an_unknown_name_is_not_taken_for_the_main_model_where_it_could_be_an_adapter(router):
+    (chunk,) = chunks_for(router, GREEDY | {"model": "tunde"})
+    assert chunk.status == 404
+    assert "The models are main, llama, tuned, org/embedder" in chunk.data
+
+
+def test_an_inference_component_names_any_model(router):
+    with hosts.embedded_in_thread(router) as url:
+        for name in ("llama", "tuned", "org/embedder"):
+            headers = {"X-Amzn-SageMaker-Inference-Component": name}
+            reply = httpx.post(f"{url}/endpoints/any/invocations", json={"inputs": "a"}, headers=headers)
+            assert reply.json() == ask(router, {"inputs": "a", "model": name}) != ask(router, {"inputs": "a"})
 
 
 def test_where_several_models_could_answer_the_error_lists_them(router):
@@ -119,6 +135,7 @@ def test_a_main_model_that_embeds_leaves_chats_to_the_one_that_generates(folders
     with closing(driving.load(folders.embedder, **EMBEDS, models={"chat": str(folders.main)})) as service:
         assert answered_by(service, {"messages": CHAT, "max_tokens": 1}) == "chat"
         assert answered_by(service, {"inputs": "a", "parameters": {"max_new_tokens": 1}}) == "chat"
+        assert answered_by(service, {"messages": CHAT, "max_tokens": 1, "model": "my-endpoint"}) == "chat"
         assert answered_by(service, {"inputs": "a"}) == "embedder"
         (chunk,) = chunks_for(service, {"query": "a", "documents": TEXTS})
         assert "cannot rerank" in chunk.data
@@ -196,9 +213,29 @@ def test_a_bad_entry_is_refused_by_name(tiny_mpt, models, message):
         driving.load(tiny_mpt, models=models)
 
 
-def test_two_models_may_not_have_one_name(tiny_mpt):
-    with pytest.raises(LoadError, match="two models have the name 'a'"):
-        driving.load(tiny_mpt, served_model_name="a", models={"a": str(tiny_mpt)})
+def test_two_models_or_adapters_may_not_have_one_name(folders, tmp_path):
+    with pytest.raises(LoadError, match="have the name 'a'"):
+        gather_properties(str(folders.main), ["served_model_name=a"], models=[f"a={folders.llama}"])
+    shutil.copytree(folders.adapter, tmp_path / "adapters/a")
+    with pytest.raises(LoadError, match="have the name 'a'"):
+        driving.load(folders.llama, model_dir=tmp_path, models={"a": str(folders.reranker)})
+
+
+def test_an_entry_takes_the_options_in_its_folder(folders, tmp_path):
+    write_llama(tmp_path / "checkpoint")
+    (tmp_path / "serving.properties").write_text(
+        "option.checkpoint=checkpoint\noption.max_model_len=50\noption.num_threads=1"
+    )
+    taken = json.loads(gather_properties(str(folders.main), [], models=[f"a={tmp_path}"])["models"])
+    assert taken == {"a": {"model_id": str(tmp_path / "checkpoint"), "max_model_len": "50"}}
+
+
+def test_a_package_does_not_replace_the_adapter_that_an_entry_is_merged_from(folders, tmp_path):
+    shutil.copytree(folders.adapter, tmp_path / "mine")
+    models = json.dumps({"a": {"model_id": str(tmp_path / "mine"), "base_model": str(folders.llama)}})
+    with pytest.raises(LoadError, match="mine"):
+        djl_llm("package", folders.main, tmp_path, "--force", f"-omodels={models}")
+    assert (tmp_path / "mine/adapter_config.json").is_file()
 
 
 def test_an_entry_gets_the_servers_options_but_not_the_main_models():

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from utilities.errors import RequestError, validated
 
 LINE_KEYS = ("custom_id", "method", "url", "body")
-PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text", "input")  # a row with one is not a batch line
+ROW_PROMPT_KEYS = ("messages", "prompt", "inputs", "text_inputs", "text")  # the first that a row has is its prompt
 LINES_TO_RECOGNISE = 5  # a file is a batch file if one of its first lines shows it, since the very first may be broken
 CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
 
@@ -61,7 +61,7 @@ class BatchLine(NamedTuple):
 
 def is_batch_line(value: Any) -> bool:
     """Whether a JSON value is meant as a batch line, even if it lacks a key."""
-    if not isinstance(value, dict) or any(value.get(key) is not None for key in PROMPT_KEYS):
+    if not isinstance(value, dict) or any(value.get(key) is not None for key in (*ROW_PROMPT_KEYS, "input")):
         return False
     return sum(key in value for key in LINE_KEYS) >= 3 or ("custom_id" in value and isinstance(value.get("body"), dict))
 

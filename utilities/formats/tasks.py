@@ -32,12 +32,12 @@ def possible_tasks(body: Body, route: Route, headers: Mapping[str, str]) -> list
         return [GENERATE]
     values = {"inputs": body} if isinstance(body, str) else body
     keys = {key for key, value in values.items() if value is not None}
+    if "messages" in keys:
+        return [GENERATE, CLASSIFY | RERANK]  # a reward model scores a conversation
     if keys & {"documents", "texts"}:
         return [RERANK]
     if keys & {"encoding_format", "dimensions"}:
         return [EMBED]
-    if "messages" in keys:
-        return [GENERATE, CLASSIFY | RERANK]  # a reward model scores a conversation
     if "input" in keys:
         return [EMBED, CLASSIFY] if isinstance(values["input"], list) else [GENERATE | EMBED, CLASSIFY]
     return _tasks_for_inputs(values.get("inputs", values))
