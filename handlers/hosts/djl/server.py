@@ -47,7 +47,8 @@ def run(
 ) -> None:
     """Serve until DJL ends or an exception, such as a signal's, interrupts us. `verbose` prints all of DJL's log."""
     settings = Settings.from_properties(options)
-    options = {**options, "metrics_port": str(_choose_metrics_port(settings, [inference, management]))}
+    if settings.metrics_port is not None:
+        options = {**options, "metrics_port": str(_choose_metrics_port(settings, [inference, management]))}
     scratch_parent = None if len(tempfile.gettempdir()) < MAX_SCRATCH_PATH_LENGTH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="djl-llm-", dir=scratch_parent) as scratch:
         model_directory = Path(scratch, "model")
@@ -84,7 +85,7 @@ def run(
 
 
 def _choose_metrics_port(settings: Settings, others: list[Address]) -> int:
-    """Return the port that was asked for, if it is free, or any free one. A worker that DJL restarts keeps it."""
+    """Return the port that was asked for, if it is free, or for 0 any free one. A worker that DJL restarts keeps it."""
     with bind_metrics_port(settings) as probe:
         port = Address.of(probe.socket).port
     if any(port == address.port for address in others):
