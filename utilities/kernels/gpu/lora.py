@@ -84,8 +84,8 @@ def add_lora(x: Tensor, y: Tensor, spans: Tensor, lora_slot: int, gpu: GpuInfo) 
 
 def _choose_tile(problem: Lora, gpu: GpuInfo) -> LoraTile:
     uses_tensor_cores = gpu.capability >= AMPERE and problem.element_bytes == 2
-    default = LoraTile(256 if uses_tensor_cores else 64, 128, 16)
-    changes = [{"programs_per_multiprocessor": 4}, {"outputs": 256}, {"outputs": 64}, {"inputs": 128}]
+    default = LoraTile(128 if uses_tensor_cores else 64, 128, 16)
+    changes = [{"programs_per_multiprocessor": 4}, {"outputs": 256}, {"outputs": 64}, {"inputs": 256}]
     return choose_tile(problem, default, (replace(default, **change) for change in changes), gpu)
 
 

@@ -65,12 +65,13 @@ class Tiling:
         row_bytes = dim * problem.element_bytes
         uses_tensor_cores, is_hopper = gpu.capability >= AMPERE, gpu.capability == HOPPER
         keys = min(max((TILE_BYTES if uses_tensor_cores else TILE_BYTES_BEFORE_AMPERE) // row_bytes, 16), MAX_KEYS)
-        rows = TENSOR_CORE_ROWS
+        is_fp32 = problem.element_bytes == 4  # which is multiplied in ordinary registers
+        rows, warps = TENSOR_CORE_ROWS, 4
         if uses_tensor_cores and not problem.decoding:
-            rows = min(max(2 * TILE_BYTES // row_bytes, rows), 128 if problem.element_bytes == 2 else 64)
-        is_large = rows * dim >= 128 * 128
-        if is_large and not is_hopper:  # only its tensor cores read the keys without taking registers for them
-            keys = min(keys, 32)
+            rows = min(TILE_BYTES // row_bytes, 64) if is_fp32 else min(2 * TILE_BYTES // row_bytes, 128)
+            rows, warps = max(rows, TENSOR_CORE_ROWS), 8
+            if is_fp32 or (dim >= 128 and not is_hopper):  # before Hopper, the keys take registers too
+                keys = min(keys, 32)
         free_rows = (HOPPER_SHARED_BYTES if is_hopper else SHARED_BYTES) // row_bytes - rows
         group = problem.heads // problem.kv_heads
         heads = min(group, rows)
@@ -80,8 +81,8 @@ class Tiling:
             head_blocks=problem.kv_heads * math.ceil(group / heads),
             keys=keys,
             dim=dim,
-            warps=8 if is_large or rows == 128 else 4,
-            stages=3 if uses_tensor_cores and free_rows >= 4 * keys else 2,
+            warps=warps,
+            stages=3 if uses_tensor_cores and not is_fp32 and free_rows >= 4 * keys else 2,
             programs_per_multiprocessor=4 if problem.decoding else 2,
         )
 
