@@ -32,6 +32,7 @@ STEPS = (
     [(0, 70), (0, 9)],  # fresh prompts
     [(70, 71), (9, 50), (0, 5)],  # a decode, a later chunk and a fresh prompt together
     [(71, 72), (50, 51), (5, 6)],  # a decode step that is padded to a graph's size
+    [(72, 74)],  # a few tokens, as with drafts, whose context is split between programs
 )
 LIMITS = StepLimits(tokens=80, sequences=4, pages=6)
 ALLOWED_ERROR_RATIO = 4

@@ -66,7 +66,8 @@ def test_a_start_takes_a_few_lines_and_says_where_the_metrics_are(tiny_mpt):
     with hosts.start("serving", tiny_mpt) as server:
         hosts.wait_until(lambda: "Ready at" in server.log)
         assert len(server.log.splitlines()) < 15, server.log
-        assert "djl_llm_kv_pages" in httpx.get(re.search(r"can scrape (\S+)", server.log)[1], trust_env=False).text
+        management = re.search(r"management API is at (\S+)", server.log)[1]
+        assert "djl_llm_kv_pages" in httpx.get(f"{management}/metrics", trust_env=False).text
 
 
 def test_verbose_prints_it_all_and_otherwise_a_refusal_is_one_line(tmp_path):
