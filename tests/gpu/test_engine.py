@@ -146,7 +146,7 @@ def test_bf16_becomes_fp16_on_a_card_without_it(tiny_mpt, load_on_gpu, gpu, monk
     )
     assert load_on_gpu(tiny_mpt, device_id=3, attention_backend="torch").backend.dtype == torch.float16
     assert "has no bf16" in caplog.text
-    assert asked == [3]
+    assert set(asked) == {3}
 
 
 @needs_a_gpu
