@@ -14,6 +14,7 @@ from utilities.engine.sampling.state import SamplingState
 from utilities.kernels import reference_sampler
 from utilities.kernels.cpu import sampler as cpu_sampler
 from utilities.kernels.gpu import sampler as gpu_sampler
+from utilities.kernels.gpu.gpu_info import INTERPRETER
 from utilities.kernels.gpu.tuning import trying
 from utilities.types import Request, Sampling, Stopping
 
@@ -53,21 +54,29 @@ def make_row(sampling, logprobs=None, mask_seed=None, vocabulary=VOCABULARY):
     return row if mask_seed is None else row._replace(allowed=allowed)
 
 
-@settings(max_examples=40)
-@given(
-    rows=ROWS, seed=st.integers(0, 1000), vocabulary=st.sampled_from([VOCABULARY] * 4 + [4500]), rounds=st.booleans()
-)
-def test_each_row_gets_the_references_token(start, rows, seed, vocabulary, rounds):
-    logits = torch.from_numpy(np.random.default_rng(seed).normal(0, 3, (len(rows), vocabulary))).float()
-    if rounds:  # as a 16-bit model's logits are, so that many are equal
-        logits = logits.bfloat16()
-    sampling_rows = [make_row(*row, vocabulary) for row in rows]
-    references = Sampler(reference_sampler.sample, logits, sampling_rows).collect()
-    for actual, expected in zip(start(logits, sampling_rows).collect(), references, strict=True):
-        assert actual.token == expected.token
-        assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        actual_top, expected_top = ([value for _, value in each.top_logprobs] for each in (actual, expected))
-        assert actual_top == pytest.approx(expected_top, abs=1e-4)
+def test_each_row_gets_the_references_token(start, gpu, request):
+    is_slow = gpu is INTERPRETER and request.node.callspec.params["start"] == "triton"
+
+    @settings(max_examples=16 if is_slow else 40)
+    @given(
+        rows=ROWS,
+        seed=st.integers(0, 1000),
+        vocabulary=st.sampled_from([VOCABULARY] * 4 + [4500]),
+        rounds=st.booleans(),
+    )
+    def check(rows, seed, vocabulary, rounds):
+        logits = torch.from_numpy(np.random.default_rng(seed).normal(0, 3, (len(rows), vocabulary))).float()
+        if rounds:  # as a 16-bit model's logits are, so that many are equal
+            logits = logits.bfloat16()
+        sampling_rows = [make_row(*row, vocabulary) for row in rows]
+        references = Sampler(reference_sampler.sample, logits, sampling_rows).collect()
+        for actual, expected in zip(start(logits, sampling_rows).collect(), references, strict=True):
+            assert actual.token == expected.token
+            assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
+            actual_top, expected_top = ([value for _, value in each.top_logprobs] for each in (actual, expected))
+            assert actual_top == pytest.approx(expected_top, abs=1e-4)
+
+    check()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter

@@ -62,6 +62,19 @@ def test_the_views_of_a_capture_see_each_later_batch(steps, has_flash_attn, grou
                 assert (at, staged[first_page]) == (0, pages[0])  # padding reads a page that cannot have been freed
 
 
+def test_flash_attn_gets_no_more_cached_keys_than_the_longest_context_has():
+    """That is 128 here. A fresh prompt has none, and a short chunk is better left to Triton's splits."""
+    chunks = [(70, 25), (20, 3), (70, 25), (0, 25), (5, 1)]
+    batch = Batch.of([BatchEntry([0] * tokens, start, [0, 1, 2], sampled=1) for start, tokens in chunks])
+    buffers = stager(has_flash_attn=True)
+    staged = buffers.upload(batch)
+    assert staged.chunks.spans[:, :3].tolist() == [[0, 25, 70], [53, 25, 0]]
+    assert staged.prefill_spans[:, :3].tolist() == [[25, 3, 20], [28, 16, 70], [44, 9, 86]]
+    assert staged.decode_spans[:, :3].tolist() == [[78, 1, 5]]
+    assert buffers.suits_flash_attn(batch)
+    assert not stager().suits_flash_attn(batch)
+
+
 def echo(seen, batch):
     seen.append(batch)
     return batch.token_ids[batch.sampled_rows.long(), None]

@@ -209,8 +209,8 @@ class Stager:
         is_long = lengths >= min(MIN_FLASH_CHUNK, self.limits.tokens // 4)
         suits = (lengths > 1) & ~looks_ahead & (is_long | (cached == 0))
         longest_context = max(self.limits.pages // self.limits.sequences * PAGE_TOKENS, self.limits.tokens)
-        fits: NDArray[np.bool_] = (cached == 0) | ((cached * suits).cumsum() <= longest_context)
-        return suits & fits
+        is_chunk: NDArray[np.bool_] = suits & ((cached == 0) | ((cached * suits).cumsum() <= longest_context))
+        return is_chunk
 
     def _cut_into_spans(self, sequences: Spans) -> Spans:
         """Cut whole sequences into spans that fit the attention kernel's tile."""
