@@ -29,7 +29,7 @@ def run_batch_lines(properties: Mapping[str, str], lines: Sequence[BatchLine], f
 def _answer(service: BaseService, lines: Sequence[BatchLine]) -> Generator[Outcome, None, None]:
     if not lines:
         return
-    submit = partial(service.submit_body, Records.of_batch_lines(lines), adapt_format=lambda unchanged: unchanged)
+    submit = partial(service.submit_body, Records.of_batch_lines(lines))
     for chunk in wait_for_chunks(submit):
         result = json.loads(chunk.data)
         reply = result["response"] and result["response"]["body"]

@@ -93,7 +93,7 @@ class BaseService(ABC):
         self,
         body: Body | Records,
         send: Send,
-        adapt_format: Callable[[Format], Format],
+        adapt_format: Callable[[Format], Format] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Cancel:
         """Do as `submit` does, for a host that has decoded the body itself. `headers` give only its id and trace."""

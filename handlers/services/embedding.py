@@ -155,10 +155,9 @@ class EmbeddingService(ModelService):
         if ADAPTER_HEADER in exchange.headers:
             raise RequestError("adapters: a model that embeds, reranks or classifies has none")
         body = self.formatters.format_input(body, self.tokenizer)
-        headers = {} if exchange.is_in_batch else exchange.headers  # a record has only its own shape to go by
-        if asks_for_generation(body, exchange.route, headers, self.task):
+        if asks_for_generation(body, exchange.route, exchange.client_hints, self.task):
             raise self._wrong_kind_of_model("generate text")
-        request_class, values = detect_pooling_format(body, exchange.route, headers, self.task)
+        request_class, values = detect_pooling_format(body, exchange.route, exchange.client_hints, self.task)
         exchange.renderer = request_class.RENDERER
         if not self._can(request_class.ACTION):
             raise self._wrong_kind_of_model(f"{request_class.ACTION} texts")

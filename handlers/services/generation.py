@@ -7,7 +7,6 @@ import logging
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +18,7 @@ from utilities.engine.engine import Engine
 from utilities.engine.step_thread import StepThread
 from utilities.engine.thread import EngineThread
 from utilities.errors import RequestError
-from utilities.formats.base import Answer, Body, Query, Renderer, named_model
+from utilities.formats.base import Answer, Body, Format, Query, Renderer, named_model
 from utilities.formats.callers import identify_caller
 from utilities.formats.outputs import OutputCollector, OutputGroups, Update
 from utilities.formats.registry import detect_format
@@ -48,10 +47,11 @@ logger = logging.getLogger(__name__)
 
 
 class Parsed(NamedTuple):
-    """A request for text, and the format in which to answer it."""
+    """A request for text, and what writes its reply."""
 
     request: ParsedRequest
     renderer: type[Renderer]
+    formatters: Formatters
 
 
 class TextGenerationService(Family, ModelService):
@@ -127,6 +127,7 @@ class TextGenerationService(Family, ModelService):
         formatters = dialect.formatters_for([adapter or ""], self.formatters, self.model_info)
         if formatters.for_input:  # otherwise the tokenizer need never be copied
             body = formatters.format_input(body, self.tokenizer)
+
         wire_format = detect_format(body, exchange.route, self.settings)
         exchange.renderer = wire_format.renderer
         self.engine_thread.check_room(1)  # parsing can be slow, so a full server refuses first
@@ -134,15 +135,29 @@ class TextGenerationService(Family, ModelService):
         if isinstance(wire_format, Query):
             self.adapters.for_model(named_model(body))
             return Answer(wire_format.answer(body, self.model_info))
-        if wire_format is RESPONSES and isinstance(body, dict):
-            continuation = Continuation(exchange, formatters)
-            body, wire_format = continuation.recall(body), replace(RESPONSES, parser=continuation.parse)
-            check_body(body, self.limits)  # it now has the stored items too
+        if wire_format is not RESPONSES:
+            return self._parse_as(wire_format, body, exchange, adapter, caller)
+
+        assert isinstance(body, dict)
+        continuation = Continuation(exchange)
+        parsed = self._parse_as(
+            RESPONSES, continuation.recall(body, formatters, self.limits), exchange, adapter, caller
+        )
+        return parsed._replace(request=continuation.finish(parsed.request, parsed.formatters))
+
+    def _parse_as(
+        self, wire_format: Format, body: Body, exchange: Exchange, adapter: str | None, caller: bytes
+    ) -> Parsed:
+        """Parse a body as the dialect and the host speak its format. Only then are all of its adapters known."""
+        dialect = dialect_for(self.settings)
         wire_format = dialect.adapt_format(wire_format)
         if exchange.adapt_format:
             wire_format = exchange.adapt_format(wire_format)
         request = wire_format.parse(body, self.model_info, exchange.route, adapter).with_caller(caller)
-        return Parsed(request.without_streaming() if exchange.is_in_batch else request, wire_format.renderer)
+        formatters = dialect.formatters_for(request.adapters, self.formatters, self.model_info)
+        return Parsed(
+            request.without_streaming() if exchange.is_in_batch else request, wire_format.renderer, formatters
+        )
 
     def _prepare_stage(self, parsed: Parsed, exchange: Exchange) -> list[Request]:
         cost = Cost(parsed.request, self.limits)
@@ -151,11 +166,9 @@ class TextGenerationService(Family, ModelService):
         return sequences
 
     def _run_stage(self, parsed: Parsed, prepared: list[Request], exchange: Exchange) -> Cancel:
-        dialect, request = dialect_for(self.settings), parsed.request
-        formatters = dialect.formatters_for(request.adapters, self.formatters, self.model_info)
-        renderer = parsed.renderer(request, self.model_info, exchange.record.id)
-        encoder = dialect.encoder(renderer, formatters)
-        cancel_response = self._queue_sequences(request, prepared, encoder, exchange.send, exchange.record)
+        renderer = parsed.renderer(parsed.request, self.model_info, exchange.record.id)
+        encoder = dialect_for(self.settings).encoder(renderer, parsed.formatters)
+        cancel_response = self._queue_sequences(parsed.request, prepared, encoder, exchange.send, exchange.record)
 
         def cancel() -> None:
             cancel_response()

@@ -79,8 +79,7 @@ class Router(BaseService):
         return service
 
     def _find_by_kind(self, body: Body, exchange: Exchange) -> ModelService:
-        headers = {} if exchange.is_in_batch else exchange.headers  # a record has only its own shape to go by
-        for tasks in possible_tasks(body, exchange.route, headers):
+        for tasks in possible_tasks(body, exchange.route, exchange.client_hints):
             candidates = [service for service in self.services if service.task in tasks]
             if len(candidates) > 1 and self._main not in candidates:
                 names = ", ".join(service.settings.model_name for service in candidates)

@@ -137,6 +137,8 @@ def test_a_main_model_that_embeds_leaves_chats_to_the_one_that_generates(folders
         assert answered_by(service, {"inputs": "a", "parameters": {"max_new_tokens": 1}}) == "chat"
         assert answered_by(service, {"messages": CHAT, "max_tokens": 1, "model": "my-endpoint"}) == "chat"
         assert answered_by(service, {"inputs": "a"}) == "embedder"
+        first = ask(service, {"input": "a", "max_output_tokens": 1})
+        assert answered_by(service, {"input": "a", "previous_response_id": first["id"], "max_tokens": 1}) == "chat"
         (chunk,) = chunks_for(service, {"query": "a", "documents": TEXTS})
         assert "cannot rerank" in chunk.data
 

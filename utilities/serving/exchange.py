@@ -32,6 +32,11 @@ class Exchange:
     renderer: type[Renderer] | None = None  # writes its errors, once the body has shown its format
     streams_overflow: bool = False  # whether an overflow of the context is sent as the stream of a failed response
 
+    @property
+    def client_hints(self) -> Mapping[str, str]:
+        """The headers by which to recognise a client. A record of a batch has only its own shape to go by."""
+        return {} if self.is_in_batch else self.headers
+
     def answer(self, reply: Any, headers: Mapping[str, str] | None = None) -> Cancel:
         """Send a reply that took no model to write."""
         chunk = whole_reply(reply, self.record)

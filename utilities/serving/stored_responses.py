@@ -15,16 +15,15 @@ from utilities.formats.base import Body, new_id
 from utilities.formats.blocks import Record
 from utilities.formats.callers import identify_caller
 from utilities.formats.messages import MAX_MESSAGES
-from utilities.formats.request import ModelInfo
+from utilities.formats.request import ParsedRequest
 from utilities.formats.responses.clients import reads_only_summaries, reads_overflow_from_stream
 from utilities.formats.responses.items import list_items
-from utilities.formats.responses.parsing import ResponsesRequest, parse_responses
+from utilities.formats.responses.parsing import ResponsesRequest
 from utilities.formats.responses.rendering import PreviousResponseNotFoundError
 from utilities.formatters.hooks import Formatters
 from utilities.serving.exchange import Exchange
-from utilities.serving.request_limits import MAX_BODY_VALUES
-from utilities.serving.response_store import StoredItem, StoredResponse
-from utilities.types import Route
+from utilities.serving.request_limits import MAX_BODY_VALUES, Limits, check_body
+from utilities.serving.response_store import ResponseStore, StoredItem, StoredResponse
 
 RESPONSE_QUERIES = ("GET_RESPONSE", "LIST_INPUT_ITEMS", "DELETE_RESPONSE")
 MAX_RECALLED_BYTES = 64 << 20  # as much as a body may have
@@ -84,55 +83,71 @@ def _as_listed(item: Record) -> Record:
 
 
 class Continuation:
-    """One request for a response: its body with the stored items that it names, and the storing of its result."""
+    """One request for a response. `recall` comes before its body is parsed, and `finish` after."""
 
-    def __init__(self, exchange: Exchange, formatters: Formatters) -> None:
+    def __init__(self, exchange: Exchange) -> None:
         self._store = exchange.responses
         self._exchange = exchange
         self._owner = _owner(exchange.headers)
-        self._formatters = formatters  # they may add or remove what the client must not see
-        self._recalled: list[StoredItem | None] = []  # for each item of the input, or None if the body had it
+        self._input: list[tuple[Any, StoredItem | None]] = []  # each item, and its stored form if it was recalled
 
-    def recall(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the body with the stored items that it names in its input."""
+    def recall(self, body: Mapping[str, Any], formatters: Formatters, limits: Limits) -> dict[str, Any]:
+        """Return the body with the stored items that it names in its input. They count against its limits."""
         given = list_items([] if body.get("input") is None else body["input"])
         if not isinstance(given, list) or len(given) > MAX_MESSAGES:
             return dict(body)  # the parser says what is wrong
         earlier = self._earlier_items(body.get("previous_response_id"))
         referred = list(map(self._referred_item, given))
-        _check_recalled([*earlier, *filter(None, referred)])
+        recalled = [*earlier, *filter(None, referred)]
+        _check_recalled(recalled)
         _refuse_repeats(earlier, given)
-        items = [item.read() for item in earlier]
+        self._input = [(stored.read(), stored) for stored in earlier]
         # An input formatter adds its system message to every turn, and the conversation has it from the first.
-        added_before = list(filter(None, map(_instruction_in, items))) if self._formatters.for_input else []
-        self._recalled = list(earlier)
-        for stored, item in zip(referred, given, strict=True):
+        instructions = (_instruction_in(item) for item, _ in self._input)
+        added_before = list(filter(None, instructions)) if formatters.for_input else []
+        for item, stored in zip(given, referred, strict=True):
             if _instruction_in(item) not in added_before:
-                self._recalled.append(stored)
-                items.append(stored.read() if stored else item)
-        return {**body, "input": items}
+                self._input.append((stored.read() if stored else item, stored))
+        whole = {**body, "input": [item for item, _ in self._input]}
+        if recalled:
+            check_body(whole, limits)
+        return whole
 
-    def parse(self, body: Mapping[str, Any], model_info: ModelInfo, route: Route) -> ResponsesRequest:
-        """Parse what `recall` returned, and have the response stored unless the client or the server says not to."""
-        parsed = replace(parse_responses(body, model_info, route), may_pack=self._formatters.for_output is None)
-        if parsed.parameters.asks_for_compaction and not parsed.may_pack:
+    def finish(self, parsed: ParsedRequest, formatters: Formatters) -> ResponsesRequest:
+        """Return the request with what its body cannot say: what its client needs, and where the response is stored.
+
+        `formatters` may add or remove what the client must not see, so nothing is given out in a way that skips them.
+        """
+        assert isinstance(parsed, ResponsesRequest)
+        if parsed.parameters.asks_for_compaction and formatters.for_output:
             raise RequestError("compaction_trigger: its summary would bypass the model's output formatter", 403)
-        self._exchange.streams_overflow = parsed.streams and reads_overflow_from_stream(self._exchange.headers)
-        if reads_only_summaries(self._exchange.headers):
-            parsed = replace(parsed, repeats_thought_as_summary=True)
+        headers = self._exchange.client_hints
+        self._exchange.streams_overflow = parsed.streams and reads_overflow_from_stream(headers)
+        parsed = replace(
+            parsed,
+            may_pack=formatters.for_output is None,
+            repeats_thought_as_summary=parsed.repeats_thought_as_summary or reads_only_summaries(headers),
+        )
+        return self._with_storing(parsed, is_readable=not (formatters.for_input or formatters.for_output))
+
+    def _with_storing(self, parsed: ResponsesRequest, is_readable: bool) -> ResponsesRequest:
+        """Have the response stored, unless the client or the server says not to."""
         if parsed.parameters.store is False:
             return parsed
         if self._store.max_bytes and not self._exchange.is_in_batch:  # a batch would push out the live conversations
-            items = [] if parsed.parameters.asks_for_compaction else self._items_to_store(body["input"])
+            items = [] if parsed.parameters.asks_for_compaction else self._items_to_store(is_readable)
             if sum(item.size for item in items) < self._store.max_bytes:
-                store = partial(self._store_response, items)
+                store = partial(_store_response, self._store, self._owner, is_readable, items)
                 return replace(parsed, store=store, open_streams=self._store.open_streams)
         return replace(parsed, ignored=[*parsed.ignored, "store"]) if parsed.parameters.store else parsed
 
-    def _items_to_store(self, items: list[Record]) -> list[StoredItem]:
+    def _items_to_store(self, is_readable: bool) -> list[StoredItem]:
         """Return the conversation. Settings are no part of it, so that a later request's own ones count."""
-        pairs = zip(self._recalled, items, strict=True)
-        return [stored or self._new_item(item) for stored, item in pairs if item["type"] != "configuration_update"]
+        return [
+            stored or StoredItem.of(self._owner, _with_new_id(item), is_readable)
+            for item, stored in self._input
+            if item["type"] != "configuration_update"
+        ]
 
     def _earlier_items(self, response_id: object) -> list[StoredItem]:
         if not response_id or not isinstance(response_id, str):
@@ -158,17 +173,18 @@ class Continuation:
             )
         return item
 
-    def _new_item(self, item: Record) -> StoredItem:
-        """Return an item of the body under an id of ours, since one that the client chose could be guessed."""
-        return self._to_stored(item | {"id": new_id(ID_PREFIXES.get(item["type"], "item_"))})
 
-    def _to_stored(self, item: Record) -> StoredItem:
-        has_formatters = self._formatters.for_input or self._formatters.for_output
-        return StoredItem.of(self._owner, item, is_readable=not has_formatters)
+def _with_new_id(item: Record) -> Record:
+    """Return an item of the body under an id of ours, since one that the client chose could be guessed."""
+    return item | {"id": new_id(ID_PREFIXES.get(item["type"], "item_"))}
 
-    def _store_response(self, input_items: list[StoredItem], response: Record) -> bool:
-        output = list(map(self._to_stored, response["output"]))
-        return self._store.add(StoredResponse(self._to_stored(response | {"output": []}), input_items, output))
+
+def _store_response(
+    store: ResponseStore, owner: bytes, is_readable: bool, input_items: list[StoredItem], response: Record
+) -> bool:
+    head = StoredItem.of(owner, response | {"output": []}, is_readable)
+    output = [StoredItem.of(owner, item, is_readable) for item in response["output"]]
+    return store.add(StoredResponse(head, input_items, output))
 
 
 def _instruction_in(item: Any) -> Any:

@@ -64,6 +64,13 @@ def test_a_line_that_holds_no_request_fails_alone_and_keeps_its_id(mpt_service, 
     assert text_of(last) == expected_text
 
 
+def test_a_line_that_overflows_fails_whichever_client_sent_the_batch(mpt_service):
+    line = batch_line("a", {"input": "Monday", "max_output_tokens": 10**5, "stream": True}, "/v1/responses")
+    (chunk,) = chunks_for(mpt_service, line.encode(), {"originator": "codex_exec"})
+    response = json.loads(chunk.data)["response"]
+    assert (response["status_code"], response["body"]["error"]["code"]) == (400, "context_length_exceeded")
+
+
 @pytest.mark.parametrize("content_type", [JSON_LINES, "application/json"])
 def test_a_lone_line_gets_its_result_line_even_if_it_fails(mpt_service, expected_text, content_type):
     (good,) = results(mpt_service, batch_line("a", CHAT), content_type)

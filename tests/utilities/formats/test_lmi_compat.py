@@ -112,6 +112,16 @@ def test_an_adapters_own_formatter_replaces_the_models(tmp_path, tiny_mpt, adapt
         assert json.loads(lines(service, CHAT | keys)[0])["stamp"] == stamp
 
 
+def test_no_stored_response_bypasses_an_adapters_own_formatter(tiny_mpt, adapters):
+    service = load(tiny_mpt, lmi_compat=True, adapters=adapters, trust_remote_code=True)
+    compaction = [{"role": "user", "content": "Hi"}, {"type": "compaction_trigger"}]
+    for keys, status in [({"adapters": "a"}, 403), ({"model": "a"}, 403), ({"model": "b"}, 200), ({}, 200)]:
+        body = {"input": "Hi", "max_output_tokens": 2, **keys}
+        (retrieved,) = chunks_for(service, {"requestType": "GET_RESPONSE", "response_id": ask(service, body)["id"]})
+        (compacted,) = chunks_for(service, body | {"input": compaction})
+        assert (retrieved.status, compacted.status) == (status, status), keys
+
+
 def test_an_input_formatter_need_not_pass_the_adapter_on(tiny_mpt, adapters):
     service = load(tiny_mpt, lmi_compat=True, adapters=adapters, trust_remote_code=True)
     body = {"inputs": "Monday", "parameters": GREEDY | {"details": True}}

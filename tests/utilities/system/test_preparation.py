@@ -36,7 +36,7 @@ def test_a_template_keeps_to_the_deadline(tiny_mpt):
 def test_so_it_does_for_a_host_that_decodes_the_body_itself(tiny_mpt):
     replies = []
     service = load(tiny_mpt, chat_template=ENDLESS_TEMPLATE, request_timeout=0.2)
-    service.submit_body(LONG_CHAT, replies.append, lambda wire_format: wire_format)
+    service.submit_body(LONG_CHAT, replies.append)
     assert [chunk.status for chunk in replies] == [504]
 
 

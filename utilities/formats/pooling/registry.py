@@ -29,7 +29,15 @@ from utilities.types import POOLING_ROUTES, Route
 Values: TypeAlias = dict[str, Any]
 Match: TypeAlias = tuple[type[PoolingBody], Values]
 
-GENERATION_KEYS = ("instructions", "max_output_tokens", "prompt", "stream", "text_inputs", "tools")
+GENERATION_KEYS = (
+    "instructions",
+    "max_output_tokens",
+    "previous_response_id",
+    "prompt",
+    "stream",
+    "text_inputs",
+    "tools",
+)
 GENERATION_PARAMETERS = ("do_sample", "max_completion_tokens", "max_new_tokens", "max_tokens", "temperature")
 EXPECTED_BODIES = (
     'Send a JSON object with "input" or "inputs" to embed or classify, or "query" and "documents" to rerank'

@@ -173,7 +173,7 @@ Item: TypeAlias = Annotated[
 def list_items(given: Any) -> Any:
     """Return `input` as a list whose items all say their type. What is not valid is left for validation to refuse."""
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list):
+    if not isinstance(items, list | tuple):  # an input formatter may return either
         return items
     return [_with_type(item) if isinstance(item, dict) else item for item in items]
 
