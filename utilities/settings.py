@@ -1,4 +1,4 @@
-"""Validate the `option.` keys of serving.properties, and report those that have no effect."""
+"""Validate the `option.` keys of serving.properties. `loading/unused_options.py` reports those with no effect."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 from pydantic import (
     BaseModel,
@@ -76,7 +76,6 @@ TASK_SPELLINGS: dict[str, Task] = {
 }
 # Options whose value is a file or a folder.
 PATH_OPTIONS = ("adapter_root", "family", "flash_attn_wheel_dir", "formatters", "offload_folder")
-EMBEDDING_OPTIONS = {"normalize", "pooling", "sigmoid"}
 SHARED_WITH_DRAFT_MODEL = set(
     """
     attention_backend device_id dtype enable_prefix_caching enforce_eager flash_attn_wheel_dir load_format max_model_len
@@ -100,13 +99,6 @@ INHERITED_OPTIONS = frozenset(
 )
 MAIN_MODEL_OPTIONS = frozenset(("checkpoint", "tensor_parallel_degree", "tp_dimensions"))
 MODEL_OPTIONS = ("model_id", "base_model", "speculative_draft_model")  # each a path or a Hub id
-# LMI options that we do not implement, with their no-op values. Any other value logs a warning.
-NEUTRAL_VALUES = {
-    "draft_model_tp_size": "1",
-    "enable_auto_tool_choice": "true",
-    "enable_reasoning": "true",
-    "pipeline_parallel_degree": "1",
-}
 
 
 class Settings(BaseModel):
@@ -233,7 +225,7 @@ class Settings(BaseModel):
     @field_validator("task", mode="before")
     @classmethod
     def _ignore_other_tasks(cls, value: str | None) -> Task | None:
-        return _find_task(value)
+        return find_task(value)
 
     @field_validator("reasoning_parser", "tool_call_parser")
     @classmethod
@@ -337,7 +329,7 @@ class Settings(BaseModel):
 
         They have no `model_dir`, since the adapters and the formatters in that are the main model's.
         """
-        shared = self.model_fields_set & (SERVER_OPTIONS | INHERITED_OPTIONS) - {"model_dir", "models"}
+        shared = (self.model_fields_set & (SERVER_OPTIONS | INHERITED_OPTIONS)) - {"model_dir", "models"}
         defaults = self.model_dump(include=shared) | {"tensor_parallel_degree": 1}
         others = {}
         for name, options in self.models.items():
@@ -406,7 +398,8 @@ def _parse_model_entry(name: str, entry: Any) -> dict[str, str]:
     return options
 
 
-def _find_task(name: Any) -> Task | None:
+def find_task(name: Any) -> Task | None:
+    """Return the task that has this name, or None if we do not serve it."""
     return TASK_SPELLINGS.get(str(name).strip().lower().replace("_", "-"))
 
 
@@ -437,34 +430,6 @@ def is_djl_option(key: str) -> bool:
 
 def is_known_option(key: str) -> bool:
     return key in Settings.model_fields or is_djl_option(key)
-
-
-def report_unused_options(properties: Mapping[str, Any]) -> None:
-    """Warn about each option that asks for something that we do not implement."""
-    for key, value in properties.items():
-        asks_for_something = value is not None and str(value).lower() != NEUTRAL_VALUES.get(key)
-        if asks_for_something and not is_known_option(key):
-            # The value stays out of the log: it may be a secret.
-            logger.warning("option.%s is not supported and has no effect. docs/options.md lists the options.", key)
-        if key == "models" and value:  # a router takes it out
-            logger.warning("option.models has no effect here, where only one model can be called.")
-        if key == "quantize" and str(value).strip().lower() not in ("", "none", *QUANTIZE_VALUES):
-            logger.warning("option.quantize has no effect as %s. %s", value, _advice_for_quantize(str(value)))
-        if key == "task" and value and _find_task(value) is None:
-            logger.warning("option.task has no effect unless it is one of %s.", ", ".join(get_args(Task)))
-        if key == "generation_config" and str(value).strip().lower() not in ("", *GENERATION_CONFIG_VALUES):
-            logger.warning("option.generation_config has no effect unless it is auto or vllm.")
-        if key == "load_format" and str(value).strip().lower() in OTHER_LOAD_FORMATS:
-            logger.info("option.load_format=%s is read as auto: safetensors if there are any, or else .bin.", value)
-
-
-def _advice_for_quantize(value: str) -> str:
-    """Say what to use in place of a method that is not ours."""
-    nearest = "int8" if "8" in value or "smooth" in value.lower() else "int4"
-    return (
-        f"To quantize while loading, set it to {nearest}. A checkpoint that is quantized already, as with AWQ, GPTQ, "
-        "FP8 or GGUF, needs no option."
-    )
 
 
 def report_overridden_variables(properties: Mapping[str, Any]) -> None:

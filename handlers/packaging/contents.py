@@ -29,6 +29,7 @@ from utilities.kernels.cpu.build import BuildError, buildable_instruction_sets
 from utilities.kernels.cpu.library import library_file
 from utilities.kernels.gpu.flash_wheels import parse_wheel_name
 from utilities.loading.backend_selection import WHEEL_FOLDER, select_converter, wheel_folders
+from utilities.loading.unused_options import report_unused_options
 from utilities.lora.own_template import TEMPLATE_FILES
 from utilities.lora.peft import PeftAdapter
 from utilities.lora.registry import FOLDER, adapters_in, refusal
@@ -36,7 +37,7 @@ from utilities.lora.serving import servable_deltas
 from utilities.model.saving import write_quantized
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import StoredWeights
-from utilities.settings import Settings, is_known_option, report_unused_options
+from utilities.settings import Settings, is_known_option
 from utilities.system.interpreter import OUR_PACKAGES
 
 logger = logging.getLogger(__name__)

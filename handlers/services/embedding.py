@@ -36,12 +36,13 @@ from utilities.formats.pooling.registry import asks_for_generation, detect_pooli
 from utilities.formatters.hooks import Formatters
 from utilities.input_processing import Records, read_body
 from utilities.loading.model_source import checkpoint_folder
+from utilities.loading.unused_options import report_options_for_other_tasks, report_unused_options
 from utilities.monitoring.metrics import Metrics
 from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import check_limit, check_value_count
-from utilities.settings import INHERITED_OPTIONS, SERVER_OPTIONS, Settings, report_unused_options
+from utilities.settings import Settings
 from utilities.system.preparation import check_interrupted
 from utilities.system.timeline import START
 from utilities.text.chat.prompts import ChatPrompts
@@ -64,20 +65,11 @@ logger = logging.getLogger(__name__)
 
 TRUNCATED_HEADER = "X-Truncated-Inputs"
 RENDERING_THREADS = 32  # so that a small reply waits for no large one
-# The options that apply here. Any other that is set is reported.
-OPTIONS = frozenset(
-    """
-    checkpoint dtype formatters max_model_len max_rolling_batch_prefill_tokens max_rolling_batch_size model_id quantize
-    reranking revision served_model_name task tensor_parallel_degree trust_remote_code use_passive_workers
-    """.split()
-).union(SERVER_OPTIONS, INHERITED_OPTIONS)
-VECTOR_OPTIONS = frozenset({"normalize", "pooling"})
-SCORE_OPTIONS = frozenset({"chat_template", "sigmoid"})
-# For each task: what its model is called, what it does, and what to send it.
+# For each task: what its model is called, and what to send it.
 DESCRIPTIONS = {
-    "text-embedding": ("an embedding model", "embeds", '"input" to /v1/embeddings'),
-    "text-ranking": ("a cross-encoder", "reranks", '"query" and "documents" to /v1/rerank'),
-    "text-classification": ("a classifier", "classifies", '"inputs" to /predict'),
+    "text-embedding": ("an embedding model", '"input" to /v1/embeddings'),
+    "text-ranking": ("a cross-encoder", '"query" and "documents" to /v1/rerank'),
+    "text-classification": ("a classifier", '"inputs" to /predict'),
 }
 
 
@@ -102,10 +94,7 @@ class EmbeddingService(ModelService):
         START.begin("tokenizer")
         self.tokenizer = load_tokenizer(checkpoint)
         task = self.task = choose_task(checkpoint.folder, settings.task)
-        changed = settings.model_dump(exclude_defaults=True).keys() & settings.model_fields_set
-        if unused := sorted(changed - OPTIONS - (VECTOR_OPTIONS if task == "text-embedding" else SCORE_OPTIONS)):
-            _, action, _ = DESCRIPTIONS[task]
-            logger.warning("These options have no effect on a model that %s: %s", action, ", ".join(unused))
+        report_options_for_other_tasks(settings, task)
         START.begin("config")
         self.model = EmbeddingModel(checkpoint, self.tokenizer, settings, task, choose_trunk(checkpoint, settings))
         self._chat_prompts = self._load_chat_prompts(checkpoint) if self._can("classify") else None
@@ -211,7 +200,7 @@ class EmbeddingService(ModelService):
         return {"embed": False, "rerank": len(scoring.labels) == 1, "classify": not scoring.answer_ids}[action]
 
     def _wrong_kind_of_model(self, action: str) -> RequestError:
-        kind, _, remedy = DESCRIPTIONS[self.task]
+        kind, remedy = DESCRIPTIONS[self.task]
         return RequestError(
             f"{self.settings.model_name} is {kind}, so it cannot {action}. Send {remedy} or /invocations"
         )

@@ -25,6 +25,7 @@ from utilities.formats.registry import detect_format
 from utilities.formats.request import ModelInfo, ParsedRequest
 from utilities.formats.responses import RESPONSES
 from utilities.formatters.hooks import Formatters
+from utilities.loading.unused_options import report_options_for_other_tasks, report_unused_options
 from utilities.lora.registry import Adapters
 from utilities.model.spec import DecoderSpec
 from utilities.monitoring.metrics import Metrics
@@ -35,7 +36,7 @@ from utilities.serving.exchange import Exchange
 from utilities.serving.request_building import build_requests
 from utilities.serving.request_limits import Cost, check_body
 from utilities.serving.stored_responses import Continuation
-from utilities.settings import EMBEDDING_OPTIONS, Settings, report_unused_options
+from utilities.settings import Settings, Task
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import ADAPTER_HEADER, Cancel, Request
 
@@ -57,7 +58,7 @@ class Parsed(NamedTuple):
 class TextGenerationService(Family, ModelService):
     """Loads a checkpoint that generates text, and answers requests in any supported format."""
 
-    task = "text-generation"
+    task: Task = "text-generation"
     # `initialize` sets these.
     spec: DecoderSpec | None = None  # stays None if transformers runs the model
     backend: Backend | TransformersModel
@@ -71,8 +72,7 @@ class TextGenerationService(Family, ModelService):
     def initialize(self, properties: Mapping[str, Any]) -> None:
         self.settings = Settings.from_properties(properties)
         report_unused_options(properties)
-        if unused := sorted(EMBEDDING_OPTIONS & self.settings.model_fields_set):
-            logger.warning("These options have no effect on a model that generates text: %s", ", ".join(unused))
+        report_options_for_other_tasks(self.settings, self.task)
         self.formatters = Formatters.load(self.settings)
 
         cleanup = ExitStack()
