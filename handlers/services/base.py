@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry
 
@@ -54,6 +54,8 @@ class BaseService(ABC):
     # `initialize` sets these.
     initialized = False
     settings: Settings
+    responses: ResponseStore  # only the service that a host submits to uses these two, for all of its models
+    sessions: Sessions
     metrics: Metrics
     failure: Future[RequestError]  # done once the model can never run another step
     close: Callable[[], object]  # stops the threads and any other ranks; garbage collection and exit call it too
@@ -61,6 +63,13 @@ class BaseService(ABC):
     @abstractmethod
     def initialize(self, properties: Mapping[str, Any]) -> None:
         """Load the model and start its threads. `properties` are the keys of serving.properties, without `option.`."""
+
+    def _configure(self, properties: Mapping[str, Any]) -> Settings:
+        """Validate the options, and set up what depends on nothing else. Every `initialize` begins with this."""
+        settings = self.settings = Settings.from_properties(properties)
+        self.responses = ResponseStore(int(settings.stored_responses_mb * 2**20), settings.stored_responses_expiration)
+        self.sessions = Sessions(settings.enable_stateful_sessions, settings.sessions_expiration)
+        return settings
 
     def inference(self, inputs: Input) -> Output:
         """Answer one request, or a dynamic batch of them, as DJL's plain mode expects."""
@@ -150,19 +159,6 @@ class BaseService(ABC):
     @abstractmethod
     def services(self) -> Sequence[ModelService]:
         """The service of each model, with the main one first."""
-
-    # Two first requests can run a cached property at once. With `setdefault`, both get the same object.
-    @cached_property
-    def responses(self) -> ResponseStore:
-        """The stored responses of all the models."""
-        store = ResponseStore(int(self.settings.stored_responses_mb * 2**20), self.settings.stored_responses_expiration)
-        return cast(ResponseStore, vars(self).setdefault("responses", store))
-
-    @cached_property
-    def sessions(self) -> Sessions:
-        """SageMaker's sticky sessions."""
-        sessions = Sessions(self.settings.enable_stateful_sessions, self.settings.sessions_expiration)
-        return cast(Sessions, vars(self).setdefault("sessions", sessions))
 
     @cached_property
     def registry(self) -> CollectorRegistry:

@@ -42,7 +42,6 @@ from utilities.monitoring.request_log import RequestRecord
 from utilities.output_formatting import refuse, whole_reply
 from utilities.serving.exchange import Exchange
 from utilities.serving.request_limits import check_limit, check_value_count
-from utilities.settings import Settings
 from utilities.system.preparation import check_interrupted
 from utilities.system.timeline import START
 from utilities.text.chat.prompts import ChatPrompts
@@ -85,7 +84,7 @@ class EmbeddingService(ModelService):
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         started = time.monotonic()
-        settings = self.settings = Settings.from_properties(properties)
+        settings = self._configure(properties)
         if resolve_degree(settings) > 1:
             raise CannotSplitError("tensor_parallel_degree: an embedding model runs on one device")
         report_unused_options(properties)

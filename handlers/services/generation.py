@@ -36,7 +36,7 @@ from utilities.serving.exchange import Exchange
 from utilities.serving.request_building import build_requests
 from utilities.serving.request_limits import Cost, check_body
 from utilities.serving.stored_responses import Continuation
-from utilities.settings import Settings, Task
+from utilities.settings import Task
 from utilities.text.tokenizer import Vocabulary
 from utilities.types import ADAPTER_HEADER, Cancel, Request
 
@@ -70,7 +70,7 @@ class TextGenerationService(Family, ModelService):
     _decoder_start: tuple[int, ...]
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
-        self.settings = Settings.from_properties(properties)
+        self._configure(properties)
         report_unused_options(properties)
         report_options_for_other_tasks(self.settings, self.task)
         self.formatters = Formatters.load(self.settings)

@@ -20,7 +20,7 @@ from utilities.formats.models import join_lists
 from utilities.formats.tasks import possible_tasks
 from utilities.input_processing import Records, read_body
 from utilities.serving.exchange import Exchange
-from utilities.settings import Settings, require_distinct_names
+from utilities.settings import require_distinct_names
 from utilities.types import ADAPTER_HEADER, COMPONENT_HEADER, RawRequest
 
 
@@ -35,7 +35,7 @@ class Router(BaseService):
         self._service_for = service_for
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
-        self.settings = Settings.from_properties(properties)
+        self._configure(properties)
         members = [Member(self._main, {key: value for key, value in properties.items() if key != "models"})]
         launched = rank_to_join(self.settings)
         if not (launched and launched.rank > 0):  # the other ranks hold only their shards of the main model
