@@ -10,7 +10,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.distributed.launcher import rank_to_join
 from utilities.distributed.tensor_parallel import resolve_degree
 from utilities.errors import CannotSplitError, LoadError, UnsupportedError, one_line
-from utilities.loading.backend_selection import check_backend_allows_fallback, runs_on_gpu
+from utilities.loading.backend_selection import check_backend_allows_fallback, keeps_fp8, runs_on_gpu
 from utilities.model.heads.language_model import LanguageModelHead
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def choose_decoder(family: Family, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec | UnsupportedError:
     """Return the spec for our decoder, or the reason that transformers must run the model instead."""
     try:
-        spec = _checked_spec(family, checkpoint)
+        spec = _checked_spec(family, checkpoint, settings)
         if settings.places_layers:
             raise UnsupportedError("option.device_map, max_memory and offload_folder work only with transformers")
         if spec.mtp and not _uses_mtp_head(spec, settings):
@@ -63,7 +63,7 @@ def _check_fallback(family: Family, checkpoint: Checkpoint, settings: Settings, 
         ) from None
 
 
-def _checked_spec(family: Family, checkpoint: Checkpoint) -> DecoderSpec:
+def _checked_spec(family: Family, checkpoint: Checkpoint, settings: Settings) -> DecoderSpec:
     """Return the family's spec for the checkpoint. Whatever a bad config raises becomes a `LoadError`."""
     model_type = checkpoint.config.get("model_type")
     if family.model_types and model_type not in family.model_types:
@@ -75,7 +75,7 @@ def _checked_spec(family: Family, checkpoint: Checkpoint) -> DecoderSpec:
             raise UnsupportedError("its tokens see later ones, and our decoder generates only in one direction")
         if not isinstance(spec.effective_head, LanguageModelHead):
             raise LoadError(f"{type(spec.head).__name__} does not score the vocabulary, so it cannot generate text")
-        return match_checkpoint(spec, checkpoint)
+        return match_checkpoint(spec, checkpoint, keeps_fp8(settings))
     except LoadError:
         raise
     except Exception as error:  # a missing key, a wrong type, or transformers' own validation

@@ -7,7 +7,7 @@ from dataclasses import replace
 from handlers.services.discovery import find_family
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import UnsupportedError, one_line
-from utilities.loading.backend_selection import check_backend_allows_fallback
+from utilities.loading.backend_selection import check_backend_allows_fallback, keeps_fp8
 from utilities.model.heads.hidden_states import HiddenStates
 from utilities.model.recipes import apply_recipe
 from utilities.model.spec import DecoderSpec, unsupported
@@ -41,4 +41,4 @@ def _trunk_spec(checkpoint: Checkpoint, settings: Settings) -> DecoderSpec:
             raise unsupported("is_causal", False, "beside a sliding window")
         spec = spec.in_both_directions()
     head = spec.head if isinstance(spec.head, HiddenStates) else HiddenStates()
-    return match_checkpoint(replace(spec, head=head, tied_head=False, mtp=None), checkpoint)
+    return match_checkpoint(replace(spec, head=head, tied_head=False, mtp=None), checkpoint, keeps_fp8(settings))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support import operations
 from tests.support.recurrence import check_recurrence
-from tests.support.weight_formats import KINDS
+from tests.support.weight_formats import GPU_KINDS
 from utilities.kernels.batch import Batch, BatchEntry, StepLimits
 from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.interface import Attention, Routing
@@ -45,7 +45,7 @@ def test_recurrence(gpu, sharing, key_dim, value_dim, taps, corrects, dtype):
     check_recurrence(backend, 2, sharing, key_dim, value_dim, taps, corrects, TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "Q5_K in halves"])
+@pytest.mark.parametrize("kind", [*GPU_KINDS, "Q5_K in halves"])
 def test_every_weight_format(gpu, kind):
     """In 16 bits, since fp32 has tiles of its own, and is widened in another way. An embedding takes that way too."""
     for dtype in (torch.float16, torch.bfloat16) if HAS_BF16 else (torch.float16,):

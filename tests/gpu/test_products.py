@@ -7,47 +7,59 @@ import torch
 import triton
 import triton.language as tl
 
+from tests.support.compile_kernels import llama, mixture
 from tests.support.tools import variation
-from tests.support.weight_formats import KINDS, random_weight
+from tests.support.weight_formats import GPU_KINDS, random_weight
+from utilities.errors import LoadError, UnavailableError
 from utilities.kernels import tensor_ops
-from utilities.kernels.gpu import product, routing
+from utilities.kernels.gpu import packing, product, routing
 from utilities.kernels.gpu.packing import SLAB, pack
 from utilities.kernels.gpu.tuning import trying
 from utilities.kernels.gpu.unpacking import format_constants, load_slab
 from utilities.kernels.interface import Routing
-from utilities.quantization.formats import to_dense
+from utilities.loading import product_check, self_check
+from utilities.loading.backend_selection import select_backend
+from utilities.model.modules import Quantization
+from utilities.model.parameters import quantizable_modules
+from utilities.quantization.formats import FP8, QuantizedTensor, to_dense
+from utilities.quantization.ggml import BLOCK_TYPES
 from utilities.quantization.grouping import format_for
 from utilities.quantization.rounding import quantize
+from utilities.settings import Settings
 
 LLAMA_3_8B = [(1024, 4096), (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
 
 
 @triton.jit
-def widen_to_bf16(
+def widen_kernel(
     levels, high_bits, scales, group_scales, group_mins, out, KIND: tl.constexpr, BITS: tl.constexpr,  # noqa: N803
     TABLE: tl.constexpr, SHIFT: tl.constexpr, GAIN: tl.constexpr, UNIT: tl.constexpr, START: tl.constexpr,  # noqa: N803
-    BLOCKS: tl.constexpr, GROUPS: tl.constexpr,  # noqa: N803
+    BLOCKS: tl.constexpr, GROUPS: tl.constexpr, BF16: tl.constexpr,  # noqa: N803
 ):  # fmt: skip
     output = tl.arange(0, 16)
     weights = load_slab(
-        levels, high_bits, scales, group_scales, group_mins, 0, output, tl.bfloat16,
+        levels, high_bits, scales, group_scales, group_mins, 0, output, tl.bfloat16 if BF16 else tl.float16,
         KIND, BITS, TABLE, SHIFT, GAIN, UNIT, START, BLOCKS, GROUPS,
     )  # fmt: skip
     tl.store(out + output[:, None] * 128 + tl.arange(0, 128)[None, :], weights.to(tl.int16, bitcast=True))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("desc_act", "scaled inputs")])
+def widened(weight, dtype):
+    out = torch.empty(16, SLAB, dtype=torch.int16, device=weight.device)
+    widen_kernel[(1,)](*pack(weight).slabs, out, **format_constants(weight.format, dtype), BF16=dtype == torch.bfloat16)
+    return out.view(dtype)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in GPU_KINDS if kind not in ("desc_act", "scaled inputs")])
 def test_every_format_is_widened_to_bf16(gpu, kind):
     """The interpreter cannot multiply bf16, but it can make the same bits. Each weight is rounded at most thrice."""
     if not gpu.has_bf16 and gpu.device.type == "cuda":
         pytest.skip("this GPU has no bf16")
     torch.manual_seed(0)
     weight = random_weight(kind, 16, SLAB, gpu.device)
-    out = torch.empty(16, SLAB, dtype=torch.int16, device=gpu.device)
-    widen_to_bf16[(1,)](*pack(weight).slabs, out, **format_constants(weight.format, torch.bfloat16))
     exact = weight.dequantize()
     floor = exact.abs().max().item() * 2**-7 if weight.format.has_mins else 0
-    torch.testing.assert_close(out.view(torch.bfloat16).float(), exact, rtol=2**-7, atol=floor)
+    torch.testing.assert_close(widened(weight, torch.bfloat16).float(), exact, rtol=2**-7, atol=floor)
 
 
 def test_weights_near_the_limit_of_fp16_do_not_overflow(gpu):
@@ -137,3 +149,50 @@ def test_more_choices_than_one_block_are_sorted_by_expert(gpu):
     choices, bounds = routing.group_by_expert(chosen, experts=5)
     assert choices.tolist() == chosen.flatten().argsort(stable=True).tolist()
     assert bounds.tolist() == [0, *chosen.flatten().bincount(minlength=5).cumsum(0).tolist()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_fp8_number_is_widened_exactly(gpu, dtype):
+    if dtype == torch.bfloat16 and not gpu.has_bf16 and gpu.device.type == "cuda":
+        pytest.skip("this GPU has no bf16")
+    codes = torch.arange(256, dtype=torch.uint8).repeat(8).view(16, SLAB)
+    codes[codes & 127 == 127] = 0  # NaN
+    weight = QuantizedTensor(FP8, SLAB, codes.view(torch.int32), torch.full([16, 1], 256.0).half()).copy_to(gpu.device)
+    assert torch.equal(widened(weight, dtype).cpu().float(), codes.view(torch.float8_e4m3fn).float())
+
+
+def mixed_model():
+    """Only its last layer's experts have mins, and only its table has group scales."""
+    spec = replace(mixture(llama(2, 1, 16, 32), experts=4, top_k=2), vocab_size=40)
+    formats = {"embedding.weight": BLOCK_TYPES["Q6_K"].format, "0.out.weight": FP8}
+    formats["1.experts.down"] = BLOCK_TYPES["Q4_1"].format
+    assert formats.keys() <= {module.weight for module in quantizable_modules(spec)}
+    return replace(spec, quantization=Quantization("mixed", formats))
+
+
+def test_the_self_check_passes_the_kernels_that_a_model_uses(gpu):
+    product_check.check_model_kernels(mixed_model(), gpu, torch.float16)
+
+
+@pytest.mark.parametrize("tensor", ["mins", "group_scales"])
+def test_the_self_check_notices_a_fault_that_only_one_matrix_has(gpu, monkeypatch, tensor):
+    def pack_wrongly(weight, matrices):
+        if getattr(weight, tensor, None) is not None:
+            weight = replace(weight, **{tensor: getattr(weight, tensor).roll(1, 0)})
+        return packing.pack(weight, matrices)
+
+    monkeypatch.setattr(product_check, "pack", pack_wrongly)
+    with pytest.raises(UnavailableError, match="bit weights failed the self-check"):
+        product_check.check_model_kernels(mixed_model(), gpu, torch.float16)
+
+
+def test_a_load_that_chooses_the_wrong_experts_is_refused(gpu, monkeypatch):
+    """The small model of the self-check cannot show this, since each of its rows takes every expert."""
+    route = routing.route
+    monkeypatch.setattr(routing, "route", lambda logits, rule, scale: route(-logits, rule, scale))
+    monkeypatch.setattr(self_check, "_compute_logits", lambda *_, **__: torch.ones(1, 1))
+    monkeypatch.setattr(self_check, "check_sampler", lambda *_: None)
+    monkeypatch.setattr(product_check, "check_products", lambda *_: None)
+    settings = Settings(attention_backend="triton", device_id=0 if gpu.device.type == "cuda" else -1)
+    with pytest.raises(LoadError, match="choice of experts failed the self-check"):
+        select_backend(settings, mixed_model(), torch.float16)

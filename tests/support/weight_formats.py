@@ -7,21 +7,23 @@ import torch
 from utilities.checkpoint.gguf.tensors import undo_changes
 from utilities.kernels.cpu.backend import CpuBackend
 from utilities.kernels.cpu.build import INSTRUCTION_SETS
-from utilities.quantization.formats import INT8, W8A8
+from utilities.quantization.formats import FP8, INT8, MXFP8, W8A8
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
 from utilities.quantization.grouping import format_for, from_groups, select_inputs
 from utilities.quantization.rounding import quantize
 
 ROUNDED = {"int8": INT8, "int4": format_for(4, 64), "int5": format_for(5, 32), "int6": format_for(6, 128)}
 KINDS = [*ROUNDED, *BLOCK_TYPES, "desc_act", "scaled inputs"]
+IN_FP8 = {"FP8": FP8, "MXFP8": MXFP8}
+GPU_KINDS = [*KINDS, *IN_FP8]
 BF16_BUILDS = ("AVX512-BF16", "AMX", "NEON-BF16")  # they round a bf16 matrix's inputs to bf16
 
 
 def random_weight(kind, outputs, inputs, device):
     """Return a matrix whose outputs have a variance near 1. Those of one kind and width can run together."""
     shared = torch.Generator().manual_seed(inputs)
-    if kind in ROUNDED:
-        weight = quantize(torch.randn(outputs, inputs), ROUNDED[kind], torch.device("cpu"))
+    if format := (ROUNDED | IN_FP8).get(kind):
+        weight = quantize(torch.randn(outputs, inputs), format, torch.device("cpu"))
     elif kind in BLOCK_TYPES:
         weight = random_blocks(BLOCK_TYPES[kind], outputs, inputs)
     elif kind == "Q5_K in halves":  # as Qwen3.5's reordered inputs leave it

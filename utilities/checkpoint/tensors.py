@@ -12,6 +12,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
 from utilities.quantization.converter import Converter
 from utilities.quantization.formats import Weight, WeightFormat
+from utilities.quantization.portion import WHOLE, Portion
 
 Shape = tuple[int, ...]
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -21,6 +22,7 @@ class Tensors:
     """Reads a checkpoint in floating point. A subclass joins each quantized matrix's parts under its usual name."""
 
     method = ""  # what logs and reports call the quantization
+    keeps_fp8 = False  # whether the back end can hold FP8. If not, that is read in fp32, to be rounded to int8
 
     def __init__(self, checkpoint: Checkpoint, converter: Converter) -> None:
         self.checkpoint = checkpoint
@@ -44,7 +46,12 @@ class Tensors:
 
     def read(self, name: str, shape: Shape) -> Weight:
         """Read a tensor that should have this shape. It is in floating point if no format can hold it exactly."""
-        return self.checkpoint.read(name)
+        weight = self.read_quantized(name, shape, WHOLE)
+        return self.checkpoint.read(name) if weight is None else weight
+
+    def read_quantized(self, name: str, shape: Shape, portion: Portion) -> Weight | None:
+        """Read a portion of a quantized matrix, and convert no more of it than that. Return None for what it cannot."""
+        return None
 
     def _is_stored(self, name: str, is_table: bool) -> bool:
         """Whether this part of a quantized matrix is in the checkpoint or, without its weights, is likely to be."""

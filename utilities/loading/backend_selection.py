@@ -97,6 +97,11 @@ def runs_on_gpu(settings: Settings) -> bool:
     return settings.attention_backend != "cpu" and _wanted_gpu(settings) is not None
 
 
+def keeps_fp8(settings: Settings) -> bool:
+    """Whether the back end can hold FP8 weights as they are. On a CPU they are rounded to int8."""
+    return runs_on_gpu(settings) or settings.attention_backend in ("triton", "flash_attn")
+
+
 def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
     """Return the fastest sampling kernel that works, for a model or a back end that brings none of its own."""
     try:
@@ -113,11 +118,15 @@ def select_sampler(device: torch.device, settings: Settings) -> SampleKernel:
 
 
 def select_converter(settings: Settings) -> Converter:
-    """Return what unpacks and rounds the weights: the C++ library, if the model is to run on that, or else torch."""
+    """Return what unpacks and rounds the weights: the C++ library, if the model is to run on that, or else torch.
+
+    torch does that on the GPU, if there is one.
+    """
     if settings.attention_backend == "cpu" or (settings.attention_backend == "auto" and not _wanted_gpu(settings)):
         with suppress(UnavailableError):  # `select_backend` reports it
             return NativeConverter(select_library(), settings.num_threads)
-    return IN_TORCH
+    gpu = None if settings.attention_backend == "cpu" else _wanted_gpu(settings)
+    return Converter(gpu.device) if gpu else IN_TORCH
 
 
 def wheel_folders(settings: Settings) -> list[Path]:
@@ -152,7 +161,7 @@ def _create_backend(
     shapes = spec.kv_caches
     flash = load_flash_attention(gpu, dtype, shapes, wheel_folders(settings)) if name == "flash_attn" else None
     backend = TritonBackend(gpu, dtype, shapes, flash, use_graphs=not settings.enforce_eager)
-    check_backend(backend, spec)
+    check_backend(backend, spec, gpu)
     return backend
 
 

@@ -7,16 +7,16 @@ import logging
 import torch
 
 from utilities.checkpoint.tensors import FLOAT_TYPES
-from utilities.errors import UnavailableError, one_line
+from utilities.errors import one_line
 from utilities.fallback.matrices import Kernels
 from utilities.kernels.cpu.eager import EagerCpuBackend
-from utilities.kernels.cpu.selection import ALLOWED_ERROR, INPUTS, OUTPUTS, ROW_COUNTS, select_library
+from utilities.kernels.cpu.selection import INPUTS, OUTPUTS, select_library
 from utilities.kernels.eager import MatrixBackend, TensorMatrices
 from utilities.kernels.gpu.gpu_info import GpuInfo, find_gpu
 from utilities.kernels.gpu.toolchain import prepare_toolchain
 from utilities.loading.backend_selection import MAX_REASON_LENGTH, select_converter, select_device
-from utilities.quantization.grouping import format_for
-from utilities.quantization.rounding import quantize
+from utilities.model.modules import Role
+from utilities.model.recipes import RECIPES
 from utilities.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -30,9 +30,11 @@ def select_kernels(settings: Settings, stored_dtype: torch.dtype) -> Kernels | N
     dtype = dtype if dtype in FLOAT_TYPES else torch.float32
     if settings.attention_backend != "torch" and (settings.quantize or not gpu):
         try:
-            backend = (
-                triton_matrices(gpu, dtype) if gpu else EagerCpuBackend(select_library(), dtype, settings.num_threads)
-            )
+            backend: MatrixBackend
+            if gpu and settings.quantize:
+                backend = triton_matrices(gpu, dtype, settings.quantize)
+            else:
+                backend = EagerCpuBackend(select_library(), dtype, settings.num_threads)
             return Kernels(backend, settings.quantize, select_converter(settings))
         except torch.OutOfMemoryError:
             raise
@@ -41,18 +43,12 @@ def select_kernels(settings: Settings, stored_dtype: torch.dtype) -> Kernels | N
     return Kernels(TensorMatrices(device, dtype), settings.quantize) if settings.quantize else None
 
 
-def triton_matrices(gpu: GpuInfo, dtype: torch.dtype) -> MatrixBackend:
-    """Return the back end with Triton's quantized product, once that has agreed with torch."""
+def triton_matrices(gpu: GpuInfo, dtype: torch.dtype, quantize: str) -> MatrixBackend:
+    """Return the back end with Triton's quantized product, once that has agreed with torch in the recipe's formats."""
     prepare_toolchain(compiles=gpu.device.type == "cuda")
     from utilities.kernels.gpu.eager import TritonMatrices  # here, because it imports Triton
+    from utilities.loading.product_check import Variant, check_products
 
-    backend = TritonMatrices(gpu, dtype)
-    generator = torch.Generator().manual_seed(0)
-    weight = quantize(torch.randn(OUTPUTS, INPUTS, generator=generator), format_for(4, 32), torch.device("cpu"))
-    for rows in ROW_COUNTS:
-        x = torch.randn(rows, INPUTS, generator=generator).to(dtype)
-        expected = x.float() @ weight.dequantize().T
-        actual = backend.multiply(x.to(gpu.device), backend.load(weight)).cpu()
-        if not (actual - expected).norm() <= ALLOWED_ERROR * expected.norm():  # so that NaN fails too
-            raise UnavailableError("Triton failed the self-check. Check that it and torch were built for each other")
-    return backend
+    formats = {RECIPES[quantize](role, INPUTS, False) for role in Role}
+    check_products([Variant(format, OUTPUTS, INPUTS, has_bias=True, is_table=True) for format in formats], gpu, dtype)
+    return TritonMatrices(gpu, dtype)

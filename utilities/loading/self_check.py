@@ -13,6 +13,7 @@ from utilities.errors import UnavailableError
 from utilities.kernels import reference_sampler
 from utilities.kernels.batch import Batch, BatchEntry, StateAccess, StepLimits
 from utilities.kernels.cache import for_each_group
+from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.interface import Backend, LoraWeights
 from utilities.kernels.reference import TorchBackend
 from utilities.kernels.sampling import EDIT_STAGES, NO_MASK, Filters, Result, SampleKernel, SamplingBatch
@@ -39,10 +40,11 @@ ALLOWED_ERROR_RATIO = 4
 ERROR_FLOOR = 1e-3
 
 
-def check_backend(backend: Backend, spec: DecoderSpec) -> None:
+def check_backend(backend: Backend, spec: DecoderSpec, gpu: GpuInfo | None = None) -> None:
     """Raise `UnavailableError` if the back end's logits are wrong.
 
     The error against fp32 may be at most `ALLOWED_ERROR_RATIO` times torch's in the same dtype, plus `ERROR_FLOOR`.
+    With the `gpu` that it runs Triton on, the model's own matrices are checked too.
     """
     compute_logits = partial(_compute_logits, spec=_shrink(spec))
     exact = compute_logits(TorchBackend(backend.device, backend.dtype, compute_dtype=torch.float32))
@@ -55,6 +57,10 @@ def check_backend(backend: Backend, spec: DecoderSpec) -> None:
             "allowed. Check that torch, Triton and flash-attn were built for each other"
         )
     check_sampler(backend.sample, backend.device)
+    if gpu:
+        from utilities.loading.product_check import check_model_kernels  # here, because it imports Triton
+
+        check_model_kernels(spec, gpu, backend.dtype)
 
 
 def check_sampler(sample: SampleKernel, device: torch.device) -> None:

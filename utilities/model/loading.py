@@ -151,11 +151,12 @@ class _Loader:
         weight = read_tensor(module.weight)
         if module.expert:
             weight = weight[module.expert.part]
-        if not isinstance(weight, QuantizedTensor):
-            weight = weight.T if module.transposed else weight
-            if self._spec.format_of(module.weight):
-                weight = round_module(weight, module, self._spec, self._weights, self._backend.device)
-                self._rounded.keep(module, weight)
+        if isinstance(weight, QuantizedTensor):
+            return weight.moved_to(self._backend.device)  # where those that it may be fused with are
+        weight = weight.T if module.transposed else weight
+        if self._spec.format_of(module.weight):
+            weight = round_module(weight, module, self._spec, self._weights, self._backend.device)
+            self._rounded.keep(module, weight)
         return weight
 
     def _read_tensor(self, name: str) -> Weight:

@@ -96,13 +96,13 @@ def _scope(spec: DecoderSpec) -> Scope:
     return Scope(Axis(spec.hidden_size), Axis.split_evenly(spec.vocab_size), spec.norm, spec.quantization)
 
 
-def _all_parameters(spec: DecoderSpec) -> Iterator[Parameter]:
+def all_parameters(spec: DecoderSpec) -> Iterator[Parameter]:
     for table in chain([model_parameters(spec)], *layer_parameters(spec), *mtp_parameters(spec)):
         yield from table.values()
 
 
 def all_modules(spec: DecoderSpec) -> list[Module]:
-    return [module for parameter in _all_parameters(spec) for module in parameter.modules]
+    return [module for parameter in all_parameters(spec) for module in parameter.modules]
 
 
 def quantizable_modules(spec: DecoderSpec) -> list[Module]:
@@ -112,7 +112,7 @@ def quantizable_modules(spec: DecoderSpec) -> list[Module]:
 
 def adaptable_matrices(spec: DecoderSpec) -> list[MatrixParameter]:
     """Return the matrices that a LoRA adapter can change, in the order of their slots."""
-    return [matrix for parameter in _all_parameters(spec) for matrix in _matrices_in_slots(parameter)]
+    return [matrix for parameter in all_parameters(spec) for matrix in _matrices_in_slots(parameter)]
 
 
 def _matrices_in_slots(parameter: Parameter) -> Sequence[MatrixParameter]:

@@ -15,7 +15,7 @@ from utilities.model.parameters import all_modules
 from utilities.model.spec import DecoderSpec
 from utilities.model.weights import Weights
 from utilities.quantization.formats import QuantizedTensor, Weight
-from utilities.quantization.grouping import select_inputs
+from utilities.quantization.portion import Portion
 
 
 class Shard:
@@ -37,16 +37,10 @@ class Shard:
 
     def select(self, tensor: Tensor, axes: tuple[Axis | None, ...]) -> Tensor:
         """Return this rank's part of a tensor. A dimension whose axis is None, or is not split, stays whole."""
-        for dimension, axis in enumerate(axes):
-            if (indices := self.indices(axis)) is not None:
-                tensor = tensor.movedim(dimension, 0)[indices].movedim(0, dimension)
-        return tensor
+        return self.portion(axes).of(tensor)
 
-    def select_quantized(self, weight: QuantizedTensor, axes: tuple[Axis, ...]) -> QuantizedTensor:
-        """Do as `select` does for a quantized matrix, whose last axis is its inputs."""
-        selected = weight.map(lambda tensor: self.select(tensor, axes[:-1]))
-        inputs = self.indices(axes[-1])
-        return select_inputs(selected, inputs) if isinstance(inputs, slice) else selected
+    def portion(self, axes: tuple[Axis | None, ...]) -> Portion:
+        return Portion(tuple(map(self.indices, axes)))
 
     def indices(self, axis: Axis | None) -> slice | Tensor | None:
         """Return this rank's places along an axis, or None if it has them all."""
@@ -54,8 +48,8 @@ class Shard:
         return slice(held.start, held.stop) if isinstance(held, range) else held
 
 
-class ShardedWeights:
-    """One rank's part of each tensor. A checkpoint's files are memory-mapped, so only that part is read from disk."""
+class ShardedWeights(Weights):
+    """One rank's part of each tensor. A checkpoint's files are memory-mapped, so only that is read and repacked."""
 
     def __init__(self, whole: Weights, shard: Shard) -> None:
         self.dtype = whole.dtype
@@ -70,11 +64,9 @@ class ShardedWeights:
         self._summed_biases = {module.bias for module in modules if module.inputs and module.inputs.held_by}
 
     def read(self, name: str) -> Weight:
-        axes, whole = self._axes[name], self._whole.read(name)
-        if isinstance(whole, QuantizedTensor):
-            part = self._shard.select_quantized(whole, axes)
-            return part.map(_add_zero_row) if name in self._with_zero_row else part
-        tensor = self._shard.select(whole, axes)
+        tensor = self._whole.read_portion(name, self._shard.portion(self._axes[name]))
+        if isinstance(tensor, QuantizedTensor):
+            return tensor.map(_add_zero_row) if name in self._with_zero_row else tensor
         if name in self._with_zero_row:
             return _add_zero_row(tensor)
         if name in self._summed_biases and self._shard.rank > 0:

@@ -31,6 +31,8 @@ from utilities.model.parameters import quantizable_modules, tensor_shapes
 from utilities.model.spec import DecoderSpec, WeightNames
 from utilities.quantization.converter import IN_TORCH, Converter
 from utilities.quantization.formats import QuantizedTensor, Weight
+from utilities.quantization.grouping import select
+from utilities.quantization.portion import Portion
 
 logger = logging.getLogger(__name__)
 
@@ -43,17 +45,22 @@ class Weights(Protocol):
 
     def read(self, name: str) -> Weight: ...
 
+    def read_portion(self, name: str, portion: Portion) -> Weight:
+        whole = self.read(name)
+        return select(whole, portion) if isinstance(whole, QuantizedTensor) else portion.of(whole)
+
     def fingerprint(self) -> str | None:
         """Return a text that changes whenever a tensor does, or None if what is made of them is not worth keeping."""
 
 
-class StoredWeights:
+class StoredWeights(Weights):
     """A checkpoint's tensors. It refuses a checkpoint whose tensors and config describe different models."""
 
     def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, converter: Converter = IN_TORCH) -> None:
         self.converter = converter
         self._checkpoint = checkpoint
-        self._tensors = open_tensors(checkpoint, converter)
+        formats = spec.quantization.formats.values() if spec.quantization else ()
+        self._tensors = open_tensors(checkpoint, converter, keeps_fp8=any(each.is_fp8 for each in formats))
         self._shapes = tensor_shapes(spec)
         self._stored_names = {_current_name(name): name for name in self._tensors.names}
         self._position_table = f"{spec.names.positions}.weight"
@@ -77,6 +84,13 @@ class StoredWeights:
             tensor = tensor[: shape[0]]
         if tensor.shape != shape:
             raise LoadError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}")
+        return self._checked(name, tensor)
+
+    def read_portion(self, name: str, portion: Portion) -> Weight:
+        part = self._tensors.read_quantized(self._stored_names.get(name, name), self._shapes[name], portion)
+        return super().read_portion(name, portion) if part is None else self._checked(name, part)
+
+    def _checked(self, name: str, tensor: Weight) -> Weight:
         if isinstance(tensor, QuantizedTensor):
             if not tensor.is_finite():
                 raise LoadError(f"{name} is damaged, or has scales that are too large for fp16")
@@ -116,7 +130,7 @@ def _current_name(name: str) -> str:
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """Random tensors that are the same on every read, at a scale where attention, biases and norms all matter."""
 
     def __init__(
@@ -140,9 +154,9 @@ class RandomWeights:
         return None
 
 
-def match_checkpoint(spec: DecoderSpec, checkpoint: Checkpoint) -> DecoderSpec:
+def match_checkpoint(spec: DecoderSpec, checkpoint: Checkpoint, keeps_fp8: bool = False) -> DecoderSpec:
     """Return the spec with the tensor names that this checkpoint really uses, and the formats that it has them in."""
-    tensors = open_tensors(checkpoint)
+    tensors = open_tensors(checkpoint, keeps_fp8=keeps_fp8)
     own_names = (name for name in tensors.names if not OTHER_PARTS.match(name))
     spec = _match_stacked_experts(_match_prefix(spec, tensors), tensors, own_names)
     spec = _match_tied_head(spec, tensors)

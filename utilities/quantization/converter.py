@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,9 @@ from utilities.quantization.rounding import quantize
 
 class Converter:
     """Converts weights in torch, which works everywhere. kernels/cpu/converter.py gets the same bits faster."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device  # where it repacks, and leaves the result
 
     def row_peaks(self, tensor: Tensor) -> Tensor:
         """Return the largest magnitude in each row, without copying the tensor. A meta tensor gives 0."""
@@ -28,12 +33,13 @@ class Converter:
 
     def read_blocks(self, rows: Tensor, type_name: str) -> QuantizedTensor:
         """Convert the bytes, [outputs, bytes in a row], of a matrix that has one of GGUF's `BLOCK_TYPES`."""
-        joined: QuantizedTensor = concatenate([read_blocks(run, BLOCK_TYPES[type_name]) for run in split_rows(rows)])
+        runs = split_rows(rows.to(self.device))
+        joined: QuantizedTensor = concatenate([read_blocks(run, BLOCK_TYPES[type_name]) for run in runs])
         return joined
 
     def repack(self, levels: PackedLevels, format: WeightFormat, input_order: Tensor | None) -> Tensor:
         """Return a checkpoint's levels in our own words, as `grouping.repack` describes."""
-        return repack(levels, format, input_order)
+        return repack(replace(levels, words=levels.words.to(self.device)), format, input_order)
 
 
-IN_TORCH = Converter()
+IN_TORCH = Converter(torch.device("cpu"))

@@ -7,7 +7,7 @@ Each weight is a small integer, its level. One output's inputs are cut into bloc
     weight = level * scale - mins[block] * group_mins[group]
 
 Every tensor but `scales` is optional. Only GGUF's K quants have the two that go by group. A format with a codebook
-holds 4-bit codes, each of which stands for one of that table's 16 levels.
+holds 4-bit codes, each of which stands for one of that table's 16 levels, or else it holds FP8.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from torch import Tensor
 MAX_BLOCK_SIZE = 256  # every block size divides it
 NIBBLES = 0x0F0F0F0F
 BYTE_ONES = 0x01010101
+FP8_GAIN = 256  # a checkpoint's scales are multiplied by this, which lifts them into the normal range of fp16
 CODEBOOKS = {
     "fp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # twice the value of each E2M1 float
     "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
@@ -41,7 +42,11 @@ class WeightFormat:
     has_mins: bool = False
     has_group_scales: bool = False  # and group mins, if it has mins
     has_wide_inputs: bool = False  # the C++ kernels round what it multiplies to int16, which is slower than to int8
-    codebook: str | None = None  # one of `CODEBOOKS`
+    codebook: str | None = None  # one of `CODEBOOKS`, or `fp8`
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.codebook == "fp8"
 
     @property
     def bytes_per_weight(self) -> float:
@@ -56,6 +61,9 @@ INT8 = WeightFormat(bits=8, block_size=32, has_wide_inputs=True)
 W8A8 = WeightFormat(bits=8, block_size=32)
 MXFP4 = WeightFormat(bits=4, block_size=32, codebook="fp4")
 NVFP4 = WeightFormat(bits=4, block_size=16, group_size=16, codebook="fp4")  # a scale is the product of its two
+# Each byte is an E4M3 float, which is `FP8_GAIN` times its level. The C++ kernels do not take these.
+FP8 = WeightFormat(bits=8, block_size=128, codebook="fp8")
+MXFP8 = replace(FP8, block_size=32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +122,8 @@ class QuantizedTensor:
         return replace(self, scales=(self.scales.float() * factors).half(), mins=mins)
 
     def is_finite(self) -> bool:
+        if self.format.is_fp8 and (self.levels.view(torch.int8) & 127 == 127).any():  # E4M3's NaN
+            return False
         numbers = (self.scales, self.mins, self.input_scales)
         return all(tensor is None or math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in numbers)
 
@@ -133,7 +143,9 @@ class QuantizedTensor:
         """Return the weights in fp32."""
         scales, offsets = self.scales_and_offsets()
         levels = unpack_levels(self.levels, self.format).unflatten(-1, (-1, self.format.group_size))
-        if self.format.codebook:
+        if self.format.is_fp8:
+            levels = levels.view(torch.float8_e4m3fn).float() / FP8_GAIN
+        elif self.format.codebook:
             levels = levels.new_tensor(CODEBOOKS[self.format.codebook])[levels.int()]
         weights: Tensor = levels.float().mul_(scales[..., None]).sub_(offsets[..., None]).flatten(-2)
         weights = weights[..., self.input_positions()]
@@ -144,6 +156,9 @@ class QuantizedTensor:
         if self.input_order is None:
             return slice(self.inputs)
         return self.input_order.argsort()[self.depth - self.inputs :]  # the padding sorts first
+
+    def moved_to(self, device: torch.device) -> QuantizedTensor:
+        return self.map(lambda tensor: tensor.to(device))
 
     def copy_to(self, device: torch.device) -> QuantizedTensor:
         """Return a contiguous copy on the device."""

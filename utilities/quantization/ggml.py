@@ -16,6 +16,7 @@ from utilities.quantization.formats import MXFP4, NVFP4, W8A8, QuantizedTensor, 
 
 Fields: TypeAlias = dict[str, Tensor]
 CHUNK_BYTES = 1 << 20
+GPU_CHUNK_BYTES = 1 << 26  # there, launches cost more than the cache saves
 
 
 class BlockType(NamedTuple):
@@ -37,7 +38,7 @@ def read_blocks(data: Tensor, block_type: BlockType) -> QuantizedTensor:
 
 def split_rows(rows: Tensor) -> Sequence[Tensor]:
     """Cut [rows, bytes] into runs so small that the temporaries of decoding one stay in the processor's cache."""
-    return torch.split(rows, max(CHUNK_BYTES // rows.shape[1], 1))
+    return torch.split(rows, max((CHUNK_BYTES if rows.is_cpu else GPU_CHUNK_BYTES) // rows.shape[1], 1))
 
 
 def _fp16(two_bytes: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from utilities.quantization.formats import (
     pack_levels,
     unpack_levels,
 )
+from utilities.quantization.portion import WHOLE, Portion
 
 MIN_BLOCK_SIZE = 32
 MAX_PACKED_BITS = 6
@@ -44,12 +46,30 @@ class PackedLevels:
         """The level that stands for zero in a symmetric scheme."""
         return 1 << self.bits - 1
 
+    def select(self, portion: Portion, block_size: int) -> tuple[PackedLevels, slice | Tensor]:
+        """Return the words that hold a portion, in whole blocks of inputs, and which of their outputs are its own."""
+        blocks = portion.blocks(block_size)
+        first, stop = blocks.start * block_size, min((blocks.stop or self.inputs) * block_size, self.inputs)
+        rows: slice | Tensor = slice(None)
+        if not self.is_awq:
+            words = portion.outputs.of(self.words)[..., first * self.bits // 32 : math.ceil(stop * self.bits / 32)]
+        elif portion.indices and portion.indices[0] is not None:  # each word has eight outputs
+            outputs = torch.arange(*self.outputs)[portion.indices[0]]
+            kept, word_of_output = (outputs // 8).unique(return_inverse=True)
+            words, rows = self.words[first:stop, kept], word_of_output * 8 + outputs % 8
+        else:
+            words = self.words[first:stop]
+        return replace(self, words=words, inputs=stop - first), rows
+
     def unpack(self) -> Tensor:
         """Return uint8 [..., outputs, inputs]."""
         if not self.is_awq:
             return unpack_bits(self.words, self.bits, self.inputs)
         nibbles = unpack_bits(self.words, self.bits, *self.outputs)
         return nibbles.view(self.inputs, -1, 8)[..., AWQ_NIBBLE_OF_OUTPUT].flatten(1).T
+
+
+Repack: TypeAlias = Callable[[PackedLevels, WeightFormat, Tensor | None], Tensor]
 
 
 def format_for(bits: int, shared_by: int) -> WeightFormat:
@@ -72,9 +92,10 @@ def from_groups(
     scales: Tensor,
     zeros: Tensor,
     group_of_input: Tensor,
-    repack: Callable[[PackedLevels, WeightFormat, Tensor | None], Tensor] = repack,
+    repack: Repack = repack,
+    portion: Portion = WHOLE,
 ) -> Weight:
-    """Return the matrix `(levels - zeros[..., group_of_input]) * scales[..., group_of_input]`.
+    """Return a portion of the matrix `(levels - zeros[..., group_of_input]) * scales[..., group_of_input]`.
 
     The inputs are sorted by group, and each group is padded to whole blocks. The result is in fp32 only if it has 8
     bits, and zeros that no int8 can be counted from.
@@ -84,37 +105,73 @@ def from_groups(
     block_counts = (sizes + format.block_size - 1) // format.block_size
     input_order = _input_order(group_of_input, sizes, padded_sizes=block_counts * format.block_size)
 
-    if isinstance(levels, PackedLevels) and (format.has_zeros or (zeros == levels.middle).all()):
-        words = repack(levels, format, input_order)
-    else:
-        levels = levels.unpack() if isinstance(levels, PackedLevels) else levels
-        if format == INT8:
-            levels = levels.short() - zeros.short()[..., group_of_input]
-            if levels.min() < -128 or levels.max() > 127:
-                return levels * scales.float()[..., group_of_input]
-        words = _arrange(levels, format, input_order)
-
     def by_block(by_group: Tensor, dtype: torch.dtype) -> Tensor:
-        values = by_group.to(dtype)
-        return values.contiguous() if (block_counts == 1).all() else values.repeat_interleave(block_counts, dim=-1)
+        values, counts = by_group.to(dtype), block_counts.to(by_group.device)
+        return values.contiguous() if (block_counts == 1).all() else values.repeat_interleave(counts, dim=-1)
 
-    block_zeros = by_block(zeros, torch.int8) if format.has_zeros else None
-    inputs = len(group_of_input)
-    return QuantizedTensor(format, inputs, words, by_block(scales, torch.float16), block_zeros, input_order=input_order)
+    block_scales, block_zeros = (
+        by_block(scales, torch.float16),
+        by_block(zeros, torch.int8) if format.has_zeros else None,
+    )
+    outline = _without_levels(format, len(group_of_input), block_scales, block_zeros, input_order)
+    if isinstance(levels, PackedLevels) and (format.has_zeros or (zeros == levels.middle).all()):
+        return _repack_portion(outline, levels, portion, repack)
+    levels = levels.unpack() if isinstance(levels, PackedLevels) else levels
+    if format == INT8:
+        levels = levels.short() - zeros.short()[..., group_of_input]
+        if levels.min() < -128 or levels.max() > 127:
+            return portion.of(levels * scales.float()[..., group_of_input])
+    return select(replace(outline, levels=_arrange(levels, format, input_order)), portion)
 
 
 def from_codes(
     pairs: Tensor,
     scales: Tensor,
     format: WeightFormat,
-    repack: Callable[[PackedLevels, WeightFormat, Tensor | None], Tensor] = repack,
+    repack: Repack = repack,
+    portion: Portion = WHOLE,
 ) -> QuantizedTensor:
-    """Return the matrix, or the stack, whose 4-bit codes are in `pairs`: two neighbours to a byte, in whole blocks."""
-    words, inputs = pairs.contiguous().view(torch.int32), 2 * pairs.shape[-1]
-    levels = torch.empty_like(words)
-    for matrix in np.ndindex(words.shape[:-2]):  # one at a time, to keep the copies small
-        levels[matrix] = repack(PackedLevels(words[matrix], 4, inputs), format, None)
-    return QuantizedTensor(format, inputs, levels, scales)
+    """Return a portion of the matrix or stack whose 4-bit codes are in `pairs`: two to a byte, in whole blocks."""
+    levels = PackedLevels(pairs.contiguous().view(torch.int32), 4, inputs=2 * pairs.shape[-1])
+    return _repack_portion(_without_levels(format, levels.inputs, scales), levels, portion, repack)
+
+
+def _without_levels(
+    format: WeightFormat, inputs: int, scales: Tensor, zeros: Tensor | None = None, order: Tensor | None = None
+) -> QuantizedTensor:
+    """Return a matrix whose levels have a shape and no values yet."""
+    shape = (*scales.shape[:-1], scales.shape[-1] * format.block_size * format.bits // 32)
+    levels = torch.empty(shape, dtype=torch.int32, device="meta")
+    return QuantizedTensor(format, inputs, levels, scales, zeros, input_order=order)
+
+
+def _repack_portion(
+    outline: QuantizedTensor, levels: PackedLevels, portion: Portion, repack: Repack
+) -> QuantizedTensor:
+    """Return a portion of a matrix, with its levels filled in, on the device where `repack` leaves them.
+
+    Only that portion is repacked, unless the inputs are out of order. Then each block has some of the portion's.
+    """
+    format, order = outline.format, outline.input_order
+    early = portion if order is None else portion.outputs
+    own, rows = levels.select(early, format.block_size)
+    words = None
+    for matrix in np.ndindex(own.words.shape[:-2]):  # one at a time, to keep the copies small
+        repacked = repack(replace(own, words=own.words[matrix]), format, order)
+        if not matrix:
+            words = repacked
+        else:
+            words = repacked.new_empty(*own.outputs, repacked.shape[-1]) if words is None else words
+            words[matrix] = repacked
+    assert words is not None
+    weight = replace(select(outline, early), levels=words[rows]).moved_to(words.device)
+    return select_inputs(weight, portion.inputs) if order is not None and portion.inputs else weight
+
+
+def select(weight: QuantizedTensor, portion: Portion) -> QuantizedTensor:
+    """Return a portion of a matrix, with no weight changed."""
+    selected = weight.map(portion.outputs.of)
+    return select_inputs(selected, portion.inputs) if portion.inputs else selected
 
 
 def _input_order(group_of_input: Tensor, sizes: Tensor, padded_sizes: Tensor) -> Tensor | None:
@@ -169,7 +226,7 @@ def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
     if 8 % bits == 0:
         fields = torch.stack([stream >> shift for shift in range(0, 8, bits)], dim=-1).flatten(-2)
         return fields[..., :count] & (1 << bits) - 1
-    first_bits = torch.arange(count) * bits
+    first_bits = torch.arange(count, device=words.device) * bits
     stream = functional.pad(stream, (0, 1))
     byte_pairs = stream[..., first_bits // 8].short() | stream[..., first_bits // 8 + 1].short() << 8
     return (byte_pairs >> (first_bits % 8).short() & (1 << bits) - 1).to(torch.uint8)

@@ -1,4 +1,4 @@
-"""Round a matrix to a weight format: to `INT8`, or to fewer bits with a scale and a zero for each block."""
+"""Round a matrix to a weight format: to `INT8` or `FP8`, or to fewer bits with a scale and a zero for each block."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from utilities.quantization.formats import (
+    FP8_GAIN,
     INT8,
     Projection,
     QuantizedTensor,
@@ -26,6 +27,7 @@ from utilities.quantization.formats import (
 logger = logging.getLogger(__name__)
 
 MAX_INT8_LEVEL = 127
+MAX_FP8 = 448
 MIN_SCALE = 2.0**-24  # the smallest positive fp16
 CHUNK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}  # rounded at a time, so that a CPU's fp32 copies stay in its cache
 
@@ -45,7 +47,11 @@ def quantize(
     chunks = []
     for first in range(0, outputs, chunk_rows):
         blocks = _split_into_blocks(weight[first : first + chunk_rows], format, device)
-        if format.bits == 8:
+        if format.is_fp8:
+            scales = _as_fp16(blocks.abs().amax(-1, keepdim=True) * (FP8_GAIN / MAX_FP8))
+            floats = (blocks * FP8_GAIN / scales).clamp_(-MAX_FP8, MAX_FP8).to(torch.float8_e4m3fn)
+            levels, zeros = floats.view(torch.int8), None
+        elif format.bits == 8:
             scales = _as_fp16(blocks.abs().amax(-1, keepdim=True) / MAX_INT8_LEVEL)
             levels, zeros = (blocks / scales).round_().clamp_(-MAX_INT8_LEVEL, MAX_INT8_LEVEL), None
         else:
@@ -68,7 +74,8 @@ def make_alike(parts: Sequence[Projection]) -> Sequence[Projection]:
     if are_alike([part.weight for part in parts]):
         return parts
     _warn_of_mixed_formats()
-    return [replace(part, weight=quantize(part.weight, INT8, part.weight.device)) for part in parts]
+    device = next(part.weight.device for part in parts if isinstance(part.weight, QuantizedTensor))
+    return [replace(part, weight=quantize(part.weight, INT8, device)) for part in parts]
 
 
 @cache  # so that it is said once

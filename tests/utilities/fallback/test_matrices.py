@@ -78,7 +78,7 @@ def test_layers_take_any_number_of_rows(backend, caplog, dtype, quantize, least,
 
 def test_triton_multiplies_as_torch_does():
     gpu = find_gpu(0) or INTERPRETER
-    moved, _ = with_and_without(Kernels(triton_matrices(gpu, torch.float32), "int4"), layers())
+    moved, _ = with_and_without(Kernels(triton_matrices(gpu, torch.float32, "int4"), "int4"), layers())
     in_torch = select_kernels(Settings(device_id=-1, attention_backend="torch", quantize="int4"), torch.float32)
     expected = with_and_without(in_torch, layers())[0](inputs(2, 3))
     assert error(moved(inputs(2, 3).to(gpu.device)), expected) < 1e-3

@@ -9,7 +9,7 @@ from pkgutil import iter_modules
 import pytest
 
 from tests.support.tools import ROOT, python_path, require, variation
-from tests.support.weight_formats import KINDS
+from tests.support.weight_formats import GPU_KINDS
 
 OLDEST_TRITON = ROOT / ".venv/oldest-triton"  # from `make test-environments`
 SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
@@ -52,7 +52,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, vers
 @pytest.mark.parametrize("architecture", [variation(86), variation(90)])
 def test_every_format_is_unpacked_in_registers(architecture):
     pytest.importorskip("triton")
-    compiled = compile_kernels("newest", architecture, "products", *KINDS)
+    compiled = compile_kernels("newest", architecture, "products", *GPU_KINDS)
     assert max(each["shared"] for each in compiled) <= SHARED_KIB_PER_BLOCK[architecture] * 1024
     check_products([each for each in compiled if each["kernel"] == "product_kernel"])
 

@@ -12,14 +12,17 @@ from handlers.services.families import service_for
 from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
+from tests.support.portions import check_portions, share_converted
 from tests.support.quantizers import with_awq, with_compressed_tensors, with_gptq
 from tests.support.ranks import LIMITS, on_threads
 from tests.support.saving import edit_json
 from utilities.checkpoint.quantized import open_tensors
 from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError, UnsupportedError
+from utilities.loading.backend_selection import select_converter
 from utilities.model.weights import StoredWeights
-from utilities.quantization.formats import NVFP4, QuantizedTensor, to_dense
+from utilities.quantization.converter import IN_TORCH
+from utilities.quantization.formats import FP8, INT8, MXFP8, NVFP4, QuantizedTensor, to_dense
 from utilities.settings import Settings
 
 PROMPTS = [random_prompt(length, seed=length) for length in (35, 2)]
@@ -66,8 +69,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def choose_decoder(folder, with_weights=True):
-    properties = {"model_id": str(folder)}
+def choose_decoder(folder, with_weights=True, **options):
+    properties = {"model_id": str(folder), "device_id": -1, **options}
     checkpoint = Checkpoint(folder, with_weights=with_weights)
     return fallback.choose_decoder(service_for(properties), checkpoint, Settings.from_properties(properties))
 
@@ -94,6 +97,37 @@ def test_the_weights_are_those_that_the_methods_own_library_reads(llama, tmp_pat
             assert weight.format == spec.format_of(name)
     assert caplog.text.count("are rounded to int8") == (method in ROUNDED_AGAIN)
     assert choose_decoder(folder, with_weights=False).quantization == spec.quantization
+    check_portions(Checkpoint(folder), spec, select_converter(Settings(device_id=-1)))
+
+
+@pytest.mark.parametrize(
+    ("method", "share"), [("AWQ", 0.5), ("GPTQ in 3 bits", 0.5), ("MXFP4", 0.5), ("GPTQ with desc_act", 0.7)]
+)
+def test_a_rank_repacks_its_own_portion_on_its_own_device(llama, tmp_path, method, share):
+    """With desc_act, a matrix that is split by its inputs has some of each rank's in every block."""
+    folder, _ = EXACT[method](llama, tmp_path)
+    assert share_converted(Checkpoint(folder), choose_decoder(folder), ranks=2) <= share
+
+
+@pytest.mark.parametrize("method", [method for method in ROUNDED_AGAIN if "FP8" in method])
+def test_fp8_stays_as_it_is_for_a_gpu(llama, tmp_path, caplog, method):
+    """Only its scales are rounded, to the 11 bits of fp16."""
+    folder, plain = ROUNDED_AGAIN[method](llama, tmp_path)
+    spec = choose_decoder(folder, attention_backend="triton")
+    weights, expected = StoredWeights(Checkpoint(folder), spec), load_file(plain / "model.safetensors")
+    for name in spec.quantization.stored:
+        assert weights.read(name).format == spec.format_of(name) in (FP8, MXFP8)
+        torch.testing.assert_close(weights.read(name).dequantize(), expected[name], atol=0, rtol=2**-11)
+    assert choose_decoder(folder, with_weights=False, attention_backend="triton").quantization == spec.quantization
+    check_portions(Checkpoint(folder), spec, IN_TORCH)
+    assert "rounded to int8" not in caplog.text
+
+    name = f"{UP}.weight"
+    edit_tensors(folder, lambda stored: stored | {name: torch.full_like(stored[name], torch.nan)})
+    with pytest.raises(LoadError, match=f"{name} is damaged"):
+        StoredWeights(Checkpoint(folder), spec).read(name)
+    edit_tensors(folder, lambda stored: stored | {name: stored[name].float().to(torch.float8_e5m2)})
+    assert choose_decoder(folder, attention_backend="triton").format_of(name) == INT8
 
 
 @pytest.mark.parametrize("method", ["AWQ", "GPTQ with desc_act", "W8A8", "FP8 by block"])
@@ -102,9 +136,11 @@ def test_the_logits_with_an_adapter_and_without(llama, tmp_path, any_backend, me
     adapter = write_adapter(tmp_path / "adapter", plain)
     service = load(folder, dtype="fp32", adapters={"a": adapter}, max_model_len=64, **any_backend)
     is_exact = method in EXACT and any_backend["attention_backend"] != "cpu"
+    keeps_fp8 = "FP8" in method and any_backend["attention_backend"] == "triton"
+    limit = 1e-6 if is_exact else 1e-4 if keeps_fp8 else ROUNDED_INPUTS
     oracles = [in_transformers(plain), in_peft(adapter, plain)]
     for oracle, (tokens, logits) in zip(oracles, trace(service, PROMPTS, 3, [None, "a"]), strict=True):
-        assert divergence(oracle(tokens[:-1])[-3:], logits) < (1e-6 if is_exact else ROUNDED_INPUTS)
+        assert divergence(oracle(tokens[:-1])[-3:], logits) < limit
 
 
 @pytest.mark.parametrize("method", ["AWQ", "GPTQ with desc_act", "W8A8"])

@@ -30,13 +30,16 @@ from tests.support.driving import (
     trace,
 )
 from tests.support.mtp import record_guesses
+from tests.support.portions import check_portions, share_converted
 from tests.support.ranks import on_threads
 from tests.support.tools import djl_llm
 from tests.support.weight_formats import random_blocks
 from utilities.checkpoint.files import GGUF_INDEX, locate_gguf
 from utilities.checkpoint.gguf.tensors import undo_changes
 from utilities.checkpoint.gguf.tokenizer import TokenType, build_tokenizer
+from utilities.checkpoint.reader import Checkpoint
 from utilities.errors import LoadError
+from utilities.loading.backend_selection import select_converter
 from utilities.loading.model_source import checkpoint_folder
 from utilities.quantization.formats import NVFP4, QuantizedTensor, to_dense
 from utilities.quantization.ggml import BLOCK_TYPES, read_blocks
@@ -220,6 +223,17 @@ def test_k_quants_with_an_adapter_and_without(dequantized, tmp_path, any_backend
     oracles = [in_transformers(dequantized), in_peft(adapter, dequantized)]
     for oracle, (tokens, logits) in zip(oracles, trace(service, PROMPTS, 3, [None, "a"]), strict=True):
         assert divergence(oracle(tokens[:-1])[-3:], logits) < limit
+
+
+@pytest.mark.parametrize(("file", "ranks"), [("q4_k_m.gguf", 3), ("hybrid_q4_k_m.gguf", 2)])
+def test_a_rank_decodes_its_own_portion(file, ranks):
+    if file.startswith("hybrid") and "qwen3_5_moe_text" not in CONFIG_MAPPING:
+        pytest.skip("This transformers has no Qwen3.5")
+    spec = load(HERE / file, max_model_len=64).spec
+    checkpoint = Checkpoint(checkpoint_folder(Settings(model_id=str(HERE / file))))
+    check_portions(checkpoint, spec, select_converter(Settings(device_id=-1)), ranks)
+    if file.startswith("q4"):  # its inputs are a single block, which every rank needs
+        assert share_converted(checkpoint, spec, ranks=2) < 0.7
 
 
 def test_k_quants_over_three_ranks(dequantized, monkeypatch, backend):

@@ -31,7 +31,8 @@ from utilities.errors import LoadError
 from utilities.quantization.converter import Converter
 from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, are_alike, concatenate, to_dense
 from utilities.quantization.ggml import BLOCK_TYPES, split_rows
-from utilities.quantization.grouping import MIN_BLOCK_SIZE
+from utilities.quantization.grouping import MIN_BLOCK_SIZE, select_inputs
+from utilities.quantization.portion import Portion
 
 TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -79,6 +80,26 @@ class GgufTensors(Tensors):
             weight = self._apply_scale(weight, scale_name)
         return undo_changes(weight, entry)
 
+    def read_quantized(self, name: str, shape: Shape, portion: Portion) -> Weight | None:
+        """Cut the portion out of the file's blocks, unless the matrix needs more than its rows put in order."""
+        entry = self._entries.get(name)
+        if name in self._stacks or not entry or entry["type"] not in BLOCK_TYPES or self._scale_name(name):
+            return None
+        if entry.keys() & {"columns", "added", "is_negated_exp"}:
+            return None
+        format, field_bytes, _, our_blocks = BLOCK_TYPES[entry["type"]]
+        size, block_bytes = format.block_size * our_blocks, sum(field_bytes)
+        stored = undo_changes(self._map(name).view(*entry["shape"][:-1], -1), entry)
+        assert isinstance(stored, Tensor)
+        if (*stored.shape[:-1], stored.shape[-1] // block_bytes * size) != shape:
+            return None
+        blocks = portion.outputs.of(stored).unflatten(-1, (-1, block_bytes))[..., portion.blocks(size), :].flatten(-2)
+        weight = self.converter.read_blocks(blocks.flatten(0, -2), entry["type"])
+        weight = weight.map(lambda tensor: tensor.view(*blocks.shape[:-1], -1))
+        if inputs := portion.inputs:
+            return select_inputs(weight, slice(inputs.start % size, inputs.start % size + inputs.stop - inputs.start))
+        return weight
+
     def _scale_name(self, name: str) -> str | None:
         """Return the name of the tensor that a matrix is to be multiplied by, as NVFP4's are, if it has one."""
         scale_name = f"{name.removesuffix('.weight')}.scale"
@@ -89,7 +110,7 @@ class GgufTensors(Tensors):
         scale = to_dense(self.read(scale_name, ()), torch.float32)
         if scale.numel() not in (1, len(weight)):
             raise LoadError(f"{scale_name} has {scale.numel()} numbers, and should have 1 or {len(weight)}")
-        factors = scale.view(-1, *[1] * (len(weight.shape) - 1))
+        factors = scale.to(weight.device).view(-1, *[1] * (len(weight.shape) - 1))
         return weight.scaled(factors) if isinstance(weight, QuantizedTensor) else weight.float() * factors
 
     def _entries_of(self, name: str) -> list[dict[str, Any]]:
@@ -108,7 +129,7 @@ class GgufTensors(Tensors):
 
 def _stack(parts: list[Weight]) -> Weight:
     """Join matrices' rows, in floating point if they are not quantized alike."""
-    stack: Weight = concatenate(parts if are_alike(parts) else [to_dense(part, torch.float32) for part in parts])
+    stack: Weight = concatenate(parts if are_alike(parts) else [to_dense(part, torch.float32).cpu() for part in parts])
     return stack
 
 

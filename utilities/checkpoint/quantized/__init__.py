@@ -34,7 +34,7 @@ READERS: dict[str, type[Tensors]] = {
 }
 
 
-def open_tensors(checkpoint: Checkpoint, converter: Converter = IN_TORCH) -> Tensors:
+def open_tensors(checkpoint: Checkpoint, converter: Converter = IN_TORCH, keeps_fp8: bool = False) -> Tensors:
     """Return the reader for a checkpoint's tensors, or raise `UnsupportedError` for a method that we lack."""
     if checkpoint.quantization_config is None:
         return Tensors(checkpoint, converter)
@@ -42,6 +42,8 @@ def open_tensors(checkpoint: Checkpoint, converter: Converter = IN_TORCH) -> Ten
     if method not in READERS:
         raise unsupported_setting("quant_method", method)
     try:
-        return READERS[method](checkpoint, converter)
+        tensors = READERS[method](checkpoint, converter)
     except ValidationError as error:
         raise LoadError(describe_validation_error(error, prefix="config.json: quantization_config.")) from None
+    tensors.keeps_fp8 = keeps_fp8
+    return tensors

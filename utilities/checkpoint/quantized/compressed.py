@@ -17,14 +17,28 @@ from typing import Any
 import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
+from torch.nn import functional
 
 from utilities.checkpoint.leftovers import OF_ACTIVATIONS
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES, Shape, Tensors, unsupported_setting
 from utilities.errors import LoadError, UnsupportedError
 from utilities.quantization.converter import Converter
-from utilities.quantization.formats import INT8, MXFP4, NVFP4, W8A8, QuantizedTensor, Weight, WeightFormat, from_e8m0
-from utilities.quantization.grouping import PackedLevels, format_for, from_codes, from_groups, unpack_bits
+from utilities.quantization.formats import (
+    FP8,
+    FP8_GAIN,
+    INT8,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    W8A8,
+    QuantizedTensor,
+    Weight,
+    WeightFormat,
+    from_e8m0,
+)
+from utilities.quantization.grouping import PackedLevels, format_for, from_codes, from_groups, select, unpack_bits
+from utilities.quantization.portion import Portion
 
 FLOAT_LAYOUTS = ("float-quantized", "mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
 LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision", *FLOAT_LAYOUTS)
@@ -96,15 +110,28 @@ class ScaledTensors(Tensors):
     def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
         if not self._is_stored(self._scale_name(name), is_table):
             return None
-        return self._scheme(name, shape).format(*shape[-2:])
+        return self._fp8_format(name, shape) or self._scheme(name, shape).format(*shape[-2:])
 
     def needs_rounding(self, name: str, shape: Shape) -> bool:
         scheme = self._scheme(name, shape)
-        return scheme.num_bits == 8 and (scheme.type == "float" or not scheme.symmetric)
+        is_inexact = scheme.num_bits == 8 and (scheme.type == "float" or not scheme.symmetric)
+        return is_inexact and not self._fp8_format(name, shape)
 
-    def read(self, name: str, shape: Shape) -> Weight:
+    def _fp8_format(self, name: str, shape: Shape) -> WeightFormat | None:
+        """Return the format that keeps a matrix in FP8, if the back end has one: for E4M3, in groups that fit."""
+        if not self.keeps_fp8:
+            return None
+        scheme, stored = self._scheme(name, shape), self.checkpoint.tensor_names
+        if (scheme.type, scheme.num_bits) != ("float", 8) or f"{name}_g_idx" in stored:
+            return None
+        if name in stored and self.checkpoint.read(name).dtype != torch.float8_e4m3fn:
+            return None
+        _, group = scheme.tile(*shape[-2:])
+        return next((each for each in (FP8, MXFP8) if group >= shape[-1] or group % each.block_size == 0), None)
+
+    def read_quantized(self, name: str, shape: Shape, portion: Portion) -> Weight | None:
         if self._scale_name(name) not in self.checkpoint.tensor_names:
-            return super().read(name, shape)
+            return None
         scheme = self._scheme(name, shape)
         *stack, outputs, inputs = shape
         tile_outputs, group_size = scheme.tile(outputs, inputs)
@@ -113,12 +140,15 @@ class ScaledTensors(Tensors):
         group_of_input = self._group_of_input(f"{name}_g_idx", inputs, group_size)
         scales = self._read_scales(name, tiles, scheme)[..., tile_of_output, :]
         if scheme.is_fp4:
-            return self._read_fp4(name, shape, scheme.format(outputs, inputs), scales)
+            return self._read_fp4(name, shape, scheme.format(outputs, inputs), scales, portion)
+        if format := self._fp8_format(name, shape):
+            return self._read_fp8(name, shape, format, scales[..., group_of_input[:: format.block_size]], portion)
         if scheme.type == "float":
-            return self._read_part(name, shape, FP8_TYPES).float().mul_(scales.float()[..., group_of_input])
+            floats = portion.of(self._read_part(name, shape, FP8_TYPES)).float()
+            return floats.mul_(portion.outputs.of(scales).float()[..., group_of_input[portion.inputs or slice(None)]])
         zeros = self._read_zeros(f"{name}_zero_point", tiles, scheme)[..., tile_of_output, :]
         levels = self._read_levels(name, shape, scheme.num_bits)
-        weight = from_groups(levels, scheme.num_bits, scales, zeros, group_of_input, self.converter.repack)
+        weight = from_groups(levels, scheme.num_bits, scales, zeros, group_of_input, self.converter.repack, portion)
         if isinstance(weight, QuantizedTensor) and scheme.format(outputs, inputs) == W8A8:
             return replace(weight, format=W8A8)
         return weight
@@ -140,13 +170,25 @@ class ScaledTensors(Tensors):
             raise LoadError(f"{name} is in NVFP4, and has neither {name}_global_scale nor {name}_scale_2")
         return scales
 
-    def _read_fp4(self, name: str, shape: Shape, format: WeightFormat, scales: Tensor) -> QuantizedTensor:
+    def _read_fp8(
+        self, name: str, shape: Shape, format: WeightFormat, scales: Tensor, portion: Portion
+    ) -> QuantizedTensor:
+        floats = self._read_part(name, shape, FP8_TYPES).view(torch.int8)
+        if padding := -shape[-1] % format.block_size:
+            floats = functional.pad(floats, (0, padding))
+        whole = QuantizedTensor(format, shape[-1], floats.contiguous().view(torch.int32), (scales * FP8_GAIN).half())
+        return select(whole, portion).moved_to(self.converter.device)
+
+    def _read_fp4(
+        self, name: str, shape: Shape, format: WeightFormat, scales: Tensor, portion: Portion
+    ) -> QuantizedTensor:
         *outputs, inputs = shape
         if inputs % format.group_size:
             raise LoadError(f"{name} has {inputs} inputs by config.json, and needs whole groups of {format.group_size}")
         stored_name = name if name in self.checkpoint.tensor_names else f"{name}_packed"
         pairs = self._read_part(stored_name, (*outputs, inputs // 2), (torch.uint8,))
-        return from_codes(pairs, (scales / 2).half(), format, self.converter.repack)  # a level is twice its value
+        halved = (scales / 2).half()  # a level is twice its value
+        return from_codes(pairs, halved, format, self.converter.repack, portion)
 
     def _read_levels(self, name: str, shape: Shape, bits: int) -> Tensor | PackedLevels:
         """Return the levels, counted from 0. Those that are not packed are stored signed."""

@@ -19,6 +19,7 @@ from utilities.errors import LoadError, UnsupportedError
 from utilities.quantization.converter import Converter
 from utilities.quantization.formats import QuantizedTensor, Weight, WeightFormat
 from utilities.quantization.grouping import PackedLevels, format_for, from_groups, unpack_bits
+from utilities.quantization.portion import Portion
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
 DOWN_PROJECTIONS = ("down_proj", "dense_4h_to_h", "fc_out", "c_proj")
@@ -56,10 +57,10 @@ class _PackedTensors(Tensors):
         grouping = self._grouping(module)
         return format_for(grouping.bits, grouping.inputs_per_group(shape[-1]))
 
-    def read(self, name: str, shape: Shape) -> Weight:
+    def read_quantized(self, name: str, shape: Shape, portion: Portion) -> Weight | None:
         module = name.removesuffix(".weight")
         if module not in self._modules:
-            return super().read(name, shape)
+            return None
         outputs, inputs = shape
         grouping = self._grouping(module)
         group_size = grouping.inputs_per_group(inputs)
@@ -67,7 +68,7 @@ class _PackedTensors(Tensors):
         scales = self._read_part(f"{module}.scales", (groups, outputs), FLOAT_TYPES).T
         levels, zeros = self._read_integers(module, outputs, inputs, groups, grouping.bits)
         group_of_input = self._group_of_input(f"{module}.g_idx", inputs, group_size)
-        return from_groups(levels, grouping.bits, scales, zeros, group_of_input, self.converter.repack)
+        return from_groups(levels, grouping.bits, scales, zeros, group_of_input, self.converter.repack, portion)
 
     def _grouping(self, module: str) -> Grouping:
         """Return a module's bits and group size. GPTQModel's `dynamic` overrides them by the first pattern to match."""
@@ -135,11 +136,12 @@ class AwqTensors(_PackedTensors):
     def names(self) -> Set[str]:
         return super().names - set(self._activation_scales.values())
 
-    def read(self, name: str, shape: Shape) -> Weight:
-        weight = super().read(name, shape)
+    def read_quantized(self, name: str, shape: Shape, portion: Portion) -> Weight | None:
+        weight = super().read_quantized(name, shape, portion)
         divisors = self._activation_scales.get(name.removesuffix(".weight"))
         if divisors and isinstance(weight, QuantizedTensor):
-            return replace(weight, input_scales=1 / self._read_part(divisors, shape[-1:], FLOAT_TYPES).float())
+            own = self._read_part(divisors, shape[-1:], FLOAT_TYPES)[portion.inputs or slice(None)]
+            return replace(weight, input_scales=1 / own.to(weight.device, torch.float32))
         return weight
 
     def _find_activation_scales(self) -> dict[str, str]:

@@ -16,7 +16,7 @@ from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import Shape
 from utilities.errors import LoadError
 from utilities.quantization.converter import Converter
-from utilities.quantization.formats import INT8, MXFP4, NVFP4, WeightFormat
+from utilities.quantization.formats import FP8, INT8, MXFP4, NVFP4, WeightFormat
 
 FP8_BLOCK = 128
 # The group sizes that we read for each algorithm, the usual one first. Those of one kind differ only in their inputs.
@@ -70,7 +70,8 @@ class ModelOptTensors(Fp8Tensors):
     def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
         if self.checkpoint.tensor_names:
             return super().format_of(name, shape, is_table)
-        return None if is_table else self._stated_format(name)
+        stated = None if is_table else self._stated_format(name)
+        return FP8 if stated == INT8 and self.keeps_fp8 else stated
 
     def _stated_format(self, name: str) -> WeightFormat | None:
         """Return a matrix's format by the config alone, which is for an estimate before the weights are downloaded."""

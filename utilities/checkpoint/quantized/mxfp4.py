@@ -15,6 +15,7 @@ from utilities.checkpoint.tensors import Shape, Tensors
 from utilities.errors import LoadError
 from utilities.quantization.formats import MXFP4, Weight, WeightFormat, from_e8m0
 from utilities.quantization.grouping import from_codes
+from utilities.quantization.portion import Portion
 
 PART = re.compile(r"_(blocks|scales)$")
 
@@ -29,9 +30,9 @@ class Mxfp4Tensors(Tensors):
     def format_of(self, name: str, shape: Shape, is_table: bool) -> WeightFormat | None:
         return MXFP4 if len(shape) == 3 and self._is_stored(f"{name}_blocks", is_table) else None
 
-    def read(self, name: str, shape: Shape) -> Weight:
+    def read_quantized(self, name: str, shape: Shape, portion: Portion) -> Weight | None:
         if f"{name}_blocks" not in self.checkpoint.tensor_names:
-            return super().read(name, shape)
+            return None
         *outputs, inputs = shape
         blocks, left_over = divmod(inputs, MXFP4.block_size)
         if left_over:
@@ -39,4 +40,4 @@ class Mxfp4Tensors(Tensors):
         codes = self._read_part(f"{name}_blocks", (*outputs, blocks, MXFP4.block_size // 2), (torch.uint8,))
         exponents = self._read_part(f"{name}_scales", (*outputs, blocks), (torch.uint8,))
         scales = from_e8m0(exponents).div_(2).half()  # a level is twice its value
-        return from_codes(codes.flatten(-2), scales, MXFP4, self.converter.repack)
+        return from_codes(codes.flatten(-2), scales, MXFP4, self.converter.repack, portion)

@@ -22,6 +22,7 @@ class NativeConverter(Converter):
     """Gets the bits that `Converter` does, in one pass over the weights."""
 
     def __init__(self, library: Library, threads: int) -> None:
+        super().__init__(torch.device("cpu"))
         self._library = library
         self._threads = threads
 

@@ -39,4 +39,4 @@ class TritonMatrices(TensorMatrices):
         if ((outputs < 0) | (outputs >= matrix.outputs)).any():  # the kernel would read beyond the table
             raise IndexError(f"an index is out of range for a table of {matrix.outputs} rows")
         with torch.cuda.device_of(outputs):
-            return look_up_rows(outputs.flatten(), matrix, self.compute_dtype).unflatten(0, outputs.shape)
+            return look_up_rows(outputs.flatten(), matrix, self.compute_dtype).reshape(*outputs.shape, -1)

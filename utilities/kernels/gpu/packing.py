@@ -63,7 +63,7 @@ def pack(weight: Weight, matrices: int = 1) -> DeviceWeight:
     format, outputs = weight.format, len(weight) // matrices
 
     def stack(by_slab: Tensor) -> Tensor:
-        return by_slab.unflatten(0, (matrices, outputs)).transpose(1, 2).contiguous()
+        return by_slab.reshape(matrices, outputs, *by_slab.shape[1:]).transpose(1, 2).contiguous()
 
     def of_groups(factors: Tensor | None) -> Tensor | None:
         return None if factors is None else stack(_cut(factors, format.group_size).view(torch.int32))
@@ -84,7 +84,7 @@ def _cut(numbers: Tensor, shared_by: int) -> Tensor:
     if shared_by > SLAB:
         return numbers.repeat_interleave(shared_by // SLAB, dim=1)[..., None]
     width = SLAB // shared_by
-    return functional.pad(numbers, (0, -numbers.shape[1] % width)).contiguous().unflatten(1, (-1, width))
+    return functional.pad(numbers, (0, -numbers.shape[1] % width)).contiguous().view(len(numbers), -1, width)
 
 
 def _planes(words: Tensor, format: WeightFormat) -> list[Tensor]:
