@@ -104,7 +104,7 @@ def load_slab(
     if high_bits is not None:
         codes |= load_plane(high_bits, first, place, BITS - 4) << 4
     if TABLE != 0:
-        codes = decode(codes & 15, TABLE) | decode(codes >> 16, TABLE) << 16
+        codes = decode(codes, TABLE)
     if KIND == "floats":
         sign: tl.constexpr = 1 << BITS - 1
         codes = (codes & (sign - 1) * BOTH) << SHIFT | (codes & sign * BOTH) << 16 - BITS
@@ -170,9 +170,24 @@ def times_groups(by_block, by_group, first, place, GROUPS: tl.constexpr):
 
 @triton.jit
 def decode(codes, TABLE: tl.constexpr):
-    """Return each code's byte of `TABLE`, which is one number, so that no lookup goes to memory."""
-    low, high = tl.full(codes.shape, TABLE & (1 << 64) - 1, tl.uint64), tl.full(codes.shape, TABLE >> 64, tl.uint64)
-    return (tl.where(codes < 8, low, high) >> (codes & 7) * 8).to(tl.uint32) & 0xFF
+    """Replace both codes of each pair with their bytes of `TABLE`, which is one number, so nothing is loaded."""
+    places = (codes | codes >> 8) & 0x0707
+    is_high = (codes >> 3 & BOTH) * 0xFF
+    low, high = pick_bytes(places, TABLE & (1 << 64) - 1), pick_bytes(places, TABLE >> 64)
+    return low & (is_high ^ 0xFF * BOTH) | high & is_high
+
+
+@triton.jit
+def pick_bytes(places, EIGHT: tl.constexpr):
+    """Return words whose first and third bytes are those of `EIGHT` that the first and third nibbles number."""
+    if HAS_ASSEMBLY:
+        low, high = tl.full(places.shape, EIGHT & 0xFFFFFFFF, tl.uint32), tl.full(places.shape, EIGHT >> 32, tl.uint32)
+        code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        picked = tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, places], tl.uint32, is_pure=True, pack=1)
+    else:
+        eight = tl.full(places.shape, EIGHT, tl.uint64)
+        picked = (eight >> (places & 7) * 8 & 0xFF | (eight >> (places >> 8) * 8 & 0xFF) << 16).to(tl.uint32)
+    return picked
 
 
 @triton.jit
