@@ -80,7 +80,8 @@ def _shapes(product: Product, gpu: GpuInfo) -> list[ProductTile]:
     if product.rows <= 16:
         return [ProductTile(16, 64, SLAB, 4, 4), ProductTile(16, 128, depth, 4, 4), ProductTile(16, 64, SLAB, 4, 6)]
     if product.rows <= 32:
-        return [ProductTile(32, 128, depth, 4, 4), ProductTile(32, 64, SLAB, 4, 4), ProductTile(32, 128, depth, 8, 4)]
+        small = ProductTile(32, 128, depth, 4, 3 if product.format and product.format.bits == 8 else 4)
+        return [small, replace(small, columns=64, depth=SLAB), replace(small, warps=8)]
     middle, large = ProductTile(64, 128, depth, 8, 3), ProductTile(128, 128, depth, 8, 3)
     if product.rows <= 64:
         return [middle, replace(middle, warps=4), replace(middle, columns=64, warps=4)]
