@@ -94,7 +94,7 @@ SERVER_OPTIONS = frozenset(
 INHERITED_OPTIONS = frozenset(
     """
     attention_backend device_id enforce_eager flash_attn_wheel_dir gpu_memory_utilization log_prompts
-    max_queued_requests max_request_tokens reserved_memory verify_checksums
+    max_queued_requests max_request_tokens reserved_memory strict_adapters verify_checksums
     """.split()
 )
 MAIN_MODEL_OPTIONS = frozenset(("checkpoint", "tensor_parallel_degree", "tp_dimensions"))
@@ -113,6 +113,7 @@ class Settings(BaseModel):
     task: Task | None = None
     base_model: str | None = None
     adapters: Json[dict[str, str]] = {}
+    strict_adapters: bool = True
     adapter_root: str | None = None
     allow_runtime_lora_updating: bool = False  # vLLM's name for it
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"

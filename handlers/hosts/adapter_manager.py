@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class AdapterManager:
 
     def __init__(self, service: BaseService) -> None:
         self.generators = [each for each in service.services if isinstance(each, TextGenerationService)]
+        self.catch_up: Callable[[], None] = lambda: None  # with the changes that the server's other workers have made
         self._service = service
         self._root = adapter_root(service.settings)
         self._lock = threading.Lock()
@@ -42,12 +43,14 @@ class AdapterManager:
 
     def folders(self, model: str | None = None) -> dict[str, Path | None]:
         """Return the folder of each adapter that has loaded, of one model or of all."""
+        self.catch_up()
         named = self._named_model(model)
         generators = [named] if named else self.generators
         return {name: each.adapters.folder(name) for each in generators for name in each.adapters.names}
 
     def owner(self, name: str) -> TextGenerationService | None:
         """Return the model that has this adapter, even if it was refused."""
+        self.catch_up()
         return next((each for each in self.generators if name in each.adapters), None)
 
     def find_owner(self, name: str, model: str | None = None) -> TextGenerationService:

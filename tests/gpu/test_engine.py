@@ -214,7 +214,7 @@ def test_adapters_and_the_base_share_prefill_and_padded_decode_steps(crowded, tm
         }
         save_file(tensors, tmp_path / name / "adapter_model.safetensors")
         for each in (service, on_the_host):
-            each.adapters.register(name, tmp_path / name)
+            each.adapters.begin(name, tmp_path / name).result()
     prompts, names = [random_prompt(length) for length in (19, 2, 5)], ["wide", None, "narrow"]
     for (_, actual), (_, expected) in zip(
         *(driving.trace(each, prompts, 2, names) for each in (service, on_the_host)), strict=True

@@ -209,7 +209,7 @@ def test_ranks_match_transformers_with_an_adapter_and_without(cpp, tmp_path, mon
     projections = r".*\.(in_proj\w*|q_proj|(linear_attn|conv)\.out_proj)"  # peft refuses Mamba's out_proj
     adapter = adapters.write_adapter(tmp_path, base, target_modules=projections)
     with on_threads(monkeypatch, base, ranks) as service:
-        service.adapters.register("tuned", adapter)
+        service.adapters.begin("tuned", adapter).result()
         plain, tuned = trace(service, [prompt] * 2, 3, adapters=[None, "tuned"])
     for (tokens, logits), oracle in [(plain, in_transformers(base)), (tuned, adapters.in_peft(adapter, base))]:
         assert divergence(oracle(tokens[:-1])[-3:], logits) < 1e-8

@@ -112,6 +112,11 @@ class Adapters:
         entry = self._entries.get(name)
         return (entry.adapter_folder or entry.folder) if entry else None
 
+    def digest(self, name: str) -> str | None:
+        """Return what identifies the weights that are served under a name, if there are any."""
+        entry = self._entries.get(name)
+        return entry.adapter.digest.hex() if entry and entry.adapter else None
+
     def begin(self, name: str, folder: Path) -> Future[None]:
         """Start loading an adapter. Requests that name it wait. If it fails, any adapter that had this name stays."""
         if name in self._base_names:
@@ -120,15 +125,25 @@ class Adapters:
             if name not in self._entries and len(self._entries) >= MAX_ADAPTERS:
                 raise refusal(name, f"the limit is {MAX_ADAPTERS} adapters")
             entry = self._entries.get(name) or _Entry(folder)
-            entry.folder, entry.load = folder, self._loader.submit(self._load_into, entry, name, folder)
+            entry.folder, entry.load = folder, self._loader.submit(self._load_into, entry, name, folder, is_own=True)
             self._entries[name] = entry
             if entry.adapter is None:
                 self.on_change(name, folder)
             return entry.load
 
-    def register(self, name: str, folder: Path) -> None:
-        """Do as `begin` does, wait for the load, and raise if it fails."""
-        self.begin(name, folder).result()
+    def mirror(self, name: str, folder: Path | None) -> None:
+        """Repeat a change that another process has made, where None is a removal. `on_change` is not told.
+
+        The earlier weights go even if the load fails, since the other process no longer serves them.
+        """
+        with self._lock:
+            if folder is None:
+                self._removed.add(name)
+                self._entries.pop(name, None)
+                return
+            entry = _Entry(folder)
+            entry.load = self._loader.submit(self._load_into, entry, name, folder, is_own=False)
+            self._entries[name] = entry
 
     def unregister(self, name: str) -> None:
         with self._lock:
@@ -169,7 +184,7 @@ class Adapters:
             raise RequestError(str(load.exception()))
         return entry.adapter
 
-    def _load_into(self, entry: _Entry, name: str, folder: Path) -> None:
+    def _load_into(self, entry: _Entry, name: str, folder: Path, is_own: bool) -> None:
         try:
             adapter = self._load(folder)
         except Exception as error:  # a file that is not what it claims, or a device with no room
@@ -178,6 +193,6 @@ class Adapters:
             raise refusal(name, error) from None
         with self._lock:
             entry.adapter, entry.adapter_folder = adapter, folder
-            if self._entries.get(name) is entry:  # it may have been removed meanwhile
+            if is_own and self._entries.get(name) is entry:  # it may have been removed meanwhile
                 self.on_change(name, folder)
         logger.info("Registered the adapter %r", name)

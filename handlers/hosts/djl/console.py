@@ -9,6 +9,7 @@ from contextlib import suppress
 
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 JAVA_RECORD = re.compile(r"\[?(TRACE|DEBUG|INFO|WARN|ERROR|FATAL)\b")  # a line without it continues the last record
+JVM_CRASH = ("#", "Terminating due to")  # its last words have no level
 QUIET_LEVELS = ("TRACE", "DEBUG", "INFO")
 WORKER_LINE = re.compile(r".*?\bPyProcess (?:- )?W-\S+-std(?:out|err): ?(.*)")
 PYTHON_LEVEL = re.compile(r"^([A-Z]+)::")
@@ -37,6 +38,8 @@ class Console:
             line = COLOUR.sub("", line).rstrip("\n")
             if record := JAVA_RECORD.match(line):
                 is_quiet = record[1] in QUIET_LEVELS
+            elif line.startswith(JVM_CRASH):
+                is_quiet = False
             if worker := WORKER_LINE.match(line):
                 line = PYTHON_LEVEL.sub(r"\1 ", worker[1])
             if (worker or not is_quiet) and not ROUTINE.match(line):

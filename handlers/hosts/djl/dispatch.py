@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.djl.lora_bodies import adapter_call_in, submit_or_manage
-from handlers.hosts.djl.lora_replay import AdapterJournal
+from handlers.hosts.djl.lora_journal import AdapterJournal
 from handlers.hosts.djl.metrics import start_reporting
 from handlers.hosts.djl.pacing import take_turns
 from handlers.hosts.djl.properties import repair_encoding, without_default_batch_size
@@ -60,6 +60,9 @@ class Dispatcher:
             )
         if requires_key() and not isinstance(service, BaseService):
             raise LoadError(f"{KEY_VARIABLE} is set, but only a TextGenerationService or EmbeddingService checks it")
+        self.adapter_journal = AdapterJournal(properties) if is_worker(sys.argv) else None
+        if self.adapter_journal and not self.adapter_journal.is_empty:  # the options' adapters may have been retired
+            properties = {**properties, "strict_adapters": "false"}
         if not service.initialized:
             if isinstance(service, ModelService) and inherits_inference(service):
                 service = with_other_models(service, properties)
@@ -70,7 +73,6 @@ class Dispatcher:
         self.model = service if isinstance(service, BaseService) else last_loaded_model()
         self.async_mode = async_mode
         self.adapter_manager = AdapterManager(self.model) if self.model else None
-        self.adapter_journal: AdapterJournal | None = None
         self._watchdog: Watchdog | None = None
         self._stream_numbers = count()
         if self.model and is_worker(sys.argv):
@@ -93,10 +95,11 @@ class Dispatcher:
         service.failure.add_done_callback(lambda _: exit_for_restart())
         start_reporting(service.registry, service.settings.metrics_interval)
         serve_metrics(service.registry, service.settings, ports=MAX_WORKERS)
-        if self.adapter_manager and self.adapter_manager.generators:
-            self.adapter_journal = AdapterJournal()
+        if self.adapter_manager and self.adapter_journal:
             for generator in self.adapter_manager.generators:
                 self.adapter_journal.follow(generator.settings.model_name, generator.adapters)
+            self.adapter_manager.catch_up = self.adapter_journal.catch_up
+            self.adapter_manager.catch_up()
         self._watchdog = Watchdog()
         START.begin("warm-up")
         service.warm_up()
@@ -114,6 +117,8 @@ class Dispatcher:
 
     def call(self, inputs: Input) -> Output:
         """Serve one call in rolling-batch or plain mode."""
+        if self.adapter_manager:
+            self.adapter_manager.catch_up()
         if self._rolling_batch:
             return self._rolling_batch.step(inputs)
         is_batch = is_dynamic_batch(inputs)
@@ -125,6 +130,8 @@ class Dispatcher:
 
     async def stream_frames(self, inputs: Input) -> AsyncIterator[Output]:
         """Serve one request in async mode."""
+        if self.adapter_manager:
+            self.adapter_manager.catch_up()
         stream = next(self._stream_numbers)
         is_watched = False
         async for chunks in stream_chunks(partial(self._submit, inputs)):

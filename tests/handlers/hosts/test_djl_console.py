@@ -52,6 +52,11 @@ def test_a_refused_load_is_its_message(capsys):
     assert (console.load_error(), capsys.readouterr().out) == ("too large", "")
 
 
+def test_a_crash_of_the_jvm_is_printed_after_a_quiet_line(capsys):
+    Console().relay([java("INFO", "ModelServer", "Started"), "# A fatal error has been detected\n", "Aborted\n"])
+    assert capsys.readouterr().out == "# A fatal error has been detected\nAborted\n"
+
+
 def test_any_other_failure_keeps_its_traceback(capsys):
     console = Console()
     console.relay([*FAILURE, worker("KeyError: 'a'")])

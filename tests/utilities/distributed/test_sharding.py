@@ -80,7 +80,7 @@ def test_adapters_follow_the_shards_and_their_replacements(tmp_path, monkeypatch
     with on_threads(monkeypatch, folder, 3) as split:
         for seed in (0, 1):
             for service in (whole, split):
-                service.adapters.register("a", write_adapter(tmp_path / "adapter", folder, seed))
+                service.adapters.begin("a", write_adapter(tmp_path / "adapter", folder, seed)).result()
             assert_same(trace(whole, PROMPTS, 3, names), trace(split, PROMPTS, 3, names))
 
 

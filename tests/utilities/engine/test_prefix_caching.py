@@ -90,7 +90,7 @@ def test_an_adapter_is_known_by_its_contents_and_not_its_name(llama, tmp_path):
     service = load(llama, adapters={"a": one, "copy": shutil.copytree(one, tmp_path / "copy")})
     assert [cached(service, SHARED, model=name) for name in (llama.name, "a", "copy")] == [0, 0, 96]
     shutil.copytree(two, one, dirs_exist_ok=True)
-    service.adapters.register("a", one)
+    service.adapters.begin("a", one).result()
     assert complete(service, SHARED, model="a") == complete(load(llama, adapters={"a": two}), SHARED, model="a")
 
 

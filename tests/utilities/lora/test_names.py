@@ -68,18 +68,18 @@ def test_in_this_process_it_is_a_value_error(tiny_mpt, adapter):
 def test_with_no_adapter_any_name_is_the_base_model_but_a_removed_one(tiny_mpt, adapter):
     service = load(tiny_mpt)
     base = text(service, "acme")
-    service.adapters.register("acme", adapter)
+    service.adapters.begin("acme", adapter).result()
     adapted = text(service, "acme")
     service.adapters.unregister("acme")
     assert chunks_for(service, PROMPT | {"model": "acme"})[0].status == 404
     assert text(service, "anything") == base != adapted
-    service.adapters.register("acme", adapter)
+    service.adapters.begin("acme", adapter).result()
     assert text(service, "acme") == adapted
 
 
 def test_an_adapter_cannot_take_a_name_of_the_base_model(service, adapter):
     with pytest.raises(LoadError, match="'gpt-4o' is refused: the base model has that name"):
-        service.adapters.register("gpt-4o", adapter)
+        service.adapters.begin("gpt-4o", adapter).result()
 
 
 def test_a_failed_update_keeps_the_old_weights_and_is_listed_until_one_succeeds(service, adapter, tmp_path, caplog):
@@ -92,7 +92,7 @@ def test_a_failed_update_keeps_the_old_weights_and_is_listed_until_one_succeeds(
     update = service.list_models()["data"][-1]["update"]
     assert (update["status"], weights.name in update["error"]) == ("failed", True)
     assert service.adapters.folder("acme") == adapter
-    service.adapters.register("acme", adapter)
+    service.adapters.begin("acme", adapter).result()
     assert "update" not in service.list_models()["data"][-1]
 
 

@@ -108,7 +108,7 @@ def test_a_request_in_flight_keeps_its_weights_and_then_they_are_freed(service, 
     def step_then_replace_the_adapter():
         monkeypatch.setattr(service.engine, "step", step)
         events = step()
-        service.adapters.register("one", folders["two"])
+        service.adapters.begin("one", folders["two"]).result()
         gc.collect()
         return events
 
@@ -159,7 +159,7 @@ def test_a_wrong_adapter_is_refused_and_requests_get_the_reason(tmp_path, servic
     wrong = edited(folders["one"], tmp_path / "wrong", **edits)
     for name in ("new", "one"):
         with pytest.raises(LoadError, match=complaint) as raised:
-            service.adapters.register(name, wrong)
+            service.adapters.begin(name, wrong).result()
     (chunk,) = chunks_for(service, {"messages": [{"role": "user", "content": "Hi"}], "model": "new"})
     assert (chunk.status, str(chunk.error)) == (400, str(raised.value).replace("'one'", "'new'"))
     assert service.adapters.names == ["one", "two"]  # the one that it would have replaced stays

@@ -118,7 +118,7 @@ def test_shards_and_adapters_follow_each_layers_sizes(tmp_path, uneven, monkeypa
     adapted = peft.get_peft_model(uneven, lora).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     with on_threads(monkeypatch, tmp_path, 2) as service:
-        service.adapters.register("a", tmp_path / "adapter")
+        service.adapters.begin("a", tmp_path / "adapter").result()
         for tokens, logits in trace(service, PROMPTS, 3, ["a"] * len(PROMPTS)):
             assert divergence(oracle(adapted)(tokens[:-1])[-3:], logits) < 1e-8
 

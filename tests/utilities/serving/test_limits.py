@@ -176,6 +176,6 @@ def test_token_ids_are_refused_before_they_are_decoded_into_a_huge_text(mpt_serv
 def test_adapters():
     adapters = Adapters(load=lambda folder: folder)
     for number in range(1024):
-        adapters.register(str(number), ROOT)
+        adapters.begin(str(number), ROOT).result()
     with pytest.raises(LoadError, match="the limit is 1024"):
-        adapters.register("another", ROOT)
+        adapters.begin("another", ROOT).result()

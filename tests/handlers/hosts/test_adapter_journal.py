@@ -1,0 +1,85 @@
+"""DJL's workers keep the same adapters, though each call reaches only one."""
+
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from handlers.hosts.djl.lora_journal import AdapterJournal
+from handlers.hosts.djl.worker import is_worker
+from tests.support import driving, hosts
+from tests.support.adapters import write_adapter
+from utilities.errors import LoadError
+
+BODY = {"inputs": "My garden is", "adapters": "a"}
+
+
+@pytest.fixture
+def folders(tiny_mpt, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where the journal goes
+    return [write_adapter(tmp_path / str(seed), tiny_mpt, seed=seed) for seed in range(2)]
+
+
+class Worker:
+    """A service with a journal, as the dispatcher joins them."""
+
+    def __init__(self, model, **options):
+        self.service, self.journal = driving.load(model, **options), AdapterJournal({"model_id": str(model)})
+        self.adapters = self.service.adapters
+        self.journal.follow("model", self.adapters)
+
+    def reply(self):
+        self.journal.catch_up()
+        (chunk,) = driving.chunks_for(self.service, BODY)
+        return chunk.data if chunk.status == 200 else chunk.status
+
+
+def test_each_worker_follows_the_others_changes(tiny_mpt, folders):
+    first, second = Worker(tiny_mpt), Worker(tiny_mpt)
+    first.adapters.begin("a", folders[0]).result()
+    old = first.reply()
+    assert second.reply() == old != 400
+
+    shutil.copytree(folders[1], folders[0], dirs_exist_ok=True)  # new weights in the same folder
+    second.adapters.begin("a", folders[0]).result()
+    new = second.reply()
+    assert first.reply() == new != old
+
+    assert first.adapters.begin("a", folders[0] / "missing").exception()
+    assert first.reply() == second.reply() == new
+    first.adapters.unregister("a")
+    assert second.reply() == 400
+
+
+def test_a_restarted_worker_does_not_need_a_retired_folder(tiny_mpt, folders):
+    options = {"adapters": {"a": str(folders[0])}}
+    first = Worker(tiny_mpt, **options)
+    assert first.journal.is_empty
+    first.adapters.begin("a", folders[1]).result()
+    shutil.rmtree(folders[0])
+    with pytest.raises(LoadError, match="'a' is refused"):
+        Worker(tiny_mpt, **options)
+    assert not first.journal.is_empty
+    assert Worker(tiny_mpt, **options, strict_adapters=False).reply() == first.reply() != 400
+
+
+def test_two_of_djls_workers_agree_also_after_a_restart(tiny_mpt, folders):
+    hosts.require_djl_serving()
+    port = hosts.free_port()
+    flags = [f"--adapter=a={folders[0]}", "-ominWorkers=2", "-omaxWorkers=2", f"--management-port={port}"]
+    inference = hosts.free_port()
+    command = [*hosts.DJL_LLM, "serve", tiny_mpt, "--server=djl", "--port", inference, *flags]
+    expected = driving.ask(driving.load(tiny_mpt, adapters={"a": str(folders[1])}), BODY)
+    with hosts.running(command, inference, host="serving") as server, ThreadPoolExecutor(4) as pool:
+        hosts.wait_until(lambda: server.log.count("Started in") == 2)
+        update = f"http://127.0.0.1:{port}/adapters/a/update"
+        httpx.post(update, params={"src": str(folders[1])}, trust_env=False).raise_for_status()
+        assert list(pool.map(server.ask, [BODY] * 24)) == [expected] * 24
+        shutil.rmtree(folders[0])
+        workers = [each for each in psutil.Process(server.process.pid).children(True) if is_worker(each.cmdline())]
+        workers[0].kill()
+        hosts.wait_until(lambda: server.log.count("Started in") == 3)
+        assert list(pool.map(server.ask, [BODY] * 24)) == [expected] * 24
