@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 import re
 from collections import Counter
@@ -26,8 +25,6 @@ from pydantic import (
 
 from utilities.errors import LoadError, describe_validation_error
 from utilities.system.machine import default_threads
-
-logger = logging.getLogger(__name__)
 
 DTYPE_SPELLINGS = {
     "auto": ("auto",),
@@ -431,13 +428,3 @@ def is_djl_option(key: str) -> bool:
 
 def is_known_option(key: str) -> bool:
     return key in Settings.model_fields or is_djl_option(key)
-
-
-def report_overridden_variables(properties: Mapping[str, Any]) -> None:
-    """Warn about each `OPTION_*` variable that DJL ignored because serving.properties sets the same key."""
-    for key, value in properties.items():
-        variable = f"OPTION_{key.upper()}"
-        requested = os.environ.get(variable)
-        # DJL replaces an s3:// model_id with the folder that it downloaded.
-        if requested and requested != str(value) and not requested.startswith("s3://"):
-            logger.warning("%s has no effect: option.%s is also set, and serving.properties wins.", variable, key)

@@ -2,8 +2,8 @@ import pytest
 
 from tests.support.driving import load
 from utilities.errors import LoadError
-from utilities.loading.unused_options import report_unused_options
-from utilities.settings import Settings, report_overridden_variables
+from utilities.loading.unused_options import report_overridden_variables, report_unused_options
+from utilities.settings import Settings
 
 
 @pytest.mark.parametrize(

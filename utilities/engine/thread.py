@@ -47,7 +47,6 @@ class EngineThread:
         self._steps = steps
         self._events: SimpleQueue[tuple[Sequence[EngineEvent], float] | None] = SimpleQueue()  # None ends its thread
         self._delivery_thread = threading.Thread(target=self._run_delivery, name="delivery", daemon=True)
-        steps.add(self)
         self._delivery_thread.start()
         failure.add_done_callback(lambda _: self._abandon(failure.result()))
 
@@ -124,6 +123,7 @@ class EngineThread:
             self._remove_from_engine(self._engine.requests)
 
     def _add_to_engine(self, requests: Sequence[Request]) -> None:
+        self._steps.add(self)  # only now, since a benchmark may step an engine itself
         for request in requests:
             try:
                 self._engine.add(request)

@@ -1,8 +1,9 @@
-"""Warn of the options that have no effect: those that we do not implement, and those for another kind of model."""
+"""Warn of the options that have no effect: they are not implemented, overridden, or for another kind of model."""
 
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -84,3 +85,13 @@ def report_options_for_other_tasks(settings: Settings, task: Task) -> None:
     if unused:
         names = ", ".join(sorted(unused))
         logger.warning("These options have no effect on a model that %s: %s", WHAT_IT_DOES[task], names)
+
+
+def report_overridden_variables(properties: Mapping[str, Any]) -> None:
+    """Warn about each `OPTION_*` variable that DJL ignored because serving.properties sets the same key."""
+    for key, value in properties.items():
+        variable = f"OPTION_{key.upper()}"
+        requested = os.environ.get(variable)
+        # DJL replaces an s3:// model_id with the folder that it downloaded.
+        if requested and requested != str(value) and not requested.startswith("s3://"):
+            logger.warning("%s has no effect: option.%s is also set, and serving.properties wins.", variable, key)

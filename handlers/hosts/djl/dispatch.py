@@ -34,8 +34,8 @@ from handlers.hosts.streaming import stream_chunks
 from handlers.services.base import BaseService, ModelService
 from handlers.services.families import model_service_for, with_other_models
 from utilities.errors import LoadError
+from utilities.loading.unused_options import report_overridden_variables
 from utilities.serving.djl_messages import add_frame, dynamic_batch_output, is_dynamic_batch, new_output, plain_output
-from utilities.settings import report_overridden_variables
 from utilities.system.api_key import KEY_VARIABLE, requires_key
 from utilities.system.timeline import START
 from utilities.types import Chunk, wait_for_chunks

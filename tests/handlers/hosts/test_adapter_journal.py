@@ -82,4 +82,5 @@ def test_two_of_djls_workers_agree_also_after_a_restart(tiny_mpt, folders):
         workers = [each for each in psutil.Process(server.process.pid).children(True) if is_worker(each.cmdline())]
         workers[0].kill()
         hosts.wait_until(lambda: server.log.count("Started in") == 3)
+        hosts.wait_until(lambda: all(reply.is_success for reply in pool.map(server.post, [BODY] * 24)))
         assert list(pool.map(server.ask, [BODY] * 24)) == [expected] * 24
