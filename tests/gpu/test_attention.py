@@ -80,7 +80,7 @@ def test_split_spans_of_several_tokens_merge_to_the_references_result(gpu, kind,
     backend, merged, merge = TritonBackend(gpu, torch.float32, [attention]), [], splits.merge
     with trying() as trial:
         for decoding in (False, True):
-            Tiling.of(attention, gpu, 4, decoding)
+            Tiling.of(attention, gpu, 4, decoding, has_bias=attention.relative_bias is not None)
     forced = {key: replace(tiles[0], keys=16, programs_per_multiprocessor=4) for key, tiles in trial.posed.items()}
 
     def record(parts, log_totals, spans, plan, *others):

@@ -46,7 +46,7 @@ class StepAttention:
     ) -> None:
         batch, bias = self._batch, attention.relative_bias
         window, lookahead = attention.window or None, attention.lookahead
-        tiling = Tiling.of(attention, self._gpu, cache.tensor.itemsize, decoding)
+        tiling = Tiling.of(attention, self._gpu, cache.tensor.itemsize, decoding, has_bias=bias is not None)
         kind = decoding, tiling, window, lookahead
         if kind not in self._plans:
             self._plans[kind] = splits.plan(spans, batch.last_seen, window, lookahead, tiling, self._gpu)

@@ -20,7 +20,7 @@ SHARED_BYTES, HOPPER_SHARED_BYTES = 92 << 10, 160 << 10
 
 
 @dataclass(frozen=True)
-class PagedAttention:
+class SpanAttention:
     """A problem for the attention kernel, as a table of tuned tiles names it."""
 
     heads: int
@@ -28,6 +28,7 @@ class PagedAttention:
     head_dim: int
     element_bytes: int
     decoding: bool
+    has_bias: bool  # a relative one, whose tiles take shared memory too
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,18 @@ class Tiling:
         return self.rows // self.heads
 
     @classmethod
-    def of(cls, head_shape: HeadShape, gpu: GpuInfo, element_bytes: int, decoding: bool) -> Tiling:
+    def of(
+        cls, head_shape: HeadShape, gpu: GpuInfo, element_bytes: int, decoding: bool, has_bias: bool = False
+    ) -> Tiling:
         """Return the tiling that was tuned for these heads, or else the default."""
-        problem = PagedAttention(head_shape.heads, head_shape.kv_heads, head_shape.head_dim, element_bytes, decoding)
+        problem = SpanAttention(
+            head_shape.heads, head_shape.kv_heads, head_shape.head_dim, element_bytes, decoding, has_bias
+        )
         default = cls._default(problem, gpu)
         return choose_tile(problem, default, default._variations(), gpu)
 
     @classmethod
-    def _default(cls, problem: PagedAttention, gpu: GpuInfo) -> Tiling:
+    def _default(cls, problem: SpanAttention, gpu: GpuInfo) -> Tiling:
         """Choose the largest blocks that stay in the registers, with two tiles of keys on their way if they fit."""
         dim = max(16, 1 << (problem.head_dim - 1).bit_length())  # a power of two
         row_bytes = dim * problem.element_bytes
@@ -73,6 +78,7 @@ class Tiling:
             if is_fp32 or (dim >= 128 and not is_hopper):  # before Hopper, the keys take registers too
                 keys = min(keys, 32)
         free_rows = (HOPPER_SHARED_BYTES if is_hopper else SHARED_BYTES) // row_bytes - rows
+        has_third_stage = uses_tensor_cores and not is_fp32 and not problem.has_bias and free_rows >= 4 * keys
         group = problem.heads // problem.kv_heads
         heads = min(group, rows)
         return cls(
@@ -82,7 +88,7 @@ class Tiling:
             keys=keys,
             dim=dim,
             warps=warps,
-            stages=3 if uses_tensor_cores and not is_fp32 and free_rows >= 4 * keys else 2,
+            stages=3 if has_third_stage else 2,
             programs_per_multiprocessor=4 if problem.decoding else 2,
         )
 
