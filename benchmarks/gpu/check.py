@@ -19,10 +19,11 @@ from benchmarks.gpu.probes import (
     Sampling,
     poisoned_memory,
 )
+from benchmarks.gpu.repacking import check_repacking
 from benchmarks.gpu.results import RIGHT, Cases, Line, NotApplicableError, Run
 from benchmarks.gpu.sizes import LLAMA, MODELS, SAMPLED, Sizes
 from benchmarks.gpu.tune import served_products
-from tests.support.weight_formats import KINDS
+from tests.support.weight_formats import GPU_KINDS
 from utilities.errors import UnavailableError
 from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.cpu.selection import select_library
@@ -40,7 +41,8 @@ def cases(run: Run) -> Cases:
     whole = {f"graphs and overlap, {name}": partial(_check_model, name, run.is_tiny) for name in MODELS}
     probes = {name: partial(check_probe, probe) for name, probe in _probes(sizes)}
     flash = Attending(sizes.attention(LLAMA), sizes.sequences([(500, 1), (2048, 1000), (0, 1000), (0, 47)]))
-    return {"the C++ kernels": _check_cpp, **whole, **probes, "attention, flash-attn": partial(_check_flash, flash)}
+    others = {"repacking": partial(check_repacking, sizes), "attention, flash-attn": partial(_check_flash, flash)}
+    return {"the C++ kernels": _check_cpp, **whole, **others, **probes}
 
 
 def check_probe(probe: Probe) -> Iterator[Line]:
@@ -80,10 +82,10 @@ def _probes(sizes: Sizes) -> Iterator[tuple[str, Probe]]:
     matrices = [(hidden, mlp, "none"), (sizes.width(1024), hidden, "none"), (2 * mlp, hidden, "silu")]
     routing = Routing(sizes.count(128), sizes.count(8))
     for turn, rows in enumerate(sizes.some([1, 61, 2000, 13, 250])):
-        for index, kind in enumerate(KINDS):
+        for index, kind in enumerate(GPU_KINDS):
             outputs, inputs, activation = matrices[(index + turn) % len(matrices)]
             yield f"product, {kind}, {rows} rows", Product(kind, rows, outputs, inputs, activation, has_bias=turn == 1)
-        for kind in (None, "int4", "Q4_K", "MXFP4"):
+        for kind in (None, "int4", "Q4_K", "MXFP4", "FP8"):
             mixture = Mixture(kind, rows, sizes.width(2048), sizes.width(768), routing)
             yield f"experts, {kind or '16 bits'}, {rows} rows", mixture
         if turn == 0:

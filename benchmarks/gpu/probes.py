@@ -59,7 +59,7 @@ from utilities.quantization.rounding import quantize
 
 Call: TypeAlias = Callable[[], Tensor]
 Judge: TypeAlias = Callable[[Tensor], Line]
-Kind: TypeAlias = str | WeightFormat | None  # one of the tests' `KINDS`, a format to round to, or floating point
+Kind: TypeAlias = str | WeightFormat | None  # one of the tests' `GPU_KINDS`, a format to round to, or floating point
 
 ANY_HEADS = HeadShape(1, 1, 64)
 DISTINCT_ROWS = 251  # a quantized matrix draws its rows from so many, since making them all would take seconds

@@ -76,7 +76,7 @@ def _other_probes(sizes: Sizes, rows: int) -> Iterator[tuple[str, Probe]]:
             yield f"LoRA {name}", Product(None, rows, *map(sizes.width, shape), rank=16)
         beside = sizes.sequences([(32768, 1), *[(300, 1)] * (rows - 1)])
         yield "decode with one of 32768, Llama", Attending(sizes.attention(LLAMA), beside)
-    for title, kind in [("AWQ", format_for(4, 128)), ("int8", "int8"), ("Q4_K", "Q4_K")]:
+    for title, kind in [("AWQ", format_for(4, 128)), ("FP8", "FP8"), ("int8", "int8"), ("Q4_K", "Q4_K")]:
         for name, shape in sizes.some(list(FUSED_MATRICES.items())):
             yield f"{title} {name}", Product(kind, rows, *map(sizes.width, shape))
     qwen = Routing(sizes.count(128), sizes.count(8))

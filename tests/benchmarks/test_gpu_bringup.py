@@ -90,11 +90,12 @@ def test_the_whole_command(tmp_path):
         "LoRA, 40 rows",
         "product, Q4_K, 1 rows",
         "recurrence, delta rule",
+        "repacking",
         "sampler, 6 rows of 128256",
     ],
 )
-def test_each_kind_of_probe_agrees_with_torch(run_case, case):
-    assert statuses(run_case(check.cases, case)) == ["right"]
+def test_each_kind_of_case_agrees_with_torch(run_case, case):
+    assert set(statuses(run_case(check.cases, case))) == {"right"}
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y[:1, :1].add_(0.5), lambda y: y[-1:].copy_(torch.empty_like(y[-1:]))])
