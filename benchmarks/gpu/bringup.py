@@ -33,6 +33,7 @@ PARTS = [
     Part("serve", "vllm", ".peer:cases", 25, patience=200, is_isolated=True, is_open_ended=True, is_peer=True),
 ]
 USUAL_SECONDS = 540
+MIN_RETRY_SECONDS = 15
 STAGES = list(dict.fromkeys(part.stage for part in PARTS))
 CLOSING_SECONDS = 5  # to stop the workers, delete the caches and write the summary
 
@@ -103,14 +104,23 @@ def run_parts(arguments: argparse.Namespace, results: Results, scratch: Path, de
     workers = arguments.workers or select(results.lines, "workers")[0]["workers"]
     has_peer = not run.is_tiny and importlib.util.find_spec("vllm")
     parts = [part for part in PARTS if part.stage in arguments.stages and (has_peer or not part.is_peer)]
-    for index, part in enumerate(parts):
-        seconds = _left(deadline) * part.share / sum(later.share for later in parts[index:])
+
+    def run_part(part: Part, seconds: float) -> None:
         print(f"{_left(deadline):4.0f} s left: {part.name}, for at most {seconds:.0f} s", flush=True)
         patience = part.patience * max(arguments.seconds / USUAL_SECONDS, 1)  # a slow machine is given more time
         supervisor = Supervisor(part._replace(patience=patience), run, results, seconds, arguments.only)
         supervisor.run(workers if part.is_parallel else 1)
         if select(results.lines, "table"):
             os.environ["DJL_LLM_TILES"] = str(run.out)
+
+    ours, peers = ([part for part in parts if part.is_peer == is_peer] for is_peer in (False, True))
+    for index, part in enumerate(ours):
+        run_part(part, _left(deadline) * part.share / sum(later.share for later in parts[index:]))
+    for part in ours:  # the time that is left goes first to what had too little
+        if not part.is_open_ended and _left(deadline) > MIN_RETRY_SECONDS and results.take_unfinished(part.name):
+            run_part(part, _left(deadline))
+    for part in peers:
+        run_part(part, _left(deadline))
 
 
 def _left(deadline: float) -> float:

@@ -41,6 +41,12 @@ class Results:
         with self.path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
+    def take_unfinished(self, part: str) -> list[Line]:
+        """Return a part's lines about unfinished cases, which are to be tried again. Only the file keeps them."""
+        unfinished = select(self.lines, "status", part=part, status=UNFINISHED)
+        self.lines = [line for line in self.lines if line not in unfinished]
+        return unfinished
+
 
 def select(lines: list[Line], having: str, **equal: Any) -> list[Line]:
     """Return the lines that have a key, and these values for some others."""

@@ -17,7 +17,7 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 from typing import NamedTuple
 
-from benchmarks.gpu.results import CRASHED, HUNG, UNFINISHED, Line, Results, Run
+from benchmarks.gpu.results import CRASHED, HUNG, UNFINISHED, Line, Results, Run, select
 
 LOG = "log.txt"
 START = "start"  # stands for a case in the lines about a worker that has none yet
@@ -87,7 +87,7 @@ class Worker:
 
 
 class Supervisor:
-    """Hands one part's cases to its workers in order, and records how each one ends."""
+    """Hands one part's cases to its workers in order, and records how each one ends. None that has ended runs again."""
 
     def __init__(self, part: Part, run: Run, results: Results, seconds: float, only: str = "") -> None:
         self._part, self._run, self._results, self._only = part, run, results, only
@@ -130,7 +130,8 @@ class Supervisor:
         if kind != "cases":
             self._end_case(worker, content)
         elif self._waiting is None:
-            self._waiting = deque(case for case in content if re.search(self._only, case))
+            ended = {line["case"] for line in select(self._results.lines, "seconds", part=self._part.name)}
+            self._waiting = deque(case for case in content if re.search(self._only, case) and case not in ended)
         is_spent = kind == "last" or (kind == "end" and self._part.is_isolated)
         if self._waiting and not is_spent:
             worker.begin(self._waiting.popleft())

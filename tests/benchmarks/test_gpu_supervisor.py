@@ -48,6 +48,16 @@ def test_the_deadline_leaves_a_slow_case_and_the_rest_unfinished(supervise):
     assert exit_status(lines, [part]) == 3
 
 
+def test_a_second_try_runs_only_what_was_unfinished(tmp_path):
+    results = Results(tmp_path / "results.jsonl")
+    for case, status in [("passes", "done"), ("passes too", "unfinished")]:
+        results.add({"part": "check", "case": case, "status": status, "seconds": 1})
+    assert results.take_unfinished("check")
+    Supervisor(PART, Run(tmp_path, True, []), results, 120, "passes").run(1)
+    assert [line["case"] for line in select(results.lines, "process")] == ["passes too"]
+    assert exit_status(results.lines, [PART]) == 0
+
+
 @pytest.mark.parametrize(("is_isolated", "processes"), [(False, 1), (True, 2)])
 def test_an_isolated_case_gets_a_new_process(supervise, is_isolated, processes):
     lines = supervise(PART._replace(is_isolated=is_isolated), only="passes")
