@@ -141,7 +141,7 @@ class NoCard:
         self._target = GPUTarget("cuda", architecture, 32)
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": 1 << 30},
-            load_binary=lambda *_: (1, 1, 0, 0, 1024)[: 4 if triton.__version__.startswith("3.2") else 5],
+            load_binary=lambda *_: (1, 1, 0, 0, 1024)[: 4 if triton.__version__.startswith(("3.2.", "3.3.")) else 5],
             unload_module=lambda module: None,
         )
 

@@ -33,7 +33,7 @@ class Slabs(NamedTuple):
     levels: Tensor  # the low four bits of each, or all eight, counted from 0
     high_bits: Tensor | None  # the fifth and sixth. A fifth alone is in int16, so that a thread has two words
     scales: Tensor  # fp16, each followed by its block's zero or min if the format has those
-    group_scales: Tensor | None  # int8
+    group_scales: Tensor | None  # int8, dealt to a slab's words in turn
     group_mins: Tensor | None
 
 
@@ -66,7 +66,12 @@ def pack(weight: Weight, matrices: int = 1) -> DeviceWeight:
         return by_slab.reshape(matrices, outputs, *by_slab.shape[1:]).transpose(1, 2).contiguous()
 
     def of_groups(factors: Tensor | None) -> Tensor | None:
-        return None if factors is None else stack(_cut(factors, format.group_size).view(torch.int32))
+        if factors is None:
+            return None
+        dealt = rearrange(
+            _cut(factors, format.group_size), "output slab (byte word) -> output slab (word byte)", byte=4
+        )
+        return stack(dealt.contiguous().view(torch.int32))
 
     scales = _cut(weight.scales, format.block_size)
     if (beside := weight.mins if weight.zeros is None else weight.zeros) is not None:

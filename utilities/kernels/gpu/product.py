@@ -102,7 +102,7 @@ def _arrange_inputs(x: Tensor, weight: PackedMatrix) -> Tensor:
 def _warn_of_an_old_triton() -> None:
     if triton.__version__.startswith(("3.2.", "3.3.")):
         logger.warning(
-            "Triton %s unpacks quantized weights through shared memory, which is much slower. Use torch 2.8 or newer.",
+            "Triton %s unpacks quantized weights through shared memory, which is slower. Use torch 2.8 or newer.",
             triton.__version__,
         )
 

@@ -141,10 +141,16 @@ def load_plane(plane, first, place, BITS: tl.constexpr):
         pairs = pairs & 0xFF | (pairs & 0xFF00) << 8
     for step in tl.static_range(3):
         if each << step < 16:
-            # Triton takes a join of 32-bit numbers as a reason to deal the pairs to the threads in another way.
-            both = tl.join(pairs.to(tl.uint64), (pairs >> (BITS << step)).to(tl.uint64)).to(tl.uint32)
-            pairs = tl.reshape(tl.permute(both, (0, 2, 1)), [place.shape[0], 2 * THREADS * each << step])
+            pairs = append_shifted(pairs, BITS << step)
     return pairs & ((1 << BITS) - 1) * BOTH
+
+
+@triton.jit
+def append_shifted(words, SHIFT: tl.constexpr):
+    """Return each row's words, and after them the same words shifted right."""
+    # Triton takes a join of 32-bit numbers as a reason to deal the pairs to the threads in another way.
+    both = tl.join(words.to(tl.uint64), (words >> SHIFT).to(tl.uint64)).to(tl.uint32)
+    return tl.reshape(tl.permute(both, (0, 2, 1)), [words.shape[0], 2 * words.shape[1]])
 
 
 @triton.jit
@@ -161,9 +167,7 @@ def load_scales(scales, first, place, BLOCKS: tl.constexpr, IN_PAIRS: tl.constex
 def times_groups(by_block, by_group, first, place, GROUPS: tl.constexpr):
     """Multiply each block's number by those of its groups, if the format has any."""
     if by_group is not None:
-        words = load_words(by_group, first, place, GROUPS // 4)
-        halves = tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16))
-        own = tl.interleave(halves.to(tl.int8), (halves >> 8).to(tl.int8))
+        own = append_shifted(append_shifted(load_words(by_group, first, place, GROUPS // 4), 8), 16).to(tl.int8)
         by_block = spread(by_block, GROUPS) * own.to(tl.float32)
     return by_block
 
