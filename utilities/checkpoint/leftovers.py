@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from utilities.checkpoint.multimodal import VISION_PREFIX
 from utilities.checkpoint.reader import Checkpoint
 
 # What older checkpoints store beside their weights, and a model computes from its config or has no need of.
@@ -63,10 +64,16 @@ def _is_mask_or_zeros(checkpoint: Checkpoint, name: str) -> bool:
 
 def is_for_a_shared_cache(checkpoint: Checkpoint, name: str) -> bool:
     """Whether a tensor is for the keys or values of a layer that reads another's, which Gemma 4 stores regardless."""
-    config, layer = checkpoint.config, LAYER.search(name)
-    if not (layer and config.get("num_kv_shared_layers") and OF_KEYS_OR_VALUES.search(name)):
+    config, layer = checkpoint.config, layer_of_keys_or_values(name)
+    if layer is None or not config.get("num_kv_shared_layers"):
         return False
-    return bool(int(layer[1]) >= config["num_hidden_layers"] - config["num_kv_shared_layers"])
+    return bool(layer >= config["num_hidden_layers"] - config["num_kv_shared_layers"])
+
+
+def layer_of_keys_or_values(name: str) -> int | None:
+    """Return the text model's layer whose keys or values this tensor computes, or None if it is for anything else."""
+    layer = LAYER.search(name)
+    return int(layer[1]) if layer and OF_KEYS_OR_VALUES.search(name) and not VISION_PREFIX.match(name) else None
 
 
 def _is_in_prediction_layer(checkpoint: Checkpoint, name: str) -> bool:

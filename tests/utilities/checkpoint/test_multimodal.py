@@ -128,6 +128,15 @@ def test_an_adapter_that_also_covers_the_vision_tower_is_served_and_merged(tmp_p
     torch.testing.assert_close(load_model(tmp_path / "merged").state_dict(), expected.state_dict())
 
 
+def test_a_merge_keeps_the_towers_layers_that_are_numbered_like_those_with_a_shared_cache(tmp_path, monkeypatch):
+    monkeypatch.setitem(VISION_MODELS["gemma4"], "num_hidden_layers", 3)  # the text model's cache is shared from 2 on
+    base, adapter = save_wrapper(tmp_path / "base", "gemma4"), tmp_path / "adapter"
+    write_adapter(adapter, base, ["k_proj.linear", "v_proj.linear"])
+    merge(adapter, base, tmp_path / "merged")
+    expected = peft.PeftModel.from_pretrained(load_model(base), adapter).merge_and_unload()
+    torch.testing.assert_close(load_model(tmp_path / "merged").state_dict(), expected.state_dict())
+
+
 def test_an_adapter_of_a_tied_embedding_is_merged(tmp_path):
     base = save_model(tmp_path / "base", wrapped("llava", llama_config(tie_word_embeddings=True)))
     oracle = write_adapter(tmp_path / "adapter", base, ["embed_tokens"])
