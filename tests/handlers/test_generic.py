@@ -23,6 +23,7 @@ from tests.support.driving import (
     random_prompt,
     token_ids,
 )
+from tests.support.saving import edit_json
 from tests.support.tools import variation
 from utilities.errors import LoadError
 from utilities.fallback import dtype as transformers_dtype
@@ -146,6 +147,12 @@ def test_a_quantized_checkpoint_is_served(tmp_path, caplog):
     prompt = service.vocabulary.encode("my garden")
     expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=4)[0, len(prompt) :]
     assert token_ids(generate(service, "my garden", max_new_tokens=4)) == expected.tolist()
+
+
+def test_a_quantization_config_that_is_null_is_as_good_as_none(tmp_path):
+    folder = write_model(tmp_path, KINDS["mixed windows"])
+    edit_json(folder / "config.json", quantization_config=None)
+    assert load(folder, quantize="int8").backend.quantize == "int8"
 
 
 def test_mpt_goes_to_transformers_only_if_its_class_has_the_whole_config(tmp_path):

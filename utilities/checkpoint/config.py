@@ -40,6 +40,8 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 def translate_config(stored: Config) -> Config:
     """Return the config in the installed version's spelling, or raise if that version has no way to say it."""
     config: Config = _decode_floats(stored)
+    if config.get("quantization_config") is None:  # transformers 4 fails on a null one
+        config.pop("quantization_config", None)
     for key in NESTED_MODELS:
         if isinstance(config.get(key), dict):
             config[key] = translate_config(config[key])
