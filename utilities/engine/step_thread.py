@@ -46,6 +46,8 @@ class StepThread:
     def stop(self) -> None:
         """End the thread, for all its engines. It waits for the current step, under which no weights may be freed."""
         self._commands.put(None)
+        if threading.current_thread() is self._thread:  # a finalizer may run on any thread
+            return
         while self._thread.is_alive():
             self._thread.join(JOIN_SECONDS)
             if self.is_abandoned:

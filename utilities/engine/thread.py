@@ -87,7 +87,7 @@ class EngineThread:
             self._steps.call(partial(self._fail_engine_requests, error))
 
     def stop(self) -> None:
-        """End both threads, after the current step."""
+        """End the delivery thread and, after its current step, the step thread, even if other engines share that."""
         self._steps.stop()
         self._events.put(None)
         if threading.current_thread() is not self._delivery_thread:  # a finalizer may run on any thread

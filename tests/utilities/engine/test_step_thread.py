@@ -50,3 +50,9 @@ def test_an_engine_that_wakes_goes_next_but_has_saved_up_no_turns():
         busy.after_step = lambda: setattr(late, "steps", 4) if busy.steps == 4 else None
         turns.run(busy, late)
     assert turns.order == "b" * 10 + "lblblblb"
+
+
+def test_the_thread_can_stop_itself_as_when_a_finalizer_runs_on_it():
+    thread, stopped = StepThread(), threading.Event()
+    thread.call(lambda: (thread.stop(), stopped.set()))
+    assert stopped.wait(10)
