@@ -13,6 +13,14 @@ from utilities.errors import LoadError, UnavailableError
 from utilities.kernels.cpu import library, selection
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process():
+    """A process chooses its build once, and these tests change what there is to choose from."""
+    selection._choose_library.cache_clear()
+    yield
+    selection._choose_library.cache_clear()
+
+
 @pytest.fixture
 def unbuilt(tmp_path, monkeypatch):
     """As in a bare model directory on a new machine."""
@@ -67,6 +75,13 @@ def test_a_build_that_fails_gives_way_to_the_next_and_says_so_once(cpp, tiny_mpt
     (warning,) = warnings(caplog)
     assert "slower than those for NEWEST" in warning
     assert reason in warning
+
+
+def test_a_build_that_fails_is_not_compiled_again_for_each_part_of_a_load(cpp, tiny_mpt, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(selection, "load_library", lambda name: cannot_be_built(attempts.append(name)))
+    load(tiny_mpt)
+    assert attempts == library.usable_instruction_sets()[::-1]
 
 
 def test_without_avx2_torch_takes_over_unless_cpu_is_forced(tiny_mpt, monkeypatch, caplog):

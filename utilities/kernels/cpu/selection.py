@@ -24,7 +24,19 @@ ALLOWED_ERROR = 0.03  # relative. Rounding the inputs to int8 leaves about a fif
 
 
 def select_library() -> Library:
-    """Return the best build, and warn once about each faster one that failed, as it may with an old compiler."""
+    """Return the best build, or raise `UnavailableError` with the reason that there is none."""
+    choice = _choose_library()
+    if isinstance(choice, str):
+        raise UnavailableError(choice)
+    return choice
+
+
+@cache
+def _choose_library() -> Library | str:
+    """Return the best build or that reason, and warn about each faster one that failed, as with an old compiler.
+
+    It runs once in a process. A load asks several times, and a build that fails would be compiled again for each.
+    """
     failures: dict[str, str] = {}
     reason = f"the C++ kernels need {REQUIRED_PROCESSOR}. Use one, or a GPU"
     for instruction_set in reversed(usable_instruction_sets()):
@@ -35,9 +47,10 @@ def select_library() -> Library:
             reason = failures[instruction_set] = str(error)
             continue
         for faster, failure in failures.items():
-            _warn_once(f"Using the kernels for {instruction_set}, which are slower than those for {faster}: {failure}")
+            message = "Using the kernels for %s, which are slower than those for %s: %s"
+            logger.warning(message, instruction_set, faster, failure)
         return library
-    raise UnavailableError(reason)
+    return reason
 
 
 def check_products(library: Library) -> None:
@@ -64,8 +77,3 @@ def _check_matrix(library: Library, rows: torch.Tensor, weights: Weight, expecte
                 f"the C++ kernels failed the self-check against torch, with a relative error of {error:.2g}. "
                 "Reinstall them with another version of g++"
             )
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
