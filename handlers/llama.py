@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +9,9 @@ from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Attention, Rope, Routing
-from utilities.model.blocks.base import Block
 from utilities.model.blocks.experts import ExpertsBlock
-from utilities.model.mtp import MtpHead
 from utilities.model.positions import rope_from_config, rope_of_layer_type
 from utilities.model.spec import DecoderSpec, LayerSpec, WeightNames, find_activation, unsupported
-from utilities.model.weights import rename_tensors
 from utilities.text.chat.templates import LLAMA_2
 
 LAYER = "model.layers.{}."
@@ -32,7 +28,6 @@ NAMES = WeightNames(
     head="lm_head",
 )
 QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")
-MIXTRAL_MOE = LAYER + "block_sparse_moe."
 
 
 class LlamaService(TextGenerationService):
@@ -101,28 +96,10 @@ def deepseek_routing(config: Any) -> Routing:
     )
 
 
-def qwen_sparse_layers(config: Any, layers: int) -> set[int]:
-    """Return the layers that have experts, by Qwen's keys."""
-    step = config.decoder_sparse_step
-    return set(range(step - 1, layers, step)) - set(config.mlp_only_layers or ())
-
-
-def qwen_mtp_head(layer: Sequence[Block]) -> MtpHead:
-    """Describe a head for multi-token prediction that is stored as Qwen's is, with one layer like this one."""
-    layers = [rename_tensors(tuple(layer), "model.", "mtp.")]
-    return MtpHead("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm", layers)
-
-
 def llama_experts(routing: Routing, mlp_size: int) -> ExpertsBlock:
     """Describe experts that are each stored like Llama's MLP, as Qwen's and OLMoE's are."""
     gate, up, down = (f"{LAYER}mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down"))
     return ExpertsBlock(routing, mlp_size, router=LAYER + "mlp.gate.weight", gate=gate, up=up, down=down)
-
-
-def mixtral_experts(routing: Routing, mlp_size: int) -> ExpertsBlock:
-    """Describe experts that are stored as Mixtral's are."""
-    gate, up, down = (f"{MIXTRAL_MOE}experts.{{}}.{part}.weight" for part in ("w1", "w3", "w2"))
-    return ExpertsBlock(routing, mlp_size, router=MIXTRAL_MOE + "gate.weight", gate=gate, up=up, down=down)
 
 
 def require_one_window(config: Any) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from handlers.llama import NAMES, QK_NORMS, llama_experts, llama_spec_with_two_ropes, qwen_mtp_head
+from handlers.llama import NAMES, QK_NORMS, llama_experts, llama_spec_with_two_ropes
+from handlers.qwen import qwen_mtp_head
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint

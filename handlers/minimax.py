@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from handlers.llama import MIXTRAL_MOE, NAMES, QK_NORMS, llama_spec, mixtral_experts
+from handlers.llama import NAMES, QK_NORMS, llama_spec
+from handlers.mixtral import MIXTRAL_MOE, mixtral_experts
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from handlers.llama import LAYER, NAMES, llama_spec, require_one_window
+from handlers.llama import LAYER, NAMES, head_dim_of, llama_spec, require_one_window
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
@@ -21,9 +21,8 @@ class PhiService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         config = config_class("phi3")(**checkpoint.config)
         require_one_window(config)
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return replace(
-            llama_spec(config, has_window=True, rope=rope_from_config(config, head_dim, allow_partial=True)),
+            llama_spec(config, has_window=True, rope=rope_from_config(config, head_dim_of(config), allow_partial=True)),
             names=PHI_NAMES,
             layout=Layout(fused_gate_up=True),
             qkv_bias=False,

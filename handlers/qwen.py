@@ -5,14 +5,19 @@ The text model of Qwen3-VL is Qwen3's too. Its RoPE has three axes, but a token 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from handlers.llama import QK_NORMS, llama_experts, llama_spec, qwen_sparse_layers, require_one_window
+from handlers.llama import QK_NORMS, llama_experts, llama_spec, require_one_window
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
+from utilities.model.blocks.base import Block
+from utilities.model.mtp import MtpHead
 from utilities.model.spec import DecoderSpec
+from utilities.model.weights import rename_tensors
 from utilities.text.chat.templates import CHATML
 
 
@@ -37,3 +42,15 @@ class QwenService(TextGenerationService):
         routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=is_vl or config.norm_topk_prob)
         sparse_layers = qwen_sparse_layers(config, len(spec.layers))
         return spec.with_experts(llama_experts(routing, config.moe_intermediate_size), sparse_layers)
+
+
+def qwen_sparse_layers(config: Any, layers: int) -> set[int]:
+    """Return the layers that have experts, by Qwen's keys."""
+    step = config.decoder_sparse_step
+    return set(range(step - 1, layers, step)) - set(config.mlp_only_layers or ())
+
+
+def qwen_mtp_head(layer: Sequence[Block]) -> MtpHead:
+    """Describe a head for multi-token prediction that is stored as Qwen's is, with one layer like this one."""
+    layers = [rename_tensors(tuple(layer), "model.", "mtp.")]
+    return MtpHead("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm", layers)

@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from handlers.llama import LAYER, QK_NORMS, llama_experts, llama_spec, qwen_mtp_head, qwen_sparse_layers
+from handlers.llama import LAYER, QK_NORMS, llama_experts, llama_spec
+from handlers.qwen import qwen_mtp_head, qwen_sparse_layers
 from handlers.services.generation import TextGenerationService
 from utilities.checkpoint.config import config_class
 from utilities.checkpoint.reader import Checkpoint
