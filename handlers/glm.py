@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from handlers.llama import LAYER, NAMES, QK_NORMS, deepseek_routing, head_dim_of, llama_experts, llama_spec
 from handlers.services.generation import TextGenerationService
-from utilities.checkpoint.config import config_class
+from utilities.checkpoint.config import config_class, count_mtp_layers
 from utilities.checkpoint.reader import Checkpoint
 from utilities.model.blocks.mlp import MlpBlock
 from utilities.model.mtp import MtpHead
@@ -38,7 +38,7 @@ class GlmService(TextGenerationService):
             choice_bias=LAYER + "mlp.gate.e_score_correction_bias",
             shared=MlpBlock(shared_size, SHARED + "up_proj", SHARED + "down_proj", SHARED + "gate_proj"),
         )
-        if checkpoint.config.get("num_nextn_predict_layers") or checkpoint.config.get("num_mtp_layers"):
+        if count_mtp_layers(checkpoint.config):
             spec = replace(spec, mtp=_mtp_head(spec.with_experts(experts)))
         return spec.with_experts(experts, range(config.first_k_dense_replace, config.num_hidden_layers))
 

@@ -8,7 +8,7 @@ from typing import Any
 from handlers.llama import NAMES, QK_NORMS, llama_experts, llama_spec_with_two_ropes
 from handlers.qwen import qwen_mtp_head
 from handlers.services.generation import TextGenerationService
-from utilities.checkpoint.config import config_class
+from utilities.checkpoint.config import config_class, count_mtp_layers
 from utilities.checkpoint.reader import Checkpoint
 from utilities.kernels.interface import Routing
 from utilities.model.spec import DecoderSpec
@@ -20,7 +20,7 @@ class MellumService(TextGenerationService):
     def decoder_spec(self, checkpoint: Checkpoint) -> DecoderSpec:
         stored = checkpoint.config
         spec = _spec(stored)
-        if not (stored.get("num_nextn_predict_layers") or stored.get("num_mtp_layers")):
+        if not count_mtp_layers(stored):
             return spec
         mtp_layer = {
             "num_hidden_layers": 1,

@@ -8,6 +8,7 @@ spellings, so nearly all translation goes backwards.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,6 +62,21 @@ def config_class(model_type: str) -> Any:
         raise UnsupportedError(f"transformers {INSTALLED_VERSION} has no config class for {model_type!r}")
     import_validators()
     return CONFIG_MAPPING[model_type]
+
+
+def count_mtp_layers(config: Config) -> int:
+    """Return how many layers the checkpoint has for multi-token prediction, under either name for that."""
+    count: int = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers") or 0
+    return count
+
+
+def without_keys(config: Config, pattern: re.Pattern[str]) -> Config:
+    """Return the config without the keys that match, at any depth."""
+    return {
+        key: without_keys(value, pattern) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not pattern.fullmatch(str(key))
+    }
 
 
 def _is_known_key(model_type: str, key: str) -> bool:

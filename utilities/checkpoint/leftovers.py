@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from utilities.checkpoint.config import count_mtp_layers
 from utilities.checkpoint.multimodal import VISION_PREFIX
 from utilities.checkpoint.reader import Checkpoint
 
@@ -80,5 +81,4 @@ def _is_in_prediction_layer(checkpoint: Checkpoint, name: str) -> bool:
     """Whether a tensor is in a layer for multi-token prediction, which DeepSeek and GLM store after the real ones."""
     config = checkpoint.config.get("text_config") or checkpoint.config
     layer, layers = LAYER.search(name), config.get("num_hidden_layers")
-    extra_layers = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers") or 0
-    return bool(layer and layers and layers <= int(layer[1]) < layers + extra_layers)
+    return bool(layer and layers and layers <= int(layer[1]) < layers + count_mtp_layers(config))

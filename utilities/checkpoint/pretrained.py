@@ -24,6 +24,7 @@ from utilities.checkpoint.config import (
     has_rope_scaling,
     needs_newer_transformers,
     translate_config,
+    without_keys,
 )
 from utilities.checkpoint.containment import view_of
 from utilities.checkpoint.files import ADAPTER_CONFIG, INDEX_FILES, small_files, weight_files
@@ -88,7 +89,7 @@ def transformers_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         )
     config = translate_config(checkpoint.stored_config)
     if not trust_remote_code:
-        config = without_kernels(config)
+        config = without_keys(config, KERNEL_KEYS)
     text = config["text_config"] if checkpoint.is_multimodal else config
     if checkpoint.is_multimodal:  # the two must agree, since versions differ in which one they read
         text["model_type"] = checkpoint.config["model_type"]
@@ -171,15 +172,6 @@ def _part_of(tensor_name: str, model: Any) -> str:
     """Return the top module that a tensor is in, such as `layers` or `lm_head`, whichever class saved it."""
     wrappers = (model.base_model_prefix, "model", "language_model", "text_model")
     return next((module for module in tensor_name.split(".") if module not in wrappers), "")
-
-
-def without_kernels(config: Config) -> Config:
-    """Return the config without the keys that choose a kernel, at any depth."""
-    return {
-        key: without_kernels(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not KERNEL_KEYS.fullmatch(str(key))
-    }
 
 
 def _has_its_own_head(checkpoint: Checkpoint) -> bool:

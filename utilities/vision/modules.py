@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
 from typing import Any
 
@@ -9,13 +10,16 @@ import torch
 import transformers  # its AutoModel classes are named where they are used, since they import its modelling code
 from torch import nn
 
-from utilities.checkpoint.config import IS_TRANSFORMERS_4, Config, config_class, translate_config
+from utilities.checkpoint.config import IS_TRANSFORMERS_4, config_class, translate_config, without_keys
 from utilities.checkpoint.leftovers import BUFFERS
 from utilities.checkpoint.multimodal import is_image_tensor, unwrapped_name
-from utilities.checkpoint.pretrained import without_kernels
+from utilities.checkpoint.pretrained import KERNEL_KEYS
 from utilities.checkpoint.reader import Checkpoint
 from utilities.checkpoint.tensors import FLOAT_TYPES
 from utilities.errors import LoadError, one_line
+
+# These give the weights' types. While it builds a model, transformers makes its type the default of every thread.
+TYPE_KEYS = re.compile(r"dtype|torch_dtype|quantization_config")
 
 
 def load_image_modules(checkpoint: Checkpoint) -> Any:
@@ -51,7 +55,7 @@ def count_configured_weights(checkpoint: Checkpoint) -> int:
 
 def _build_without_weights(checkpoint: Checkpoint) -> Any:
     """Return the model's parts that read images, on the meta device."""
-    stored = _without_types(without_kernels(translate_config(checkpoint.stored_config)))
+    stored = without_keys(without_keys(translate_config(checkpoint.stored_config), KERNEL_KEYS), TYPE_KEYS)
     try:
         config = config_class(stored["model_type"]).from_dict(stored)
         with torch.device("meta"):
@@ -62,15 +66,6 @@ def _build_without_weights(checkpoint: Checkpoint) -> Any:
         if not is_image_tensor(f"{name}."):
             delattr(model, name)
     return model
-
-
-def _without_types(config: Config) -> Config:
-    """Drop the weights' types. While it builds a model, transformers makes its type the default of every thread."""
-    return {
-        key: _without_types(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in ("dtype", "torch_dtype", "quantization_config")
-    }
 
 
 def _read_tensors(checkpoint: Checkpoint, model: nn.Module) -> dict[str, torch.Tensor]:
