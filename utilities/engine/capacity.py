@@ -11,9 +11,9 @@ from functools import partial
 
 import torch
 
+from utilities.engine.cache.hybrid import MIN_STATES, HybridCacheManager
+from utilities.engine.cache.manager import KVCacheManager
 from utilities.engine.cache.pages import PagePool, Windows, fit_pages_ahead, max_held_pages, pages_ahead_for, pages_for
-from utilities.engine.cache_manager import KVCacheManager
-from utilities.engine.hybrid_cache import MIN_STATES, HybridCacheManager
 from utilities.errors import DoesNotFitError, LoadError
 from utilities.kernels.batch import PAGE_TOKENS, StepLimits
 from utilities.kernels.cache import CacheLayout

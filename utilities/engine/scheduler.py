@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from operator import attrgetter
 
-from utilities.engine.cache_manager import KVCacheManager
+from utilities.engine.cache.manager import KVCacheManager
 from utilities.engine.images import ImageCache, ImageRows
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.engine.speculative import DraftTokens

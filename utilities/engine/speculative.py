@@ -9,7 +9,7 @@ import math
 import sys
 from itertools import cycle, islice
 
-from utilities.engine.cache_manager import KVCacheManager
+from utilities.engine.cache.manager import KVCacheManager
 from utilities.engine.sequence import ScheduledSequence, Sequence
 
 # The length of a matching n-gram, and how many draft tokens it earns, longest first. Draft tokens make a step slower,

@@ -25,10 +25,10 @@ from tests.support.kv_cache import load_with_poisoned_pages
 from tests.support.mtp import write_with_good_head
 from tests.support.runners import LogitRecorder
 from tests.support.tools import variation
+from utilities.engine.cache.hybrid import MIN_STATES, HybridCacheManager
 from utilities.engine.cache.pages import PagePool, pages_for
 from utilities.engine.capacity import Footprint, Memory, plan_capacity
 from utilities.engine.engine import Engine
-from utilities.engine.hybrid_cache import MIN_STATES, HybridCacheManager
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
 from utilities.kernels.batch import PAGE_TOKENS

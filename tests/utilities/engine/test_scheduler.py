@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from utilities.engine.cache.manager import KVCacheManager
 from utilities.engine.cache.pages import PagePool, fit_pages_ahead, pages_for
-from utilities.engine.cache_manager import KVCacheManager
 from utilities.engine.scheduler import Scheduler
 from utilities.engine.sequence import Sequence
 from utilities.engine.speculative import PromptLookup

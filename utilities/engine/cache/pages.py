@@ -1,4 +1,4 @@
-"""Allocate the pages of the KV cache. Only page numbers live here: the back end holds the tensors."""
+"""Count how many pages of the KV cache a sequence needs, and allocate them from a pool."""
 
 from __future__ import annotations
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator
 
+from utilities.engine.cache.manager import KVCacheManager, hash_of_page
 from utilities.engine.cache.pages import PagePool, pages_for
-from utilities.engine.cache_manager import KVCacheManager, hash_of_page
 from utilities.engine.sequence import ScheduledSequence, Sequence
 from utilities.kernels.batch import PAGE_TOKENS
 
