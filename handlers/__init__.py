@@ -1,4 +1,4 @@
-"""Text-generation handlers for DJL Serving. docs/python.md lists the public names."""
+"""Handlers for DJL Serving that generate, embed, rerank and classify. docs/python.md lists the public names."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Embedding and reranking: what the checkpoint asks for, the model that runs it, and the batching of requests."""
+"""Embedding, reranking and classifying: how a text is tokenized before the engine, and pooled and scored after."""

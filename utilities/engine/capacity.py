@@ -168,17 +168,14 @@ def plan_capacity(settings: Settings, model: Footprint, memory: Memory, *, warns
         tokens_each = min(CACHE_TOKENS_PER_SEQUENCE, context) + model.state_pages * PAGE_TOKENS
         affordable = pages * PAGE_TOKENS // tokens_each
         sequences = min(max(affordable, settings.max_rolling_batch_size), sequences)
-    return Capacity(
+    return replace(
+        largest,
         context=_fit_context(settings, model, context, prefill_tokens, max(pages - model.reserved_pages, 0), warns),
         sequences=sequences,
-        prefill_tokens=prefill_tokens,
         pages=pages,
         kept_pages=_plan_kept_pages(settings, model, context, pages),
         draft_tokens=draft_tokens,
-        windows=model.windows,
         long_rope_after=model.long_rope_after,
-        state_pages=model.state_pages,
-        longest_span=model.longest_span,
         page_bytes=model.page_bytes,
     )
 

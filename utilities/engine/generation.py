@@ -1,4 +1,4 @@
-"""Ordinary generation, greedy or sampled. beam_search.py has the other kind of task."""
+"""Ordinary generation, greedy or sampled. beam_search.py and pooling.py have the other kinds of task."""
 
 from __future__ import annotations
 

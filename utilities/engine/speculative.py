@@ -1,4 +1,4 @@
-"""Speculative decoding, and its guesses by prompt lookup, or n-gram speculation. draft_model.py has the other kind.
+"""Speculative decoding, and its guesses by prompt lookup, or n-gram speculation. draft_model.py has those by a model.
 
 A `Proposer` guesses draft tokens. `DraftTokens` adds them to a step, and `GenerationTask.record` verifies them.
 """

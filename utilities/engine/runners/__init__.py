@@ -1,1 +1,1 @@
-"""Runners compute a scheduled step: on our decoder, or on a transformers model."""
+"""Runners compute a scheduled step, to generate or to pool. Those that pad or take turns are in fallback/."""
