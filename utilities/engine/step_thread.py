@@ -36,8 +36,8 @@ class StepThread:
         self._thread.start()
 
     def add(self, engine: Stepper) -> None:
-        """Have an engine take turns from now on. Call it from a command."""
-        self._seconds.setdefault(engine, 0.0)
+        """Have an engine take turns from now on, level with the others. Call it from a command."""
+        self._seconds.setdefault(engine, min(self._seconds.values(), default=0.0))
 
     def call(self, command: Callable[[], None]) -> None:
         """Have the thread call this before its next step. It takes no lock."""

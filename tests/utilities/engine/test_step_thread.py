@@ -56,3 +56,12 @@ def test_the_thread_can_stop_itself_as_when_a_finalizer_runs_on_it():
     thread, stopped = StepThread(), threading.Event()
     thread.call(lambda: (thread.stop(), stopped.set()))
     assert stopped.wait(10)
+
+
+def test_an_engine_that_joins_late_has_saved_up_no_turns():
+    with closing(Turns()) as turns:
+        first, late = Engine(turns, "f", seconds=1, steps=7), Engine(turns, "l", seconds=1, steps=3)
+        first.after_step = lambda: turns.thread.call(lambda: turns.thread.add(late)) if first.steps == 3 else None
+        turns.run(first)
+        assert late.done.wait(10)
+    assert turns.order == "ffff" + "flflfl"
