@@ -11,9 +11,16 @@ from utilities.kernels.gpu.tuning import trying
 INPUTS, OUTPUTS = 150, 70  # neither fills its last block
 
 
-@pytest.mark.parametrize(("dtype", "multiprocessors", "tolerance"), [(torch.float32, 1, 1e-4), (torch.half, 2, 2e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "output_dtype", "multiprocessors", "tolerance"),
+    [
+        (torch.float32, torch.float32, 1, 1e-4),
+        (torch.half, torch.half, 2, 2e-2),
+        (torch.half, torch.float32, 1, 2e-2),  # as a router's logits are
+    ],
+)
 def test_each_span_gets_its_own_adapter_when_programs_share_inputs_ranks_and_spans(
-    gpu, dtype, multiprocessors, tolerance
+    gpu, dtype, output_dtype, multiprocessors, tolerance
 ):
     torch.manual_seed(0)
 
@@ -22,7 +29,7 @@ def test_each_span_gets_its_own_adapter_when_programs_share_inputs_ranks_and_spa
 
     narrow, wide = ((random(rank, INPUTS) / INPUTS**0.5, random(OUTPUTS, rank) / rank**0.5) for rank in (3, 40))
     adapters = [DeviceAdapter([None, weights], gpu.device) for weights in (wide, narrow, None)]
-    x, y = random(24, INPUTS + 5)[:, 5:], random(24, OUTPUTS)
+    x, y = random(24, INPUTS + 5)[:, 5:], random(24, OUTPUTS).to(output_dtype)
     expected = y.float().clone()
     for rows, (down, up) in [(slice(1, 17), wide), (slice(19, 21), narrow)]:
         expected[rows] += x[rows].float() @ down.float().T @ up.float().T

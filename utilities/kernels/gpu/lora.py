@@ -77,7 +77,7 @@ def add_lora(x: Tensor, y: Tensor, spans: Tensor, lora_slot: int, gpu: GpuInfo) 
         x, sums, spans, len(spans), lora_slot, x.stride(0), split_blocks, INPUTS=inputs, BLOCK=tile.inputs
     )
     up_kernel[grid(triton.cdiv(outputs, tile.outputs))](
-        sums, y, spans, len(spans), lora_slot, y.stride(0), splits,
+        x, sums, y, spans, len(spans), lora_slot, y.stride(0), splits,
         OUTPUTS=outputs, BLOCK=tile.outputs, SPLITS=MAX_SPLITS, num_stages=1,
     )  # fmt: skip
 
@@ -129,10 +129,13 @@ def down_kernel(
 
 @triton.jit(do_not_specialize=["span_count", "lora_slot", "splits"])
 def up_kernel(
-    sums, y, spans, span_count, lora_slot, y_stride, splits,
+    x, sums, y, spans, span_count, lora_slot, y_stride, splits,
     OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """Add up the splits, multiply them by one block of columns of `up`, and add that to `y`, for a few spans."""
+    """Add up the splits, multiply them by one block of columns of `up`, and add that to `y`, for a few spans.
+
+    `x` only gives the weights' type. That of `y` may be wider, as a router's logits are.
+    """
     lane, column = tl.arange(0, ROWS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     split = tl.arange(0, SPLITS)[:, None, None]
     for span in range(tl.program_id(0), span_count, tl.num_programs(0)):
@@ -141,7 +144,7 @@ def up_kernel(
             first_row = tl.load(spans + span * 3)
             entry = tl.load(spans + span * 3 + 2).to(tl.pointer_type(tl.int64)) + lora_slot * 3
             rank = tl.load(entry).to(tl.int32)
-            up = tl.multiple_of(tl.load(entry + 2).to(tl.pointer_type(y.dtype.element_ty)), 16)  # [rank, OUTPUTS]
+            up = tl.multiple_of(tl.load(entry + 2).to(tl.pointer_type(x.dtype.element_ty)), 16)  # [rank, OUTPUTS]
             parts = sums + first_row * splits * MAX_RANK + (lane[None, :, :] * splits + split) * MAX_RANK
             outputs = y + first_row * y_stride + (lane * y_stride + column)
             live = (lane < tl.where(rank > 0, rows, 0)) & (column < OUTPUTS)
