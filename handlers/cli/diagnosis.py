@@ -26,9 +26,10 @@ from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import flash_wheels
 from utilities.kernels.interface import Attention, Backend
 from utilities.loading.backend_selection import select_backend, wheel_folders
+from utilities.loading.decoder import as_draft_model
 from utilities.loading.draft_capacity import mtp_weight_bytes, plan_mtp_head
+from utilities.loading.memory import check_weights_fit, weights_remedy
 from utilities.loading.model_source import checkpoint_folder
-from utilities.loading.runners import as_draft_model, check_weights_fit, weights_remedy
 from utilities.loading.vision import with_images
 from utilities.model.loading import weight_type
 from utilities.model.parameters import weight_bytes

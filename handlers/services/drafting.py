@@ -13,8 +13,8 @@ from utilities.checkpoint.tokenizer import load_tokenizer
 from utilities.distributed.tensor_parallel import settings_for_leader
 from utilities.engine.draft_model import DraftModel
 from utilities.errors import LoadError, UnsupportedError
+from utilities.loading.decoder import load_draft_model
 from utilities.loading.model_source import checkpoint_folder
-from utilities.loading.runners import load_draft_model
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings
 

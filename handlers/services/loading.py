@@ -27,8 +27,10 @@ from utilities.formats.request import ModelInfo
 from utilities.formats.sampling_defaults import read_sampling_defaults
 from utilities.formatters.hooks import Formatters
 from utilities.kernels.batch import PAGE_TOKENS
+from utilities.loading.decoder import load_decoder, open_weights
+from utilities.loading.loaded_model import LoadedModel
 from utilities.loading.model_source import checkpoint_folder
-from utilities.loading.runners import LoadedModel, load_decoder, load_with_transformers, open_weights
+from utilities.loading.transformers_model import load_with_transformers
 from utilities.loading.vision import open_images, with_images
 from utilities.lora.own_template import has_other_template
 from utilities.lora.registry import Adapters, LoadedAdapter

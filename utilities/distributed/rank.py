@@ -16,7 +16,7 @@ from utilities.engine.capacity import Capacity, Footprint, Memory, largest_capac
 from utilities.errors import LoadError
 from utilities.kernels.batch import Adapter, Batch
 from utilities.kernels.interface import Backend, Step
-from utilities.loading.runners import compile_decoder, load_onto_backend, measure_decoder, open_weights
+from utilities.loading.decoder import compile_decoder, load_onto_backend, measure_decoder, open_weights
 from utilities.lora.peft import LoraDelta
 from utilities.lora.serving import fuse_deltas, shard_deltas
 from utilities.model.modules import Split

@@ -26,7 +26,8 @@ from utilities.distributed.processes import LOOPBACK_INTERFACES, ChildProcess
 from utilities.distributed.rank import load_rank
 from utilities.engine.runners.decoder import DecoderRunner
 from utilities.errors import LoadError
-from utilities.loading.runners import LoadedModel, load_adapter
+from utilities.loading.decoder import load_adapter
+from utilities.loading.loaded_model import LoadedModel
 from utilities.model.parameters import weight_bytes
 from utilities.model.sharding import Shard
 from utilities.model.spec import DecoderSpec

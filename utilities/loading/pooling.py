@@ -16,8 +16,9 @@ from utilities.engine.runners.pooling import Pooler, TrunkRunner
 from utilities.fallback.dtype import loaded_bytes, stored_dtype
 from utilities.fallback.pooling import PaddedModel, PaddedRunner
 from utilities.loading.backend_selection import select_device
+from utilities.loading.decoder import load_onto_backend, open_weights
 from utilities.loading.matrix_kernels import select_kernels
-from utilities.loading.runners import check_weights_fit, load_onto_backend, open_weights
+from utilities.loading.memory import check_weights_fit
 from utilities.model.loading import weight_type
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings

@@ -20,7 +20,7 @@ from utilities.kernels.cpu.library import Library
 from utilities.kernels.cpu.packing import FINE_DTYPE
 from utilities.kernels.cpu.selection import select_library
 from utilities.kernels.interface import Backend
-from utilities.loading.runners import check_weights_fit
+from utilities.loading.memory import check_weights_fit
 from utilities.model.images import ImageInputs
 from utilities.model.spec import DecoderSpec
 from utilities.settings import Settings

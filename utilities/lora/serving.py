@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from utilities.checkpoint.leftovers import LAYER, OF_KEYS_OR_VALUES
+from utilities.checkpoint.leftovers import layer_of_keys_or_values
 from utilities.checkpoint.multimodal import VISION_PREFIX
 from utilities.errors import LoadError
 from utilities.kernels.interface import MAX_SLOT_RANK, LoraWeights
@@ -60,10 +60,10 @@ def servable_deltas(adapter: PeftAdapter, spec: DecoderSpec | None) -> dict[str,
 
 def _is_never_read(name: str, spec: DecoderSpec) -> bool:
     """Whether a tensor is for the keys or values of a layer that reads another's, as Gemma 4's last layers do."""
-    layer = LAYER.search(name)
-    if not (layer and OF_KEYS_OR_VALUES.search(name) and int(layer[1]) < len(spec.blocks)):
+    layer = layer_of_keys_or_values(name)
+    if layer is None or layer >= len(spec.blocks):
         return False
-    return any(isinstance(each, AttentionBlock) and each.cache_from is not None for each in spec.blocks[int(layer[1])])
+    return any(isinstance(each, AttentionBlock) and each.cache_from is not None for each in spec.blocks[layer])
 
 
 def _checked(target: str, delta: LoraDelta, module: Module, remedy: str) -> LoraDelta:

@@ -81,7 +81,7 @@ def test_an_edited_config_gets_a_warning(packaged, caplog):
 def test_a_model_that_cannot_fit_says_so_before_it_loads(request, monkeypatch, model, options):
     folder = request.getfixturevalue(model)
     monkeypatch.setattr("utilities.engine.capacity.available_memory", lambda: 10_000)
-    for loader in ("assemble_decoder", "TransformersModel"):
-        monkeypatch.setattr(f"utilities.loading.runners.{loader}", None)
+    for loader in ("decoder.assemble_decoder", "transformers_model.TransformersModel"):
+        monkeypatch.setattr(f"utilities.loading.{loader}", None)
     with pytest.raises(LoadError, match="The weights do not fit"):
         load(folder, **options)
