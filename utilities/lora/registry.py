@@ -78,7 +78,7 @@ class Adapters:
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapters")
         self._entries: dict[str, _Entry] = {}  # a refused adapter stays, to report its reason
         self._removed: set[str] = set()
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()  # held for each change, and for its call of `on_change`
         # Told the folder that would restore an adapter, or None once it is removed, before any request sees the change.
         self.on_change: Callable[[str, Path | None], None] = lambda name, folder: None
 
@@ -121,7 +121,7 @@ class Adapters:
         """Start loading an adapter. Requests that name it wait. If it fails, any adapter that had this name stays."""
         if name in self._base_names:
             raise refusal(name, "the base model has that name. Rename one, or set option.served_model_name")
-        with self._lock:
+        with self.lock:
             if name not in self._entries and len(self._entries) >= MAX_ADAPTERS:
                 raise refusal(name, f"the limit is {MAX_ADAPTERS} adapters")
             entry = self._entries.get(name) or _Entry(folder)
@@ -136,7 +136,7 @@ class Adapters:
 
         The earlier weights go even if the load fails, since the other process no longer serves them.
         """
-        with self._lock:
+        with self.lock:
             if folder is None:
                 self._removed.add(name)
                 self._entries.pop(name, None)
@@ -145,15 +145,20 @@ class Adapters:
             entry.load = self._loader.submit(self._load_into, entry, name, folder, is_own=False)
             self._entries[name] = entry
 
+    def report(self, name: str) -> None:
+        """Tell `on_change` of an adapter as it is now, such as one that was loaded before anyone listened."""
+        with self.lock:
+            self.on_change(name, self.folder(name))
+
     def unregister(self, name: str) -> None:
-        with self._lock:
+        with self.lock:
             self._removed.add(name)
             self._entries.pop(name, None)
             self.on_change(name, None)
 
     def forget_refusal(self, name: str) -> None:
         """Drop a new adapter that was refused, once whoever added it knows why. It would count towards the limit."""
-        with self._lock:
+        with self.lock:
             if name in self._entries and not self.is_taken(name):
                 del self._entries[name]
                 self.on_change(name, None)
@@ -191,7 +196,7 @@ class Adapters:
             logger.error("%s%s", refusal(name, error), ". Its earlier weights stay in use" if entry.adapter else "")
             traceback.clear_frames(error.__traceback__)  # the entry keeps the error, and its frames hold tensors
             raise refusal(name, error) from None
-        with self._lock:
+        with self.lock:
             entry.adapter, entry.adapter_folder = adapter, folder
             if is_own and self._entries.get(name) is entry:  # it may have been removed meanwhile
                 self.on_change(name, folder)

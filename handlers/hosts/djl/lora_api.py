@@ -53,7 +53,7 @@ def _register(manager: AdapterManager, name: str, inputs: Input) -> Future[None]
     folder = manager.folder_for(inputs.get_property("src") or "")
     if owner and owner.adapters.is_taken(name):
         if os.path.realpath(folder) == os.path.realpath(str(owner.adapters.folder(name))):
-            owner.adapters.on_change(name, folder)
+            owner.adapters.report(name)
             return None
         if journal and journal.has(name):  # otherwise it is one from the start that DJL does not know, and accepts
             raise RequestError(f"The adapter {name!r} already exists. Update it instead", 409)
@@ -67,7 +67,7 @@ def _register_found(manager: AdapterManager, name: str, inputs: Input) -> None:
     """
     folder = Path(inputs.get_property("src"))
     if owner := manager.owner(name):
-        owner.adapters.on_change(name, owner.adapters.folder(name))
+        owner.adapters.report(name)
     elif manager.generators and folder.is_dir() and not name.startswith("."):
         with suppress(RequestError):
             manager.begin(name, folder)

@@ -19,9 +19,7 @@ from typing import Any, NamedTuple
 import psutil
 from filelock import FileLock
 
-from utilities.errors import LoadError
 from utilities.lora.registry import Adapters
-from utilities.system.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +37,9 @@ class AdapterJournal:
 
     The file is named after the JVM and the model, so a new JVM starts afresh. An update is recorded once it
     has succeeded, so one that kills a worker is not repeated.
+
+    Writers take turns by a file lock, and replace the file in one step, so readers need none. Within a worker,
+    a registry's lock keeps its own changes apart from those that it repeats.
     """
 
     def __init__(self, properties: Mapping[str, Any]) -> None:
@@ -66,12 +67,13 @@ class AdapterJournal:
         with self._catching_up:
             if (version := self._version()) == self._last_version:
                 return
+            for model, adapters in self._followed.items():
+                with adapters.lock:  # from before the read, or an older change could undo one that we make meanwhile
+                    for name, change in self._read().get(model, {}).items():
+                        if change.id not in self._applied:
+                            self._applied.add(change.id)
+                            _repeat(change, name, adapters)
             self._last_version = version
-            for model, changes in self._read().items():
-                for name, change in changes.items():
-                    if change.id not in self._applied and model in self._followed:
-                        self._applied.add(change.id)
-                        _repeat(change, name, self._followed[model])
 
     def has(self, name: str) -> bool:
         """Whether a call has registered this adapter, and none has removed it."""
@@ -90,20 +92,31 @@ class AdapterJournal:
         stored = json.loads(self._file.read_text()) if self._version() else {}
         return {model: {name: Change(*each) for name, each in changes.items()} for model, changes in stored.items()}
 
+    def _write(self, changes: dict[str, dict[str, Change]]) -> None:
+        """Replace the file. `atomic_write` would move it aside for a moment, and would follow another user's link."""
+        with tempfile.NamedTemporaryFile("w", dir=self._file.parent, prefix=self._file.name, delete=False) as draft:
+            json.dump(changes, draft)
+        os.replace(draft.name, self._file)
+
     def _record(self, model: str, name: str, folder: Path | None) -> None:
+        """Write down one of this worker's changes, unless another has removed the adapter while it was loading."""
         real_folder = os.path.realpath(folder) if folder else None  # a link may be moved later
         change = Change(uuid.uuid4().hex, real_folder, self._followed[model].digest(name))
         self._applied.add(change.id)
         try:
-            with FileLock(self._file.with_suffix(".lock")), atomic_write(self._file, overwrite=True) as draft:
+            with FileLock(self._file.with_suffix(".lock")):
                 changes = self._read()
-                changes.setdefault(model, {})[name] = change
-                draft.write_text(json.dumps(changes))
-        except (LoadError, OSError) as error:
+                latest = changes.setdefault(model, {}).get(name)
+                if latest and latest.folder is None and latest.id not in self._applied:
+                    return  # `catch_up` will remove it here too
+                changes[model][name] = change
+                self._write(changes)
+        except OSError as error:
             logger.warning("Other and restarted workers will lack the change to the adapter %r: %s", name, error)
 
 
 def _repeat(change: Change, name: str, adapters: Adapters) -> None:
+    """Make another worker's change here, unless this one has those weights already, as it may from its start."""
     has_folder = os.path.realpath(adapters.folder(name) or "") == change.folder
     if not (has_folder and change.digest in (None, adapters.digest(name))):
         adapters.mirror(name, Path(change.folder) if change.folder else None)

@@ -1,8 +1,10 @@
 """DJL's workers keep the same adapters, though each call reaches only one."""
 
+import os
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import psutil
@@ -13,13 +15,18 @@ from handlers.hosts.djl.worker import is_worker
 from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from utilities.errors import LoadError
+from utilities.lora.registry import Adapters, LoadedAdapter
 
 BODY = {"inputs": "My garden is", "adapters": "a"}
 
 
+@pytest.fixture(autouse=True)
+def journal_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
 @pytest.fixture
-def folders(tiny_mpt, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where the journal goes
+def folders(tiny_mpt, tmp_path):
     return [write_adapter(tmp_path / str(seed), tiny_mpt, seed=seed) for seed in range(2)]
 
 
@@ -64,6 +71,68 @@ def test_a_restarted_worker_does_not_need_a_retired_folder(tiny_mpt, folders):
         Worker(tiny_mpt, **options)
     assert not first.journal.is_empty
     assert Worker(tiny_mpt, **options, strict_adapters=False).reply() == first.reply() != 400
+
+
+def without_a_model(before_load=lambda: None):
+    """Return a worker's journal and its registry, whose adapters are only their folders' names."""
+
+    def load(folder):
+        before_load()
+        return LoadedAdapter(None, folder.name.encode())
+
+    journal, adapters = AdapterJournal({}), Adapters(load)
+    journal.follow("model", adapters)
+    return journal, adapters
+
+
+def test_a_reader_never_finds_the_journal_missing(tmp_path, monkeypatch):
+    (_, writer), (reader, _) = without_a_model(), without_a_model()
+    writer.begin("a", tmp_path / "one").result()
+    seen = []
+
+    def move_then_read(source, target, move=os.replace):
+        move(source, target)
+        seen.append(reader.has("a"))
+
+    monkeypatch.setattr(os, "rename", move_then_read)
+    monkeypatch.setattr(os, "replace", move_then_read)
+    writer.unregister("b")
+    assert set(seen) == {True}
+
+
+def test_a_change_made_while_catching_up_is_not_undone_by_an_older_one(tmp_path, monkeypatch):
+    (first_journal, first), (second_journal, second) = without_a_model(), without_a_model()
+    first.begin("a", tmp_path / "older").result()
+    read, updates = second_journal._read, []
+    with ThreadPoolExecutor(1) as pool:
+
+        def read_then_update():
+            changes = read()
+            monkeypatch.setattr(second_journal, "_read", read)
+            updates.append(pool.submit(lambda: second.begin("a", tmp_path / "newer").result()))
+            wait(updates, timeout=0.2)  # it gets this far only if nothing holds it back
+            return changes
+
+        monkeypatch.setattr(second_journal, "_read", read_then_update)
+        second_journal.catch_up()
+        updates[0].result()
+    first_journal.catch_up()
+    second_journal.catch_up()
+    assert first.find("a").digest == second.find("a").digest == b"newer"
+
+
+def test_an_adapter_that_another_worker_removes_while_it_loads_stays_removed(tmp_path):
+    removed = threading.Event()
+    (first_journal, first), (second_journal, second) = without_a_model(removed.wait), without_a_model()
+    loading = first.begin("a", tmp_path / "one")
+    second_journal.catch_up()
+    second.unregister("a")
+    removed.set()
+    loading.result()
+    first_journal.catch_up()
+    second_journal.catch_up()
+    assert "a" not in first
+    assert "a" not in second
 
 
 def test_two_of_djls_workers_agree_also_after_a_restart(tiny_mpt, folders):
