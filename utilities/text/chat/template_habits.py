@@ -36,9 +36,8 @@ _CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", 
 TOOL = {"type": "function", "function": {"name": "weather", "description": "The weather", "parameters": _SCHEMA}}
 THINKING_IS_ON = {"enable_thinking": True, "thinking": True}
 NEW_THOUGHT = "A thought that must be kept"
-PRINTED_PART = re.compile(
-    r"""type['"]: ['"](text|thinking)"""
-)  # from a template that takes a list of parts for a string
+# What a template prints if it takes a list of parts for a string.
+PRINTED_PART = re.compile(r"""type['"]: ['"](text|thinking)""")
 
 # The messages of the probes.
 SYSTEM = {"role": "system", "content": "Be brief."}

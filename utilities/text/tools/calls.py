@@ -13,7 +13,7 @@ from utilities.text.grammar.json_schema.options import Object, Schema
 from utilities.text.grammar.json_schema.reader import read_schema
 from utilities.text.markers import BlankRun, Found, find_marker, may_become, unfinished_marker_as_text
 from utilities.text.tools.json_arguments import JsonArgumentsReader
-from utilities.text.tools.syntax import ArgumentsReader
+from utilities.text.tools.syntax import ArgumentsReader, objects_in
 from utilities.text.tools.tool_format import CALL_AHEAD, NAME, NAME_PATTERN, ToolFormat
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -33,7 +33,7 @@ class Function(BaseModel):
         if not isinstance(document.get("type"), list):  # arguments are an object, whatever their author called them
             document = document | {"type": "object"}
         schema = read_schema(document, strict=bool(self.strict))
-        objects = [option for option in schema.options if isinstance(option, Object)]
+        objects = objects_in(schema)
         listed = dict.fromkeys(name for option in objects for name in option.properties)
 
         def closed(option: Object) -> Object:
@@ -104,9 +104,7 @@ class ToolParser:
     required: bool  # whether the reply must be a call
     parallel: bool  # whether it may hold several
     has_constraint: bool  # whether a reply with no call follows a grammar of the client's
-    unenforced: frozenset[str] = (
-        frozenset()
-    )  # the functions that take any arguments, since no grammar fits their schema
+    unenforced: frozenset[str] = frozenset()  # the functions that take any arguments, as no grammar fits their schema
     _schemas: dict[str, Schema] = field(default_factory=dict, init=False, compare=False)
 
     def arguments_schema(self, name: str) -> Schema:
