@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 
 from handlers.hosts import llm
-from handlers.hosts.metrics_port import serve_metrics
+from handlers.hosts.management.metrics_port import serve_metrics
 from handlers.hosts.model_directory import options_in_environment, read_options
 from handlers.services.base import BaseService
 from handlers.services.families import service_for

@@ -1,4 +1,4 @@
-"""Read the bodies of the embedded server's requests, within limits on each one and on all of them together."""
+"""Read the bodies of the requests to our own ports, within limits on each one and on all of them together."""
 
 from __future__ import annotations
 

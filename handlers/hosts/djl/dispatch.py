@@ -14,7 +14,6 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.djl.degree import initialize_service
 from handlers.hosts.djl.lora_bodies import adapter_call_in, submit_or_manage
 from handlers.hosts.djl.lora_journal import AdapterJournal
@@ -28,7 +27,8 @@ from handlers.hosts.djl.submission import Service, inherits_inference, make_subm
 from handlers.hosts.djl.watchdog import Watchdog
 from handlers.hosts.djl.worker import MANAGEMENT_PORT_VARIABLE, exit_for_restart, is_worker
 from handlers.hosts.garbage import settle_garbage_collector
-from handlers.hosts.metrics_port import MAX_WORKERS, serve_metrics
+from handlers.hosts.management.adapter_manager import AdapterManager
+from handlers.hosts.management.metrics_port import MAX_WORKERS, serve_metrics
 from handlers.hosts.script import last_loaded_model
 from handlers.hosts.streaming import stream_chunks
 from handlers.services.base import BaseService, ModelService

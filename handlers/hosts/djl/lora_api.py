@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.djl.dispatch import Dispatcher
 from handlers.hosts.djl.worker import ONLY_FOR_THE_LIST
+from handlers.hosts.management.adapter_manager import AdapterManager
 from utilities.errors import LoadError, RequestError
 from utilities.output_formatting import error_chunk
 from utilities.serving.djl_messages import add_frame, new_output, plain_output

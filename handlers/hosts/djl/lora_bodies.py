@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from handlers.hosts import vllm_adapter_calls as vllm
-from handlers.hosts.adapter_manager import AdapterManager
 from handlers.hosts.djl.submission import SubmitInput
+from handlers.hosts.management import vllm_adapter_calls as vllm
+from handlers.hosts.management.adapter_manager import AdapterManager
 from utilities.errors import as_request_error
 from utilities.serving.djl_messages import to_raw_request
 from utilities.types import Cancel, Send

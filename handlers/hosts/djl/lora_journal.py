@@ -96,7 +96,7 @@ class AdapterJournal:
         """Replace the file. `atomic_write` would move it aside for a moment, and would follow another user's link."""
         with tempfile.NamedTemporaryFile("w", dir=self._file.parent, prefix=self._file.name, delete=False) as draft:
             json.dump(changes, draft)
-        os.replace(draft.name, self._file)
+        Path(draft.name).replace(self._file)
 
     def _record(self, model: str, name: str, folder: Path | None) -> None:
         """Write down one of this worker's changes, unless another has removed the adapter while it was loading."""

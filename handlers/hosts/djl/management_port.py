@@ -20,11 +20,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from handlers.hosts.adapter_manager import AdapterManager
-from handlers.hosts.adapter_routes import AdapterRoutes
 from handlers.hosts.addresses import LOOPBACK, bind
 from handlers.hosts.djl.worker import ONLY_FOR_THE_LIST
-from handlers.hosts.management import create_management_app
+from handlers.hosts.management.adapter_manager import AdapterManager
+from handlers.hosts.management.adapter_routes import AdapterRoutes
+from handlers.hosts.management.app import create_management_app
 from handlers.hosts.uploads import Uploads
 from handlers.services.base import BaseService
 from utilities.errors import LoadError, RequestError

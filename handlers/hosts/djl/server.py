@@ -21,7 +21,7 @@ import psutil
 from handlers.hosts.addresses import Address
 from handlers.hosts.djl.console import Console
 from handlers.hosts.djl.worker import is_worker
-from handlers.hosts.metrics_port import bind_metrics_port
+from handlers.hosts.management.metrics_port import bind_metrics_port
 from handlers.hosts.model_directory import SHIPPED_FOLDER, SOURCE_ROOT, write_model_directory
 from utilities.errors import LoadError
 from utilities.settings import Settings

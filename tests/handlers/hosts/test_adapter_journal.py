@@ -1,17 +1,22 @@
 """DJL's workers keep the same adapters, though each call reaches only one."""
 
-import os
 import shutil
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+from starlette.testclient import TestClient
 
 from handlers.hosts.djl.lora_journal import AdapterJournal
 from handlers.hosts.djl.worker import is_worker
+from handlers.hosts.management.adapter_manager import AdapterManager
+from handlers.hosts.management.adapter_routes import AdapterRoutes
+from handlers.hosts.management.app import create_management_app
+from handlers.hosts.uploads import Uploads
 from tests.support import driving, hosts
 from tests.support.adapters import write_adapter
 from utilities.errors import LoadError
@@ -73,6 +78,16 @@ def test_a_restarted_worker_does_not_need_a_retired_folder(tiny_mpt, folders):
     assert Worker(tiny_mpt, **options, strict_adapters=False).reply() == first.reply() != 400
 
 
+def test_the_management_port_of_an_idle_worker_lists_no_adapter_that_another_removed(tiny_mpt, folders):
+    first, second = (Worker(tiny_mpt, adapters={"a": str(folders[0])}) for _ in range(2))
+    manager = AdapterManager(second.service)
+    manager.catch_up = second.journal.catch_up
+    client = TestClient(create_management_app(second.service, AdapterRoutes(manager, Uploads(timeout=5))))
+    assert client.get("/v1/models/a").status_code == 200
+    first.adapters.unregister("a")
+    assert client.get("/v1/models/a").status_code == 404
+
+
 def without_a_model(before_load=lambda: None):
     """Return a worker's journal and its registry, whose adapters are only their folders' names."""
 
@@ -90,12 +105,12 @@ def test_a_reader_never_finds_the_journal_missing(tmp_path, monkeypatch):
     writer.begin("a", tmp_path / "one").result()
     seen = []
 
-    def move_then_read(source, target, move=os.replace):
+    def move_then_read(source, target, move=Path.replace):
         move(source, target)
         seen.append(reader.has("a"))
 
-    monkeypatch.setattr(os, "rename", move_then_read)
-    monkeypatch.setattr(os, "replace", move_then_read)
+    monkeypatch.setattr(Path, "rename", move_then_read)
+    monkeypatch.setattr(Path, "replace", move_then_read)
     writer.unregister("b")
     assert set(seen) == {True}
 

@@ -10,7 +10,8 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from handlers.hosts import connections, embedded, uploads
+from handlers.hosts import embedded, uploads
+from handlers.hosts.embedded import connections
 from tests.support import driving, hosts
 from utilities.types import Chunk
 

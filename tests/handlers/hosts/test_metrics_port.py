@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from handlers.hosts.addresses import Address
-from handlers.hosts.metrics_port import bind_metrics_port, serve_metrics
+from handlers.hosts.management.metrics_port import bind_metrics_port, serve_metrics
 from tests.support import hosts
 from tests.support.collector import PARENT_ID, collecting, traceparent
 from tests.support.tools import variation

@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from handlers.hosts import vllm_adapter_calls as vllm
-from handlers.hosts.adapter_manager import AdapterManager
+from handlers.hosts.management import vllm_adapter_calls as vllm
+from handlers.hosts.management.adapter_manager import AdapterManager
 from handlers.hosts.uploads import Uploads
 from utilities.errors import RequestError, validated
 from utilities.output_formatting import JSON
@@ -59,7 +59,7 @@ class AdapterRoutes:
     def __init__(
         self, manager: AdapterManager, uploads: Uploads, after_change: Callable[[], None] | None = None
     ) -> None:
-        self._manager = manager
+        self.manager = manager
         self._uploads = uploads
         self._after_change = after_change
         self._flags: dict[str, dict[str, bool]] = {}  # by adapter, those of `preload` and `pin` that were given
@@ -87,7 +87,7 @@ class AdapterRoutes:
     ) -> Callable[[Request], Awaitable[Response]]:
         async def serve(request: Request) -> Response:
             try:
-                self._manager.check_caller(request.headers, on_inference_port)
+                self.manager.check_caller(request.headers, on_inference_port)
                 chunk = await run_in_threadpool(answer, request, await self._uploads.read(request))
                 if self._after_change and request.method == "POST":
                     await run_in_threadpool(self._after_change)
@@ -98,39 +98,39 @@ class AdapterRoutes:
         return serve
 
     def _call_vllm(self, call: Callable[[AdapterManager, Any], Chunk], request: Request, body: bytes) -> Chunk:
-        return call(self._manager, vllm.read_object(body))
+        return call(self.manager, vllm.read_object(body))
 
     def _list(self, parameters: dict[str, Any]) -> dict[str, Any]:
         page = validated(_Page, parameters)
-        listed = [self._entry(name, folder) for name, folder in self._manager.folders(page.model).items()]
+        listed = [self._entry(name, folder) for name, folder in self.manager.folders(page.model).items()]
         end = page.next_page_token + min(page.limit, PAGE_SIZE)
         more = {"nextPageToken": str(end)} if end < len(listed) else {}
         return more | {"adapters": listed[page.next_page_token : end]}
 
     def _describe(self, parameters: dict[str, Any]) -> dict[str, Any]:
         call = validated(_Adapter, parameters)
-        return self._entry(call.name, self._manager.find_owner(call.name, call.model).adapters.folder(call.name))
+        return self._entry(call.name, self.manager.find_owner(call.name, call.model).adapters.folder(call.name))
 
     def _entry(self, name: str, folder: Path | None) -> dict[str, Any]:
         return {"name": name, "src": str(folder), "preload": True, "pin": False} | self._flags.get(name, {})
 
     def _register(self, parameters: dict[str, Any]) -> str:
         call = validated(_Registration, parameters)
-        self._manager.load(call.name, self._manager.folder_for(call.src), call.model)
+        self.manager.load(call.name, self.manager.folder_for(call.src), call.model)
         self._flags[call.name] = _given_flags(call)
         return "registered"
 
     def _update(self, parameters: dict[str, Any]) -> str:
         call = validated(_Update, parameters)
         present = self._describe(parameters)
-        folder = self._manager.folder_for(present["src"] if call.src is None else call.src)
-        self._manager.load(call.name, folder, call.model, replace=True)
+        folder = self.manager.folder_for(present["src"] if call.src is None else call.src)
+        self.manager.load(call.name, folder, call.model, replace=True)
         self._flags[call.name] = self._flags.get(call.name, {}) | _given_flags(call)
         return "updated"
 
     def _unregister(self, parameters: dict[str, Any]) -> str:
         call = validated(_Adapter, parameters)
-        self._manager.remove(call.name, call.model)
+        self.manager.remove(call.name, call.model)
         self._flags.pop(call.name, None)
         return "unregistered"
 

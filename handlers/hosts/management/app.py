@@ -13,7 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from handlers.hosts.adapter_routes import AdapterRoutes, djl_error
+from handlers.hosts.management.adapter_manager import AdapterManager
+from handlers.hosts.management.adapter_routes import AdapterRoutes, djl_error
 from handlers.services.base import BaseService
 from utilities.errors import RequestError
 from utilities.output_formatting import JSON
@@ -25,7 +26,7 @@ HEALTHY = {"status": "Healthy"}
 
 def create_management_app(service: BaseService, adapters: AdapterRoutes, others: Sequence[Route] = ()) -> Starlette:
     """Return the ASGI application. `others` get the requests that none of our routes takes."""
-    routes = status_routes(service) + adapters.routes(on_inference_port=False)
+    routes = status_routes(service, adapters.manager) + adapters.routes(on_inference_port=False)
 
     async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -38,7 +39,7 @@ def create_management_app(service: BaseService, adapters: AdapterRoutes, others:
     return Starlette(routes=[*routes, *others], exception_handlers=handlers)
 
 
-def status_routes(service: BaseService) -> list[Route]:
+def status_routes(service: BaseService, manager: AdapterManager) -> list[Route]:
     """Return the routes that only report, which the embedded server's inference port has too."""
 
     async def get_health(request: Request) -> Response:
@@ -46,6 +47,7 @@ def status_routes(service: BaseService) -> list[Route]:
 
     async def get_models(request: Request) -> Response:
         check_api_key(request.headers)
+        manager.catch_up()
         models = service.list_models()
         if "id" not in request.path_params:
             return json_response(models)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from handlers.hosts.adapter_manager import AdapterManager
+from handlers.hosts.management.adapter_manager import AdapterManager
 from utilities.errors import RequestError, validated
 from utilities.formats.registry import ROUTE_RENDERERS
 from utilities.lora.registry import MissingFolderError
