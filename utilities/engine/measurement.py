@@ -47,15 +47,17 @@ def with_measured_step(
 def run_largest_steps(step: Step, capacity: Capacity, sample: SampleKernel, vocab_size: int) -> int:
     """Run a full batch with the first chunk of the longest prompt, and one with its last. Return the logits' width.
 
-    The first may go to flash-attn, outside the graphs. Every page table names one page throughout, so the KV cache
-    needs no more than that for each group.
+    If that prompt is too short to fill a step, others join it. Either batch may then go to flash-attn, outside the
+    graphs. Every page table names one page throughout, so the KV cache needs no more than that for each group.
     """
-    chunk = min(capacity.prefill_tokens, capacity.context)
+    budget, context = capacity.prefill_tokens, capacity.context
+    chunk, *other_prompts = (min(context, budget - used) for used in range(0, budget, context))
     first_pages = list(range(len(capacity.windows)))
-    decodes = [BatchEntry([0], start=0, pages=first_pages, sampled=1)] * (capacity.sequences - 1)
-    for end in (chunk, capacity.context):
+    lengths = [*other_prompts, *[1] * capacity.sequences][: capacity.sequences - 1]
+    others = [BatchEntry([0] * length, 0, first_pages * pages_for(length), sampled=1) for length in lengths]
+    for end in (chunk, context):
         prompt = BatchEntry([0] * chunk, end - chunk, first_pages * pages_for(end), sampled=min(chunk, MAX_SCORED_ROWS))
-        logits = step(Batch.of([*decodes, prompt]))
+        logits = step(Batch.of([*others, prompt]))
         Sampler(sample, logits, [GREEDY.with_logprobs(MAX_TOP_LOGPROBS)] * len(logits)).collect()
     warm_up_sampler(sample, logits.new_zeros(1, vocab_size))  # a rank has only its own part of the logits
     return logits.shape[1]

@@ -54,13 +54,15 @@ def test_llama_3_8b_gets_a_batch_and_a_cache_that_suit_the_card(gigabytes, optio
     assert capacity.pages * PAGE_TOKENS > min_cache_tokens
 
 
-def test_the_step_that_is_measured_fills_the_limits(tiny_mpt):
-    service = load(tiny_mpt, max_rolling_batch_size=5, max_rolling_batch_prefill_tokens=100, kv_cache_tokens=2048)
+@pytest.mark.parametrize(("options", "decodes"), [({}, 4), ({"max_model_len": 40}, 2)])
+def test_the_step_that_is_measured_fills_the_limits(tiny_mpt, options, decodes):
+    limits = {"max_rolling_batch_size": 5, "max_rolling_batch_prefill_tokens": 100, "kv_cache_tokens": 2048}
+    service = load(tiny_mpt, **limits, **options)
     rows = rows_computed(service)
     runner, capacity = service.engine.runner, service.engine.capacity
     size = service.vocabulary.size
     assert run_largest_steps(runner.forward, capacity, runner.sample_kernel, size) == size
-    assert rows == [4 + 100] * 2
+    assert rows == [decodes + 100] * 2
 
 
 def test_it_takes_no_more_than_a_full_batch_can_use():
