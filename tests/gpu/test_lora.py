@@ -5,8 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support import operations
+from utilities.kernels.batch import Batch, BatchEntry, StepLimits
+from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.lora import DeviceAdapter, Lora, LoraTile, add_lora
 from utilities.kernels.gpu.tuning import trying
+from utilities.kernels.interface import Attention, ExpertWeights, LoraWeights, Routing
+from utilities.quantization.formats import Projection
 
 INPUTS, OUTPUTS = 150, 70  # neither fills its last block
 
@@ -38,3 +43,34 @@ def test_each_span_gets_its_own_adapter_when_programs_share_inputs_ranks_and_spa
     with trying({Lora(INPUTS, OUTPUTS, dtype.itemsize): LoraTile(32, 64, programs_per_multiprocessor=1)}):
         add_lora(x, y, torch.tensor(spans, device=gpu.device), 1, replace(gpu, multiprocessors=multiprocessors))
     torch.testing.assert_close(y.float(), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_an_adapter_changes_a_16_bit_mixtures_router_and_experts_for_its_own_rows(gpu):
+    """The router's adapter reverses the order of its logits, which are so far apart that rounding changes no choice."""
+    torch.manual_seed(0)
+    hidden, mlp_size, routing = 32, 48, Routing(experts=4, top_k=2)
+
+    def matrix(outputs, inputs):
+        return Projection(torch.randn(outputs, inputs) / inputs**0.5)
+
+    x = torch.randn(5, hidden)
+    x[:, : routing.experts] = torch.rand(5, routing.experts).argsort() / 4
+    router = Projection(torch.eye(routing.experts, hidden))
+    experts, lora_slots = [], [LoraWeights(router, Projection(-2 * torch.eye(routing.experts)))]
+    for _ in range(routing.experts):
+        experts.append(ExpertWeights(matrix(mlp_size, hidden), matrix(mlp_size, hidden), matrix(hidden, mlp_size)))
+        lora_slots.append(LoraWeights(matrix(3, hidden), matrix(mlp_size, 3), matrix(mlp_size, 3)))
+        lora_slots.append(LoraWeights(matrix(3, mlp_size), matrix(hidden, 3)))
+
+    def run(backend):
+        table, matrices = backend.load_matrix(Projection(x)), backend.load_experts(router, experts)
+        step = backend.compile(
+            lambda ops: ops.keep_sampled(
+                ops.experts(ops.embed(table, None), matrices, routing, activation="silu", lora_slot=0)
+            ),
+            StepLimits(tokens=8, sequences=2, pages=2),
+        )
+        entries = [BatchEntry([0, 1], 0, [0], 2), BatchEntry([2, 3, 4], 0, [1], 3, backend.load_adapter(lora_slots))]
+        return step(Batch.of(entries)).clone()
+
+    operations.compare(run, TritonBackend(gpu, torch.half, [Attention(1, 1, 16, 1.0)]), 2e-2)
