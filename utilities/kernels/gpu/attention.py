@@ -12,12 +12,11 @@ from utilities.kernels.batch import PAGE_TOKENS
 from utilities.kernels.gpu import splits
 from utilities.kernels.gpu.flash_attention import FlashChunks
 from utilities.kernels.gpu.gpu_info import GpuInfo
-from utilities.kernels.gpu.splits import WHOLE
+from utilities.kernels.gpu.splits import LOWEST, WHOLE
 from utilities.kernels.gpu.staging import DeviceBatch
 from utilities.kernels.gpu.tiling import Tiling
 from utilities.kernels.interface import Attention, LayerCache
 
-LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
 LOG2_E = tl.constexpr(math.log2(math.e))  # the softmax is in base 2, which is one instruction
 
 
@@ -109,7 +108,7 @@ def attention_kernel(
 
     peak = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
     total = tl.full([BLOCK_ROWS], 0.0, tl.float32)
-    if sinks is not None:  # the first split starts as if it had seen that key
+    if sinks is not None:  # a whole span, or its first split, starts as if it had seen that key
         peak = tl.where(split <= 0, tl.load(sinks + head, live, 0.0) * LOG2_E, peak)
         total += tl.where(split <= 0, 1.0, 0.0)
     mixed = tl.full([BLOCK_ROWS, BLOCK_DIM], 0.0, tl.float32)
@@ -128,6 +127,7 @@ def attention_kernel(
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")  # [rows, keys], which `factor` still multiplies
         factor = scale
         distance = (position - first_key)[:, None] - key[None, :]
+        # Only a span's last tile passes `end`, and none of its rows sees that far.
         seen = key[None, :] <= (newest_key - first_key)[:, None]
         if window is not None:
             seen &= distance < window

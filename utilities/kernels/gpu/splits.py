@@ -15,8 +15,10 @@ from utilities.kernels.gpu.gpu_info import GpuInfo
 from utilities.kernels.gpu.tiling import Tiling
 
 PLANNED_SPANS = 256  # at a time
-MERGED_ELEMENTS = 4096
-WHOLE = tl.constexpr(-1)
+MERGED_ELEMENTS = 4096  # that a program holds at a time
+MERGERS_PER_TILE = 8  # the programs that merge as many rows as one attended for
+LOWEST = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet gives zeros and not NaN
+WHOLE = tl.constexpr(-1)  # in place of a split's number
 MAX_SPLITS = tl.constexpr(128)  # of one span, since one program merges them
 MIN_KEYS_PER_ROW = tl.constexpr(4)  # with fewer, a split would write and merge more bytes than it reads
 
@@ -64,7 +66,7 @@ def plan_kernel(
             begin, end = first_position * 0, first_position + tokens
             if window is not None:
                 begin = tl.maximum(first_position + 1 - window, 0) // PAGE * PAGE
-            if last_seen is not None:
+            if last_seen is not None:  # no row sees further than the last does
                 last_row = tl.load(spans + span * 4, live, 0) + tokens - 1
                 end = tl.minimum(tl.load(last_seen + last_row, live, -1) + 1, end + lookahead)
             blocks = (end - begin + block_keys - 1) // block_keys
@@ -94,7 +96,7 @@ def plan_kernel(
 def merge(parts: Tensor, log_totals: Tensor, spans: Tensor, plan: Plan, tiling: Tiling, out: Tensor) -> None:
     """Write the split spans' rows of `out`, given their tasks' results as [splits, tokens, heads, head_dim]."""
     _, tokens, heads, head_dim = parts.shape
-    rows = tiling.rows // 8
+    rows = tiling.rows // MERGERS_PER_TILE
     merge_kernel[len(plan.split_spans), triton.cdiv(tokens * heads, rows)](
         parts, log_totals, spans, plan.tasks, plan.split_spans, out,
         TOKENS=tokens, HEADS=heads, HEAD_DIM=head_dim,
@@ -116,14 +118,14 @@ def merge_kernel(
     row, dim = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)
 
     # Each lane of splits keeps sums of its own, so that the loop needs no barrier.
-    peaks = tl.full([BLOCK_SPLITS, BLOCK_ROWS, 1], -1e30, tl.float32)
+    peaks = tl.full([BLOCK_SPLITS, BLOCK_ROWS, 1], LOWEST, tl.float32)
     totals = tl.full([BLOCK_SPLITS, BLOCK_ROWS, 1], 0.0, tl.float32)
     mixed = tl.full([BLOCK_SPLITS, BLOCK_ROWS, BLOCK_DIM], 0.0, tl.float32)
     for first in range(0, splits, BLOCK_SPLITS):
         split = first + tl.arange(0, BLOCK_SPLITS)[:, None, None]
         part = (first_task + split) * TOKENS * HEADS + row[None, :, None]
         live = (split < splits) & (row < rows)[None, :, None]
-        log_total = tl.load(log_totals + part, live, -1e30)
+        log_total = tl.load(log_totals + part, live, LOWEST)
         values = tl.load(parts + part * HEAD_DIM + dim[None, None, :], live & (dim < HEAD_DIM)[None, None, :], 0.0)
         new_peaks = tl.maximum(peaks, log_total)
         rescale, weights = tl.exp2(peaks - new_peaks), tl.exp2(log_total - new_peaks)
