@@ -105,7 +105,7 @@ def run_parts(arguments: argparse.Namespace, results: Results, scratch: Path, de
     has_peer = not run.is_tiny and importlib.util.find_spec("vllm")
     parts = [part for part in PARTS if part.stage in arguments.stages and (has_peer or not part.is_peer)]
 
-    def run_part(part: Part, seconds: float) -> None:
+    def run_part(part: Part, seconds: float, workers: int) -> None:
         print(f"{_left(deadline):4.0f} s left: {part.name}, for at most {seconds:.0f} s", flush=True)
         patience = part.patience * max(arguments.seconds / USUAL_SECONDS, 1)  # a slow machine is given more time
         supervisor = Supervisor(part._replace(patience=patience), run, results, seconds, arguments.only)
@@ -115,12 +115,15 @@ def run_parts(arguments: argparse.Namespace, results: Results, scratch: Path, de
 
     ours, peers = ([part for part in parts if part.is_peer == is_peer] for is_peer in (False, True))
     for index, part in enumerate(ours):
-        run_part(part, _left(deadline) * part.share / sum(later.share for later in parts[index:]))
+        run_part(part, _left(deadline) * part.share / sum(later.share for later in parts[index:]), workers)
     for part in ours:  # the time that is left goes first to what had too little
-        if not part.is_open_ended and _left(deadline) > MIN_RETRY_SECONDS and results.take_unfinished(part.name):
-            run_part(part, _left(deadline))
+        if part.is_open_ended or _left(deadline) < MIN_RETRY_SECONDS:
+            continue
+        if unfinished := results.take_unfinished(part.name):
+            lacked_only_memory = all("reason" in line for line in unfinished)  # a lack of time gives no reason
+            run_part(part, _left(deadline), 1 if lacked_only_memory else workers)
     for part in peers:
-        run_part(part, _left(deadline))
+        run_part(part, _left(deadline), workers)
 
 
 def _left(deadline: float) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -53,10 +54,11 @@ def seconds_per_call(call: Callable[[], object]) -> float:
         synchronize()
         return (time.perf_counter() - started) / calls
 
-    if (first := timed(1)) < ROUND_SECONDS or IS_CARD:
-        calls = math.ceil(ROUND_SECONDS / timed(1))
-        return min(timed(calls) for _ in range(ROUNDS))
-    return first  # the interpreter is slow, and its times mean nothing
+    warm_up = timed(1)
+    if not IS_CARD:
+        return warm_up  # the interpreter is slow, and its times mean nothing
+    calls = math.ceil(ROUND_SECONDS / timed(1))
+    return min(timed(calls) for _ in range(ROUNDS))
 
 
 def seconds_in_a_graph(calls: Sequence[Callable[[], object]]) -> float:
@@ -97,6 +99,8 @@ def read_bandwidth(memory: Tensor) -> float:
 def kernel_times(seconds: Counter[str]) -> Iterator[None]:
     """Add up the seconds of each kernel that runs in this block. Off a GPU, torch's operations stand in for them."""
     activity, kind = (ProfilerActivity.CUDA, DeviceType.CUDA) if IS_CARD else (ProfilerActivity.CPU, DeviceType.CPU)
+    # A second profile can crash a process that has CUDA graphs. torch prevents that so, but only for its own graphs.
+    os.environ.update(TEARDOWN_CUPTI="0", DISABLE_CUPTI_LAZY_REINIT="1")
     with profile(activities=[activity]) as profiler:
         yield
         synchronize()

@@ -22,7 +22,7 @@ from benchmarks.gpu.device import DTYPE, IS_CARD
 from benchmarks.gpu.probes import verdict
 from benchmarks.gpu.results import Line
 from benchmarks.gpu.sizes import MODELS, Sizes
-from benchmarks.support.shapes import REAL_SHAPES, TINY_SHAPES, write_checkpoint
+from benchmarks.support.shapes import GRANITE_MULTIPLIERS, REAL_SHAPES, TINY_SHAPES, write_checkpoint
 from handlers.bench.workloads import NO_SHORTCUTS
 from handlers.services.families import generation_service_for
 from handlers.services.generation import TextGenerationService
@@ -44,6 +44,8 @@ def config_of(name: str, is_tiny: bool, few_layers: bool = False) -> dict[str, A
     if few_layers and not is_tiny:
         config = config | {key: 2 for key in ("n_layers", "num_hidden_layers") if key in config}
         config |= {key: TINY_SHAPES[shape][key] for key in ["layer_types"] if key in config}
+        # With these, two layers would hardly change the embedding, and a fault in them would not show.
+        config = {key: value for key, value in config.items() if key not in GRANITE_MULTIPLIERS}
     return config | {key: CONTEXT for key in ("max_seq_len", "max_position_embeddings") if key in config}
 
 
@@ -97,7 +99,7 @@ def check_graphs_and_overlap(name: str, is_tiny: bool) -> Iterator[Line]:
     lengths = [30, 2] if is_tiny else [1, 2, 29, 30, 31, 32, 33, 64, 100, 500, 2500]
     prompts = [random_prompt(length, config["vocab_size"]) for length in lengths]
     # They end one by one, so that the batch passes through several graphs.
-    requests = [Request(prompt, Stopping(sizes.rows(8) + index), logprobs=0) for index, prompt in enumerate(prompts)]
+    limits = {prompt: Stopping(sizes.rows(8) + index) for index, prompt in enumerate(prompts)}
     small_cache = {"kv_cache_tokens": 256 if is_tiny else 4 * CONTEXT}
 
     replies = {}
@@ -105,6 +107,7 @@ def check_graphs_and_overlap(name: str, is_tiny: bool) -> Iterator[Line]:
         yield figures
         for way, overlaps in [("graphs", False), ("overlap", True)]:
             service.engine.capacity = replace(service.engine.capacity, overlaps=overlaps)
+            requests = [Request(prompt, limit, logprobs=0) for prompt, limit in limits.items()]
             replies[way] = _generate(service.engine, requests)
     for reference, options in [("eager", {"enforce_eager": True}), ("torch", {"attention_backend": "torch"})]:
         with loaded(name, config, is_tiny, async_scheduling=False, **small_cache, **options) as (service, _):
@@ -126,7 +129,7 @@ def step(engine: Engine) -> list[Generated]:
 
 
 def _generate(engine: Engine, requests: Sequence[Request]) -> list[list[Generated]]:
-    events: dict[Request, list[Generated]] = {replace(request): [] for request in requests}
+    events: dict[Request, list[Generated]] = {request: [] for request in requests}
     for request in events:
         engine.add(request)
     while not engine.idle:

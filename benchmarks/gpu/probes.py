@@ -64,7 +64,8 @@ Kind: TypeAlias = str | WeightFormat | None  # one of the tests' `GPU_KINDS`, a 
 ANY_HEADS = HeadShape(1, 1, 64)
 DISTINCT_ROWS = 251  # a quantized matrix draws its rows from so many, since making them all would take seconds
 ROTATED_BYTES = 200 << 20  # timed calls take turns on copies of their data that fill this, which no L2 cache holds
-MAX_COPIES = 32
+MAX_COPIES = 200  # enough for the smallest probe, which reads 1 MB
+MAX_MIXTURE_COPIES = 8  # each has all of the experts, of which a call may read few
 DRAW_TOLERANCE = 2e-4  # of the cumulative distribution, whose last bits depend on the order of its sum
 
 
@@ -159,6 +160,11 @@ def random_matrix(kind: Kind, outputs: int, inputs: int) -> Weight:
     return _distinct_rows(kind, inputs)[torch.randint(DISTINCT_ROWS, [outputs], device=DEVICE)]
 
 
+def _least_bytes(kind: Kind, weights: int) -> int:
+    """Return the size of so many weights, as if every quantized kind had 4 bits."""
+    return weights * DTYPE.itemsize if kind is None else weights // 2
+
+
 @cache
 def _distinct_rows(kind: str | WeightFormat, inputs: int) -> QuantizedTensor:
     with torch.random.fork_rng(devices=[]):  # or only the first back end's later inputs would follow these
@@ -181,7 +187,7 @@ class Product(Probe):
 
     @property
     def nbytes(self) -> int:
-        return self.outputs * self.inputs // (1 if self.kind is None else 4) * DTYPE.itemsize
+        return _least_bytes(self.kind, self.outputs * self.inputs)
 
     def calls(self, backend: Backend) -> Iterator[Call]:
         x, entries = activations(backend, self.rows, self.inputs), one_prompt(self.rows)
@@ -236,7 +242,8 @@ class Mixture(Probe):
     @property
     def nbytes(self) -> int:
         in_use = min(self.rows * self.routing.top_k, self.routing.experts)
-        return max(3 * in_use * self.hidden * self.mlp_size // (1 if self.kind is None else 4) * 2, ROTATED_BYTES // 4)
+        read = _least_bytes(self.kind, 3 * in_use * self.hidden * self.mlp_size)
+        return max(read, ROTATED_BYTES // MAX_MIXTURE_COPIES)
 
 
 @dataclass
@@ -283,6 +290,8 @@ class Attending(Probe):
 
     def baseline(self) -> Iterator[Call]:
         """SDPA on dense keys, where all sequences are alike. It neither rotates nor stores them, as ours does."""
+        if len(set(self.sequences)) > 1:
+            return
         shape, (cached, tokens) = self.attention, self.sequences[0]
         sizes = {"sequence": len(self.sequences), "dim": shape.head_dim}
 
@@ -290,7 +299,7 @@ class Attending(Probe):
             rows = random_tensor(len(self.sequences) * length, width)
             return rearrange(rows, "(sequence token) (head dim) -> sequence head token dim", **sizes)
 
-        while len(set(self.sequences)) == 1:
+        while True:
             qkv = dense(tokens, shape.query_width), *(dense(cached + tokens, shape.kv_width) for _ in range(2))
             yield partial(functional.scaled_dot_product_attention, *qkv, is_causal=not cached, enable_gqa=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,8 @@ Cases: TypeAlias = dict[str, Callable[[], Iterator[Line]]]
 RIGHT, WRONG = "right", "wrong"
 DONE, SKIPPED, UNFINISHED, FAILED, CRASHED, HUNG = "done", "skipped", "unfinished", "failed", "crashed", "hung"
 FAULTS = (WRONG, FAILED, CRASHED, HUNG)
+# How torch, CUDA, Triton, cuBLAS and our loader say it. Only torch's allocator and the loader have a class for it.
+NO_MEMORY = re.compile("OutOfMemoryError|out of memory|ALLOC_FAILED|DoesNotFitError")
 
 
 class Run(NamedTuple):
@@ -27,6 +30,11 @@ class Run(NamedTuple):
 
 class NotApplicableError(Exception):
     """A case cannot run on this machine, which is no fault."""
+
+
+def lacks_memory(error: Exception) -> bool:
+    """Whether memory ran out. That is no fault of a case, since other workers share the GPU."""
+    return bool(NO_MEMORY.search(f"{type(error).__name__}: {error}"))
 
 
 class Results:

@@ -89,10 +89,12 @@ def _by_streams(line: Line) -> tuple[bool, int]:
 
 def _kernels(lines: list[Line]) -> Iterator[str]:
     for line in select(lines, "kernel_ms"):
-        total = sum(line["kernel_ms"].values())
-        slowest = [f"{name[-32:]} {ms / total:.0%}" for name, ms in line["kernel_ms"].items() if total][:TOP_KERNELS]
+        if not (total := sum(line["kernel_ms"].values())):
+            yield f"{line['case']}, {line['profiled']}: the profiler saw no kernel. {LOG} may say why."
+            continue
+        slowest = [f"{name[-32:]} {ms / total:.0%}" for name, ms in line["kernel_ms"].items()][:TOP_KERNELS]
         timed = select(lines, "step_ms", part="serve", case=line["case"], workload=line["profiled"])
-        of_the_step = "".join(f" of {each['step_ms']:.2f}" for each in timed)
+        of_the_step = "".join(f" of {each['step_ms']:.2f}" for each in timed[-1:])
         yield f"{line['case']}, {line['profiled']}: kernels take {total:.2f} ms{of_the_step}: {', '.join(slowest)}"
 
 

@@ -15,6 +15,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.gpu.results import CRASHED, HUNG, UNFINISHED, Line, Results, Run, select
@@ -31,7 +32,7 @@ class Part(NamedTuple):
     name: str
     cases: str  # the function that lists them, as module:name
     share: float  # of the time, against the other parts' shares
-    patience: float = math.inf  # the seconds without a line after which a case counts as hung
+    patience: float = math.inf  # the seconds without a sign of life after which a case counts as hung
     slow_cases: tuple[str, ...] = ()  # how the names begin of those that may take all of the part's time
     is_parallel: bool = False  # only a part that times nothing can be
     is_isolated: bool = False  # whether each case gets a new process, and so all of the memory
@@ -60,8 +61,14 @@ class Worker:
 
     @property
     def is_hung(self) -> bool:
-        is_slow = self.case == START or self.case.startswith(self._part.slow_cases)
-        return not is_slow and time.monotonic() - self.last_heard > self._part.patience
+        """Whether it has long been silent. A first load may compile for minutes, so each new kernel is a sign of life.
+
+        That does not hold beside other workers, since the kernel may be theirs.
+        """
+        if self.case == START or self.case.startswith(self._part.slow_cases):
+            return False
+        since_compiling = math.inf if self._part.is_parallel else _seconds_since_compiling()
+        return min(time.monotonic() - self.last_heard, since_compiling) > self._part.patience
 
     def begin(self, case: str) -> None:
         self.case, self.started = case, time.monotonic()
@@ -84,6 +91,14 @@ class Worker:
     def _send(self, message: object) -> None:
         with suppress(OSError):  # it has died, which the next read shows
             self.connection.send(message)
+
+
+def _seconds_since_compiling() -> float:
+    """Return the age of the last change to Triton's cache, which gets a folder for each kernel."""
+    try:
+        return time.time() - Path(os.environ["TRITON_CACHE_DIR"]).stat().st_mtime
+    except (KeyError, OSError):
+        return math.inf
 
 
 class Supervisor:

@@ -12,9 +12,9 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.gpu.device import GPU
+from benchmarks.gpu.device import GPU, synchronize
 from benchmarks.gpu.probes import Attending, Call, Mixture, Probe, Product, Sampling, poisoned_memory
-from benchmarks.gpu.results import FAILED, RIGHT, SKIPPED, WRONG, Cases, Line, Run, select
+from benchmarks.gpu.results import FAILED, RIGHT, SKIPPED, WRONG, Cases, Line, Run, lacks_memory, select
 from benchmarks.gpu.sizes import LLAMA, SAMPLED, Sizes
 from utilities.kernels.gpu.tuning import trying, write_table
 from utilities.kernels.interface import Attention, Routing
@@ -98,10 +98,14 @@ def check_candidates(probe: Probe) -> Iterator[Line]:
         try:
             with trying({problem: tile}), poisoned_memory():
                 result = call()
+            synchronize()  # so that an illegal access is laid to this tile
         except OutOfResources as error:
             yield tried | {"status": SKIPPED, "reason": str(error)}
         except Exception as error:
+            if lacks_memory(error):
+                raise
             yield tried | {"status": FAILED, "reason": f"{type(error).__name__}: {str(error)[-200:]}"}
+            synchronize()  # which ends the case if the GPU would now fail every other tile too
         else:
             yield tried | judge(result)
 

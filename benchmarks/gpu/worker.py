@@ -15,7 +15,7 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from benchmarks.gpu.results import DONE, FAILED, SKIPPED, UNFINISHED, Line, NotApplicableError
+from benchmarks.gpu.results import DONE, FAILED, SKIPPED, UNFINISHED, Line, NotApplicableError, lacks_memory
 
 MAX_REASON_LENGTH = 400
 ORPHAN_SECONDS = 10  # past its deadline, a worker whose supervisor was killed ends itself
@@ -60,8 +60,7 @@ def _ending(error: Exception) -> Line:
     reason = " ".join(f"{type(error).__name__}: {error}".split())
     if len(reason) > MAX_REASON_LENGTH:  # Triton quotes the kernel first, and gives the cause last
         reason = f"{reason[: MAX_REASON_LENGTH // 2]} ... {reason[-MAX_REASON_LENGTH // 2 :]}"
-    lacks_memory = any(type(each).__name__ == "OutOfMemoryError" for each in (error, error.__cause__))
-    return {"status": UNFINISHED if lacks_memory else FAILED, "reason": reason}
+    return {"status": UNFINISHED if lacks_memory(error) else FAILED, "reason": reason}
 
 
 def _release_gpu() -> None:

@@ -67,16 +67,17 @@ def measure(
         contender.add(prompt, new_tokens, workload.is_sampled)
     while new_tokens > 1 and len(tokens) < count:
         tokens.update(contender.step())
-    before = tokens.total()
+    before = tokens.copy()
     with watch or nullcontext():
         started = time.perf_counter()
         while new_tokens not in tokens.values():
             tokens.update(contender.step())
         seconds = time.perf_counter() - started
-    timed = tokens.total() - before
+    gains = [tokens[request] - before[request] for request in tokens]
+    timed = sum(gains)
     while tokens.total() < count * new_tokens:
         tokens.update(contender.step())
-    if not timed:
+    if not timed or min(gains) < max(gains) - 1:  # some were preempted, so the rate is that of fewer streams
         return {"reason": "The requests do not all fit in the KV cache at once."}
     counted = sum(workload.prompts) if new_tokens == 1 else timed
     return {"tokens_per_s": counted / seconds, "step_ms": 1000 * seconds * count / timed, "steps": timed / count}

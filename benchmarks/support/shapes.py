@@ -47,12 +47,15 @@ def granite_hybrid_config(layer_types: list[str], experts: int, top_k: int, stat
 
 
 GRANITE_LAYERS = ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)]
+# Each costs a step some time, and the second does so twice in every layer.
+GRANITE_MULTIPLIERS = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 6}
 REAL_SHAPES = {
     "MPT-7B": MPT | {"d_model": 4096, "n_heads": 32, "n_layers": 32, "vocab_size": 50432},
     "Llama-3-8B": llama_config(hidden=4096, mlp=14336, layers=32, heads=32, kv_heads=8, vocabulary=128256),
     "Granite-4.0-H-Tiny": granite_hybrid_config(
         GRANITE_LAYERS, experts=64, top_k=6, state=128, hidden=1536, mlp=512, heads=12, kv_heads=4, vocabulary=100352
-    ),
+    )
+    | GRANITE_MULTIPLIERS,
 }
 TINY_SHAPES = {
     "MPT-7B": MPT | {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 320},

@@ -9,12 +9,13 @@ import sys
 import pytest
 import torch
 
-from benchmarks.gpu import check, cpu, probes, serve, tune
+from benchmarks.gpu import check, cpu, models, probes, serve, tune
 from benchmarks.gpu.bringup import MACHINE, PARTS
 from benchmarks.gpu.device import GPU
 from benchmarks.gpu.results import Run, select
 from benchmarks.gpu.sizes import LLAMA, Sizes
 from benchmarks.gpu.summary import summarize
+from benchmarks.gpu.workloads import Workload, measure
 from tests.support import wheels
 from tests.support.tools import ROOT, STARTUP
 from utilities.kernels.gpu import rowwise, staging
@@ -58,6 +59,7 @@ def statuses(lines):
     return [line["status"] for line in select(lines, "status")]
 
 
+@pytest.mark.variation
 def test_the_command_uses_the_wheels_and_goes_on_after_a_case_that_fails(tmp_path):
     """The wheel is of a flash-attn that cannot be called."""
     wheels.build(tmp_path / "wheels")
@@ -91,7 +93,7 @@ def test_the_whole_command(tmp_path):
         "product, Q4_K, 1 rows",
         "recurrence, delta rule",
         "repacking",
-        "sampler, 6 rows of 128256",
+        "sampler, every filter",
     ],
 )
 def test_each_kind_of_case_agrees_with_torch(run_case, case):
@@ -138,6 +140,17 @@ def test_tune_writes_a_table_that_the_kernels_read(run_case, tmp_path, monkeypat
     assert repr(tile) == select(lines, "problem")[-1]["tile"]
 
 
+def test_a_tile_is_not_blamed_for_a_lack_of_memory(monkeypatch):
+    def run_out():
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(tune, "synchronize", run_out)
+    lines = tune.check_candidates(tune.probes(is_tiny=True)["int4 keys, 1"])
+    assert next(lines)["tile"] is None
+    with pytest.raises(torch.OutOfMemoryError):
+        next(lines)
+
+
 def test_tune_chooses_the_tile_that_is_right_and_fastest_over_all_probes():
     times = [
         {"default": 10, "narrow": 5, "wide": 8, "broken": 1},
@@ -154,6 +167,15 @@ def test_serve_gives_rates_and_the_time_by_kernel(run_case, no_self_check):
     for row in ("load, s", "1 stream, of the bandwidth", "64 streams, sampled", "a prompt of 8192"):
         assert re.search(rf"^{row} +\d", summary, re.MULTILINE)
     assert re.search(r"MPT-7B, 64 streams: kernels take [\d.]+ ms of [\d.]+: \S+ \d+%", summary)
+
+
+@pytest.mark.parametrize(("cache_tokens", "fits"), [(128, True), (96, False)])
+def test_streams_that_outgrow_the_cache_give_no_rate(cache_tokens, fits):
+    """Both start with one page, and need a second."""
+    options = {"attention_backend": "torch", "kv_cache_tokens": cache_tokens}
+    with models.loaded("MPT-7B", models.config_of("MPT-7B", is_tiny=True), True, **options) as (service, _):
+        line = measure(serve.Ours(service.engine), Workload([28, 28], new_tokens=12), vocabulary=320)
+    assert ("tokens_per_s" in line) == fits
 
 
 def test_cpu_gives_rates_by_the_number_of_threads(run_case, cpp):

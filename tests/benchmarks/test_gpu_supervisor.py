@@ -1,16 +1,24 @@
 """Whatever a case of benchmarks.gpu.bringup does, its lines are kept and the other cases run."""
 
 import json
+import os
+import sys
+import time
+from argparse import Namespace
 from contextlib import suppress
+from unittest import mock
 
 import psutil
 import pytest
 
-from benchmarks.gpu.results import Results, Run, select
+from benchmarks.gpu import bringup
+from benchmarks.gpu.results import Results, Run, lacks_memory, select
 from benchmarks.gpu.summary import exit_status, summarize
 from benchmarks.gpu.supervisor import Part, Supervisor
+from tests.support import wheels
+from utilities.errors import DoesNotFitError
 
-PART = Part("check", "check", "tests.support.unruly_cases:cases", share=1, patience=3)
+PART = Part("check", "check", "tests.support.unruly_cases:cases", share=1, patience=2)
 
 
 @pytest.fixture
@@ -42,10 +50,45 @@ def test_no_case_hides_another(supervise, tmp_path):
 
 
 def test_the_deadline_leaves_a_slow_case_and_the_rest_unfinished(supervise):
-    part = PART._replace(patience=0.5, slow_cases=("hangs",))
-    lines = supervise(part, seconds=3, only="hangs|too")
+    part = PART._replace(patience=0.1, slow_cases=("hangs",))
+    lines = supervise(part, seconds=1, only="hangs|too")
     assert set(endings(lines).values()) == {"unfinished"}
     assert exit_status(lines, [part]) == 3
+
+
+def test_a_case_that_keeps_compiling_is_not_hung(supervise, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    lines = supervise(PART._replace(cases="tests.support.unruly_cases:compiling", patience=1))
+    assert endings(lines) == {"load": "done"}
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (RuntimeError("Triton Error [CUDA]: out of memory"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (DoesNotFitError("option.kv_cache_tokens is 34816, but only 0 fit in memory"), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+)
+def test_a_lack_of_memory_is_told_from_a_fault(error, expected):
+    assert lacks_memory(error) == expected
+
+
+def test_cases_that_lacked_memory_run_again_alone_and_with_the_wheels(tmp_path, monkeypatch):
+    part = Part("check", "check", "tests.support.unruly_cases:crowded", share=1, is_parallel=True)
+    monkeypatch.setattr(bringup, "PARTS", [part])
+    monkeypatch.setattr(bringup, "MACHINE", bringup.MACHINE._replace(cases="tests.support.unruly_cases:machine"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    wheels.build(tmp_path / "wheels")
+    arguments = Namespace(out=tmp_path, wheels=tmp_path / "wheels", tiny=True, workers=None, stages=["check"], only="")
+    arguments.seconds, results = 120, Results(tmp_path / "results.jsonl")
+    with mock.patch.dict(os.environ):
+        bringup.run_parts(arguments, results, tmp_path, time.monotonic() + arguments.seconds)
+    first, second = select(results.lines, "process")
+    assert first["process"] == second["process"]
+    assert first["package"].startswith(str(tmp_path / "site"))
+    assert exit_status(results.lines, [part]) == 0
 
 
 def test_a_second_try_runs_only_what_was_unfinished(tmp_path):

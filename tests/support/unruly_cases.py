@@ -1,9 +1,12 @@
 """Cases that end in every way, for the supervisor of benchmarks.gpu.bringup. They import nothing slow."""
 
+import importlib.util
 import os
 import signal
 import subprocess
 import time
+from functools import partial
+from pathlib import Path
 
 from benchmarks.gpu.results import NotApplicableError
 
@@ -33,6 +36,32 @@ def passes():
 
 def cases(run):
     return {case.__name__: case for case in (raises, crashes, hangs, does_not_apply, passes)} | {"passes too": passes}
+
+
+def machine(run):
+    return {"machine": lambda: iter([{"workers": 2}])}
+
+
+def crowded(run):
+    """Two cases that run out of memory the first time, and then look for a wheel's package."""
+
+    def case(name):
+        if not (run.out / name).exists():
+            (run.out / name).touch()
+            raise RuntimeError("CUDA error: out of memory")
+        yield {"process": os.getpid(), "package": importlib.util.find_spec("flash_attn").origin}
+
+    return {name: partial(case, name) for name in ("first", "second")}
+
+
+def compiling(run):
+    def case():
+        for kernel in range(15):
+            Path(os.environ["TRITON_CACHE_DIR"], str(kernel)).mkdir()
+            time.sleep(0.1)
+        yield from passes()
+
+    return {"load": case}
 
 
 def broken(run):
