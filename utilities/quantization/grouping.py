@@ -49,7 +49,8 @@ class PackedLevels:
     def select(self, portion: Portion, block_size: int) -> tuple[PackedLevels, slice | Tensor]:
         """Return the words that hold a portion, in whole blocks of inputs, and which of their outputs are its own."""
         blocks = portion.blocks(block_size)
-        first, stop = blocks.start * block_size, min((blocks.stop or self.inputs) * block_size, self.inputs)
+        first = blocks.start * block_size
+        stop = self.inputs if blocks.stop is None else min(blocks.stop * block_size, self.inputs)
         rows: slice | Tensor = slice(None)
         if not self.is_awq:
             words = portion.outputs.of(self.words)[..., first * self.bits // 32 : math.ceil(stop * self.bits / 32)]

@@ -31,12 +31,13 @@ HAS_ASSEMBLY = tl.constexpr(not interpreter_is_on())
 @cache
 def format_constants(format: WeightFormat, dtype: torch.dtype) -> dict[str, Any]:
     """Return the constants that tell `load_slab` how to widen a format to this type."""
+    # `gain` is the largest power of two that the type holds, and so lifts its subnormal numbers the furthest.
     narrow, mantissa, gain = (dtype, 7, 2.0**127) if dtype == torch.bfloat16 else (torch.float16, 10, 2.0**15)
     table = CODEBOOKS["iq4"] if format.codebook == "iq4" else ()
     bits = 8 if table else format.bits
     if format.codebook and not table:  # E2M1 or E4M3, whose exponent and mantissa go where the wider float has its own
         kind, shift, zero, unit = "floats", mantissa - (bits // 2 - 1), 0, 1.0
-        gain *= 1 if bits == 4 else 2.0**-15
+        gain *= 1 if bits == 4 else 2.0**-15  # which leaves twice an E2M1, or an E4M3 over `FP8_GAIN`: their levels
     else:
         kind = "mins" if format.has_mins else "zeros" if format.has_zeros else "integers"
         # With mins, counting from the middle keeps both terms, and so their rounding errors, as small as the weight.
@@ -51,11 +52,11 @@ def format_constants(format: WeightFormat, dtype: torch.dtype) -> dict[str, Any]
     return {
         "KIND": kind,
         "BITS": format.bits,
-        "TABLE": int.from_bytes(bytes(level + zero for level in table), "little"),
-        "SHIFT": shift,
+        "TABLE": int.from_bytes(bytes(level + zero for level in table), "little"),  # a byte for each code, or 0
+        "SHIFT": shift,  # where a level goes in its 16 bits
         "GAIN": in_both_halves(gain),
         "UNIT": unit,  # what a level of 1 comes to, after the shift and the gain
-        "START": in_both_halves(-zero * unit),
+        "START": in_both_halves(-zero * unit),  # subtracts the zero, where no block has its own
         "BLOCKS": max(packing.SLAB // format.block_size, 1),
         "GROUPS": packing.SLAB // format.group_size,
     }
@@ -183,14 +184,15 @@ def decode(codes, TABLE: tl.constexpr):
 
 @triton.jit
 def pick_bytes(places, EIGHT: tl.constexpr):
-    """Return words whose first and third bytes are those of `EIGHT` that the first and third nibbles number."""
+    """Return words of the four bytes of `EIGHT` that the four lowest nibbles number. Each nibble is below 8."""
     if HAS_ASSEMBLY:
         low, high = tl.full(places.shape, EIGHT & 0xFFFFFFFF, tl.uint32), tl.full(places.shape, EIGHT >> 32, tl.uint32)
         code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
         picked = tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, places], tl.uint32, is_pure=True, pack=1)
     else:
-        eight = tl.full(places.shape, EIGHT, tl.uint64)
-        picked = (eight >> (places & 7) * 8 & 0xFF | (eight >> (places >> 8) * 8 & 0xFF) << 16).to(tl.uint32)
+        eight, picked = tl.full(places.shape, EIGHT, tl.uint64), tl.zeros_like(places)
+        for byte in tl.static_range(4):
+            picked |= (eight >> (places >> 4 * byte & 15) * 8 & 0xFF).to(tl.uint32) << 8 * byte
     return picked
 
 
@@ -198,14 +200,15 @@ def pick_bytes(places, EIGHT: tl.constexpr):
 def fma_pairs(pairs, factors, terms, IS_BF16: tl.constexpr):
     """Return `pairs * factors + terms`, for words that hold two 16-bit floats each.
 
-    Given plain code, the assembler swaps each pair before and after, which doubles the work of unpacking.
+    Given plain code, the assembler swaps each pair before and after, which doubles the work of unpacking. The levels
+    come in as subnormal numbers, which these instructions keep as long as they have no `.ftz`.
     """
     if HAS_ASSEMBLY:
         code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if IS_BF16 else "fma.rn.f16x2 $0, $1, $2, $3;"
         result = tl.inline_asm_elementwise(code, "=r,r,r,r", [pairs, factors, terms], tl.uint32, is_pure=True, pack=1)
     else:
-        factors, terms = widen(factors, IS_BF16), widen(terms, IS_BF16)
-        low, high = widen(pairs, IS_BF16) * factors + terms, widen(pairs >> 16, IS_BF16) * factors + terms
+        low = widen(pairs, IS_BF16) * widen(factors, IS_BF16) + widen(terms, IS_BF16)
+        high = widen(pairs >> 16, IS_BF16) * widen(factors >> 16, IS_BF16) + widen(terms >> 16, IS_BF16)
         result = as_bits(low, IS_BF16) | as_bits(high, IS_BF16) << 16
     return result
 
