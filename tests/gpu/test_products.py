@@ -1,11 +1,13 @@
 """The product kernel, the unpacking of its weights and the routing to its experts, against torch."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.compile_kernels import llama, mixture
 from tests.support.tools import variation
@@ -13,15 +15,17 @@ from tests.support.weight_formats import GPU_KINDS, random_weight
 from utilities.errors import LoadError, UnavailableError
 from utilities.kernels import tensor_ops
 from utilities.kernels.gpu import packing, product, routing
+from utilities.kernels.gpu.backend import TritonBackend
 from utilities.kernels.gpu.packing import SLAB, pack
 from utilities.kernels.gpu.tuning import trying
 from utilities.kernels.gpu.unpacking import format_constants, load_slab
-from utilities.kernels.interface import Routing
+from utilities.kernels.interface import ExpertWeights, Routing
 from utilities.loading import product_check, self_check
 from utilities.loading.backend_selection import select_backend
+from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.modules import Quantization
 from utilities.model.parameters import quantizable_modules
-from utilities.quantization.formats import FP8, QuantizedTensor, to_dense
+from utilities.quantization.formats import FP8, INT8, Projection, QuantizedTensor, to_dense
 from utilities.quantization.ggml import BLOCK_TYPES
 from utilities.quantization.grouping import format_for
 from utilities.quantization.rounding import quantize
@@ -196,3 +200,55 @@ def test_a_load_that_chooses_the_wrong_experts_is_refused(gpu, monkeypatch):
     settings = Settings(attention_backend="triton", device_id=0 if gpu.device.type == "cuda" else -1)
     with pytest.raises(LoadError, match="choice of experts failed the self-check"):
         select_backend(settings, mixed_model(), torch.float16)
+
+
+def test_the_self_check_passes_a_matrix_with_one_output(gpu, monkeypatch):
+    """RoBERTa's table of token types is one. Among many rows, some have a product that is nearly zero by chance."""
+    monkeypatch.setattr(product_check, "ROW_COUNTS", (256,))
+    product_check.check_products([product_check.Variant(INT8, 1, SLAB, is_table=True)], gpu, torch.float16)
+
+
+def test_the_self_check_takes_the_format_that_unlike_matrices_are_joined_in():
+    spec = replace(llama(2, 1, 16, 48), quantization=Quantization("mixed", {"0.gate.weight": FP8}))
+    assert product_check.variants_of(spec) == [product_check.Variant(INT8, 96, 32)]
+
+    spec = mixture(spec, experts=2, top_k=1)
+    apart = {"up": "{}.experts.{}.up", "down": "{}.experts.{}.down"}
+    spec = spec.map_blocks(lambda block: replace(block, **apart) if isinstance(block, ExpertsBlock) else block)
+    spec = replace(spec, quantization=Quantization("mixed", {"0.experts.1.down": FP8}))
+    assert product_check.Variant(INT8, 32, 48, experts=2) in product_check.variants_of(spec)
+
+
+class PeakMemory(TorchDispatchMode):
+    """Follows the bytes of the tensors that are made in its block, and are alive at once."""
+
+    def __init__(self, *older):
+        super().__init__()
+        self.peak, self._live, self._older = 0, weakref.WeakSet(), {each.untyped_storage() for each in older}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.untyped_storage() not in self._older:
+            self._live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result
+
+
+def test_loading_experts_takes_little_more_than_twice_their_memory(gpu, monkeypatch):
+    """The last layer's are loaded when the GPU is nearly full."""
+    monkeypatch.setattr(packing, "CHUNK_WEIGHTS", 32 * SLAB)  # as small a share as it is of real experts
+    backend = TritonBackend(gpu, torch.float16, llama(2, 1, 16, 32).kv_caches)
+    weight, router = random_weight("int4", SLAB, SLAB, gpu.device), Projection(torch.zeros(8, SLAB))
+    with PeakMemory(*weight.tensors.values()) as memory:
+        backend.load_experts(router, [ExpertWeights(*[Projection(weight)] * 3)] * 8)
+    assert 1 < memory.peak / (3 * 8 * sum(tensor.nbytes for tensor in weight.tensors.values())) < 2.5
+
+
+def test_fp8_is_searched_for_nan_without_a_copy(gpu):
+    weight = random_weight("FP8", 16, SLAB, gpu.device)
+    with PeakMemory(*weight.tensors.values()) as memory:
+        assert weight.is_finite()
+    assert memory.peak < weight.levels.nbytes / 16
+    for nan in (0x7F, 0xFF):
+        weight.levels.view(torch.uint8)[3, 5] = nan
+        assert not weight.is_finite()

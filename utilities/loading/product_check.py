@@ -5,7 +5,7 @@ The kernels are specialised on those and on the number of rows, so this runs the
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from utilities.model.blocks.experts import ExpertsBlock
 from utilities.model.modules import ExpertsParameter, MatrixParameter
 from utilities.model.parameters import all_parameters
 from utilities.model.spec import DecoderSpec
-from utilities.quantization.formats import QuantizedTensor, Weight, WeightFormat, to_dense
+from utilities.quantization.formats import INT8, QuantizedTensor, Weight, WeightFormat, to_dense
 
 ROW_COUNTS = (2, 24, 48, 1024)  # each gets other tiles. The interpreter compiles nothing, so it takes the first
 MAX_OUTPUTS = 1 << 26  # in one product, which leaves out the last count for a head
@@ -52,19 +52,19 @@ def check_model_kernels(spec: DecoderSpec, gpu: GpuInfo, dtype: torch.dtype) -> 
 def variants_of(spec: DecoderSpec) -> list[Variant]:
     """Return each kind of matrix that Triton multiplies by. cuBLAS takes the rest."""
 
-    def describe(matrix: MatrixParameter, experts: int = 0) -> Variant:
-        first, outputs = matrix.parts[0], sum(module.outputs.size for module in matrix.modules)
+    def describe(stack: Sequence[MatrixParameter], experts: int = 0) -> Variant:
+        formats = {spec.format_of(module.weight) for matrix in stack for module in matrix.modules}
+        format = formats.pop() if len(formats) == 1 else INT8  # as `make_alike` leaves them
+        first, outputs = stack[0].parts[0], sum(module.outputs.size for module in stack[0].modules)
         assert first.inputs is not None
-        return Variant(
-            spec.format_of(first.weight), outputs, first.inputs.size, bool(first.bias), experts, first.is_table
-        )
+        return Variant(format, outputs, first.inputs.size, bool(first.bias), experts, first.is_table)
 
     variants = []
     for parameter in all_parameters(spec):
         if isinstance(parameter, ExpertsParameter):
-            variants += [describe(matrix, len(parameter.experts)) for matrix in parameter.experts[0]]
-        elif isinstance(parameter, MatrixParameter) and spec.format_of(parameter.parts[0].weight):
-            variants.append(describe(parameter))
+            variants += [describe(stack, len(stack)) for stack in zip(*parameter.experts, strict=True)]
+        elif isinstance(parameter, MatrixParameter) and (variant := describe([parameter])).format:
+            variants.append(variant)
     return list(dict.fromkeys(variants))
 
 
@@ -106,13 +106,18 @@ def _largest_error(variant: Variant, gpu: GpuInfo, dtype: torch.dtype) -> float:
         own = slice(matrix * outputs, (matrix + 1) * outputs)
         exact[chosen == matrix] = _in_fp32(x[chosen == matrix], weight[own]) + (0 if bias is None else bias[own])
 
+    # A product with few outputs can be nearly zero by chance, so no error is measured against less than the usual.
+    sizes = exact.norm(dim=1)
+    sizes = sizes.maximum(sizes.square().mean().sqrt())
     errors = []
     for rows in counts:
         grouping = routing.group_by_expert(chosen[:rows, None], matrices) if variant.experts else None
-        errors.append(_row_errors(product.multiply(x[:rows], packed, bias, gpu, grouping), exact[:rows]))
+        actual = product.multiply(x[:rows], packed, bias, gpu, grouping)
+        errors.append((actual - exact[:rows]).norm(dim=1) / sizes[:rows])
     if variant.is_table and isinstance(packed, PackedMatrix):
         ends = torch.tensor([outputs - 1, 0], dtype=torch.int32, device=device)
-        errors.append(_row_errors(look_up_rows(ends, packed, dtype), to_dense(weight[ends], torch.float32)))
+        stored = to_dense(weight[ends], torch.float32)
+        errors.append((look_up_rows(ends, packed, dtype) - stored).norm(dim=1) / stored.norm(dim=1))
     return float(torch.cat(errors).max())
 
 
@@ -120,11 +125,6 @@ def _in_fp32(x: Tensor, weight: Weight) -> Tensor:
     step = max(CHUNK_WEIGHTS // x.shape[1], 1)
     chunks = (to_dense(weight[first : first + step], torch.float32) for first in range(0, len(weight), step))
     return torch.cat([x.float() @ chunk.T for chunk in chunks], dim=1)
-
-
-def _row_errors(actual: Tensor, exact: Tensor) -> Tensor:
-    errors: Tensor = (actual - exact).norm(dim=1) / exact.norm(dim=1)
-    return errors
 
 
 def _random_matrix(format: WeightFormat, outputs: int, inputs: int, generator: torch.Generator) -> QuantizedTensor:

@@ -23,6 +23,7 @@ from torch import Tensor
 MAX_BLOCK_SIZE = 256  # every block size divides it
 NIBBLES = 0x0F0F0F0F
 BYTE_ONES = 0x01010101
+BYTE_TYPES = (torch.int8, torch.uint8)
 FP8_GAIN = 256  # a checkpoint's scales are multiplied by this, which lifts them into the normal range of fp16
 CODEBOOKS = {
     "fp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # twice the value of each E2M1 float
@@ -122,7 +123,8 @@ class QuantizedTensor:
         return replace(self, scales=(self.scales.float() * factors).half(), mins=mins)
 
     def is_finite(self) -> bool:
-        if self.format.is_fp8 and (self.levels.view(torch.int8) & 127 == 127).any():  # E4M3's NaN
+        # E4M3's two NaNs are the largest signed byte and the largest unsigned one.
+        if self.format.is_fp8 and any(self.levels.view(kind).amax() == torch.iinfo(kind).max for kind in BYTE_TYPES):
             return False
         numbers = (self.scales, self.mins, self.input_scales)
         return all(tensor is None or math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in numbers)
@@ -158,6 +160,7 @@ class QuantizedTensor:
         return self.input_order.argsort()[self.depth - self.inputs :]  # the padding sorts first
 
     def moved_to(self, device: torch.device) -> QuantizedTensor:
+        """Return the matrix with `tensors` on the device. The order of its inputs stays where it is worked out."""
         return self.map(lambda tensor: tensor.to(device))
 
     def copy_to(self, device: torch.device) -> QuantizedTensor:

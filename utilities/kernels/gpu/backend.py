@@ -63,11 +63,9 @@ class TritonBackend(TensorStorage):
         for expert in experts:
             gates_and_ups += [self.copy(part) for part in (expert.gate, expert.up) if part]
             downs.append(self.copy(expert.down))
-        gate_up, down = (Projection.stack(make_alike(parts)) for parts in (gates_and_ups, downs))
+        count = len(downs)
         return StackedExperts(
-            self.load_matrix(router),
-            FusedMatrix(pack(gate_up.weight, len(downs)), gate_up.bias, gated=len(gates_and_ups) > len(downs)),
-            FusedMatrix(pack(down.weight, len(downs)), down.bias),
+            self.load_matrix(router), _move_into_stack(gates_and_ups, count), _move_into_stack(downs, count)
         )
 
     def load_adapter(self, lora_slots: Sequence[LoraWeights | None]) -> DeviceAdapter:
@@ -83,3 +81,10 @@ class TritonBackend(TensorStorage):
 
         stager = Stager(self.device, limits, self._span_tokens, has_flash_attn=self._flash_varlen is not None)
         return GraphedSteps(run, stager, self.device, self._use_graphs)
+
+
+def _move_into_stack(parts: list[Projection], experts: int) -> FusedMatrix:
+    """Join a matrix of each expert, or its gate and its up projection. The list is emptied, to make room to pack in."""
+    stacked, gated = Projection.stack(make_alike(parts)), len(parts) > experts
+    parts.clear()
+    return FusedMatrix(pack(stacked.weight, experts), stacked.bias, gated)

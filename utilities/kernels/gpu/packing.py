@@ -20,7 +20,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
-from utilities.quantization.formats import Weight, WeightFormat, unpack_levels
+from utilities.quantization.formats import QuantizedTensor, Weight, WeightFormat, unpack_levels
 
 SLAB = 128
 THREADS = 4  # that share an output
@@ -77,8 +77,7 @@ def pack(weight: Weight, matrices: int = 1) -> DeviceWeight:
     if (beside := weight.mins if weight.zeros is None else weight.zeros) is not None:
         scales = torch.stack([scales, _cut(beside.half(), format.block_size)], dim=-1).flatten(2)
     scales = functional.pad(scales, (0, scales.shape[2] % 2)).contiguous().view(torch.int32)
-    chunks = [_planes(words, format) for words in weight.levels.split(max(CHUNK_WEIGHTS // weight.depth, 1))]
-    levels, *high = (stack(torch.cat(part)) for part in zip(*chunks, strict=True))
+    levels, *high = map(stack, _planes_in_chunks(weight))
     by_group = of_groups(weight.group_scales), of_groups(weight.group_mins)
     slabs = Slabs(levels, high[0] if high else None, stack(scales), *by_group)
     return PackedMatrix(format, outputs, weight.inputs, slabs, weight.input_order, weight.input_scales)
@@ -90,6 +89,12 @@ def _cut(numbers: Tensor, shared_by: int) -> Tensor:
         return numbers.repeat_interleave(shared_by // SLAB, dim=1)[..., None]
     width = SLAB // shared_by
     return functional.pad(numbers, (0, -numbers.shape[1] % width)).contiguous().view(len(numbers), -1, width)
+
+
+def _planes_in_chunks(weight: QuantizedTensor) -> list[Tensor]:
+    """Return `_planes` of a whole matrix."""
+    chunks = [_planes(words, weight.format) for words in weight.levels.split(max(CHUNK_WEIGHTS // weight.depth, 1))]
+    return [torch.cat(plane) for plane in zip(*chunks, strict=True)]
 
 
 def _planes(words: Tensor, format: WeightFormat) -> list[Tensor]:
