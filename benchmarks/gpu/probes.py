@@ -86,16 +86,27 @@ class Probe:
         return TritonBackend(GPU, DTYPE, [ANY_HEADS], use_graphs=False)
 
     def judge(self) -> Judge:
-        """Return what says if a result is right. As in the self-check, it may err a few times as much as torch does."""
+        """Return what says if a result is right. As in the self-check, it may err a few times as much as torch does.
+
+        That goes for its worst element, which a row's mean would hide, and for its worst row, since in bf16 one
+        element's allowance is so wide that a few percent of noise on all of them would pass.
+        """
         references = (TorchBackend(DEVICE, DTYPE, compute_dtype) for compute_dtype in (torch.float32, DTYPE))
         with sdpa_kernel(SDPBackend.MATH):  # cuDNN would plan anew for each length
             exact, in_torch = (self.first_call(reference)() for reference in references)
         scale = exact.square().mean(1, keepdim=True).sqrt()
 
-        def error_of(result: Tensor) -> float:
-            return float(((result - exact).abs() / scale).max())  # of one element, which a row's mean would hide
+        def worst_element_and_row(result: Tensor) -> tuple[float, float]:
+            errors = (result - exact).abs() / scale
+            return float(errors.max()), float(errors.square().mean(1).sqrt().max())
 
-        return lambda result: verdict(error_of(result), ALLOWED_ERROR_RATIO * error_of(in_torch) + ERROR_FLOOR)
+        allowed = [ALLOWED_ERROR_RATIO * error + ERROR_FLOOR for error in worst_element_and_row(in_torch)]
+
+        def judge(result: Tensor) -> Line:
+            by_element, by_row = map(verdict, worst_element_and_row(result), allowed)
+            return by_element if by_element["status"] == WRONG else by_row
+
+        return judge
 
     def first_call(self, backend: Backend) -> Call:
         torch.manual_seed(0)  # so that every back end gets the same inputs

@@ -20,6 +20,7 @@ from tests.support import wheels
 from tests.support.tools import ROOT, STARTUP
 from utilities.kernels.gpu import rowwise, staging
 from utilities.kernels.gpu.tiling import Tiling
+from utilities.kernels.reference import TorchBackend
 
 # What a machine with only torch's and transformers' own requirements, pydantic and llguidance does not have.
 ABSENT = ("cloudpickle", "gguf", "hypothesis", "javaproperties", "pytest", "starlette", "uvicorn")
@@ -112,6 +113,14 @@ def test_one_wrong_or_unwritten_element_is_a_wrong_result(run_case, monkeypatch,
     monkeypatch.setattr(rowwise, "activate", spoiled)
     lines = run_case(check.cases, "activation, relu")
     assert re.search(r"WRONG check, activation, relu: .* is allowed\n\nFAILED", summarize(lines, [MACHINE, *PARTS]))
+
+
+def test_a_little_noise_on_every_element_is_a_wrong_result_in_bf16(monkeypatch):
+    monkeypatch.setattr(probes, "DTYPE", torch.bfloat16)
+    probe = probes.Normalising(rows=64, size=1024)
+    judge, result = probe.judge(), probe.first_call(TorchBackend(GPU.device, torch.bfloat16, torch.float32))()
+    assert judge(result.bfloat16())["status"] == "right"
+    assert judge(result + 0.03 * torch.randn_like(result).sign())["status"] == "wrong"
 
 
 def test_overlap_that_takes_the_wrong_tokens_is_found(run_case, no_self_check, monkeypatch):
