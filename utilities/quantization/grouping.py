@@ -107,14 +107,13 @@ def from_groups(
     input_order = _input_order(group_of_input, sizes, padded_sizes=block_counts * format.block_size)
 
     def by_block(by_group: Tensor, dtype: torch.dtype) -> Tensor:
-        values, counts = by_group.to(dtype), block_counts.to(by_group.device)
-        return values.contiguous() if (block_counts == 1).all() else values.repeat_interleave(counts, dim=-1)
+        values = by_group.to(dtype)
+        if (block_counts == 1).all():
+            return values.contiguous()
+        return values.repeat_interleave(block_counts.to(values.device), dim=-1, output_size=int(block_counts.sum()))
 
-    block_scales, block_zeros = (
-        by_block(scales, torch.float16),
-        by_block(zeros, torch.int8) if format.has_zeros else None,
-    )
-    outline = _without_levels(format, len(group_of_input), block_scales, block_zeros, input_order)
+    block_zeros = by_block(zeros, torch.int8) if format.has_zeros else None
+    outline = _without_levels(format, len(group_of_input), by_block(scales, torch.float16), block_zeros, input_order)
     if isinstance(levels, PackedLevels) and (format.has_zeros or (zeros == levels.middle).all()):
         return _repack_portion(outline, levels, portion, repack)
     levels = levels.unpack() if isinstance(levels, PackedLevels) else levels

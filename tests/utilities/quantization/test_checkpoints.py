@@ -12,7 +12,7 @@ from handlers.services.families import service_for
 from tests.support.adapters import in_peft, write_adapter
 from tests.support.checkpoints import LLAMA_DESCENDANTS, write_llama, write_model, write_mpt
 from tests.support.driving import divergence, divergence_from, in_transformers, load, random_prompt, trace
-from tests.support.portions import check_portions, share_converted
+from tests.support.portions import check_portions, load_on_another_device, share_converted
 from tests.support.quantizers import with_awq, with_compressed_tensors, with_gptq
 from tests.support.ranks import LIMITS, on_threads
 from tests.support.saving import edit_json
@@ -107,6 +107,7 @@ def test_a_rank_repacks_its_own_portion_on_its_own_device(llama, tmp_path, metho
     """With desc_act, a matrix that is split by its inputs has some of each rank's in every block."""
     folder, _ = EXACT[method](llama, tmp_path)
     assert share_converted(Checkpoint(folder), choose_decoder(folder), ranks=2) <= share
+    load_on_another_device(Checkpoint(folder), choose_decoder(folder), ranks=3)
 
 
 @pytest.mark.parametrize("method", [method for method in ROUNDED_AGAIN if "FP8" in method])
@@ -120,6 +121,7 @@ def test_fp8_stays_as_it_is_for_a_gpu(llama, tmp_path, caplog, method):
         torch.testing.assert_close(weights.read(name).dequantize(), expected[name], atol=0, rtol=2**-11)
     assert choose_decoder(folder, with_weights=False, attention_backend="triton").quantization == spec.quantization
     check_portions(Checkpoint(folder), spec, IN_TORCH)
+    load_on_another_device(Checkpoint(folder), spec, ranks=3)
     assert "rounded to int8" not in caplog.text
 
     name = f"{UP}.weight"

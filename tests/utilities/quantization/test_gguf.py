@@ -30,7 +30,7 @@ from tests.support.driving import (
     trace,
 )
 from tests.support.mtp import record_guesses
-from tests.support.portions import check_portions, share_converted
+from tests.support.portions import check_portions, load_on_another_device, share_converted
 from tests.support.ranks import on_threads
 from tests.support.tools import djl_llm
 from tests.support.weight_formats import random_blocks
@@ -234,6 +234,7 @@ def test_a_rank_decodes_its_own_portion(file, ranks):
     check_portions(checkpoint, spec, select_converter(Settings(device_id=-1)), ranks)
     if file.startswith("q4"):  # its inputs are a single block, which every rank needs
         assert share_converted(checkpoint, spec, ranks=2) < 0.7
+    load_on_another_device(checkpoint, spec, ranks)
 
 
 def test_k_quants_over_three_ranks(dequantized, monkeypatch, backend):
