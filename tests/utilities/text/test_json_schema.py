@@ -133,6 +133,7 @@ def test_a_pattern_matches_as_pythons_does_in_any_spelling(pattern):
     ("keywords", "valid", "invalid"),
     [
         ({"pattern": r"^(?<word>[\p{L} ]+)\u{21}$"}, ["Zürich 東京!"], ["Z1!"]),
+        ({"pattern": r"(?i)^[^\W_]+$"}, ["SIN", "sin"], ["a_", "a-"]),
         ({"pattern": r"^(?i)[[:alpha:]]\PL[\w-.]$"}, ["a1-", "B+."], ["11a", "aaa", "a1,"]),
         ({"format": "date"}, ["2024-02-29", "2024-12-31"], ["2024-02-30", "2024-04-31", "2024-13-01"]),
         ({"format": "date-time"}, ["2024-01-31T23:59:60.5+01:00"], ["2024-01-31 10:00", "2024-01-31T24:00:00Z"]),

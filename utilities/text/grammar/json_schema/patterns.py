@@ -175,5 +175,7 @@ def _one_character(kind: Any, value: Any, flags: int) -> Characters:
 
 
 def _other_case(some: Characters) -> Characters:
+    r"""Return these letters in their other case. As in JavaScript, ß gives no S, or (?i)[^\W] would forbid it."""
     letters = "".join(_every_character()[first : min(last + 1, END_OF_ALPHABETS)] for first, last in some)
-    return characters(letters.swapcase())
+    pairs = ((letter, letter.swapcase()) for letter in letters)
+    return characters("".join(new for old, new in pairs if len(new) == 1 and new.isascii() == old.isascii()))
