@@ -15,6 +15,7 @@ from utilities.model.spec import DecoderSpec, LayerSpec, Layout, WeightNames, un
 from utilities.text.chat.templates import LLAMA_2
 
 LAYER = "transformer.h.{}."
+CONVERSION_HINT = "convert it with litgpt convert_from_litgpt"
 DEFAULTS: dict[str, Any] = {
     "bias": True,
     "block_size": 4096,
@@ -87,17 +88,16 @@ class LitGptService(TextGenerationService):
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:
-    hint = "convert it with litgpt convert_from_litgpt"
     for key, value in config.items():
         if (key in UNSUPPORTED and value) or value not in ALLOWED.get(key, [value]):
-            raise unsupported(key, value, hint)
+            raise unsupported(key, value, CONVERSION_HINT)
     if "Gemma" in config.get("name", ""):  # LitGPT adds 1 to each norm's weight in a model of this name
-        raise unsupported("name", config["name"], hint)
+        raise unsupported("name", config["name"], CONVERSION_HINT)
     if config.get("rope_interleave") and config.get("norm_qk"):
-        raise unsupported("rope_interleave", "true beside norm_qk", hint)
+        raise unsupported("rope_interleave", "true beside norm_qk", CONVERSION_HINT)
     windowed = config.get("sliding_window_indices", [config.get("sliding_window_layer_placing", 1) in (1, "all")])
     if config.get("sliding_window_size") and not all(windowed):
-        raise unsupported("sliding_window_indices", "only some layers", hint)
+        raise unsupported("sliding_window_indices", "only some layers", CONVERSION_HINT)
 
 
 def _padded_vocab_size(config: dict[str, Any]) -> int:
@@ -120,7 +120,7 @@ def _rope(config: dict[str, Any], columns: int) -> Rope:
         raise unsupported("rotary_percentage", config["rotary_percentage"], "it must turn an even number of columns")
     scaling = dict(config.get("rope_adjustments") or {})
     if "beta_fast" in scaling or "beta_slow" in scaling:
-        raise unsupported("rope_adjustments", "YaRN", "convert it with litgpt convert_from_litgpt")
+        raise unsupported("rope_adjustments", "YaRN", CONVERSION_HINT)
     if scaling:
         scaling["rope_type"] = "llama3" if "low_freq_factor" in scaling else "linear"
     if "original_max_seq_len" in scaling:

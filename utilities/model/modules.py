@@ -216,5 +216,9 @@ class Scope:
         """Return a tensor that is neither a matrix nor a norm. `name` is its whole name."""
         return TensorParameter(Module(name.format(self.layer), None, axis, more_axes=more_axes))
 
+    def have_one_format(self, modules: Sequence[Module]) -> bool:
+        """Whether these modules are all quantized alike, or not at all, so that one matrix can fuse them."""
+        return len({self.quantization and self.quantization.formats.get(module.weight) for module in modules}) == 1
+
     def norm_on(self, inputs: Axis) -> str | None:
         return self.input_norm if inputs is self.hidden else None

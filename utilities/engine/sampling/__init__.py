@@ -10,6 +10,6 @@ A new sampling rule starts as a field of `utilities.types.Sampling`. Then:
 - A rule that changes the logits of particular tokens, as a penalty or a ban does, goes in edits.py. If it depends on
   earlier tokens, it must count draft tokens among them, or else `SamplingState.allows_speculation` must say that it
   cannot.
-- A rule that depends on the whole distribution, as top-p does, is a field of `Filters`, and goes in each of the three
-  kernels that kernels/sampling.py describes. tests/gpu/test_sampler.py checks that they agree.
+- A rule that depends on the whole distribution, as top-p does, is a field of `Filters`, and goes in the numpy, C++
+  and Triton kernels, whose contract is kernels/sampling.py. tests/gpu/test_sampler.py checks that they agree.
 """

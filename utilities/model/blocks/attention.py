@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torch import Tensor
 from utilities.errors import CannotSplitError, LoadError
 from utilities.kernels.cache import CacheSpec, HeadShape
 from utilities.kernels.interface import Attention, Norm, Operations, Rows
-from utilities.model.blocks.base import Mixer, MixerContext, norm_if_any
+from utilities.model.blocks.base import AllReduce, Mixer, MixerContext, norm_if_any
 from utilities.model.modules import (
     ArrangedParameter,
     Axis,
@@ -172,8 +171,7 @@ class AttentionBlock(Mixer):
     def _qkv_matrices(self, modules: list[Module], scope: Scope) -> ParameterTable:
         """Fuse the queries, the keys and the values into one matrix, unless they differ in their input or format."""
         order = self._qkv_row_order()
-        formats = {scope.quantization and scope.quantization.formats.get(module.weight) for module in modules}
-        if self.cache_from is None and self.input_from is None and len(formats) == 1:
+        if self.cache_from is None and self.input_from is None and scope.have_one_format(modules):
             return {"qkv": MatrixParameter(modules, row_order=order)}
         orders = [None] * 3 if order is None else [rows - rows.min() for rows in order.split(self._qkv_widths)]
         matrices = zip(("qkv", "keys", "values"), modules, orders, strict=False)
@@ -240,9 +238,7 @@ def _columns(heads: range, shape: HeadShape, runs_per_head: int = 1) -> range:
     return range(heads.start * width, heads.stop * width)
 
 
-def _norm_across_ranks(
-    all_reduce: Callable[[Tensor], Tensor], norm: Norm, width: int, copies: int, x: Tensor
-) -> Tensor:
+def _norm_across_ranks(all_reduce: AllReduce, norm: Norm, width: int, copies: int, x: Tensor) -> Tensor:
     """Normalise rows of `width` columns, of which this rank has only some. Columns with `copies` count once."""
     values = x.float()
     sums = torch.stack([values.sum(-1), values.square().sum(-1)]) / copies

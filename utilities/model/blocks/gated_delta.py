@@ -59,8 +59,7 @@ class GatedDeltaBlock(ScanBlock):
 
 def _apart_if_unlike(scope: Scope, projection: MatrixParameter) -> ParameterTable:
     """Keep the gate's projection apart from the rest if its format differs, as it does in most GGUF files."""
-    formats = {scope.quantization and scope.quantization.formats.get(module.weight) for module in projection.parts}
-    if len(formats) == 1:
+    if scope.have_one_format(projection.parts):
         return {"input": projection}
     channels, gate = projection.parts
     return {"input": MatrixParameter([channels]), "gate": MatrixParameter([gate])}
