@@ -31,14 +31,14 @@ test: test-environments
 	$(BIN)/pytest $(IN_PARALLEL)
 
 # The pytest plugin of .venv's Hub client would be found in .venv-lmi too, whose own client lacks it.
-test-all: test-environments
+test-all: test-environments .venv/oldest-triton-installed
 	$(BIN)/pytest $(IN_PARALLEL) --all-hosts --all-backends --all-variations
 	PYTEST_ADDOPTS="$$PYTEST_ADDOPTS -p no:huggingface_hub" .venv-lmi/bin/python -m pytest $(IN_PARALLEL) \
 		--ignore tests/utilities/kernels --ignore tests/gpu/test_kernels.py \
 		--ignore tests/utilities/checkpoint/test_versions.py
 
 test-environments: .venv-lmi/installed .venv-foundry/installed .venv-clients/installed .venv/quantizers-installed \
-	.venv/mistral-installed .venv/oldest-triton-installed
+	.venv/mistral-installed
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

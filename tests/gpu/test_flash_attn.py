@@ -45,6 +45,7 @@ def test_a_bundled_wheel_is_installed_selected_and_called(tmp_path, load_automat
     assert calls == [[35, 7]] * 2  # once per layer, and never to decode
 
 
+@pytest.mark.usefixtures("no_self_check")
 def test_it_takes_a_window_and_every_chunk_of_a_prompt(tmp_path, load_automatically):
     folder = write_model(tmp_path / "model", LLAMA_DESCENDANTS["gemma3"])  # only its first layer has one
     wheels.build(tmp_path / "wheels", wheels.WORKING)

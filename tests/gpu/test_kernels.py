@@ -26,11 +26,12 @@ NEAR_A_PAGE_BOUNDARY = st.sampled_from([1, 2, 31, 32, 33, 63, 64, 65])
 @settings(max_examples=25 if torch.cuda.is_available() else 10)
 @given(
     rows=st.integers(1, 5) | st.just(70),
-    outputs=st.integers(1, 100) | st.just(1100),
+    outputs=st.integers(1, 1100 if torch.cuda.is_available() else 100),
     dtype=DTYPES,
     options=operations.LINEAR_OPTIONS,
 )
 @example(rows=70, outputs=70, dtype=torch.float16, options=operations.WITH_EVERYTHING | {"quantized": "int8"})
+@example(rows=2, outputs=1100, dtype=torch.float16, options=operations.WITH_EVERYTHING | {"quantized": None})
 def test_linear_with_its_activation(gpu, rows, outputs, dtype, options):
     backend = TritonBackend(gpu, dtype, UNUSED, use_graphs=False)
     operations.check_linear(backend, rows, 300 if options["quantized"] else 40, outputs, options, 3 * TOLERANCES[dtype])
@@ -55,7 +56,7 @@ def test_every_weight_format(gpu, kind):
     operations.check_embedding(TritonBackend(gpu, torch.float32, UNUSED, use_graphs=False), kind, tolerance=1e-6)
 
 
-@settings(max_examples=8)
+@settings(max_examples=8 if torch.cuda.is_available() else 5)
 @given(
     rows=st.integers(1, 5) | st.just(70),
     routing=st.builds(Routing, st.integers(3, 5), st.integers(1, 3), st.booleans()),

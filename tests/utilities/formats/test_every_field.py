@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import write_classifier, write_encoder, write_reranker
 from tests.support.driving import chunks_for, load
+from tests.support.tools import variation
 from utilities.formats.anthropic import MessagesParameters
 from utilities.formats.chat import ChatParameters
 from utilities.formats.completions import CompletionParameters
@@ -131,11 +132,13 @@ def spent(service):
     return tokens, sum(sample.value for sample in errors if int(sample.labels["status"]) >= 500)
 
 
+@pytest.mark.parametrize("examples", [4, variation(12)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_no_request_gets_a_5xx_or_passes_the_bounds(services, name):
+def test_no_request_gets_a_5xx_or_passes_the_bounds(services, name, examples):
     kind, model, route, body_of = FORMATS[name]
     service, schema = services[kind], model.model_json_schema()
     fields = {key: values_of(field, schema.get("$defs", {})) for key, field in schema["properties"].items()}
+    growth = 64 if route == "tokenize" else 10  # TGI's form lists an object for each token of the body
     statuses = set()
 
     def check(values):
@@ -145,11 +148,11 @@ def test_no_request_gets_a_5xx_or_passes_the_bounds(services, name):
         tokens, errors = spent(service)
         assert errors == errors_before, chunks[-1].data
         assert tokens - tokens_before <= MAX_TOKENS
-        allowed = 10 * len(body) + MAX_CHARACTERS_PER_TOKEN * (tokens - tokens_before + 64)
+        allowed = growth * len(body) + MAX_CHARACTERS_PER_TOKEN * (tokens - tokens_before + 64)
         assert sum(len(chunk.data) for chunk in chunks) <= allowed
         statuses.add(chunks[0].status)
 
-    @settings(max_examples=6, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     @given(data=st.data())
     def vary_each_field(data):
         for key, values in fields.items():

@@ -11,7 +11,7 @@ import pytest
 from tests.support.tools import ROOT, python_path, require, variation
 from tests.support.weight_formats import GPU_KINDS
 
-OLDEST_TRITON = ROOT / ".venv/oldest-triton"  # from `make test-environments`
+OLDEST_TRITON = ROOT / ".venv/oldest-triton"  # from `make test-all`
 SHARED_KIB_PER_BLOCK = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 
@@ -25,7 +25,7 @@ def compile_kernels(version, *arguments):
     return [json.loads(line) for line in lines]
 
 
-@pytest.mark.parametrize("version", ["oldest", "newest"])
+@pytest.mark.parametrize("version", [variation("oldest"), "newest"])
 @pytest.mark.parametrize("models", ["few", variation("all")])
 @pytest.mark.parametrize("architecture", [86, *map(variation, (75, 80, 89, 90))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, version, models):
