@@ -2,7 +2,7 @@
 
     python -m benchmarks.host_cost [--baseline CHECKOUT] [--rounds 5] [SCENARIO ...]
 
-Each checkout runs in a worker process of its own, and they take turns. The streams are read here, on the same cores.
+Each checkout runs its own worker.py in a process, and they take turns. The streams are read here, on the same cores.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Worker:
 
 @contextmanager
 def start_worker(checkout: Path, model: str) -> Iterator[Worker]:
-    command = [sys.executable, str(Path(__file__).with_name("worker.py")), model]
+    command = [sys.executable, str(checkout / "benchmarks/host_cost/worker.py"), model]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -1,6 +1,6 @@
-"""Run the scenarios of benchmarks/host_cost on whichever checkout is on the path, and print a figure for each command.
+"""Run the scenarios of benchmarks/host_cost on this checkout, and print a figure for each command.
 
-It must run on the engine of an earlier release too, whose steps do not overlap and return more than logits.
+A later checkout runs this file as its baseline, so the commands must keep their meaning.
 """
 
 from __future__ import annotations
@@ -41,16 +41,13 @@ class NullModel:
 
     def __init__(self, runner: Any, vocab_size: int) -> None:
         self.launches: list[tuple[float, int]] = []  # each step's time, and its number of tokens
-        self._forward, runner.forward = runner.forward, self.forward
-        self._output_type: type | None = None
+        runner.forward = self.forward
         self._logits = torch.randn(SEQUENCES, vocab_size, generator=torch.Generator().manual_seed(0))
         self._logits[:, LETTERS] += 100  # so that every token is a record of a stream
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Any) -> torch.Tensor:
         self.launches.append((time.perf_counter(), len(batch.token_ids)))
-        self._output_type = self._output_type or type(self._forward(batch))
-        logits = self._logits[: len(batch.sampled_rows)]
-        return logits if self._output_type is torch.Tensor else self._output_type(logits, None)
+        return self._logits[: len(batch.sampled_rows)]
 
     def take_rate(self, sequences: int) -> float:
         """Return the steps per second while all of the sequences were decoding."""
@@ -88,18 +85,6 @@ class StandInDevice:
         return sampler
 
 
-def add_device(engine: Any, model: NullModel, step_seconds: float) -> None:
-    if hasattr(engine.runner, "sample"):
-        engine.runner = StandInDevice(engine.runner, step_seconds)
-        return
-
-    def wait_and_forward(batch: Any) -> Any:  # this engine waits for each step before it does anything else
-        time.sleep(step_seconds)
-        return model.forward(batch)
-
-    engine.runner.forward = wait_and_forward
-
-
 @cache
 def load(step_seconds: float) -> tuple[Any, NullModel]:
     """Load the null model, on a stand-in device unless its steps take no time."""
@@ -108,7 +93,7 @@ def load(step_seconds: float) -> tuple[Any, NullModel]:
     service.initialize(options)
     model = NullModel(service.engine.runner, service.vocabulary.size)
     if step_seconds:
-        add_device(service.engine, model, step_seconds)
+        service.engine.runner = StandInDevice(service.engine.runner, step_seconds)
     return service, model
 
 
