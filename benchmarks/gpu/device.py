@@ -99,7 +99,7 @@ def read_bandwidth(memory: Tensor) -> float:
 def kernel_times(seconds: Counter[str]) -> Iterator[None]:
     """Add up the seconds of each kernel that runs in this block. Off a GPU, torch's operations stand in for them."""
     activity, kind = (ProfilerActivity.CUDA, DeviceType.CUDA) if IS_CARD else (ProfilerActivity.CPU, DeviceType.CPU)
-    # A second profile can crash a process that has CUDA graphs. torch prevents that so, but only for its own graphs.
+    # Without these, a second profile can crash a process that has CUDA graphs. torch sets them only for its own.
     os.environ.update(TEARDOWN_CUPTI="0", DISABLE_CUPTI_LAZY_REINIT="1")
     with profile(activities=[activity]) as profiler:
         yield

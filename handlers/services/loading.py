@@ -81,12 +81,9 @@ def load_text_model(family: Family, settings: Settings, cleanup: ExitStack) -> T
     load_adapter = partial(_load_adapter, loaded.load_adapter, sources, settings, tokenizer, chat_template)
     adapters = Adapters(load_adapter, settings.model_names)
     for name, folder in sources.at_start.items():
-        if (
-            (error := adapters.begin(name, folder).exception())
-            and name in settings.adapters
-            and settings.strict_adapters
-        ):
-            raise error  # one that was only found in a folder is logged, and does not stop the load
+        error = adapters.begin(name, folder).exception()
+        if error and settings.strict_adapters and name in settings.adapters:
+            raise error  # any other refusal, as of an adapter that was only found in a folder, is just logged
     START.begin("chat template")
     sampling_defaults = read_sampling_defaults(checkpoint.folder, settings)
     image_reader = open_image_reader(checkpoint, vocabulary, settings, has_tower=images is not None)

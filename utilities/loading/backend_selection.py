@@ -122,11 +122,12 @@ def select_converter(settings: Settings) -> Converter:
 
     torch does that on the GPU, if there is one.
     """
-    if settings.attention_backend == "cpu" or (settings.attention_backend == "auto" and not _wanted_gpu(settings)):
+    if settings.attention_backend != "cpu" and (gpu := _wanted_gpu(settings)):
+        return Converter(gpu.device)
+    if settings.attention_backend in ("cpu", "auto"):
         with suppress(UnavailableError):  # `select_backend` reports it
             return NativeConverter(select_library(), settings.num_threads)
-    gpu = None if settings.attention_backend == "cpu" else _wanted_gpu(settings)
-    return Converter(gpu.device) if gpu else IN_TORCH
+    return IN_TORCH
 
 
 def wheel_folders(settings: Settings) -> list[Path]:

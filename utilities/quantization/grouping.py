@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -153,19 +153,23 @@ def _repack_portion(
     Only that portion is repacked, unless the inputs are out of order. Then each block has some of the portion's.
     """
     format, order = outline.format, outline.input_order
-    early = portion if order is None else portion.outputs
-    own, rows = levels.select(early, format.block_size)
-    words = None
-    for matrix in np.ndindex(own.words.shape[:-2]):  # one at a time, to keep the copies small
-        repacked = repack(replace(own, words=own.words[matrix]), format, order)
-        if not matrix:
-            words = repacked
-        else:
-            words = repacked.new_empty(*own.outputs, repacked.shape[-1]) if words is None else words
-            words[matrix] = repacked
-    assert words is not None
-    weight = replace(select(outline, early), levels=words[rows]).moved_to(words.device)
+    repacked_portion = portion if order is None else portion.outputs
+    own, rows = levels.select(repacked_portion, format.block_size)
+    words = _repack_stack(own, format, order, repack)
+    weight = replace(select(outline, repacked_portion), levels=words[rows]).moved_to(words.device)
     return select_inputs(weight, portion.inputs) if order is not None and portion.inputs else weight
+
+
+def _repack_stack(levels: PackedLevels, format: WeightFormat, order: Tensor | None, repack: Repack) -> Tensor:
+    """Repack a matrix, or a stack's matrices one at a time, to keep the copies small."""
+    if levels.words.ndim <= 2:
+        return repack(levels, format, order)
+    matrices = (_repack_stack(replace(levels, words=words), format, order, repack) for words in levels.words)
+    first = next(matrices)  # which shows the stack's width and device
+    stack = first.new_empty(len(levels.words), *first.shape)
+    for index, matrix in enumerate(chain([first], matrices)):
+        stack[index] = matrix
+    return stack
 
 
 def select(weight: QuantizedTensor, portion: Portion) -> QuantizedTensor:

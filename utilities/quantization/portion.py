@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from torch import Tensor
@@ -24,10 +24,7 @@ class Portion:
     @property
     def outputs(self) -> Portion:
         """The same outputs of a matrix, with all their inputs."""
-        return self.with_inputs(None)
-
-    def with_inputs(self, inputs: slice | None) -> Portion:
-        return replace(self, indices=(*self.indices[:-1], inputs)) if self.indices else self
+        return Portion((*self.indices[:-1], None)) if self.indices else self
 
     def blocks(self, size: int) -> slice:
         """Return the blocks of this many inputs that hold the portion's."""
